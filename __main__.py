@@ -1,0 +1,3 @@
+from cgraph.cli.main import main
+
+main(prog_name="cgraph")

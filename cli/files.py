@@ -1,0 +1,70 @@
+"""Arrays in `.npy` and `.npz` files."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cgraph import Error, InputError
+from cgraph.compiler.ir.types import Array, DType
+
+
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Array], dict[str, Array]]:
+    positional: list[Array] = []
+    named: dict[str, Array] = {}
+    for argument in arguments:
+        name, _, path = argument.partition("=")
+        if not (path and name.isidentifier()) or os.path.exists(argument):
+            name, path = "", argument
+        for key, array in _read(path).items():
+            if name and key:
+                raise InputError(f"`{path}` names its own arrays; give it without `{name}=`")
+            if (name or key) in named:
+                raise InputError(f"the input `{name or key}` is given twice")
+            # `np.savez(file, a, b)` numbers arrays that have no names.
+            if not name and key not in names and (not key or key.startswith("arr_")):
+                positional.append(array)
+            else:
+                named[name or key] = array
+    return positional, named
+
+
+def _read(path: str) -> dict[str, Array]:
+    """The one array of a `.npy` file has the name ""."""
+    try:
+        with open(path, "rb") as stream:
+            is_archive = stream.read(2) == b"PK"
+            stream.seek(0)
+            return dict(np.lib.npyio.NpzFile(stream)) if is_archive else {"": np.lib.format.read_array(stream)}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read `{path}` as a .npy or .npz file: {error}") from None
+
+
+def check_destination(path: Path, names: Sequence[str]) -> None:
+    if path.suffix != ".npz" and (path.suffix != ".npy" or len(names) > 1):
+        kinds = "a .npz file" if len(names) > 1 else "a .npy or .npz file"
+        raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
+
+
+def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An earlier file is replaced only by a whole one. NumPy's files have no bf16, so that is widened to f32."""
+    arrays = {
+        name: array.astype(np.float32) if array.dtype == DType.BF16.numpy else array for name, array in arrays.items()
+    }
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        if path.suffix == ".npy":
+            with partial.open("wb") as stream:
+                np.lib.format.write_array(stream, next(iter(arrays.values())))
+        else:
+            # Not `np.savez`, which would take an output called `file` for its own argument.
+            with zipfile.ZipFile(partial, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise Error(f"cannot write `{path}`: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""From a syntax tree to kernels, described as plain data. Nothing here imports a GPU library."""

@@ -1,0 +1,353 @@
+"""Runs a graph's definition at compile time: blocks are inlined, loops unrolled, and tensor operations recorded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from cgraph.compiler.checker import constants, operators
+from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
+from cgraph.compiler.checker.scope import BROKEN, Consequence, Scope, SharingWatch
+from cgraph.compiler.ir import sizes
+from cgraph.compiler.ir.graph import Graph, Input, Value
+from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
+from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.sizes import Size, Symbolic
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ops import OPERATIONS
+from cgraph.compiler.ops.call import Call, Prefix
+from cgraph.compiler.ops.registry import bind, check_argument
+from cgraph.grammar import syntax
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, Source, Span, counted, quoted, suggest
+
+_MAX_STEPS = 1_000_000
+_Keywords = Sequence[tuple[str, object]]
+
+
+class Checker:
+    def __init__(self, source: Source, definitions: Mapping[str, syntax.Definition], precision: DType | None) -> None:
+        self._source, self._definitions, self._precision = source, definitions, precision
+        self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
+        self._sharing = SharingWatch(source)
+        self._steps = 0
+
+    def check(self, definition: syntax.Definition) -> Graph:
+        self._graph, scope = Graph(definition.name), Scope()
+        try:
+            self._declare_inputs(definition, scope)
+            for target, value in zip(definition.results, self._run(definition, scope)):
+                with self._reporting(target.span, scope):
+                    if value is not BROKEN:
+                        check_argument(f"the output `{target.name}`", value, Value)
+                        assert isinstance(value, Value)
+                        self._graph.outputs[target.name] = value
+        except RecursionError:
+            self._fail(Diagnostic(Code.LIMIT, f"`{definition.name}` is nested too deeply", definition.span))
+        if self._diagnostics:
+            raise CompileError(self._diagnostics.values(), self._source)
+        return self._graph
+
+    def _fail(self, diagnostic: Diagnostic) -> None:
+        raise CompileError([*self._diagnostics.values(), diagnostic], self._source) from None
+
+    @contextmanager
+    def _reporting(self, span: Span, scope: Scope, defines: Sequence[str] = ()) -> Iterator[None]:
+        """Record a mistake and go on. Uses of the names that it left undefined are not reported."""
+        try:
+            yield
+        except (Mistake, Consequence) as failure:
+            if isinstance(failure, Mistake):
+                diagnostic = failure.diagnostic(span, scope.trail())
+                self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
+            scope.names.update({name: BROKEN for name in defines if name not in constants.LITERALS})
+
+    @contextmanager
+    def _at(self, span: Span) -> Iterator[None]:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            self._fail(Diagnostic(Code.LIMIT, f"the program unrolls to more than {_MAX_STEPS:,} steps", span))
+        try:
+            yield
+        except Mistake as mistake:
+            mistake.span = mistake.span or span
+            raise
+
+    def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
+        def claim(full_name: str) -> None:
+            self._sharing.claim(full_name, scope, span)
+
+        return Call(name, self._graph, span, self._precision or DType.F32, scope.prefix, claim)
+
+    # Definitions and statements
+
+    def _declare_inputs(self, definition: syntax.Definition, scope: Scope) -> None:
+        inputs = {parameter.name for parameter in definition.parameters}
+        for parameter in definition.parameters:
+            for _, name in _named_sizes(parameter):
+                with self._reporting(name.span, scope):
+                    if name.name in inputs:
+                        raise Mistake(Code.DUPLICATE, f"`{name.name}` names both an input and a dimension")
+                    scope.bind(name.name, sizes.symbol(name.name))
+        for parameter in definition.parameters:
+            with self._reporting(parameter.span, scope, [parameter.name]):
+                if parameter.annotation is None or parameter.default is not None:
+                    message = f"the input `{parameter.name}` needs a type, and takes no default"
+                    raise Mistake(Code.DECLARED_TYPE, message, f"write it like `{parameter.name}: f32[N, 80]`")
+                declared = self._tensor_type(parameter.annotation, scope)
+                declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
+                scope.bind(parameter.name, self._builder(parameter.span, scope).emit(Input(parameter.name, declared)))
+
+    def _run(self, definition: syntax.Definition, scope: Scope) -> list[object]:
+        on_entry = replace(scope, names=scope.names.copy())
+        for statement in _with_trailing_init(definition.body, scope):
+            if isinstance(statement, syntax.WeightDeclaration):
+                with self._reporting(statement.span, scope, [statement.name]):
+                    scope.bind(statement.name, self._weight(statement, scope))
+            else:
+                with self._reporting(statement.span, scope, [target.name for target in statement.targets]):
+                    self._assign(statement, scope)
+        for target in definition.results:
+            with self._reporting(target.span, scope, [target.name]):
+                if target.name not in scope.names:
+                    message = f"`{definition.name}` never assigns its result `{target.name}`"
+                    raise Mistake(Code.UNKNOWN_NAME, message, suggest(target.name, scope.names))
+                self._check_declared(target, scope.lookup(target.name), on_entry)
+        return [scope.names.get(target.name, BROKEN) for target in definition.results]
+
+    def _assign(self, statement: syntax.Assignment, scope: Scope) -> None:
+        targets, expression = statement.targets, statement.value
+        if len(targets) == 1:
+            values = [self._evaluate(expression, scope)]
+        else:
+            with self._at(expression.span):
+                values = self._results(expression, scope)
+            if len(values) != len(targets):
+                message = f"{len(targets)} names are assigned {counted(len(values), 'result')}"
+                raise Mistake(Code.RESULTS, message, "name every result, with `_` for those that you do not need")
+        for target, value in zip(targets, values):
+            self._check_declared(target, value, scope)
+        for target, value in zip(targets, values):
+            scope.bind(target.name, value)
+
+    def _weight(self, declaration: syntax.WeightDeclaration, scope: Scope) -> Value:
+        declared = self._tensor_type(declaration.annotation, scope)
+        declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
+        options = bind("weight", {"init": False, "name": False}, 0, (), self._keywords(declaration.keywords, scope))
+        fan_in = sizes.product(declared.shape[1:] or declared.shape)
+        default = default_for(fan_in) if isinstance(fan_in, int) and declared.dtype.is_float else ZEROS
+        name, init = options.get("name", declaration.name), options.get("init", default)
+        check_argument("`name` of a weight", name, str)
+        check_argument("`init` of a weight", init, Initializer)
+        assert isinstance(name, str) and isinstance(init, Initializer)
+        return self._builder(declaration.span, scope).own_weight(name, declared, init)
+
+    def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
+        with self._at(annotation.span):
+            if annotation.name not in list(DType):
+                help = suggest(annotation.name, DType) or f"the element types are {quoted(DType)}"
+                raise Mistake(Code.UNKNOWN_NAME, f"`{annotation.name}` is not a tensor type", help)
+            if annotation.shape is None:
+                raise Mistake(Code.DECLARED_TYPE, "a tensor type needs a shape", f"a scalar is `{annotation.name}[]`")
+            shape = self._evaluate(annotation.shape, scope)
+            check_argument("a shape", shape, tuple[Size, ...])
+            assert isinstance(shape, tuple)
+            for size in shape:
+                self._builder(annotation.span, scope).require_at_least(size, 0, f"the size `{size}` is negative")
+            return TensorType(DType(annotation.name), shape)
+
+    def _check_declared(self, target: syntax.Target, value: object, scope: Scope) -> None:
+        annotation = target.annotation
+        if annotation is None or (value is None and target.default is not None):
+            return
+        if annotation.shape is None and annotation.name in PLAIN_TYPES:
+            accepted = (
+                Size if annotation.name == "int" and isinstance(value, Symbolic) else PLAIN_TYPES[annotation.name]
+            )
+            check_argument(f"`{target.name}`", value, accepted)
+            return
+        declared = self._tensor_type(annotation, scope)
+        check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
+
+    # Expressions
+
+    def _evaluate(self, expression: syntax.Expression, scope: Scope) -> object:
+        with self._at(expression.span):
+            match expression:
+                case syntax.Number(_, value):
+                    return operators.within_limits(value)
+                case syntax.Name(_, name):
+                    return scope.lookup(name)
+                case syntax.String(_, parts):
+                    return operators.within_limits("".join(self._text(part, scope) for part in parts))
+                case syntax.List(_, items):
+                    return tuple(self._evaluate(item, scope) for item in items)
+                case syntax.Comprehension(_, item, over):
+                    return tuple(self._evaluate(item, inner) for inner in self._iterations(over, scope))
+                case syntax.Index(_, items, index):
+                    return _item(self._evaluate(items, scope), self._evaluate(index, scope))
+                case syntax.Conditional(_, then, condition, otherwise):
+                    return self._evaluate(
+                        then if operators.truth(self._evaluate(condition, scope)) else otherwise, scope
+                    )
+                case syntax.Unary(span, spelling, operand):
+                    return operators.unary(self._builder(span, scope), spelling, self._evaluate(operand, scope))
+                case syntax.Binary():
+                    return self._binary(expression, scope)
+                case syntax.Comparison():
+                    return self._comparison(expression, scope)
+            return self._results(expression, scope, one=True)[0]
+
+    def _text(self, part: str | syntax.Expression, scope: Scope) -> str:
+        value = part if isinstance(part, str) else self._evaluate(part, scope)
+        check_argument("an interpolated value", value, str | float | bool | DType)
+        return str(value) if isinstance(value, str) else literal(value)
+
+    def _binary(self, expression: syntax.Binary, scope: Scope) -> object:
+        left, spelling = self._evaluate(expression.left, scope), expression.operator
+        if spelling in ("and", "or") and not isinstance(left, Value):
+            return self._evaluate(expression.right, scope) if operators.truth(left) == (spelling == "and") else left
+        right = self._evaluate(expression.right, scope)
+        return operators.binary(self._builder(expression.span, scope), spelling, left, right)
+
+    def _comparison(self, expression: syntax.Comparison, scope: Scope) -> object:
+        builder, result = self._builder(expression.span, scope), object()
+        pairs = itertools.pairwise(self._evaluate(operand, scope) for operand in expression.operands)
+        for spelling, (left, right) in zip(expression.operators, pairs):
+            link = operators.binary(builder, spelling, left, right)
+            result = operators.binary(builder, "and", result, link) if isinstance(result, Value) else link
+            if result is False:
+                break
+        return result
+
+    def _iterations(self, over: syntax.Range, scope: Scope) -> Iterator[Scope]:
+        start, stop = self._evaluate(over.start, scope), self._evaluate(over.stop, scope)
+        with self._at(over.span):
+            for bound in (start, stop):
+                check_argument("the bound of a range", bound, int)
+            assert isinstance(start, int) and isinstance(stop, int)
+            if stop - start > operators.MAX_LENGTH:
+                raise Mistake(Code.LIMIT, f"a range has at most {operators.MAX_LENGTH} steps, found {stop - start}")
+        run = object()
+        for index in range(start, stop):
+            with self._at(over.span):
+                inner = scope.iteration(run, over.variable, index)
+            yield inner
+
+    # Calls
+
+    def _results(self, expression: syntax.Expression, scope: Scope, one: bool = False) -> list[object]:
+        if isinstance(expression, syntax.Call):
+            return self._call(expression, [], scope, one)
+        if isinstance(expression, syntax.Pipe):
+            return self._stages(expression.stages, self._evaluate(expression.source, scope), scope, one)
+        return [self._evaluate(expression, scope)]
+
+    def _stages(
+        self, stages: Sequence[syntax.Call | syntax.Loop], value: object, scope: Scope, one: bool
+    ) -> list[object]:
+        results = [value]
+        for stage in stages:
+            single = one or stage is not stages[-1]
+            if isinstance(stage, syntax.Call):
+                results = self._call(stage, results, scope, single)
+                continue
+            turns = list(self._iterations(stage.range, scope))
+            for inner in turns:
+                results = self._stages(stage.stages, results[0], inner, single or inner is not turns[-1])
+        return results
+
+    def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> _Keywords:
+        return [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in keywords]
+
+    def _call(self, call: syntax.Call, piped: list[object], scope: Scope, one: bool) -> list[object]:
+        with self._at(call.span):
+            known = (self._definitions, OPERATIONS, constants.INITIALIZERS)
+            if not any(call.name in table for table in known):
+                help = suggest(call.name, itertools.chain(*known))
+                raise Mistake(Code.UNKNOWN_NAME, f"there is no operation or block `{call.name}`", help)
+            positional = [*piped, *(self._evaluate(argument, scope) for argument in call.arguments)]
+            results = self._dispatch(call, positional, self._keywords(call.keywords, scope), scope)
+            if not one or len(results) == 1:
+                return results
+            if self._is_block(call.name) or not OPERATIONS[call.name].first_result_suffices:
+                message = f"`{call.name}` gives {len(results)} results where one is needed"
+                raise Mistake(Code.RESULTS, message, "assign them to as many names, as in `a, b = ...`")
+            return results[:1]
+
+    def _is_block(self, name: str) -> bool:
+        return name in self._definitions and self._definitions[name].kind == "block"
+
+    def _dispatch(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+        if self._is_block(call.name):
+            return self._inline(call, positional, keywords, scope)
+        if call.name in constants.INITIALIZERS:
+            return [constants.initializer(call.name, positional, keywords)]
+        if call.name not in OPERATIONS:
+            raise Mistake(Code.UNKNOWN_NAME, f"`{call.name}` is a graph, and cannot be called", "make it a `block`")
+        extents = [size for size in positional if isinstance(size, Size)]
+        if call.name in ("minimum", "maximum") and len(extents) == len(positional) == 2 and not keywords:
+            return [(sizes.minimum if call.name == "minimum" else sizes.maximum)(*extents)]
+        operation = OPERATIONS[call.name]
+        results = operation.build(self._builder(call.span, scope, call.name), **operation.bind(positional, keywords))
+        return results if isinstance(results, list) else [results]
+
+    def _inline(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+        block = self._definitions[call.name]
+        if any(caller.name == call.name for caller in scope.callers):
+            raise Mistake(Code.RECURSION, f"the block `{call.name}` calls itself", "repeat a block with `for`")
+        required = {parameter.name: parameter.default is None for parameter in block.parameters}
+        given = bind(call.name, required | {"name": required.get("name", False)}, len(required), positional, keywords)
+        # A block with a parameter called `name` takes over the naming of its layers.
+        name = None if "name" in required else given.get("name")
+        check_argument(f"`name` of `{call.name}`", name, str | None)
+        prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
+        inner = Scope(prefix=prefix, callers=(*scope.callers, call), loops=scope.loops)
+        for parameter in block.parameters:
+            if parameter.name not in given and parameter.default is not None:
+                given[parameter.name] = self._evaluate(parameter.default, inner)
+            value = given[parameter.name]
+            inner.bind(parameter.name, value)
+            for axis, size in _named_sizes(parameter):
+                if isinstance(value, Value) and size.name not in inner.names and size.name not in required:
+                    inner.bind(size.name, value.shape[axis] if axis < value.rank else sizes.symbol(size.name))
+        for parameter in block.parameters:
+            self._check_declared(parameter, given[parameter.name], inner)
+        results = self._run(block, inner)
+        if any(result is BROKEN for result in results):
+            raise Consequence
+        return results
+
+
+def _named_sizes(parameter: syntax.Target) -> list[tuple[int, syntax.Name]]:
+    """The axes of a parameter's shape that are a bare name, which binds it."""
+    shape = parameter.annotation and parameter.annotation.shape
+    return [(axis, item) for axis, item in enumerate(shape.items if shape else ()) if isinstance(item, syntax.Name)]
+
+
+def _with_trailing_init(body: Sequence[syntax.Statement], scope: Scope) -> Iterator[syntax.Statement]:
+    """Without its comma, `weight w: f32[4] init=zeros` parses as a declaration and an assignment. Join them again."""
+    statements = list(body)[::-1]
+    while statements:
+        statement = statements.pop()
+        match statement, statements[-1:]:
+            case syntax.WeightDeclaration(), [
+                syntax.Assignment(
+                    span, (syntax.Target(_, "init"),), syntax.Name(name=name) | syntax.Call(name=name) as value
+                )
+            ] if name in constants.INITIALIZERS or isinstance(scope.names.get(name), Initializer):
+                statements[-1] = replace(statement, keywords=(*statement.keywords, syntax.Keyword(span, "init", value)))
+            case _:
+                yield statement
+
+
+def _item(items: object, index: object) -> object:
+    if not isinstance(items, tuple):
+        help = "take part of a tensor with `slice`" if isinstance(items, Value) else None
+        raise Mistake(Code.VALUE, f"only a list can be indexed, found {literal(items)}", help)
+    check_argument("an index", index, int)
+    assert isinstance(index, int)
+    if not -len(items) <= index < len(items):
+        raise Mistake(Code.VALUE, f"a list of {counted(len(items), 'item')} has no index {index}")
+    return items[index]

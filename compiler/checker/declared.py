@@ -1,0 +1,48 @@
+"""Compares the types that an author declared with those that were inferred."""
+
+from cgraph.compiler.ir.graph import Builder, Value
+from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.sizes import Size, substitute, symbols
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.grammar.diagnostics import Code, Mistake
+
+PLAIN_TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "list": tuple}
+
+_ROUND_SIZE = 2**12 * 3**4 * 5**3 * 7 * 11 * 13
+_REMAINDERS = 512
+
+
+def check_tensor(builder: Builder, name: str, value: object, declared: TensorType, precision: DType | None) -> None:
+    message = f"`{name}` is declared as {declared}, but is {literal(value)}"
+    if not (
+        isinstance(value, Value)
+        and value.dtype in (declared.dtype, at_precision(declared.dtype, precision))
+        and value.rank == len(declared.shape)
+        and all(_may_agree(builder, found, size) for found, size in zip(value.shape, declared.shape))
+    ):
+        raise Mistake(Code.DECLARED_TYPE, message)
+    for found, size in zip(value.shape, declared.shape):
+        builder.require_equal(found, size, message)
+
+
+def at_precision(dtype: DType, precision: DType | None) -> DType:
+    return precision if precision and dtype.is_float else dtype
+
+
+def _may_agree(builder: Builder, found: Size, declared: Size) -> bool:
+    """Whether the sizes agree for some inputs of any size, and so are worth checking at the call.
+
+    `2 * (T // 2)` is `T` for every even `T`. That `W // 4` is `W // 2` for a `W` of 1 does not excuse the mistake.
+    """
+    difference = found - declared
+    if difference == 0 or any((slack, True) in builder.graph.conditions for slack in (difference, -difference)):
+        return True
+    names = sorted(symbols(difference))
+    for remainder in range(_REMAINDERS if names else 0):
+        dims = {name: _ROUND_SIZE ** (k + 1) + remainder for k, name in enumerate(names)}
+        try:
+            if substitute(difference, dims) == 0:
+                return True
+        except ZeroDivisionError:
+            continue
+    return False

@@ -1,0 +1,123 @@
+"""The language's operators: Python's on compile-time values, and pointwise operations on tensors."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cgraph.compiler.ir import sizes
+from cgraph.compiler.ir.graph import Builder, Value
+from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.sizes import Size, Symbolic
+from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.registry import check_argument
+from cgraph.grammar.diagnostics import Code, Mistake
+
+MAX_LENGTH = 1 << 16
+"""Of a list, a string or a range."""
+
+_ON_TENSORS = {spelling: name for name, spelling in INFIX.items()}
+_ON_TENSORS |= {"**": "pow", "and": "logical_and", "or": "logical_or"}
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+}
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+def unary(builder: Builder, spelling: str, operand: Any) -> object:
+    if isinstance(operand, Value):
+        return operand if spelling == "+" else apply(builder, "neg" if spelling == "-" else "logical_not", operand)
+    if spelling == "not":
+        return not truth(operand)
+    if not isinstance(operand, int | float | Symbolic):
+        raise Mistake(Code.VALUE, f"`{spelling}` needs a number, found {literal(operand)}")
+    return within_limits(operand * (-1 if spelling == "-" else 1))
+
+
+def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
+    """`and` and `or` come here only with a tensor, since on other values they skip their right side."""
+    if isinstance(left, Value) or isinstance(right, Value):
+        if spelling in ("==", "!=") and (left is None or right is None):
+            return spelling == "!="
+        for operand in (left, right):
+            check_argument(f"an operand of `{spelling}` on a tensor", operand, Value | float | bool)
+        return apply(builder, _ON_TENSORS[spelling], left, right)
+    try:
+        if isinstance(left, Symbolic) or isinstance(right, Symbolic):
+            return _on_sizes(builder, spelling, left, right)
+        _refuse_huge(spelling, left, right)
+        return within_limits((_ARITHMETIC | _COMPARISONS)[spelling](left, right))
+    except TypeError:
+        raise Mistake(Code.VALUE, f"cannot apply `{spelling}` to {literal(left)} and {literal(right)}") from None
+    except ZeroDivisionError:
+        raise Mistake(Code.VALUE, "division by zero") from None
+    except OverflowError:
+        raise Mistake(Code.LIMIT, f"the result of `{spelling}` is too large") from None
+
+
+def truth(value: object) -> bool:
+    if isinstance(value, Value):
+        raise Mistake(Code.VALUE, "a condition must be known at compile time, found a tensor", "use `where`")
+    return _compare_sizes("!=", value, 0) if isinstance(value, Symbolic) else bool(value)
+
+
+def within_limits(value: object) -> object:
+    if isinstance(value, complex):
+        raise Mistake(Code.VALUE, "the result is not a real number")
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+        raise Mistake(Code.LIMIT, "this integer does not fit in 64 bits")
+    if isinstance(value, str | tuple) and len(value) > MAX_LENGTH:
+        raise Mistake(Code.LIMIT, f"a list or string holds at most {MAX_LENGTH} items")
+    return value
+
+
+def _refuse_huge(spelling: str, left: object, right: object) -> None:
+    """Stops the few results that would exhaust memory before their size could be checked."""
+    if spelling == "%" and isinstance(left, str):
+        raise TypeError
+    if spelling == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1 and right > 64:
+        raise OverflowError
+    for items, count in ((left, right), (right, left)) if spelling == "*" else ():
+        if isinstance(items, str | tuple) and isinstance(count, int) and len(items) * count > MAX_LENGTH:
+            raise OverflowError
+
+
+def _on_sizes(builder: Builder, spelling: str, left: object, right: object) -> object:
+    if not isinstance(left, Size) or not isinstance(right, Size):
+        if spelling in ("==", "!=") and not isinstance(left, float) and not isinstance(right, float):
+            return spelling == "!="
+        raise Mistake(
+            Code.SYMBOLIC, f"a symbolic size combines only with integers: `{literal(left)} {spelling} {literal(right)}`"
+        )
+    if spelling in _COMPARISONS:
+        return _compare_sizes(spelling, left, right)
+    if spelling == "**" and isinstance(right, int) and 0 <= right <= 8:
+        return sizes.product([left] * right)
+    if spelling in ("/", "**"):
+        help = "divide sizes with `//`" if spelling == "/" else None
+        raise Mistake(Code.SYMBOLIC, f"`{spelling}` does not take a symbolic size", help)
+    if spelling in ("//", "%") and isinstance(right, Symbolic):
+        builder.require_at_least(sizes.maximum(right, -right), 1, f"the divisor `{right}` is zero")
+    return _ARITHMETIC[spelling](left, right)
+
+
+def _compare_sizes(spelling: str, left: Size, right: Size) -> bool:
+    difference = left - right
+    possible = {-1: not sizes.nonnegative(difference), 0: not sizes.never_equal(left, right)}
+    possible[1] = not sizes.nonnegative(-difference)
+    answers = {bool(_COMPARISONS[spelling](sign, 0)) for sign in possible if possible[sign]}
+    if len(answers) > 1:
+        raise Mistake(Code.SYMBOLIC, f"`{left} {spelling} {right}` is not known until the model is called")
+    return answers.pop()

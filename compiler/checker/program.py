@@ -1,0 +1,48 @@
+"""From source text to typed IR."""
+
+from collections.abc import Iterable, Iterator
+
+from cgraph.compiler.checker.checker import Checker
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.types import DType
+from cgraph.grammar import syntax
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source, quoted, suggest
+from cgraph.grammar.parser import parse
+
+
+def check(source: Source, graph: str | None = None, precision: DType | None = None) -> Graph:
+    """Check the named graph, or the only one. `precision` replaces the float types of its inputs and weights."""
+    definitions = parse(source)
+    graphs = {definition.name: definition for definition in definitions if definition.kind == "graph"}
+    if mistakes := [*_repeated_names(definitions), *_choice_mistakes(graphs, graph)]:
+        raise CompileError(mistakes, source)
+    chosen = graphs[graph] if graph is not None else next(iter(graphs.values()))
+    return Checker(source, {definition.name: definition for definition in definitions}, precision).check(chosen)
+
+
+def graph_names(source: Source) -> list[str]:
+    return [definition.name for definition in parse(source) if definition.kind == "graph"]
+
+
+def _choice_mistakes(graphs: dict[str, syntax.Definition], name: str | None) -> Iterator[Diagnostic]:
+    if not graphs:
+        yield Diagnostic(Code.UNKNOWN_NAME, "the program has no `graph`")
+    elif name is None and len(graphs) > 1:
+        second = list(graphs.values())[1]
+        help = "choose one with the option `graph`"
+        yield Diagnostic(Code.OPTION, f"the program has several graphs: {quoted(graphs)}", second.span, help=help)
+    elif name is not None and name not in graphs:
+        help = suggest(str(name), graphs) or f"it has {quoted(graphs)}"
+        yield Diagnostic(Code.OPTION, f"the program has no graph `{name}`", help=help)
+
+
+def _repeated_names(definitions: tuple[syntax.Definition, ...]) -> Iterator[Diagnostic]:
+    groups: list[Iterable[syntax.Definition | syntax.Target]] = [definitions]
+    groups += [group for definition in definitions for group in (definition.parameters, definition.results)]
+    for group in groups:
+        first: dict[str, syntax.Located] = {}
+        for item in group:
+            if (earlier := first.setdefault(item.name, item)) is not item:
+                yield Diagnostic(
+                    Code.DUPLICATE, f"`{item.name}` is already defined on line {earlier.span.line}", item.span
+                )

@@ -1,0 +1,1 @@
+"""The typed graph that every later stage reads."""

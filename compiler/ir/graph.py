@@ -1,0 +1,208 @@
+"""The IR: typed operations in a networkx graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import networkx as nx
+
+from cgraph.compiler.ir.initializers import Initializer
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, never_equal, nonnegative, symbols
+from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.grammar.diagnostics import Code, Mistake, Span
+
+if TYPE_CHECKING:
+    from cgraph.compiler.lowering.site import Site
+
+Order = tuple[int, ...]
+"""A memory layout: the axes from outermost to innermost."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """One result of a node."""
+
+    node: Node
+    index: int = 0
+
+    @property
+    def type(self) -> TensorType:
+        return self.node.types[self.index]
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+Arrays = Mapping[Value, Array]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation with its arguments. The fields are keywords of the call that builds it, so it prints as source."""
+
+    takes_tail: ClassVar[bool] = False
+    """Whether its kernel can also apply the pointwise operations that follow it."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(leaves(self, Value))
+
+    def arguments(self) -> dict[str, object]:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def infer(self, builder: Builder) -> TensorType | tuple[TensorType, ...]:
+        """The shape rule."""
+        raise NotImplementedError
+
+    def compute(self, arrays: Arrays) -> Array | tuple[Array, ...]:
+        """The meaning, in NumPy. Every size is known, and half-precision operands arrive as f32."""
+        raise NotImplementedError
+
+    def lower(self, site: Site) -> None:
+        raise NotImplementedError
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        """The layout in which it would like its operands, given the one wanted of its result."""
+        return None
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    label: str
+    type: TensorType
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Weight(Op):
+    label: str
+    type: TensorType
+    init: Initializer
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Op
+    types: tuple[TensorType, ...]
+    span: Span
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(Value(self, index) for index in range(len(self.types)))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A demand on sizes that could not be proved, left for each call: `slack` is zero, or at least zero."""
+
+    slack: Size
+    exact: bool
+    message: str
+    span: Span
+
+
+class Graph:
+    """Nodes in an order in which they can run, with an edge for each use of a value."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.network: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
+        self.inputs: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}
+        self.weights: dict[str, Value] = {}
+        self.layers: set[str] = set()
+        self.conditions: dict[tuple[Size, bool], Condition] = {}
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.network)
+
+    def add(self, node: Node) -> None:
+        self.network.add_node(node)
+        for position, operand in enumerate(node.op.operands):
+            self.network.add_edge(operand.node, node, operand=position, result=operand.index)
+        if isinstance(node.op, Input | Weight):
+            (self.inputs if isinstance(node.op, Input) else self.weights)[node.op.label] = Value(node)
+
+    def users(self, value: Value) -> list[Node]:
+        edges = self.network.out_edges(value.node, data=True)
+        return list(dict.fromkeys(user for _, user, edge in edges if edge["result"] == value.index))
+
+    def is_output(self, value: Value) -> bool:
+        return value in self.outputs.values()
+
+    def has_one_use(self, value: Value) -> bool:
+        return len(self.users(value)) == 1 and not self.is_output(value)
+
+    def symbols(self) -> list[str]:
+        names = (name for value in self.inputs.values() for size in value.shape for name in sorted(symbols(size)))
+        return list(dict.fromkeys(names))
+
+    def constants(self) -> set[Node]:
+        """The nodes that depend on weights alone, and so run once, at load."""
+        found: set[Node] = set()
+        for node in self:
+            varies = isinstance(node.op, Input) or any(leaves(node.op, Symbolic))
+            if not varies and found.issuperset(self.network.predecessors(node)):
+                found.add(node)
+        return found
+
+
+class Builder:
+    """Adds operations to a graph on behalf of one place in the source."""
+
+    def __init__(self, graph: Graph, span: Span, default_float: DType = DType.F32) -> None:
+        self.graph, self.span, self.default_float = graph, span, default_float
+
+    def emit(self, op: Op) -> Value:
+        return self.emit_all(op)[0]
+
+    def emit_all(self, op: Op) -> tuple[Value, ...]:
+        types = op.infer(self)
+        node = Node(op, types if isinstance(types, tuple) else (types,), self.span)
+        self.graph.add(node)
+        return node.results
+
+    def require_equal(self, a: Size, b: Size, message: str) -> None:
+        if never_equal(a, b):
+            raise Mistake(Code.SHAPE, message)
+        if a != b:
+            self._defer(a - b, True, message)
+
+    def require_at_least(self, size: Size, least: Size, message: str) -> None:
+        if nonnegative(least - size - 1):
+            raise Mistake(Code.SHAPE, message)
+        if not nonnegative(size - least):
+            self._defer(size - least, False, message)
+
+    def require_shape(self, value: Value, shape: Shape, role: str) -> None:
+        message = f"{role} must have the shape {list(shape)}, found {value.type}"
+        if value.rank != len(shape):
+            raise Mistake(Code.RANK, message)
+        for found, expected in zip(value.shape, shape):
+            self.require_equal(found, expected, message)
+
+    def _defer(self, slack: Size, exact: bool, message: str) -> None:
+        self.graph.conditions.setdefault((slack, exact), Condition(slack, exact, message, self.span))

@@ -1,0 +1,50 @@
+"""How weights start when no checkpoint is given."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir.types import Array
+
+SCALED_BY_FAN = ("kaiming_uniform", "kaiming_normal", "xavier_uniform", "xavier_normal")
+
+
+@dataclass(frozen=True, repr=False)
+class Initializer:
+    kind: str
+    parameters: tuple[float, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.parameters))})"
+
+    def draw(self, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+        if self.kind in SCALED_BY_FAN:
+            return self._scaled(shape).draw(shape, generator)
+        if self.kind == "constant":
+            return np.full(shape, self.parameters[0])
+        distribution = generator.uniform if self.kind == "uniform" else generator.normal
+        return distribution(self.parameters[0], self.parameters[1], shape)
+
+    def _scaled(self, shape: tuple[int, ...]) -> Initializer:
+        scheme, distribution = self.kind.split("_")
+        fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
+        deviation = math.sqrt(2 / max(fan_in if scheme == "kaiming" else fan_in + fan_out, 1))
+        if distribution == "normal":
+            return Initializer("normal", (0.0, deviation))
+        return Initializer("uniform", (-math.sqrt(3) * deviation, math.sqrt(3) * deviation))
+
+
+def constant(value: float) -> Initializer:
+    return Initializer("constant", (value,))
+
+
+def default_for(fan_in: int) -> Initializer:
+    """PyTorch's default for convolutions, linear layers and RNNs."""
+    bound = max(fan_in, 1) ** -0.5
+    return Initializer("uniform", (-bound, bound))
+
+
+ZEROS, ONES = constant(0.0), constant(1.0)

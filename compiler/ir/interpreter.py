@@ -1,0 +1,39 @@
+"""Gives each operation its NumPy meaning, in order."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Node, Value
+from cgraph.compiler.ir.sizes import Dims, all_fixed
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.types import Array, DType
+
+
+def rounded(array: Array, dtype: DType) -> Array:
+    """`array` with the values that `dtype` can hold. Halves are kept in f32, where NumPy is fast."""
+    return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.wide.numpy, copy=False)
+
+
+def interpret(nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], dims: Dims) -> dict[Value, Array]:
+    """Run `nodes` on the `known` values, dropping each array after its last use."""
+    arrays = dict(known)
+    last_user = {operand: node for node in nodes for operand in node.op.operands}
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            for value, result in zip(node.results, _compute(node, arrays, dims), strict=True):
+                arrays[value] = rounded(result, value.dtype)
+            for operand in node.op.operands:
+                if last_user[operand] is node and operand not in wanted:
+                    arrays.pop(operand, None)
+    return {value: arrays[value] for value in wanted}
+
+
+def _compute(node: Node, arrays: Arrays, dims: Dims) -> Sequence[Array]:
+    shapes = [all_fixed(with_dims(type.shape, dims)) for type in node.types]
+    if all(0 in shape for shape in shapes):
+        return [np.empty(shape) for shape in shapes]
+    results = with_dims(node.op, dims).compute(arrays)
+    results = results if isinstance(results, tuple) else (results,)
+    assert [np.shape(result) for result in results] == shapes, f"`{node.op.name}` broke its shape rule"
+    return results

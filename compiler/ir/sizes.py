@@ -1,0 +1,240 @@
+"""Symbolic integers.
+
+A size is a plain `int` whenever it is constant. Otherwise it is a polynomial over atoms, kept in one canonical form so
+that equal sizes usually compare equal: `(W // 2 - 2) // 2 + 1` is `W // 4`. Symbols are never negative.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    """A symbol, or a floor division, minimum or maximum that does not simplify."""
+
+    text: str
+    kind: str = field(default="symbol", compare=False)
+    operands: tuple[Size, ...] = field(default=(), compare=False)
+
+
+_Monomial = tuple[_Atom, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Symbolic:
+    terms: tuple[tuple[_Monomial, int], ...]
+
+    def __add__(self, other: Size) -> Size:
+        return _polynomial([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        return _polynomial((tuple(sorted(a + b)), i * j) for a, i in self.terms for b, j in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
+            alone = len(monomial) == 1 and (coefficient == 1 or (coefficient == -1 and text))
+            factors = [f"({atom.text})" if atom.kind == "//" and not alone else atom.text for atom in monomial]
+            if abs(coefficient) != 1 or not factors:
+                factors.insert(0, str(abs(coefficient)))
+            signs = (" + ", " - ") if text else ("", "-")
+            text += signs[coefficient < 0] + " * ".join(factors)
+        return text
+
+
+Size = int | Symbolic
+Shape = tuple[Size, ...]
+Dims = Mapping[str, int]
+
+
+def symbol(name: str) -> Size:
+    return _from_atom(_Atom(name))
+
+
+def symbols(size: Size) -> set[str]:
+    atoms = {atom for monomial, _ in _terms(size) for atom in monomial}
+    return {name for atom in atoms for name in (_symbols_of(atom) if atom.operands else [atom.text])}
+
+
+def _symbols_of(atom: _Atom) -> set[str]:
+    return {name for operand in atom.operands for name in symbols(operand)}
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
+def ceil_divide(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def maximum(*sizes: Size) -> Size:
+    return _extreme("maximum", 1, sizes)
+
+
+def minimum(*sizes: Size) -> Size:
+    return _extreme("minimum", -1, sizes)
+
+
+def substitute(size: Size, dims: Dims) -> Size:
+    """Give values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
+    if isinstance(size, int):
+        return size
+    return sum(k * product(_substitute_atom(atom, dims) for atom in monomial) for monomial, k in size.terms)
+
+
+def evaluate(size: Size, dims: Dims) -> int:
+    return fixed(substitute(size, dims))
+
+
+def fixed(size: Size) -> int:
+    """A size that is known by now, as an `int`."""
+    assert isinstance(size, int), f"{size} has no value"
+    return size
+
+
+def all_fixed(sizes: Iterable[Size]) -> tuple[int, ...]:
+    return tuple(map(fixed, sizes))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def nonnegative(size: Size) -> bool:
+    """Whether `size >= 0` can be proved for all values of its symbols."""
+    if isinstance(size, int):
+        return size >= 0
+    if all(k > 0 and all(map(_atom_nonnegative, monomial)) for monomial, k in size.terms):
+        return True
+    for atom, k, rest in _linear_atoms(size):
+        if atom.kind == "//" and isinstance(divisor := atom.operands[1], int):
+            # An integer is nonnegative if it is above -1, so each side may lose just under one unit.
+            dividend = atom.operands[0] - (divisor - 1 if k > 0 else 0)
+            return nonnegative(k * dividend + divisor * rest + divisor - 1)
+        if atom.kind in ("minimum", "maximum"):
+            one_suffices = (atom.kind == "maximum") == (k > 0)
+            return (any if one_suffices else all)(nonnegative(k * operand + rest) for operand in atom.operands)
+    return False
+
+
+def never_equal(a: Size, b: Size) -> bool:
+    return nonnegative(a - b - 1) or nonnegative(b - a - 1)
+
+
+def _terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
+    if isinstance(size, Symbolic):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def _from_atom(atom: _Atom) -> Symbolic:
+    return Symbolic((((atom,), 1),))
+
+
+def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> Size:
+    totals: Counter[_Monomial] = Counter()
+    for monomial, k in terms:
+        totals[monomial] += k
+    kept = sorted(((monomial, k) for monomial, k in totals.items() if k), key=lambda term: (-len(term[0]), term[0]))
+    return Symbolic(tuple(kept)) if kept and kept[0][0] else totals[()]
+
+
+def _linear_atoms(size: Size) -> list[tuple[_Atom, int, Size]]:
+    """Each way to write `size` as `k * atom + rest`."""
+    return [(m[0], k, size - k * _from_atom(m[0])) for m, k in _terms(size) if len(m) == 1]
+
+
+def _atom_nonnegative(atom: _Atom) -> bool:
+    return (any if atom.kind == "maximum" else all)(map(nonnegative, atom.operands))
+
+
+def _substitute_atom(atom: _Atom, dims: Dims) -> Size:
+    if atom.kind == "symbol":
+        return dims.get(atom.text, _from_atom(atom))
+    functions: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum": minimum, "maximum": maximum}
+    return functions[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
+
+
+def _floor_divide(dividend: Size, divisor: Size) -> Size:
+    if isinstance(divisor, Symbolic):
+        quotient = _divide_exactly(dividend, divisor)
+        return _quotient_atom(dividend, divisor) if quotient is None else quotient
+    if divisor < 0:
+        return -dividend // -divisor
+    whole = _polynomial((monomial, k // divisor) for monomial, k in _terms(dividend))
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(divisor, *(k for monomial, k in rest.terms if monomial))
+    if common > 1:
+        return whole + _polynomial((monomial, k // common) for monomial, k in rest.terms) // (divisor // common)
+    for atom, k, others in _linear_atoms(rest):
+        if k == 1 and atom.kind == "//" and isinstance(inner := atom.operands[1], int):
+            return whole + (atom.operands[0] + inner * others) // (inner * divisor)
+    return whole + _quotient_atom(rest, divisor)
+
+
+def _divide_exactly(dividend: Size, divisor: Symbolic) -> Size | None:
+    """Polynomial long division, or `None` if it leaves a remainder."""
+    leading, scale = divisor.terms[0]
+    quotient: Size = 0
+    while dividend != 0:
+        monomial, k = _terms(dividend)[0]
+        if k % scale or Counter(leading) - Counter(monomial):
+            return None
+        term = _polynomial([(tuple(sorted((Counter(monomial) - Counter(leading)).elements())), k // scale)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _quotient_atom(dividend: Size, divisor: Size) -> Size:
+    texts = [str(size) if str(size).isalnum() else f"({size})" for size in (dividend, divisor)]
+    return _from_atom(_Atom(" // ".join(texts), "//", (dividend, divisor)))
+
+
+def _extreme(kind: str, sign: int, sizes: Iterable[Size]) -> Size:
+    kept: list[Size] = []
+    for size in (each for outer in sizes for each in _unnest(kind, outer)):
+        if not any(nonnegative(sign * (other - size)) for other in kept):
+            kept = [other for other in kept if not nonnegative(sign * (size - other))] + [size]
+    if len(kept) == 1:
+        return kept[0]
+    kept.sort(key=str, reverse=True)
+    text = functools.reduce(lambda a, b: f"{kind}({a}, {b})", map(str, kept))
+    return _from_atom(_Atom(text, kind, tuple(kept)))
+
+
+def _unnest(kind: str, size: Size) -> list[Size]:
+    """Inside another maximum, `maximum(a, b) + c` is the two candidates `a + c` and `b + c`."""
+    for atom, k, rest in _linear_atoms(size):
+        if atom.kind == kind and k == 1:
+            return [operand + rest for operand in atom.operands]
+    return [size]

@@ -1,0 +1,44 @@
+"""Walks the nested tuples and dataclasses that operations and kernels are made of.
+
+A dataclass that compares by identity, such as a node or a buffer, is a leaf.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from cgraph.compiler.ir.sizes import Dims, Symbolic, substitute
+
+Tree = TypeVar("Tree")
+Leaf = TypeVar("Leaf")
+
+
+def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
+    if isinstance(tree, kind):
+        yield tree
+    else:
+        for child in tree if isinstance(tree, tuple) else _fields(tree).values():
+            yield from leaves(child, kind)
+
+
+def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], object]) -> Tree:
+    def walk(part: Any) -> Any:
+        if isinstance(part, kind):
+            return replacement(part)
+        if isinstance(part, tuple):
+            return tuple(map(walk, part))
+        fields = _fields(part)
+        return dataclasses.replace(part, **{name: walk(child) for name, child in fields.items()}) if fields else part
+
+    result: Tree = walk(tree)
+    return result
+
+
+def with_dims(tree: Tree, dims: Dims) -> Tree:
+    return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims))
+
+
+def _fields(tree: object) -> dict[str, Any]:
+    if isinstance(tree, Symbolic) or not dataclasses.is_dataclass(tree) or type(tree).__eq__ is object.__eq__:
+        return {}
+    return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}

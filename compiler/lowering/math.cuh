@@ -1,0 +1,73 @@
+#define INF __uint_as_float(0x7f800000)
+#define NOT_A_NUMBER __uint_as_float(0x7fffffff)
+
+// Unlike fmax and fmin, these pass NaN on.
+template <typename T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <typename T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+template <typename T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <typename T> __device__ T hardsigmoid(T x) { return minimum(maximum(x + 3, T(0)), T(6)) / 6; }
+template <typename T> __device__ T elu(T x, T alpha) { return x > 0 ? x : alpha * expm1(x); }
+template <typename T> __device__ T selu(T x) { return T(1.0507009873554805) * elu(x, T(1.6732632423543772)); }
+template <typename T> __device__ T mish(T x) { return x * tanh(log1p(exp(x))); }
+template <typename T> __device__ T gelu_none(T x) { return x * erfc(x * T(-0.7071067811865476)) / 2; }
+template <typename T> __device__ T gelu_tanh(T x) {
+  return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x));
+}
+template <typename T> __device__ T softplus(T x, T beta, T threshold) {
+  const T scaled = beta * x;
+  return scaled > threshold ? x : (maximum(scaled, T(0)) + log1p(exp(-fabs(scaled)))) / beta;
+}
+
+template <typename T> constexpr bool is_integer = T(1) / 2 == 0;
+
+// Python's `%` and `//`. An integer divided by zero gives zero.
+template <typename T> __device__ T modulo(T a, T b) {
+  T rest;
+  if constexpr (is_integer<T>) rest = b == 0 || b == -1 ? 0 : a % b;
+  else rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename T> __device__ T floor_divide(T a, T b) {
+  if constexpr (is_integer<T>) {
+    return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+  } else {
+    const T rest = fmod(a, b);
+    return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+  }
+}
+
+template <typename T> __device__ T power(T base, T exponent) {
+  if constexpr (is_integer<T>) {
+    if (exponent < 0 && base != 1 && base != -1) return 0;
+    unsigned long long result = 1, square = base;
+    for (; exponent != 0; exponent /= 2, square *= square)
+      if (exponent % 2) result *= square;
+    return T(result);
+  } else {
+    return exponent == 2 ? base * base : pow(base, exponent);
+  }
+}
+
+// Combines one value from each of the blockDim.x threads on a row: one thread, a warp, or a whole block.
+template <typename T, typename Combine>
+__device__ T across_team(T value, Combine combine) {
+  if (blockDim.x == 1) return value;
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, T(__shfl_xor_sync(0xffffffff, value, distance)));
+  if (blockDim.x == 32) return value;
+  __shared__ T warps[32];
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = warps[0];
+  for (int warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, warps[warp]);
+  return value;
+}
+
+template <typename T> __device__ T add(T a, T b) { return a + b; }
+template <typename T> __device__ T team_add(T value) { return across_team(value, [](T a, T b) { return a + b; }); }
+template <typename T> __device__ T team_maximum(T value) {
+  return across_team(value, [](T a, T b) { return maximum(a, b); });
+}

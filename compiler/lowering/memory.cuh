@@ -1,0 +1,50 @@
+// bf16 storage: the upper half of a float, rounded to the nearest even.
+struct BFloat {
+  unsigned short bits;
+  BFloat() = default;
+  __device__ BFloat(float value) {
+    const unsigned word = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+// A thread works on LANES neighbouring elements at once, so that its loads and stores can be wide.
+#define FOR_LANES _Pragma("unroll") for (int l = 0; l < LANES; ++l)
+
+template <typename T, int LANES>
+struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
+  T lanes[LANES];
+  __device__ T& operator[](int l) { return lanes[l]; }
+  __device__ const T& operator[](int l) const { return lanes[l]; }
+};
+
+template <typename Wide, int LANES, typename T>
+__device__ Pack<Wide, LANES> gather(const T* from, Index stride) {
+  Pack<Wide, LANES> pack;
+  FOR_LANES pack[l] = Wide(from[l * stride]);
+  return pack;
+}
+
+template <typename Wide, int LANES, typename T>
+__device__ Pack<Wide, LANES> load(const T* from) {
+  const Pack<T, LANES> stored = *reinterpret_cast<const Pack<T, LANES>*>(from);
+  return gather<Wide, LANES>(stored.lanes, 1);
+}
+
+template <typename T, typename Wide, int LANES>
+__device__ void scatter(T* to, Index stride, const Pack<Wide, LANES>& pack) {
+  FOR_LANES to[l * stride] = T(pack[l]);
+}
+
+template <typename T, typename Wide, int LANES>
+__device__ void store(T* to, const Pack<Wide, LANES>& pack) {
+  Pack<T, LANES> stored;
+  scatter(stored.lanes, 1, pack);
+  *reinterpret_cast<Pack<T, LANES>*>(to) = stored;
+}
+
+// Where each padding mode finds position `i` of an axis of `size` elements.
+__device__ inline Index pad_reflect(Index i, Index size) { return i < 0 ? -i : i < size ? i : 2 * (size - 1) - i; }
+__device__ inline Index pad_replicate(Index i, Index size) { return i < 0 ? 0 : i < size ? i : size - 1; }
+__device__ inline Index pad_circular(Index i, Index size) { return i < 0 ? i + size : i < size ? i : i - size; }

@@ -1,0 +1,82 @@
+"""The ways to run a convolution or matrix product with its tail, from best to surest."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.graph import Order
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.loops import Element, map_kernel
+from cgraph.compiler.lowering.program import Alternative
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tail import Tail
+from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
+from cgraph.compiler.lowering.views import View, allocate
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to put the product to cuDNN.
+
+    `head` brings the operands into place and gives the product's term. `arrange` turns a view that is shaped like the
+    output, or broadcasts to it, into cuDNN's shape, which is laid out in `order`. With `crop`, cuDNN computes that
+    larger shape instead, and the function finds the output in it.
+    """
+
+    title: str
+    head: Callable[[Recipe], Term]
+    arrange: Callable[[Recipe, View], View]
+    order: Order
+    fuses: bool = True
+    crop: tuple[Shape, Callable[[View], View]] | None = None
+
+
+def offer_product(
+    site: Site,
+    output: View,
+    tail: Tail,
+    forms: Sequence[Form],
+    direct: Element,
+    lane_axes: Container[int] | None,
+    cliff: str | None = None,
+    algorithm: str = "auto",
+) -> None:
+    """`direct` computes the product in a generated kernel. `cliff` is a reason not to fuse."""
+    assert tail.head is not None
+    dtype, notes = tail.head.dtype, []
+    tensor_cores = site.tensor_cores(dtype)
+    if not tensor_cores:
+        cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow in strict f32'}"
+
+    def fused(form: Form) -> Alternative:
+        if cliff:
+            raise Unfusable(cliff)
+        recipe = Recipe()
+        result = tail.fuse(form.head(recipe), lambda view: recipe.dense(form.arrange(recipe, view), form.order))
+        recipe.add(to_graph(result, recipe.destination(form.arrange(recipe, output), form.order), tensor_cores))
+        return recipe.finish(f"{form.title}, fused")
+
+    def unfused(form: Form, family: str) -> Alternative:
+        recipe = Recipe()
+        head = form.head(recipe)
+        follows = bool(tail.names or form.crop)
+        shape = form.crop[0] if form.crop else output.shape
+        product = allocate(dtype, shape, output.order) if follows else output
+        recipe.add(to_graph(head, recipe.destination(form.arrange(recipe, product), form.order), tensor_cores, family))
+        if follows:
+            kept = form.crop[1](product) if form.crop else product
+            recipe.add(map_kernel("tail", output, tail.after(lambda writer, index: writer.load(kept, index))))
+        title = form.title if family == "gemm" else f"{form.title} by {family}"
+        return recipe.finish(f"{title}, then a generated tail" if follows else title)
+
+    alternatives = [unfused(form, algorithm) for form in forms if algorithm in ("winograd", "fft")]
+    for form in forms:
+        if tail.names and form.fuses and not form.crop:
+            try:
+                alternatives.append(fused(form))
+            except Unfusable as reason:
+                notes.append(f"the tail is not fused: {reason}")
+        alternatives.append(unfused(form, "gemm"))
+    alternatives.append(site.generated(output, tail.after(direct), lane_axes))
+    site.offer(*alternatives, notes=notes, preferred_algorithm=algorithm)

@@ -1,0 +1,51 @@
+"""Collects the steps of one alternative, with the copies that bring views into the layouts a library needs."""
+
+from dataclasses import replace
+
+from cgraph.compiler.ir.graph import Order
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.lowering.loops import copy_kernel
+from cgraph.compiler.lowering.program import Alternative, Step
+from cgraph.compiler.lowering.views import View, allocate, dense_strides, row_major
+
+
+class Recipe:
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._copies_out: list[Step] = []
+
+    def add(self, step: Step) -> None:
+        self._steps += [step, *self._copies_out]
+        self._copies_out = []
+
+    def dense(self, view: View, order: Order | None = None) -> View:
+        """The elements of `view`, dense in `order`: in place, laid out at load, or copied now."""
+        order = row_major(view.rank) if order is None else order
+        if in_place := view.as_dense(order):
+            return in_place
+        if view.is_constant and all(isinstance(size, int) for size in (*view.shape, *view.strides, view.offset)):
+            return allocate(view.dtype, view.shape, order, constant=view.permute(order))
+        copy = allocate(view.dtype, view.shape, order)
+        self._steps.append(copy_kernel(view, copy))
+        return copy
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        """`view` in a new shape, through a copy if strides cannot express it."""
+        if in_place := view.reshape(shape):
+            return in_place
+        return replace(self.dense(view), shape=shape, strides=dense_strides(shape, row_major(len(shape))))
+
+    def destination(self, view: View, order: Order | None = None) -> View:
+        """Where the next step can write densely in `order`, so that the result ends up in `view`."""
+        order = row_major(view.rank) if order is None else order
+        if in_place := view.as_dense(order):
+            return in_place
+        staging = allocate(view.dtype, view.shape, order)
+        self._copies_out.append(copy_kernel(staging, view))
+        return staging
+
+    def finish(self, title: str) -> Alternative:
+        return Alternative(title, tuple(self._steps))
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)

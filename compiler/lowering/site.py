@@ -1,0 +1,82 @@
+"""What an operation sees of the program while it is lowered."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.graph import Graph, Node, Order, Value
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.loops import Element, map_kernel
+from cgraph.compiler.lowering.program import Alternative, CudaKernel, Kernel
+from cgraph.compiler.lowering.tail import Elementwise, Tail
+from cgraph.compiler.lowering.views import View, allocate, row_major
+
+
+@dataclass
+class Site:
+    """One group of fused nodes. The first leads it, and the last gives its result."""
+
+    graph: Graph
+    nodes: Sequence[Node]
+    views: dict[Value, View]
+    kernels: list[Kernel]
+    wanted_order: Order | None
+    strict: bool
+
+    @property
+    def result(self) -> Value:
+        return Value(self.nodes[-1])
+
+    @property
+    def tail(self) -> Tail:
+        operations = tuple((Value(node), node.op) for node in self.nodes if isinstance(node.op, Elementwise))
+        operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
+        head = None if isinstance(self.nodes[0].op, Elementwise) else Value(self.nodes[0])
+        return Tail(head, operations, {value: self.views[value].with_rank(self.result.rank) for value in operands})
+
+    def tensor_cores(self, dtype: DType) -> bool:
+        return dtype != DType.F64 and not (dtype == DType.F32 and self.strict)
+
+    def is_used(self, value: Value) -> bool:
+        return bool(self.graph.users(value)) or self.graph.is_output(value)
+
+    def define(self, view: View) -> View:
+        """Say where the result lives."""
+        self.views[self.result] = view
+        return view
+
+    def allocate(self, order: Order) -> View:
+        return self.define(allocate(self.result.dtype, self.result.shape, order))
+
+    def allocate_like(self, *operands: View) -> View:
+        """For kernels that can write any layout: the one that the result's users want, or else an operand's."""
+        fitting = [view for view in operands if view.rank == self.result.rank]
+        widest = max(fitting, key=lambda view: sum(size != 1 for size in view.shape), default=None)
+        return self.allocate(self.wanted_order or (widest.order if widest else row_major(self.result.rank)))
+
+    def generated(self, output: View, element: Element, lane_axes: Container[int] | None = None) -> Alternative:
+        return alone(map_kernel(self.nodes[0].op.name, output, element, lane_axes))
+
+    def offer(
+        self,
+        *alternatives: Alternative,
+        notes: Sequence[str] = (),
+        preferred_algorithm: str = "auto",
+        reads: Sequence[View] | None = None,
+        writes: Sequence[View] | None = None,
+    ) -> None:
+        """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
+        operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
+        kernel = Kernel(
+            tuple(node.op.name for node in self.nodes),
+            tuple(sorted({node.span.line for node in self.nodes})),
+            tuple(dict.fromkeys(reads or (self.views[operand] for operand in operands))),
+            tuple(writes or [self.views[self.result]]),
+            alternatives,
+            tuple(dict.fromkeys(notes)),
+            preferred_algorithm,
+        )
+        self.kernels.append(kernel)
+
+
+def alone(*kernels: CudaKernel) -> Alternative:
+    return Alternative("generated", kernels)

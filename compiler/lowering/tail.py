@@ -1,0 +1,81 @@
+"""The pointwise operations that a kernel applies to its result before storing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.graph import Op, Order, Value
+from cgraph.compiler.lowering.loops import Element
+from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
+from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.writer import Index, Writer
+
+_MAX_FUSED = 32
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """An operation whose result at an index depends on its operands at that index alone."""
+
+    def cuda(self, operands: Mapping[Value, str]) -> str:
+        raise NotImplementedError
+
+    def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
+        """Raises `Unfusable` if cuDNN cannot express it."""
+        raise NotImplementedError
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@dataclass(frozen=True)
+class Tail:
+    """`head` is the result that it starts from, if any. Its other operands are `views`, of the output's rank."""
+
+    head: Value | None
+    operations: tuple[tuple[Value, Elementwise], ...]
+    views: Mapping[Value, View]
+    bias: View | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return ["bias"] * (self.bias is not None) + [op.name for _, op in self.operations]
+
+    def with_bias(self, bias: View | None) -> Tail:
+        return replace(self, bias=bias)
+
+    def write(self, writer: Writer, index: Index, head: str | None) -> str:
+        variables = {value: writer.load(view, index) for value, view in self.views.items()}
+        if self.head and head:
+            if self.bias:
+                head = writer.variable(self.head.dtype, f"{head} + {writer.load(self.bias, index)}")
+            variables[self.head] = head
+        for value, op in self.operations:
+            head = variables[value] = writer.variable(value.dtype, op.cuda(variables))
+        assert head is not None
+        return head
+
+    def after(self, element: Element) -> Element:
+        return lambda writer, index: self.write(writer, index, element(writer, index))
+
+    def fuse(self, head: Term, tensor: Callable[[View], View]) -> Term:
+        """Continue a cuDNN graph. `tensor` brings a view into that graph's shape and layout."""
+        assert self.head is not None
+        if len(self.operations) > _MAX_FUSED:
+            raise Unfusable(f"it has more than {_MAX_FUSED} operations")
+        result: Operand = head + tensor(self.bias) if self.bias else head
+        operands: dict[Value, Operand] = {self.head: result}
+        last = self.operations[-1][0] if self.operations else self.head
+        for value in (last, *self.views):
+            if not value.dtype.is_float or value.dtype.wide != self.head.dtype.wide:
+                raise Unfusable(f"it reads or writes {value.dtype}")
+        operands |= {value: tensor(view) for value, view in self.views.items()}
+        for value, op in self.operations:
+            # cuDNN works in f32 throughout, and rounds only as it stores.
+            if op.name == "cast" and value != last and value.dtype != self.head.dtype.wide:
+                raise Unfusable(f"it converts to {value.dtype} on the way")
+            result = operands[value] = op.cudnn(operands)
+        if not isinstance(result, Term):
+            raise Unfusable("its result does not come from cuDNN")
+        return result

@@ -1,0 +1,91 @@
+"""Builds cuDNN operation graphs from ordinary arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.program import CudnnGraph, CudnnOperation
+from cgraph.compiler.lowering.views import View, allocate
+
+_MIRRORED = {"add": "add", "mul": "mul", "max": "max", "min": "min", "cmp_eq": "cmp_eq", "cmp_neq": "cmp_neq"}
+_MIRRORED |= {"cmp_lt": "cmp_gt", "cmp_gt": "cmp_lt", "cmp_le": "cmp_ge", "cmp_ge": "cmp_le"}
+
+
+class Unfusable(Exception):
+    """A tail cannot, or should not, join a cuDNN graph. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The result of one cuDNN operation, of the same shape as the graph's output."""
+
+    kind: str
+    operands: tuple[Operand, ...]
+    attributes: tuple[tuple[str, object], ...] = ()
+
+    def __add__(self, other: Operand) -> Term:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Term:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Term:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return apply("div", self, other)
+
+    def __lt__(self, other: Operand) -> Term:
+        return apply("cmp_lt", self, other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return apply("cmp_gt", self, other)
+
+
+Operand = Term | View | float
+
+
+def apply(kind: str, *operands: Operand, **attributes: object) -> Term:
+    """A pointwise operation. cuDNN broadcasts only the later operands, so a term has to come first."""
+    first, last = operands[0], operands[-1]
+    if isinstance(first, Term):
+        return Term(kind, operands, tuple(attributes.items()))
+    if isinstance(last, Term):
+        if kind in _MIRRORED:
+            return Term(_MIRRORED[kind], (last, first))
+        if kind == "sub":
+            return apply("neg", last) + first
+        if kind == "div":
+            return apply("reciprocal", last) * first
+    raise Unfusable(f"cuDNN's `{kind}` must start from the convolution's or product's result")
+
+
+def select(condition: Operand, then: Operand, otherwise: Operand) -> Term:
+    if not isinstance(condition, Term) or not isinstance(then, Term) or not isinstance(otherwise, Term):
+        raise Unfusable("cuDNN selects only between values computed in the same graph")
+    return Term("binary_select", (then, otherwise, condition))
+
+
+def to_graph(result: Term, output: View, tensor_cores: bool, algorithm: str = "gemm") -> CudnnGraph:
+    terms: dict[Term, None] = {}
+    tensors: dict[View | float, None] = {}
+
+    def visit(operand: Operand) -> None:
+        if not isinstance(operand, Term):
+            tensors[operand] = None
+        elif operand not in terms:
+            for inner in operand.operands:
+                visit(inner)
+            terms[operand] = None
+
+    visit(result)
+    number = {operand: position for position, operand in enumerate([*tensors, *terms])}
+    ones = (1,) * output.rank
+    return CudnnGraph(
+        tuple(t if isinstance(t, View) else allocate(DType.F32, ones, constant=float(t)) for t in tensors),
+        tuple(CudnnOperation(t.kind, tuple(number[o] for o in t.operands), t.attributes) for t in terms),
+        output,
+        tensor_cores,
+        algorithm,
+    )

@@ -1,0 +1,138 @@
+"""Buffers of GPU memory, and strided views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.graph import Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, evaluate, product, symbols
+from cgraph.compiler.ir.types import DType
+
+ALIGNMENT = 16
+"""Bytes. cuDNN assumes it of every pointer without checking, and it is the widest load."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`constant` says what it holds from load on: a value of the IR, another constant laid out anew, or a number."""
+
+    dtype: DType
+    elements: Size
+    constant: Value | View | float | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and the offset count elements. A stride may be zero or negative."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.buffer.constant is not None
+
+    @property
+    def order(self) -> Order:
+        """Its axes by falling stride, after those that never move through memory."""
+
+        def place(axis: int) -> tuple[bool, int]:
+            moves = self.shape[axis] != 1 and self.strides[axis] != 0
+            return moves, -abs(_typical(self.strides[axis])) * moves
+
+        return tuple(sorted(range(self.rank), key=place))
+
+    def as_dense(self, order: Order) -> View | None:
+        """This view with the textbook strides of `order`, if it is aligned and gapless in that order."""
+        strides = dense_strides(self.shape, order)
+        gapless = all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides))
+        aligned = self.offset * self.dtype.bytes % ALIGNMENT == 0
+        return replace(self, strides=strides) if gapless and aligned else None
+
+    def permute(self, axes: Iterable[int]) -> View:
+        axes = tuple(axes)
+        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
+        stride = self.strides[axis]
+        shape, strides = with_item(self.shape, axis, length), with_item(self.strides, axis, stride * step)
+        return View(self.buffer, shape, strides, self.offset + start * stride)
+
+    def flip(self, axis: int) -> View:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def unsqueeze(self, axis: int) -> View:
+        shape, strides = ((*sizes[:axis], new, *sizes[axis:]) for sizes, new in ((self.shape, 1), (self.strides, 0)))
+        return replace(self, shape=shape, strides=strides)
+
+    def with_rank(self, rank: int, first: int | None = None) -> View:
+        """Among new axes of size 1, with its own from `first` on, or last as in broadcasting."""
+        view = self
+        for _ in range(rank - self.rank if first is None else first):
+            view = view.unsqueeze(0)
+        while view.rank < rank:
+            view = view.unsqueeze(view.rank)
+        return view
+
+    def broadcast(self, shape: Shape) -> View:
+        view = self.with_rank(len(shape))
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(view.shape, view.strides))
+        return replace(view, shape=shape, strides=strides)
+
+    def reshape(self, shape: Shape) -> View | None:
+        """The same elements in a new shape, if strides can express that."""
+        runs: list[tuple[Size, Size]] = []  # the size and stride of each evenly spaced stretch of axes
+        for size, stride in zip(self.shape, self.strides):
+            if size != 1:
+                outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
+                runs.append((outer * size, stride))
+        strides: list[Size] = []
+        covered: Size = 1
+        for size in reversed(shape):
+            if len(runs) > 1 and covered == runs[-1][0]:
+                runs, covered = runs[:-1], 1
+            strides.insert(0, covered * runs[-1][1] if runs else 1)
+            covered *= size
+        return replace(self, shape=shape, strides=tuple(strides)) if len(runs) <= 1 else None
+
+
+def allocate(
+    dtype: DType, shape: Shape, order: Order | None = None, constant: Value | View | float | None = None
+) -> View:
+    strides = dense_strides(shape, row_major(len(shape)) if order is None else order)
+    return View(Buffer(dtype, product(shape), constant), shape, strides)
+
+
+def dense_strides(shape: Shape, order: Order) -> Shape:
+    return tuple(product(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def with_item(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _typical(size: Size) -> int:
+    """Layouts are chosen once for all calls, so strides are compared at a large size."""
+    try:
+        return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))
+    except ZeroDivisionError:
+        return 0

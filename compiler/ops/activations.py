@@ -1,0 +1,162 @@
+"""Activation functions."""
+
+import functools
+import math
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from numpy.polynomial import Chebyshev
+
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.initializers import Initializer, constant
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.lowering.terms import Term, apply, select
+from cgraph.compiler.ops import pointwise as formulas
+from cgraph.compiler.ops.arithmetic import fused_clamp
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.pointwise import Domain, pointwise
+from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import Slice, along_axis
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_ERFC_ZERO = 26  # erfc underflows soon after this
+
+
+@pointwise("{input} < 0 ? 0 : {input}", partial(apply, "relu"), Domain.NUMBERS)
+def relu(input: Array) -> Array:
+    """`maximum(input, 0)`."""
+    return np.maximum(input, 0)
+
+
+def _fused_softplus(input: Term, beta: float = 1, threshold: float = 20) -> Term:
+    scaled = input if beta == 1 else input * beta
+    # cuDNN's softplus is log(1 + exp(x)) in f32, which is 0 by x = -17. Below -8, exp(x) is the better value.
+    smooth = select(scaled < -8, apply("exp", scaled), apply("softplus", scaled))
+    smooth = smooth if beta == 1 else smooth / beta
+    return smooth if threshold >= 20 else select(scaled > threshold, input, smooth)
+
+
+@pointwise("softplus({input}, {beta}, {threshold})", _fused_softplus)
+def softplus(input: Array, beta: float = 1, threshold: float = 20) -> Array:
+    """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` is over `threshold`."""
+    scaled = input * beta
+    return np.where(scaled > threshold, input, (np.maximum(scaled, 0) + np.log1p(np.exp(-np.abs(scaled)))) / beta)
+
+
+@pointwise("sigmoid({input})", partial(apply, "sigmoid"))
+def sigmoid(input: Array) -> Array:
+    """`1 / (1 + exp(-input))`."""
+    return np.reciprocal(np.exp(-input) + 1)
+
+
+@pointwise("tanh({input})", partial(apply, "tanh"))
+def tanh(input: Array) -> Array:
+    """The hyperbolic tangent."""
+    return np.tanh(input)
+
+
+def _fused_elu(input: Term, alpha: float) -> Term:
+    unit = apply("elu", input)
+    return unit if alpha == 1 else select(input > 0, input, unit * alpha)
+
+
+@pointwise("elu({input}, {alpha})", _fused_elu)
+def elu(input: Array, alpha: float = 1) -> Array:
+    """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+    return np.where(input > 0, input, alpha * np.expm1(input))
+
+
+@pointwise("selu({input})", lambda input: _fused_elu(input, _SELU_ALPHA) * _SELU_SCALE)
+def selu(input: Array) -> Array:
+    """`elu` with the self-normalising `alpha` and scale."""
+    return _SELU_SCALE * elu(input, _SELU_ALPHA)
+
+
+@pointwise(
+    "gelu_{approximate}({input})",
+    lambda input, approximate: apply("gelu" if approximate == "none" else "gelu_approx_tanh", input),
+)
+def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
+    """`input` times the normal distribution function of `input`."""
+    if approximate == "tanh":
+        return input * sigmoid(math.sqrt(8 / math.pi) * (input + 0.044715 * input * input * input))
+    distance = np.minimum(np.abs(input.astype(np.float64)) * math.sqrt(0.5), _ERFC_ZERO)
+    tail = np.exp(-np.square(input.astype(np.float64)) / 2) * _scaled_erfc()(2 / (2 + distance)) / 2
+    return np.multiply(input, np.where(input < 0, tail, 1 - tail))
+
+
+@functools.cache
+def _scaled_erfc() -> Chebyshev:
+    """NumPy has no erfc, but `exp(x * x) * erfc(x)` is smooth in `2 / (2 + x)`, so a short series fits it to 1e-13."""
+    exact = np.vectorize(lambda x: math.exp(x * x) * math.erfc(x))
+    return Chebyshev.interpolate(lambda t: exact(2 / t - 2), 24, domain=[2 / (2 + _ERFC_ZERO), 1])
+
+
+@pointwise("{input} * sigmoid({input})", partial(apply, "swish"))
+def silu(input: Array) -> Array:
+    """`input * sigmoid(input)`."""
+    return input * sigmoid(input)
+
+
+@pointwise("mish({input})", lambda input: input * apply("tanh", _fused_softplus(input)))
+def mish(input: Array) -> Array:
+    """`input * tanh(softplus(input))`."""
+    return np.multiply(input, np.tanh(softplus(input, threshold=math.inf)))
+
+
+@pointwise("{input} > 0 ? {input} : {input} * {negative_slope}", lambda x, slope: select(x > 0, x, x * slope))
+def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
+    """`input` where it is positive, and `negative_slope * input` elsewhere."""
+    return np.where(input > 0, input, input * negative_slope)
+
+
+@pointwise("hardsigmoid({input})", lambda input: fused_clamp((input + 3.0) / 6.0, 0.0, 1.0))
+def hardsigmoid(input: Array) -> Array:
+    """`clamp(input + 3, 0, 6) / 6`."""
+    return np.divide(np.clip(input + 3, 0, 6), 6)
+
+
+@pointwise("{input} * hardsigmoid({input})", lambda input: input * fused_clamp((input + 3.0) / 6.0, 0.0, 1.0))
+def hardswish(input: Array) -> Array:
+    """`input * hardsigmoid(input)`."""
+    return input * hardsigmoid(input)
+
+
+@pointwise("{input} / (1 + fabs({input}))", lambda input: input / (apply("abs", input) + 1.0))
+def softsign(input: Array) -> Array:
+    """`input / (1 + abs(input))`."""
+    return np.divide(input, 1 + np.abs(input))
+
+
+@operation("Pointwise")
+def prelu(
+    call: Call,
+    input: Value,
+    num_parameters: int | None = None,
+    init: float | Initializer = 0.25,
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+) -> Value:
+    """`leaky_relu` with learned slopes: one (the default), or one for each channel on axis 1."""
+    call.expect_float(input)
+    slopes = num_parameters if num_parameters is not None else weight.shape[0] if weight and weight.rank else 1
+    layer = call.layer(name, None, input.dtype)
+    if slopes != 1:
+        call.expect_rank(input, 2, None, "[batch, channels, ...]")
+        call.require_equal(slopes, input.shape[1], f"`prelu` has {slopes} slopes for the channels of {input.type}")
+    weight = layer.weight((slopes,), weight, init if isinstance(init, Initializer) else constant(init))
+    scaled = formulas.apply(call, "mul", input, along_axis(call, weight, 1, input.rank))
+    return formulas.apply(call, "where", formulas.apply(call, "gt", input, 0), input, scaled)
+
+
+@operation("Pointwise")
+def glu(call: Call, input: Value, dim: int = -1) -> Value:
+    """The first half of axis `dim` times the sigmoid of the second."""
+    call.expect_float(input)
+    axis = call.axis(dim, input.rank)
+    size = input.shape[axis]
+    call.require_equal(size % 2, 0, f"`glu` needs an even size on axis {axis}, found {input.type}")
+    first, second = (call.emit(Slice(input, axis, start, start + size // 2)) for start in (0, size // 2))
+    return formulas.apply(call, "mul", first, formulas.apply(call, "sigmoid", second))

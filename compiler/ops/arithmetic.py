@@ -1,0 +1,171 @@
+"""Arithmetic, comparisons and logic. The language's operators call these."""
+
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.lowering.terms import Operand, Term, Unfusable, apply, select
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.pointwise import Domain, pointwise
+from cgraph.compiler.ops.registry import operation
+
+
+@operation("Pointwise")
+def cast(call: Call, input: Value, dtype: DType | Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"]) -> Value:
+    """Converts to another element type. Floats become integers by truncation."""
+    return converted(call, input, DType(dtype))
+
+
+@pointwise("{input} + {other}", partial(apply, "add"), Domain.ANY)
+def add(input: Array, other: Array) -> Array:
+    """`input + other`."""
+    return np.add(input, other)
+
+
+@pointwise("{input} - {other}", partial(apply, "sub"), Domain.NUMBERS)
+def sub(input: Array, other: Array) -> Array:
+    """`input - other`."""
+    return np.subtract(input, other)
+
+
+@pointwise("{input} * {other}", partial(apply, "mul"), Domain.ANY)
+def mul(input: Array, other: Array) -> Array:
+    """`input * other`."""
+    return np.multiply(input, other)
+
+
+@pointwise("{input} / {other}", partial(apply, "div"))
+def div(input: Array, other: Array) -> Array:
+    """`input / other`."""
+    return np.divide(input, other)
+
+
+@pointwise("floor_divide({input}, {other})", domain=Domain.NUMBERS)
+def floor_divide(input: Array, other: Array) -> Array:
+    """`input // other`. An integer divided by zero gives zero."""
+    return np.floor_divide(input, other)
+
+
+@pointwise("modulo({input}, {other})", domain=Domain.NUMBERS)
+def remainder(input: Array, other: Array) -> Array:
+    """`input % other`, with the sign of `other`. An integer modulo zero gives zero."""
+    return np.remainder(input, other)
+
+
+def _fused_pow(input: Operand, exponent: Operand) -> Term:
+    if exponent != 2:
+        raise Unfusable("cuDNN's `pow` is used only for squares")
+    return apply("mul", input, input)
+
+
+@pointwise("power({input}, {exponent})", _fused_pow, Domain.NUMBERS)
+def pow_(input: Array, exponent: Array) -> Array:
+    """`input ** exponent`. An integer to a negative power is truncated."""
+    if input.dtype.kind == "f":
+        return np.power(input, exponent)
+    powers = np.power(input, np.where(exponent < 0, exponent % 2, exponent))
+    return np.where((exponent < 0) & (np.abs(input) != 1), 0, powers)
+
+
+@pointwise("-{input}", partial(apply, "neg"), Domain.NUMBERS)
+def neg(input: Array) -> Array:
+    """`-input`."""
+    return np.negative(input)
+
+
+@pointwise("{input} <= 0 ? 0 - {input} : {input}", partial(apply, "abs"), Domain.NUMBERS)
+def abs_(input: Array) -> Array:
+    """The absolute value."""
+    return np.abs(input)
+
+
+@pointwise("exp({input})", partial(apply, "exp"))
+def exp(input: Array) -> Array:
+    """The exponential."""
+    return np.exp(input)
+
+
+@pointwise("log({input})", partial(apply, "log"))
+def log(input: Array) -> Array:
+    """The natural logarithm."""
+    return np.log(input)
+
+
+@pointwise("sqrt({input})", partial(apply, "sqrt"))
+def sqrt(input: Array) -> Array:
+    """The square root."""
+    return np.sqrt(input)
+
+
+def _fused_extreme(kind: str, input: Operand, other: Operand) -> Term:
+    """cuDNN's `max` and `min` drop NaN, so a NaN operand is put back."""
+    result = apply(kind, input, other)
+    for operand in (input, other):
+        if isinstance(operand, Term):
+            result = select(apply("cmp_eq", operand, operand), result, operand)
+        elif not isinstance(operand, float) or np.isnan(operand):
+            raise Unfusable(f"cuDNN's `{kind}` would drop a NaN in its other operand")
+    return result
+
+
+@pointwise("minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY)
+def minimum(input: Array, other: Array) -> Array:
+    """The smaller of the two. Also takes symbolic sizes."""
+    return np.minimum(input, other)
+
+
+@pointwise("maximum({input}, {other})", partial(_fused_extreme, "max"), Domain.ANY)
+def maximum(input: Array, other: Array) -> Array:
+    """The larger of the two. Also takes symbolic sizes."""
+    return np.maximum(input, other)
+
+
+def _clamp_template(input: str, min: str | None, max: str | None) -> str:
+    raised = "maximum({input}, {min})" if min else "{input}"
+    return f"minimum({raised}, {{max}})" if max else raised
+
+
+def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Operand:
+    raised = input if min is None else _fused_extreme("max", input, min)
+    return raised if max is None else _fused_extreme("min", raised, max)
+
+
+@pointwise(_clamp_template, fused_clamp, Domain.NUMBERS)
+def clamp(input: Array, min: Array | None = None, max: Array | None = None) -> Array:
+    """Raises to at least `min`, then lowers to at most `max`."""
+    raised = input if min is None else np.maximum(input, min)
+    return raised if max is None else np.minimum(raised, max)
+
+
+@pointwise("{condition} ? {input} : {other}", select, Domain.ANY)
+def where(condition: Array, input: Array, other: Array) -> Array:
+    """`input` where `condition` holds, and `other` elsewhere."""
+    return np.where(condition, input, other)
+
+
+def _define_predicate(name: str, spelling: str, function: np.ufunc, cudnn: str, domain: Domain = Domain.ANY) -> None:
+    def formula(input: Array, other: Array) -> Array:
+        return np.asarray(function(input, other))
+
+    formula.__name__, formula.__doc__ = name, f"`input {spelling} other`."
+    pointwise(f"{{input}} {spelling} {{other}}", partial(apply, cudnn), domain, predicate=True)(formula)
+
+
+_define_predicate("lt", "<", np.less, "cmp_lt")
+_define_predicate("le", "<=", np.less_equal, "cmp_le")
+_define_predicate("gt", ">", np.greater, "cmp_gt")
+_define_predicate("ge", ">=", np.greater_equal, "cmp_ge")
+_define_predicate("eq", "==", np.equal, "cmp_eq")
+_define_predicate("ne", "!=", np.not_equal, "cmp_neq")
+_define_predicate("logical_and", "and", np.logical_and, "logical_and", Domain.BOOLEANS)
+_define_predicate("logical_or", "or", np.logical_or, "logical_or", Domain.BOOLEANS)
+
+
+@pointwise("!{input}", domain=Domain.BOOLEANS, predicate=True)
+def logical_not(input: Array) -> Array:
+    """`not input`."""
+    return np.logical_not(input)

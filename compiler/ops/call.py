@@ -1,0 +1,143 @@
+"""What an operation can do while a call of it is checked: validate its arguments, and own weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cgraph.compiler.ir.graph import Builder, Graph, Value, Weight
+from cgraph.compiler.ir.initializers import SCALED_BY_FAN, ZEROS, Initializer
+from cgraph.compiler.ir.sizes import Shape, product
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ops.cast import converted
+from cgraph.grammar.diagnostics import Code, Mistake, Span, counted
+
+Ints = int | tuple[int, ...]
+_MAX_WEIGHT_BYTES = 1 << 37
+
+
+@dataclass
+class Prefix:
+    """One entry into a named block. Entering it again counts its unnamed layers anew, so they are shared too."""
+
+    text: str = ""
+    unnamed: Counter[str] = field(default_factory=Counter)
+
+    def qualify(self, name: str) -> str:
+        if not name:
+            raise Mistake(Code.VALUE, "a name cannot be empty")
+        return f"{self.text}.{name}" if self.text else name
+
+
+class Call(Builder):
+    """`claim` is told the full name of every layer or weight that the call uses."""
+
+    def __init__(
+        self, name: str, graph: Graph, span: Span, default_float: DType, prefix: Prefix, claim: Callable[[str], None]
+    ) -> None:
+        super().__init__(graph, span, default_float)
+        self.name, self._prefix, self._claim = name, prefix, claim
+
+    @property
+    def spatial_rank(self) -> int:
+        """The 2 of `conv2d`."""
+        return int(self.name[-2])
+
+    def expect(self, holds: bool, complaint: str, help: str | None = None, code: Code = Code.VALUE) -> None:
+        if not holds:
+            raise Mistake(code, f"`{self.name}` {complaint}", help)
+
+    def expect_at_least(self, least: int, **arguments: float) -> None:
+        for name, value in arguments.items():
+            self.expect(value >= least, f"needs `{name}` to be at least {least}, found {value}")
+
+    def expect_float(self, input: Value) -> None:
+        help = "convert it with `cast(f32)`"
+        self.expect(input.dtype.is_float, f"needs a floating-point input, found {input.type}", help, Code.DTYPE)
+
+    def expect_rank(self, input: Value, least: int, most: int | None, layout: str) -> None:
+        rank = f"a rank-{least} input" if least == most else f"an input of rank {least} or {most or 'more'}"
+        holds = least <= input.rank <= (input.rank if most is None else most)
+        self.expect(holds, f"needs {rank}, found {input.type}", f"`{self.name}` reads {layout}", Code.RANK)
+
+    def axis(self, dim: int, rank: int) -> int:
+        self.expect(-rank <= dim < rank, f"has no axis {dim} in a tensor of rank {rank}", code=Code.RANK)
+        return dim % rank
+
+    def axes(self, dims: Ints, rank: int) -> tuple[int, ...]:
+        axes = tuple(self.axis(dim, rank) for dim in (dims if isinstance(dims, tuple) else (dims,)))
+        self.expect(len(set(axes)) == len(axes), f"is given an axis twice in {list(axes)}")
+        return axes
+
+    def per_axis(self, name: str, value: Ints, least: int = 1) -> tuple[int, ...]:
+        values = value if isinstance(value, tuple) else (value,) * self.spatial_rank
+        complaint = f"needs {counted(self.spatial_rank, 'value')} for `{name}`, found {len(values)}"
+        self.expect(len(values) == self.spatial_rank, complaint)
+        self.expect_at_least(least, **{name: min(values)})
+        return values
+
+    def fixed_size(self, input: Value, axis: int, role: str) -> int:
+        size = input.shape[axis]
+        if not isinstance(size, int):
+            message = f"`{self.name}` needs a fixed number of {role}, found `{size}` on axis {axis} of {input.type}"
+            raise Mistake(Code.SYMBOLIC, message)
+        return size
+
+    def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> Layer:
+        if name is None:
+            name = f"{self.name}_{self._prefix.unnamed[self.name]}"
+            self._prefix.unnamed[self.name] += 1
+        full_name = self._prefix.qualify(name)
+        self._claim(full_name)
+        return Layer(self, full_name, init, dtype)
+
+    def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
+        full_name = self._prefix.qualify(name)
+        self._claim(full_name)
+        return self.weight(full_name, type, init)
+
+    def weight(self, full_name: str, type: TensorType, init: Initializer) -> Value:
+        if shared := self.graph.weights.get(full_name):
+            if shared.type != type:
+                message = f"the weight `{full_name}` is {type} here, but {shared.type} on line {shared.node.span.line}"
+                raise Mistake(Code.SHARED_WEIGHT, message, "the same name shares weights; use another")
+            return shared
+        size = product(type.shape)
+        if not all(isinstance(each, int) for each in type.shape) or not isinstance(size, int):
+            raise Mistake(Code.SYMBOLIC, f"the weight `{full_name}` needs a fixed shape, found {type}")
+        if size * type.dtype.bytes > _MAX_WEIGHT_BYTES:
+            raise Mistake(Code.LIMIT, f"the weight `{full_name}`, {type}, is over {_MAX_WEIGHT_BYTES >> 30} GiB")
+        if init.kind in SCALED_BY_FAN and len(type.shape) < 2:
+            raise Mistake(Code.VALUE, f"`{init.kind}` needs a weight of rank 2 or more, but `{full_name}` is {type}")
+        return self.emit(Weight(full_name, type, init))
+
+
+@dataclass(frozen=True)
+class Layer:
+    call: Call
+    name: str
+    init: Initializer | None
+    dtype: DType
+
+    def tensor(self, suffix: str, shape: Shape, given: Value | None, init: Initializer) -> Value:
+        """The tensor that was `given`, or else a weight of the layer's own."""
+        if given is None:
+            self.call.graph.layers.add(self.name)
+            return self.call.weight(f"{self.name}.{suffix}", TensorType(self.dtype, shape), init)
+        self.call.require_shape(given, shape, f"`{suffix}` of `{self.call.name}`")
+        self.call.expect(
+            given.dtype.is_float, f"needs a floating-point `{suffix}`, found {given.type}", code=Code.DTYPE
+        )
+        return converted(self.call, given, self.dtype)
+
+    def weight(self, shape: Shape, given: Value | None, default: Initializer, suffix: str = "weight") -> Value:
+        return self.tensor(suffix, shape, given, self.init or default)
+
+    def bias(
+        self, shape: Shape, given: Value | bool | None, default: Initializer, suffix: str = "bias"
+    ) -> Value | None:
+        if given is None or given is False:
+            return None
+        init = ZEROS if self.init and self.init.kind in SCALED_BY_FAN else self.init or default
+        return self.tensor(suffix, shape, None if given is True else given, init)

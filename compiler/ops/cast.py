@@ -1,0 +1,49 @@
+"""Conversion between element types, which other operations insert where types meet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tail import Elementwise
+from cgraph.compiler.lowering.terms import Operand
+from cgraph.compiler.lowering.writer import C_TYPES
+
+
+@dataclass(frozen=True)
+class Map(Elementwise):
+    """Leads a kernel when no other operation's tail takes it in."""
+
+    def lower(self, site: Site) -> None:
+        tail = site.tail
+        output = site.allocate_like(*tail.views.values())
+        site.offer(site.generated(output, lambda writer, index: tail.write(writer, index, None)))
+
+
+@dataclass(frozen=True)
+class Cast(Map):
+    input: Value
+    dtype: DType
+
+    def infer(self, builder: Builder) -> TensorType:
+        return TensorType(self.dtype, self.input.shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        return arrays[self.input].astype(self.dtype.numpy)
+
+    def cuda(self, operands: Mapping[Value, str]) -> str:
+        wide = f"{C_TYPES[self.dtype.wide]}({operands[self.input]})"
+        return wide if self.dtype == self.dtype.wide else f"{C_TYPES[self.dtype]}({wide})"
+
+    def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
+        return operands[self.input]
+
+
+def converted(builder: Builder, value: Value, dtype: DType) -> Value:
+    return value if value.dtype == dtype else builder.emit(Cast(value, dtype))
+
+
+def common_type(*dtypes: DType) -> DType:
+    widest = max(dtypes, key=list(DType).index)
+    return DType.F32 if widest == DType.BF16 and DType.F16 in dtypes else widest

@@ -1,0 +1,159 @@
+"""Convolution in one, two and three dimensions."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.initializers import Initializer
+from cgraph.compiler.ir.sizes import Shape, ceil_divide, fixed, maximum
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.loops import map_kernel
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import View, allocate, channels_last
+from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
+from cgraph.compiler.ops.padding import Padding
+from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
+
+NamedPadding = Literal["valid", "same", "causal"]
+_COLUMN_ELEMENTS = 1 << 21  # how much of the unfolded input NumPy holds at a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Filtering):
+    """A strided "same" keeps its name, since its amounts depend on the input's size."""
+
+    padding: tuple[tuple[int, int] | Literal["same"], ...]
+    padding_mode: str = "zeros"
+
+    @property
+    def name(self) -> str:
+        return f"conv{len(self.kernel)}d"
+
+    def windows(self, input: Shape) -> list[Window]:
+        windows = []
+        for axis, (size, padding) in enumerate(zip(input[2:], self.padding)):
+            window = Window(self.kernel[axis], self.stride[axis], self.dilation[axis], 0, 0)
+            if padding == "same":
+                total = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.reach - size, 0)
+                windows.append(replace(window, before=total // 2, after=total - total // 2))
+            else:
+                windows.append(replace(window, before=padding[0], after=padding[1]))
+        return windows
+
+    def explicit_padding(self, input: Shape) -> Padding:
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return Padding(amounts(self.windows(input), len(input)), mode)
+
+    def infer(self, builder: Builder) -> TensorType:
+        self.explicit_padding(self.input.shape).check(builder, self.input.type)
+        shape = [self.input.shape[0], self.weight.shape[0]]
+        for axis, (window, padding) in enumerate(zip(self.windows(self.input.shape), self.padding), start=2):
+            size = self.input.shape[axis]
+            least = 1 if padding == "same" else max(window.reach - sum(padding), 1)
+            message = f"`{self.name}` needs at least {least} on axis {axis}, found {self.input.type}"
+            builder.require_at_least(size, least, message)
+            shape.append(ceil_divide(size, window.stride) if padding == "same" else window.positions(size))
+        return TensorType(self.input.dtype, tuple(shape))
+
+    def compute(self, arrays: Arrays) -> Array:
+        input, weight, axes = arrays[self.input], arrays[self.weight], len(self.kernel)
+        padded, windows = self.explicit_padding(input.shape).compute(input), self.windows(input.shape)
+        # [channels, *taps, batch, *positions]: the channels and taps of a group are the rows of its product.
+        columns = np.moveaxis(slide(padded, windows), (1, *range(-axes, 0)), range(axes + 1))
+        filters = weight.reshape(self.groups, len(weight) // self.groups, -1)
+        output = np.empty((len(weight), *columns.shape[axes + 1 :]), weight.dtype)
+        batch, first_axis = output.shape[1:3]
+        rows = max(_COLUMN_ELEMENTS // (self.groups * filters.shape[2] * math.prod(output.shape[3:])), 1)
+        samples = max(rows // first_axis, 1)
+        for sample, row in itertools.product(range(0, batch, samples), range(0, first_axis, rows)):
+            part = (slice(sample, sample + samples), slice(row, row + rows))
+            unfolded = columns[(*[slice(None)] * (axes + 1), *part)].reshape(self.groups, filters.shape[2], -1)
+            target = output[(slice(None), *part)]
+            target[...] = (filters @ unfolded).reshape(target.shape)
+        return self.biased(output.swapaxes(0, 1), arrays)
+
+    def lower(self, site: Site) -> None:
+        input, weight = site.views[self.input], site.views[self.weight]
+        padding, windows = self.explicit_padding(input.shape), self.windows(input.shape)
+        unpadded = [replace(window, before=0, after=0) for window in windows]
+
+        def pad_first(recipe: Recipe) -> View:
+            padded = allocate(input.dtype, padding.shape(input.shape), channels_last(input.rank))
+            recipe.add(map_kernel("pad", padded, padding.element(input), padding.untouched_axes))
+            return padded
+
+        def direct(writer: Writer, index: Index) -> str:
+            channels, filters = fixed(weight.shape[1]), fixed(weight.shape[0]) // self.groups
+            first = "0" if self.groups == 1 else writer.index(f"{index[1]} / {filters} * {channels}")
+            total = writer.variable(input.dtype, "0")
+            sizes = padding.shape(input.shape)[2:]
+            with each_tap(writer, unpadded, index[2:], sizes) as (taps, at), writer.loop(channels) as channel:
+                with writer.along(None):
+                    value = padding.element(input)(writer, [index[0], writer.index(f"{first} + {channel}"), *at])
+                with writer.along(0):
+                    writer.assign(total, f"{total} + {value} * {writer.load(weight, [index[1], channel, *taps])}")
+            return total
+
+        forms = []
+        if self.padding_mode == "zeros" or windows == unpadded:
+            forms += self.form(site, "conv_fprop", lambda recipe: input, windows)
+        if windows != unpadded:
+            forms += self.form(site, "conv_fprop", pad_first, unpadded, " after generated padding")
+        self.offer(site, forms, direct)
+
+
+@operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"})
+def conv(
+    call: Call,
+    input: Value,
+    out: int | None = None,
+    kernel_size: Ints | None = None,
+    stride: Ints = 1,
+    padding: int | NamedPadding | tuple[int | NamedPadding | tuple[int, ...], ...] = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    bias: bool | Value | None = True,
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+    mode: Mode = "cross_correlation",
+    algorithm: Algorithm = "auto",
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Convolves [batch, channels, ...] with `out` filters. Weights: `weight`, `bias`."""
+    weight, bias = filter_and_bias(call, input, out, kernel_size, groups, weight, bias, mode, name, init)
+    stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
+    help = 'write `padding=["causal", "same"]`, say'
+    call.expect(padding != "causal" or call.spatial_rank == 1, 'needs "causal" to be given for one axis', help)
+    paddings = padding if isinstance(padding, tuple) else (padding,) * call.spatial_rank
+    expect_one_per_axis(call, paddings)
+
+    def resolve(axis: int) -> tuple[int, int] | Literal["same"]:
+        each, overhang = paddings[axis], dilation[axis] * (fixed(weight.shape[axis + 2]) - 1)
+        if not isinstance(each, str):
+            return padding_pair(call, each)
+        named = {"valid": (0, 0), "causal": (overhang, 0), "same": (overhang // 2, overhang - overhang // 2)}
+        return "same" if each == "same" and stride[axis] > 1 else named[each]
+
+    return call.emit(
+        Convolution(
+            input=input,
+            weight=weight,
+            bias=bias,
+            stride=stride,
+            dilation=dilation,
+            groups=groups,
+            algorithm=algorithm,
+            padding=tuple(map(resolve, range(call.spatial_rank))),
+            padding_mode=padding_mode,
+        )
+    )

@@ -1,0 +1,177 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.initializers import Initializer, default_for
+from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.products import Form, offer_product
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.terms import Term
+from cgraph.compiler.lowering.views import View, channels_last, row_major
+from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import common_type, converted
+from cgraph.compiler.ops.pointwise import broadcast
+from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import permuted, reshaped
+from cgraph.grammar.diagnostics import Code
+
+_POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    input: Value
+    weight: Value
+    bias: Value | None
+
+    takes_tail = True
+
+    def infer(self, builder: Builder) -> TensorType:
+        return TensorType(self.input.dtype, (*self.input.shape[:-1], self.weight.shape[0]))
+
+    def compute(self, arrays: Arrays) -> Array:
+        input, weight = arrays[self.input], arrays[self.weight]
+        output: Array = input.reshape(np.prod(input.shape[:-1], dtype=int), input.shape[-1]) @ weight.T
+        if self.bias:
+            output += arrays[self.bias]
+        return output.reshape(*input.shape[:-1], len(weight))
+
+    def lower(self, site: Site) -> None:
+        input, weight = site.views[self.input], site.views[self.weight]
+        last = input.rank - 1
+        # Rows are taken in the order in which they lie in memory, so a transposed input needs no copy.
+        order = (*(axis for axis in input.order if axis != last), last)
+        output = site.allocate(order)
+
+        def as_matrix(recipe: Recipe, view: View) -> View:
+            if any(size != 1 for size in view.shape[:-1]):
+                view = view.broadcast((*output.shape[:-1], view.shape[-1]))
+            return _merge_leading(recipe, view.permute(order), last).unsqueeze(0)
+
+        def as_image(recipe: Recipe, view: View) -> View:
+            return as_matrix(recipe, view).permute((1, 2, 0)).unsqueeze(3)
+
+        def matmul_head(recipe: Recipe) -> Term:
+            columns = recipe.dense(weight.permute((1, 0)).unsqueeze(0), (0, 2, 1))
+            return Term("matmul", (recipe.dense(as_matrix(recipe, input)), columns))
+
+        def convolution_head(recipe: Recipe) -> Term:
+            operands = (as_image(recipe, input), weight.with_rank(4, first=0))
+            return Term(
+                "conv_fprop", tuple(recipe.dense(view, channels_last(4)) for view in operands), _POINTWISE_FILTER
+            )
+
+        def direct(writer: Writer, index: Index) -> str:
+            return _dot(writer, input, weight, index[:-1], index[-1:])
+
+        # cuDNN's matmul has no engine off the tensor cores.
+        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.tensor_cores(input.dtype)
+        forms.append(Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4)))
+        tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
+        offer_product(site, output, tail, forms, direct, [last])
+
+
+@operation("Dense", aliases={"out": "out_features"})
+def linear(
+    call: Call,
+    input: Value,
+    out_features: int | None = None,
+    bias: bool | Value | None = True,
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Multiplies the last axis by a matrix. Weights: `weight`, `bias`."""
+    call.expect_rank(input, 1, None, "[..., features]")
+    call.expect_float(input)
+    if out_features is None:
+        call.expect(weight is not None and weight.rank == 2, "needs `out_features`", code=Code.ARGUMENTS)
+    else:
+        call.expect_at_least(1, out_features=out_features)
+    out = weight.shape[0] if weight and out_features is None else out_features or 0
+    features = input.shape[-1] if weight else call.fixed_size(input, input.rank - 1, "features")
+    layer, default = call.layer(name, init, input.dtype), default_for(features if isinstance(features, int) else 1)
+    return call.emit(Linear(input, layer.weight((out, features), weight, default), layer.bias((out,), bias, default)))
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """Both operands have rank 2 or more."""
+
+    input: Value
+    other: Value
+
+    takes_tail = True
+
+    def infer(self, builder: Builder) -> TensorType:
+        message = f"`matmul` cannot broadcast the leading axes of {self.input.type} and {self.other.type}"
+        batch = broadcast(builder, [self.input.shape[:-2], self.other.shape[:-2]], message)
+        return TensorType(self.input.dtype, (*batch, self.input.shape[-2], self.other.shape[-1]))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return arrays[self.input] @ arrays[self.other]
+
+    def lower(self, site: Site) -> None:
+        output = site.allocate(row_major(site.result.rank))
+        batch = output.shape[:-2]
+        left, right = (site.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
+
+        def as_batch(recipe: Recipe, view: View) -> View:
+            if any(size != 1 for size in view.shape[:-2]):
+                view = view.broadcast((*batch, *view.shape[-2:]))
+            return _merge_leading(recipe, view, len(batch))
+
+        def head(recipe: Recipe) -> Term:
+            operands = (as_batch(recipe, view) for view in (left, right))
+            return Term("matmul", tuple(view.as_dense((0, 2, 1)) or recipe.dense(view) for view in operands))
+
+        def direct(writer: Writer, index: Index) -> str:
+            transposed = right.permute((*range(len(batch)), len(batch) + 1, len(batch)))
+            return _dot(writer, left, transposed, index[:-1], [*index[:-2], index[-1]])
+
+        forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] * site.tensor_cores(left.dtype)
+        offer_product(site, output, site.tail, forms, direct, [output.rank - 1])
+
+
+@operation("Dense")
+def matmul(call: Call, input: Value, other: Value) -> Value:
+    """The matrix product, with NumPy's rules for vectors and batches."""
+    for operand in (input, other):
+        call.expect_rank(operand, 1, None, "vectors or matrices")
+        call.expect_float(operand)
+    message = f"`matmul` cannot multiply {input.type} by {other.type}"
+    call.require_equal(input.shape[-1], other.shape[max(other.rank - 2, 0)], message)
+    dtype = common_type(input.dtype, other.dtype)
+    input, other = converted(call, input, dtype), converted(call, other, dtype)
+    if other.rank == 1:
+        return reshaped(
+            call, call.emit(Linear(input, reshaped(call, other, (1, *other.shape)), None)), input.shape[:-1]
+        )
+    if other.rank == 2:
+        return call.emit(Linear(input, permuted(call, other, (1, 0)), None))
+    if input.rank == 1:
+        row = call.emit(Matmul(reshaped(call, input, (1, *input.shape)), other))
+        return reshaped(call, row, (*row.shape[:-2], row.shape[-1]))
+    return call.emit(Matmul(input, other))
+
+
+def _merge_leading(recipe: Recipe, view: View, leading: int) -> View:
+    return recipe.reshape(view, (product(view.shape[:leading]), *view.shape[leading:]))
+
+
+def _dot(writer: Writer, left: View, right: View, row: Index, column: Index) -> str:
+    """The product of two views along their last axes. Lanes are columns."""
+    total = writer.variable(left.dtype, "0")
+    with writer.loop(left.shape[-1]) as k:
+        with writer.along(None):
+            value = writer.load(left, [*row, k])
+        with writer.along(right.rank - 2):
+            writer.assign(total, f"{total} + {value} * {writer.load(right, [*column, k])}")
+    return total

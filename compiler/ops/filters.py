@@ -1,0 +1,143 @@
+"""What ordinary and transposed convolutions have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cgraph.compiler.ir.graph import Arrays, Op, Order, Value
+from cgraph.compiler.ir.initializers import Initializer, default_for
+from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed, product
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.lowering.loops import Element
+from cgraph.compiler.lowering.products import Form, offer_product
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.terms import Term
+from cgraph.compiler.lowering.views import View, channels_last, row_major
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.shape import Flip
+from cgraph.compiler.ops.windows import Window
+from cgraph.grammar.diagnostics import Code
+
+Mode = Literal["cross_correlation", "convolution"]
+Algorithm = Literal["auto", "gemm", "winograd", "fft"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filtering(Op):
+    input: Value
+    weight: Value
+    bias: Value | None
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+    algorithm: str = "auto"
+
+    takes_tail = True
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return all_fixed(self.weight.shape[2:])
+
+    def arguments(self) -> dict[str, object]:
+        defaults = dict.fromkeys(("stride", "dilation"), (1,) * len(self.kernel))
+        return {name: value for name, value in super().arguments().items() if (name, value) not in defaults.items()}
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return channels_last(self.input.rank)
+
+    def biased(self, output: Array, arrays: Arrays) -> Array:
+        if self.bias:
+            output += arrays[self.bias].reshape(-1, *[1] * len(self.kernel))
+        return output
+
+    def form(
+        self,
+        site: Site,
+        kind: str,
+        source: Callable[[Recipe], View],
+        windows: Sequence[Window],
+        detail: str = "",
+        crop: tuple[Shape, Callable[[View], View]] | None = None,
+    ) -> list[Form]:
+        """cuDNN's `conv_fprop` or `conv_dgrad` in each layout worth trying."""
+        flat = len(windows) == 1  # cuDNN fuses nothing after a rank-3 convolution, so 1-D runs as 2-D
+        windows = [Window(1, 1, 1, 0, 0), *windows] if flat else windows
+        attributes = (
+            ("pre_padding", tuple(window.before for window in windows)),
+            ("post_padding", tuple(window.after for window in windows)),
+            ("stride", tuple(window.stride for window in windows)),
+            ("dilation", tuple(window.dilation for window in windows)),
+        )
+
+        def arrange(recipe: Recipe, view: View) -> View:
+            return view.unsqueeze(2) if flat else view
+
+        def laid_out(title: str, order: Order) -> Form:
+            def head(recipe: Recipe) -> Term:
+                operands = (source(recipe), site.views[self.weight])
+                return Term(kind, tuple(recipe.dense(arrange(recipe, view), order) for view in operands), attributes)
+
+            return Form(title, head, arrange, order, fuses=order[-1] == 1, crop=crop)
+
+        rank, title = len(windows) + 2, f"cuDNN {kind}{detail}"
+        return [laid_out(title, channels_last(rank)), laid_out(f"{title}, channels first", row_major(rank))]
+
+    def offer(self, site: Site, forms: Sequence[Form], direct: Element) -> None:
+        output = site.allocate(channels_last(self.input.rank))
+        tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
+        precompiled = set(tail.names) <= {"bias", "add", "relu"}
+        cliff = "cuDNN's grouped convolutions are very slow with it" if self.groups > 1 and precompiled else None
+        offer_product(site, output, tail, forms, direct, [1] if self.groups == 1 else [], cliff, self.algorithm)
+
+
+def filter_and_bias(
+    call: Call,
+    input: Value,
+    out: int | None,
+    kernel_size: Ints | None,
+    groups: int,
+    weight: Value | None,
+    bias: Value | bool | None,
+    mode: Mode,
+    name: str | None,
+    init: Initializer | None,
+    transposed: bool = False,
+) -> tuple[Value, Value | None]:
+    rank = call.spatial_rank + 2
+    layout = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
+    call.expect_rank(input, rank, rank, f"[batch, channels, {layout}]")
+    call.expect_float(input)
+    channels = call.fixed_size(input, 1, "channels")
+    if weight is not None:
+        call.expect(weight.rank == rank, f"needs a rank-{rank} `weight`, found {weight.type}", code=Code.RANK)
+        given = tuple(call.fixed_size(weight, axis, "weights") for axis in range(rank))
+        out = out if out is not None else given[1] * groups if transposed else given[0]
+        kernel_size = given[2:] if kernel_size is None else kernel_size
+    call.expect(out is not None and kernel_size is not None, "needs `out` and `kernel_size`", code=Code.ARGUMENTS)
+    assert out is not None and kernel_size is not None
+    call.expect_at_least(1, out=out, groups=groups, channels=channels)
+    complaint = f"cannot divide {channels} input and {out} output channels into {groups} groups"
+    call.expect(channels % groups == 0 and out % groups == 0, complaint, code=Code.SHAPE)
+    leading = (channels, out // groups) if transposed else (out, channels // groups)
+    shape = (*leading, *call.per_axis("kernel_size", kernel_size))
+    layer, default = call.layer(name, init, input.dtype), default_for(fixed(product(shape[1:])))
+    weight = layer.weight(shape, weight, default)
+    if mode == "convolution":
+        weight = call.emit(Flip(weight, tuple(range(2, rank))))
+    return weight, layer.bias((out,), bias, default)
+
+
+def padding_pair(call: Call, padding: Ints) -> tuple[int, int]:
+    pair = padding if isinstance(padding, tuple) else (padding, padding)
+    call.expect(len(pair) == 2, f"needs a pair `[before, after]` in `padding`, found {list(pair)}")
+    call.expect_at_least(0, padding=min(pair))
+    return pair[0], pair[1]
+
+
+def expect_one_per_axis(call: Call, padding: tuple[object, ...]) -> None:
+    help = "pad one axis unevenly with `[[before, after]]`" if call.spatial_rank == 1 else None
+    complaint = f"needs one `padding` for each of its {call.spatial_rank} axes, found {len(padding)}"
+    call.expect(len(padding) == call.spatial_rank, complaint, help)

@@ -1,0 +1,248 @@
+"""Normalisation layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.initializers import ONES, ZEROS, Initializer
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.loops import Row, row_kernel
+from cgraph.compiler.lowering.site import Site, alone
+from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.ops.call import Call, Layer
+from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.diagnostics import Code
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Op):
+    input: Value
+    weight: Value | None = None
+    bias: Value | None = None
+    eps: float = 1e-5
+
+    def arguments(self) -> dict[str, object]:
+        # Without `affine=false` a missing weight would be created, and with it nothing is.
+        return super().arguments() | {"affine": False}
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.input.type
+
+    def affine(self, normal: Array, arrays: Arrays, trailing: int) -> Array:
+        """Scale and shift by vectors whose axis has `trailing` others after it."""
+        if self.weight:
+            normal = normal * np.expand_dims(arrays[self.weight], tuple(range(-trailing, 0)))
+        return normal + np.expand_dims(arrays[self.bias], tuple(range(-trailing, 0))) if self.bias else normal
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNorm(Norm):
+    """It has no lowering: a pass folds it into the layer before, or turns it into a scale and a shift."""
+
+    running_mean: Value
+    running_var: Value
+    dim: int = 1
+
+    @property
+    def name(self) -> str:
+        return "batch_norm"
+
+    def compute(self, arrays: Arrays) -> Array:
+        trailing = self.input.rank - self.dim - 1
+        mean, variance = (arrays[v].reshape(-1, *[1] * trailing) for v in (self.running_mean, self.running_var))
+        return self.affine((arrays[self.input] - mean) / np.sqrt(variance + self.eps), arrays, trailing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowNorm(Norm):
+    """Takes its statistics from the input: over the axes from `first` on, once the input is `grouped`."""
+
+    takes_tail = True
+
+    @property
+    def first(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def trailing(self) -> int:
+        """How many axes follow those of the weight."""
+        return 0
+
+    def grouped(self, shape: Shape) -> Shape:
+        return shape
+
+    def ungrouped(self, writer: Writer, index: Index) -> Index:
+        return index
+
+    def compute(self, arrays: Arrays) -> Array:
+        input = arrays[self.input]
+        rows = input.reshape(all_fixed(self.grouped(input.shape)))
+        axes = tuple(range(self.first, rows.ndim))
+        centred = rows - rows.mean(axes, np.float64, keepdims=True).astype(input.dtype)
+        variance = np.square(centred).mean(axes, np.float64, keepdims=True).astype(input.dtype)
+        return self.affine((centred / np.sqrt(variance + self.eps)).reshape(input.shape), arrays, self.trailing)
+
+    def lower(self, site: Site) -> None:
+        input, dtype = site.views[self.input], self.input.dtype
+        output, rows = site.allocate_like(input), input.reshape(self.grouped(input.shape))
+        assert rows is not None, "strides can always split an axis"
+
+        def parameter(value: Value) -> View:
+            return site.views[value].with_rank(input.rank, first=input.rank - self.trailing - value.rank)
+
+        def body(row: Row) -> None:
+            writer, count = row.writer, row.writer.size(row.length)
+            mean = writer.variable(dtype, f"{row.reduce('add', dtype, '0')} / {count}")
+            squares = row.reduce("add", dtype, "0", lambda element: f"({element} - {mean}) * ({element} - {mean})")
+            scale = writer.variable(dtype, f"1 / sqrt({squares} / {count} + {c_literal(self.eps, dtype)})")
+            with row.elements() as (position, element):
+                index, text = self.ungrouped(writer, position), f"({element} - {mean}) * {scale}"
+                for operator, value in (("*", self.weight), ("+", self.bias)):
+                    text += f" {operator} {writer.load(parameter(value), index)}" if value else ""
+                writer.store(output, index, site.tail.write(writer, index, writer.variable(dtype, text)))
+
+        site.offer(alone(row_kernel(self.name, rows, range(self.first, rows.rank), body)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm(RowNorm):
+    normalized_shape: Shape
+
+    @property
+    def name(self) -> str:
+        return "layer_norm"
+
+    @property
+    def first(self) -> int:
+        return self.input.rank - len(self.normalized_shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupNorm(RowNorm):
+    num_groups: int
+
+    @property
+    def name(self) -> str:
+        return "group_norm"
+
+    @property
+    def first(self) -> int:
+        return 2
+
+    @property
+    def trailing(self) -> int:
+        return self.input.rank - 2
+
+    def grouped(self, shape: Shape) -> Shape:
+        return (shape[0], self.num_groups, shape[1] // self.num_groups, *shape[2:])
+
+    def ungrouped(self, writer: Writer, index: Index) -> Index:
+        width = fixed(self.input.shape[1]) // self.num_groups
+        return [index[0], writer.index(f"{index[1]} * {width} + {index[2]}"), *index[3:]]
+
+
+@operation("Normalisation")
+def batch_norm(
+    call: Call,
+    input: Value,
+    eps: float = 1e-5,
+    *,
+    affine: bool = True,
+    dim: int = 1,
+    weight: Value | None = None,
+    bias: bool | Value | None = True,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Normalises axis `dim` by stored statistics. Weights: `weight`, `bias`, `running_mean`, `running_var`."""
+    axis = call.axis(dim, input.rank)
+    shape, layer = (call.fixed_size(input, axis, "channels"),), call.layer(name, init, input.dtype)
+    weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
+    mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
+    variance = layer.tensor("running_var", shape, running_var, ONES)
+    return call.emit(
+        BatchNorm(input=input, weight=weight, bias=bias, eps=eps, running_mean=mean, running_var=variance, dim=axis)
+    )
+
+
+@operation("Normalisation", aliases={"affine": "elementwise_affine"})
+def layer_norm(
+    call: Call,
+    input: Value,
+    normalized_shape: Size | tuple[Size, ...] | None = None,
+    eps: float = 1e-5,
+    elementwise_affine: bool = True,
+    bias: bool | Value | None = True,
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Normalises over the last axes, which have `normalized_shape`, or over the last one. Weights: `weight`, `bias`."""
+    if normalized_shape is None:
+        normalized_shape = input.shape[-(weight.rank if weight else 1) :]
+    shape = normalized_shape if isinstance(normalized_shape, tuple) else (normalized_shape,)
+    call.expect(0 < len(shape) <= input.rank, f"cannot normalise {input.type} over {list(shape)}", code=Code.RANK)
+    call.require_shape(input, (*input.shape[: -len(shape)], *shape), "the input of `layer_norm`")
+    weight, bias = _affine(call.layer(name, init, input.dtype), input, shape, eps, elementwise_affine, weight, bias)
+    return call.emit(LayerNorm(input=input, weight=weight, bias=bias, eps=eps, normalized_shape=shape))
+
+
+@operation("Normalisation")
+def group_norm(
+    call: Call,
+    input: Value,
+    num_groups: int,
+    eps: float = 1e-5,
+    affine: bool = True,
+    *,
+    weight: Value | None = None,
+    bias: bool | Value | None = True,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Normalises each sample's groups of channels. Weights: `weight`, `bias`."""
+    call.expect_rank(input, 2, None, "[batch, channels, ...]")
+    channels = call.fixed_size(input, 1, "channels")
+    call.expect_at_least(1, num_groups=num_groups)
+    call.expect(
+        channels % num_groups == 0, f"cannot divide {channels} channels into {num_groups} groups", code=Code.SHAPE
+    )
+    weight, bias = _affine(call.layer(name, init, input.dtype), input, (channels,), eps, affine, weight, bias)
+    return call.emit(GroupNorm(input=input, weight=weight, bias=bias, eps=eps, num_groups=num_groups))
+
+
+@operation("Normalisation")
+def instance_norm(
+    call: Call,
+    input: Value,
+    eps: float = 1e-5,
+    *,
+    affine: bool = False,
+    track_running_stats: bool = False,
+    weight: Value | None = None,
+    bias: bool | Value | None = True,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Normalises each channel of each sample. With `track_running_stats` it is `batch_norm`, as in evaluation."""
+    call.expect_rank(input, 3, None, "[batch, channels, ...]")
+    if track_running_stats:
+        return batch_norm(call, input, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
+    groups = max(call.fixed_size(input, 1, "channels"), 1)
+    return group_norm(call, input, groups, eps, affine, weight=weight, bias=bias, name=name, init=init)
+
+
+def _affine(
+    layer: Layer, input: Value, shape: Shape, eps: float, affine: bool, weight: Value | None, bias: bool | Value | None
+) -> tuple[Value | None, Value | None]:
+    """Given tensors are always used. `affine` says whether the layer owns the others."""
+    layer.call.expect_float(input)
+    layer.call.expect_at_least(0, eps=eps)
+    scale = layer.weight(shape, weight, ONES) if affine or weight else None
+    return scale, layer.bias(shape, bias, ZEROS) if affine or isinstance(bias, Value) else None

@@ -1,0 +1,126 @@
+"""Padding, for `pad` and for the convolutions that need it done first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir.types import Array, Number, TensorType
+from cgraph.compiler.lowering.loops import Element
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.diagnostics import Code
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The amounts before and after each axis. Negative ones crop."""
+
+    amounts: Sequence[tuple[Size, Size]]
+    mode: str = "constant"
+    value: Number = 0
+
+    @property
+    def untouched_axes(self) -> list[int]:
+        return [axis for axis, pair in enumerate(self.amounts) if pair == (0, 0)]
+
+    def shape(self, shape: Shape) -> Shape:
+        return tuple(before + size + after for size, (before, after) in zip(shape, self.amounts, strict=True))
+
+    def check(self, builder: Builder, type: TensorType) -> None:
+        for axis, (size, pair) in enumerate(zip(type.shape, self.amounts)):
+            message = f"{self.mode} padding by {list(pair)} does not fit axis {axis} of {type}"
+            builder.require_at_least(size + sum(pair), 0, message)
+            for amount in (amount for amount in pair if amount != 0):
+                builder.require_at_least(size, -amount, message)
+                if self.mode != "constant":
+                    least = {"reflect": amount + 1, "replicate": 1, "circular": amount}[self.mode]
+                    builder.require_at_least(size, least, message)
+                if self.mode == "circular":
+                    builder.require_at_least(amount, 0, "circular padding cannot be negative")
+
+    def compute(self, array: Array) -> Array:
+        pairs = [(fixed(before), fixed(after)) for before, after in self.amounts]
+        if widths := [(max(before, 0), max(after, 0)) for before, after in pairs if any(map(any, pairs))]:
+            modes: dict[str, Literal["reflect", "edge", "wrap"]]
+            modes = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+            if self.mode == "constant":
+                array = np.pad(array, widths, constant_values=self.value)
+            else:
+                array = np.pad(array, widths, modes[self.mode])
+        return array[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(array.shape, pairs))]
+
+    def element(self, view: View) -> Element:
+        def write(writer: Writer, index: Index) -> str:
+            source = list(index)
+            padded = [axis for axis in range(view.rank) if axis not in self.untouched_axes]
+            for axis in padded:
+                position = f"{index[axis]} - {writer.size(self.amounts[axis][0])}"
+                if self.mode != "constant":
+                    position = f"pad_{self.mode}({position}, {writer.size(view.shape[axis])})"
+                source[axis] = writer.index(position)
+            if self.mode != "constant":
+                return writer.load(view, source)
+            result = writer.variable(view.dtype, c_literal(self.value, view.dtype))
+            inside = writer.inside([source[axis] for axis in padded], tuple(view.shape[axis] for axis in padded))
+            with writer.block(f"if ({inside})"):
+                writer.assign(result, writer.load(view, source))
+            return result
+
+        return write
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    input: Value
+    pad: tuple[Size, ...]
+    mode: str = "constant"
+    value: Number = 0
+
+    takes_tail = True
+
+    @property
+    def padding(self) -> Padding:
+        pairs = list(zip(self.pad[::2], self.pad[1::2]))
+        return Padding([(0, 0)] * (self.input.rank - len(pairs)) + pairs[::-1], self.mode, self.value)
+
+    def infer(self, builder: Builder) -> TensorType:
+        self.padding.check(builder, self.input.type)
+        return TensorType(self.input.dtype, self.padding.shape(self.input.shape))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return self.padding.compute(arrays[self.input])
+
+    def lower(self, site: Site) -> None:
+        view = site.views[self.input]
+        element = site.tail.after(self.padding.element(view))
+        site.offer(site.generated(site.allocate_like(view), element, self.padding.untouched_axes))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@operation("Shape")
+def pad(
+    call: Call,
+    input: Value,
+    pad: tuple[Size, ...],
+    mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
+    value: float | bool | None = None,
+) -> Value:
+    """Pads by `[before, after]` amounts that start with the last axis. A negative amount crops."""
+    fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.rank
+    call.expect(fits, f"needs two amounts for each padded axis of {input.type}, found {list(pad)}")
+    call.expect(mode == "constant" or not value, f'takes no `value` in the mode "{mode}"')
+    value = value or 0
+    if not input.dtype.is_float:
+        limit = 1 << 8 * input.dtype.bytes - 1
+        call.expect(-limit <= value < limit, f"cannot fill {input.type} with {value}", code=Code.DTYPE)
+        value = input.dtype.numpy.type(value).item()
+    return call.emit(Pad(input, pad, mode, value))

@@ -1,0 +1,177 @@
+"""How one scalar formula becomes a pointwise operation, with broadcasting and PyTorch's type promotion."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.printing import INFIX
+from cgraph.compiler.ir.sizes import Shape, Size
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
+from cgraph.compiler.lowering.writer import c_literal
+from cgraph.compiler.ops.cast import Map, common_type, converted
+from cgraph.compiler.ops.registry import OPERATIONS, Function, Operation
+from cgraph.grammar.diagnostics import Code, Mistake
+
+Argument = Value | Number | str | None
+
+
+class Domain(Enum):
+    """The element types that a formula works in."""
+
+    FLOATS = auto()
+    NUMBERS = auto()
+    BOOLEANS = auto()
+    ANY = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """`cuda` is a C template over the parameters, or makes one. `cudnn` takes the arguments and builds a term."""
+
+    name: str
+    signature: inspect.Signature
+    numpy: Callable[..., Array]
+    cuda: str | Callable[..., str]
+    cudnn: Callable[..., Operand] | None
+    domain: Domain
+    predicate: bool
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def pointwise(
+    cuda: str | Callable[..., str],
+    cudnn: Callable[..., Operand] | None = None,
+    domain: Domain = Domain.FLOATS,
+    predicate: bool = False,
+) -> Callable[[Function], Function]:
+    """Define an operation by its NumPy function. A parameter typed `Array` takes a tensor or a number."""
+
+    def register(function: Function) -> Function:
+        name, signature = function.__name__.rstrip("_"), inspect.signature(function, eval_str=True)
+        FORMULAS[name] = Formula(name, signature, function, cuda, cudnn, domain, predicate)
+        in_language: dict[object, object] = {Array: Value | float | bool, Array | None: Value | float | None}
+        parameters = [
+            p.replace(annotation=in_language.get(p.annotation, p.annotation)) for p in signature.parameters.values()
+        ]
+
+        def build(builder: Builder, **arguments: Argument) -> Value | Number:
+            return _build(builder, FORMULAS[name], arguments)
+
+        summary = inspect.getdoc(function) or ""
+        OPERATIONS[name] = Operation(name, "Pointwise", summary, signature.replace(parameters=parameters), build)
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Pointwise(Map):
+    """All its tensors but a `condition` have one element type, and its numbers take that type too."""
+
+    formula: Formula
+    given: tuple[tuple[str, Argument], ...]
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return self.formula.name
+
+    def arguments(self) -> dict[str, object]:
+        return {name: value for name, value in self.given if value != self.formula.signature.parameters[name].default}
+
+    def infer(self, builder: Builder) -> TensorType:
+        types = " and ".join(str(operand.type) for operand in self.operands)
+        message = f"`{INFIX.get(self.name, self.name)}` cannot broadcast {types}"
+        shape = broadcast(builder, [operand.shape for operand in self.operands], message)
+        return TensorType(DType.BOOL if self.formula.predicate else self.dtype, shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        return self.formula.numpy(**self._with(arrays, self.dtype.wide.numpy.type))
+
+    def cuda(self, operands: Mapping[Value, str]) -> str:
+        arguments = self._with(operands, lambda number: c_literal(number, self.dtype))
+        template = self.formula.cuda if isinstance(self.formula.cuda, str) else self.formula.cuda(**arguments)
+        return template.format(**arguments)
+
+    def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
+        if self.formula.cudnn is None or not self.dtype.is_float:
+            raise Unfusable(f"cuDNN has no `{self.name}` of {self.dtype}")
+        if not any(isinstance(operands[operand], Term) for operand in self.operands):
+            raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
+        return self.formula.cudnn(*self._with(operands, float).values())
+
+    def _with(self, tensors: Mapping[Value, Any], number: Callable[[Number], Any]) -> dict[str, Any]:
+        return {
+            name: tensors[value] if isinstance(value, Value) else number(value) if isinstance(value, Number) else value
+            for name, value in self.given
+        }
+
+
+def apply(builder: Builder, name: str, *arguments: Argument) -> Value:
+    """For operations and passes that are written in terms of others."""
+    result = OPERATIONS[name].build(builder, **OPERATIONS[name].bind(arguments, ()))
+    assert isinstance(result, Value)
+    return result
+
+
+def broadcast(builder: Builder, shapes: Sequence[Shape], message: str) -> Shape:
+    """Only a size that is fixed at 1 stretches. A symbolic one must equal its partner."""
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        size = min(sizes, key=lambda each: not isinstance(each, int), default=1)
+        for other in sizes:
+            builder.require_equal(size, other, message)
+        result.append(size)
+    return tuple(result)
+
+
+def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -> Value | Number:
+    condition = arguments.get("condition", True)
+    if not isinstance(condition, bool) and not (isinstance(condition, Value) and condition.dtype == DType.BOOL):
+        raise Mistake(Code.DTYPE, f"`{formula.name}` needs a boolean `condition`", "make one with a comparison")
+    promoted = {name: value for name, value in arguments.items() if name != "condition"}
+    on_numbers = not any(isinstance(value, Value) for value in arguments.values())
+    dtype = _promote(formula, list(promoted.values()), DType.F64 if on_numbers else builder.default_float)
+    for name, value in promoted.items():
+        if isinstance(value, Value):
+            arguments[name] = converted(builder, value, dtype)
+        elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
+            raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
+    op = Pointwise(formula, tuple(arguments.items()), dtype)
+    if not on_numbers:
+        return builder.emit(op)
+    with np.errstate(all="ignore"):
+        number: Number = op.compute({}).item()
+    return number
+
+
+def _promote(formula: Formula, values: list[Argument], default_float: DType) -> DType:
+    """Tensors decide the type, then scalar tensors, then numbers. A later group counts only if of a higher kind."""
+    tensors = [value for value in values if isinstance(value, Value)]
+    literals = {bool: DType.BOOL, int: DType.I64, float: default_float}
+    groups = (
+        [tensor.dtype for tensor in tensors if tensor.rank],
+        [tensor.dtype for tensor in tensors if not tensor.rank],
+        [literals[type(value)] for value in values if isinstance(value, Number)],
+    )
+    dtype = max((common_type(*group) for group in groups if group), key=lambda t: (t.is_float, t != DType.BOOL))
+    if formula.domain == Domain.FLOATS and not dtype.is_float:
+        return default_float
+    if formula.domain == (Domain.NUMBERS if dtype == DType.BOOL else Domain.BOOLEANS):
+        spelling = INFIX.get(formula.name, formula.name)
+        raise Mistake(Code.DTYPE, f"`{spelling}` needs {formula.domain.name.lower()}, found {dtype}")
+    return dtype

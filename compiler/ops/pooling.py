@@ -1,0 +1,171 @@
+"""Pooling. cuDNN's frontend has none, so these are always generated."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, minimum
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.padding import Padding
+from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    input: Value
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    ceil_mode: bool = False
+
+    takes_tail = True
+
+    @property
+    def windows(self) -> list[Window]:
+        return [Window(k, stride, 1, pad, pad) for k, stride, pad in zip(self.kernel_size, self.stride, self.padding)]
+
+    @property
+    def leading(self) -> int:
+        """How many axes are not pooled."""
+        return self.input.rank - len(self.kernel_size)
+
+    def positions(self, window: Window, size: Size) -> Size:
+        if not self.ceil_mode:
+            return window.positions(size)
+        # The last window may hang over the end, but must start before the trailing padding.
+        return minimum(window.positions(size + window.stride - 1), ceil_divide(size + window.before, window.stride))
+
+    def infer(self, builder: Builder) -> TensorType:
+        shape = list(self.input.shape)
+        for axis, window in enumerate(self.windows, start=self.leading):
+            least = max(window.reach - 2 * fixed(window.before) - (window.stride - 1) * self.ceil_mode, 1)
+            message = f"`{self.name}` needs at least {least} on axis {axis}, found {self.input.type}"
+            builder.require_at_least(shape[axis], least, message)
+            shape[axis] = self.positions(window, shape[axis])
+        return TensorType(self.input.dtype, tuple(shape))
+
+    def fold(self, combine: np.ufunc, input: Array, fill: float) -> Array:
+        windows = [
+            replace(w, after=maximum((self.positions(w, size) - 1) * w.stride + w.reach - size - w.before, 0))
+            for w, size in zip(self.windows, input.shape[self.leading :])
+        ]
+        views = slide(Padding(amounts(windows, input.ndim), value=fill).compute(input), windows)
+        return functools.reduce(combine, (views[(..., *taps)] for taps in np.ndindex(self.kernel_size)))
+
+    def write_fold(self, writer: Writer, index: Index, view: View, combine: str, start: float) -> str:
+        total = writer.variable(view.dtype, c_literal(start, view.dtype))
+        with each_tap(writer, self.windows, index[self.leading :], view.shape[self.leading :]) as (_, at):
+            writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
+        return total
+
+    def element(self, view: View, writer: Writer, index: Index) -> str:
+        raise NotImplementedError
+
+    def lower(self, site: Site) -> None:
+        view = site.views[self.input]
+        element = site.tail.after(functools.partial(self.element, view))
+        site.offer(site.generated(site.allocate_like(view), element, range(self.leading)))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool(Pool):
+    dilation: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"max_pool{len(self.kernel_size)}d"
+
+    @property
+    def windows(self) -> list[Window]:
+        return [replace(window, dilation=dilation) for window, dilation in zip(super().windows, self.dilation)]
+
+    def compute(self, arrays: Arrays) -> Array:
+        return self.fold(np.maximum, arrays[self.input], -math.inf)
+
+    def element(self, view: View, writer: Writer, index: Index) -> str:
+        return self.write_fold(writer, index, view, "maximum", -math.inf)
+
+
+@operation("Pooling", *with_ranks("max_pool"))
+def max_pool(
+    call: Call,
+    input: Value,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    *,
+    ceil_mode: bool = False,
+) -> Value:
+    """The largest element of each window. The stride defaults to the kernel's size."""
+    kernel, stride, padding = _geometry(call, input, kernel_size, stride, padding)
+    return call.emit(MaxPool(input, kernel, stride, padding, ceil_mode, dilation=call.per_axis("dilation", dilation)))
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool):
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"avg_pool{len(self.kernel_size)}d"
+
+    def counted(self, shape: Shape) -> list[tuple[Window, Size, Size]]:
+        """For each axis, the positions from which to which count towards the divisor."""
+        margins = self.padding if self.count_include_pad else (0,) * len(self.padding)
+        return [(w, -margin, size + margin) for w, size, margin in zip(self.windows, shape[self.leading :], margins)]
+
+    def compute(self, arrays: Arrays) -> Array:
+        totals = self.fold(np.add, arrays[self.input], 0)
+        counts = []
+        for (window, low, high), size in zip(self.counted(arrays[self.input].shape), totals.shape[self.leading :]):
+            starts = np.arange(size) * window.stride - fixed(window.before)
+            counts.append(np.minimum(starts + window.kernel, fixed(high)) - np.maximum(starts, fixed(low)))
+        return np.divide(totals, np.asarray(self.divisor_override or math.prod(np.ix_(*counts)), totals.dtype))
+
+    def element(self, view: View, writer: Writer, index: Index) -> str:
+        total = self.write_fold(writer, index, view, "add", 0)
+        counts = []
+        for (window, low, high), i in zip(self.counted(view.shape), index[self.leading :]):
+            start = writer.index(f"{i} * {window.stride} - {window.before}")
+            counts.append(
+                f"(minimum<Index>({start} + {window.kernel}, {writer.size(high)}) - maximum<Index>({start}, {low}))"
+            )
+        return writer.variable(view.dtype, f"{total} / ({self.divisor_override or ' * '.join(counts)})")
+
+
+@operation("Pooling", *with_ranks("avg_pool"))
+def avg_pool(
+    call: Call,
+    input: Value,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    """The mean of each window. The stride defaults to the kernel's size."""
+    call.expect(divisor_override != 0, "cannot divide by a `divisor_override` of 0")
+    kernel, stride, padding = _geometry(call, input, kernel_size, stride, padding)
+    return call.emit(AveragePool(input, kernel, stride, padding, ceil_mode, count_include_pad, divisor_override))
+
+
+def _geometry(call: Call, input: Value, kernel_size: Ints, stride: Ints | None, padding: Ints) -> list[tuple[int, ...]]:
+    call.expect_rank(input, call.spatial_rank + 1, call.spatial_rank + 2, "[batch, channels, ...] or [channels, ...]")
+    call.expect_float(input)
+    kernel, padding = call.per_axis("kernel_size", kernel_size), call.per_axis("padding", padding, least=0)
+    call.expect(all(2 * pad <= size for pad, size in zip(padding, kernel)), "can pad by at most half its kernel")
+    return [kernel, kernel if stride is None else call.per_axis("stride", stride), padding]

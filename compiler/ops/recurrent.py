@@ -1,0 +1,287 @@
+"""LSTM, GRU and plain recurrent layers."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.initializers import Initializer, default_for
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.program import Alternative, CudnnRnn
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import View, allocate
+from cgraph.compiler.ops.activations import sigmoid
+from cgraph.compiler.ops.call import Call, Layer
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.diagnostics import Code
+
+Tensors = tuple[Value, ...]
+_GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+_MAX_LAYERS = 1 << 10
+
+
+@dataclass(frozen=True)
+class Recurrent(Op):
+    """Its results are the output sequence, the final `h` and, for an LSTM, the final `c`.
+
+    `weight` and `bias` are in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has
+    the matrices `ih`, `hh` and perhaps `hr`, and the biases `ih` and `hh`.
+    """
+
+    input: Value
+    kind: str
+    hidden_size: int
+    num_layers: int = 1
+    batch_first: bool = False
+    bidirectional: bool = False
+    reverse: bool = False
+    proj_size: int = 0
+    clip: float | None = None
+    nonlinearity: str = "tanh"
+    weight: Tensors = ()
+    bias: Tensors = ()
+    h: Value | None = None
+    c: Value | None = None
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def directions(self) -> int:
+        return 1 + self.bidirectional
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of each state."""
+        return (self.proj_size or self.hidden_size, self.hidden_size) if self.kind == "lstm" else (self.hidden_size,)
+
+    @property
+    def initial(self) -> tuple[Value | None, ...]:
+        return (self.h, self.c)[: len(self.widths)]
+
+    @property
+    def time_major(self) -> Order:
+        return (1, 0, 2) if self.batch_first else (0, 1, 2)
+
+    def arguments(self) -> dict[str, object]:
+        return {name: value for name, value in super().arguments().items() if name != "kind"} | {
+            "bias": self.bias or False
+        }
+
+    def parameters(self, which: int) -> tuple[Tensors, Tensors]:
+        matrices = 3 if self.proj_size else 2
+        return self.weight[which * matrices :][:matrices], self.bias[which * 2 :][:2]
+
+    def infer(self, builder: Builder) -> tuple[TensorType, ...]:
+        steps, batch, _ = (self.input.shape[axis] for axis in self.time_major)
+        builder.require_at_least(steps, 1, f"`{self.kind}` needs at least one step, found {self.input.type}")
+        states = [(self.num_layers * self.directions, batch, width) for width in self.widths]
+        for name, state, shape in zip("hc", self.initial, states):
+            if state:
+                builder.require_shape(state, shape, f"the initial `{name}` of `{self.kind}`")
+        output = (*self.input.shape[:2], self.widths[0] * self.directions)
+        return tuple(TensorType(self.input.dtype, shape) for shape in (output, *states))
+
+    def compute(self, arrays: Arrays) -> tuple[Array, ...]:
+        sequence, finals = arrays[self.input].transpose(self.time_major), []
+        zeros = [np.zeros((sequence.shape[1], width), sequence.dtype) for width in self.widths]
+        for layer in range(self.num_layers):
+            output = np.empty((*sequence.shape[:2], self.directions, self.widths[0]), sequence.dtype)
+            for direction in range(self.directions):
+                which, step = layer * self.directions + direction, -1 if direction or self.reverse else 1
+                matrices, biases = ([arrays[value] for value in part] for part in self.parameters(which))
+                state = [arrays[given][which] if given else zero for given, zero in zip(self.initial, zeros)]
+                gates = sequence.reshape(-1, sequence.shape[2]) @ matrices[0].T
+                gates += biases[0] if biases else 0
+                for t, inputs in list(enumerate(gates.reshape(*sequence.shape[:2], -1)))[::step]:
+                    state = self._step(inputs, state, matrices, biases)
+                    output[t, :, direction] = state[0]
+                finals.append(state)
+            sequence = output.reshape(*output.shape[:2], -1)
+        return sequence.transpose(self.time_major), *map(np.stack, zip(*finals))
+
+    def _step(self, inputs: Array, state: list[Array], matrices: list[Array], biases: list[Array]) -> list[Array]:
+        size, gates = self.hidden_size, (matrices[1] @ state[0].T).T
+        if biases:
+            gates += biases[1]
+        if self.kind == "gru":
+            switches = sigmoid(inputs[:, : 2 * size] + gates[:, : 2 * size])
+            new = np.tanh(inputs[:, 2 * size :] + switches[:, :size] * gates[:, 2 * size :])
+            return [new + switches[:, size:] * (state[0] - new)]
+        gates = inputs + gates
+        if self.kind == "rnn":
+            return [np.tanh(gates) if self.nonlinearity == "tanh" else np.maximum(gates, 0)]
+        switches = sigmoid(gates)
+        cell = switches[:, size : 2 * size] * state[1] + switches[:, :size] * np.tanh(gates[:, 2 * size : 3 * size])
+        if self.clip is not None:
+            cell = np.clip(cell, -self.clip, self.clip)
+        hidden = switches[:, 3 * size :] * np.tanh(cell)
+        return [hidden @ matrices[2].T if self.proj_size else hidden, cell]
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return self.time_major
+
+    def lower(self, site: Site) -> None:
+        """A kernel for each layer. cuDNN runs only forwards, so a reversed layer reads and writes flipped views."""
+        output, *states = site.nodes[0].results
+        finals = [allocate(state.dtype, state.shape) if site.is_used(state) else None for state in states]
+        site.views |= {state: view for state, view in zip(states, finals) if view}
+        sequence = site.views[self.input].permute(self.time_major)
+        for layer in range(self.num_layers):
+            source, sequence = sequence, allocate(output.dtype, (*sequence.shape[:2], output.shape[2]))
+            sequence = sequence.flip(0) if self.reverse else sequence
+            passes = range(layer * self.directions, (layer + 1) * self.directions)
+            together = self._alternative(site, "cuDNN RNN", [passes], source, sequence, finals)
+            # Only a single direction can be cut into runs of as many steps as cuDNN accepts.
+            each = [range(which, which + 1) for which in passes]
+            apart = self._alternative(site, "cuDNN RNN, one direction at a time", each, source, sequence, finals)
+            weights = [site.views[value] for which in passes for part in self.parameters(which) for value in part]
+            reads = [source, *weights, *(site.views[state] for state in self.initial if state)]
+            writes = [sequence, *filter(None, finals)]
+            site.offer(*[together, apart][: self.directions], reads=reads, writes=writes)
+        site.define(sequence.permute(self.time_major))
+
+    def _alternative(
+        self, site: Site, title: str, calls: list[range], source: View, target: View, finals: Sequence[View | None]
+    ) -> Alternative:
+        recipe, width = Recipe(), self.widths[0]
+        for passes in calls:
+            direction, first, count = passes[0] % self.directions, passes[0], len(passes)
+            input, output = source, target.slice(2, direction * width, count * width)
+            if direction or self.reverse:
+                input, output = input.flip(0), output.flip(0)
+            weights, biases = (
+                tuple(tuple(recipe.dense(site.views[value]) for value in values) for values in part)
+                for part in zip(*map(self.parameters, passes))
+            )
+            step = CudnnRnn(
+                cell=self.nonlinearity if self.kind == "rnn" else self.kind,
+                hidden=self.hidden_size,
+                clip=self.clip,
+                tensor_cores=site.tensor_cores(input.dtype),
+                input=recipe.dense(input),
+                weights=weights,
+                biases=biases,
+                initial=tuple(
+                    recipe.dense(site.views[state].slice(0, first, count)) if state else None for state in self.initial
+                ),
+                output=recipe.destination(output),
+                final=tuple(view and recipe.destination(view.slice(0, first, count)) for view in finals),
+            )
+            recipe.add(step)
+        return recipe.finish(title)
+
+
+@operation("Recurrent", first_result_suffices=True)
+def lstm(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    proj_size: int = 0,
+    clip: float | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds the size of `c` at every step."""
+    call.expect(
+        0 <= proj_size < max(hidden_size, 1), f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
+    )
+    call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}")
+    op = Recurrent(input, "lstm", hidden_size, num_layers, batch_first, bidirectional, reverse, proj_size, clip)
+    return _emit(replace(op, h=h, c=c), call.layer(name, init, input.dtype), weight, bias)
+
+
+@operation("Recurrent", first_result_suffices=True)
+def gru(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    h: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """Gated recurrent unit. Gives the sequence and `h`."""
+    op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h)
+    return _emit(op, call.layer(name, init, input.dtype), weight, bias)
+
+
+@operation("Recurrent", first_result_suffices=True)
+def rnn(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    h: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """A plain recurrent layer. Gives the sequence and `h`."""
+    op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h)
+    return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
+
+
+def _emit(op: Recurrent, layer: Layer, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
+    call, input = layer.call, op.input
+    call.expect_rank(input, 3, 3, "[batch, time, features]" if op.batch_first else "[time, batch, features]")
+    call.expect_float(input)
+    features = call.fixed_size(input, 2, "features")
+    call.expect_at_least(1, hidden_size=op.hidden_size, num_layers=op.num_layers, features=features)
+    call.expect(op.num_layers <= _MAX_LAYERS, f"has at most {_MAX_LAYERS} layers", code=Code.LIMIT)
+    call.expect(not (op.reverse and op.bidirectional), "cannot be both `reverse` and `bidirectional`")
+    shapes, default = dict(_parameter_shapes(op, features)), default_for(op.hidden_size)
+
+    def slots(role: str, given: Tensors | None) -> Iterator[tuple[str, Value | None]]:
+        names = [name for name in shapes if name.startswith(role)]
+        complaint = f"needs {len(names)} tensors in `{role}`: {', '.join(names)}"
+        call.expect(given is None or len(given) == len(names), complaint, code=Code.ARGUMENTS)
+        return zip(names, given or itertools.repeat(None))
+
+    weight = tuple(layer.weight(shapes[name], given, default, name) for name, given in slots("weight", weight))
+    wanted = slots("bias", None if bias is True else bias) if bias is not False else ()
+    biases = tuple(filter(None, (layer.bias(shapes[name], given or True, default, name) for name, given in wanted)))
+    for state in filter(None, op.initial):
+        call.expect_float(state)
+    h, c = (state and converted(call, state, input.dtype) for state in (op.h, op.c))
+    return list(call.emit_all(replace(op, weight=weight, bias=biases, h=h, c=c)))
+
+
+def _parameter_shapes(op: Recurrent, features: int) -> Iterator[tuple[str, Shape]]:
+    gates, width = _GATES[op.kind] * op.hidden_size, op.widths[0]
+    for layer, direction in itertools.product(range(op.num_layers), ["", "_reverse"][: op.directions]):
+        suffix = f"l{layer}{direction}"
+        yield f"weight_ih_{suffix}", (gates, width * op.directions if layer else features)
+        yield f"weight_hh_{suffix}", (gates, width)
+        if op.proj_size:
+            yield f"weight_hr_{suffix}", (width, op.hidden_size)
+        yield f"bias_ih_{suffix}", (gates,)
+        yield f"bias_hh_{suffix}", (gates,)

@@ -1,0 +1,126 @@
+"""Reductions and softmax, which read whole rows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.lowering.loops import Row, row_kernel
+from cgraph.compiler.lowering.site import Site, alone
+from cgraph.compiler.lowering.writer import c_literal
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.registry import operation
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    kind: str
+    input: Value
+    dim: tuple[int, ...]
+    keepdim: bool
+
+    takes_tail = True
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def kept(self) -> list[int]:
+        return [axis for axis in range(self.input.rank) if self.keepdim or axis not in self.dim]
+
+    def arguments(self) -> dict[str, object]:
+        return {"input": self.input, "dim": self.dim, "keepdim": self.keepdim}
+
+    def infer(self, builder: Builder) -> TensorType:
+        for axis in self.dim if self.kind == "amax" else ():
+            message = f"`amax` needs an element on axis {axis} of {self.input.type}"
+            builder.require_at_least(self.input.shape[axis], 1, message)
+        return TensorType(self.input.dtype, tuple(1 if a in self.dim else self.input.shape[a] for a in self.kept))
+
+    def compute(self, arrays: Arrays) -> Array:
+        input = arrays[self.input]
+        if self.kind == "amax":
+            return np.asarray(input.max(self.dim, keepdims=self.keepdim))
+        # NumPy sums along an outer axis one element at a time, which drifts in f32.
+        total = input.sum(self.dim, np.float64 if self.input.dtype.is_float else None, keepdims=self.keepdim)
+        return np.asarray(total / math.prod(input.shape[axis] for axis in self.dim) if self.kind == "mean" else total)
+
+    def lower(self, site: Site) -> None:
+        view, dtype = site.views[self.input], self.input.dtype
+        output = site.allocate(tuple(self.kept.index(axis) for axis in view.order if axis in self.kept))
+
+        def body(row: Row) -> None:
+            writer, index = row.writer, [row.index[axis] for axis in self.kept]
+            result = _largest(row, dtype) if self.kind == "amax" else row.reduce("add", dtype, "0")
+            if self.kind == "mean":
+                writer.assign(result, f"{result} / {writer.size(row.length)}")
+            with writer.block("if (threadIdx.x == 0)"):
+                writer.store(output, index, site.tail.write(writer, index, result))
+
+        site.offer(alone(row_kernel(self.kind, view, self.dim, body)))
+
+
+@operation("Pooling", "sum", "mean", "amax")
+def reduction(call: Call, input: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+    """The sum, mean or largest element over the given axes, or over all. Integers sum as i64."""
+    if call.name == "mean":
+        call.expect_float(input)
+    if call.name == "sum" and not input.dtype.is_float:
+        input = converted(call, input, DType.I64)
+    axes = range(input.rank) if dim is None or dim == () else call.axes(dim, input.rank)
+    return call.emit(Reduction(call.name, input, tuple(sorted(axes)), keepdim))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    input: Value
+    dim: int
+    log: bool
+
+    takes_tail = True
+
+    @property
+    def name(self) -> str:
+        return "log_softmax" if self.log else "softmax"
+
+    def arguments(self) -> dict[str, object]:
+        return {"input": self.input, "dim": self.dim}
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.input.type
+
+    def compute(self, arrays: Arrays) -> Array:
+        shifted: Array = arrays[self.input] - arrays[self.input].max(self.dim, keepdims=True)
+        powers = np.exp(shifted)
+        total = powers.sum(self.dim, np.float64, keepdims=True).astype(shifted.dtype)
+        return np.asarray(shifted - np.log(total) if self.log else powers / total)
+
+    def lower(self, site: Site) -> None:
+        view, dtype = site.views[self.input], self.input.dtype
+        output = site.allocate_like(view)
+
+        def body(row: Row) -> None:
+            writer, largest = row.writer, _largest(row, dtype)
+            total = row.reduce("add", dtype, "0", lambda element: f"exp({element} - {largest})")
+            with row.elements() as (index, element):
+                shifted = f"({element} - {largest})"
+                result = writer.variable(dtype, f"{shifted} - log({total})" if self.log else f"exp{shifted} / {total}")
+                writer.store(output, index, site.tail.write(writer, index, result))
+
+        site.offer(alone(row_kernel(self.name, view, [self.dim], body)))
+
+
+@operation("Dense", "softmax", "log_softmax")
+def softmax(call: Call, input: Value, dim: int) -> Value:
+    """Exponentials that sum to 1 along an axis, or their logarithms."""
+    call.expect_float(input)
+    return call.emit(Softmax(input, call.axis(dim, input.rank), call.name == "log_softmax"))
+
+
+def _largest(row: Row, dtype: DType) -> str:
+    lowest = -math.inf if dtype.is_float else 0 if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
+    return row.reduce("maximum", dtype, c_literal(lowest, dtype))

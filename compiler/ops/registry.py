@@ -1,0 +1,134 @@
+"""The table of operations. A Python signature is an operation's signature in the language."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar
+
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.initializers import Initializer
+from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.sizes import Symbolic
+from cgraph.compiler.ir.types import DType
+from cgraph.grammar.diagnostics import Code, Mistake, counted, quoted, suggest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NOUNS: dict[object, tuple[str, str]] = {
+    Value: ("a tensor", "tensors"),
+    int: ("an integer", "integers"),
+    float: ("a number", "numbers"),
+    bool: ("a boolean", "booleans"),
+    str: ("a string", "strings"),
+    tuple: ("a list", "lists"),
+    Symbolic: ("a symbolic size", "symbolic sizes"),
+    DType: ("an element type", "element types"),
+    Initializer: ("an initializer", "initializers"),
+    NoneType: ("`none`", "`none`"),
+}
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`build` takes a `Call` and the arguments, and gives the result, or a list of several."""
+
+    name: str
+    family: str
+    summary: str
+    signature: inspect.Signature
+    build: Callable[..., Any]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    first_result_suffices: bool = False
+
+    def bind(self, positional: Sequence[object], keywords: Sequence[tuple[str, object]]) -> dict[str, object]:
+        keywords = [(self.aliases.get(keyword, keyword), value) for keyword, value in keywords]
+        parameters = dict(self.signature.parameters)
+        last = parameters[next(reversed(parameters))]
+        if last.kind is last.VAR_KEYWORD:
+            del parameters[last.name]
+            parameters |= {name: last for name, _ in keywords if name not in parameters}
+        required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
+        slots = sum(parameter.kind < parameter.KEYWORD_ONLY for parameter in parameters.values())
+        given = bind(self.name, required, slots, positional, keywords)
+        for name, value in given.items():
+            check_argument(f"`{name}` of `{self.name}`", value, parameters[name].annotation)
+        return {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def operation(family: str, *names: str, **options: Any) -> Callable[[Function], Function]:
+    """Register a function under its own name, or under several `names`, which it tells apart by `call.name`."""
+
+    def register(function: Function) -> Function:
+        signature = inspect.signature(function, eval_str=True)
+        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+        for name in names or [function.__name__]:
+            OPERATIONS[name] = Operation(name, family, inspect.getdoc(function) or "", signature, function, **options)
+        return function
+
+    return register
+
+
+def with_ranks(name: str) -> list[str]:
+    return [f"{name}{axes}d" for axes in (1, 2, 3)]
+
+
+def bind(
+    callee: str,
+    required: Mapping[str, bool],
+    slots: int,
+    positional: Sequence[object],
+    keywords: Sequence[tuple[str, object]],
+) -> dict[str, object]:
+    """The given arguments by name. `required` has every parameter; the first `slots` can be given by position."""
+    if len(positional) > slots:
+        most = counted(slots, "positional argument")
+        raise Mistake(Code.ARGUMENTS, f"`{callee}` takes at most {most}, found {len(positional)}")
+    given = dict(zip(required, positional))
+    for name, value in keywords:
+        if name not in required:
+            help = suggest(name, required) or f"it takes {quoted(required)}"
+            raise Mistake(Code.ARGUMENTS, f"`{callee}` has no argument `{name}`", help)
+        if name in given:
+            raise Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice")
+        given[name] = value
+    if missing := [name for name in required if required[name] and name not in given]:
+        raise Mistake(Code.ARGUMENTS, f"`{callee}` needs {quoted(missing)}")
+    return given
+
+
+def check_argument(role: str, value: object, annotation: object) -> None:
+    if not _matches(value, annotation):
+        symbolic = isinstance(value, Symbolic)
+        found = f"the symbolic size `{value}`" if symbolic else literal(value)
+        raise Mistake(
+            Code.SYMBOLIC if symbolic else Code.VALUE, f"{role} must be {describe(annotation)}, found {found}"
+        )
+
+
+def describe(annotation: object, plural: bool = False) -> str:
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, UnionType):
+        return " or ".join(describe(each, plural) for each in options if not (each is int and float in options))
+    if origin is Literal:
+        return " or ".join(map(literal, options))
+    if origin is tuple:
+        return f"{'lists' if plural else 'a list'} of {describe(options[0], plural=True)}"
+    return _NOUNS[annotation][plural]
+
+
+def _matches(value: object, annotation: Any) -> bool:
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, UnionType):
+        return any(_matches(value, option) for option in options)
+    if origin is Literal:
+        return value in options
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_matches(item, options[0]) for item in value)
+    return type(value) is annotation or (annotation is float and type(value) is int)

@@ -1,0 +1,250 @@
+"""Operations that move elements without changing them. All but `cat` usually cost nothing: they become strides."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir import sizes
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, nonnegative, product
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.loops import copy_kernel
+from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.site import Site, alone
+from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.cast import common_type, converted
+from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.diagnostics import Code
+
+_MAX_PIECES = 1 << 12
+
+
+@operation("Shape")
+def size(call: Call, input: Value, dim: int) -> Size:
+    """The size of an axis, as a fixed or symbolic integer."""
+    return input.shape[call.axis(dim, input.rank)]
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    input: Value
+    shape: Shape
+
+    def infer(self, builder: Builder) -> TensorType:
+        message = f"cannot reshape {self.input.type} to {list(self.shape)}"
+        for each in self.shape:
+            builder.require_at_least(each, 0, message)
+        builder.require_equal(product(self.input.shape), product(self.shape), message)
+        return TensorType(self.input.dtype, self.shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        return arrays[self.input].reshape(all_fixed(self.shape))
+
+    def lower(self, site: Site) -> None:
+        recipe = Recipe()
+        site.define(recipe.reshape(site.views[self.input], self.shape))
+        if recipe:
+            site.offer(recipe.finish("generated"))
+
+
+def reshaped(builder: Builder, input: Value, shape: Shape) -> Value:
+    return input if shape == input.shape else builder.emit(Reshape(input, shape))
+
+
+def along_axis(builder: Builder, vector: Value, axis: int, rank: int) -> Value:
+    """A vector shaped to broadcast along one axis of a tensor of `rank`."""
+    return reshaped(builder, vector, () if vector.shape == (1,) else (*vector.shape, *[1] * (rank - axis - 1)))
+
+
+@operation("Shape")
+def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
+    """The same elements in a new shape. One size may be -1, to be inferred."""
+    if -1 in shape:
+        known = product(each for each in shape if each != -1)
+        call.expect(shape.count(-1) == 1 and known != 0, f"cannot infer the -1 in {list(shape)}")
+        shape = with_item(shape, shape.index(-1), product(input.shape) // known)
+    return reshaped(call, input, shape)
+
+
+@operation("Shape")
+def squeeze(call: Call, input: Value, dim: Ints | None = None) -> Value:
+    """Drops the given axes where their size is 1, or else every axis fixed at 1. A given symbolic size must be 1."""
+    axes = range(input.rank) if dim is None else call.axes(dim, input.rank)
+    dropped = [a for a in axes if input.shape[a] == 1 or (dim is not None and not isinstance(input.shape[a], int))]
+    for axis in dropped:
+        call.require_equal(input.shape[axis], 1, f"`squeeze` needs size 1 on axis {axis} of {input.type}")
+    return reshaped(call, input, tuple(each for axis, each in enumerate(input.shape) if axis not in dropped))
+
+
+@operation("Shape")
+def unsqueeze(call: Call, input: Value, dim: int) -> Value:
+    """Inserts an axis of size 1."""
+    axis = call.axis(dim, input.rank + 1)
+    return reshaped(call, input, (*input.shape[:axis], 1, *input.shape[axis:]))
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    input: Value
+    dims: tuple[int, ...]
+
+    def infer(self, builder: Builder) -> TensorType:
+        return TensorType(self.input.dtype, tuple(self.input.shape[axis] for axis in self.dims))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return arrays[self.input].transpose(self.dims)
+
+    def lower(self, site: Site) -> None:
+        site.define(site.views[self.input].permute(self.dims))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted and tuple(self.dims[axis] for axis in wanted)
+
+
+def permuted(builder: Builder, input: Value, dims: tuple[int, ...]) -> Value:
+    return input if list(dims) == sorted(dims) else builder.emit(Permute(input, dims))
+
+
+@operation("Shape")
+def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
+    """Reorders the axes."""
+    call.expect(len(dims) == input.rank, f"needs every axis of {input.type}, found {list(dims)}", code=Code.RANK)
+    return permuted(call, input, call.axes(dims, input.rank))
+
+
+@dataclass(frozen=True)
+class Flip(Op):
+    input: Value
+    dims: tuple[int, ...]
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.input.type
+
+    def compute(self, arrays: Arrays) -> Array:
+        return np.flip(arrays[self.input], self.dims)
+
+    def lower(self, site: Site) -> None:
+        view = site.views[self.input]
+        for axis in self.dims:
+            view = view.flip(axis)
+        site.define(view)
+
+
+@operation("Shape")
+def flip(call: Call, input: Value, dims: Ints) -> Value:
+    """Reverses the given axes."""
+    return call.emit(Flip(input, call.axes(dims, input.rank)))
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    input: Value
+    dim: int
+    start: Size | None = None
+    stop: Size | None = None
+    step: int = 1
+
+    def extent(self) -> tuple[Size, Size]:
+        """The first position and the number of elements."""
+        size = self.input.shape[self.dim]
+
+        def position(bound: Size) -> Size:
+            return sizes.maximum(size + bound, 0) if nonnegative(-bound - 1) else bound
+
+        start = 0 if self.start is None else position(self.start)
+        stop = size if self.stop is None else sizes.minimum(position(self.stop), size)
+        return start, ceil_divide(sizes.maximum(stop - start, 0), self.step)
+
+    def infer(self, builder: Builder) -> TensorType:
+        for bound in (self.start, self.stop):
+            if bound is not None and not nonnegative(-bound - 1):
+                builder.require_at_least(bound, 0, f"`slice` needs its symbolic bound `{bound}` not to be negative")
+        return TensorType(self.input.dtype, with_item(self.input.shape, self.dim, self.extent()[1]))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return arrays[self.input][(*[slice(None)] * self.dim, slice(self.start, self.stop, self.step))]
+
+    def lower(self, site: Site) -> None:
+        site.define(site.views[self.input].slice(self.dim, *self.extent(), self.step))
+
+
+@operation("Shape", "slice")
+def slice_(
+    call: Call, input: Value, dim: int = 0, start: Size | None = None, stop: Size | None = None, step: int = 1
+) -> Value:
+    """Python's `start:stop:step` on one axis, with a positive step."""
+    call.expect(step > 0, f"needs a positive `step`, found {step}", "reverse an axis with `flip`")
+    return call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
+
+
+@operation("Shape")
+def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
+    """Cuts an axis into pieces of `ceil(size / chunks)`. A symbolic size must give all `chunks` pieces."""
+    call.expect_at_least(1, chunks=chunks)
+    axis = call.axis(dim, input.rank)
+    size = input.shape[axis]
+    piece = ceil_divide(size, chunks)
+    if isinstance(size, int) and isinstance(piece, int):
+        return _even_pieces(call, input, axis, piece, -(-size // piece) if size else chunks)
+    message = f"`chunk` cannot cut {chunks} pieces from axis {axis} of {input.type}"
+    call.require_at_least(size - piece * (chunks - 1), sizes.minimum(size, 1), message)
+    return _even_pieces(call, input, axis, piece, chunks)
+
+
+@operation("Shape")
+def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ...], dim: int = 0) -> list[Value]:
+    """Cuts an axis into pieces of one size, or of the listed sizes."""
+    axis, sections = call.axis(dim, input.rank), split_size_or_sections
+    if isinstance(sections, int):
+        call.expect_at_least(1, split_size_or_sections=sections)
+        size = call.fixed_size(input, axis, "elements, or a list of sizes")
+        return _even_pieces(call, input, axis, sections, max(-(-size // sections), 1))
+    call.expect(bool(sections), "needs at least one size")
+    message = f"`split` cannot cut axis {axis} of {input.type} into {list(sections)}"
+    call.require_equal(sum(sections), input.shape[axis], message)
+    for section in sections:
+        call.require_at_least(section, 0, message)
+    bounds = itertools.pairwise([0, *itertools.accumulate(sections)])
+    return [call.emit(Slice(input, axis, start, stop)) for start, stop in bounds]
+
+
+def _even_pieces(call: Call, input: Value, axis: int, piece: Size, count: int) -> list[Value]:
+    call.expect(count <= _MAX_PIECES, f"gives at most {_MAX_PIECES} pieces, not {count}", code=Code.LIMIT)
+    return [call.emit(Slice(input, axis, piece * k, piece * (k + 1))) for k in range(count)]
+
+
+@dataclass(frozen=True)
+class Cat(Op):
+    tensors: tuple[Value, ...]
+    dim: int
+
+    def infer(self, builder: Builder) -> TensorType:
+        first = self.tensors[0]
+        for tensor in self.tensors[1:]:
+            shape = with_item(first.shape, self.dim, tensor.shape[self.dim] if tensor.rank == first.rank else 1)
+            builder.require_shape(tensor, shape, f"a tensor that `cat` joins to {first.type} on axis {self.dim}")
+        total = sum(tensor.shape[self.dim] for tensor in self.tensors)
+        return TensorType(first.dtype, with_item(first.shape, self.dim, total))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return np.concatenate([arrays[tensor] for tensor in self.tensors], self.dim)
+
+    def lower(self, site: Site) -> None:
+        pieces = [site.views[tensor] for tensor in self.tensors]
+        output = site.allocate_like(*pieces)
+        lengths = [piece.shape[self.dim] for piece in pieces]
+        places = (output.slice(self.dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
+        site.offer(alone(*map(copy_kernel, pieces, places)))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@operation("Shape")
+def cat(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
+    """Joins tensors along an axis."""
+    call.expect(bool(tensors), "needs at least one tensor")
+    dtype = common_type(*(tensor.dtype for tensor in tensors))
+    return call.emit(Cat(tuple(converted(call, each, dtype) for each in tensors), call.axis(dim, tensors[0].rank)))

@@ -1,0 +1,146 @@
+"""Transposed convolution: cuDNN's gradient of a convolution with respect to its input."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.initializers import Initializer
+from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
+from cgraph.compiler.ops.padding import Padding
+from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.windows import Window, amounts
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposedConvolution(Filtering):
+    padding: tuple[tuple[int, int], ...]
+    output_padding: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"conv_transpose{len(self.kernel)}d"
+
+    @property
+    def windows(self) -> list[Window]:
+        """`before` and `after` are cut from the full result. Output padding can make `after` negative."""
+        parts = zip(self.kernel, self.stride, self.dilation, self.padding, self.output_padding)
+        return [Window(k, s, d, before, after - extra) for k, s, d, (before, after), extra in parts]
+
+    def shape(self, windows: list[Window], input: Shape) -> Shape:
+        sizes = ((n - 1) * w.stride + w.reach - w.before - w.after for n, w in zip(input[2:], windows))
+        return (input[0], self.weight.shape[1] * self.groups, *sizes)
+
+    def infer(self, builder: Builder) -> TensorType:
+        shape = self.shape(self.windows, self.input.shape)
+        for axis in range(2, len(shape)):
+            message = f"`{self.name}` gives nothing on axis {axis} of {self.input.type}"
+            builder.require_at_least(self.input.shape[axis], 1, message)
+            builder.require_at_least(shape[axis], 1, message)
+        return TensorType(self.input.dtype, shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        input, weight, windows = arrays[self.input], arrays[self.weight], self.windows
+        batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], input.shape))
+        columns = input.swapaxes(0, 1).reshape(self.groups, len(weight) // self.groups, -1)
+        full = np.zeros((out, batch, *sizes), input.dtype)
+        for taps in np.ndindex(self.kernel):
+            filters = np.ascontiguousarray(weight[(..., *taps)]).reshape(self.groups, -1, out // self.groups)
+            places = (
+                slice(tap * w.dilation, tap * w.dilation + (n - 1) * w.stride + 1, w.stride)
+                for tap, w, n in zip(taps, windows, input.shape[2:])
+            )
+            full[slice(None), slice(None), *places] += (filters.swapaxes(1, 2) @ columns).reshape(
+                out, batch, *input.shape[2:]
+            )
+        cut = Padding([(-before, -after) for before, after in amounts(windows, input.ndim)])
+        return self.biased(cut.compute(full.swapaxes(0, 1)), arrays)
+
+    def lower(self, site: Site) -> None:
+        input, weight, windows = site.views[self.input], site.views[self.weight], self.windows
+
+        def direct(writer: Writer, index: Index) -> str:
+            channels, filters = fixed(weight.shape[0]) // self.groups, fixed(weight.shape[1])
+            first = "0" if self.groups == 1 else writer.index(f"{index[1]} / {filters} * {channels}")
+            filter = index[1] if self.groups == 1 else writer.index(f"{index[1]} % {filters}")
+            total = writer.variable(input.dtype, "0")
+            with writer.loops(self.kernel) as taps:
+                at = [
+                    writer.index(f"{i} + {w.before} - {tap} * {w.dilation}")
+                    for i, w, tap in zip(index[2:], windows, taps)
+                ]
+                lands = " && ".join(f"{i} % {w.stride} == 0" for i, w in zip(at, windows))
+                at = [writer.index(f"{i} / {w.stride}") for i, w in zip(at, windows)]
+                with writer.block(f"if ({lands} && {writer.inside(at, input.shape[2:])})"), writer.loop(channels) as k:
+                    channel = writer.index(f"{first} + {k}")
+                    with writer.along(None):
+                        value = writer.load(input, [index[0], channel, *at])
+                    writer.assign(total, f"{total} + {value} * {writer.load(weight, [channel, filter, *taps])}")
+            return total
+
+        def cropped(full: View) -> View:
+            for axis, window in enumerate(windows, start=2):
+                full = full.slice(axis, window.before, site.result.shape[axis])
+            return full
+
+        forms = []
+        # The convolution whose gradient this is ignores a last, partial stride of its input, but no more.
+        if all(-fixed(window.after) < window.stride for window in windows):
+            within = [replace(window, after=max(fixed(window.after), 0)) for window in windows]
+            forms += self.form(site, "conv_dgrad", lambda recipe: input, within)
+            uncut = [replace(window, before=0, after=min(fixed(window.after), 0)) for window in windows]
+            if uncut != windows:
+                plain = [replace(window, after=0) for window in uncut]
+                crop = self.shape(uncut, input.shape), cropped
+                forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
+        self.offer(site, forms, direct)
+
+
+@operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"})
+def conv_transpose(
+    call: Call,
+    input: Value,
+    out: int | None = None,
+    kernel_size: Ints | None = None,
+    stride: Ints = 1,
+    padding: int | tuple[Ints, ...] = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    bias: bool | Value | None = True,
+    dilation: Ints = 1,
+    padding_mode: Literal["zeros"] = "zeros",
+    mode: Mode = "cross_correlation",
+    algorithm: Algorithm = "auto",
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Spreads each input element over a window of `out` channels. Weights: `weight`, `bias`."""
+    weight, bias = filter_and_bias(call, input, out, kernel_size, groups, weight, bias, mode, name, init, True)
+    stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
+    output_padding = call.per_axis("output_padding", output_padding, least=0)
+    fits = all(extra < max(steps) for extra, *steps in zip(output_padding, stride, dilation))
+    call.expect(fits, f"needs `output_padding` below its stride or dilation, found {list(output_padding)}")
+    paddings = padding if isinstance(padding, tuple) else (padding,) * call.spatial_rank
+    expect_one_per_axis(call, paddings)
+    return call.emit(
+        TransposedConvolution(
+            input=input,
+            weight=weight,
+            bias=bias,
+            stride=stride,
+            dilation=dilation,
+            groups=groups,
+            algorithm=algorithm,
+            padding=tuple(padding_pair(call, each) for each in paddings),
+            output_padding=output_padding,
+        )
+    )

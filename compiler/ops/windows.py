@@ -1,0 +1,53 @@
+"""Sliding windows, shared by convolution and pooling."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from numpy.lib.stride_tricks import sliding_window_view
+
+from cgraph.compiler.ir.sizes import Shape, Size
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.lowering.writer import Index, Writer
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def positions(self, size: Size) -> Size:
+        return (self.before + size + self.after - self.reach) // self.stride + 1
+
+
+def amounts(windows: Sequence[Window], rank: int) -> list[tuple[Size, Size]]:
+    """The padding of every axis, when the windows move along the last ones."""
+    return [*[(0, 0)] * (rank - len(windows)), *((window.before, window.after) for window in windows)]
+
+
+def slide(padded: Array, windows: Sequence[Window]) -> Array:
+    """A view of [..., *sizes] as [..., *positions, *taps]."""
+    views = sliding_window_view(padded, [window.reach for window in windows], tuple(range(-len(windows), 0)))
+    steps = [window.stride for window in windows] + [window.dilation for window in windows]
+    return views[tuple(slice(None, None, step) for step in [1] * (views.ndim - len(steps)) + steps)]
+
+
+@contextmanager
+def each_tap(writer: Writer, windows: Sequence[Window], at: Index, sizes: Shape) -> Iterator[tuple[Index, Index]]:
+    """Visit the taps of the window `at` a position that fall inside the input, and where they fall."""
+    with writer.loops(tuple(window.kernel for window in windows)) as taps:
+        sources = [
+            writer.index(f"{i} * {window.stride} + {tap} * {window.dilation} - {writer.size(window.before)}")
+            for window, i, tap in zip(windows, at, taps)
+        ]
+        with writer.block(f"if ({writer.inside(sources, sizes)})"):
+            yield taps, sources

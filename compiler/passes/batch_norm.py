@@ -1,0 +1,65 @@
+"""Removes batch norms, leaving arithmetic on weights that runs at load."""
+
+from dataclasses import replace
+
+from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.dense import Linear
+from cgraph.compiler.ops.filters import Filtering
+from cgraph.compiler.ops.normalization import BatchNorm
+from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.shape import along_axis, reshaped
+from cgraph.compiler.ops.transposed import TransposedConvolution
+from cgraph.compiler.passes.rewrite import rewrite
+
+
+def fold_batch_norms(graph: Graph) -> Graph:
+    """Into the weights of the layer just before, if nothing else uses that layer. Otherwise into a scale and shift."""
+    constants = graph.constants()
+
+    def fold(builder: Builder, op: Op, node: Node) -> Value | None:
+        if not isinstance(op, BatchNorm):
+            return None
+        layer, old_input = op.input.node.op, node.op.operands[0]
+        parameters = {operand.node for each in (node, old_input.node) for operand in each.op.operands[1:]}
+        on_outputs = op.dim == (op.input.rank - 1 if isinstance(layer, Linear) else 1)
+        if (
+            isinstance(layer, Filtering | Linear)
+            and on_outputs
+            and graph.has_one_use(old_input)
+            and parameters <= constants
+        ):
+            return _into_layer(builder, op, layer)
+        scale, shift = (
+            along_axis(builder, each, op.dim, op.input.rank) for each in _scale_and_shift(builder, op, None)
+        )
+        scaled = apply(builder, "mul", _wide(builder, op.input), scale)
+        return converted(builder, apply(builder, "add", scaled, shift), op.input.dtype)
+
+    return rewrite(graph, fold)
+
+
+def _wide(builder: Builder, value: Value) -> Value:
+    return converted(builder, value, value.dtype.wide)
+
+
+def _scale_and_shift(builder: Builder, norm: BatchNorm, bias: Value | None) -> tuple[Value, Value]:
+    """Such that `norm(x + bias)` is `x * scale + shift`."""
+    deviation = apply(builder, "sqrt", apply(builder, "add", _wide(builder, norm.running_var), norm.eps))
+    scale = apply(builder, "div", _wide(builder, norm.weight) if norm.weight else 1, deviation)
+    offset = apply(builder, "sub", _wide(builder, bias) if bias else 0, _wide(builder, norm.running_mean))
+    shift = apply(builder, "mul", offset, scale)
+    return scale, apply(builder, "add", shift, _wide(builder, norm.bias)) if norm.bias else shift
+
+
+def _into_layer(builder: Builder, norm: BatchNorm, layer: Filtering | Linear) -> Value:
+    scale, shift = _scale_and_shift(builder, norm, layer.bias)
+    weight, shape = _wide(builder, layer.weight), layer.weight.shape
+    if isinstance(layer, TransposedConvolution):  # its filters are [in, out of the group, ...]
+        weight = reshaped(builder, weight, (layer.groups, shape[0] // layer.groups, *shape[1:]))
+        scale = reshaped(builder, scale, (layer.groups, 1, shape[1], *[1] * len(layer.kernel)))
+    else:
+        scale = along_axis(builder, scale, 0, weight.rank)
+    weight = reshaped(builder, apply(builder, "mul", weight, scale), shape)
+    weight, bias = (converted(builder, each, norm.input.dtype) for each in (weight, shift))
+    return Builder(builder.graph, norm.input.node.span).emit(replace(layer, weight=weight, bias=bias))

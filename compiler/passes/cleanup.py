@@ -1,0 +1,24 @@
+"""Removes work that is unused, or done twice."""
+
+import networkx as nx
+
+from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.passes.rewrite import keep, rewrite
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    roots = {value.node for value in (*graph.inputs.values(), *graph.outputs.values())}
+    live = {node for layer in nx.bfs_layers(graph.network.reverse(copy=False), list(roots)) for node in layer}
+    return rewrite(graph, lambda builder, op, node: None, (node for node in graph if node in live))
+
+
+def remove_repeated_code(graph: Graph) -> Graph:
+    seen: dict[tuple[Op, str], tuple[Value, ...]] = {}
+
+    def share(builder: Builder, op: Op, node: Node) -> tuple[Value, ...]:
+        key = op, repr(op)  # the text tells 0.0 from -0.0, which compare equal
+        if key not in seen:
+            seen[key] = keep(builder.graph, op, node)
+        return seen[key]
+
+    return rewrite(graph, share)

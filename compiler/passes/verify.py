@@ -1,0 +1,33 @@
+"""Checks what a pass left behind."""
+
+from collections.abc import Iterator
+
+from cgraph.compiler.ir.graph import Builder, Graph, Node
+from cgraph.grammar.diagnostics import Mistake
+
+
+def verify(graph: Graph, before: Graph, pass_name: str) -> None:
+    if fault := next(_faults(graph, before), None):
+        raise AssertionError(f"cgraph's pass `{pass_name}` broke the IR: {fault}")
+
+
+def _faults(graph: Graph, before: Graph) -> Iterator[str]:
+    defined: set[Node] = set()
+    scratch = Graph(graph.name)
+    for node in graph:
+        place = f"`{node.op.name}` of line {node.span.line}"
+        if not all(operand.node in defined for operand in node.op.operands):
+            yield f"{place} uses a value that is not defined before it"
+        try:
+            types = node.op.infer(Builder(scratch, node.span))
+        except Mistake as mistake:
+            yield f"{place} is invalid: {mistake}"
+            return
+        if (types if isinstance(types, tuple) else (types,)) != node.types:
+            yield f"{place} is recorded as {node.types}, but gives {types}"
+        defined.add(node)
+    for now, then in ((graph.inputs, before.inputs), (graph.outputs, before.outputs)):
+        if [(name, value.type) for name, value in now.items()] != [(name, value.type) for name, value in then.items()]:
+            yield "the graph's inputs or outputs changed"
+        if not all(value.node in defined for value in now.values()):
+            yield "an input or output is not in the graph"

@@ -1,0 +1,31 @@
+"""Reads program text however an editor saved it."""
+
+import codecs
+from pathlib import Path
+
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source
+
+
+def from_text(text: str, name: str = "<source>") -> Source:
+    return Source(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), name)
+
+
+def from_file(path: Path) -> Source:
+    try:
+        return from_text(_decode(path.read_bytes()), str(path))
+    except OSError as error:
+        reason = error.strerror
+    except ValueError:
+        reason = "it is not a text file"
+    raise CompileError([Diagnostic(Code.UNREADABLE, f"cannot read `{path}`: {reason}")])
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data:
+        raise ValueError("binary data")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("windows-1252")

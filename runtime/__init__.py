@@ -1,0 +1,1 @@
+"""Models, their weights, and the back ends that run them."""

@@ -1,0 +1,146 @@
+"""The array libraries that callers use. None is imported here: whoever passes its arrays has done that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.types import Array, DType
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """Floats convert to any float type, and integers to any number type that holds them exactly."""
+    if array.dtype == dtype.numpy:
+        return array
+    kind = "f" if array.dtype == DType.BF16.numpy else array.dtype.kind
+    if kind not in ("fiu" if dtype.is_float else "b" if dtype == DType.BOOL else "iu"):
+        raise ValueError(f"expected {dtype}, found {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+        if kind in "iu" and not np.array_equal(converted.astype(array.dtype), array):
+            raise ValueError(f"it holds {array.dtype} values that do not fit in {dtype}")
+    if kind == "u" and (converted < 0).any():
+        raise ValueError(f"it holds {array.dtype} values that do not fit in {dtype}")
+    return converted
+
+
+class Library:
+    """NumPy, and anything that it can read. The methods for GPU arrays are used only if `gpu` gives a number."""
+
+    def gpu(self, array: Any) -> int | None:
+        return None
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array)
+
+    def from_host(self, array: Array, like: Any) -> Any:
+        return array
+
+    def stream(self, gpu: int) -> int:
+        """The caller's current CUDA stream."""
+        return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
+
+    def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
+        """Something that holds the array densely as `dtype`, and its address; `None` if the host must check values."""
+        raise NotImplementedError
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+        """A function that gives a new GPU array once it has been filled, and the address to fill."""
+        raise NotImplementedError
+
+
+class _CuPy(Library):
+    def gpu(self, array: Any) -> int | None:
+        return int(array.device.id)
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array.get())
+
+    def from_host(self, array: Array, like: Any) -> Any:
+        with like.device:
+            return sys.modules["cupy"].asarray(array)
+
+    def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
+        if array.dtype != dtype.numpy and not (dtype.is_float and array.dtype.name.endswith(_FLOAT_NAMES)):
+            return None
+        dense = array.astype(dtype.numpy, order="C", copy=False)
+        return dense, dense.data.ptr
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+        array = sys.modules["cupy"].empty(shape, dtype.numpy)
+        return lambda: array, array.data.ptr
+
+
+class _Jax(_CuPy):
+    """Goes through CuPy by DLPack, which also orders the two libraries' streams."""
+
+    def gpu(self, array: Any) -> int | None:
+        device, *others = array.devices()
+        return int(device.local_hardware_id) if device.platform == "gpu" and not others else None
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array)
+
+    def from_host(self, array: Array, like: Any) -> Any:
+        return sys.modules["jax"].device_put(array, next(iter(like.devices())))
+
+    def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
+        return super().borrow(sys.modules["cupy"].from_dlpack(array), dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+        result, address = super().empty(shape, dtype, gpu)
+
+        def finish() -> Any:
+            # JAX reuses an input's memory without regard to other streams.
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+            return sys.modules["jax"].dlpack.from_dlpack(result())
+
+        return finish, address
+
+
+class _Torch(Library):
+    def gpu(self, array: Any) -> int | None:
+        return int(array.device.index) if array.is_cuda else None
+
+    def to_host(self, array: Any) -> Array:
+        torch, array = sys.modules["torch"], array.detach().cpu()
+        if array.dtype == torch.bfloat16:
+            return np.asarray(array.view(torch.int16).numpy().view(DType.BF16.numpy))
+        return np.asarray(array.numpy(force=True))
+
+    def from_host(self, array: Array, like: Any) -> Any:
+        torch = sys.modules["torch"]
+        if array.dtype == DType.BF16.numpy:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(like.device)
+        return torch.from_numpy(array).to(like.device)
+
+    def stream(self, gpu: int) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+
+    def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
+        wanted = getattr(sys.modules["torch"], _NAMES[dtype])
+        if array.dtype != wanted and not (dtype.is_float and array.is_floating_point()):
+            return None
+        dense = array.to(wanted).resolve_neg().contiguous()
+        return dense, dense.data_ptr()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+        torch = sys.modules["torch"]
+        array = torch.empty(shape, dtype=getattr(torch, _NAMES[dtype]), device=gpu)
+        return lambda: array, array.data_ptr()
+
+
+_NAMES = {dtype: dtype.numpy.name for dtype in DType}
+_FLOAT_NAMES = ("float16", "float32", "float64")
+NUMPY = Library()
+_OTHERS = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
+
+
+def library_of(array: object) -> Library:
+    for module, class_name, library in _OTHERS:
+        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
+            return library
+    return NUMPY

@@ -1,0 +1,105 @@
+"""Matches the arguments of a call to a graph's inputs, and gives its symbolic dimensions their values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.sizes import Dims, substitute, symbols
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.grammar.diagnostics import Source, counted, quoted
+from cgraph.runtime.arrays import NUMPY, convert, library_of
+from cgraph.runtime.errors import InputError
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def arguments_in_order(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    given = dict(zip(graph.inputs, positional)) | dict(named)
+    if given.keys() != graph.inputs.keys() or len(given) != len(positional) + len(named):
+        raise InputError(f"{_misfit(graph, positional, named)}; it takes {_signature(graph)}")
+    return [_as_array(name, given[name]) for name in graph.inputs]
+
+
+def on_host(name: str, array: Any, dtype: DType) -> Array:
+    try:
+        return convert(library_of(array).to_host(array), dtype)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the input `{name}` has the wrong type: {error}") from None
+
+
+def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
+    dims: dict[str, int] = {}
+    inputs = list(zip(graph.inputs.items(), shapes))
+    for (_, value), shape in inputs:
+        for size, found in zip(value.shape, shape) if value.rank == len(shape) else ():
+            if symbols(size) == {str(size)}:
+                dims.setdefault(str(size), found)
+    for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):
+        try:
+            fits = with_dims(value.shape, dims) == shape
+        except ZeroDivisionError:
+            fits = False
+        if not fits:
+            where = _where(set().union(*map(symbols, value.shape)), dims) if value.rank == len(shape) else ""
+            raise InputError(f"the input `{name}` must be {value.type}{where}, found the shape {list(shape)}")
+    check_conditions(graph, source, dims)
+    return dims
+
+
+def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[str, int]:
+    """Validate dimensions that are given by name, not through arrays."""
+    known = graph.symbols()
+    for name, value in dims.items():
+        if name not in known:
+            raise InputError(f"`{graph.name}` has no dimension `{name}`; it takes {_signature(graph)}")
+        if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 0:
+            raise InputError(f"the dimension `{name}` must be an integer from 0 up, found {value!r}")
+    checked = {name: int(value) for name, value in dims.items()}
+    check_conditions(graph, source, checked)
+    return checked
+
+
+def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
+    for condition in graph.conditions.values():
+        try:
+            slack = substitute(condition.slack, dims)
+        except ZeroDivisionError:
+            slack = -1
+        if isinstance(slack, int) and (slack != 0 if condition.exact else slack < 0):
+            message = f"{condition.message}{_where(symbols(condition.slack), dims)}\n{source.excerpt(condition.span)}"
+            raise InputError(message, condition.span.line, condition.span.column)
+
+
+def _as_array(name: str, argument: Any) -> Any:
+    if isinstance(argument, np.ndarray) or library_of(argument) is not NUMPY:
+        return argument
+    try:
+        array = np.asarray(argument)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the input `{name}` is not an array: {error}") from None
+    if array.dtype.kind in "OUS":
+        raise InputError(f"the input `{name}` must be an array, found {type(argument).__name__}")
+    return array
+
+
+def _misfit(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
+    by_position = list(graph.inputs)[: len(positional)]
+    if len(positional) > len(graph.inputs):
+        return f"`{graph.name}` is given {counted(len(positional), 'input')}"
+    if unknown := [name for name in named if name not in graph.inputs]:
+        return f"`{graph.name}` has no input {quoted(unknown)}"
+    if twice := [name for name in named if name in by_position]:
+        return f"`{graph.name}` is given {quoted(twice)} twice"
+    return f"`{graph.name}` needs {quoted(name for name in graph.inputs if name not in (*by_position, *named))}"
+
+
+def _signature(graph: Graph) -> str:
+    return ", ".join(f"{name}: {value.type}" for name, value in graph.inputs.items()) or "no inputs"
+
+
+def _where(names: set[str], dims: Dims) -> str:
+    values = ", ".join(f"{name} = {value}" for name, value in dims.items() if name in names)
+    return f" where {values}" if values else ""

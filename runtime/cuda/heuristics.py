@@ -1,0 +1,38 @@
+"""Choices that depend on the shape of a call. The thresholds were measured on an H100."""
+
+from enum import IntEnum
+
+from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.program import CudaKernel, CudnnRnn
+
+_BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
+
+
+class RnnAlgorithm(IntEnum):
+    STANDARD = 0
+    PERSIST_STATIC = 1
+    SMALL_H = 3
+
+
+def rnn_algorithms(rnn: CudnnRnn) -> list[RnnAlgorithm]:
+    """Best first. The persistent ones keep the weights on chip, which pays until the batch outgrows them."""
+    batch, projects = fixed(rnn.input.shape[1]), len(rnn.weights[0]) == 3
+    if rnn.input.dtype in (DType.BF16, DType.F64) or projects or rnn.clip is not None:
+        return [RnnAlgorithm.STANDARD]
+    small = [RnnAlgorithm.SMALL_H] * (rnn.hidden <= 192)
+    static = [RnnAlgorithm.PERSIST_STATIC] * (batch <= 32)
+    return [*(small + static if rnn.hidden < 128 or batch > 16 else static + small), RnnAlgorithm.STANDARD]
+
+
+def launch_shape(kernel: CudaKernel) -> tuple[int, int, int]:
+    """The number of blocks, and a block's width and height. A kernel loops over any work beyond them."""
+    work = fixed(kernel.work)
+    if kernel.rows is None:
+        return min(-(-work // _BLOCK), _MAX_BLOCKS), _BLOCK, 1
+    length = fixed(kernel.rows.length)
+    if length < 8 or (not kernel.rows.contiguous and length <= 1024 and work >= 1 << 14):
+        team = 1  # neighbouring threads then read neighbouring rows
+    else:
+        team = _WARP if length <= 1024 else _BLOCK
+    return min(-(-work // (_BLOCK // team)), _MAX_BLOCKS), team, _BLOCK // team

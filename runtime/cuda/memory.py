@@ -1,0 +1,68 @@
+"""GPU memory."""
+
+import threading
+
+import cupy
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.lowering.views import Buffer, View
+from cgraph.runtime.constants import contents, read
+from cgraph.runtime.errors import DeviceError
+
+
+class Memory:
+    """A block from the driver, not from CuPy's pool: that would tie it to one stream, and keep it once it is freed."""
+
+    def __init__(self, size: int, zeroed: bool = False) -> None:
+        try:
+            self._block = cupy.cuda.Memory(max(size, 1))
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            free, total = cupy.cuda.runtime.memGetInfo()
+            raise DeviceError(f"cannot allocate {size:,} bytes with {free:,} of {total:,} free: {error}") from None
+        self.size, self.address = size, int(self._block.ptr)
+        if zeroed:
+            cupy.cuda.runtime.memset(self.address, 0, size)
+            cupy.cuda.Stream.null.synchronize()
+
+
+def copy_async(to: int, source: int, size: int, stream: int) -> None:
+    """Either address may be on the host."""
+    if size:
+        cupy.cuda.runtime.memcpyAsync(to, source, size, cupy.cuda.runtime.memcpyDefault, stream)
+
+
+class ConstantStore:
+    """A model's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._blocks: dict[Buffer, Memory] = {}
+        self._packed: dict[tuple[tuple[View, int], ...], Buffer] = {}
+        self._lock = threading.Lock()
+
+    def address(self, buffer: Buffer) -> int:
+        with self._lock:
+            if buffer not in self._blocks:
+                self._blocks[buffer] = _upload(contents(buffer, self._arrays))
+            return self._blocks[buffer].address
+
+    def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:
+        """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""
+        with self._lock:
+            if pieces not in self._packed:
+                blob = np.zeros(size, np.uint8)
+                for view, offset in pieces:
+                    data = np.ascontiguousarray(read(view, self._arrays)).reshape(-1).view(np.uint8)
+                    blob[offset : offset + data.size] = data
+                buffer = Buffer(DType.BOOL, size, constant=0.0)
+                self._blocks[buffer], self._packed[pieces] = _upload(blob), buffer
+            return self._packed[pieces]
+
+
+def _upload(array: Array) -> Memory:
+    memory, stream = Memory(array.nbytes), cupy.cuda.Stream(non_blocking=True)
+    copy_async(memory.address, array.ctypes.data, array.nbytes, stream.ptr)
+    stream.synchronize()
+    return memory

@@ -1,0 +1,19 @@
+"""What can go wrong once a program has been checked."""
+
+from cgraph.grammar.diagnostics import Error
+
+
+class WeightError(Error):
+    """The weights cannot be read, or do not fit the program."""
+
+
+class InputError(Error):
+    """The arguments of a call do not fit the program. `line` and `column` locate a failed condition on sizes."""
+
+    def __init__(self, message: str, line: int | None = None, column: int | None = None) -> None:
+        super().__init__(message)
+        self.line, self.column = line, column
+
+
+class DeviceError(Error):
+    """The GPU, its driver or a CUDA library is missing or failed."""

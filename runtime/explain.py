@@ -1,0 +1,53 @@
+"""The report behind `Model.explain`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.lowering.listing import heading, summary
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, Kernel, Program
+from cgraph.compiler.lowering.views import View
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a kernel runs at one shape, and why each better alternative was passed over."""
+
+    alternative: Alternative
+    engines: tuple[str, ...]
+    workspace: int
+    refusals: tuple[tuple[str, str], ...]
+
+
+def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
+    lines = [title]
+    for number, kernel in enumerate(program.kernels):
+        facts = _facts(kernel, choices[number] if choices else None)
+        lines += ["", heading(number, kernel), *(f"  {label:<10} {text}" for label, text in facts)]
+    return "\n".join(lines) + "\n"
+
+
+def _facts(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
+    alternative = choice.alternative if choice else kernel.alternatives[0]
+    yield "runs as", f"{alternative.title}: {'; '.join(map(summary, alternative.steps))}"
+    yield "engine", "; ".join(choice.engines) or "none, it is empty" if choice else "chosen on the GPU"
+    yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
+    yield "bytes", _amount(sum(product(view.shape) * view.dtype.bytes for view in (*kernel.inputs, *kernel.outputs)))
+    yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"
+    yield from (("note", note) for note in kernel.notes)
+    for title, reason in choice.refusals if choice else ():
+        yield "no plan", f"for {title}: {reason}"
+    preferred = kernel.preferred_algorithm
+    if preferred != "auto" and not any(graph.algorithm == preferred for graph in leaves(alternative, CudnnGraph)):
+        yield "note", f'algorithm="{preferred}" could not be met'
+    elif preferred != "auto":
+        yield "note", f'algorithm="{preferred}" {"is met" if choice else "is a preference that cuDNN may refuse"}'
+
+
+def _shapes(views: Sequence[View]) -> str:
+    return ", ".join(f"{view.dtype}{list(view.shape)}" for view in views)
+
+
+def _amount(count: Size) -> str:
+    return f"{count:,}" if isinstance(count, int) else str(count)

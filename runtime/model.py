@@ -1,0 +1,107 @@
+"""A compiled program."""
+
+from __future__ import annotations
+
+import functools
+from collections import namedtuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.printing import signature, to_networkx, to_text
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering import listing
+from cgraph.compiler.lowering.lower import lower
+from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.passes import optimize
+from cgraph.grammar.diagnostics import Source, quoted
+from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
+from cgraph.runtime.errors import InputError
+from cgraph.runtime.explain import explanation
+from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+
+if TYPE_CHECKING:
+    from cgraph.runtime.cuda.backend import CudaBackend
+
+STAGES = ("parsed", "optimized", "kernels", "cudnn", "cuda")
+_REMEMBERED_SHAPES = 1024
+
+
+class Model:
+    """Made by `compile` and `compile_source`. Call it with its inputs, by position or by name."""
+
+    def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], gpu: int | None, strict: bool) -> None:
+        self._source, self._parsed, self._weights, self._gpu, self._strict = source, graph, weights, gpu, strict
+        self._optimized = optimize(graph)
+        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, graph, source))
+        self._outputs: Any = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
+        constants = fold_weights(self._optimized, weights)
+        self._backend: NumpyBackend | CudaBackend
+        if gpu is None:
+            self._backend = NumpyBackend(self._optimized, constants)
+        else:
+            from cgraph.runtime.cuda import backend
+
+            self._backend = backend.CudaBackend(self._program, list(graph.inputs), constants, gpu)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """One array, or a named tuple of several, of the same library as the inputs."""
+        arrays = arguments_in_order(self._parsed, inputs, named)
+        results = self._backend.run(arrays, self._bind(tuple(tuple(array.shape) for array in arrays)))
+        return results[0] if len(results) == 1 else self._outputs(*results)
+
+    def __repr__(self) -> str:
+        return f"<cgraph.Model {signature(self._parsed)} on {self.device}>"
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return {name: value.type for name, value in self._parsed.inputs.items()}
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return {name: value.type for name, value in self._parsed.outputs.items()}
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Read-only NumPy arrays. To change one, compile again with new `weights`."""
+        return dict(self._weights)
+
+    @property
+    def source(self) -> str:
+        return self._source.text
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+
+    @functools.cached_property
+    def ir(self) -> nx.MultiDiGraph[str]:
+        """The optimised IR. Nodes have `op`, `type` and `line`, and edges have `operand`. It is a copy."""
+        return to_networkx(self._optimized)
+
+    def dump(self, stage: str, **dims: int) -> str:
+        """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
+        if stage not in STAGES:
+            raise InputError(f"there is no stage {stage!r}; the stages are {quoted(STAGES)}")
+        dims = check_dims(self._parsed, self._source, dims)
+        if stage in ("parsed", "optimized"):
+            return to_text(self._parsed if stage == "parsed" else self._optimized, dims)
+        listings = {"kernels": listing.kernels_text, "cudnn": listing.cudnn_json, "cuda": listing.cuda_source}
+        return listings[stage](self._program.with_dims(dims))
+
+    def explain(self, /, **dims: int) -> str:
+        """What each kernel does and how. On a GPU, given every dimension, it plans the shape and names the engines."""
+        dims = check_dims(self._parsed, self._source, dims)
+        missing = [name for name in self._parsed.symbols() if name not in dims]
+        title = f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())}) on {self.device}"
+        if isinstance(self._backend, NumpyBackend):
+            return explanation(f"{title}, run by NumPy. On a GPU it would first try:", self._program.with_dims(dims))
+        if missing:
+            return explanation(f"{title}. Give {quoted(missing)} to see the engines.", self._program.with_dims(dims))
+        return explanation(title, self._program.with_dims(dims), self._backend.choices(dims))
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return lower(self._optimized, self._strict)

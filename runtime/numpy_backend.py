@@ -1,0 +1,42 @@
+"""Runs the optimised IR on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Graph, Input, Value, Weight
+from cgraph.compiler.ir.interpreter import interpret, rounded
+from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.types import Array
+from cgraph.runtime.arrays import NUMPY, library_of
+from cgraph.runtime.binding import on_host
+
+
+def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
+    """Run whatever depends on weights alone, and keep the results that the rest of the graph reads."""
+    constants = graph.constants()
+    read = [
+        *(operand for node in graph if node not in constants for operand in node.op.operands),
+        *graph.outputs.values(),
+    ]
+    known = {value: rounded(weights[name], value.dtype) for name, value in graph.weights.items()}
+    nodes = [node for node in graph if node in constants and not isinstance(node.op, Weight)]
+    return interpret(nodes, known, {value for value in read if value.node in constants}, {})
+
+
+class NumpyBackend:
+    def __init__(self, graph: Graph, constants: Arrays) -> None:
+        self._graph, self._constants = graph, constants
+        folded = graph.constants()
+        self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
+
+    def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
+        known = dict(self._constants)
+        for (name, value), array in zip(self._graph.inputs.items(), inputs):
+            known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
+        outputs = self._graph.outputs.values()
+        arrays = interpret(self._nodes, known, set(outputs), dims)
+        like = next((array for array in inputs if library_of(array) is not NUMPY), None)
+        # A result may be a view of an input, a weight or another result, so each is copied.
+        return [library_of(like).from_host(np.array(arrays[v], v.dtype.numpy, order="C"), like) for v in outputs]

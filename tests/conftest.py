@@ -1,0 +1,19 @@
+import os
+
+# Workers that each start a thread for every core only slow one another down.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from cgraph.runtime.cuda.libraries import gpu_present
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_present():
+        pytest.skip("there is no NVIDIA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

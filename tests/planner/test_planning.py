@@ -1,0 +1,105 @@
+"""With no GPU, the real cuDNN plans the lowered graphs for an H100, and NVRTC compiles the generated kernels."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import EXAMPLES, one_line
+
+import cgraph
+from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.lowering.program import CudnnGraph
+from cgraph.compiler.ops.pointwise import FORMULAS, Domain
+from cgraph.runtime.cuda import libraries
+from cgraph.runtime.cuda.plan import Refused
+
+pytestmark = pytest.mark.planner
+
+SHAPES = {
+    "keyword": [{"N": 1, "T": 400}, {"N": 64, "T": 400}],
+    "ocr": [{"N": 1, "W": 256}, {"N": 64, "W": 256}],
+    "basecall": [{"N": 32, "T": 6000}, {"N": 512, "T": 6000}],
+    "speech": [{"N": 1, "T": 1000}, {"N": 32, "T": 1000}],
+    "enhance": [{"N": 1, "T": 400}, {"N": 32, "T": 400}],
+    "vad": [{"T": 200}],
+}
+
+# Between them, every kind of generated kernel.
+OTHER_KERNELS = [
+    *("conv3d(unsqueeze(x, 2), 6, [1, 2, 2], groups=2)", 'conv2d(x, 8, 3, stride=2, padding="same")'),
+    *("conv_transpose2d(x, 8, 2, stride=2)", "matmul(x, permute(x, [0, 1, 3, 2]))", "avg_pool2d(x, 2, ceil_mode=true)"),
+    *(f'pad(x, [1, 2], "{mode}")' for mode in ("constant", "reflect", "replicate", "circular")),
+    *("softmax(x, 1)", "mean(x, 2)", "amax(x > 0)", "sum(x > 0)", "amax(cast(x, i32))", "cast(x, i64) // 3 % 2"),
+    *("layer_norm(x)", "group_norm(x, 2)", "cast(x, i32) ** 3", "not (x > 0 and x < 1 or x == 2)", "cast(x, bf16)"),
+]
+
+
+@pytest.fixture(scope="module")
+def plan():
+    libraries.load()
+    import cudnn
+
+    from cgraph.runtime.cuda.graphs import describe
+
+    h100 = cudnn.create_device_properties((Path(__file__).parent / "h100.json").read_text())
+    return lambda step: describe(step, device_property=h100, sm_version=90)
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    libraries.load()
+    from cgraph.runtime.cuda.generated import compile_cubin
+
+    return compile_cubin
+
+
+def workload(name, precision):
+    return cgraph.compile(EXAMPLES / f"{name}.cgraph", precision=precision, device="cpu")
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_cudnn_accepts_the_workloads(name, precision, plan):
+    def accepted(alternative):
+        try:
+            return any(plan(step).get_execution_plan_count() for step in leaves(alternative, CudnnGraph))
+        except Refused:
+            return False
+
+    program = workload(name, precision)._program
+    for dims in SHAPES[name]:
+        products = [kernel for kernel in program.with_dims(dims).kernels if any(leaves(kernel, CudnnGraph))]
+        assert len(products) >= 3
+        for kernel in products:
+            # In bf16, cuDNN fuses nothing after some one-channel convolutions.
+            assert any(map(accepted, kernel.alternatives[: 1 + (precision == "bf16")])), kernel.lines
+
+
+def test_cudnn_refuses_what_it_cannot_run(plan):
+    (step,) = one_line("x: f32[64, 64]", "linear(x, 64)")._program.kernels[0].alternatives[0].steps
+    with pytest.raises(Refused):
+        plan(replace(step, tensor_cores=False))
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+@pytest.mark.parametrize("name", SHAPES)
+def test_nvrtc_compiles_the_workloads(name, architecture, nvrtc):
+    assert nvrtc(workload(name, "f16").dump("cuda"), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("index", ["int", "int64"])
+@pytest.mark.parametrize("precision", ["f16", "bf16", "f32", "f64"])
+def test_nvrtc_compiles_every_operation(precision, index, nvrtc):
+    calls = list(OTHER_KERNELS)
+    for name, formula in FORMULAS.items():
+        required = [p.name for p in formula.signature.parameters.values() if p.default is p.empty]
+        operands = ["x > 0" if formula.domain == Domain.BOOLEANS or each == "condition" else "x" for each in required]
+        calls.append(f"{name}({', '.join(operands)})")
+    outputs = ", ".join(f"y{k}" for k in range(len(calls)))
+    body = "\n".join(f"y{k} = {call}" for k, call in enumerate(calls))
+    model = cgraph.compile_source(
+        f"graph g(x: f32[N, 4, H, 8]) -> ({outputs}) {{ {body} }}", precision=precision, device="cpu"
+    )
+    source = model.dump("cuda").replace("using Index = int;", f"using Index = {index};")
+    assert source.count("__global__") > 40
+    assert nvrtc(source, 90).startswith(b"\x7fELF")

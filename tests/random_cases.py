@@ -1,0 +1,427 @@
+"""For every operation, a generator of random calls with their meaning in PyTorch."""
+
+import itertools
+import json
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from twins import lively
+
+import cgraph
+from cgraph.compiler.ir.types import DType
+
+GENERATORS = {}
+
+
+class Free(int):
+    """A size that the program knows only by name."""
+
+
+@dataclass
+class Case:
+    """`call` uses the inputs `a`, `b`, ... and `reference` takes them in order. A layer is named `l`."""
+
+    call: str
+    shapes: list
+    reference: object
+    results: int = 1
+    types: dict = field(default_factory=dict)
+    positive: bool = False
+
+    @property
+    def source(self):
+        inputs = ", ".join(
+            f"{name}: {self.types.get(name, 'f32')}[{', '.join(f'S{n}' if isinstance(n, Free) else str(n) for n in shape)}]"
+            for name, shape in zip("abcd", self.shapes)
+        )
+        outputs = ", ".join(f"y{k}" for k in range(self.results))
+        return f"graph g({inputs}) -> ({outputs}) {{ {outputs} = {self.call} }}"
+
+    def prepare(self, precision, device, seed=0):
+        """The model, its inputs and the expected results. Inputs and weights are exact at every precision."""
+        generator, inputs, weights = np.random.default_rng(seed), [], {}
+        for name, shape in zip("abcd", self.shapes):
+            values, dtype = 2 * generator.standard_normal(shape), DType(self.types.get(name, "f64"))
+            values = np.abs(values) + 0.25 if self.positive else values
+            values = values > 0 if dtype == "bool" else _coarse(values) if dtype.is_float else 4 * values
+            inputs.append(np.asarray(values).astype(dtype.numpy))
+        if isinstance(self.reference, nn.Module):
+            for name, tensor in lively(self.reference.double(), seed).state_dict().items():
+                weights[f"l.{name}"] = tensor.copy_(torch.from_numpy(_coarse(tensor.numpy())))
+        with torch.no_grad():
+            expected = self.reference(*map(torch.from_numpy, inputs))
+        model = cgraph.compile_source(self.source, weights=weights, precision=precision, device=device)
+        return model, inputs, [tensor.numpy() for tensor in _flatten(expected)]
+
+
+def _coarse(values):
+    return np.asarray(values).astype(DType.BF16.numpy).astype(np.float16).astype(np.float64)
+
+
+def _flatten(results):
+    return [results] if isinstance(results, torch.Tensor) else [t for part in results for t in _flatten(part)]
+
+
+class Wrapped(nn.Module):
+    """A layer, under its own weight names, with something done around it."""
+
+    def __init__(self, layer, forward):
+        super().__init__()
+        self.layer, self.forward = layer, forward
+
+    def state_dict(self):
+        return self.layer.state_dict()
+
+
+class Draw(random.Random):
+    def flag(self):
+        return self.random() < 0.5
+
+    def size(self, low=1, high=7):
+        size = self.randint(low, high)
+        return Free(size) if self.flag() else size
+
+    def width(self):
+        """Aligned and awkward numbers of channels take different kernels."""
+        return self.choice([1, 2, 3, 5, 8, 12, 16])
+
+    def shape(self, low=1, high=4):
+        return [self.choice([self.size(), self.width()]) for _ in range(self.randint(low, high))]
+
+    def ints(self, count, low, high):
+        return [self.randint(low, high) for _ in range(count)]
+
+    def axis(self, shape):
+        return self.randrange(-len(shape), len(shape))
+
+    def broadcasting(self, count):
+        shape = self.shape()
+        smaller = ([1 if self.flag() else n for n in shape][self.randint(0, len(shape)) :] for _ in range(count - 1))
+        return self.sample([shape, *smaller], count)
+
+
+def cases(operation, count, series=""):
+    return [GENERATORS[operation](Draw(f"{operation} {series} {seed}"), operation) for seed in range(count)]
+
+
+def generates(*names):
+    def register(function):
+        GENERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def ranks(name):
+    return [f"{name}{axes}d" for axes in (1, 2, 3)]
+
+
+def written(operation, *arguments, **keywords):
+    texts = [*arguments, *(f"{key}={json.dumps(value).replace('null', 'none')}" for key, value in keywords.items())]
+    return f"{operation}({', '.join(texts)})"
+
+
+OPTIONS = {
+    "softplus": lambda d: {"beta": d.choice([1, 0.5, 3]), "threshold": d.choice([20, 1.25])},
+    "elu": lambda d: {"alpha": d.choice([1, 0.3])},
+    "gelu": lambda d: {"approximate": d.choice(["none", "tanh"])},
+    "leaky_relu": lambda d: {"negative_slope": d.choice([0.01, 2.5])},
+    "clamp": lambda d: d.choice([{"min": -1}, {"max": 0.5}, {"min": -1, "max": 2}, {"min": 1, "max": -1}]),
+}
+UNARY = [*OPTIONS, "relu", "sigmoid", "tanh", "selu", "silu", "mish", "hardsigmoid", "hardswish", "softsign"]
+UNARY += ["exp", "log", "sqrt", "abs", "neg"]
+BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minimum", "maximum"]
+BINARY += ["lt", "le", "gt", "ge", "eq", "ne"]
+
+
+@generates(*UNARY)
+def unary(d, name):
+    options, function = OPTIONS.get(name, lambda d: {})(d), getattr(F, name, None) or getattr(torch, name)
+    return Case(
+        written(name, "a", **options), [d.shape(0)], lambda a: function(a, **options), positive=name in ("log", "sqrt")
+    )
+
+
+@generates(*BINARY)
+def binary(d, name):
+    function, positive = getattr(torch, name), name == "pow"
+    if d.random() < 0.3:
+        number = torch.tensor(d.choice([2.0, -1.5, 0.5]), dtype=torch.float64)
+        return Case(f"{name}(a, {number.item()})", [d.shape()], lambda a: function(a, number), positive=positive)
+    if name not in ("div", "pow") and d.random() < 0.4:
+        types = {"a": d.choice(["i32", "i64"]), "b": "i32"}
+        return Case(f"{name}(a, b * 2 + 1)", d.broadcasting(2), lambda a, b: function(a, b * 2 + 1), types=types)
+    right = "minimum(b, 3)" if positive else "b"
+    reference = (lambda a, b: function(a, b.clamp(max=3))) if positive else function
+    return Case(f"{name}(a, {right})", d.broadcasting(2), reference, positive=positive)
+
+
+@generates("logical_and", "logical_or", "logical_not")
+def logical(d, name):
+    count = 1 if name == "logical_not" else 2
+    return Case(
+        written(name, *"ab"[:count]), d.broadcasting(count), getattr(torch, name), types=dict.fromkeys("ab", "bool")
+    )
+
+
+@generates("where")
+def where(d, name):
+    return Case("where(a, b, c)", d.broadcasting(3), torch.where, types={"a": "bool"})
+
+
+@generates("cast")
+def cast(d, name):
+    targets = {"f16": torch.half, "bf16": torch.bfloat16, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
+    target, source = d.choice(list(targets)), d.choice(["f32", "i64", "bool"])
+    types = {} if source == "f32" else {"a": source}
+    return Case(f"a |> cast({target}) |> cast(f64)", [d.shape()], lambda a: a.to(targets[target]).double(), types=types)
+
+
+@generates("prelu")
+def prelu(d, name):
+    channels = d.width()
+    slopes = d.choice([1, channels])
+    return Case(f'prelu(a, {slopes}, name="l")', [[d.size(), channels, *d.shape(0, 2)]], nn.PReLU(slopes))
+
+
+@generates("glu")
+def glu(d, name):
+    shape = d.shape()
+    dim = d.axis(shape)
+    shape[dim] = type(shape[dim])(2 * shape[dim])
+    return Case(written(name, "a", dim=dim), [shape], lambda a: F.glu(a, dim))
+
+
+def _filter_options(d, axes):
+    groups = d.choice([1, 1, 2, 8])
+    channels, out = (groups * (d.choice([1, 1, 4]) if groups > 1 else d.width()) for _ in range(2))
+    options = {"kernel_size": d.ints(axes, 1, 4), "stride": d.ints(axes, 1, 3), "dilation": d.ints(axes, 1, 2)}
+    reach = [step * (kernel - 1) + 1 for kernel, step in zip(options["kernel_size"], options["dilation"])]
+    extras = {"mode": d.choice(["cross_correlation", "convolution"]), "name": "l"}
+    return channels, out, options | {"groups": groups, "bias": d.flag()}, reach, extras
+
+
+def _filtered(layer, x, mode):
+    flipped = layer.weight.flip(list(range(2, x.ndim))) if mode == "convolution" else layer.weight
+    return torch.func.functional_call(layer, {"weight": flipped}, x)
+
+
+@generates(*ranks("conv"))
+def convolution(d, name):
+    axes = int(name[-2])
+    channels, out, options, reach, extras = _filter_options(d, axes)
+    sizes = [d.size(max(r, 3), r + 6) for r in reach]
+    padding = [d.choice([d.randint(0, 2), "valid", "same", "causal", d.ints(2, 0, 2)]) for _ in range(axes)]
+    mode, amounts = d.choice(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]), []
+    for each, size, r, stride in zip(padding, sizes, reach, options["stride"]):
+        same = max((-(-size // stride) - 1) * stride + r - size, 0)
+        named = {"valid": [0, 0], "same": [same // 2, same - same // 2], "causal": [r - 1, 0]}
+        amounts[:0] = each if isinstance(each, list) else named.get(each, [each, each])
+    layer = getattr(nn, f"Conv{axes}d")(channels, out, **options)
+
+    def forward(a):
+        return _filtered(layer, F.pad(a, amounts, "constant" if mode == "zeros" else mode), extras["mode"])
+
+    call = written(name, "a", str(out), **options, padding=padding, padding_mode=mode, **extras)
+    return Case(call, [[d.size(1, 3), channels, *sizes]], Wrapped(layer, forward))
+
+
+@generates(*ranks("conv_transpose"))
+def transposed(d, name):
+    axes = int(name[-2])
+    channels, out, options, _, extras = _filter_options(d, axes)
+    options["output_padding"] = [d.randrange(max(steps)) for steps in zip(options["stride"], options["dilation"])]
+    padding = [d.choice([d.randint(0, 2), d.ints(2, 0, 2)]) for _ in range(axes)]
+    cuts = [-n for each in padding[::-1] for n in (each if isinstance(each, list) else [each, each])]
+    layer = getattr(nn, f"ConvTranspose{axes}d")(channels, out, **options)
+    reference = Wrapped(layer, lambda a: F.pad(_filtered(layer, a, extras["mode"]), cuts))
+    call = written(name, "a", str(out), **options, padding=padding, **extras)
+    return Case(call, [[d.size(1, 3), channels, *(d.size(5, 8) for _ in range(axes))]], reference)
+
+
+@generates("lstm", "gru", "rnn")
+def recurrent(d, name):
+    features, hidden, batch, steps = d.width(), d.choice([2, 5, 8, 37, 64]), d.size(1, 5), d.size(1, 9)
+    options = {"num_layers": d.randint(1, 3), "bias": d.flag(), "batch_first": d.flag(), "bidirectional": d.flag()}
+    options |= {"proj_size": d.randrange(hidden)} if name == "lstm" and d.flag() else {}
+    options |= {"nonlinearity": d.choice(["tanh", "relu"])} if name == "rnn" else {}
+    layer, reverse = getattr(nn, name.upper())(features, hidden, **options), not options["bidirectional"] and d.flag()
+    widths = [options.get("proj_size") or hidden, hidden][: 1 + (name == "lstm")]
+    states = [[options["num_layers"] * (1 + options["bidirectional"]), batch, width] for width in widths] * d.flag()
+    time = [int(options["batch_first"])] * reverse
+
+    def forward(a, *initial):
+        output, final = layer(a.flip(time), (initial if name == "lstm" else initial[0]) if initial else None)
+        return output.flip(time), final
+
+    given = ["h=b", "c=c"][: len(states)]
+    call = written(name, "a", str(hidden), *given, **options, reverse=reverse, name="l")
+    shape = [batch, steps, features] if options["batch_first"] else [steps, batch, features]
+    return Case(call, [shape, *states], Wrapped(layer, forward), results=1 + len(widths))
+
+
+@generates("linear")
+def linear(d, name):
+    features, out, bias = d.width(), d.width(), d.flag()
+    call = written(name, "a", str(out), bias=bias, name="l")
+    return Case(call, [[*d.shape(0, 3), features]], nn.Linear(features, out, bias))
+
+
+@generates("matmul")
+def matmul(d, name):
+    (left, right), inner = d.broadcasting(2), d.choice([d.size(), d.width()])
+    left = [*left[-2:], d.width(), inner] if d.random() < 0.8 else [inner]
+    right = d.choice([[*right[-2:], inner, d.width()]] * 3 + [[inner], [inner, d.width()]])
+    return Case("matmul(a, b)", [left, right], torch.matmul)
+
+
+def _with_a_long_axis(d):
+    """Rows of a few, of tens and of thousands of elements are shared among threads differently."""
+    shape = d.shape()
+    dim = d.axis(shape)
+    shape[dim] = d.choice([shape[dim], d.size(30, 70), d.size(1100, 1300)])
+    return shape, dim
+
+
+@generates("softmax", "log_softmax")
+def softmax(d, name):
+    shape, dim = _with_a_long_axis(d)
+    return Case(written(name, "a", dim=dim), [shape], lambda a: getattr(a, name)(dim))
+
+
+@generates("sum", "mean", "amax")
+def reduction(d, name):
+    (shape, dim), keep = _with_a_long_axis(d), d.flag()
+    dim = d.choice([dim, None, d.sample(range(len(shape)), d.randint(1, len(shape)))])
+    types = {"a": d.choice(["i32", "bool"])} if name != "mean" and d.random() < 0.3 else {}
+    axes = tuple(range(len(shape))) if dim is None else dim
+    return Case(written(name, "a", dim=dim, keepdim=keep), [shape], lambda a: getattr(a, name)(axes, keep), types=types)
+
+
+@generates("batch_norm")
+def batch_norm(d, name):
+    shape, options = d.shape(2, 4), {"eps": d.choice([1e-5, 0.1]), "affine": d.flag()}
+    dim = d.axis(shape)
+    shape[dim] = d.width()
+    layer = nn.BatchNorm1d(shape[dim], **options)
+
+    def forward(a):
+        moved = a.movedim(dim, -1)
+        return layer(moved.reshape(-1, shape[dim])).reshape(moved.shape).movedim(-1, dim)
+
+    return Case(written(name, "a", **options, dim=dim, name="l"), [shape], Wrapped(layer, forward))
+
+
+@generates("layer_norm")
+def layer_norm(d, name):
+    last = [*d.ints(d.randint(0, 1), 1, 4), d.choice([3, 8, 40, 1100])]
+    options = {"eps": d.choice([1e-5, 0.1]), "elementwise_affine": d.flag(), "bias": d.flag()}
+    call = written(name, "a", *[str(last)] * (len(last) > 1), **options, name="l")
+    return Case(call, [[*d.shape(0, 2), *last]], nn.LayerNorm(last, **options))
+
+
+@generates("group_norm")
+def group_norm(d, name):
+    groups, affine = d.randint(1, 3), d.flag()
+    channels = groups * d.randint(3, 8)
+    call = written(name, "a", str(groups), affine=affine, name="l")
+    return Case(call, [[d.size(), channels, *d.shape(0, 2)]], nn.GroupNorm(groups, channels, affine=affine))
+
+
+@generates("instance_norm")
+def instance_norm(d, name):
+    axes, channels, options = d.randint(1, 3), d.width(), {"affine": d.flag(), "track_running_stats": d.random() < 0.3}
+    shape = [d.size(), channels, *(d.size(3, 9) for _ in range(axes))]
+    return Case(
+        written(name, "a", **options, name="l"), [shape], getattr(nn, f"InstanceNorm{axes}d")(channels, **options)
+    )
+
+
+@generates(*ranks("max_pool"), *ranks("avg_pool"))
+def pooling(d, name):
+    axes = int(name[-2])
+    kernel = d.ints(axes, 1, 4)
+    options = {"kernel_size": kernel, "padding": [d.randint(0, k // 2) for k in kernel], "ceil_mode": d.flag()}
+    options |= {"stride": d.ints(axes, 1, 3)} if d.flag() else {}
+    options |= {"dilation": d.ints(axes, 1, 2)} if "max" in name else {"count_include_pad": d.flag()}
+    options |= {"divisor_override": 3} if "avg" in name and axes > 1 and d.random() < 0.2 else {}
+    shape = [*[d.size(1, 3)] * d.flag(), d.width(), *(d.size(7, 12) for _ in range(axes))]
+    return Case(written(name, "a", **options), [shape], lambda a: getattr(F, name)(a, **options))
+
+
+@generates("rearrange")
+def rearrange(d, name):
+    sizes = dict(zip("pqrs", d.ints(4, 1, 4)))
+    order, cut = d.sample("pqrs", 4), d.randint(0, 4)
+    pattern = f"p (q r) s -> ({' '.join(order[:cut])}) 1 {' '.join(order[cut:])}"
+
+    def forward(a):
+        moved = a.reshape(*sizes.values()).permute(["pqrs".index(axis) for axis in order])
+        return moved.reshape(-1, 1, *moved.shape[cut:])
+
+    known, shape = d.choice("qr"), [Free(sizes["p"]), d.choice([int, Free])(sizes["q"] * sizes["r"]), sizes["s"]]
+    return Case(written(name, "a", pattern=pattern, **{known: sizes[known]}), [shape], forward)
+
+
+@generates("reshape", "size")
+def reshape(d, name):
+    shape = d.shape(2)
+    order, dim = d.sample(range(len(shape)), len(shape)), d.axis(shape)
+    call = f"reshape(permute(a, {order}), [-1, size(a, {dim})])"
+    return Case(call, [shape], lambda a: a.permute(order).reshape(-1, a.size(dim)))
+
+
+@generates("permute", "flip")
+def reorder(d, name):
+    shape = d.shape()
+    dims = d.sample(range(-len(shape), 0), len(shape) if name == "permute" else d.randint(1, len(shape)))
+    return Case(written(name, "a", dims=dims), [shape], lambda a: getattr(a, name)(dims))
+
+
+@generates("squeeze", "unsqueeze")
+def squeeze(d, name):
+    shape = [d.choice([1, d.width()]) for _ in d.shape()]
+    dim = [d.axis(shape)] * (name == "unsqueeze" or d.flag())
+    return Case(written(name, "a", *map(str, dim)), [shape], lambda a: getattr(a, name)(*dim))
+
+
+@generates("cat")
+def cat(d, name):
+    shape = d.shape()
+    dim = d.axis(shape) % len(shape)
+    shapes = [[*shape[:dim], d.choice([d.size(0), 8]), *shape[dim + 1 :]] for _ in range(d.randint(1, 3))]
+    return Case(f"cat([{', '.join('abc'[: len(shapes)])}], {dim})", shapes, lambda *parts: torch.cat(parts, dim))
+
+
+@generates("chunk", "split")
+def pieces(d, name):
+    shape = d.shape()
+    dim, sections = d.axis(shape), d.ints(d.randint(1, 3), 0, 4)
+    how = sections if name == "split" and d.flag() else d.randint(1, 4)
+    shape[dim] = Free(sum(sections)) if how is sections else d.randint(1, 9)
+    if name == "chunk" and len(torch.zeros(shape[dim]).chunk(how)) == how:
+        shape[dim] = Free(shape[dim])
+    count = len(getattr(torch.zeros(shape), name)(how, dim))
+    return Case(f"{name}(a, {how}, {dim})", [shape], lambda a: getattr(a, name)(how, dim), results=count)
+
+
+@generates("pad")
+def pad(d, name):
+    mode, axes = d.choice(["constant", "constant", "reflect", "replicate", "circular"]), d.randint(1, 3)
+    amounts = d.ints(2 * axes, 0 if mode == "circular" else -1, 3)
+    options = {"mode": mode, "value": d.choice([None, -1.5]) if mode == "constant" else None}
+    shape = [d.size(), d.width(), *(d.size(4, 8) for _ in range(axes))]
+    return Case(written(name, "a", pad=amounts, **options), [shape], lambda a: F.pad(a, amounts, **options))
+
+
+@generates("slice")
+def sliced(d, name):
+    shape = d.shape()
+    dim, step = d.axis(shape), d.randint(1, 3)
+    start, stop = (d.choice([None, d.randint(-9, 9)]) for _ in range(2))
+    index = (*itertools.repeat(slice(None), dim % len(shape)), slice(start, stop, step))
+    return Case(written(name, "a", dim=dim, start=start, stop=stop, step=step), [shape], lambda a: a[index])

@@ -1,0 +1,46 @@
+"""Helpers that several test modules share."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import cgraph
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+WORKLOADS = ["basecall", "enhance", "keyword", "ocr", "speech", "vad"]
+
+# By the option `precision`. A few units in the last place; `None` is TF32, which has f16's mantissa.
+TOLERANCE = {"f64": 1e-10, "f32": 2e-5, None: 4e-3, "f16": 4e-3, "bf16": 3e-2}
+
+
+def one_line(inputs, expression, **options):
+    options.setdefault("device", "cpu")
+    return cgraph.compile_source(f"graph g({inputs}) -> (y) {{ y = {expression} }}", **options)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_close(result, expected, tolerance, context=""):
+    """No element strays by more than `tolerance` of the largest, and NaN and infinity are where they should be."""
+    result, expected = np.asarray(result).astype(np.float64), np.asarray(expected).astype(np.float64)
+    assert result.shape == expected.shape, context
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * scale, err_msg=context)
+
+
+def operations(model):
+    """Those of the optimised IR, in order."""
+    return [op for _, op in model.ir.nodes(data="op") if op not in ("input", "weight")]
+
+
+def kernels(model):
+    return ["+".join(kernel.operations) for kernel in model._program.kernels]
+
+
+def skipping_alternatives(program, count):
+    """The program as it would run if cuDNN refused the first `count` alternatives of every kernel."""
+    trimmed = (replace(k, alternatives=k.alternatives[count:] or k.alternatives[-1:]) for k in program.kernels)
+    return replace(program, kernels=tuple(trimmed))

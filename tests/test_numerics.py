@@ -1,0 +1,128 @@
+"""NaN, infinity, accumulation and the corners that PyTorch cannot be asked about directly."""
+
+import numpy as np
+import pytest
+import torch
+from random_cases import UNARY, cases
+from support import TOLERANCE, assert_close, normal, one_line
+
+import cgraph
+
+TAILS = [case.call.replace("(a", "(c") for name in UNARY for case in cases(name, 3)]
+TAILS = [*dict.fromkeys(TAILS), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3", "2 / (1 + c * c)"]
+TAILS += ["1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)", "batch_norm(relu(c))"]
+TAILS += ["prelu(c, 16)", "c * mean(r, dim=[2, 3], keepdim=true)", "c + mean(r, dim=1, keepdim=true)"]
+IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["f16", None])
+@pytest.mark.parametrize("tail", TAILS)
+def test_tail_is_fused_and_keeps_nan(tail, precision):
+    source = f"""graph g(x: f32[2, 16, 5, 9], r: f32[2, 16, 5, 9]) -> (y) {{
+        c = conv2d(x, 16, 1, init=xavier_normal)
+        y = {tail}
+    }}"""
+    model = cgraph.compile_source(source, device="cuda", precision=precision)
+    weights = {**model.weights, "conv2d_0.weight": IDENTITY, "conv2d_0.bias": np.arange(16) / 8 - 1.0625}
+    model = cgraph.compile_source(source, weights=weights, device="cuda", precision=precision)
+    reference = cgraph.compile_source(source, weights=model.weights, device="cpu", precision="f64")
+    x, r = (np.round(16 * normal(2, 16, 5, 9, seed=seed)) / 8 for seed in (0, 1))
+    x[0, 3, 2, 2] = np.nan
+    assert_close(model(x, r), reference(x, r), TOLERANCE[precision])
+    assert "conv_fprop, fused" in model.explain().split("no plan")[0], model.explain()
+
+
+@pytest.mark.parametrize("precision", ["f16", "f32", None])
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(f"{name}(x)" for name in UNARY),
+        *("clamp(x, 0, 1)", "maximum(x, 0)", "minimum(0, x)", "max_pool1d(x, 2)", "amax(x, dim=1)", "softmax(x, 2)"),
+        *("lstm(x, 8)", "lstm(x, 8, clip=0.5)", "gru(x, 8)", "rnn(x, 8)", 'rnn(x, 8, nonlinearity="relu")'),
+        *("lstm(x, 256)", "gru(x, 256)", "relu(linear(x, 8))", "relu(conv1d(x, 8, 3))", "layer_norm(x)"),
+    ],
+)
+def test_nan_goes_where_it_goes_in_float64(call, precision, device):
+    x = np.abs(normal(6, 4, 8)) + 0.5
+    x[2, 1, 3] = np.nan
+    model = one_line("x: f32[6, 4, 8]", call, device=device, precision=precision)
+    expected = np.isnan(one_line("x: f64[6, 4, 8]", call)(x))
+    assert 0 < expected.sum() < expected.size
+    assert np.array_equal(np.isnan(model(x)), expected)
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "conv1d(x, 8, 1, bias=false, init=ones)",
+        "conv_transpose1d(x, 8, 1, bias=false, init=ones)",
+        "x |> permute([0, 2, 1]) |> linear(8, bias=false, init=ones)",
+        "sum(x, dim=1)",
+    ],
+)
+def test_half_sums_accumulate_in_f32(call, precision, device):
+    # Adding ones in f16 sticks at 2048.
+    assert (
+        one_line("x: f32[1, 8192, 8]", call, precision=precision, device=device)(np.ones((1, 8192, 8))) == 8192
+    ).all()
+
+
+@pytest.mark.parametrize("precision", ["f64", "f32", "f16", "bf16"])
+@pytest.mark.parametrize("projection", [0, 5])
+def test_clip_bounds_the_cell_state_before_the_output(projection, precision, device):
+    call = f'lstm(x, 8, clip=0.25, proj_size={projection}, bias=false, name="l", init=normal(0, 0.5))'
+    source = f"graph g(x: f32[9, 3, 4]) -> (y, c) {{ y, _, c = {call} }}"
+    model, x = cgraph.compile_source(source, precision=precision, device=device), normal(9, 3, 4).astype(np.float16)
+    w = {name.split("_")[1]: torch.from_numpy(array.astype(np.float64)) for name, array in model.weights.items()}
+    h, c, outputs = torch.zeros(3, projection or 8).double(), 0, []
+    for step in torch.from_numpy(x).double():
+        i, f, g, o = (step @ w["ih"].T + h @ w["hh"].T).chunk(4, 1)
+        c = (f.sigmoid() * c + i.sigmoid() * g.tanh()).clamp(-0.25, 0.25)
+        h = o.sigmoid() * c.tanh()
+        outputs.append(h := h @ w["hr"].T if projection else h)
+    assert c.abs().max() == 0.25
+    for result, expected in zip(model(x), (torch.stack(outputs), c[None])):
+        assert_close(result, expected, 2 * TOLERANCE[precision])
+
+
+def test_gelu_is_accurate_far_out(device):
+    x = np.linspace(-30, 10, 401)
+    expected = x * torch.special.erfc(torch.from_numpy(-x / 2**0.5)).numpy() / 2
+    np.testing.assert_allclose(one_line("x: f64[N]", "gelu(x)", device=device)(x), expected, rtol=1e-11)
+
+
+def test_an_explicit_cast_rounds_even_when_fused(device):
+    model = one_line("x: f32[1]", "cast(cast(x * 2, f16), f32) * 2", device=device)
+    assert model([1 + 2**-12]) == [4]
+
+
+def test_integer_division_follows_python(device):
+    model = one_line("a: i32[N], b: i32[N]", "cat([a // b, a % b, a ** b])", device=device)
+    assert model([7, -7, -1, 5], [-2, 2, -3, 0]).reshape(3, 4).tolist() == [
+        [-4, -4, 0, 0],
+        [-1, 1, -1, 0],
+        [0, 49, -1, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "relu(conv1d(x, 4, 3))",
+        "conv_transpose1d(x, 4, 3)",
+        "gru(x, 4, batch_first=true)",
+        "linear(x, 4)",
+        "softmax(x, 0)",
+    ],
+)
+def test_an_empty_batch_gives_an_empty_result(call, device):
+    model = one_line("x: f32[N, 3, 5]", call, device=device)
+    assert model(normal(0, 3, 5)).shape == (0, *model(normal(2, 3, 5)).shape[1:])
+
+
+@pytest.mark.parametrize("call", ["sum(x, dim=1)", "matmul(x, permute(x, [1, 0]))", "pad(x, [1, 1])"])
+def test_nothing_sums_to_zero(call, device):
+    y = one_line("x: f32[3, K]", call, device=device)(normal(3, 0))
+    assert y.size and not y.any()

@@ -1,0 +1,92 @@
+"""The example programs against their PyTorch twins, and Silero's detector against ONNX Runtime."""
+
+import copy
+import subprocess
+import sys
+import wave
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import vad
+from support import EXAMPLES
+from twins import SUITE, error, lively
+
+import cgraph
+
+SHAPES = {
+    "keyword": (3, 80, 41),
+    "ocr": (2, 1, 32, 50),
+    "basecall": (2, 1, 101),
+    "speech": (2, 1, 161, 15),
+    "enhance": (2, 1, 7, 161),
+}
+HALVES = {"f16": torch.float16, "bf16": torch.bfloat16, None: torch.float16}
+
+
+@pytest.mark.parametrize("name", SUITE)
+@torch.no_grad()
+def test_matches_its_twin(name, device):
+    twin = lively(SUITE[name][0]())
+    x, other = torch.randn(2, *SHAPES[name], generator=torch.Generator().manual_seed(0))
+    reference, moved = (copy.deepcopy(twin).double()(each.double()) for each in (x, other))
+    bounds = {"f64": 1e-10, "f32": 1e-4}
+    peer_device = device if torch.cuda.is_available() else "cpu"
+    for precision, dtype in HALVES.items():
+        peer = copy.deepcopy(twin).to(peer_device, dtype)
+        bounds[precision] = 2 * error(peer(x.to(peer_device, dtype)).cpu(), reference, moved)
+    for precision, bound in bounds.items():
+        model = cgraph.compile(
+            EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), precision=precision, device=device
+        )
+        results = [model(x) for _ in range(3 if device == "cuda" else 1)]  # direct, captured, replayed
+        assert max(error(result, reference, moved) for result in results) < bound, precision
+        assert "generated conv" not in model.explain(**dict(zip(model._parsed.symbols(), (2, 64))))
+
+
+@pytest.fixture(scope="module")
+def silero():
+    try:
+        return [vad.silero_file(name) for name in (vad.WEIGHTS, "silero_vad_16k_sequence.onnx")]
+    except vad.Unusable as reason:
+        if "cannot download" not in str(reason):
+            raise
+        pytest.skip(str(reason))
+
+
+def test_silero_matches_onnx_runtime(silero, device):
+    frames, state = vad.to_frames(vad.read_wav(EXAMPLES / "speech_16k.wav")), np.zeros((1, 1, 128), np.float32)
+    expected = onnxruntime.InferenceSession(silero[1]).run(None, {"input": frames.copy(), "h": state, "c": state})[0]
+    model = cgraph.compile(EXAMPLES / "vad.cgraph", weights=silero[0], precision="f32", device=device)
+    assert expected.min() < 0.01 and expected.max() > 0.99
+    np.testing.assert_allclose(model(frames), expected, rtol=0, atol=1e-4)
+    if device == "cuda":
+        report = model.explain(T=len(frames))
+        assert report.count("runs as    cuDNN conv_fprop") == 6 and "cuDNN RNN" in report
+
+
+def test_the_example_prints_the_speech(silero, device):
+    command = [sys.executable, EXAMPLES / "vad.py", "--device", device]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert f"on {device}" in lines[0]
+    assert lines[1:] == [f"speech from {a:.2f} s to {b:.2f} s" for a, b in [(1.06, 2.3), (2.43, 3.52), (3.65, 5.15)]]
+
+
+def write_wav(path, samples, width=2, rate=16000):
+    words = (samples * 2**31).astype("<i4")[..., None].view(np.uint8)[..., 4 - width :]
+    with wave.open(str(path), "wb") as file:
+        file.setparams((samples.shape[1], width, rate, 0, "NONE", ""))
+        file.writeframes((words ^ (0x80 if width == 1 else 0)).tobytes())
+    return path
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+def test_the_example_reads_stereo_of_any_width(width, tmp_path):
+    path = write_wav(tmp_path / "a.wav", np.array([[0.5, 0.25], [-0.5, -1]]), width)
+    assert vad.read_wav(path).tolist() == [0.375, -0.75]
+
+
+def test_the_example_says_which_rate_it_needs(tmp_path):
+    with pytest.raises(vad.Unusable, match=r"44100 Hz.*16000 Hz"):
+        vad.read_wav(write_wav(tmp_path / "a.wav", np.zeros((9, 1)), rate=44100))
