@@ -58,6 +58,9 @@ def prepared(name, shape, device):
         return twin, twin, x
     torch.backends.cudnn.benchmark = True
     peer, x = copy.deepcopy(twin).cuda().half().to(memory_format=torch.channels_last), x.cuda().half()
+    for layer in peer.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer.flatten_parameters()
     return twin, peer, x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 

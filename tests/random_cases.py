@@ -125,6 +125,7 @@ def written(operation, *arguments, **keywords):
     return f"{operation}({', '.join(texts)})"
 
 
+PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]
 OPTIONS = {
     "softplus": lambda d: {"beta": d.choice([1, 0.5, 3]), "threshold": d.choice([20, 1.25])},
     "elu": lambda d: {"alpha": d.choice([1, 0.3])},

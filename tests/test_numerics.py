@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from random_cases import UNARY, cases
+from random_cases import PRODUCTS, UNARY, Draw, cases
 from support import TOLERANCE, assert_close, normal, one_line
 
 import cgraph
@@ -11,7 +11,7 @@ import cgraph
 TAILS = [case.call.replace("(a", "(c") for name in UNARY for case in cases(name, 3)]
 TAILS = [*dict.fromkeys(TAILS), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3", "2 / (1 + c * c)"]
 TAILS += ["1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)", "batch_norm(relu(c))"]
-TAILS += ["prelu(c, 16)", "c * mean(r, dim=[2, 3], keepdim=true)", "c + mean(r, dim=1, keepdim=true)"]
+TAILS += ["prelu(c, 16)", "clamp(c, -0.5, 0.5)", "c * mean(r)"]
 IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
 
 
@@ -31,6 +31,42 @@ def test_tail_is_fused_and_keeps_nan(tail, precision):
     x[0, 3, 2, 2] = np.nan
     assert_close(model(x, r), reference(x, r), TOLERANCE[precision])
     assert "conv_fprop, fused" in model.explain().split("no plan")[0], model.explain()
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16", None])
+@pytest.mark.parametrize("operation", PRODUCTS)
+def test_tails_with_operands_of_every_shape(operation, precision, device):
+    """cuDNN has accepted such graphs and then computed them wrongly."""
+    draw = Draw(f"{operation} {precision}")
+    for case in cases(operation, 6, f"tails {precision}"):
+        plain, inputs, (product,) = case.prepare(precision, "cpu")
+        whole = list(plain.outputs["y0"].shape)
+        channel = 1 if "conv" in operation else len(whole) - 1
+        kept = draw.choice([range(9), range(9), [channel], [], draw.sample(range(len(whole)), len(whole) // 2)])
+        shape = [size if axis in kept else 1 for axis, size in enumerate(whole)]
+        other = np.round(4 * normal(*(size if axis in kept else 1 for axis, size in enumerate(product.shape)))) / 4
+        tail, expected = draw.choice(
+            [
+                ("relu(p + r)", np.maximum(product + other, 0)),
+                ("silu(p) * r", product / (1 + np.exp(-product)) * other),
+                ("r - clamp(p, -3, 4)", other - np.clip(product, -3, 4)),
+            ]
+        )
+        source = case.source.replace(") -> (y0) { y0 =", f", r: f32{shape}) -> (y) {{ p =").replace(
+            " }", f" y = {tail} }}"
+        )
+        model = cgraph.compile_source(source, weights=plain.weights, precision=precision, device=device)
+        assert_close(model(*inputs, other), expected, 3 * TOLERANCE[precision], source)
+
+
+@pytest.mark.parametrize("precision", ["f16", None])
+@pytest.mark.parametrize(
+    "tail", ["relu", "softplus", "elu", "leaky_relu", "tanh", "sigmoid", "clamp(-1, 2)", "clamp(1)"]
+)
+def test_infinity_passes_through_a_tail(tail, precision, device):
+    call, x = f"x |> conv1d(8, 1, init=ones) |> {tail}", np.tile([np.inf, -np.inf], (1, 8, 4))
+    result = one_line("x: f32[1, 8, 8]", call, precision=precision, device=device)(x)
+    assert_close(result, one_line("x: f64[1, 8, 8]", call)(x), 1e-3)
 
 
 @pytest.mark.parametrize("precision", ["f16", "f32", None])
@@ -72,18 +108,19 @@ def test_half_sums_accumulate_in_f32(call, precision, device):
 @pytest.mark.parametrize("precision", ["f64", "f32", "f16", "bf16"])
 @pytest.mark.parametrize("projection", [0, 5])
 def test_clip_bounds_the_cell_state_before_the_output(projection, precision, device):
-    call = f'lstm(x, 8, clip=0.25, proj_size={projection}, bias=false, name="l", init=normal(0, 0.5))'
-    source = f"graph g(x: f32[9, 3, 4]) -> (y, c) {{ y, _, c = {call} }}"
+    call = f'lstm(x, 8, clip=0.25, proj_size={projection}, bias=false, c=c0, name="l", init=normal(0, 0.5))'
+    source = f"graph g(x: f32[9, 3, 4], c0: f32[1, 3, 8]) -> (y, c) {{ y, _, c = {call} }}"
     model, x = cgraph.compile_source(source, precision=precision, device=device), normal(9, 3, 4).astype(np.float16)
+    c0 = np.round(normal(1, 3, 8))
     w = {name.split("_")[1]: torch.from_numpy(array.astype(np.float64)) for name, array in model.weights.items()}
-    h, c, outputs = torch.zeros(3, projection or 8).double(), 0, []
+    h, c, outputs = torch.zeros(3, projection or 8).double(), torch.from_numpy(c0[0]).double(), []
     for step in torch.from_numpy(x).double():
         i, f, g, o = (step @ w["ih"].T + h @ w["hh"].T).chunk(4, 1)
         c = (f.sigmoid() * c + i.sigmoid() * g.tanh()).clamp(-0.25, 0.25)
         h = o.sigmoid() * c.tanh()
         outputs.append(h := h @ w["hr"].T if projection else h)
     assert c.abs().max() == 0.25
-    for result, expected in zip(model(x), (torch.stack(outputs), c[None])):
+    for result, expected in zip(model(x, c0), (torch.stack(outputs), c[None])):
         assert_close(result, expected, 2 * TOLERANCE[precision])
 
 

@@ -2,14 +2,13 @@
 
 import pytest
 from host_kernels import needs_compiler, run_generated
-from random_cases import GENERATORS, cases, ranks
+from random_cases import GENERATORS, PRODUCTS, cases
 from support import TOLERANCE, assert_close, skipping_alternatives
 
 import cgraph
 from cgraph.compiler.ops import OPERATIONS
 
 PRECISIONS = list(TOLERANCE)
-PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]
 RECURRENT = ["lstm", "gru", "rnn"]
 
 

@@ -1,6 +1,6 @@
 """The ways to run a convolution or matrix product with its tail, from best to surest."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Order
@@ -12,7 +12,7 @@ from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
-from cgraph.compiler.lowering.views import View, allocate
+from cgraph.compiler.lowering.views import View, allocate, with_item
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,24 @@ def offer_product(
     tail: Tail,
     forms: Sequence[Form],
     direct: Element,
-    lane_axes: Container[int] | None,
+    channel_axis: int,
+    grouped: bool = False,
     cliff: str | None = None,
     algorithm: str = "auto",
 ) -> None:
-    """`direct` computes the product in a generated kernel. `cliff` is a reason not to fuse."""
+    """`direct` computes the product in a generated kernel, for several channels at once unless `grouped`.
+
+    `cliff` is a reason not to fuse.
+    """
     assert tail.head is not None
     dtype, notes = tail.head.dtype, []
     tensor_cores = site.tensor_cores(dtype)
     if not tensor_cores:
         cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow in strict f32'}"
+    for view in tail.views.values():
+        # cuDNN 9.19 accepts an operand of [N, C, 1, 1] after a convolution, and then reads it wrongly.
+        if view.shape != output.shape and any(size != 1 for size in with_item(view.shape, channel_axis, 1)):
+            cliff = f"cuDNN broadcasts reliably only a number or one for each channel, not {list(view.shape)}"
 
     def fused(form: Form) -> Alternative:
         if cliff:
@@ -78,5 +86,5 @@ def offer_product(
             except Unfusable as reason:
                 notes.append(f"the tail is not fused: {reason}")
         alternatives.append(unfused(form, "gemm"))
-    alternatives.append(site.generated(output, tail.after(direct), lane_axes))
+    alternatives.append(site.generated(output, tail.after(direct), [] if grouped else [channel_axis]))
     site.offer(*alternatives, notes=notes, preferred_algorithm=algorithm)

@@ -130,6 +130,8 @@ def _clamp_template(input: str, min: str | None, max: str | None) -> str:
 
 
 def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Operand:
+    if isinstance(min, float) and isinstance(max, float) and -np.inf < min < max < np.inf:
+        return apply("relu", input, lower_clip=min, upper_clip=max)
     raised = input if min is None else _fused_extreme("max", input, min)
     return raised if max is None else _fused_extreme("min", raised, max)
 

@@ -50,8 +50,6 @@ class Linear(Op):
         output = site.allocate(order)
 
         def as_matrix(recipe: Recipe, view: View) -> View:
-            if any(size != 1 for size in view.shape[:-1]):
-                view = view.broadcast((*output.shape[:-1], view.shape[-1]))
             return _merge_leading(recipe, view.permute(order), last).unsqueeze(0)
 
         def as_image(recipe: Recipe, view: View) -> View:
@@ -74,7 +72,7 @@ class Linear(Op):
         forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.tensor_cores(input.dtype)
         forms.append(Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4)))
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
-        offer_product(site, output, tail, forms, direct, [last])
+        offer_product(site, output, tail, forms, direct, last)
 
 
 @operation("Dense", aliases={"out": "out_features"})
@@ -124,8 +122,6 @@ class Matmul(Op):
         left, right = (site.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
 
         def as_batch(recipe: Recipe, view: View) -> View:
-            if any(size != 1 for size in view.shape[:-2]):
-                view = view.broadcast((*batch, *view.shape[-2:]))
             return _merge_leading(recipe, view, len(batch))
 
         def head(recipe: Recipe) -> Term:
@@ -137,7 +133,7 @@ class Matmul(Op):
             return _dot(writer, left, transposed, index[:-1], [*index[:-2], index[-1]])
 
         forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] * site.tensor_cores(left.dtype)
-        offer_product(site, output, site.tail, forms, direct, [output.rank - 1])
+        offer_product(site, output, site.tail, forms, direct, output.rank - 1)
 
 
 @operation("Dense")

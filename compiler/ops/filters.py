@@ -85,12 +85,12 @@ class Filtering(Op):
         rank, title = len(windows) + 2, f"cuDNN {kind}{detail}"
         return [laid_out(title, channels_last(rank)), laid_out(f"{title}, channels first", row_major(rank))]
 
-    def offer(self, site: Site, forms: Sequence[Form], direct: Element) -> None:
+    def offer(self, site: Site, forms: Sequence[Form], direct: Element, cliff: str | None = None) -> None:
         output = site.allocate(channels_last(self.input.rank))
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
-        precompiled = set(tail.names) <= {"bias", "add", "relu"}
-        cliff = "cuDNN's grouped convolutions are very slow with it" if self.groups > 1 and precompiled else None
-        offer_product(site, output, tail, forms, direct, [1] if self.groups == 1 else [], cliff, self.algorithm)
+        if self.groups > 1 and set(tail.names) <= {"bias", "add", "relu", "clamp"}:
+            cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
+        offer_product(site, output, tail, forms, direct, 1, self.groups > 1, cliff, self.algorithm)
 
 
 def filter_and_bias(

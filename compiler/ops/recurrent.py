@@ -1,8 +1,10 @@
 """LSTM, GRU and plain recurrent layers."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,10 +13,12 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudnnRnn
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View, allocate
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.activations import sigmoid
 from cgraph.compiler.ops.call import Call, Layer
 from cgraph.compiler.ops.cast import converted
@@ -161,6 +165,9 @@ class Recurrent(Op):
                 tuple(tuple(recipe.dense(site.views[value]) for value in values) for values in part)
                 for part in zip(*map(self.parameters, passes))
             )
+            kept = [view and view.slice(0, first, count) for view in finals]
+            # cuDNN bounds the cell state wherever it reads it, but hands the last one back unbounded.
+            unbounded = allocate(kept[1].dtype, kept[1].shape) if self.clip is not None and kept[1] else None
             step = CudnnRnn(
                 cell=self.nonlinearity if self.kind == "rnn" else self.kind,
                 hidden=self.hidden_size,
@@ -173,10 +180,18 @@ class Recurrent(Op):
                     recipe.dense(site.views[state].slice(0, first, count)) if state else None for state in self.initial
                 ),
                 output=recipe.destination(output),
-                final=tuple(view and recipe.destination(view.slice(0, first, count)) for view in finals),
+                final=tuple(
+                    view and recipe.destination(view) for view in ([kept[0], unbounded] if unbounded else kept)
+                ),
             )
             recipe.add(step)
+            if unbounded and kept[1]:
+                recipe.add(map_kernel("clip", kept[1], partial(self._bounded, unbounded)))
         return recipe.finish(title)
+
+    def _bounded(self, cell: View, writer: Writer, index: Index) -> str:
+        bound = c_literal(self.clip or math.inf, cell.dtype)
+        return writer.variable(cell.dtype, f"minimum(maximum({writer.load(cell, index)}, -{bound}), {bound})")
 
 
 @operation("Recurrent", first_result_suffices=True)

@@ -100,7 +100,8 @@ class TransposedConvolution(Filtering):
                 plain = [replace(window, after=0) for window in uncut]
                 crop = self.shape(uncut, input.shape), cropped
                 forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
-        self.offer(site, forms, direct)
+        cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
+        self.offer(site, forms, direct, cliff if max(self.stride) > 1 else None)
 
 
 @operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"})

@@ -1,5 +1,6 @@
 """Plans and runs operation graphs through cudnn-frontend."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -41,7 +42,12 @@ def describe(step: CudnnGraph, **target: Any) -> Any:
         graph = _translate(step, target)
         graph.validate()
         graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        if step.algorithm == "gemm":
+            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        else:  # the heuristics leave out the Winograd and FFT engines where they expect them to lose
+            for engine in range(graph.get_engine_count()):
+                with contextlib.suppress(*_FAILURES):
+                    graph.create_execution_plan(engine, {})
         _filter(graph, step)
         graph.check_support()
     except _FAILURES as error:

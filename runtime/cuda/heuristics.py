@@ -1,10 +1,12 @@
 """Choices that depend on the shape of a call. The thresholds were measured on an H100."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
-from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.sizes import Dims, fixed
+from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.program import CudaKernel, CudnnRnn
+from cgraph.compiler.lowering.program import Alternative, CudaKernel, CudnnRnn, Kernel
 
 _BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
 
@@ -20,9 +22,17 @@ def rnn_algorithms(rnn: CudnnRnn) -> list[RnnAlgorithm]:
     batch, projects = fixed(rnn.input.shape[1]), len(rnn.weights[0]) == 3
     if rnn.input.dtype in (DType.BF16, DType.F64) or projects or rnn.clip is not None:
         return [RnnAlgorithm.STANDARD]
-    small = [RnnAlgorithm.SMALL_H] * (rnn.hidden <= 192)
-    static = [RnnAlgorithm.PERSIST_STATIC] * (batch <= 32)
-    return [*(small + static if rnn.hidden < 128 or batch > 16 else static + small), RnnAlgorithm.STANDARD]
+    small = [RnnAlgorithm.SMALL_H] * (rnn.hidden <= (128 if rnn.cell in ("lstm", "gru") else 384))
+    static = [RnnAlgorithm.PERSIST_STATIC] * (batch <= (48 if rnn.input.dtype == DType.F16 else 4))
+    return [*(static + small if rnn.hidden >= 128 and batch <= 2 else small + static), RnnAlgorithm.STANDARD]
+
+
+def ranked(kernel: Kernel, dims: Dims) -> Sequence[Alternative]:
+    """Two wide directions do not fit on chip together, so the persistent kernel does better with one at a time."""
+    for rnn in leaves(kernel.alternatives[0], CudnnRnn):
+        if rnn.hidden > 512 and rnn_algorithms(with_dims(rnn, dims))[0] == RnnAlgorithm.PERSIST_STATIC:
+            return kernel.alternatives[::-1]
+    return kernel.alternatives
 
 
 def launch_shape(kernel: CudaKernel) -> tuple[int, int, int]:

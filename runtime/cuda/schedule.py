@@ -17,6 +17,7 @@ from cgraph.runtime.arena import place
 from cgraph.runtime.cuda.generated import KernelPlan
 from cgraph.runtime.cuda.graphs import GraphPlan
 from cgraph.runtime.cuda.handles import lease_handle
+from cgraph.runtime.cuda.heuristics import ranked
 from cgraph.runtime.cuda.memory import ConstantStore
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused
 from cgraph.runtime.cuda.rnn import RnnPlan
@@ -58,7 +59,7 @@ class Schedule:
         if all(0 in with_dims(view.shape, self._dims) for view in kernel.outputs):
             return Choice(kernel.alternatives[0], (), 0, ()), []
         refusals = []
-        for alternative in kernel.alternatives:
+        for alternative in ranked(kernel, self._dims):
             try:
                 plans = [self._plan(with_dims(step, self._dims), handle) for step in alternative.steps]
             except Refused as refusal:
@@ -76,7 +77,9 @@ class Schedule:
     def _lay_out(self) -> None:
         """A plan stands for its own workspace. Constants are uploaded now, since that cannot be captured."""
         inputs, outputs = ([view.buffer for view in views] for views in (self.inputs, self.outputs))
-        steps: list[Sequence[Buffer | Plan]] = [inputs, *((plan, *plan.buffers) for plan in self._plans), outputs]
+        steps: list[Sequence[Buffer | Plan]] = [inputs]
+        steps += [[plan, *plan.buffers] for plan in self._plans]
+        steps.append(outputs)
         sizes: dict[Buffer | Plan, int] = {}
         for item in {item for step in steps for item in step}:
             if not isinstance(item, Buffer):
