@@ -2,13 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu test-planner lint
+.PHONY: cuda-extra demo test test-gpu test-planner lint
 
-demo: $(VENV)/installed
-	$(BIN)/python -m cgraph.runtime.cuda.libraries | xargs -r -I {} $(BIN)/python -m pip install -q -e ".[{}]"
+demo: cuda-extra
 	$(BIN)/python examples/vad.py
 
-test: $(VENV)/installed-test
+test: $(VENV)/installed-test cuda-extra
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 # It installs nothing: the link makes this checkout importable.
@@ -23,6 +22,11 @@ lint: $(VENV)/installed-lint build/mypy/cgraph
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The one that fits the driver, if there is a card.
+cuda-extra: $(VENV)/installed
+	$(BIN)/python -c "from cgraph.runtime.cuda.libraries import *; gpu_present() and print(fitting_extra())" \
+		 | xargs -r -I {} $(BIN)/python -m pip install -q -e ".[{}]"
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -128,9 +128,8 @@ def main():
         times = " | ".join(f"{each:.2f}" for each in (ours, *peers.values()))
         print(f"| {name} | {shape[0]} | {times} | {ratios[-1]:.2f} | {found:.1e} | {bound:.1e} |", flush=True)
         wrong += [f"{name} at batch {shape[0]}"] * (not found <= bound)
-    print(
-        f"\nPyTorch's best time over cgraph's: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nPyTorch's best time over cgraph's: geometric mean {mean:.2f}, least {min(ratios):.2f}")
     if wrong:
         sys.exit(f"outside the error bound: {', '.join(wrong)}")
 

@@ -34,10 +34,8 @@ class Case:
 
     @property
     def source(self):
-        inputs = ", ".join(
-            f"{name}: {self.types.get(name, 'f32')}[{', '.join(f'S{n}' if isinstance(n, Free) else str(n) for n in shape)}]"
-            for name, shape in zip("abcd", self.shapes)
-        )
+        shapes = [", ".join(f"S{n}" if isinstance(n, Free) else str(n) for n in shape) for shape in self.shapes]
+        inputs = ", ".join(f"{name}: {self.types.get(name, 'f32')}[{shape}]" for name, shape in zip("abcd", shapes))
         outputs = ", ".join(f"y{k}" for k in range(self.results))
         return f"graph g({inputs}) -> ({outputs}) {{ {outputs} = {self.call} }}"
 

@@ -113,7 +113,7 @@ def test_clip_bounds_the_cell_state_before_the_output(projection, precision, dev
     model, x = cgraph.compile_source(source, precision=precision, device=device), normal(9, 3, 4).astype(np.float16)
     c0 = np.round(normal(1, 3, 8))
     w = {name.split("_")[1]: torch.from_numpy(array.astype(np.float64)) for name, array in model.weights.items()}
-    h, c, outputs = torch.zeros(3, projection or 8).double(), torch.from_numpy(c0[0]).double(), []
+    h, c, outputs = torch.zeros(3, projection or 8).double(), torch.from_numpy(c0[0]).double().clamp(-0.25, 0.25), []
     for step in torch.from_numpy(x).double():
         i, f, g, o = (step @ w["ih"].T + h @ w["hh"].T).chunk(4, 1)
         c = (f.sigmoid() * c + i.sigmoid() * g.tanh()).clamp(-0.25, 0.25)
@@ -163,3 +163,12 @@ def test_an_empty_batch_gives_an_empty_result(call, device):
 def test_nothing_sums_to_zero(call, device):
     y = one_line("x: f32[3, K]", call, device=device)(normal(3, 0))
     assert y.size and not y.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("product", ["linear(256)", "linear(256, bias=false)", "conv1d(256, 1, bias=false)"])
+@pytest.mark.parametrize("tail", ["relu", "clamp(-1, 1)", "clamp(0, 1)", "gelu", "hardswish", "softplus", "elu(0.5)"])
+def test_tails_at_a_size_that_takes_the_fastest_engines(product, tail):
+    call, x = f"x |> {product} |> {tail}", 3 * normal(64, 256, 256).astype(np.float16)
+    model = one_line("x: f16[64, 256, 256]", call, device="cuda")
+    assert_close(model(x), one_line("x: f32[64, 256, 256]", call, weights=model.weights)(x), TOLERANCE["f16"])

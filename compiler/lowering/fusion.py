@@ -28,9 +28,10 @@ def fused_groups(graph: Graph, constants: Container[Node]) -> list[list[Node]]:
         )
         root_of[node] = root if joins else node
         members.setdefault(root_of[node], []).append(node)
-    return [
-        sorted(group[::-1], key=lambda node: isinstance(node.op, Elementwise)) for group in reversed(members.values())
-    ]
+    for group in members.values():
+        group.reverse()
+        group.sort(key=lambda node: isinstance(node.op, Elementwise))
+    return list(reversed(members.values()))
 
 
 def _leaders(nodes: list[Node]) -> dict[Node, Node | None]:

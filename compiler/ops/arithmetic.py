@@ -8,6 +8,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.terms import Operand, Term, Unfusable, apply, select
+from cgraph.compiler.lowering.views import View
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import Domain, pointwise
@@ -101,15 +102,18 @@ def sqrt(input: Array) -> Array:
     return np.sqrt(input)
 
 
-def _fused_extreme(kind: str, input: Operand, other: Operand) -> Term:
-    """cuDNN's `max` and `min` drop NaN, so a NaN operand is put back."""
-    result = apply(kind, input, other)
-    for operand in (input, other):
+def _keeping_nan(result: Term, *operands: Operand | None) -> Term:
+    """cuDNN does not promise that `max` and `min` pass NaN on, so a NaN operand is put back."""
+    for operand in operands:
         if isinstance(operand, Term):
             result = select(apply("cmp_eq", operand, operand), result, operand)
-        elif not isinstance(operand, float) or np.isnan(operand):
-            raise Unfusable(f"cuDNN's `{kind}` would drop a NaN in its other operand")
+        elif isinstance(operand, View) or (operand is not None and np.isnan(operand)):
+            raise Unfusable("cuDNN's `max` and `min` may drop a NaN in their other operand")
     return result
+
+
+def _fused_extreme(kind: str, input: Operand, other: Operand) -> Term:
+    return _keeping_nan(apply(kind, input, other), input, other)
 
 
 @pointwise("minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY)
@@ -130,10 +134,10 @@ def _clamp_template(input: str, min: str | None, max: str | None) -> str:
 
 
 def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Operand:
-    if isinstance(min, float) and isinstance(max, float) and -np.inf < min < max < np.inf:
-        return apply("relu", input, lower_clip=min, upper_clip=max)
-    raised = input if min is None else _fused_extreme("max", input, min)
-    return raised if max is None else _fused_extreme("min", raised, max)
+    # Not cuDNN's `relu` with clips: after a large matrix product, that gives wrong results.
+    raised = input if min is None else apply("max", input, min)
+    result = raised if max is None else apply("min", raised, max)
+    return _keeping_nan(result, input, min, max) if isinstance(result, Term) else result
 
 
 @pointwise(_clamp_template, fused_clamp, Domain.NUMBERS)

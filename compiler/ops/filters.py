@@ -88,7 +88,7 @@ class Filtering(Op):
     def offer(self, site: Site, forms: Sequence[Form], direct: Element, cliff: str | None = None) -> None:
         output = site.allocate(channels_last(self.input.rank))
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
-        if self.groups > 1 and set(tail.names) <= {"bias", "add", "relu", "clamp"}:
+        if self.groups > 1 and set(tail.names) <= {"bias", "add", "relu"}:
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         offer_product(site, output, tail, forms, direct, 1, self.groups > 1, cliff, self.algorithm)
 

@@ -123,11 +123,13 @@ class Recurrent(Op):
         if self.kind == "rnn":
             return [np.tanh(gates) if self.nonlinearity == "tanh" else np.maximum(gates, 0)]
         switches = sigmoid(gates)
-        cell = switches[:, size : 2 * size] * state[1] + switches[:, :size] * np.tanh(gates[:, 2 * size : 3 * size])
-        if self.clip is not None:
-            cell = np.clip(cell, -self.clip, self.clip)
+        kept = switches[:, size : 2 * size] * self._clipped(state[1])
+        cell = self._clipped(kept + switches[:, :size] * np.tanh(gates[:, 2 * size : 3 * size]))
         hidden = switches[:, 3 * size :] * np.tanh(cell)
         return [hidden @ matrices[2].T if self.proj_size else hidden, cell]
+
+    def _clipped(self, cell: Array) -> Array:
+        return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return self.time_major
@@ -213,7 +215,7 @@ def lstm(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
-    """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds the size of `c` at every step."""
+    """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds every `c`, the initial one too."""
     call.expect(
         0 <= proj_size < max(hidden_size, 1), f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
     )

@@ -42,7 +42,9 @@ def describe(step: CudnnGraph, **target: Any) -> Any:
         graph = _translate(step, target)
         graph.validate()
         graph.build_operation_graph()
-        if step.algorithm == "gemm":
+        if len(step.operations) > 1:  # a fallback engine for a fusion is far slower than not fusing
+            graph.create_execution_plans([cudnn.heur_mode.A])
+        elif step.algorithm == "gemm":
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         else:  # the heuristics leave out the Winograd and FFT engines where they expect them to lose
             for engine in range(graph.get_engine_count()):

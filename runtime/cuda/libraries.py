@@ -64,7 +64,3 @@ def load() -> ctypes.CDLL:
 
 def _advice() -> str:
     return f'in cgraph\'s folder, run: pip install ".[{fitting_extra()}]"'
-
-
-if __name__ == "__main__" and gpu_present():  # `make demo` asks which extra to install
-    print(fitting_extra())

@@ -1,0 +1,150 @@
+"""Mistakes in a program give located errors."""
+
+import random
+import re
+
+import pytest
+from support import EXAMPLES
+
+import cgraph
+from cgraph.compiler.checker.program import check
+from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.source import from_text
+
+HEAD = "block two(x, n: int = 1) -> (a, b) { a = x b = x } block loop(x) -> (y) { y = loop(x) }\n"
+HEAD += "graph g(x: f32[N, 4, T], k: i32[3]) -> (y) {\n"
+
+# The body, with `^` just before the place to be pointed at.
+MISTAKES = [
+    ("y = x |> ^}", "E0101", "an operation or `for`"),
+    ("y = (x + ^)", "E0101", "expected a value"),
+    ("y = x ^$", "E0101", "unexpected character"),
+    ('y = linear(x, name=^"a)', "E0101", "never ends"),
+    ('y = linear(x, name=^"{1 +}")', "E0101", "expected a value"),
+    ('y = linear(x, name=^"a}")', "E0101", "unmatched"),
+    ("y = ^relu(input=x, 1)", "E0101", "follows a keyword"),
+    ("^wieght w: f32[1] y = x", "E0101", "did you mean `weight`"),
+    ("y = x |> ^sofplus", "E0102", "did you mean `softplus`"),
+    ("y = x + ^True", "E0102", "did you mean `true`"),
+    ("y: ^float32[1] = x", "E0102", "not a tensor type"),
+    ("^true = x y = x", "E0103", "is a constant"),
+    ("y = ^conv1d(x, 8, 3, strides=2)", "E0104", "did you mean `stride`"),
+    ("y = ^conv1d(x, 8)", "E0104", "`kernel_size`"),
+    ("y = ^relu(x, 1)", "E0104", "at most 1 positional"),
+    ("y = ^softmax(x, 1, dim=1)", "E0104", "twice"),
+    ("y = ^conv1d(x, 8, 3.0)", "E0105", "found 3.0"),
+    ("y = ^conv1d(x, 8, 3, stride=0)", "E0105", "at least 1"),
+    ('y = ^conv1d(x, 8, 3, padding="full")', "E0105", '"causal"'),
+    ("y = ^conv1d(x, 8, 3, padding=[1, 2])", "E0105", "[[before, after]]"),
+    ('y = ^conv2d(unsqueeze(x, 2), 8, 1, padding="causal")', "E0105", "for one axis"),
+    ('y = ^conv_transpose1d(x, 8, 3, padding="same")', "E0105", "`padding`"),
+    ("y = ^conv_transpose1d(x, 8, 3, output_padding=1)", "E0105", "below its stride"),
+    ("y = x |> permute([2, 0, 1]) |> ^gru(4, reverse=true, bidirectional=true)", "E0105", "both"),
+    ('y = ^rearrange(x, "n c t -> n c")', "E0105", "`t` on one side"),
+    ("y = x * (^1 // 0)", "E0105", "division by zero"),
+    ("y = ^[x][1]", "E0105", "no index 1"),
+    ("y = ^x if x > 0 else x", "E0105", "use `where`"),
+    ("y, _ = ^two(x, 1.5)", "E0105", "`n` must be an integer"),
+    ("y = x |> ^chunk(2, 1) |> relu", "E0106", "2 results"),
+    ("y = ^two(x)", "E0106", "2 results"),
+    ("^y, h = x |> permute([2, 0, 1]) |> lstm(4)", "E0106", "3 results"),
+    ("y = x * ^9 ** 9 ** 9", "E0108", "too large"),
+    ("y = x |> for ^i in 0..1000000000 { relu }", "E0108", "at most"),
+    ("y = ^conv1d(x, 10 ** 13, 1)", "E0108", "GiB"),
+    ("y = ^linear(k, 2)", "E0201", "floating-point"),
+    ("y = ^where(x, x, x)", "E0201", "boolean"),
+    ("y = ^k + 2 ** 40", "E0201", "does not fit"),
+    ("y = ^k + slice(k, stop=2)", "E0202", "i32[3] and i32[2]"),
+    ("y = ^conv1d(x, 8, 3, groups=3)", "E0202", "3 groups"),
+    ("y = ^reshape(k, [2, -1])", "E0202", "cannot reshape"),
+    ("y = ^conv2d(x, 8, 3)", "E0203", "rank-4 input, found f32[N, 4, T]"),
+    ("y = ^softmax(x, 3)", "E0203", "no axis 3"),
+    ("^y: f32[N, 4, T // 2] = max_pool1d(x, 4)", "E0204", "is f32[N, 4, T // 4]"),
+    ("^y: f32[T, 4, N] = x", "E0204", "declared as"),
+    ("^y: f16[N, 4, T] = x", "E0204", "declared as"),
+    ("y = ^linear(x, 3)", "E0205", "fixed number of features"),
+    ("y = ^conv1d(x, T, 1)", "E0205", "symbolic size `T`"),
+    ("y = x if ^T > 3 else x", "E0205", "not known until"),
+    ('y = x |> conv1d(8, 1, name="c") |> ^conv1d(8, 1, name="c")', "E0206", "`c.weight`"),
+]
+
+
+def diagnostics(source):
+    with pytest.raises(cgraph.CompileError) as caught:
+        cgraph.compile_source(source, device="cpu")
+    return caught.value.diagnostics, str(caught.value)
+
+
+@pytest.mark.parametrize(("body", "code", "text"), MISTAKES)
+def test_mistake(body, code, text):
+    (found,), rendered = diagnostics(HEAD + body.replace("^", "") + "\n}")
+    assert (found.code, found.line, found.column) == (code, 3, body.index("^") + 1), rendered
+    assert text in rendered
+
+
+def test_every_code_is_covered():
+    assert {code for _, code, _ in MISTAKES} | {Code.UNREADABLE, Code.OPTION, Code.RECURSION} == set(Code)
+
+
+def test_the_rendered_form_follows_block_calls():
+    assert diagnostics(HEAD + "  y = loop(x)\n}")[1].splitlines() == [
+        "error[E0107]: the block `loop` calls itself",
+        " --> <source>:1:79",
+        "  |",
+        f"1 | {HEAD.splitlines()[0]}",
+        f"  | {' ' * 78}^^^^^^^",
+        "  = note: in `loop`, called on line 3",
+        "  = help: repeat a block with `for`",
+    ]
+
+
+def test_independent_mistakes_come_together_without_their_consequences():
+    found, _ = diagnostics(HEAD + "a = nope(x)\n b = relu(a)\n c = conv2d(x, 1, 1)\n y = b + c }")
+    assert [each.line for each in found] == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("", "no `graph`"),
+        ("graph g(x: f32[1]) -> (y) {", "the end of the text"),
+        ("graph g(x: f32[1]) -> (y) { z = x }", "never assigns its result `y`"),
+        ("graph g(x: f32[1]) -> (y) { y = 3 }", "must be a tensor"),
+        ("graph g(x) -> (y) { y = x }", "needs a type"),
+        ("graph g(x: f32[2 * N]) -> (y) { y = x }", "`N` is not defined"),
+        ("graph g(x: f32[1], x: f32[1]) -> (y) { y = x }", "already defined"),
+        ("cell c(x) -> (h) { state h: [4] h = x }", "found `cell`"),
+        ("graph g(x: f32[1]) -> (y) { y = " + "-" * 5000 + "x }", "nested too deeply"),
+    ],
+    ids=range(9),
+)
+def test_mistakes_in_definitions(source, text):
+    assert text in diagnostics(source)[1]
+
+
+@pytest.mark.parametrize(("options", "text"), [({"precision": "half"}, "`f16`"), ({"wieghts": {}}, "`weights`")])
+def test_bad_options(options, text):
+    with pytest.raises(cgraph.CompileError, match=text) as caught:
+        cgraph.compile(EXAMPLES / "keyword.cgraph", **options)
+    assert caught.value.diagnostics[0].code == Code.OPTION
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(cgraph.CompileError, match=r"E0001.*gone\.cgraph.*No such file"):
+        cgraph.compile(tmp_path / "gone.cgraph")
+
+
+@pytest.mark.filterwarnings("ignore:every turn")
+@pytest.mark.parametrize("name", ["keyword", "vad", "enhance"])
+def test_damaged_programs_give_only_compile_errors(name):
+    tokens = re.findall(r'#.*\n|"[^"]*"|\w+|\|>|->|\S', (EXAMPLES / f"{name}.cgraph").read_text())
+    spare = [*tokens, "0", "-1", "none", "[]", "inf", "T", "true", '""', "1.5"]
+    draw, refused = random.Random(name), 0
+    for _ in range(300):
+        damaged = list(tokens)
+        damaged[draw.randrange(len(tokens))] = draw.choice(spare)
+        try:
+            check(from_text(" ".join(damaged)))
+        except cgraph.CompileError as error:
+            refused += f":{error.diagnostics[0].line}:" in str(error)
+    assert refused > 200

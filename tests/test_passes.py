@@ -1,0 +1,168 @@
+"""Optimisation and lowering decisions."""
+
+import json
+import random
+
+import networkx as nx
+import numpy as np
+import pytest
+from host_kernels import needs_compiler, run_generated
+from support import EXAMPLES, assert_close, kernels, normal, one_line, operations
+
+import cgraph
+from cgraph.compiler import passes
+from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.runtime.arena import place
+from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+
+INPUT = "x: f64[N, 4, T]"
+
+
+def lively(source):
+    model = cgraph.compile_source(source, device="cpu")
+    weights = {
+        name: 0.5 + np.abs(normal(*array.shape, seed=k)) for k, (name, array) in enumerate(model.weights.items())
+    }
+    return cgraph.compile_source(source, weights=weights, device="cpu")
+
+
+def unoptimised(model, x):
+    backend = NumpyBackend(model._parsed, fold_weights(model._parsed, model.weights))
+    return backend.run([x], model._bind((x.shape,)))[0]
+
+
+BODIES = [
+    ("y = x |> conv1d(6, 3, groups=2) |> batch_norm |> relu", ["conv1d+relu", "output"]),
+    ("y = x |> conv1d(6, 3, bias=false) |> batch_norm(affine=false) |> batch_norm", ["conv1d", "output"]),
+    (
+        "y = x |> conv_transpose1d(6, 3, 2, groups=2) |> slice(2, 1) |> batch_norm |> elu",
+        ["conv_transpose1d+elu", "output"],
+    ),
+    ("y = x |> permute([2, 0, 1]) |> linear(5) |> batch_norm(dim=-1) |> permute([1, 0, 2])", ["linear"]),
+    ("y = x |> conv1d(4, 3) |> relu |> batch_norm", ["conv1d+relu+mul+add", "output"]),
+    ("c = conv1d(x, 4, 1) y = batch_norm(c) * c", ["conv1d+mul+add+mul", "output"]),
+    (
+        "a = x |> conv1d(4, 1) |> relu b = x |> conv1d(4, 1) |> tanh y = a + b",
+        ["conv1d+tanh", "conv1d+relu+add", "output"],
+    ),
+    ("c = conv1d(x, 4, 1) y = relu(c) + flip(c, 2)", ["conv1d", "relu+add"]),
+    ("y = x |> relu |> conv1d(4, 1) |> add(x)", ["relu", "conv1d+add", "output"]),
+    ("y = exp(x - amax(x, 1, true)) |> pad([1, 1]) |> relu", ["amax", "sub+exp", "pad+relu"]),
+    ("a, b = chunk(x, 2, 1) y = sqrt(a * a + b * b)", ["mul+mul+add+sqrt"]),
+    ("dead = lstm(permute(x, [2, 0, 1]), 3) y = tanh(x) + tanh(x)", ["tanh+add"]),
+    ("weight w: f64[4] y = x * unsqueeze(exp(w) + 1, 1)", ["mul"]),
+    (
+        "y = x * 1 - 0 |> slice(2) |> pad([0, 0]) |> flip(1) |> flip(1) |> permute([1, 0, 2]) |> permute([1, 0, 2])",
+        [],
+    ),
+    ("y = 1 / (x * 0.0) - 1 / (x * -0.0)", ["mul+div+mul+div+sub"]),
+]
+
+
+@pytest.mark.parametrize(("body", "expected"), BODIES)
+def test_optimisation_keeps_the_meaning_and_gives_these_kernels(body, expected, device):
+    model, x = lively(f"graph g({INPUT}) -> (y) {{ {body} }}"), normal(2, 4, 6)
+    assert kernels(model) == expected
+    assert "batch_norm" not in operations(model)
+    on_device = cgraph.compile_source(model.source, weights=model.weights, device=device)
+    assert_close(on_device(x), unoptimised(model, x), 1e-12)
+
+
+STAGES = [
+    "relu",
+    "tanh",
+    "conv1d(4, 3, padding=1)",
+    "conv_transpose1d(4, 2, 2)",
+    "batch_norm",
+    "flip(2)",
+    "flip([0, 1])",
+]
+STAGES += ["slice(2, 1)", "slice(2, step=2)", "pad([3, 1])", "max_pool1d(2, 1, 1)", "softmax(1)", "group_norm(2)"]
+STAGES += ["permute([2, 0, 1]) |> linear(4) |> permute([1, 2, 0])", "cat_twice", "gated", "shuffle", "centred"]
+BLOCKS = """
+block cat_twice(x) -> (y) { y = cat([x, relu(x)], 2) }
+block gated(x) -> (y) { y = x * sigmoid(conv1d(x, 4, 1)) + x }
+block shuffle(x) -> (y) { y = rearrange(x, "n (a b) t -> n (b a) t", a=2) }
+block centred(x) -> (y) { y = x - mean(x, 2, true) }
+"""
+
+
+def random_chain(seed):
+    stages = " |> ".join(random.Random(seed).choices(STAGES, k=6))
+    return lively(f"{BLOCKS} graph g({INPUT}) -> (y) {{ y = x |> {stages} }}"), normal(2, 4, 33, seed=seed)
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", range(25))
+def test_random_chains_on_the_host(seed, tmp_path):
+    model, x = random_chain(seed)
+    for result in (model(x), run_generated(model, [x], tmp_path)[0]):
+        assert_close(result, unoptimised(model, x), 1e-10, model.source)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(25))
+def test_random_chains_on_the_gpu(seed):
+    model, x = random_chain(seed)
+    on_gpu = cgraph.compile_source(model.source, weights=model.weights, device="cuda")
+    assert_close(on_gpu(x), unoptimised(model, x), 1e-10, model.source)
+
+
+def test_a_pass_that_breaks_the_ir_is_named(monkeypatch):
+    def skip_slices(graph):
+        return rewrite(graph, lambda builder, op, node: op.input if op.name == "slice" else None)
+
+    monkeypatch.setattr(passes, "PIPELINE", (skip_slices,))
+    with pytest.raises(AssertionError, match=r"`skip_slices`.*`relu`"):
+        one_line(INPUT, "x |> slice(1, 1) |> relu")
+
+
+def cudnn_calls(call, **options):
+    graphs = json.loads(one_line("x: f32[N, 8, 9, 9]", call, **options).dump("cudnn", N=2))
+    return [[operation["kind"] for operation in graph["operations"]] for graph in graphs]
+
+
+def test_tails_join_the_cudnn_graph_except_at_cliffs():
+    assert cudnn_calls("x |> conv2d(8, 3) |> relu") == [["conv_fprop", "add", "relu"]]
+    assert cudnn_calls("x |> linear(8) |> tanh") == [["matmul", "add", "tanh"]]
+    assert cudnn_calls("x |> conv_transpose2d(8, 3) |> tanh") == [["conv_dgrad", "add", "tanh"]]
+    assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> tanh") == [["conv_fprop", "add", "tanh"]]
+    assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> relu") == [["conv_fprop"]]
+    assert cudnn_calls("x |> conv2d(8, 3) |> relu", precision="f32") == [["conv_fprop"]]
+    assert cudnn_calls("x |> conv_transpose2d(8, 3, 2) |> relu") == [["conv_dgrad"]]
+
+
+def test_convolutions_are_channels_last_and_transposes_are_strides():
+    model = one_line(
+        "x: f16[N, 9, 8]", 'x |> rearrange("n t c -> n c t") |> conv1d(16, 1) |> rearrange("n c t -> n t c")'
+    )
+    (graph,) = json.loads(model.dump("cudnn", N=2))
+    assert graph["inputs"][0] == {"id": 0, "type": "f16", "dim": [2, 8, 1, 9], "stride": [72, 1, 72, 8]}
+    assert "cuDNN conv_fprop, fused: conv_fprop > add\n" in model.explain() and kernels(model) == ["conv1d"]
+
+
+def test_no_name_from_the_program_reaches_cuda():
+    source = 'graph evil_g(evil_x: f32[evil_N, 4]) -> (evil_y) { evil_y = linear(evil_x, 2, name="evil */") }'
+    text = cgraph.compile_source(source, device="cpu").dump("cuda")
+    assert "__global__" in text and "evil" not in text
+
+
+def test_the_ir_is_a_networkx_graph():
+    ir = cgraph.compile(EXAMPLES / "keyword.cgraph", device="cpu").ir
+    assert isinstance(ir, nx.MultiDiGraph) and nx.is_directed_acyclic_graph(ir)
+    (gru,) = (name for name, op in ir.nodes(data="op") if op == "gru")
+    assert (str(ir.nodes[gru]["type"]), ir.nodes[gru]["line"]) == ("f32[(T + 1) // 2, N, 128]", 7)
+    assert sorted(operand for _, _, operand in ir.in_edges(gru, data="operand")) == list(range(9))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_arena_never_overlaps_living_buffers(seed):
+    draw = random.Random(seed)
+    steps = [draw.sample(range(k, k + 5), 3) for k in range(40)]
+    sizes = {key: draw.randrange(5000) for key in range(45)}
+    offsets, total = place(steps, sizes)
+    for time in range(len(steps)):
+        alive = set().union(*steps[: time + 1]) & set().union(*steps[time:])
+        extents = sorted((offsets[key], offsets[key] + sizes[key]) for key in alive)
+        assert all(a[1] <= b[0] for a, b in zip(extents, [*extents[1:], (total,)]))
+    assert total < sum(sizes.values()) / 3
