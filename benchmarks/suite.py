@@ -1,16 +1,18 @@
 """Times the workloads beside their PyTorch twins, and checks the outputs as it goes.
 
-On a GPU it runs the ten cases of `twins.SUITE` in f16 against the best of eager, CUDA-graph and compiled PyTorch.
-On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
+On a GPU it runs the ten cases of `twins.SUITE` in f16, untuned and then tuned, against the best of eager, CUDA-graph
+and compiled PyTorch. On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
 import argparse
 import copy
+import gc
 import multiprocessing
 import os
 import platform
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -76,25 +78,96 @@ def fill_compile_cache(name, shape):
     torch.cuda.synchronize()
 
 
-@torch.no_grad()
-def measure(name, shape, device):
-    twin, peer, x = prepared(name, shape, device)
-    precision = "f16" if device == "cuda" else "f32"
-    model = cgraph.compile(EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), precision=precision, device=device)
-    plain = x.contiguous()
-    ours = milliseconds(lambda: model(plain), device)
-    peers = {"eager": milliseconds(lambda: peer(x), device)}
-    if device == "cuda":
-        peers["graph"] = milliseconds(captured(peer, x), device)
-        peers["compiled"] = milliseconds(captured(compiled(peer), x), device)
+def host_microseconds(run):
+    """The median time until a call returns, with the card idle."""
+    times = []
+    for _ in range(2 * REPEATS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        run()
+        times.append(1e6 * (time.perf_counter() - start))
+    return statistics.median(times)
 
-    # Rows are independent, so a few from across the batch are checked against float64.
-    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), device=device).long()
-    exact, sample = copy.deepcopy(twin).to(device).double(), plain[rows].double()
+
+def checker(name, twin, x):
+    """A function that gives an output's error. Rows are independent, so a few from across the batch are checked."""
+    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), device=x.device).long()
+    exact, sample = copy.deepcopy(twin).to(x.device).double(), x[rows].double()
     reference, other = exact(sample), exact(torch.randn_like(sample))
-    batch_axis = 0 if name == "enhance" else 1
-    errors = [error(y.index_select(batch_axis, rows), reference, other) for y in (model(plain), peer(x))]
-    return ours, peers, errors[0], 2 * errors[1] if device == "cuda" else 1e-4
+    return lambda y: error(y.index_select(0 if name == "enhance" else 1, rows), reference, other)
+
+
+def compile_workload(name, twin, **options):
+    return cgraph.compile(EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), **options)
+
+
+@torch.no_grad()
+def measure_on_cpu(name, shape):
+    twin, _, x = prepared(name, shape, "cpu")
+    model = compile_workload(name, twin, precision="f32", device="cpu")
+    ours, peer = (milliseconds(lambda run=run: run(x), "cpu") for run in (model, twin))
+    row = {"cgraph, ms": ours, "PyTorch, ms": peer, "Ratio": peer / ours}
+    return [row | {"Error": checker(name, twin, x)(model(x)), "Bound": 1e-4}]
+
+
+def emptied():
+    """What PyTorch's allocator still holds once everything unused has been given back."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()
+
+
+@torch.no_grad()
+def measure_on_gpu(name, shape):
+    from cgraph.runtime.cuda.memory import Memory
+
+    left_over = emptied()
+    twin, peer, x = prepared(name, shape, "cuda")
+    peer(x)  # cuDNN's trials take memory that steady use does not
+    emptied()
+    peers = {"PyTorch eager, ms": milliseconds(lambda: peer(x), "cuda")}
+    peer_bytes = torch.cuda.max_memory_reserved() - left_over
+    peers["CUDA graph, ms"] = milliseconds(captured(peer, x), "cuda")
+    peers["Compiled, ms"] = milliseconds(captured(compiled(peer), x), "cuda")
+
+    plain, check, ours, errors, our_bytes = x.contiguous(), checker(name, twin, x), {}, [], 0
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("Untuned, ms", "Tuned, ms"):
+            model = compile_workload(name, twin, precision="f16", device="cuda", cache_dir=cache)
+            if ours:
+                sizes = zip(next(iter(model.inputs.values())).shape, shape)
+                model.tune(**{str(size): value for size, value in sizes if not isinstance(size, int)})
+            errors.append(check(model(plain)))
+            gc.collect()
+            Memory.peak = Memory.held
+            ours[state] = milliseconds(lambda model=model: model(plain), "cuda")
+            errors.append(check(result := model(plain)))
+            our_bytes = max(our_bytes, Memory.peak + plain.nbytes + result.nbytes)
+    best = min(peers.values())
+    speed = ours | peers | {"Untuned ratio": best / ours["Untuned, ms"], "Ratio": best / ours["Tuned, ms"]}
+    return [
+        speed | {"Error": torch.tensor(errors).max().item(), "Bound": 2 * check(peer(x))},
+        {
+            "Untuned over tuned": ours["Untuned, ms"] / ours["Tuned, ms"],
+            "Host, µs": host_microseconds(lambda: model(plain)),
+            "PyTorch eager host, µs": host_microseconds(lambda: peer(x)),
+            "Memory, MiB": our_bytes / 2**20,
+            "PyTorch eager, MiB": peer_bytes / 2**20,
+        },
+    ]
+
+
+def print_table(cases, rows):
+    def cell(column, value):
+        return format(
+            value, ".1e" if column in ("Error", "Bound") else ".0f" if column.endswith(("µs", "MiB")) else ".2f"
+        )
+
+    print(f"\n| Workload | Batch | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 2)}|")
+    for (name, shape), row in zip(cases, rows):
+        print(f"| {name} | {shape[0]} | {' | '.join(cell(*item) for item in row.items())} |")
 
 
 def main():
@@ -118,20 +191,15 @@ def main():
             list(pool.map(fill_compile_cache, *zip(*cases)))
     else:
         print(f"{platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}, f32")
-    columns = ["eager", "graph", "compiled"] if device == "cuda" else ["eager"]
-    header = ["Workload", "Batch", "cgraph, ms", *(f"PyTorch {c}, ms" for c in columns), "Ratio", "Error", "Bound"]
-    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    ratios, wrong = [], []
-    for name, shape in cases:
-        ours, peers, found, bound = measure(name, shape, device)
-        ratios.append(min(peers.values()) / ours)
-        times = " | ".join(f"{each:.2f}" for each in (ours, *peers.values()))
-        print(f"| {name} | {shape[0]} | {times} | {ratios[-1]:.2f} | {found:.1e} | {bound:.1e} |", flush=True)
-        wrong += [f"{name} at batch {shape[0]}"] * (not found <= bound)
-    mean = statistics.geometric_mean(ratios)
-    print(f"\nPyTorch's best time over cgraph's: geometric mean {mean:.2f}, least {min(ratios):.2f}")
-    if wrong:
-        sys.exit(f"outside the error bound: {', '.join(wrong)}")
+    tables = list(zip(*((measure_on_gpu if device == "cuda" else measure_on_cpu)(*case) for case in cases)))
+    for rows in tables:
+        print_table(cases, rows)
+    print("\nA ratio is PyTorch's best time over cgraph's.")
+    for column in (column for column in tables[0][0] if column.lower().endswith("ratio")):
+        ratios = [row[column] for row in tables[0]]
+        print(f"{column}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    if wrong := [case for case, row in zip(cases, tables[0]) if not row["Error"] <= row["Bound"]]:
+        sys.exit(f"outside the error bound: {wrong}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from cgraph.compiler.checker.program import check as check_graph
 from cgraph.compiler.checker.program import graph_names
 from cgraph.compiler.ir.printing import signature
 from cgraph.grammar.source import from_file
+from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
 from cgraph.runtime.compiling import PRECISIONS
+from cgraph.runtime.doctor import findings
 from cgraph.runtime.model import STAGES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -37,10 +39,21 @@ _takes_precision = click.option(
 )
 
 
+_takes_cache = click.option(
+    "--cache-dir", type=click.Path(path_type=Path), help="By default CGRAPH_CACHE_DIR, or ~/.cache/cgraph."
+)
+
+
+def _takes_planning(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--workspace-limit", type=int, help="The most scratch bytes for one kernel.")(command)
+    command = click.option("--deterministic", is_flag=True, help="Give the same bits at every run.")(command)
+    return _takes_cache(command)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="cgraph-compiler")
 def main() -> None:
-    """Check, run and inspect .cgraph programs."""
+    """Check, run, tune and inspect .cgraph programs."""
 
 
 @main.command()
@@ -61,6 +74,7 @@ def check(program: Path, graph: str | None) -> None:
 @click.option("--seed", default=0, help="For the initializers.")
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1.")
 @_takes_precision
+@_takes_planning
 def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run a program on arrays from files. With no --output, print the results.
 
@@ -85,9 +99,55 @@ def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: 
 @_takes_precision
 def dump(program: Path, dims: tuple[str, ...], stage: str, **options: Any) -> None:
     """Print one stage of compilation. DIMS, such as N=8 W=256, fill in symbolic dimensions."""
+    sizes = _sizes(dims)
+    click.echo(cgraph.compile(program, device="cpu", **options).dump(stage, **sizes), nl=False)
+
+
+@main.command()
+@_takes_program
+@click.argument("dims", nargs=-1)
+@click.option("--weights", type=_FILE, help="A .safetensors or .npz file. The results serve any weights.")
+@click.option("--device", default="cuda", help="cuda or cuda:1.")
+@_takes_precision
+@_takes_planning
+def tune(program: Path, dims: tuple[str, ...], **options: Any) -> None:
+    """Time the candidates at DIMS, such as N=8 W=256, and keep the winners in the cache."""
+    sizes = _sizes(dims)
+    click.echo(cgraph.compile(program, **options).tune(**sizes), nl=False)
+
+
+@main.command()
+@click.argument("action", type=click.Choice(["show", "clear"]), default="show")
+@_takes_cache
+def cache(action: str, cache_dir: Path | None) -> None:
+    """Show or clear the plans, compiled kernels and tuning results on disk."""
+    disk = DiskCache(cache_folder(cache_dir))
+    try:
+        if action == "clear":
+            disk.clear()
+        usage = {kind: disk.usage(kind) for kind in LIMITS}
+    except OSError as error:
+        raise cgraph.Error(f"cannot {action} `{disk.folder}`: {error.strerror}") from None
+    click.echo(disk.folder)
+    for kind, (count, size) in usage.items():
+        click.echo(f"  {kind:<8}{count:>6} files{size / 2**20:>8.1f} of {LIMITS[kind] >> 20} MiB")
+
+
+@main.command()
+def doctor() -> None:
+    """Check the driver, the card and the libraries, and run a small fused graph."""
+    faults = 0
+    for subject, healthy, text in findings():
+        click.echo(f"{'ok' if healthy else 'FAULT':<6}{subject:<16}{text}")
+        faults += not healthy
+    if faults:
+        raise cgraph.DeviceError('models cannot run on a GPU here; they still run with device="cpu"')
+
+
+def _sizes(dims: tuple[str, ...]) -> dict[str, int]:
     sizes = {}
     for name, _, size in (dim.partition("=") for dim in dims):
         if not size.isdecimal():
             raise click.BadParameter(f"{name!r} needs a size, as in N=8", param_hint="DIMS")
         sizes[name] = int(size)
-    click.echo(cgraph.compile(program, device="cpu", **options).dump(stage, **sizes), nl=False)
+    return sizes

@@ -103,7 +103,7 @@ class _Jax(_CuPy):
 
 class _Torch(Library):
     def gpu(self, array: Any) -> int | None:
-        return int(array.device.index) if array.is_cuda else None
+        return int(array.get_device()) if array.is_cuda else None
 
     def to_host(self, array: Any) -> Array:
         torch, array = sys.modules["torch"], array.detach().cpu()
@@ -124,7 +124,8 @@ class _Torch(Library):
         wanted = getattr(sys.modules["torch"], _NAMES[dtype])
         if array.dtype != wanted and not (dtype.is_float and array.is_floating_point()):
             return None
-        dense = array.to(wanted).resolve_neg().contiguous()
+        ready = array.dtype == wanted and array.is_contiguous() and not array.is_neg()
+        dense = array if ready else array.to(wanted).resolve_neg().contiguous()
         return dense, dense.data_ptr()
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
@@ -139,8 +140,13 @@ NUMPY = Library()
 _OTHERS = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
 
 
+_BY_CLASS: dict[type, Library] = {}
+
+
 def library_of(array: object) -> Library:
-    for module, class_name, library in _OTHERS:
-        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
-            return library
-    return NUMPY
+    if type(array) not in _BY_CLASS:
+        matches = (
+            each for module, name, each in _OTHERS if isinstance(array, getattr(sys.modules.get(module), name, ()))
+        )
+        _BY_CLASS[type(array)] = next(matches, NUMPY)
+    return _BY_CLASS[type(array)]

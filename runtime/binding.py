@@ -17,6 +17,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 def arguments_in_order(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    if not named and len(positional) == len(graph.inputs):
+        return list(map(_as_array, graph.inputs, positional))
     given = dict(zip(graph.inputs, positional)) | dict(named)
     if given.keys() != graph.inputs.keys() or len(given) != len(positional) + len(named):
         raise InputError(f"{_misfit(graph, positional, named)}; it takes {_signature(graph)}")

@@ -1,6 +1,8 @@
 """Where the stages are put together."""
 
+import numbers
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
@@ -8,8 +10,10 @@ from cgraph.compiler.checker.program import check
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source, quoted, suggest
 from cgraph.grammar.source import from_file, from_text
+from cgraph.runtime.caches.disk import cache_folder
 from cgraph.runtime.devices import choose_gpu
 from cgraph.runtime.model import Model
+from cgraph.runtime.settings import Limits, Settings
 from cgraph.runtime.weights import Checkpoint, initial_weights, load_weights
 
 PRECISIONS = ("f16", "bf16", "f32", "f64")
@@ -21,6 +25,9 @@ class Options(TypedDict, total=False):
     device: str
     precision: Literal["f16", "bf16", "f32", "f64"] | None
     graph: str | None
+    cache_dir: str | os.PathLike[str] | None
+    deterministic: bool
+    workspace_limit: int | None
 
 
 def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
@@ -30,6 +37,9 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     device: "auto", "cpu", "cuda" or "cuda:1".
     precision: converts the graph's floats to "f16", "bf16", "f32" or "f64". "f32" also turns TF32 off.
     graph: which graph of the file, if it has several.
+    cache_dir: where plans, kernels and tuning results are kept. By default `CGRAPH_CACHE_DIR`, or `~/.cache/cgraph`.
+    deterministic: use only engines that give the same bits at every run.
+    workspace_limit: the most scratch memory that one kernel may use, in bytes.
     """
     return _compile(from_file(Path(path)), options)
 
@@ -40,27 +50,38 @@ def compile_source(text: str, **options: Unpack[Options]) -> Model:
 
 
 def _compile(source: Source, options: Options) -> Model:
-    _check_options(options)
+    if mistakes := list(_option_mistakes(options)):
+        raise CompileError(mistakes)
     precision, checkpoint = options.get("precision"), options.get("weights")
     graph = check(source, options.get("graph"), DType(precision) if precision else None)
     gpu = choose_gpu(options.get("device", "auto"))
     weights = initial_weights(graph, options.get("seed", 0)) if checkpoint is None else load_weights(graph, checkpoint)
-    return Model(source, graph, weights, gpu, strict=precision == "f32")
+    workspace = options.get("workspace_limit")
+    limits = Limits(bool(options.get("deterministic")), None if workspace is None else int(workspace))
+    return Model(
+        source, graph, weights, Settings(gpu, precision == "f32", limits, cache_folder(options.get("cache_dir")))
+    )
 
 
-def _check_options(options: Options) -> None:
-    known, seed = Options.__annotations__, options.get("seed", 0)
-    mistakes = [
-        Diagnostic(
-            Code.OPTION, f"there is no option `{name}`", help=suggest(name, known) or f"there are {quoted(known)}"
-        )
-        for name in options
-        if name not in known
-    ]
-    if options.get("precision") not in (None, *PRECISIONS):
-        message = f"`precision` must be one of {quoted(PRECISIONS)}, found {options['precision']!r}"
-        mistakes.append(Diagnostic(Code.OPTION, message))
-    if not hasattr(seed, "__index__") or seed < 0:
-        mistakes.append(Diagnostic(Code.OPTION, f"`seed` must be an integer from 0 up, found {seed!r}"))
-    if mistakes:
-        raise CompileError(mistakes)
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+_RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
+    "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
+    "seed": ("an integer from 0 up", _is_count),
+    "graph": ("a name", lambda value: isinstance(value, str | None)),
+    "cache_dir": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),
+    "deterministic": ("`True` or `False`", lambda value: value in (True, False)),
+    "workspace_limit": ("a number of bytes", lambda value: value is None or _is_count(value)),
+}
+
+
+def _option_mistakes(options: Options) -> Iterator[Diagnostic]:
+    known = Options.__annotations__
+    for name, value in options.items():
+        if name not in known:
+            help = suggest(name, known) or f"there are {quoted(known)}"
+            yield Diagnostic(Code.OPTION, f"there is no option `{name}`", help=help)
+        elif name in _RULES and not _RULES[name][1](value):
+            yield Diagnostic(Code.OPTION, f"`{name}` must be {_RULES[name][0]}, found {value!r}")

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.listing import heading, summary
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, Kernel, Program
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Program
 from cgraph.compiler.lowering.views import View
+from cgraph.runtime.caches.winners import Candidate
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Choice:
     engines: tuple[str, ...]
     workspace: int
     refusals: tuple[tuple[str, str], ...]
+    candidate: Candidate
+    chosen_by: str = "heuristics"
 
 
 def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
@@ -32,8 +35,10 @@ def _facts(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
     alternative = choice.alternative if choice else kernel.alternatives[0]
     yield "runs as", f"{alternative.title}: {'; '.join(map(summary, alternative.steps))}"
     yield "engine", "; ".join(choice.engines) or "none, it is empty" if choice else "chosen on the GPU"
+    if choice and len(kernel.alternatives) + any(leaves(kernel, CudnnRnn)) > 1:
+        yield "chosen by", choice.chosen_by
     yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
-    yield "bytes", _amount(sum(product(view.shape) * view.dtype.bytes for view in (*kernel.inputs, *kernel.outputs)))
+    yield "bytes", _amount(sum(view.bytes for view in (*kernel.inputs, *kernel.outputs)))
     yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"
     yield from (("note", note) for note in kernel.notes)
     for title, reason in choice.refusals if choice else ():

@@ -18,9 +18,10 @@ from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.passes import optimize
 from cgraph.grammar.diagnostics import Source, quoted
 from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
-from cgraph.runtime.errors import InputError
+from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import explanation
 from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+from cgraph.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from cgraph.runtime.cuda.backend import CudaBackend
@@ -32,19 +33,19 @@ _REMEMBERED_SHAPES = 1024
 class Model:
     """Made by `compile` and `compile_source`. Call it with its inputs, by position or by name."""
 
-    def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], gpu: int | None, strict: bool) -> None:
-        self._source, self._parsed, self._weights, self._gpu, self._strict = source, graph, weights, gpu, strict
+    def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], settings: Settings) -> None:
+        self._source, self._parsed, self._weights, self._settings = source, graph, weights, settings
         self._optimized = optimize(graph)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, graph, source))
         self._outputs: Any = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
         constants = fold_weights(self._optimized, weights)
         self._backend: NumpyBackend | CudaBackend
-        if gpu is None:
+        if settings.gpu is None:
             self._backend = NumpyBackend(self._optimized, constants)
         else:
             from cgraph.runtime.cuda import backend
 
-            self._backend = backend.CudaBackend(self._program, list(graph.inputs), constants, gpu)
+            self._backend = backend.CudaBackend(self._program, list(graph.inputs), constants, settings, settings.gpu)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""
@@ -74,7 +75,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        return "cpu" if self._settings.gpu is None else f"cuda:{self._settings.gpu}"
 
     @functools.cached_property
     def ir(self) -> nx.MultiDiGraph[str]:
@@ -102,6 +103,15 @@ class Model:
             return explanation(f"{title}. Give {quoted(missing)} to see the engines.", self._program.with_dims(dims))
         return explanation(title, self._program.with_dims(dims), self._backend.choices(dims))
 
+    def tune(self, /, **dims: int) -> str:
+        """Time the candidates for a shape, and remember the winners for it and for shapes near it. Gives a report."""
+        dims = check_dims(self._parsed, self._source, dims)
+        if missing := [name for name in self._parsed.symbols() if name not in dims]:
+            raise InputError(f"tuning needs a value for {quoted(missing)}")
+        if isinstance(self._backend, NumpyBackend):
+            raise DeviceError("tuning needs a GPU, but the model is on the CPU")
+        return self._backend.tune(dims)
+
     @functools.cached_property
     def _program(self) -> Program:
-        return lower(self._optimized, self._strict)
+        return lower(self._optimized, self._settings.strict)

@@ -1,5 +1,7 @@
 """The `cgraph` command."""
 
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from cgraph.cli.main import main
+from cgraph.runtime.caches.disk import DiskCache
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +79,22 @@ def test_failures(line, status, text):
     result = cgraph(line)
     assert result.exit_code == status and text in result.stderr
     assert np.load("a.npy").tolist() == [5, 7]
+
+
+def test_cache_shows_and_clears():
+    DiskCache(Path("kept")).write("kernels", "key", bytes(1 << 20))
+    assert "kernels      1 files     1.0 of" in cgraph("cache --cache-dir kept").stdout
+    assert "kernels      0 files" in cgraph("cache clear --cache-dir kept").stdout
+    assert not list(Path("kept/kernels").iterdir())
+
+
+def test_tune_needs_every_dimension_and_a_gpu():
+    assert "a value for `N`" in cgraph("tune one.cgraph --device cpu").stderr
+    assert "needs a GPU" in cgraph("tune one.cgraph N=2 --device cpu").stderr
+
+
+def test_doctor_names_what_is_missing_and_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    result = cgraph("doctor")
+    assert result.exit_code == 1
+    assert re.search(r'FAULT CuPy .*pip install "\.\[cuda1[23]\]"', result.stdout)

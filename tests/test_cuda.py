@@ -33,8 +33,11 @@ def test_a_repeated_shape_is_one_graph_replay(models, monkeypatch):
     model, reference = models
     inputs = [normal(2, 8, 9, seed=seed) for seed in range(4)]
     results = [model(x) for x in inputs[:2]]
-    (shape,) = model._backend._shapes.values()
-    monkeypatch.setattr(shape.schedule, "launch", lambda *_: pytest.fail("the kernels were launched one by one"))
+    monkeypatch.setattr(
+        model._backend._schedule({"N": 2, "T": 9}),
+        "launch",
+        lambda *_: pytest.fail("the kernels were launched one by one"),
+    )
     results += [model(x) for x in inputs[2:]]
     for x, result in zip(inputs, results):
         assert_close(result, reference(x), 1e-5)

@@ -52,7 +52,7 @@ def test_every_fallback_agrees_with_pytorch(operation, precision):
         model, inputs, expected = case.prepare(precision, "cpu")
         for refused in range(1, max(len(kernel.alternatives) for kernel in model._program.kernels)):
             model, _, _ = case.prepare(precision, "cuda")
-            model._backend._program = skipping_alternatives(model._program, refused)
+            model._backend._planner.program = skipping_alternatives(model._program, refused)
             check(case, model(*inputs), expected, precision)
 
 

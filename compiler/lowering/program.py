@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Dims, Size
+from cgraph.compiler.ir.sizes import Dims, Size, fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.lowering.views import Buffer, View
 
@@ -41,6 +41,10 @@ class CudnnRnn:
     biases: tuple[tuple[View, ...], ...]
     initial: tuple[View | None, ...]
     final: tuple[View | None, ...]
+
+    @property
+    def gates(self) -> int:
+        return fixed(self.weights[0][0].shape[0]) // self.hidden
 
 
 @dataclass(frozen=True)

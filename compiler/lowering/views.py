@@ -40,6 +40,10 @@ class View:
         return len(self.shape)
 
     @property
+    def bytes(self) -> Size:
+        return product(self.shape) * self.dtype.bytes
+
+    @property
     def is_constant(self) -> bool:
         return self.buffer.constant is not None
 

@@ -68,10 +68,11 @@ class Linear(Op):
         def direct(writer: Writer, index: Index) -> str:
             return _dot(writer, input, weight, index[:-1], index[-1:])
 
-        # cuDNN's matmul has no engine off the tensor cores.
-        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.tensor_cores(input.dtype)
-        forms.append(Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4)))
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
+        # cuDNN's matmul has no engine off the tensor cores, and compiles the tails that come ready for convolutions.
+        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.tensor_cores(input.dtype)
+        convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
+        forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
         offer_product(site, output, tail, forms, direct, last)
 
 

@@ -1,7 +1,6 @@
 """Compiles generated kernels with NVRTC, and launches them."""
 
 import ctypes
-import functools
 from typing import Any
 
 import cupy
@@ -9,10 +8,12 @@ import cupy
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.lowering.program import CudaKernel
 from cgraph.compiler.lowering.writer import prelude
+from cgraph.runtime.caches.cache import Stale
 from cgraph.runtime.cuda.heuristics import launch_shape
-from cgraph.runtime.cuda.plan import Launch
+from cgraph.runtime.cuda.plan import Launch, Plan, Workshop
 from cgraph.runtime.errors import DeviceError
 
+_OPTIONS = ("--std=c++17",)
 _NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 
@@ -21,7 +22,7 @@ def compile_cubin(source: str, architecture: int) -> bytes:
     nvrtc = cupy.cuda.nvrtc
     program = nvrtc.createProgram(source, "cgraph.cu", [], [])
     try:
-        nvrtc.compileProgram(program, ["--std=c++17", f"--gpu-architecture=sm_{architecture}"])
+        nvrtc.compileProgram(program, [*_OPTIONS, f"--gpu-architecture=sm_{architecture}"])
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         raise DeviceError(f"NVRTC cannot compile a kernel: {error}\n{nvrtc.getProgramLog(program)}") from None
@@ -29,22 +30,32 @@ def compile_cubin(source: str, architecture: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-@functools.lru_cache(maxsize=1024)
-def _load(source: str, name: str, wide_index: bool, gpu: int) -> Any:
-    module = cupy.cuda.Module()
-    module.load(compile_cubin(prelude(wide_index) + source, int(cupy.cuda.Device(gpu).compute_capability)))
-    return module.get_function(name)
+def _function(source: str, name: str, workshop: Workshop) -> Any:
+    def load(cubin: bytes) -> Any:
+        module = cupy.cuda.Module()
+        module.load(cubin)
+        return module.get_function(name)
+
+    def build() -> tuple[Any, bytes]:
+        cubin = compile_cubin(source, int(cupy.cuda.Device(workshop.gpu).compute_capability))
+        return load(cubin), cubin
+
+    def reload(cubin: bytes) -> Any:
+        try:
+            return load(cubin)
+        except cupy.cuda.driver.CUDADriverError:
+            raise Stale from None
+
+    return workshop.cache.get("kernels", f"{_OPTIONS}\n{source}", build, reload)
 
 
-class KernelPlan:
-    workspace = 0
-    capturable = True
-
-    def __init__(self, kernel: CudaKernel, dims: Dims, gpu: int) -> None:
+class KernelPlan(Plan):
+    def __init__(self, kernel: CudaKernel, dims: Dims, workshop: Workshop) -> None:
         self.engine, self.buffers = f"generated {kernel.name}", list(kernel.buffers)
         self._sizes, self._shape = all_fixed(kernel.sizes), launch_shape(kernel)
         extents = [fixed(kernel.work), *self._sizes, *(evaluate(buffer.elements, dims) for buffer in kernel.buffers)]
-        self._function = _load(kernel.source, kernel.name, max(map(abs, extents)) > _NARROW_INDEX_LIMIT, gpu)
+        wide_index = max(map(abs, extents)) > _NARROW_INDEX_LIMIT
+        self._function = _function(prelude(wide_index) + kernel.source, kernel.name, workshop)
 
     def launch(self, at: Launch) -> None:
         blocks, width, height = self._shape

@@ -1,111 +1,143 @@
-"""Plans and runs operation graphs through cudnn-frontend."""
+"""Builds, caches and runs the plans of operation graphs.
+
+An engine that compiles its kernel at run time takes most of a second. Where a graph's sizes vary, such an engine is
+built through cuDNN's kernel cache, so that other shapes reuse the kernel. The first number of a setting says so.
+"""
 
 import contextlib
-import math
-import re
+import json
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import cudnn
 
-from cgraph.compiler.ir.sizes import all_fixed
-from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.sizes import Dims, Symbolic
+from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.lowering.program import CudnnGraph
-from cgraph.compiler.lowering.views import View
-from cgraph.runtime.cuda.plan import MAX_ELEMENTS, Launch, Refused
+from cgraph.runtime.caches.cache import Stale, fingerprint
+from cgraph.runtime.caches.winners import Setting
+from cgraph.runtime.cuda.frontend import FAILURES, compiles_at_run_time, describe, engine_at, refusing
+from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
 
-_TYPES = {DType.F16: "HALF", DType.BF16: "BFLOAT16", DType.F32: "FLOAT", DType.F64: "DOUBLE"}
-_FAILURES = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+
+@dataclass(frozen=True)
+class _Built:
+    graph: Any
+    engine: str
+    workspace: int
+    lock: threading.Lock = field(default_factory=threading.Lock)  # the frontend's graph has state of its own
 
 
-class GraphPlan:
-    capturable = True
-
-    def __init__(self, step: CudnnGraph, handle: Any) -> None:
-        self._views = (*step.inputs, step.output)
+class GraphPlan(Plan):
+    def __init__(self, step: CudnnGraph, dims: Dims, workshop: Workshop, setting: Setting | None) -> None:
+        builder = GraphBuilder(step, dims, workshop)
+        self._views = (*builder.step.inputs, builder.step.output)
+        self._built = builder.cached(setting)
+        self.engine, self.workspace = self._built.engine, self._built.workspace
         self.buffers = [view.buffer for view in self._views]
-        self._graph = describe(step, handle=handle)
-        self.engine = next(build_each(self._graph))
-        self.workspace = int(self._graph.get_workspace_size())
 
     def launch(self, at: Launch) -> None:
         addresses = {uid: at.address(view) for uid, view in enumerate(self._views, start=1)}
-        self._graph.execute(addresses, at.workspace, handle=at.handle)
+        with self._built.lock:
+            self._built.graph.execute(addresses, at.workspace, handle=at.handle)
 
 
-def describe(step: CudnnGraph, **target: Any) -> Any:
-    """The frontend's graph, with its admissible engines in cuDNN's order. `target` is a handle or device properties."""
-    sizes = [math.prod(all_fixed(view.shape)) for view in (*step.inputs, step.output)]
-    if not 0 < min(sizes) <= max(sizes) <= MAX_ELEMENTS:
-        raise Refused("a tensor is empty" if 0 in sizes else "a tensor has 2^31 elements or more")
-    try:
-        graph = _translate(step, target)
-        graph.validate()
-        graph.build_operation_graph()
-        if len(step.operations) > 1:  # a fallback engine for a fusion is far slower than not fusing
-            graph.create_execution_plans([cudnn.heur_mode.A])
-        elif step.algorithm == "gemm":
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        else:  # the heuristics leave out the Winograd and FFT engines where they expect them to lose
-            for engine in range(graph.get_engine_count()):
-                with contextlib.suppress(*_FAILURES):
-                    graph.create_execution_plan(engine, {})
-        _filter(graph, step)
-        graph.check_support()
-    except _FAILURES as error:
-        raise Refused(_reason(error)) from None
-    return graph
+class GraphBuilder:
+    def __init__(self, step: CudnnGraph, dims: Dims, workshop: Workshop) -> None:
+        self._symbolic, self.step, self._workshop = step, with_dims(step, dims), workshop
+        self._varies = any(leaves(step, Symbolic))
 
+    def cached(self, setting: Setting | None) -> _Built:
+        """Refusals are kept too, since one can take as long as a plan."""
 
-def build_each(graph: Any) -> Iterator[str]:
-    """Select each engine that builds, in turn, and give its name. Raises `Refused` after the last."""
-    reason = "no engine is admissible"
-    for index in range(graph.get_execution_plan_count()):
+        def build() -> tuple[_Built | str, bytes]:
+            try:
+                built = self._build(setting)
+            except Refused as reason:
+                return str(reason), json.dumps({"refused": str(reason)}).encode()
+            header = json.dumps({"engine": built.engine, "workspace": built.workspace}).encode()
+            return built, header + b"\n" + built.graph.serialize(as_bytes=True)
+
+        key = fingerprint(self.step, self._workshop.limits, setting)
+        built = self._workshop.cache.get("plans", key, build, self._load)
+        if isinstance(built, str):
+            raise Refused(built)
+        return built
+
+    def settings(self) -> Iterator[tuple[Setting, bool]]:
+        """Every engine in cuDNN's order, and whether it compiles at run time. Some may refuse to build."""
+        for shared, graph, index in self._engines():
+            yield (int(shared), *engine_at(graph, index)), compiles_at_run_time(graph, index)
+
+    def _load(self, stored: bytes) -> _Built | str:
+        text, _, blob = stored.partition(b"\n")
+        header, handle = json.loads(text), self._workshop.handle
+        if "refused" in header:
+            return str(header["refused"])
         try:
-            graph.build_plan_at_index(index)
-        except _FAILURES as error:
-            reason = _reason(error)
-        else:
-            yield str(graph.get_plan_name_at_index(index))
-    raise Refused(reason)
+            graph = cudnn.pygraph(handle=handle)
+            graph.deserialize(handle, blob, run_warmup=False)
+        except FAILURES:
+            raise Stale from None
+        return _Built(graph, **header)
+
+    def _build(self, setting: Setting | None) -> _Built:
+        engines = [(bool(setting[0]), self._describe(bool(setting[0]), setting[1:]), 0)] if setting else self._engines()
+        last = Refused("no engine is admissible")
+        for shared, graph, index in engines:
+            try:
+                with refusing(), self._kernel_cache().extended() if shared else contextlib.nullcontext():
+                    graph.build_plan_at_index(index)
+                    workspace, limit = int(graph.get_workspace_size()), self._workshop.limits.workspace
+                if limit is not None and workspace > limit:
+                    raise Refused(f"it needs {workspace:,} bytes of workspace, over the `workspace_limit`")
+                return _Built(graph, str(graph.get_plan_name_at_index(index)), workspace)
+            except Refused as reason:
+                last = reason
+        raise last
+
+    def _engines(self) -> Iterator[tuple[bool, Any, int]]:
+        """Whether each goes through the kernel cache, its graph, and its index there."""
+        plain, postponed = self._describe(shared=False), list[tuple[bool, Any, int]]()
+        for index in range(plain.get_execution_plan_count()):
+            if not (self._varies and compiles_at_run_time(plain, index)):
+                yield False, plain, index
+                continue
+            if not postponed:
+                with contextlib.suppress(Refused):
+                    shared = self._describe(shared=True)
+                    yield from ((True, shared, k) for k in range(shared.get_execution_plan_count()))
+            postponed.append((False, plain, index))
+        yield from postponed
+
+    def _describe(self, shared: bool, engine: Setting | None = None) -> Any:
+        kernels = {"kernel_cache": self._kernel_cache().kernels} if shared else {}
+        return describe(self.step, self._workshop.limits, engine, handle=self._workshop.handle, **kernels)
+
+    def _kernel_cache(self) -> "_KernelCache":
+        key = f"cuDNN's kernels for {fingerprint(self._symbolic)}"
+        return self._workshop.cache.in_memory("kernels", key, lambda: _KernelCache(self._workshop, key))
 
 
-def _translate(step: CudnnGraph, target: dict[str, Any]) -> Any:
-    def data_type(dtype: DType) -> Any:
-        return getattr(cudnn.data_type, _TYPES[dtype])
+class _KernelCache:
+    """The kernels that cuDNN has compiled for one graph, at any shape."""
 
-    def layout(view: View) -> dict[str, Any]:
-        return {"dim": list(view.shape), "stride": list(view.strides), "data_type": data_type(view.dtype)}
+    def __init__(self, workshop: Workshop, key: str) -> None:
+        self._cache, self._key, self._lock = workshop.cache, key, threading.Lock()
+        self.kernels = cudnn.create_kernel_cache()
+        self._saved = 0
+        if stored := self._cache.read("kernels", key):
+            try:
+                self.kernels.deserialize(stored.decode())
+            except FAILURES:
+                self.kernels = cudnn.create_kernel_cache()
 
-    wide = data_type(step.inputs[0].dtype.wide)
-    graph = cudnn.pygraph(
-        io_data_type=data_type(step.inputs[0].dtype), intermediate_data_type=wide, compute_data_type=wide, **target
-    )
-    tensors = [graph.tensor(**layout(view), uid=uid) for uid, view in enumerate(step.inputs, start=1)]
-    output = layout(step.output)
-    for operation in step.operations:
-        attributes = {name: list(value) if isinstance(value, tuple) else value for name, value in operation.attributes}
-        result = getattr(graph, operation.kind)(*(tensors[k] for k in operation.operands), **attributes)
-        result.set_dim(output["dim"]).set_stride(output["stride"])
-        if operation.kind.startswith(("cmp_", "logical_")):
-            result.set_data_type(cudnn.data_type.BOOLEAN)
-        tensors.append(result)
-    tensors[-1].set_output(True).set_data_type(output["data_type"]).set_uid(len(step.inputs) + 1)
-    return graph
-
-
-def _filter(graph: Any, step: CudnnGraph) -> None:
-    note = cudnn.numerical_note
-    # Transforms lose accuracy and smear a NaN over a whole tile, so they are used only when asked for.
-    transforms = {"winograd": note.WINOGRAD, "fft": note.FFT}
-    if wanted := transforms.pop(step.algorithm, None):
-        graph.select_numeric_notes([wanted])
-    barred = [note.REDUCED_PRECISION_REDUCTION, note.DOWN_CONVERT_INPUTS, *transforms.values()]
-    graph.deselect_numeric_notes(barred + [note.TENSOR_CORE] * (not step.tensor_cores))
-
-
-def _reason(error: Exception) -> str:
-    """cuDNN's message lists every engine's objection. The first few say enough."""
-    text = " ".join(str(error).split())
-    objections = list(dict.fromkeys(re.findall(r"Reason: (.+?)(?= at: | Warning: |$)", text)))
-    return "; ".join(objections[:3])[:300] or text[:300]
+    @contextlib.contextmanager
+    def extended(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            if self.kernels.size() != self._saved:
+                self._saved = self.kernels.size()
+                self._cache.write("kernels", self._key, self.kernels.serialize().encode())

@@ -1,4 +1,4 @@
-"""cuDNN handles. One serves one thread at a time, and is slow to make, so they are lent out and kept."""
+"""cuDNN handles. One serves one thread at a time and is slow to make, so idle ones are kept, each with a stream."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,19 +6,30 @@ from contextlib import contextmanager
 from typing import Any
 
 import cudnn
+import cupy
 
-_idle: defaultdict[int, list[Any]] = defaultdict(list)
+_idle: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
+
+
+def take_handle(gpu: int) -> tuple[Any, Any]:
+    """A handle, and the stream that it is set to. `gpu` must be the current device."""
+    try:
+        handle, stream = _idle[gpu].pop()
+    except IndexError:
+        handle, stream = cudnn.create_handle(), cupy.cuda.Stream(non_blocking=True)
+    cudnn.set_stream(handle, stream.ptr)
+    return handle, stream
+
+
+def return_handle(gpu: int, handle: Any, stream: Any) -> None:
+    """Nothing that was launched or captured with it may run any more."""
+    _idle[gpu].append((handle, stream))
 
 
 @contextmanager
-def lease_handle(gpu: int, stream: int) -> Iterator[Any]:
-    """`gpu` must be the current device."""
+def lease_handle(gpu: int) -> Iterator[Any]:
+    handle, stream = take_handle(gpu)
     try:
-        handle = _idle[gpu].pop()
-    except IndexError:
-        handle = cudnn.create_handle()
-    try:
-        cudnn.set_stream(handle, stream)
         yield handle
     finally:
-        _idle[gpu].append(handle)
+        return_handle(gpu, handle, stream)

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-from cgraph.compiler.ir.sizes import Dims, fixed
+from cgraph.compiler.ir.sizes import Dims, all_fixed, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import Alternative, CudaKernel, CudnnRnn, Kernel
 
 _BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
+_PROJECTED_BYTES, _LEAST_PART = 16 << 20, 128
 
 
 class RnnAlgorithm(IntEnum):
     STANDARD = 0
     PERSIST_STATIC = 1
+    PERSIST_DYNAMIC = 2
     SMALL_H = 3
 
 
@@ -25,6 +27,14 @@ def rnn_algorithms(rnn: CudnnRnn) -> list[RnnAlgorithm]:
     small = [RnnAlgorithm.SMALL_H] * (rnn.hidden <= (128 if rnn.cell in ("lstm", "gru") else 384))
     static = [RnnAlgorithm.PERSIST_STATIC] * (batch <= (48 if rnn.input.dtype == DType.F16 else 4))
     return [*(static + small if rnn.hidden >= 128 and batch <= 2 else small + static), RnnAlgorithm.STANDARD]
+
+
+def rnn_part(rnn: CudnnRnn, algorithm: RnnAlgorithm) -> int:
+    """How many steps to run in one call. A call first projects all its inputs, and is faster while they fit in L2."""
+    steps, batch, _ = all_fixed(rnn.input.shape)
+    if algorithm != RnnAlgorithm.PERSIST_STATIC or len(rnn.weights) > 1:
+        return steps
+    return max(_PROJECTED_BYTES // (batch * rnn.gates * rnn.hidden * rnn.input.dtype.bytes), _LEAST_PART)
 
 
 def ranked(kernel: Kernel, dims: Dims) -> Sequence[Alternative]:

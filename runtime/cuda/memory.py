@@ -1,6 +1,7 @@
 """GPU memory."""
 
 import threading
+import weakref
 
 import cupy
 import numpy as np
@@ -15,16 +16,28 @@ from cgraph.runtime.errors import DeviceError
 class Memory:
     """A block from the driver, not from CuPy's pool: that would tie it to one stream, and keep it once it is freed."""
 
-    def __init__(self, size: int, zeroed: bool = False) -> None:
+    held = peak = 0
+    """Bytes, over all of the process's models."""
+    _lock = threading.RLock()
+
+    def __init__(self, size: int) -> None:
         try:
             self._block = cupy.cuda.Memory(max(size, 1))
         except cupy.cuda.runtime.CUDARuntimeError as error:
             free, total = cupy.cuda.runtime.memGetInfo()
-            raise DeviceError(f"cannot allocate {size:,} bytes with {free:,} of {total:,} free: {error}") from None
+            raise DeviceError(
+                f"cannot allocate {size:,} bytes with {free:,} of {total:,} free on the GPU: {error}"
+            ) from None
         self.size, self.address = size, int(self._block.ptr)
-        if zeroed:
-            cupy.cuda.runtime.memset(self.address, 0, size)
-            cupy.cuda.Stream.null.synchronize()
+        with Memory._lock:
+            Memory.held += size
+            Memory.peak = max(Memory.peak, Memory.held)
+        weakref.finalize(self, Memory._release, size).atexit = False
+
+    @staticmethod
+    def _release(size: int) -> None:
+        with Memory._lock:
+            Memory.held -= size
 
 
 def copy_async(to: int, source: int, size: int, stream: int) -> None:
@@ -39,8 +52,12 @@ class ConstantStore:
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
         self._blocks: dict[Buffer, Memory] = {}
-        self._packed: dict[tuple[tuple[View, int], ...], Buffer] = {}
+        self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
         self._lock = threading.Lock()
+
+    def for_trials(self) -> "ConstantStore":
+        """An empty store of the same constants, for layouts that may not be wanted for long."""
+        return ConstantStore(self._arrays)
 
     def address(self, buffer: Buffer) -> int:
         with self._lock:
@@ -51,14 +68,14 @@ class ConstantStore:
     def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:
         """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""
         with self._lock:
-            if pieces not in self._packed:
+            if (pieces, size) not in self._packed:
                 blob = np.zeros(size, np.uint8)
                 for view, offset in pieces:
                     data = np.ascontiguousarray(read(view, self._arrays)).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data
                 buffer = Buffer(DType.BOOL, size, constant=0.0)
-                self._blocks[buffer], self._packed[pieces] = _upload(blob), buffer
-            return self._packed[pieces]
+                self._blocks[buffer], self._packed[pieces, size] = _upload(blob), buffer
+            return self._packed[pieces, size]
 
 
 def _upload(array: Array) -> Memory:

@@ -1,18 +1,44 @@
 """What every kind of step becomes once its shape is known."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.lowering.views import Buffer, View
+from cgraph.runtime.caches.cache import Cache
+from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.settings import Limits
 
 MAX_ELEMENTS = (1 << 31) - 1
 """cuDNN accepts larger tensors, but some of its engines index with 32 bits."""
 
+_FAULT = re.compile(r"ALLOC\w*_FAILED|OUT_OF_MEMORY|out of memory|SUBLIBRARY_|RUNTIME_PREREQUISITE_MISSING")
+
 
 class Refused(Exception):
     """cuDNN has no plan for a step at this shape. The message says why."""
+
+
+def refusal(reason: str) -> Refused:
+    """A refusal is cached and leads to a slower form, so a fault of the machine must not pass as one."""
+    if fault := _FAULT.search(reason):
+        raise DeviceError(f"cuDNN failed: {reason[max(fault.start() - 100, 0) :][:300]}; try `cgraph doctor`")
+    # The frontend lists every engine's objection. The first few say enough.
+    text = " ".join(reason.split())
+    objections = list(dict.fromkeys(re.findall(r"Reason: (.+?)(?= at: | Warning: |$)", text)))
+    return Refused(("; ".join(objections[:3]) or text)[:300])
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What plans are built with. `handle` is cuDNN's, and belongs to the calling thread for now."""
+
+    gpu: int
+    handle: Any
+    cache: Cache
+    limits: Limits
 
 
 @dataclass(frozen=True)
@@ -28,10 +54,14 @@ class Launch:
         return self.base(view.buffer) + fixed(view.offset) * view.dtype.bytes
 
 
-class Plan(Protocol):
-    engine: str
-    workspace: int
-    buffers: list[Buffer]
-    capturable: bool
+class Plan:
+    """An `exclusive` plan has blocks that wait for one another, so no other such plan may share the card with it."""
 
-    def launch(self, at: Launch) -> None: ...
+    engine: str
+    buffers: list[Buffer]
+    workspace = 0
+    capturable = True
+    exclusive = False
+
+    def launch(self, at: Launch) -> None:
+        raise NotImplementedError

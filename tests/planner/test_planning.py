@@ -1,5 +1,12 @@
 """With no GPU, the real cuDNN plans the lowered graphs for an H100, and NVRTC compiles the generated kernels."""
 
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +15,14 @@ from support import EXAMPLES, one_line
 
 import cgraph
 from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudnnGraph
+from cgraph.compiler.lowering.views import Buffer
+from cgraph.compiler.lowering.writer import prelude
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
 from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.plan import Refused
+from cgraph.runtime.settings import Limits
 
 pytestmark = pytest.mark.planner
 
@@ -39,10 +50,10 @@ def plan():
     libraries.load()
     import cudnn
 
-    from cgraph.runtime.cuda.graphs import describe
+    from cgraph.runtime.cuda.frontend import describe
 
     h100 = cudnn.create_device_properties((Path(__file__).parent / "h100.json").read_text())
-    return lambda step: describe(step, device_property=h100, sm_version=90)
+    return lambda step, engine=None: describe(step, Limits(), engine, device_property=h100, sm_version=90)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +88,7 @@ def test_cudnn_accepts_the_workloads(name, precision, plan):
 
 
 def test_cudnn_refuses_what_it_cannot_run(plan):
-    (step,) = one_line("x: f32[64, 64]", "linear(x, 64)")._program.kernels[0].alternatives[0].steps
+    (step,) = one_line("x: f32[64, 64]", "linear(x, 64, bias=false)")._program.kernels[0].alternatives[0].steps
     with pytest.raises(Refused):
         plan(replace(step, tensor_cores=False))
 
@@ -104,3 +115,40 @@ def test_nvrtc_compiles_every_operation(precision, index, nvrtc):
     source = model.dump("cuda").replace("using Index = int;", f"using Index = {index};")
     assert source.count("__global__") > 40
     assert nvrtc(source, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_nvrtc_compiles_the_kernels_that_check_tuning(dtype, nvrtc):
+    from cgraph.runtime.cuda.bench import check_kernel
+
+    for function in ("fill", "compare"):
+        assert nvrtc(prelude() + check_kernel(function, [Buffer(dtype, 1)], [1]).source, 90).startswith(b"\x7fELF")
+
+
+def test_an_engine_can_be_replayed_from_its_setting(plan):
+    from cgraph.runtime.cuda.frontend import engine_at
+
+    (step,) = one_line("x: f16[64, 64]", "linear(x, 64)")._program.kernels[0].alternatives[0].steps
+    listed = plan(step)
+    assert plan(step, engine_at(listed, 2)).get_plan_name_at_index(0) == listed.get_plan_name_at_index(2)
+
+
+@pytest.mark.parametrize(
+    ("file", "library"),
+    [
+        ("libcudnn_engines_runtime_compiled.so.9", "cuDNN"),
+        ("libnvrtc-builtins.so.*", "NVRTC"),
+        ("libcudnn.so.9", "cuDNN"),
+    ],
+)
+def test_a_missing_library_is_named(file, library):
+    # Hard links, since the libraries find one another beside their real files.
+    with tempfile.TemporaryDirectory(dir=sys.prefix) as root:
+        packages = sysconfig.get_path("purelib", vars={"base": root})
+        shutil.copytree(
+            sysconfig.get_path("purelib"), packages, copy_function=os.link, ignore=shutil.ignore_patterns(file)
+        )
+        shutil.copytree(Path(sys.prefix, "bin"), Path(root, "bin"), symlinks=True)
+        shutil.copy(Path(sys.prefix, "pyvenv.cfg"), root)
+        done = subprocess.run([Path(root, "bin", "python"), "-m", "cgraph", "doctor"], capture_output=True, text=True)
+    assert done.returncode == 1 and re.search(f"FAULT {library} .*pip install", done.stdout), done.stdout + done.stderr

@@ -1,0 +1,1 @@
+"""What is kept so that nothing is built twice. Nothing here needs a GPU."""

@@ -1,0 +1,32 @@
+"""A bounded table that threads share."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Lru(Generic[Item]):
+    """Drops the least recently used. Threads that want the same missing item wait for one of them to build it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._slots: OrderedDict[Hashable, tuple[threading.Lock, list[Item]]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
+        with self._lock:
+            building, held = self._slots.setdefault(key, (threading.Lock(), []))
+            self._slots.move_to_end(key)
+            evicted = self._slots.popitem(last=False) if len(self._slots) > self._capacity else None
+        del evicted  # freeing a GPU object may block, so it happens outside the lock
+        with building:
+            if not held:
+                held.append(build())
+            return held[0]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._slots = OrderedDict()

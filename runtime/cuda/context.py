@@ -1,0 +1,124 @@
+"""What a call needs to itself: an arena, a cuDNN handle, and the graphs that were captured with them."""
+
+import gc
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import cudnn
+import cupy
+
+from cgraph.compiler.ir.sizes import fixed
+from cgraph.runtime.cuda.handles import return_handle, take_handle
+from cgraph.runtime.cuda.memory import Memory, copy_async
+from cgraph.runtime.cuda.ordering import Turnstile, whole_card
+from cgraph.runtime.cuda.plan import Refused
+from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.errors import DeviceError
+
+FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
+_MAX_GRAPHS = 64
+_CAPTURE_ATTEMPTS = 3
+
+
+class _Placed:
+    """A schedule in one arena. Holding it keeps its kernels loaded while they may be running."""
+
+    def __init__(self, schedule: Schedule, arena: int) -> None:
+        self.inputs, self.outputs = (
+            [(schedule.address(view, arena), fixed(view.bytes)) for view in views]
+            for views in (schedule.inputs, schedule.outputs)
+        )
+        self.graph: Any = None
+        self.direct_runs = 0
+
+
+class Context:
+    """Its calls run one after another, each on the stream that it is given."""
+
+    def __init__(self, gpu: int) -> None:
+        self._handle, self.stream = take_handle(gpu)
+        self._calls, self._whole_card = Turnstile(), whole_card(gpu)
+        self._placed: OrderedDict[Schedule, _Placed] = OrderedDict()
+        self.arena = Memory(0)
+        weakref.finalize(self, _retire, gpu, self._handle, self.stream, self._calls, self._placed).atexit = False
+
+    def run(self, schedule: Schedule, sources: Sequence[int], results: Sequence[int], stream: int) -> None:
+        """Copy the inputs in from `sources`, run, and copy the outputs to `results`."""
+        placed = self._placed.get(schedule) or self._place(schedule)
+        self._placed.move_to_end(schedule)
+        if placed.graph is None and schedule.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
+            self._try_capture(schedule, placed)
+        with self._calls.turn(stream):
+            for (address, size), source in zip(placed.inputs, sources):
+                copy_async(address, source, size, stream)
+            if schedule.exclusive:
+                with self._whole_card.turn(stream):
+                    self._launch(schedule, placed, stream)
+            else:
+                self._launch(schedule, placed, stream)
+            for (address, size), result in zip(placed.outputs, results):
+                copy_async(result, address, size, stream)
+
+    def wait(self) -> None:
+        self._calls.drain()
+
+    def reserve(self, size: int) -> None:
+        if size <= self.arena.size:
+            return
+        self.wait()
+        self._placed.clear()  # the graphs hold addresses in the old arena
+        generous, self.arena = self.arena.size * 5 // 4, Memory(0)
+        try:
+            self.arena = Memory(max(size, generous))  # lengths that creep up would otherwise move it at every call
+        except DeviceError:
+            self.arena = Memory(size)
+
+    def capture(self, *schedules: Schedule) -> Any:
+        cudnn.set_stream(self._handle, self.stream.ptr)
+        # Collecting another model would free its memory, which this thread may not do while it captures.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+            try:
+                for schedule in schedules:
+                    schedule.launch(self.arena.address, self._handle)
+            finally:
+                graph = self.stream.end_capture()
+        finally:
+            if collecting:
+                gc.enable()
+        return graph
+
+    def _place(self, schedule: Schedule) -> _Placed:
+        self.reserve(schedule.arena_bytes)
+        if len(self._placed) >= _MAX_GRAPHS:
+            self.wait()
+            self._placed.popitem(last=False)
+        return self._placed.setdefault(schedule, _Placed(schedule, self.arena.address))
+
+    def _try_capture(self, schedule: Schedule, placed: _Placed) -> None:
+        """Any thread that synchronises the whole device spoils a capture, so a failure is worth another try."""
+        try:
+            placed.graph = self.capture(schedule)
+        except FAILURES as error:
+            if placed.direct_runs == _CAPTURE_ATTEMPTS:
+                message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _launch(self, schedule: Schedule, placed: _Placed, stream: int) -> None:
+        if placed.graph is not None:
+            cupy.cuda.runtime.graphLaunch(placed.graph.graphExec, stream)
+            return
+        cudnn.set_stream(self._handle, stream)
+        schedule.launch(self.arena.address, self._handle)
+        placed.direct_runs += 1
+
+
+def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Schedule, _Placed]) -> None:
+    calls.drain()
+    placed.clear()
+    return_handle(gpu, handle, stream)

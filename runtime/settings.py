@@ -1,0 +1,22 @@
+"""The options that decide how a checked graph runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What every plan must respect."""
+
+    deterministic: bool = False
+    workspace: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`gpu` is `None` for the CPU, and `strict` turns TF32 off."""
+
+    gpu: int | None
+    strict: bool
+    limits: Limits
+    cache_folder: Path
