@@ -38,7 +38,7 @@ def _read(path: str) -> dict[str, Array]:
             is_archive = stream.read(2) == b"PK"
             stream.seek(0)
             return dict(np.lib.npyio.NpzFile(stream)) if is_archive else {"": np.lib.format.read_array(stream)}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise InputError(f"cannot read `{path}` as a .npy or .npz file: {error}") from None
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 import hashlib
+import struct
 import subprocess
 import sys
 import tempfile
-import wave
 import zipfile
 from pathlib import Path
 
@@ -17,6 +17,7 @@ HERE = Path(__file__).resolve().parent
 MODELS = HERE.parent / ".models" / "silero"
 WEIGHTS = "silero_vad_16k.safetensors"
 RATE, HOP, CONTEXT = 16000, 512, 64
+PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 
 # Silero VAD is by the Silero team, under the MIT licence. The wheel is only unpacked, never installed.
 WHEEL = "silero-vad==6.3"
@@ -44,25 +45,42 @@ def silero_file(name: str) -> Path:
     return path
 
 
+def wav_chunks(data: bytes) -> dict[bytes, bytes]:
+    """Read by hand, since Python's `wave` refuses floats and the header that most 24-bit files have."""
+    chunks, position = {}, 12
+    while data[:4] + data[8:12] == b"RIFFWAVE" and position + 8 <= len(data):
+        name, size = struct.unpack_from("<4sI", data, position)
+        chunks.setdefault(name, data[position + 8 : position + 8 + size])
+        position += 8 + size + size % 2
+    return chunks
+
+
 def read_wav(path: Path) -> np.ndarray:
     """Samples from -1 to 1, with the channels averaged."""
     advice = f"convert it with: ffmpeg -i FILE -ar {RATE} -c:a pcm_s16le OUT.wav"
     try:
-        with wave.open(str(path)) as file:
-            channels, width, rate = file.getparams()[:3]
-            data = file.readframes(file.getnframes())
+        chunks = wav_chunks(path.read_bytes())
+        (encoding, channels, rate, _, _, bits), data = struct.unpack_from("<HHIIHH", chunks[b"fmt "]), chunks[b"data"]
+        if encoding == EXTENSIBLE:
+            (encoding,) = struct.unpack_from("<H", chunks[b"fmt "], 24)
     except OSError as error:
         raise Unusable(f"cannot read {path}: {error.strerror}") from None
-    except (wave.Error, EOFError) as error:
-        raise Unusable(f"{path} is not a plain PCM WAV file ({error or 'it ends early'}); {advice}") from None
+    except (KeyError, struct.error):
+        raise Unusable(f"{path} is not a WAV file; {advice}") from None
+    if not channels or bits not in {PCM: (8, 16, 24, 32), FLOAT: (32, 64)}.get(encoding, ()):
+        raise Unusable(f"{path} holds neither plain integers nor floats; {advice}")
     if rate != RATE:
         raise Unusable(f"{path} is at {rate} Hz, and the model needs {RATE} Hz; {advice}")
+    width = bits // 8
     count = len(data) // (channels * width) * channels
-    words = np.zeros((count, 4), np.uint8)
-    words[:, 4 - width :] = np.frombuffer(data, np.uint8, count * width).reshape(count, width)
-    if width == 1:  # 8-bit samples alone are unsigned
-        words[:, 3] ^= 0x80
-    return (words.view("<i4").reshape(-1, channels).mean(axis=1) / 2**31).astype(np.float32)
+    if encoding == FLOAT:
+        samples = np.frombuffer(data, f"<f{width}", count)
+    else:
+        words = np.zeros((count, 4), np.uint8)
+        words[:, 4 - width :] = np.frombuffer(data, np.uint8, count * width).reshape(count, width)
+        words[:, 3] ^= 0x80 * (width == 1)  # 8-bit samples alone are unsigned
+        samples = words.view("<i4") / 2**31
+    return samples.reshape(-1, channels).mean(axis=1).astype(np.float32)
 
 
 def to_frames(samples: np.ndarray) -> np.ndarray:
@@ -83,7 +101,7 @@ def speech_spans(probabilities: np.ndarray, threshold: float = 0.5, pause: float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wav", nargs="?", type=Path, default=HERE / "speech_16k.wav", help="a PCM file at 16 kHz")
+    parser.add_argument("wav", nargs="?", type=Path, default=HERE / "speech_16k.wav", help="a WAV file at 16 kHz")
     parser.add_argument("--weights", type=Path, help=f"{WEIGHTS}, or its folder; by default it is downloaded")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     parser.add_argument("--explain", action="store_true", help="also show how each kernel runs")

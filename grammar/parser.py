@@ -50,7 +50,9 @@ def _parse(text: str, start: str, within: Span | None = None) -> Any:
             _expect_definition(kind)  # an unknown kind of definition explains whatever is odd inside it
         found = "the end of the text" if error.token.type == "$END" else f"`{error.token}`"
         message = f"expected {_expectation(set(error.accepts or error.expected))}, found {found}"
-        raise Mistake(Code.SYNTAX, message, span=within or _span(error.token)) from None
+        after_pipe = error.token in ("+", "-", "*", "/") and "NAME" in error.expected and "NUMBER" not in error.expected
+        help = "the pipe binds loosest, so put it in parentheses: `(x |> f) + y`" if after_pipe else None
+        raise Mistake(Code.SYNTAX, message, help, within or _span(error.token)) from None
     except VisitError as error:
         raise error.orig_exc from None
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from cgraph.compiler.ir.types import Array, DType
 
+UNREADABLE = (ValueError, TypeError, NotImplementedError)
+"""What `to_host` and `convert` raise for an array of the wrong type, or a sparse or meta tensor."""
+
 
 def convert(array: Array, dtype: DType) -> Array:
     """Floats convert to any float type, and integers to any number type that holds them exactly."""
@@ -122,7 +125,7 @@ class _Torch(Library):
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
         wanted = getattr(sys.modules["torch"], _NAMES[dtype])
-        if array.dtype != wanted and not (dtype.is_float and array.is_floating_point()):
+        if array.is_sparse or (array.dtype != wanted and not (dtype.is_float and array.is_floating_point())):
             return None
         ready = array.dtype == wanted and array.is_contiguous() and not array.is_neg()
         dense = array if ready else array.to(wanted).resolve_neg().contiguous()

@@ -10,7 +10,7 @@ from cgraph.compiler.ir.sizes import Dims, substitute, symbols
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import Source, counted, quoted
-from cgraph.runtime.arrays import NUMPY, convert, library_of
+from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
 from cgraph.runtime.errors import InputError
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -28,7 +28,7 @@ def arguments_in_order(graph: Graph, positional: Sequence[Any], named: Mapping[s
 def on_host(name: str, array: Any, dtype: DType) -> Array:
     try:
         return convert(library_of(array).to_host(array), dtype)
-    except (ValueError, TypeError) as error:
+    except UNREADABLE as error:
         raise InputError(f"the input `{name}` has the wrong type: {error}") from None
 
 

@@ -41,11 +41,15 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     deterministic: use only engines that give the same bits at every run.
     workspace_limit: the most scratch memory that one kernel may use, in bytes.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise CompileError([Diagnostic(Code.UNREADABLE, f"`compile` takes a path, found {type(path).__name__}")])
     return _compile(from_file(Path(path)), options)
 
 
 def compile_source(text: str, **options: Unpack[Options]) -> Model:
     """Compile `.cgraph` text. It takes the options of `compile`."""
+    if not isinstance(text, str):
+        raise CompileError([Diagnostic(Code.UNREADABLE, f"`compile_source` takes text, found {type(text).__name__}")])
     return _compile(from_text(text), options)
 
 

@@ -82,8 +82,9 @@ class Model:
         """The optimised IR. Nodes have `op`, `type` and `line`, and edges have `operand`. It is a copy."""
         return to_networkx(self._optimized)
 
-    def dump(self, stage: str, **dims: int) -> str:
+    def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
+        stage = stage or dims.pop("stage", None)  # by name too, yet a dimension may be called `stage`
         if stage not in STAGES:
             raise InputError(f"there is no stage {stage!r}; the stages are {quoted(STAGES)}")
         dims = check_dims(self._parsed, self._source, dims)

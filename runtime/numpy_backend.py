@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Graph, Input, Value, Weight
+from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.arrays import NUMPY, library_of
 from cgraph.runtime.binding import on_host
+from cgraph.runtime.errors import DeviceError
 
 
 def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
@@ -22,7 +23,14 @@ def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Arra
     ]
     known = {value: rounded(weights[name], value.dtype) for name, value in graph.weights.items()}
     nodes = [node for node in graph if node in constants and not isinstance(node.op, Weight)]
-    return interpret(nodes, known, {value for value in read if value.node in constants}, {})
+    return _interpret(nodes, known, {value for value in read if value.node in constants}, {})
+
+
+def _interpret(nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims) -> dict[Value, Array]:
+    try:
+        return interpret(nodes, known, wanted, dims)
+    except MemoryError as error:
+        raise DeviceError(f"the host is out of memory: {error}") from None
 
 
 class NumpyBackend:
@@ -36,7 +44,7 @@ class NumpyBackend:
         for (name, value), array in zip(self._graph.inputs.items(), inputs):
             known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
         outputs = self._graph.outputs.values()
-        arrays = interpret(self._nodes, known, set(outputs), dims)
+        arrays = _interpret(self._nodes, known, set(outputs), dims)
         like = next((array for array in inputs if library_of(array) is not NUMPY), None)
         # A result may be a view of an input, a weight or another result, so each is copied.
         return [library_of(like).from_host(np.array(arrays[v], v.dtype.numpy, order="C"), like) for v in outputs]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from cgraph.compiler.ir.graph import Graph, Weight
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import suggest
-from cgraph.runtime.arrays import convert, library_of
+from cgraph.runtime.arrays import UNREADABLE, convert, library_of
 from cgraph.runtime.errors import WeightError
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
@@ -28,8 +27,11 @@ def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
         generator = np.random.default_rng([seed, *hashlib.sha256(name.encode(errors="replace")).digest()])
         try:
             drawn = np.asarray(value.node.op.init.draw(all_fixed(value.shape), generator))
-            weights[name] = _owned(drawn if value.dtype.is_float else drawn.astype(value.dtype.numpy), value.type)
-        except (ValueError, MemoryError) as error:
+            if not value.dtype.is_float:
+                with np.errstate(invalid="raise"):
+                    drawn = drawn.astype(value.dtype.numpy)
+            weights[name] = _owned(drawn, value.type)
+        except (ValueError, MemoryError, FloatingPointError) as error:
             raise WeightError(f"cannot initialise `{name}`: {error}") from None
     return weights
 
@@ -46,7 +48,7 @@ def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
             continue
         try:
             weights[name] = _owned(library_of(stored[key]).to_host(stored[key]), type)
-        except ValueError as error:
+        except UNREADABLE as error:
             problems.append(f"`{key}`: {error}")
     problems += _forgotten(graph, spare)
     if problems:
@@ -64,7 +66,7 @@ def _read(file: str | os.PathLike[str]) -> Mapping[str, Array]:
         if path.suffix.lower() == ".npz":
             with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
                 return dict(archive)
-    except (OSError, ValueError, TypeError, AttributeError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+    except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise WeightError(f"cannot read `{path}`: {error}") from None
     raise WeightError(
         f"cannot read `{path}`: weights come in a `.safetensors` or `.npz` file. "

@@ -152,6 +152,7 @@ def test_a_deleted_model_gives_its_memory_back():
     model(halves(2, 16, 9))
     assert Memory.held > before
     del model
+    gc.collect()
     assert Memory.held == before
 
 

@@ -18,6 +18,8 @@ HEAD += "graph g(x: f32[N, 4, T], k: i32[3]) -> (y) {\n"
 MISTAKES = [
     ("y = x |> ^}", "E0101", "an operation or `for`"),
     ("y = (x + ^)", "E0101", "expected a value"),
+    ("y = x |> relu ^+ x", "E0101", "in parentheses"),
+    ("y = x if ^[N] == [1] else x", "E0205", "one size at a time"),
     ("y = x ^$", "E0101", "unexpected character"),
     ('y = linear(x, name=^"a)', "E0101", "never ends"),
     ('y = linear(x, name=^"{1 +}")', "E0101", "expected a value"),

@@ -199,3 +199,54 @@ def test_a_dump_takes_dimensions():
     fixed = compiled(model.dump("parsed", T=7))
     assert str(fixed.outputs["y"]) == "f32[N, 8]"
     assert np.array_equal(fixed(normal(3, 2, 7)), model(normal(3, 2, 7)))
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "expected"),
+    [
+        (
+            "y = x |> permute([2, 0, 1]) |> gru(3) |> slice(0, -1) |> squeeze |> mul(0)",
+            "[N, 3]",
+            lambda x: np.zeros((2, 3)),
+        ),
+        ("y = x - slice(x, 2, 0, 1)", "[N, 4, T]", lambda x: x - x[..., :1]),
+        ("y = x |> slice(2, -1) |> squeeze", "[N, 4]", lambda x: x[..., -1]),
+        (
+            "z: f32[N, 4, 2] = slice(x, 2, 0, 2) y = linear(z, 1, bias=false, init=ones)",
+            "[N, 4, 1]",
+            lambda x: x[..., :2].sum(2, keepdims=True),
+        ),
+        ("y: f32[N, 4, T] = x |> pad([-T % 4, 0]) |> slice(2, -T)", "[N, 4, T]", lambda x: x),
+        ("y: f32[N, 4, T] = slice(x, 2, -(T % 7))", None, lambda x: x),
+    ],
+)
+def test_slices_of_a_symbolic_axis_have_usable_sizes(body, shape, expected, device):
+    model, x = (
+        cgraph.compile_source(f"graph g(x: f32[N, 4, T]) -> (y) {{ {body} }}", device=device, precision="f32"),
+        normal(2, 4, 7),
+    )
+    assert shape is None or str(model.outputs["y"]) == f"f32{shape}"
+    for each in (model, compiled(model.dump("optimized"))):
+        np.testing.assert_allclose(each(x), expected(x), atol=1e-6)
+
+
+def test_sizes_stay_short_through_cropped_residual_blocks():
+    source = "block b(x) -> (y) { y = slice(x, 2, 1, -1) + conv1d(x, 4, 3) }"
+    source += "graph g(x: f32[N, 4, T]) -> (y) { y = x |> for i in 0..30 { b } }"
+    assert str(compiled(source).outputs["y"]) == "f32[N, 4, T - 60]"
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 1e-3), ("f64", 0)])
+def test_integers_and_numbers_become_floats_at_full_width(precision, tolerance):
+    model = one_line("x: i32[2]", "cat([x / 8388608, where(x > 70000, 0.1, 0)])", precision=precision)
+    for each in (model, compiled(model.dump("parsed"))):
+        assert each.outputs["y"].dtype == precision
+        np.testing.assert_allclose(each([70000, 8000000]), [70000 / 2**23, 8e6 / 2**23, 0, 0.1], rtol=tolerance)
+
+
+@pytest.mark.parametrize("call", ["batch_norm(x, 4)", "group_norm(x, 2, 4)", "instance_norm(x, 4)"])
+def test_a_norm_takes_its_channel_count_where_pytorch_does(call):
+    x = normal(2, 4, 5)
+    assert np.array_equal(one_line("x: f32[2, 4, 5]", call)(x), one_line("x: f32[2, 4, 5]", call.replace(", 4", ""))(x))
+    with pytest.raises(cgraph.CompileError, match="is given 4 channels"):
+        one_line("x: f32[2, 6, 5]", call)

@@ -170,3 +170,29 @@ model = cgraph.compile({str(EXAMPLES / "keyword.cgraph")!r}, device="cpu")
 assert not {{"cupy", "cudnn", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_forgotten_affine_is_an_error():
+    with pytest.raises(cgraph.WeightError, match=r"`n\.weight` is not used"):
+        one_line("x: f32[1, 2, 3]", 'instance_norm(x, name="n")', weights={"n.weight": np.ones(2)})
+
+
+def test_odd_arguments_give_cgraph_errors(tmp_path):
+    np.savez_compressed(tmp_path / "w.npz", **{name: np.zeros(999) for name in WEIGHTS})
+    data = (tmp_path / "w.npz").read_bytes()
+    (tmp_path / "w.npz").write_bytes(data[:68] + b"\xff" * 9 + data[77:])
+    for attempt in [
+        lambda: cgraph.compile(None),
+        lambda: cgraph.compile_source(EXAMPLES),
+        lambda: one_line(*LAYER, graph=["g"]),
+        lambda: one_line(*LAYER, workspace_limit=-1),
+        lambda: one_line(*LAYER, weights=tmp_path / "w.npz"),
+        lambda: one_line(*LAYER, weights={name: torch.tensor(array).to_sparse() for name, array in WEIGHTS.items()}),
+        lambda: one_line(*LAYER)(torch.zeros(1, 1, 2, device="meta")),
+        lambda: one_line("x: f32[1]", "pad(x, [0, 2 ** 62])")([1]),
+        lambda: one_line("x: f32[1]", "pad(x, [0, 2 ** 50])")([1]),
+        lambda: one_line("x: f32[1]", "reshape(x, [1] * 70)"),
+        lambda: one_line("x: f32[1]", "x weight w: i32[1], init=constant(1e30)"),
+    ]:
+        with pytest.raises(cgraph.Error):
+            attempt()

@@ -1,6 +1,7 @@
 """The example programs against their PyTorch twins, and Silero's detector against ONNX Runtime."""
 
 import copy
+import struct
 import subprocess
 import sys
 import wave
@@ -90,3 +91,10 @@ def test_the_example_reads_stereo_of_any_width(width, tmp_path):
 def test_the_example_says_which_rate_it_needs(tmp_path):
     with pytest.raises(vad.Unusable, match=r"44100 Hz.*16000 Hz"):
         vad.read_wav(write_wav(tmp_path / "a.wav", np.zeros((9, 1)), rate=44100))
+
+
+def test_the_example_reads_floats_under_an_extensible_header(tmp_path):
+    header = struct.pack("<HHIIHHHHIH14x", 0xFFFE, 1, 16000, 64000, 4, 32, 22, 32, 0, 3)
+    chunks = b"fmt (\0\0\0" + header + b"LIST\1\0\0\0?\0" + b"data\x08\0\0\0" + struct.pack("<2f", 0.5, -1)
+    (tmp_path / "a.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + chunks)
+    assert vad.read_wav(tmp_path / "a.wav").tolist() == [0.5, -1]

@@ -113,7 +113,7 @@ class Checker:
                 if target.name not in scope.names:
                     message = f"`{definition.name}` never assigns its result `{target.name}`"
                     raise Mistake(Code.UNKNOWN_NAME, message, suggest(target.name, scope.names))
-                self._check_declared(target, scope.lookup(target.name), on_entry)
+                scope.bind(target.name, self._declared(target, scope.lookup(target.name), on_entry))
         return [scope.names.get(target.name, BROKEN) for target in definition.results]
 
     def _assign(self, statement: syntax.Assignment, scope: Scope) -> None:
@@ -126,8 +126,7 @@ class Checker:
             if len(values) != len(targets):
                 message = f"{len(targets)} names are assigned {counted(len(values), 'result')}"
                 raise Mistake(Code.RESULTS, message, "name every result, with `_` for those that you do not need")
-        for target, value in zip(targets, values):
-            self._check_declared(target, value, scope)
+        values = [self._declared(target, value, scope) for target, value in zip(targets, values)]
         for target, value in zip(targets, values):
             scope.bind(target.name, value)
 
@@ -157,18 +156,18 @@ class Checker:
                 self._builder(annotation.span, scope).require_at_least(size, 0, f"the size `{size}` is negative")
             return TensorType(DType(annotation.name), shape)
 
-    def _check_declared(self, target: syntax.Target, value: object, scope: Scope) -> None:
+    def _declared(self, target: syntax.Target, value: object, scope: Scope) -> object:
         annotation = target.annotation
         if annotation is None or (value is None and target.default is not None):
-            return
+            return value
         if annotation.shape is None and annotation.name in PLAIN_TYPES:
             accepted = (
                 Size if annotation.name == "int" and isinstance(value, Symbolic) else PLAIN_TYPES[annotation.name]
             )
             check_argument(f"`{target.name}`", value, accepted)
-            return
+            return value
         declared = self._tensor_type(annotation, scope)
-        check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
+        return check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
 
     # Expressions
 
@@ -313,7 +312,7 @@ class Checker:
                 if isinstance(value, Value) and size.name not in inner.names and size.name not in required:
                     inner.bind(size.name, value.shape[axis] if axis < value.rank else sizes.symbol(size.name))
         for parameter in block.parameters:
-            self._check_declared(parameter, given[parameter.name], inner)
+            inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
         results = self._run(block, inner)
         if any(result is BROKEN for result in results):
             raise Consequence

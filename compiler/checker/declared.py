@@ -2,8 +2,9 @@
 
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.printing import literal
-from cgraph.compiler.ir.sizes import Size, substitute, symbols
+from cgraph.compiler.ir.sizes import Size, simplest, substitute, symbols
 from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ops.shape import reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
 
 PLAIN_TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "list": tuple}
@@ -12,7 +13,8 @@ _ROUND_SIZE = 2**12 * 3**4 * 5**3 * 7 * 11 * 13
 _REMAINDERS = 512
 
 
-def check_tensor(builder: Builder, name: str, value: object, declared: TensorType, precision: DType | None) -> None:
+def check_tensor(builder: Builder, name: str, value: object, declared: TensorType, precision: DType | None) -> Value:
+    """Gives the value with the declared sizes, where they are simpler."""
     message = f"`{name}` is declared as {declared}, but is {literal(value)}"
     if not (
         isinstance(value, Value)
@@ -23,6 +25,7 @@ def check_tensor(builder: Builder, name: str, value: object, declared: TensorTyp
         raise Mistake(Code.DECLARED_TYPE, message)
     for found, size in zip(value.shape, declared.shape):
         builder.require_equal(found, size, message)
+    return reshaped(builder, value, tuple(map(simplest, zip(value.shape, declared.shape))))
 
 
 def at_precision(dtype: DType, precision: DType | None) -> DType:

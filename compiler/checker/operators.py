@@ -8,6 +8,7 @@ from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.printing import INFIX, literal
 from cgraph.compiler.ir.sizes import Size, Symbolic
+from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.registry import check_argument
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -57,6 +58,13 @@ def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
     try:
         if isinstance(left, Symbolic) or isinstance(right, Symbolic):
             return _on_sizes(builder, spelling, left, right)
+        if (
+            spelling in _COMPARISONS
+            and left != right
+            and any(leaves((left, right), Symbolic))
+            and None not in (left, right)
+        ):
+            raise Mistake(Code.SYMBOLIC, "lists of symbolic sizes cannot be compared", "compare one size at a time")
         _refuse_huge(spelling, left, right)
         return within_limits((_ARITHMETIC | _COMPARISONS)[spelling](left, right))
     except TypeError:

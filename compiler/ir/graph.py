@@ -18,6 +18,8 @@ from cgraph.grammar.diagnostics import Code, Mistake, Span
 if TYPE_CHECKING:
     from cgraph.compiler.lowering.site import Site
 
+_MAX_RANK = 32
+
 Order = tuple[int, ...]
 """A memory layout: the axes from outermost to innermost."""
 
@@ -182,8 +184,15 @@ class Builder:
     def emit_all(self, op: Op) -> tuple[Value, ...]:
         types = op.infer(self)
         node = Node(op, types if isinstance(types, tuple) else (types,), self.span)
+        if len(node.types[0].shape) > _MAX_RANK:
+            raise Mistake(Code.LIMIT, f"a tensor has at most {_MAX_RANK} axes")
         self.graph.add(node)
         return node.results
+
+    def knows_nonnegative(self, size: Size) -> bool:
+        """Whether it can be proved, perhaps from one of the conditions that every call has to meet."""
+        facts = (slack for slack, exact in self.graph.conditions if not exact)
+        return nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         if never_equal(a, b):

@@ -1,5 +1,6 @@
 """Gives each operation its NumPy meaning, in order."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -33,6 +34,8 @@ def _compute(node: Node, arrays: Arrays, dims: Dims) -> Sequence[Array]:
     shapes = [all_fixed(with_dims(type.shape, dims)) for type in node.types]
     if all(0 in shape for shape in shapes):
         return [np.empty(shape) for shape in shapes]
+    if any(math.prod(shape) >> 58 for shape in shapes):  # NumPy would call this a ValueError
+        raise MemoryError(f"no array can have the shape {list(max(shapes, key=math.prod))}")
     results = with_dims(node.op, dims).compute(arrays)
     results = results if isinstance(results, tuple) else (results,)
     assert [np.shape(result) for result in results] == shapes, f"`{node.op.name}` broke its shape rule"

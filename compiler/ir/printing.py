@@ -90,6 +90,8 @@ def literal(value: object, names: Mapping[Value, str] | None = None) -> str:
             return f'"{value.translate(_ESCAPES)}"'
         case bool() | None:
             return str(value).lower()
+        case int() if value == -(1 << 63):  # its magnitude is too large to be written
+            return f"({value + 1} - 1)"
         case float() if math.isnan(value):
             return "(inf - inf)"
     return repr(value)

@@ -106,6 +106,9 @@ def minimum(*sizes: Size) -> Size:
     return _extreme("minimum", -1, sizes)
 
 
+_FUNCTIONS: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum": minimum, "maximum": maximum}
+
+
 def substitute(size: Size, dims: Dims) -> Size:
     """Give values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
     if isinstance(size, int):
@@ -145,6 +148,25 @@ def nonnegative(size: Size) -> bool:
     return False
 
 
+def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
+    """Replace each minimum and maximum whose outcome is known."""
+
+    def resolved(atom: _Atom) -> Size:
+        operands = [resolve(operand, known_nonnegative) for operand in atom.operands]
+        sign = {"maximum": 1, "minimum": -1}.get(atom.kind)
+        for one in operands:
+            if sign and all(known_nonnegative(sign * (one - other)) for other in operands):
+                return one
+        return _FUNCTIONS[atom.kind](*operands) if operands else _from_atom(atom)
+
+    return sum(k * product(map(resolved, monomial)) for monomial, k in _terms(size))
+
+
+def simplest(sizes: Iterable[Size]) -> Size:
+    """Of sizes that are equal, the one to carry on with. Otherwise they would grow with every layer."""
+    return min(sizes, key=lambda size: (not isinstance(size, int), len(str(size))))
+
+
 def never_equal(a: Size, b: Size) -> bool:
     return nonnegative(a - b - 1) or nonnegative(b - a - 1)
 
@@ -179,8 +201,7 @@ def _atom_nonnegative(atom: _Atom) -> bool:
 def _substitute_atom(atom: _Atom, dims: Dims) -> Size:
     if atom.kind == "symbol":
         return dims.get(atom.text, _from_atom(atom))
-    functions: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum": minimum, "maximum": maximum}
-    return functions[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
+    return _FUNCTIONS[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
 
 
 def _floor_divide(dividend: Size, divisor: Size) -> Size:

@@ -96,6 +96,8 @@ class View:
 
     def reshape(self, shape: Shape) -> View | None:
         """The same elements in a new shape, if strides can express that."""
+        if len(shape) == self.rank and sum(a != b for a, b in zip(shape, self.shape)) <= 1:
+            return replace(self, shape=shape)  # one size is only spelt differently
         runs: list[tuple[Size, Size]] = []  # the size and stride of each evenly spaced stretch of axes
         for size, stride in zip(self.shape, self.strides):
             if size != 1:

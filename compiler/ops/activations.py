@@ -158,5 +158,5 @@ def glu(call: Call, input: Value, dim: int = -1) -> Value:
     axis = call.axis(dim, input.rank)
     size = input.shape[axis]
     call.require_equal(size % 2, 0, f"`glu` needs an even size on axis {axis}, found {input.type}")
-    first, second = (call.emit(Slice(input, axis, start, start + size // 2)) for start in (0, size // 2))
+    first, second = call.emit(Slice(input, axis, stop=size // 2)), call.emit(Slice(input, axis, start=size // 2))
     return formulas.apply(call, "mul", first, formulas.apply(call, "sigmoid", second))

@@ -85,7 +85,9 @@ class Call(Builder):
         return size
 
     def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> Layer:
-        if name is None:
+        if name is not None:
+            self.graph.layers.add(self._prefix.qualify(name))
+        else:
             name = f"{self.name}_{self._prefix.unnamed[self.name]}"
             self._prefix.unnamed[self.name] += 1
         full_name = self._prefix.qualify(name)

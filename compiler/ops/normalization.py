@@ -148,6 +148,7 @@ class GroupNorm(RowNorm):
 def batch_norm(
     call: Call,
     input: Value,
+    num_features: int | None = None,
     eps: float = 1e-5,
     *,
     affine: bool = True,
@@ -161,7 +162,7 @@ def batch_norm(
 ) -> Value:
     """Normalises axis `dim` by stored statistics. Weights: `weight`, `bias`, `running_mean`, `running_var`."""
     axis = call.axis(dim, input.rank)
-    shape, layer = (call.fixed_size(input, axis, "channels"),), call.layer(name, init, input.dtype)
+    shape, layer = (_channels(call, input, axis, num_features),), call.layer(name, init, input.dtype)
     weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
     mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
     variance = layer.tensor("running_var", shape, running_var, ONES)
@@ -198,6 +199,7 @@ def group_norm(
     call: Call,
     input: Value,
     num_groups: int,
+    num_channels: int | None = None,
     eps: float = 1e-5,
     affine: bool = True,
     *,
@@ -208,7 +210,7 @@ def group_norm(
 ) -> Value:
     """Normalises each sample's groups of channels. Weights: `weight`, `bias`."""
     call.expect_rank(input, 2, None, "[batch, channels, ...]")
-    channels = call.fixed_size(input, 1, "channels")
+    channels = _channels(call, input, 1, num_channels)
     call.expect_at_least(1, num_groups=num_groups)
     call.expect(
         channels % num_groups == 0, f"cannot divide {channels} channels into {num_groups} groups", code=Code.SHAPE
@@ -221,6 +223,7 @@ def group_norm(
 def instance_norm(
     call: Call,
     input: Value,
+    num_features: int | None = None,
     eps: float = 1e-5,
     *,
     affine: bool = False,
@@ -233,9 +236,16 @@ def instance_norm(
     """Normalises each channel of each sample. With `track_running_stats` it is `batch_norm`, as in evaluation."""
     call.expect_rank(input, 3, None, "[batch, channels, ...]")
     if track_running_stats:
-        return batch_norm(call, input, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
-    groups = max(call.fixed_size(input, 1, "channels"), 1)
-    return group_norm(call, input, groups, eps, affine, weight=weight, bias=bias, name=name, init=init)
+        return batch_norm(call, input, num_features, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
+    groups = max(_channels(call, input, 1, num_features), 1)
+    return group_norm(call, input, groups, None, eps, affine, weight=weight, bias=bias, name=name, init=init)
+
+
+def _channels(call: Call, input: Value, axis: int, given: int | None) -> int:
+    """The count is inferred, but keeps its place in PyTorch's order so that one given there is not taken for `eps`."""
+    channels = call.fixed_size(input, axis, "channels")
+    call.expect(given in (None, channels), f"is given {given} channels, but finds {input.type}", code=Code.SHAPE)
+    return channels
 
 
 def _affine(

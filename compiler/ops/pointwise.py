@@ -12,12 +12,13 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.printing import INFIX
-from cgraph.compiler.ir.sizes import Shape, Size
+from cgraph.compiler.ir.sizes import Shape, Size, simplest
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
 from cgraph.compiler.lowering.writer import c_literal
 from cgraph.compiler.ops.cast import Map, common_type, converted
 from cgraph.compiler.ops.registry import OPERATIONS, Function, Operation
+from cgraph.compiler.ops.shape import is_single, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
 
 Argument = Value | Number | str | None
@@ -132,7 +133,7 @@ def broadcast(builder: Builder, shapes: Sequence[Shape], message: str) -> Shape:
     result: list[Size] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
-        size = min(sizes, key=lambda each: not isinstance(each, int), default=1)
+        size = simplest(sizes or [1])
         for other in sizes:
             builder.require_equal(size, other, message)
         result.append(size)
@@ -144,19 +145,38 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     if not isinstance(condition, bool) and not (isinstance(condition, Value) and condition.dtype == DType.BOOL):
         raise Mistake(Code.DTYPE, f"`{formula.name}` needs a boolean `condition`", "make one with a comparison")
     promoted = {name: value for name, value in arguments.items() if name != "condition"}
-    on_numbers = not any(isinstance(value, Value) for value in arguments.values())
+    tensors = [value for value in arguments.values() if isinstance(value, Value)]
+    on_numbers = not tensors
     dtype = _promote(formula, list(promoted.values()), DType.F64 if on_numbers else builder.default_float)
-    for name, value in promoted.items():
+    # With no float to follow, work in full width and then narrow: large integers would overflow a half.
+    working = dtype if any(isinstance(v, Value) and v.dtype.is_float for v in promoted.values()) else dtype.wide
+    for name, value in arguments.items():
         if isinstance(value, Value):
-            arguments[name] = converted(builder, value, dtype)
+            value = _stretchable(builder, value, tensors)
+            arguments[name] = converted(builder, value, working) if name in promoted else value
         elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
             raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
-    op = Pointwise(formula, tuple(arguments.items()), dtype)
+    if working == DType.F64 and tensors == [condition]:
+        # A choice between two numbers would read back from a dump as f32, so one becomes a tensor.
+        zeros = apply(builder, "mul", converted(builder, tensors[0], working), 0)
+        arguments["input"] = apply(builder, "sub", arguments["input"], zeros)
+    op = Pointwise(formula, tuple(arguments.items()), working)
     if not on_numbers:
-        return builder.emit(op)
+        return builder.emit(op) if formula.predicate else converted(builder, builder.emit(op), dtype)
     with np.errstate(all="ignore"):
         number: Number = op.compute({}).item()
     return number
+
+
+def _stretchable(builder: Builder, value: Value, partners: Sequence[Value]) -> Value:
+    """Fixes at 1 the sizes of `value` that can only be meant to broadcast."""
+    shape = list(value.shape)
+    for axis in range(-value.rank, 0):
+        others = {partner.shape[axis] for partner in partners if partner.rank >= -axis} - {1, shape[axis]}
+        if others and is_single(shape[axis]):
+            builder.require_equal(shape[axis], 1, f"{value.type} is empty, and cannot broadcast")
+            shape[axis] = 1
+    return reshaped(builder, value, tuple(shape))
 
 
 def _promote(formula: Formula, values: list[Argument], default_float: DType) -> DType:

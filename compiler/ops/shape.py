@@ -53,6 +53,11 @@ def reshaped(builder: Builder, input: Value, shape: Shape) -> Value:
     return input if shape == input.shape else builder.emit(Reshape(input, shape))
 
 
+def is_single(size: Size) -> bool:
+    """Whether a symbolic size is 1 unless it is 0, as that of one element sliced from a symbolic axis is."""
+    return not isinstance(size, int) and nonnegative(1 - size)
+
+
 def along_axis(builder: Builder, vector: Value, axis: int, rank: int) -> Value:
     """A vector shaped to broadcast along one axis of a tensor of `rank`."""
     return reshaped(builder, vector, () if vector.shape == (1,) else (*vector.shape, *[1] * (rank - axis - 1)))
@@ -72,7 +77,11 @@ def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
 def squeeze(call: Call, input: Value, dim: Ints | None = None) -> Value:
     """Drops the given axes where their size is 1, or else every axis fixed at 1. A given symbolic size must be 1."""
     axes = range(input.rank) if dim is None else call.axes(dim, input.rank)
-    dropped = [a for a in axes if input.shape[a] == 1 or (dim is not None and not isinstance(input.shape[a], int))]
+    dropped = [
+        a
+        for a in axes
+        if input.shape[a] == 1 or (is_single(input.shape[a]) if dim is None else not isinstance(input.shape[a], int))
+    ]
     for axis in dropped:
         call.require_equal(input.shape[axis], 1, f"`squeeze` needs size 1 on axis {axis} of {input.type}")
     return reshaped(call, input, tuple(each for axis, each in enumerate(input.shape) if axis not in dropped))
@@ -151,7 +160,8 @@ class Slice(Op):
         size = self.input.shape[self.dim]
 
         def position(bound: Size) -> Size:
-            return sizes.maximum(size + bound, 0) if nonnegative(-bound - 1) else bound
+            # As in Python, a bound counts from the end unless it turns out to be -0.
+            return sizes.maximum(size + bound, 0) * sizes.minimum(-bound, 1) if nonnegative(-bound) else bound
 
         start = 0 if self.start is None else position(self.start)
         stop = size if self.stop is None else sizes.minimum(position(self.stop), size)
@@ -159,7 +169,7 @@ class Slice(Op):
 
     def infer(self, builder: Builder) -> TensorType:
         for bound in (self.start, self.stop):
-            if bound is not None and not nonnegative(-bound - 1):
+            if bound is not None and not nonnegative(-bound):
                 builder.require_at_least(bound, 0, f"`slice` needs its symbolic bound `{bound}` not to be negative")
         return TensorType(self.input.dtype, with_item(self.input.shape, self.dim, self.extent()[1]))
 
@@ -174,9 +184,13 @@ class Slice(Op):
 def slice_(
     call: Call, input: Value, dim: int = 0, start: Size | None = None, stop: Size | None = None, step: int = 1
 ) -> Value:
-    """Python's `start:stop:step` on one axis, with a positive step."""
+    """Python's `start:stop:step` on one axis, with a positive step. A symbolic bound may not change sign."""
     call.expect(step > 0, f"needs a positive `step`, found {step}", "reverse an axis with `flip`")
-    return call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
+    part = call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
+    # The last step of `T` is `T - maximum(T - 1, 0)` long, which is 1 if an earlier layer needed a step.
+    return reshaped(
+        call, part, with_item(part.shape, dim % part.rank, sizes.resolve(part.shape[dim], call.knows_nonnegative))
+    )
 
 
 @operation("Shape")

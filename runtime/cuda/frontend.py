@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from cgraph.runtime.cuda.plan import MAX_ELEMENTS, Refused, refusal
 from cgraph.runtime.settings import Limits
 
 FAILURES = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+_describing = threading.Lock()  # the frontend imports modules as it plans, and fails if two threads do so at once
 _TYPES = {DType.F16: "HALF", DType.BF16: "BFLOAT16", DType.F32: "FLOAT", DType.F64: "DOUBLE"}
 
 
@@ -35,7 +37,7 @@ def describe(step: CudnnGraph, limits: Limits, engine: Setting | None = None, **
     sizes = [math.prod(all_fixed(view.shape)) for view in (*step.inputs, step.output)]
     if not 0 < min(sizes) <= max(sizes) <= MAX_ELEMENTS:
         raise Refused("a tensor is empty" if 0 in sizes else "a tensor has 2^31 elements or more")
-    with refusing():
+    with _describing, refusing():
         graph = _translate(step, target)
         graph.validate()
         graph.build_operation_graph()
