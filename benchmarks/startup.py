@@ -86,12 +86,12 @@ def main():
         for name in SHAPES:
             weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", device="cpu").weights
             safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
+        print(f"{alone(card)}, f16\n", flush=True)
         cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
         warm = {name: alone(ours, name, folder, (), True) for name in SHAPES}
         import twins  # noqa: F401 (only now, since importing PyTorch would load cuDNN for us)
 
         peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
-    print(f"{alone(card)}, f16\n")
     print(
         "| Workload | Empty cache, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms |\n" + "|---" * 6 + "|"
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,8 @@ class _Torch(Library):
         return torch.from_numpy(array).to(like.device)
 
     def stream(self, gpu: int) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+        # The public `current_stream` is many times slower.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
         wanted = getattr(sys.modules["torch"], _NAMES[dtype])
@@ -153,3 +154,9 @@ def library_of(array: object) -> Library:
         )
         _BY_CLASS[type(array)] = next(matches, NUMPY)
     return _BY_CLASS[type(array)]
+
+
+def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
+    """A result from the host, as an array of the first input that is not NumPy's."""
+    like = next((array for array in inputs if library_of(array) is not NUMPY), None)
+    return library_of(like).from_host(result, like)

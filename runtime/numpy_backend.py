@@ -9,7 +9,7 @@ from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import Array
-from cgraph.runtime.arrays import NUMPY, library_of
+from cgraph.runtime.arrays import like_inputs
 from cgraph.runtime.binding import on_host
 from cgraph.runtime.errors import DeviceError
 
@@ -45,6 +45,5 @@ class NumpyBackend:
             known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
         outputs = self._graph.outputs.values()
         arrays = _interpret(self._nodes, known, set(outputs), dims)
-        like = next((array for array in inputs if library_of(array) is not NUMPY), None)
         # A result may be a view of an input, a weight or another result, so each is copied.
-        return [library_of(like).from_host(np.array(arrays[v], v.dtype.numpy, order="C"), like) for v in outputs]
+        return [like_inputs(np.array(arrays[v], v.dtype.numpy, order="C"), inputs) for v in outputs]

@@ -56,6 +56,19 @@ def test_kernels_shared_between_shapes_are_right_at_each(call, precision):
         assert_close(model(x), reference(x), TOLERANCE[precision], f"{batch}, {length}")
 
 
+def test_a_new_length_goes_through_the_kernel_cache_on_disk(tmp_path):
+    from cgraph.runtime.caches import cache
+
+    call = "x |> conv1d(32, 3) |> softplus"
+    pair(call=call, cache_dir=tmp_path)[0](halves(2, 16, 50))
+    (saved,) = (path for path in tmp_path.glob("kernels/*") if b"\x7fELF" not in path.read_bytes()[:40])
+    before = saved.stat().st_size
+    cache._MEMORY["kernels"].clear()
+    model, reference = pair(call=call, cache_dir=tmp_path)
+    assert_close(model(halves(2, 16, 51)), reference(halves(2, 16, 51)), TOLERANCE["f16"])
+    assert "fused" in model.explain(N=2, T=51) and 10_000 < before == saved.stat().st_size
+
+
 def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
     from cgraph.runtime.cuda.memory import Memory
 

@@ -170,5 +170,5 @@ def test_nothing_sums_to_zero(call, device):
 @pytest.mark.parametrize("tail", ["relu", "clamp(-1, 1)", "clamp(0, 1)", "gelu", "hardswish", "softplus", "elu(0.5)"])
 def test_tails_at_a_size_that_takes_the_fastest_engines(product, tail):
     call, x = f"x |> {product} |> {tail}", 3 * normal(64, 256, 256).astype(np.float16)
-    model = one_line("x: f16[64, 256, 256]", call, device="cuda")
+    model = one_line("x: f16[N, 256, 256]", call, device="cuda")
     assert_close(model(x), one_line("x: f32[64, 256, 256]", call, weights=model.weights)(x), TOLERANCE["f16"])

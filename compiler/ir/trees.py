@@ -4,6 +4,7 @@ A dataclass that compares by identity, such as a node or a buffer, is a leaf.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -39,6 +40,11 @@ def with_dims(tree: Tree, dims: Dims) -> Tree:
 
 
 def _fields(tree: object) -> dict[str, Any]:
-    if isinstance(tree, Symbolic) or not dataclasses.is_dataclass(tree) or type(tree).__eq__ is object.__eq__:
-        return {}
-    return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return {name: getattr(tree, name) for name in _field_names(type(tree))}  # type: ignore[arg-type]
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    if kind is Symbolic or not dataclasses.is_dataclass(kind) or kind.__eq__ is object.__eq__:
+        return ()
+    return tuple(field.name for field in dataclasses.fields(kind))

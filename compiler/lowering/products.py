@@ -30,6 +30,7 @@ class Form:
     order: Order
     fuses: bool = True
     crop: tuple[Shape, Callable[[View], View]] | None = None
+    detour: bool = False
 
 
 def offer_product(
@@ -63,7 +64,7 @@ def offer_product(
         recipe = Recipe()
         result = tail.fuse(form.head(recipe), lambda view: recipe.dense(form.arrange(recipe, view), form.order))
         recipe.add(to_graph(result, recipe.destination(form.arrange(recipe, output), form.order), tensor_cores))
-        return recipe.finish(f"{form.title}, fused")
+        return recipe.finish(f"{form.title}, fused", form.detour)
 
     def unfused(form: Form, family: str) -> Alternative:
         recipe = Recipe()
@@ -76,7 +77,7 @@ def offer_product(
             kept = form.crop[1](product) if form.crop else product
             recipe.add(map_kernel("tail", output, tail.after(lambda writer, index: writer.load(kept, index))))
         title = form.title if family == "gemm" else f"{form.title} by {family}"
-        return recipe.finish(f"{title}, then a generated tail" if follows else title)
+        return recipe.finish(f"{title}, then a generated tail" if follows else title, form.detour)
 
     alternatives = [unfused(form, algorithm) for form in forms if algorithm in ("winograd", "fft")]
     for form in forms:

@@ -72,8 +72,11 @@ Step = CudnnGraph | CudnnRnn | CudaKernel
 
 @dataclass(frozen=True)
 class Alternative:
+    """A `detour` spends copies to reach engines that the direct way lacks, and seldom wins otherwise."""
+
     title: str
     steps: tuple[Step, ...]
+    detour: bool = False
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ class Recipe:
         self._copies_out.append(copy_kernel(staging, view))
         return staging
 
-    def finish(self, title: str) -> Alternative:
-        return Alternative(title, tuple(self._steps))
+    def finish(self, title: str, detour: bool = False) -> Alternative:
+        return Alternative(title, tuple(self._steps), detour)
 
     def __bool__(self) -> bool:
         return bool(self._steps)

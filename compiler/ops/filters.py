@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from cgraph.compiler.ir.graph import Arrays, Op, Order, Value
@@ -90,6 +90,7 @@ class Filtering(Op):
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
         if self.groups > 1 and set(tail.names) <= {"bias", "add", "relu"}:
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
+        forms = [replace(form, detour=form is not forms[0]) for form in forms]
         offer_product(site, output, tail, forms, direct, 1, self.groups > 1, cliff, self.algorithm)
 
 

@@ -18,8 +18,10 @@ class Lru(Generic[Item]):
 
     def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
         with self._lock:
-            building, held = self._slots.setdefault(key, (threading.Lock(), []))
+            building, held = self._slots.get(key) or self._slots.setdefault(key, (threading.Lock(), []))
             self._slots.move_to_end(key)
+            if held:
+                return held[0]
             evicted = self._slots.popitem(last=False) if len(self._slots) > self._capacity else None
         del evicted  # freeing a GPU object may block, so it happens outside the lock
         with building:

@@ -1,24 +1,23 @@
 """Runs a lowered program on one GPU, for any number of threads."""
 
+import functools
 import queue
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays
-from cgraph.compiler.ir.sizes import Dims, all_fixed
+from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import Program
-from cgraph.compiler.lowering.views import View
-from cgraph.runtime.arrays import NUMPY, Library, library_of
+from cgraph.runtime.arrays import Library, library_of, like_inputs
 from cgraph.runtime.binding import on_host
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda.context import FAILURES, Context
 from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.ordering import queue_behind
+from cgraph.runtime.cuda.ordering import functools
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tuner import tune
@@ -26,6 +25,7 @@ from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import Choice
 from cgraph.runtime.settings import Settings
 
+Result = TypeVar("Result")
 _MAX_SHAPES = 256
 _MAX_CONTEXTS = 4
 
@@ -35,79 +35,88 @@ class CudaBackend:
         self._names, self._gpu = names, gpu
         self._planner = Planner(program, settings, gpu, ConstantStore(constants))
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
-        # Last in, first out: a second context is made only when two calls overlap.
-        self._contexts: queue.LifoQueue[Context | None] = queue.LifoQueue()
+        # The last context to be returned is the next to be lent, so a second is made only when two calls overlap.
+        self._idle: list[Context] = []
+        self._leases: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MAX_CONTEXTS):
-            self._contexts.put(None)
+            self._leases.put(None)
 
     def choices(self, dims: Dims) -> Sequence[Choice]:
-        with self._on_device(dims):
-            return self._schedule(dims).choices
+        return self._on_device(self._schedule, dims).choices
 
     def tune(self, dims: Dims) -> str:
-        with self._on_device(dims):
-            try:
-                return tune(self._planner, dims)
-            finally:
-                self._schedules.clear()
+        try:
+            return self._on_device(tune, dims, self._planner)
+        finally:
+            self._schedules.clear()
 
     def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
-        on_gpu = [library for name, array in zip(self._names, inputs) if (library := self._library_here(name, array))]
-        with self._on_device(dims):
-            schedule = self._schedule(dims)
-            borrowed = [
-                self._borrow(name, array, v.dtype) for name, array, v in zip(self._names, inputs, schedule.inputs)
-            ]
-            results = [self._result(view, on_gpu, inputs) for view in schedule.outputs]
-            streams = [library.stream(self._gpu) for library in dict.fromkeys(on_gpu)]
-            context = self._contexts.get()
-            try:
-                context = context or Context(self._gpu)
-                stream, *others = streams or [context.stream.ptr]
-                for other in others:
-                    queue_behind(stream, other)
-                context.run(schedule, [address for _, address in borrowed], [address for _, address in results], stream)
-                for other in others:
-                    queue_behind(other, stream)
-                if not on_gpu or any(isinstance(holder, np.ndarray) for holder, _ in borrowed):
-                    context.wait()
-            finally:
-                self._contexts.put(context)
-            return [finish() for finish, _ in results]
+        return self._on_device(self._run, dims, inputs)
 
-    @contextmanager
-    def _on_device(self, dims: Dims) -> Iterator[None]:
+    def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
         try:
             with cupy.cuda.Device(self._gpu):
-                yield
+                return work(dims, *arguments)
         except (DeviceError, *FAILURES) as error:
             where = "".join(f", {name} = {size}" for name, size in dims.items())
             raise DeviceError(f"on cuda:{self._gpu}{where}: {error}") from error
 
+    def _run(self, dims: Dims, inputs: Sequence[Any]) -> list[Any]:
+        schedule = self._schedule(dims)
+        holders, sources, on_gpu, from_host = [], [], list[Library](), False
+        for name, array, dtype in zip(self._names, inputs, schedule.input_types):
+            library, borrowed = library_of(array), None
+            if (gpu := library.gpu(array)) is not None:
+                if gpu != self._gpu:
+                    raise InputError(f"the input `{name}` is on cuda:{gpu}, but the model is on cuda:{self._gpu}")
+                if library not in on_gpu:
+                    on_gpu.append(library)
+                borrowed = library.borrow(array, dtype)
+            if borrowed is None:
+                host, from_host = np.ascontiguousarray(on_host(name, array, dtype)), True
+                borrowed = host, host.ctypes.data
+            holders.append(borrowed[0])
+            sources.append(borrowed[1])
+        results = [
+            on_gpu[0].empty(shape, dtype, self._gpu) if on_gpu else _on_host(shape, dtype, inputs)
+            for shape, dtype in schedule.output_types
+        ]
+        streams = [library.stream(self._gpu) for library in on_gpu]
+        self._launch(schedule, sources, [address for _, address in results], streams, wait=from_host or not on_gpu)
+        return [finish() for finish, _ in results]
+
+    def _launch(
+        self, schedule: Schedule, sources: list[int], results: list[int], streams: list[int], wait: bool
+    ) -> None:
+        """On the first of the callers' `streams`, in order with the others."""
+        self._leases.get()
+        context = None
+        try:
+            try:
+                context = self._idle.pop()
+            except IndexError:
+                context = Context(self._gpu)
+            stream, *others = streams or [context.stream.ptr]
+            for other in others:
+                queue_behind(stream, other)
+            context.run(schedule, sources, results, stream)
+            for other in others:
+                queue_behind(other, stream)
+            if wait:
+                context.wait()
+        finally:
+            if context:
+                self._idle.append(context)
+            self._leases.put(None)
+
     def _schedule(self, dims: Dims) -> Schedule:
         return self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))
 
-    def _library_here(self, name: str, array: Any) -> Library | None:
-        """The array's library, if it is on the GPU."""
-        library = library_of(array)
-        gpu = library.gpu(array)
-        if gpu not in (None, self._gpu):
-            raise InputError(f"the input `{name}` is on cuda:{gpu}, but the model is on cuda:{self._gpu}")
-        return None if gpu is None else library
 
-    def _borrow(self, name: str, array: Any, dtype: DType) -> tuple[object, int]:
-        library = library_of(array)
-        if library.gpu(array) is not None and (borrowed := library.borrow(array, dtype)):
-            return borrowed
-        host = np.ascontiguousarray(on_host(name, array, dtype))
-        return host, host.ctypes.data
-
-    def _result(self, view: View, on_gpu: Sequence[Library], inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:
-        if on_gpu:
-            return on_gpu[0].empty(all_fixed(view.shape), view.dtype, self._gpu)
-        try:
-            host = np.empty(all_fixed(view.shape), view.dtype.numpy)
-        except MemoryError:
-            raise DeviceError(f"cannot allocate {view.bytes:,} bytes on the host for a result") from None
-        like = next((array for array in inputs if library_of(array) is not NUMPY), None)
-        return lambda: library_of(like).from_host(host, like), host.ctypes.data
+def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:
+    """Like `Library.empty`, for a result that goes back to the host."""
+    try:
+        host = np.empty(shape, dtype.numpy)
+    except MemoryError as error:
+        raise DeviceError(f"the host is out of memory: {error}") from None
+    return functools.partial(like_inputs, host, inputs), host.ctypes.data

@@ -88,7 +88,7 @@ class GraphBuilder:
         last = Refused("no engine is admissible")
         for shared, graph, index in engines:
             try:
-                with refusing(), self._kernel_cache().extended() if shared else contextlib.nullcontext():
+                with self._kernel_cache().extended() if shared else contextlib.nullcontext(), refusing():
                     graph.build_plan_at_index(index)
                     workspace, limit = int(graph.get_workspace_size()), self._workshop.limits.workspace
                 if limit is not None and workspace > limit:
@@ -127,10 +127,10 @@ class _KernelCache:
     def __init__(self, workshop: Workshop, key: str) -> None:
         self._cache, self._key, self._lock = workshop.cache, key, threading.Lock()
         self.kernels = cudnn.create_kernel_cache()
-        self._saved = 0
-        if stored := self._cache.read("kernels", key):
+        self._saved = self._cache.read("kernels", key)
+        if self._saved:
             try:
-                self.kernels.deserialize(stored.decode())
+                self.kernels.deserialize(self._saved.decode())
             except FAILURES:
                 self.kernels = cudnn.create_kernel_cache()
 
@@ -138,6 +138,6 @@ class _KernelCache:
     def extended(self) -> Iterator[None]:
         with self._lock:
             yield
-            if self.kernels.size() != self._saved:
-                self._saved = self.kernels.size()
-                self._cache.write("kernels", self._key, self.kernels.serialize().encode())
+            if (contents := self.kernels.serialize().encode()) != self._saved:  # its `size` needs cuDNN 9.27
+                self._saved = contents
+                self._cache.write("kernels", self._key, contents)

@@ -12,6 +12,8 @@ from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.runtime.constants import contents, read
 from cgraph.runtime.errors import DeviceError
 
+_runtime = cupy.cuda.runtime
+
 
 class Memory:
     """A block from the driver, not from CuPy's pool: that would tie it to one stream, and keep it once it is freed."""
@@ -23,8 +25,8 @@ class Memory:
     def __init__(self, size: int) -> None:
         try:
             self._block = cupy.cuda.Memory(max(size, 1))
-        except cupy.cuda.runtime.CUDARuntimeError as error:
-            free, total = cupy.cuda.runtime.memGetInfo()
+        except _runtime.CUDARuntimeError as error:
+            free, total = _runtime.memGetInfo()
             raise DeviceError(
                 f"cannot allocate {size:,} bytes with {free:,} of {total:,} free on the GPU: {error}"
             ) from None
@@ -43,7 +45,7 @@ class Memory:
 def copy_async(to: int, source: int, size: int, stream: int) -> None:
     """Either address may be on the host."""
     if size:
-        cupy.cuda.runtime.memcpyAsync(to, source, size, cupy.cuda.runtime.memcpyDefault, stream)
+        _runtime.memcpyAsync(to, source, size, _runtime.memcpyDefault, stream)
 
 
 class ConstantStore:

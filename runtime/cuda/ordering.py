@@ -2,12 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 import cupy
 
 _runtime = cupy.cuda.runtime
+_PER_THREAD_STREAM = 2  # one number for a different stream in each thread
 
 
 class Turnstile:
@@ -15,15 +15,28 @@ class Turnstile:
 
     def __init__(self) -> None:
         self._event, self._lock = cupy.cuda.Event(disable_timing=True), threading.Lock()
+        self._stream: int | None = None
 
-    @contextmanager
-    def turn(self, stream: int) -> Iterator[None]:
-        with self._lock:
-            _runtime.streamWaitEvent(stream, self._event.ptr)
-            try:
-                yield
-            finally:
-                _runtime.eventRecord(self._event.ptr, stream)
+    def turn(self, stream: int) -> Self:
+        """For a `with`, around the queueing of one piece."""
+        self._lock.acquire()
+        try:
+            if stream != self._stream or stream == _PER_THREAD_STREAM:
+                _runtime.streamWaitEvent(stream, self._event.ptr)
+        except BaseException:
+            self._lock.release()
+            raise
+        self._stream = stream
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            _runtime.eventRecord(self._event.ptr, self._stream)
+        finally:
+            self._lock.release()
 
     def drain(self) -> None:
         self._event.synchronize()

@@ -36,6 +36,7 @@ class Planner:
     def __init__(self, program: Program, settings: Settings, gpu: int, constants: ConstantStore) -> None:
         self.program, self.gpu, self.constants, self._limits = program, gpu, constants, settings.limits
         self._cache = Cache(settings.cache_folder, libraries.environment(gpu), gpu)
+        self._has_planned = False
         self._keys = [fingerprint(kernel.alternatives, settings.limits) for kernel in program.kernels]
         self._symbols = [
             sorted({name for size in leaves((kernel.inputs, kernel.outputs), Symbolic) for name in symbols(size)})
@@ -43,7 +44,13 @@ class Planner:
         ]
 
     def schedule(self, dims: Dims) -> Schedule:
-        chosen = self.in_parallel(lambda number, shop: self._choose(number, dims, shop), range(len(self._keys)))
+        numbers = range(len(self._keys))
+        if self._has_planned:  # with the compiling done, threads would only contend for the interpreter
+            with lease_handle(self.gpu) as handle:
+                chosen = [self._choose(number, dims, self.workshop(handle)) for number in numbers]
+        else:
+            chosen = self.in_parallel(lambda number, workshop: self._choose(number, dims, workshop), numbers)
+        self._has_planned = True
         inputs, outputs = with_dims((self.program.inputs, self.program.outputs), dims)
         plans = [plan for _, plans in chosen for plan in plans]
         return Schedule(plans, inputs, outputs, dims, self.constants, [choice for choice, _ in chosen])

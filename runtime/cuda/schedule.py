@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
+from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.runtime.arena import place
 from cgraph.runtime.cuda.memory import ConstantStore
@@ -25,6 +25,8 @@ class Schedule:
         choices: Sequence[Choice] = (),
     ) -> None:
         self.inputs, self.outputs, self.choices = inputs, outputs, choices
+        self.input_types = [view.dtype for view in inputs]
+        self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs]
         self._plans, self._constants = plans, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)

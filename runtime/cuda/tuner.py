@@ -24,7 +24,7 @@ from cgraph.runtime.cuda.rnn import rnn_settings
 from cgraph.runtime.explain import Choice
 
 _Planned = tuple[Choice, list[Plan]]
-_MAX_ENGINES, _MAX_COMPILED, _MAX_IN_A_DETOUR = 16, 3, 1
+_ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones are tried, and how many that compile
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
 
@@ -35,7 +35,7 @@ class _Result:
     seconds: float
 
 
-def tune(planner: Planner, dims: Dims) -> str:
+def tune(dims: Dims, planner: Planner) -> str:
     """Gives a report."""
     kernels, distinct = planner.program.kernels, dict[object, int]()
     for number, kernel in enumerate(kernels):
@@ -108,9 +108,7 @@ class _KernelTuner:
 
     def _plans(self, alternative: Alternative, workshop: Workshop) -> Iterator[_Planned]:
         step = next(iter(_cudnn_steps(alternative)), None)
-        # An alternative with more copies than the first wins only if the others have no good engine at all.
-        detour = isinstance(step, CudnnGraph) and len(alternative.steps) > len(self._kernel.alternatives[0].steps) + 1
-        room = {False: _MAX_IN_A_DETOUR if detour else _MAX_ENGINES, True: 0 if detour else _MAX_COMPILED}
+        room = list(_ENGINES_IN_A_DETOUR if alternative.detour else _ENGINES)
         try:
             if isinstance(step, CudnnGraph):
                 settings = list(GraphBuilder(step, self._dims, workshop).settings())
