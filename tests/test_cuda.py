@@ -88,6 +88,16 @@ def test_torch_input_is_read_after_the_work_on_its_stream(models):
             assert_close(result.cpu(), reference(x * k), 1e-5)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch has no CUDA")
+def test_inputs_of_three_libraries_on_two_streams(cupy):
+    model = one_line("a: f32[4], b: f32[4], c: f32[4]", "a + b + c", device="cuda")
+    for k in (1, 2, 3):
+        with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros(4, device="cuda")
+            torch.cuda._sleep(50_000_000)
+            assert model(cupy.ones(4), late.add_(k), np.ones(4)).get().tolist() == [k + 2] * 4
+
+
 def test_jax_in_gives_jax_out(models, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax, (model, reference), x = pytest.importorskip("jax"), models, normal(2, 8, 9)

@@ -17,7 +17,7 @@ from cgraph.runtime.binding import on_host
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda.context import FAILURES, Context
 from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.ordering import functools
+from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tuner import tune
