@@ -25,8 +25,9 @@ SHAPES = {
     "basecall": (32, 1, 6000),
     "speech": (1, 1, 161, 1000),
     "enhance": (1, 1, 400, 161),
+    "vad": (200, 576),
 }
-NEW_SIZES = {name: random.Random(0).sample(range(90, 250), 31) for name in ("keyword", "ocr")}
+NEW_SIZES = {name: random.Random(0).sample(range(90, 481), 31) for name in ("keyword", "ocr")}
 
 
 def seconds(run, *arguments):
@@ -89,14 +90,14 @@ def main():
         print(f"{alone(card)}, f16\n", flush=True)
         cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
         warm = {name: alone(ours, name, folder, (), True) for name in SHAPES}
-        import twins  # noqa: F401 (only now, since importing PyTorch would load cuDNN for us)
+        import twins  # only now, since importing PyTorch would load cuDNN for us
 
-        peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
+        peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in twins.SUITE}
     print(
         "| Workload | Empty cache, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms |\n" + "|---" * 6 + "|"
     )
     for name in SHAPES:
-        starts = (f"{times[name][0]:.2f}" for times in (cold, warm, peers))
+        starts = (f"{times[name][0]:.2f}" if name in times else "" for times in (cold, warm, peers))
         shapes = (f"{1e3 * times[name][1]:.0f}" if name in NEW_SIZES else "" for times in (cold, peers))
         print(f"| {' | '.join([name, *starts, *shapes])} |")
 

@@ -14,7 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -120,15 +120,27 @@ def emptied():
 
 
 @torch.no_grad()
+def eager_bytes(name, shape, benchmark):
+    left_over = emptied()
+    _, peer, x = prepared(name, shape, "cuda")
+    torch.backends.cudnn.benchmark = benchmark
+    peer(x)  # cuDNN's trials take memory that steady use does not
+    emptied()
+    for _ in range(3):
+        peer(x)
+    return torch.cuda.max_memory_reserved() - left_over
+
+
+@torch.no_grad()
 def measure_on_gpu(name, shape):
     from cgraph.runtime.cuda.memory import Memory
 
-    left_over = emptied()
+    # PyTorch keeps its choice of engines for each thread, so these defaults do not reach the timed peer.
+    with ThreadPoolExecutor(1) as thread:
+        default_bytes = thread.submit(eager_bytes, name, shape, False).result()
+    peer_bytes = min(default_bytes, eager_bytes(name, shape, True))
     twin, peer, x = prepared(name, shape, "cuda")
-    peer(x)  # cuDNN's trials take memory that steady use does not
-    emptied()
     peers = {"PyTorch eager, ms": milliseconds(lambda: peer(x), "cuda")}
-    peer_bytes = torch.cuda.max_memory_reserved() - left_over
     peers["CUDA graph, ms"] = milliseconds(captured(peer, x), "cuda")
     peers["Compiled, ms"] = milliseconds(captured(compiled(peer), x), "cuda")
 

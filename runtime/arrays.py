@@ -33,6 +33,9 @@ def convert(array: Array, dtype: DType) -> Array:
 class Library:
     """NumPy, and anything that it can read. The methods for GPU arrays are used only if `gpu` gives a number."""
 
+    frees_in_order = True
+    """Whether a dropped array's memory is safe until the work on `stream` is done. If not, a call waits for it."""
+
     def gpu(self, array: Any) -> int | None:
         return None
 
@@ -80,6 +83,8 @@ class _CuPy(Library):
 class _Jax(_CuPy):
     """Goes through CuPy by DLPack, which also orders the two libraries' streams."""
 
+    frees_in_order = False
+
     def gpu(self, array: Any) -> int | None:
         device, *others = array.devices()
         return int(device.local_hardware_id) if device.platform == "gpu" and not others else None
@@ -95,13 +100,7 @@ class _Jax(_CuPy):
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
         result, address = super().empty(shape, dtype, gpu)
-
-        def finish() -> Any:
-            # JAX reuses an input's memory without regard to other streams.
-            sys.modules["cupy"].cuda.get_current_stream().synchronize()
-            return sys.modules["jax"].dlpack.from_dlpack(result())
-
-        return finish, address
+        return lambda: sys.modules["jax"].dlpack.from_dlpack(result()), address
 
 
 class _Torch(Library):

@@ -17,3 +17,7 @@ class InputError(Error):
 
 class DeviceError(Error):
     """The GPU, its driver or a CUDA library is missing or failed."""
+
+
+class OutOfMemory(DeviceError):
+    """An allocation on the GPU failed, and nothing was harmed."""

@@ -20,6 +20,7 @@ from cgraph.runtime.caches.cache import Cache, Stale, fingerprint
 from cgraph.runtime.caches.disk import DiskCache, cache_folder
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.caches.winners import Candidate, Winners
+from cgraph.runtime.cuda.plan import refusal
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -232,3 +233,32 @@ def test_winners_guide_nearby_shapes_and_outlive_the_process(tmp_path):
         *[(small, True), (small, False), (large, False), None, None]
     ]
     assert Winners(Cache(tmp_path, "another card", 0), "kernel").nearest((8, 100)) is None
+
+
+def test_newer_winners_stand_when_they_cannot_be_saved(tmp_path, monkeypatch):
+    winners = Winners(Cache(tmp_path, "card", 0), "kernel")
+    winners.record((1,), Candidate("old"))
+    monkeypatch.setattr(DiskCache, "write", lambda *_: None)
+    winners.record((1,), Candidate("new"))
+    winners.record((100,), Candidate("other"))
+    assert winners.nearest((1,)) == (Candidate("new"), True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "lasting"),
+    [
+        ("CUDNN_STATUS_NOT_SUPPORTED; Reason: (CUDNN_STATUS_NOT_INITIALIZED == status)", True),
+        ("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED", False),
+        ("cudnnRNNForward gives CUDNN_STATUS_EXECUTION_FAILED_CUBLAS", False),
+    ],
+)
+def test_only_a_true_refusal_is_kept(reason, lasting):
+    assert refusal(reason).lasting == lasting
+
+
+@pytest.mark.parametrize(
+    "status", ["NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING", "ALLOC_FAILED", "SUBLIBRARY_LOADING_FAILED"]
+)
+def test_a_missing_library_or_memory_is_no_refusal(status):
+    with pytest.raises(cgraph.DeviceError, match=status):
+        refusal(f"CUDNN_STATUS_{status}")

@@ -67,6 +67,17 @@ def test_cupy_in_gives_cupy_out(models, cupy):
         assert_close(result.get(), reference(x[::2, :, 1::2] * k), 1e-5)
 
 
+def test_cupy_input_is_read_after_the_work_on_its_stream(models, cupy):
+    model, reference = models
+    x = normal(2, 8, 9)
+    source = "long long start = clock64(); while (clock64() - start < 50000000); y = x"
+    slow_copy = cupy.ElementwiseKernel("T x", "T y", source, "slow_copy")
+    for k in (1, 2, 3):
+        with cupy.cuda.Stream(non_blocking=True):
+            late = slow_copy(cupy.asarray(x * k), cupy.zeros(x.shape, x.dtype))
+            assert_close(model(late).get(), reference(x * k), 1e-5)
+
+
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 def test_cupy_halves(precision, cupy):
     result = one_line("x: f32[N]", "x * 2", device="cuda", precision=precision)(cupy.arange(4, dtype=cupy.float32))

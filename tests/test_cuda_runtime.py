@@ -62,18 +62,27 @@ def test_a_new_length_goes_through_the_kernel_cache_on_disk(tmp_path):
     call = "x |> conv1d(32, 3) |> softplus"
     pair(call=call, cache_dir=tmp_path)[0](halves(2, 16, 50))
     (saved,) = (path for path in tmp_path.glob("kernels/*") if b"\x7fELF" not in path.read_bytes()[:40])
-    before = saved.stat().st_size
+    before = saved.stat()
     cache._MEMORY["kernels"].clear()
     model, reference = pair(call=call, cache_dir=tmp_path)
     assert_close(model(halves(2, 16, 51)), reference(halves(2, 16, 51)), TOLERANCE["f16"])
-    assert "fused" in model.explain(N=2, T=51) and 10_000 < before == saved.stat().st_size
+    assert "fused" in model.explain(N=2, T=51) and before.st_size > 10_000
+    assert saved.stat().st_ino == before.st_ino, "it was written again, so something was compiled"
 
 
 def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
+    import cupy
+
     from cgraph.runtime.cuda.memory import Memory
 
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def on_the_card():
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+        free, total = cupy.cuda.runtime.memGetInfo()  # counts other processes too, but a container hides our pid
+        return int(used[str(os.getpid())]) << 20 if str(os.getpid()) in used else total - free
 
     model, reference = pair("x: f16[1, 8, T]", 'x |> conv1d(8, 3, padding="causal") |> relu')
     x, lengths = halves(1, 8, 5000), random.Random(0).sample(range(1, 5001), 5000)
@@ -87,9 +96,9 @@ def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
     at_start = Memory.peak = Memory.held
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, lengths[:1500]))  # fills every cache
-        settled = resident()
+        settled = resident(), on_the_card()
         list(pool.map(run, lengths[1500:]))
-    assert resident() - settled < 100 << 20
+    assert resident() - settled[0] < 100 << 20 and on_the_card() - settled[1] < 32 << 20
     assert Memory.peak - at_start < 16 << 20
 
 
@@ -102,7 +111,8 @@ source = '''graph g(x: f16[N, 16, T]) -> (y) {
 x = numpy.random.default_rng(0).standard_normal((2, 16, 40))
 model = cgraph.compile_source(source, device="cuda", cache_dir=sys.argv[1])
 assert abs(model(x) - cgraph.compile_source(source, device="cpu")(x)).max() < 0.005
-print(BUILDS.total(), model(x).tobytes().hex(), "no plan" in model.explain(N=2, T=40))
+print(BUILDS.total(), model(x).tobytes().hex())
+assert "conv_fprop, fused" in model.explain(N=2, T=40) and "no plan" not in model.explain(N=2, T=40)
 """
 
 
@@ -111,7 +121,7 @@ def in_a_new_process(folder):
         [sys.executable, "-W", "always:cannot", "-c", SECOND_PROCESS, folder], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    builds, bits, _ = done.stdout.split()
+    builds, bits = done.stdout.split()
     return int(builds), bits, done.stderr.count("cannot write")
 
 

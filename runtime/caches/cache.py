@@ -39,12 +39,18 @@ class Cache:
     def __init__(self, folder: Path, environment: str, gpu: int) -> None:
         self._disk, self._environment, self._gpu = disk_cache(folder), environment, gpu
 
-    def get(self, kind: str, key: str, build: Callable[[], tuple[Item, bytes]], load: Callable[[bytes], Item]) -> Item:
-        """`build` gives the item and what to store, and `load` makes the item from that, or raises `Stale`."""
+    def get(
+        self,
+        kind: str,
+        key: str,
+        build: Callable[[], tuple[Item, bytes | None]],
+        load: Callable[[bytes], Item] | None = None,
+    ) -> Item:
+        """`build` gives the item and what to store, if anything. `load` makes the item from that, or raises `Stale`."""
 
         def load_or_build() -> Item:
             try:
-                if (stored := self.read(kind, key)) is not None:
+                if load and (stored := self.read(kind, key)) is not None:
                     return load(stored)
             except Stale:
                 pass
@@ -52,7 +58,8 @@ class Cache:
                 raise DeviceError(f"CGRAPH_REQUIRE_CACHE is set, but `{self._disk.folder}` lacks one of the {kind}")
             BUILDS[kind] += 1
             item, stored = build()
-            self.write(kind, key, stored)
+            if stored is not None:
+                self.write(kind, key, stored)
             return item
 
         return self.in_memory(kind, key, load_or_build)

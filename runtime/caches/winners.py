@@ -26,7 +26,15 @@ class Winners:
 
     def __init__(self, cache: Cache, key: str) -> None:
         self._cache, self._key = cache, key
-        self._records = self._read()
+        self._found_here: dict[tuple[int, ...], Candidate] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in what other processes have tuned. This one's own results stand, whether or not they could be saved."""
+        rows = json.loads(self._cache.read("tuning", self._key) or "[]")
+        saved = {tuple(sizes): Candidate(title, setting and tuple(setting)) for sizes, title, setting in rows}
+        others = [record for record in saved.items() if record[0] not in self._found_here]
+        self._records = dict([*others, *self._found_here.items()][-_MAX_SHAPES:])
 
     def nearest(self, sizes: Sequence[int]) -> tuple[Candidate, bool] | None:
         """The winner at the closest shape, if that is near, and whether it is this very shape."""
@@ -39,16 +47,13 @@ class Winners:
         return None if closest is None or distance(closest) > _NEARBY else (records[closest], closest == tuple(sizes))
 
     def record(self, sizes: Sequence[int], winner: Candidate) -> None:
-        others = self._records | self._read()  # another process may have tuned other shapes meanwhile
-        others.pop(tuple(sizes), None)
-        self._records = dict([*others.items(), (tuple(sizes), winner)][-_MAX_SHAPES:])
+        self._found_here = dict([*self._found_here.items(), (tuple(sizes), winner)][-_MAX_SHAPES:])
+        self.refresh()
         rows = [[sizes, candidate.title, candidate.setting] for sizes, candidate in self._records.items()]
         self._cache.write("tuning", self._key, json.dumps(rows).encode())
 
-    def _read(self) -> dict[tuple[int, ...], Candidate]:
-        rows = json.loads(self._cache.read("tuning", self._key) or "[]")
-        return {tuple(sizes): Candidate(title, setting and tuple(setting)) for sizes, title, setting in rows}
-
 
 def winners_of(cache: Cache, key: str) -> Winners:
-    return cache.in_memory("tuning", key, lambda: Winners(cache, key))
+    winners = cache.in_memory("tuning", key, lambda: Winners(cache, key))
+    winners.refresh()
+    return winners

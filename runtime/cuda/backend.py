@@ -2,7 +2,9 @@
 
 import functools
 import queue
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import cupy
@@ -21,7 +23,7 @@ from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tuner import tune
-from cgraph.runtime.errors import DeviceError, InputError
+from cgraph.runtime.errors import DeviceError, InputError, OutOfMemory
 from cgraph.runtime.explain import Choice
 from cgraph.runtime.settings import Settings
 
@@ -37,6 +39,7 @@ class CudaBackend:
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
         # The last context to be returned is the next to be lent, so a second is made only when two calls overlap.
         self._idle: list[Context] = []
+        self._gathering = threading.Lock()
         self._leases: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MAX_CONTEXTS):
             self._leases.put(None)
@@ -63,7 +66,7 @@ class CudaBackend:
 
     def _run(self, dims: Dims, inputs: Sequence[Any]) -> list[Any]:
         schedule = self._schedule(dims)
-        holders, sources, on_gpu, from_host = [], [], list[Library](), False
+        holders, sources, on_gpu, wait = [], [], list[Library](), not inputs
         for name, array, dtype in zip(self._names, inputs, schedule.input_types):
             library, borrowed = library_of(array), None
             if (gpu := library.gpu(array)) is not None:
@@ -72,8 +75,9 @@ class CudaBackend:
                 if library not in on_gpu:
                     on_gpu.append(library)
                 borrowed = library.borrow(array, dtype)
+                wait |= not library.frees_in_order
             if borrowed is None:
-                host, from_host = np.ascontiguousarray(on_host(name, array, dtype)), True
+                host, wait = np.ascontiguousarray(on_host(name, array, dtype)), True
                 borrowed = host, host.ctypes.data
             holders.append(borrowed[0])
             sources.append(borrowed[1])
@@ -82,20 +86,35 @@ class CudaBackend:
             for shape, dtype in schedule.output_types
         ]
         streams = [library.stream(self._gpu) for library in on_gpu]
-        self._launch(schedule, sources, [address for _, address in results], streams, wait=from_host or not on_gpu)
+        call = (schedule, sources, [address for _, address in results], streams, wait)
+        try:
+            self._leases.get()
+            try:
+                self._launch(*call)
+            finally:
+                self._leases.put(None)
+        except OutOfMemory:
+            with self._every_lease():
+                self._idle.clear()  # the other contexts' arenas may be what is in the way
+                self._launch(*call)
         return [finish() for finish, _ in results]
+
+    @contextmanager
+    def _every_lease(self) -> Iterator[None]:
+        with self._gathering, ExitStack() as leases:
+            for _ in range(_MAX_CONTEXTS):
+                leases.callback(self._leases.put, self._leases.get())
+            yield
 
     def _launch(
         self, schedule: Schedule, sources: list[int], results: list[int], streams: list[int], wait: bool
     ) -> None:
         """On the first of the callers' `streams`, in order with the others."""
-        self._leases.get()
-        context = None
         try:
-            try:
-                context = self._idle.pop()
-            except IndexError:
-                context = Context(self._gpu)
+            context = self._idle.pop()
+        except IndexError:
+            context = Context(self._gpu)
+        try:
             stream, *others = streams or [context.stream.ptr]
             for other in others:
                 queue_behind(stream, other)
@@ -105,9 +124,7 @@ class CudaBackend:
             if wait:
                 context.wait()
         finally:
-            if context:
-                self._idle.append(context)
-            self._leases.put(None)
+            self._idle.append(context)
 
     def _schedule(self, dims: Dims) -> Schedule:
         return self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))

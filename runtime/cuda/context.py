@@ -1,10 +1,12 @@
 """What a call needs to itself: an arena, a cuDNN handle, and the graphs that were captured with them."""
 
 import gc
+import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cudnn
@@ -16,11 +18,12 @@ from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.ordering import Turnstile, whole_card
 from cgraph.runtime.cuda.plan import Refused
 from cgraph.runtime.cuda.schedule import Schedule
-from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.errors import OutOfMemory
 
 FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
 _MAX_GRAPHS = 64
 _CAPTURE_ATTEMPTS = 3
+_capturing = threading.Lock()
 
 
 class _Placed:
@@ -73,24 +76,18 @@ class Context:
         generous, self.arena = self.arena.size * 5 // 4, Memory(0)
         try:
             self.arena = Memory(max(size, generous))  # lengths that creep up would otherwise move it at every call
-        except DeviceError:
+        except OutOfMemory:
             self.arena = Memory(size)
 
     def capture(self, *schedules: Schedule) -> Any:
         cudnn.set_stream(self._handle, self.stream.ptr)
-        # Collecting another model would free its memory, which this thread may not do while it captures.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with _without_collection():
             self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             try:
                 for schedule in schedules:
                     schedule.launch(self.arena.address, self._handle)
             finally:
                 graph = self.stream.end_capture()
-        finally:
-            if collecting:
-                gc.enable()
         return graph
 
     def _place(self, schedule: Schedule) -> _Placed:
@@ -116,6 +113,19 @@ class Context:
         cudnn.set_stream(self._handle, stream)
         schedule.launch(self.arena.address, self._handle)
         placed.direct_runs += 1
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting another model would free its memory, which a thread may not do while it captures."""
+    with _capturing:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Schedule, _Placed]) -> None:

@@ -49,7 +49,7 @@ def describe(step: CudnnGraph, limits: Limits, engine: Setting | None = None, **
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         else:  # the heuristics leave out the Winograd and FFT engines where they expect them to lose
             for number in range(graph.get_engine_count()):
-                with contextlib.suppress(*FAILURES):
+                with contextlib.suppress(Refused), refusing():
                     graph.create_execution_plan(number, {})
         _bar_engines(graph, step, limits)
         graph.check_support()

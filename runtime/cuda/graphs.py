@@ -52,11 +52,11 @@ class GraphBuilder:
     def cached(self, setting: Setting | None) -> _Built:
         """Refusals are kept too, since one can take as long as a plan."""
 
-        def build() -> tuple[_Built | str, bytes]:
+        def build() -> tuple[_Built | str, bytes | None]:
             try:
                 built = self._build(setting)
             except Refused as reason:
-                return str(reason), json.dumps({"refused": str(reason)}).encode()
+                return str(reason), json.dumps({"refused": str(reason)}).encode() if reason.lasting else None
             header = json.dumps({"engine": built.engine, "workspace": built.workspace}).encode()
             return built, header + b"\n" + built.graph.serialize(as_bytes=True)
 
@@ -95,7 +95,7 @@ class GraphBuilder:
                     raise Refused(f"it needs {workspace:,} bytes of workspace, over the `workspace_limit`")
                 return _Built(graph, str(graph.get_plan_name_at_index(index)), workspace)
             except Refused as reason:
-                last = reason
+                last = reason if last.lasting else last
         raise last
 
     def _engines(self) -> Iterator[tuple[bool, Any, int]]:

@@ -10,7 +10,7 @@ from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.runtime.constants import contents, read
-from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
 
@@ -27,7 +27,7 @@ class Memory:
             self._block = cupy.cuda.Memory(max(size, 1))
         except _runtime.CUDARuntimeError as error:
             free, total = _runtime.memGetInfo()
-            raise DeviceError(
+            raise OutOfMemory(
                 f"cannot allocate {size:,} bytes with {free:,} of {total:,} free on the GPU: {error}"
             ) from None
         self.size, self.address = size, int(self._block.ptr)

@@ -7,7 +7,6 @@ from typing import Self
 import cupy
 
 _runtime = cupy.cuda.runtime
-_PER_THREAD_STREAM = 2  # one number for a different stream in each thread
 
 
 class Turnstile:
@@ -15,13 +14,13 @@ class Turnstile:
 
     def __init__(self) -> None:
         self._event, self._lock = cupy.cuda.Event(disable_timing=True), threading.Lock()
-        self._stream: int | None = None
+        self._stream = 0
 
     def turn(self, stream: int) -> Self:
         """For a `with`, around the queueing of one piece."""
         self._lock.acquire()
         try:
-            if stream != self._stream or stream == _PER_THREAD_STREAM:
+            if stream or self._stream:  # only the default stream is sure to be the same one as before
                 _runtime.streamWaitEvent(stream, self._event.ptr)
         except BaseException:
             self._lock.release()

@@ -15,20 +15,25 @@ MAX_ELEMENTS = (1 << 31) - 1
 """cuDNN accepts larger tensors, but some of its engines index with 32 bits."""
 
 _FAULT = re.compile(r"ALLOC\w*_FAILED|OUT_OF_MEMORY|out of memory|SUBLIBRARY_|RUNTIME_PREREQUISITE_MISSING")
+_MISHAP = re.compile(r"INTERNAL_ERROR|EXECUTION_FAILED|NOT_INITIALIZED(?! ==)|cudaError|CUDA_ERROR")
 
 
 class Refused(Exception):
-    """cuDNN has no plan for a step at this shape. The message says why."""
+    """cuDNN has no plan for a step at this shape. The message says why. Only a `lasting` refusal is kept on disk."""
+
+    def __init__(self, reason: str, lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
 
 
 def refusal(reason: str) -> Refused:
-    """A refusal is cached and leads to a slower form, so a fault of the machine must not pass as one."""
+    """A refusal leads to a slower form, so a missing library or a lack of memory must not pass as one."""
     if fault := _FAULT.search(reason):
         raise DeviceError(f"cuDNN failed: {reason[max(fault.start() - 100, 0) :][:300]}; try `cgraph doctor`")
     # The frontend lists every engine's objection. The first few say enough.
     text = " ".join(reason.split())
     objections = list(dict.fromkeys(re.findall(r"Reason: (.+?)(?= at: | Warning: |$)", text)))
-    return Refused(("; ".join(objections[:3]) or text)[:300])
+    return Refused(("; ".join(objections[:3]) or text)[:300], lasting=not _MISHAP.search(reason))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.lowering.listing import heading
 from cgraph.compiler.lowering.program import Alternative, CudaKernel, CudnnGraph, Program, Step
 from cgraph.runtime.caches.cache import Cache, fingerprint
-from cgraph.runtime.caches.winners import Candidate, Setting, Winners, winners_of
+from cgraph.runtime.caches.winners import Candidate, Setting, winners_of
 from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.generated import KernelPlan
 from cgraph.runtime.cuda.graphs import GraphPlan
@@ -38,6 +38,7 @@ class Planner:
         self._cache = Cache(settings.cache_folder, libraries.environment(gpu), gpu)
         self._has_planned = False
         self._keys = [fingerprint(kernel.alternatives, settings.limits) for kernel in program.kernels]
+        self.winners = [winners_of(self._cache, key) for key in self._keys]
         self._symbols = [
             sorted({name for size in leaves((kernel.inputs, kernel.outputs), Symbolic) for name in symbols(size)})
             for kernel in program.kernels
@@ -71,9 +72,6 @@ class Planner:
         """Kernels with the same identity do the same work, so one's tuning serves the others."""
         return self._keys[number], tuple(dims[name] for name in self._symbols[number])
 
-    def winners(self, number: int) -> Winners:
-        return winners_of(self._cache, self._keys[number])
-
     def is_empty(self, number: int, dims: Dims) -> bool:
         return all(0 in with_dims(view.shape, dims) for view in self.program.kernels[number].outputs)
 
@@ -100,7 +98,7 @@ class Planner:
         if self.is_empty(number, dims):
             first = self.program.kernels[number].alternatives[0]
             return Choice(first, (), 0, (), Candidate(first.title)), []
-        winner, exact = self.winners(number).nearest(self.identity(number, dims)[1]) or (None, False)
+        winner, exact = self.winners[number].nearest(self.identity(number, dims)[1]) or (None, False)
         candidates = [*filter(None, [winner]), *self.untuned(number, dims)]
         try:
             choice, plans = self.first_that_plans(number, candidates, dims, workshop, self.constants)

@@ -103,16 +103,16 @@ class RnnPlan(Plan):
 
 
 def _tried_layer(step: CudnnRnn, algorithm: RnnAlgorithm, workshop: Workshop) -> Layer:
-    layer = Layer(step, algorithm, workshop.handle)
+    layer = Layer(step, algorithm, workshop)
     if algorithm == RnnAlgorithm.STANDARD:
         return layer
 
-    def trial() -> tuple[str, bytes]:
+    def trial() -> tuple[str, bytes | None]:
         try:
             with whole_card(workshop.gpu).turn(workshop.handle.stream):
                 layer.try_out(workshop.handle)
         except Refused as reason:
-            return str(reason), str(reason).encode()
+            return str(reason), str(reason).encode() if reason.lasting else None
         return "", b""
 
     any_length = replace(step, input=step.input.slice(0, 0, 2), output=step.output.slice(0, 0, 2))

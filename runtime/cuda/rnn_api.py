@@ -15,7 +15,7 @@ from cgraph.compiler.lowering.views import View
 from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.heuristics import RnnAlgorithm
 from cgraph.runtime.cuda.memory import Memory
-from cgraph.runtime.cuda.plan import refusal
+from cgraph.runtime.cuda.plan import Workshop, refusal
 
 _CELLS = {"relu": 0, "tanh": 1, "lstm": 2, "gru": 3}
 _TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 9}
@@ -44,19 +44,29 @@ def _ints(values: Sequence[int]) -> ctypes.Array[c_int]:
 class Layer:
     """One algorithm's description of a layer. A layer with no biases gets zeros, since only STANDARD can omit them."""
 
-    def __init__(self, step: CudnnRnn, algorithm: RnnAlgorithm, handle: Any) -> None:
-        self._step, self._handle, dtype = step, c_void_p(handle.backend_handle), step.input.dtype
+    def __init__(self, step: CudnnRnn, algorithm: RnnAlgorithm, workshop: Workshop) -> None:
+        self._step, self._handle, dtype = step, c_void_p(workshop.handle.backend_handle), step.input.dtype
         _, self._batch, self._features = all_fixed(step.input.shape)
         self._directions, self._width = len(step.weights), all_fixed(step.weights[0][1].shape)[1]
-        self._rnn = _descriptor("RNN")
         math_type = _FMA_MATH if not step.tensor_cores else _DEFAULT_MATH if dtype == DType.F32 else _TENSOR_OP_MATH
         modes = (algorithm, _CELLS[step.cell], _DOUBLE_BIAS, self._directions - 1, _LINEAR_INPUT)
-        types = (_TYPES[dtype], _TYPES[dtype.wide], math_type)
-        _call("SetRNNDescriptor_v8", self._rnn, *modes, *types, self._features, step.hidden, self._width, 1, _NULL, 0)
-        if step.clip is not None:
-            _call("RNNSetClip_v9", self._rnn, _CLIP, c_double(-step.clip), c_double(step.clip))
+        layer = (*modes, _TYPES[dtype], _TYPES[dtype.wide], math_type, self._features, step.hidden, self._width)
+
+        def describe() -> c_void_p:
+            rnn = _descriptor("RNN")
+            _call("SetRNNDescriptor_v8", rnn, *layer, 1, _NULL, 0)
+            if step.clip is not None:
+                _call("RNNSetClip_v9", rnn, _CLIP, c_double(-step.clip), c_double(step.clip))
+            return rnn
+
+        def with_kernel() -> tuple[c_void_p, None]:
+            _call("BuildRNNDynamic", self._handle, rnn := describe(), self._batch)
+            return rnn, None  # cuDNN cannot save what it has compiled
+
         if algorithm == RnnAlgorithm.PERSIST_DYNAMIC:
-            _call("BuildRNNDynamic", self._handle, self._rnn, self._batch)
+            self._rnn = workshop.cache.get("kernels", repr((layer, step.clip, self._batch)), with_kernel)
+        else:
+            self._rnn = describe()
         size = c_size_t()
         _call("GetRNNWeightSpaceSize", self._handle, self._rnn, byref(size))
         self.weight_bytes = size.value

@@ -21,12 +21,30 @@ from cgraph.runtime.cuda.heuristics import RnnAlgorithm
 from cgraph.runtime.cuda.plan import Plan, Refused, Workshop
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.rnn import rnn_settings
+from cgraph.runtime.errors import OutOfMemory
 from cgraph.runtime.explain import Choice
 
 _Planned = tuple[Choice, list[Plan]]
 _ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones are tried, and how many that compile
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
+# Steps and poles, which can turn a difference in the last place into a large one.
+_SENSITIVE = {
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "cast",
+    "floor_divide",
+    "remainder",
+    "div",
+    "log",
+    "sqrt",
+    "pow",
+    "exp",
+}
 
 
 @dataclass(frozen=True)
@@ -63,41 +81,44 @@ class _KernelTuner:
         others = itertools.chain(
             *self._planner.in_parallel(lambda each, shop: list(self._plans(each, shop)), alternatives)
         )
-        self._bench.error(self._reference())
+        reference = self._reference()
+        self._bench.error(reference[1])
         results: list[_Result] = []
-        wrong = []
+        dropped = []
         for choice, plans in (untuned, *others):
             try:
                 if self._bench.error(plans) <= self._tolerance():
                     best = min((result.seconds for result in results), default=math.inf)
                     results.append(_Result(choice, self._bench.seconds(plans, _HOPELESS * best)))
                 else:
-                    wrong.append(_name(choice))
-            except FAILURES:
+                    dropped.append(f"dropped for a wrong result: {_name(choice)}")
+            except (OutOfMemory, *FAILURES) as error:
                 if choice is untuned[0]:
                     raise
-        return self._conclude(untuned[0], results, wrong)
-
-    def _conclude(self, untuned: Choice, results: list[_Result], wrong: list[str]) -> str:
+                dropped.append(f"could not be run: {_name(choice)}: {error}")
         title = heading(self._number, self._kernel)
-        # After a comparison or a rounding, say, a last-place difference is a large one.
-        if not any(_cudnn_steps(result.choice.alternative) for result in results) and wrong:
+        if _SENSITIVE.intersection(self._kernel.operations) and not any(
+            _cudnn_steps(r.choice.alternative) for r in results
+        ):
             return f"{title}\n  left untuned: its result is too sensitive to rounding for candidates to be checked"
+        results = results or [_Result(reference[0], self._bench.seconds(reference[1], 0))]
+        return "\n  ".join([title, *self._conclude(untuned[0], results), *dropped])
+
+    def _conclude(self, untuned: Choice, results: list[_Result]) -> list[str]:
         winner = min(results, key=lambda result: result.seconds * (_WORTHWHILE if result.choice is untuned else 1))
         sizes = self._planner.identity(self._number, self._dims)[1]
-        self._planner.winners(self._number).record(sizes, winner.choice.candidate)
+        self._planner.winners[self._number].record(sizes, winner.choice.candidate)
         before = f"{results[0].seconds * 1e6:.1f} µs" if results[0].choice is untuned else "wrong"
-        lines = [f"{winner.seconds * 1e6:.1f} µs, the best of {len(results)}; untuned {before}", _name(winner.choice)]
-        return "\n  ".join([title, *lines, *(f"dropped for a wrong result: {name}" for name in wrong)])
+        return [f"{winner.seconds * 1e6:.1f} µs, the best of {len(results)}; untuned {before}", _name(winner.choice)]
 
     def _plan(self, candidates: list[Candidate], workshop: Workshop) -> _Planned:
         return self._planner.first_that_plans(self._number, candidates, self._dims, workshop, self._constants)
 
-    def _reference(self) -> list[Plan]:
+    def _reference(self) -> _Planned:
         """A generated kernel, which owes nothing to cuDNN, or else its plainest RNN."""
         last = self._kernel.alternatives[-1]
         setting = (RnnAlgorithm.STANDARD, 0) if _cudnn_steps(last) else None
-        return self._plan([Candidate(last.title, setting)], self._workshop)[1]
+        return self._plan([Candidate(last.title, setting)], self._workshop)
 
     def _admissible(self, untuned: Alternative) -> list[Alternative]:
         """Where the `algorithm` preference can be met, it holds."""
@@ -123,7 +144,7 @@ class _KernelTuner:
                 if room[compiles]:
                     yield self._plan([Candidate(alternative.title, setting or None)], workshop)
                     room[compiles] -= 1
-            except Refused:
+            except (Refused, OutOfMemory):
                 continue
 
     def _tolerance(self) -> float:

@@ -1,5 +1,6 @@
 """With no GPU, the real cuDNN plans the lowered graphs for an H100, and NVRTC compiles the generated kernels."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -53,7 +54,9 @@ def plan():
     from cgraph.runtime.cuda.frontend import describe
 
     h100 = cudnn.create_device_properties((Path(__file__).parent / "h100.json").read_text())
-    return lambda step, engine=None: describe(step, Limits(), engine, device_property=h100, sm_version=90)
+    return lambda step, engine=None, **limits: describe(
+        step, Limits(**limits), engine, device_property=h100, sm_version=90
+    )
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +155,16 @@ def test_a_missing_library_is_named(file, library):
         shutil.copy(Path(sys.prefix, "pyvenv.cfg"), root)
         done = subprocess.run([Path(root, "bin", "python"), "-m", "cgraph", "doctor"], capture_output=True, text=True)
     assert done.returncode == 1 and re.search(f"FAULT {library} .*pip install", done.stdout), done.stdout + done.stderr
+
+
+def test_deterministic_bars_some_engines(plan):
+    from cgraph.runtime.cuda.frontend import refusing
+
+    def buildable(graph):
+        for index in range(graph.get_execution_plan_count()):
+            with contextlib.suppress(Refused), refusing():
+                yield graph.build_plan_at_index(index).get_plan_name_at_index(index)
+
+    kernel = one_line("x: f32[8, 16, 9, 9]", "conv_transpose2d(x, 16, 3)", precision="f32")._program.kernels[0]
+    (step,) = leaves(kernel.alternatives[0], CudnnGraph)
+    assert set() < set(buildable(plan(step, deterministic=True))) < set(buildable(plan(step)))
