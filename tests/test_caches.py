@@ -248,7 +248,8 @@ def test_newer_winners_stand_when_they_cannot_be_saved(tmp_path, monkeypatch):
     ("reason", "lasting"),
     [
         ("CUDNN_STATUS_NOT_SUPPORTED; Reason: (CUDNN_STATUS_NOT_INITIALIZED == status)", True),
-        ("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED", False),
+        ("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED", True),
+        ("CUDNN_STATUS_INTERNAL_ERROR", False),
         ("cudnnRNNForward gives CUDNN_STATUS_EXECUTION_FAILED_CUBLAS", False),
     ],
 )

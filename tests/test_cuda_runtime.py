@@ -106,13 +106,14 @@ SECOND_PROCESS = """
 import sys, numpy, cgraph
 from cgraph.runtime.caches.cache import BUILDS
 source = '''graph g(x: f16[N, 16, T]) -> (y) {
-  y = x |> conv1d(16, 3, groups=16) |> softplus |> conv1d(16, 3, groups=16) |> relu |> permute([2, 0, 1]) |> lstm(16)
+  y = x |> conv1d(16, 3) |> tanh |> conv1d(16, 3, groups=16) |> softplus |> conv1d(16, 3, groups=16) |> relu
+    |> permute([2, 0, 1]) |> lstm(16)
 }'''
 x = numpy.random.default_rng(0).standard_normal((2, 16, 40))
 model = cgraph.compile_source(source, device="cuda", cache_dir=sys.argv[1])
 assert abs(model(x) - cgraph.compile_source(source, device="cpu")(x)).max() < 0.005
 print(BUILDS.total(), model(x).tobytes().hex())
-assert "conv_fprop, fused" in model.explain(N=2, T=40) and "no plan" not in model.explain(N=2, T=40)
+assert "runs as    cuDNN conv_fprop, fused" in model.explain(N=2, T=40)
 """
 
 

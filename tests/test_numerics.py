@@ -69,14 +69,21 @@ def test_infinity_passes_through_a_tail(tail, precision, device):
     assert_close(result, one_line("x: f64[1, 8, 8]", call)(x), 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["f16", "f32", None])
+@pytest.mark.parametrize("precision", ["f16", "bf16", "f32", None])
 @pytest.mark.parametrize(
     "call",
     [
         *(f"{name}(x)" for name in UNARY),
         *("clamp(x, 0, 1)", "maximum(x, 0)", "minimum(0, x)", "max_pool1d(x, 2)", "amax(x, dim=1)", "softmax(x, 2)"),
         *("lstm(x, 8)", "lstm(x, 8, clip=0.5)", "gru(x, 8)", "rnn(x, 8)", 'rnn(x, 8, nonlinearity="relu")'),
-        *("lstm(x, 256)", "gru(x, 256)", "relu(linear(x, 8))", "relu(conv1d(x, 8, 3))", "layer_norm(x)"),
+        *(
+            'rnn(x, 512, nonlinearity="relu")',
+            "lstm(x, 256)",
+            "gru(x, 256)",
+            "relu(linear(x, 8))",
+            "relu(conv1d(x, 8, 3))",
+            "layer_norm(x)",
+        ),
     ],
 )
 def test_nan_goes_where_it_goes_in_float64(call, precision, device):
@@ -172,3 +179,15 @@ def test_tails_at_a_size_that_takes_the_fastest_engines(product, tail):
     call, x = f"x |> {product} |> {tail}", 3 * normal(64, 256, 256).astype(np.float16)
     model = one_line("x: f16[N, 256, 256]", call, device="cuda")
     assert_close(model(x), one_line("x: f32[64, 256, 256]", call, weights=model.weights)(x), TOLERANCE["f16"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["f16", "bf16", None])
+@pytest.mark.parametrize("product", ["linear(64)", "linear(64, bias=false)", "conv1d(64, 1)", "conv1d(64, 3)"])
+def test_relu_keeps_nan_whichever_engine_runs_it(product, precision):
+    call = f"x |> {product} |> relu"
+    model = one_line("x: f32[N, 64, 64]", call, precision=precision, device="cuda")
+    for batch in (1, 7, 300):
+        x = normal(batch, 64, 64)
+        x[0, 5, 9] = np.nan
+        assert np.array_equal(np.isnan(model(x)), np.isnan(one_line("x: f32[N, 64, 64]", call)(x)))

@@ -12,13 +12,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import cudnn
+import cupy
+import numpy as np
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic
+from cgraph.compiler.ir.sizes import Dims, Symbolic, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.lowering.program import CudnnGraph
 from cgraph.runtime.caches.cache import Stale, fingerprint
 from cgraph.runtime.caches.winners import Setting
 from cgraph.runtime.cuda.frontend import FAILURES, compiles_at_run_time, describe, engine_at, refusing
+from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
 
 
@@ -88,15 +91,41 @@ class GraphBuilder:
         last = Refused("no engine is admissible")
         for shared, graph, index in engines:
             try:
-                with self._kernel_cache().extended() if shared else contextlib.nullcontext(), refusing():
-                    graph.build_plan_at_index(index)
-                    workspace, limit = int(graph.get_workspace_size()), self._workshop.limits.workspace
-                if limit is not None and workspace > limit:
-                    raise Refused(f"it needs {workspace:,} bytes of workspace, over the `workspace_limit`")
-                return _Built(graph, str(graph.get_plan_name_at_index(index)), workspace)
+                if compiles_at_run_time(graph, index):
+                    self._kernel_cache().build(graph, index, shared)
+                else:
+                    with refusing():
+                        graph.build_plan_at_index(index)
+                return self._accepted(graph, index)
             except Refused as reason:
                 last = reason if last.lasting else last
         raise last
+
+    def _accepted(self, graph: Any, index: int) -> _Built:
+        built = _Built(graph, str(graph.get_plan_name_at_index(index)), int(graph.get_workspace_size()))
+        limit, kinds = self._workshop.limits.workspace, [operation.kind for operation in self.step.operations]
+        if limit is not None and built.workspace > limit:
+            raise Refused(f"it needs {built.workspace:,} bytes of workspace, over the `workspace_limit`")
+        # Some precompiled engines' relu turns NaN into 0, and cuDNN's notes do not tell them from the others.
+        if "relu" in kinds and not compiles_at_run_time(graph, index):
+            key = f"whether {built.engine} keeps NaN in {kinds} of {self.step.output.dtype}"
+            if not self._workshop.cache.get("plans", key, lambda: (verdict := self._try_nan(built), verdict), bytes):
+                raise Refused("its engines turn NaN into 0")
+        return built
+
+    def _try_nan(self, built: _Built) -> bytes:
+        """Runs it on nothing but NaN, and gives the first element of the result if that is NaN too."""
+        runtime, handle, output = cupy.cuda.runtime, self._workshop.handle, self.step.output
+        sizes = (max(fixed(view.bytes) for view in self.step.inputs), fixed(output.bytes), built.workspace)
+        nans, result, workspace = map(Memory, sizes)
+        first = np.zeros(1, output.dtype.numpy)
+        runtime.memsetAsync(nans.address, 0xFF, nans.size, handle.stream)
+        runtime.memsetAsync(result.address, 0, first.nbytes, handle.stream)
+        addresses = [nans.address] * len(self.step.inputs) + [result.address]
+        built.graph.execute(dict(enumerate(addresses, start=1)), workspace.address, handle=handle)
+        copy_async(first.ctypes.data, result.address, first.nbytes, handle.stream)
+        runtime.streamSynchronize(handle.stream)
+        return first[np.isnan(first)].tobytes()
 
     def _engines(self) -> Iterator[tuple[bool, Any, int]]:
         """Whether each goes through the kernel cache, its graph, and its index there."""
@@ -127,6 +156,7 @@ class _KernelCache:
     def __init__(self, workshop: Workshop, key: str) -> None:
         self._cache, self._key, self._lock = workshop.cache, key, threading.Lock()
         self.kernels = cudnn.create_kernel_cache()
+        self._broken: dict[tuple[bool, Setting], str] = {}
         self._saved = self._cache.read("kernels", key)
         if self._saved:
             try:
@@ -134,10 +164,19 @@ class _KernelCache:
             except FAILURES:
                 self.kernels = cudnn.create_kernel_cache()
 
-    @contextlib.contextmanager
-    def extended(self) -> Iterator[None]:
+    def build(self, graph: Any, index: int, shared: bool) -> None:
+        """An engine whose kernel did not compile at one shape is not tried at the next."""
+        engine = (shared, engine_at(graph, index))
         with self._lock:
-            yield
-            if (contents := self.kernels.serialize().encode()) != self._saved:  # its `size` needs cuDNN 9.27
+            if engine in self._broken:
+                raise Refused(self._broken[engine])
+            try:
+                with refusing():
+                    graph.build_plan_at_index(index)
+            except Refused as reason:
+                if "COMPILATION_FAILED" in str(reason):
+                    self._broken[engine] = str(reason)
+                raise
+            if shared and (contents := self.kernels.serialize().encode()) != self._saved:  # `size` needs cuDNN 9.27
                 self._saved = contents
                 self._cache.write("kernels", self._key, contents)

@@ -15,7 +15,8 @@ MAX_ELEMENTS = (1 << 31) - 1
 """cuDNN accepts larger tensors, but some of its engines index with 32 bits."""
 
 _FAULT = re.compile(r"ALLOC\w*_FAILED|OUT_OF_MEMORY|out of memory|SUBLIBRARY_|RUNTIME_PREREQUISITE_MISSING")
-_MISHAP = re.compile(r"INTERNAL_ERROR|EXECUTION_FAILED|NOT_INITIALIZED(?! ==)|cudaError|CUDA_ERROR")
+# A failure to compile is not among these: NVRTC is known to be whole, and some of cuDNN's kernels never compile.
+_MISHAP = re.compile(r"INTERNAL_ERROR(?!_COMPILATION)|EXECUTION_FAILED|NOT_INITIALIZED(?! ==)|cudaError|CUDA_ERROR")
 
 
 class Refused(Exception):
