@@ -78,14 +78,17 @@ def fill_compile_cache(name, shape):
     torch.cuda.synchronize()
 
 
-def host_microseconds(run):
-    """The median time until a call returns, with the card idle."""
+def host_microseconds(run, idle):
+    """The median time until a call returns: back to back, or each made once the card is `idle`."""
     times = []
+    torch.cuda.synchronize()
     for _ in range(2 * REPEATS):
-        torch.cuda.synchronize()
+        if idle:
+            torch.cuda.synchronize()
         start = time.perf_counter()
         run()
         times.append(1e6 * (time.perf_counter() - start))
+    torch.cuda.synchronize()
     return statistics.median(times)
 
 
@@ -163,8 +166,9 @@ def measure_on_gpu(name, shape):
         speed | {"Error": torch.tensor(errors).max().item(), "Bound": 2 * check(peer(x))},
         {
             "Untuned over tuned": ours["Untuned, ms"] / ours["Tuned, ms"],
-            "Host, µs": host_microseconds(lambda: model(plain)),
-            "PyTorch eager host, µs": host_microseconds(lambda: peer(x)),
+            "Host, µs": host_microseconds(lambda: model(plain), idle=False),
+            "Host from idle, µs": host_microseconds(lambda: model(plain), idle=True),
+            "PyTorch eager from idle, µs": host_microseconds(lambda: peer(x), idle=True),
             "Memory, MiB": our_bytes / 2**20,
             "PyTorch eager, MiB": peer_bytes / 2**20,
         },

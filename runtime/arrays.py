@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -132,9 +133,16 @@ class _Torch(Library):
         return dense, dense.data_ptr()
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        torch = sys.modules["torch"]
-        array = torch.empty(shape, dtype=getattr(torch, _NAMES[dtype]), device=gpu)
+        array = _torch_maker(dtype, gpu)(shape)
         return lambda: array, array.data_ptr()
+
+
+@functools.cache
+def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
+    """`new_empty` has no keywords to parse, which shows in the time of a call."""
+    torch = sys.modules["torch"]
+    maker: Callable[[tuple[int, ...]], Any] = torch.empty(0, dtype=getattr(torch, _NAMES[dtype]), device=gpu).new_empty
+    return maker
 
 
 _NAMES = {dtype: dtype.numpy.name for dtype in DType}

@@ -15,7 +15,7 @@ def contents(buffer: Buffer, constants: Arrays) -> Array:
     array = (
         constants[source]
         if isinstance(source, Value)
-        else read(source, constants)
+        else read(source, contents(source.buffer, constants))
         if isinstance(source, View)
         else source
     )
@@ -23,8 +23,9 @@ def contents(buffer: Buffer, constants: Arrays) -> Array:
         return np.ascontiguousarray(array, buffer.dtype.numpy).reshape(-1)
 
 
-def read(view: View, constants: Arrays) -> Array:
-    flat, width = contents(view.buffer, constants), view.dtype.bytes
+def read(view: View, flat: Array) -> Array:
+    """A view's elements, given its buffer's contents."""
+    width = view.dtype.bytes
     strides = [stride * width for stride in all_fixed(view.strides)]
     # NumPy cannot take a strided view of bf16, so it is done on the bits.
     return as_strided(flat.view(f"u{width}")[fixed(view.offset) :], all_fixed(view.shape), strides).view(flat.dtype)

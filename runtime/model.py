@@ -50,7 +50,7 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""
         arrays = arguments_in_order(self._parsed, inputs, named)
-        results = self._backend.run(arrays, self._bind(tuple(tuple(array.shape) for array in arrays)))
+        results = self._backend.run(arrays, self._bind(tuple([tuple(array.shape) for array in arrays])))
         return results[0] if len(results) == 1 else self._outputs(*results)
 
     def __repr__(self) -> str:

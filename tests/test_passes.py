@@ -129,6 +129,7 @@ def test_tails_join_the_cudnn_graph_except_at_cliffs():
     assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> tanh") == [["conv_fprop", "add", "tanh"]]
     assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> relu") == [["conv_fprop"]]
     assert cudnn_calls("x |> conv2d(8, 3) |> relu", precision="f32") == [["conv_fprop"]]
+    assert cudnn_calls("x |> conv2d(8, 23, padding=11) |> tanh") == [["conv_fprop"]]
     assert cudnn_calls("x |> conv_transpose2d(8, 3, 2) |> relu") == [["conv_dgrad"]]
 
 

@@ -21,6 +21,8 @@ from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
+_DEEP_FILTER = 4096
+
 Mode = Literal["cross_correlation", "convolution"]
 Algorithm = Literal["auto", "gemm", "winograd", "fft"]
 
@@ -88,8 +90,11 @@ class Filtering(Op):
     def offer(self, site: Site, forms: Sequence[Form], direct: Element, cliff: str | None = None) -> None:
         output = site.allocate(channels_last(self.input.rank))
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
-        if self.groups > 1 and set(tail.names) <= {"bias", "add", "relu"}:
+        precompiled = set(tail.names) <= {"bias", "add", "relu"}
+        if precompiled and self.groups > 1:
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
+        if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:
+            cliff = "with a filter this large, cuDNN's compiled fusions lose more than a separate tail costs"
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
         offer_product(site, output, tail, forms, direct, 1, self.groups > 1, cliff, self.algorithm)
 

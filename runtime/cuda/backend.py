@@ -37,6 +37,7 @@ class CudaBackend:
         self._names, self._gpu = names, gpu
         self._planner = Planner(program, settings, gpu, ConstantStore(constants))
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
+        self._recent: tuple[Dims, Schedule] | None = None
         # The last context to be returned is the next to be lent, so a second is made only when two calls overlap.
         self._idle: list[Context] = []
         self._gathering = threading.Lock()
@@ -52,12 +53,15 @@ class CudaBackend:
             return self._on_device(tune, dims, self._planner)
         finally:
             self._schedules.clear()
+            self._recent = None
 
     def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
         return self._on_device(self._run, dims, inputs)
 
     def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
         try:
+            if cupy.cuda.runtime.getDevice() == self._gpu:
+                return work(dims, *arguments)
             with cupy.cuda.Device(self._gpu):
                 return work(dims, *arguments)
         except (DeviceError, *FAILURES) as error:
@@ -127,7 +131,11 @@ class CudaBackend:
             self._idle.append(context)
 
     def _schedule(self, dims: Dims) -> Schedule:
-        return self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))
+        recent = self._recent
+        if recent is None or recent[0] != dims:
+            schedule = self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))
+            recent = self._recent = dims, schedule
+        return recent[1]
 
 
 def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:

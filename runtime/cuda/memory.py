@@ -72,8 +72,9 @@ class ConstantStore:
         with self._lock:
             if (pieces, size) not in self._packed:
                 blob = np.zeros(size, np.uint8)
+                flats = {buffer: contents(buffer, self._arrays) for buffer in {view.buffer for view, _ in pieces}}
                 for view, offset in pieces:
-                    data = np.ascontiguousarray(read(view, self._arrays)).reshape(-1).view(np.uint8)
+                    data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data
                 buffer = Buffer(DType.BOOL, size, constant=0.0)
                 self._blocks[buffer], self._packed[pieces, size] = _upload(blob), buffer

@@ -28,6 +28,7 @@ _Planned = tuple[Choice, list[Plan]]
 _ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones are tried, and how many that compile
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
+_FREE_WORKSPACE = 64 << 20
 # Steps and poles, which can turn a difference in the last place into a large one.
 _SENSITIVE = {
     "lt",
@@ -85,7 +86,9 @@ class _KernelTuner:
         self._bench.error(reference[1])
         results: list[_Result] = []
         dropped = []
-        for choice, plans in (untuned, *others):
+        # A gain of a few percent is not worth doubling a model's memory, unless the user has set the bound.
+        room = self._workshop.limits.workspace or max(2 * untuned[0].workspace, _FREE_WORKSPACE)
+        for choice, plans in (each for each in (untuned, *others) if each[0].workspace <= room):
             try:
                 if self._bench.error(plans) <= self._tolerance():
                     best = min((result.seconds for result in results), default=math.inf)
