@@ -103,15 +103,25 @@ class GraphBuilder:
 
     def _accepted(self, graph: Any, index: int) -> _Built:
         built = _Built(graph, str(graph.get_plan_name_at_index(index)), int(graph.get_workspace_size()))
-        limit, kinds = self._workshop.limits.workspace, [operation.kind for operation in self.step.operations]
+        limit = self._workshop.limits.workspace
         if limit is not None and built.workspace > limit:
             raise Refused(f"it needs {built.workspace:,} bytes of workspace, over the `workspace_limit`")
-        # Some precompiled engines' relu turns NaN into 0, and cuDNN's notes do not tell them from the others.
-        if "relu" in kinds and not compiles_at_run_time(graph, index):
-            key = f"whether {built.engine} keeps NaN in {kinds} of {self.step.output.dtype}"
-            if not self._workshop.cache.get("plans", key, lambda: (verdict := self._try_nan(built), verdict), bytes):
-                raise Refused("its engines turn NaN into 0")
+        if not self._keeps_nan(built, compiles_at_run_time(graph, index)):
+            raise Refused("its engines turn NaN into 0")
         return built
+
+    def _keeps_nan(self, built: _Built, compiled: bool) -> bool:
+        """Some engines' relu turns NaN into 0, and cuDNN's notes do not tell them from the others."""
+        kinds = [operation.kind for operation in self.step.operations]
+        if "relu" not in kinds:
+            return True
+        # Behind a plain matrix product, an engine may keep NaN at one size and lose it at another.
+        if kinds[0] == "matmul" or all(size == 1 for size in self.step.inputs[1].shape[2:]):
+            return bool(self._try_nan(built))
+        key = f"whether {built.engine} keeps NaN in {kinds} of {self.step.output.dtype}"
+        return compiled or bool(
+            self._workshop.cache.get("plans", key, lambda: (nan := self._try_nan(built), nan), bytes)
+        )
 
     def _try_nan(self, built: _Built) -> bytes:
         """Runs it on nothing but NaN, and gives the first element of the result if that is NaN too."""
