@@ -248,5 +248,7 @@ def test_integers_and_numbers_become_floats_at_full_width(precision, tolerance):
 def test_a_norm_takes_its_channel_count_where_pytorch_does(call):
     x = normal(2, 4, 5)
     assert np.array_equal(one_line("x: f32[2, 4, 5]", call)(x), one_line("x: f32[2, 4, 5]", call.replace(", 4", ""))(x))
+    by_place, by_name = (one_line("x: f32[2, 4, 5]", call.replace("4", eps)) for eps in ("0.5", "eps=0.5"))
+    assert "eps=0.5" in by_place.dump("parsed") == by_name.dump("parsed")
     with pytest.raises(cgraph.CompileError, match="is given 4 channels"):
         one_line("x: f32[2, 6, 5]", call)

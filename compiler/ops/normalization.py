@@ -16,13 +16,15 @@ from cgraph.compiler.ops.call import Call, Layer
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
 
+_EPS = 1e-5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Op):
     input: Value
     weight: Value | None = None
     bias: Value | None = None
-    eps: float = 1e-5
+    eps: float = _EPS
 
     def arguments(self) -> dict[str, object]:
         # Without `affine=false` a missing weight would be created, and with it nothing is.
@@ -148,8 +150,8 @@ class GroupNorm(RowNorm):
 def batch_norm(
     call: Call,
     input: Value,
-    num_features: int | None = None,
-    eps: float = 1e-5,
+    num_features: float | None = None,
+    eps: float = _EPS,
     *,
     affine: bool = True,
     dim: int = 1,
@@ -162,7 +164,8 @@ def batch_norm(
 ) -> Value:
     """Normalises axis `dim` by stored statistics. Weights: `weight`, `bias`, `running_mean`, `running_var`."""
     axis = call.axis(dim, input.rank)
-    shape, layer = (_channels(call, input, axis, num_features),), call.layer(name, init, input.dtype)
+    channels, eps = _channels_and_eps(call, input, axis, num_features, eps)
+    shape, layer = (channels,), call.layer(name, init, input.dtype)
     weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
     mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
     variance = layer.tensor("running_var", shape, running_var, ONES)
@@ -176,7 +179,7 @@ def layer_norm(
     call: Call,
     input: Value,
     normalized_shape: Size | tuple[Size, ...] | None = None,
-    eps: float = 1e-5,
+    eps: float = _EPS,
     elementwise_affine: bool = True,
     bias: bool | Value | None = True,
     *,
@@ -199,8 +202,8 @@ def group_norm(
     call: Call,
     input: Value,
     num_groups: int,
-    num_channels: int | None = None,
-    eps: float = 1e-5,
+    num_channels: float | None = None,
+    eps: float = _EPS,
     affine: bool = True,
     *,
     weight: Value | None = None,
@@ -210,7 +213,7 @@ def group_norm(
 ) -> Value:
     """Normalises each sample's groups of channels. Weights: `weight`, `bias`."""
     call.expect_rank(input, 2, None, "[batch, channels, ...]")
-    channels = _channels(call, input, 1, num_channels)
+    channels, eps = _channels_and_eps(call, input, 1, num_channels, eps)
     call.expect_at_least(1, num_groups=num_groups)
     call.expect(
         channels % num_groups == 0, f"cannot divide {channels} channels into {num_groups} groups", code=Code.SHAPE
@@ -223,8 +226,8 @@ def group_norm(
 def instance_norm(
     call: Call,
     input: Value,
-    num_features: int | None = None,
-    eps: float = 1e-5,
+    num_features: float | None = None,
+    eps: float = _EPS,
     *,
     affine: bool = False,
     track_running_stats: bool = False,
@@ -237,15 +240,18 @@ def instance_norm(
     call.expect_rank(input, 3, None, "[batch, channels, ...]")
     if track_running_stats:
         return batch_norm(call, input, num_features, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
-    groups = max(_channels(call, input, 1, num_features), 1)
-    return group_norm(call, input, groups, None, eps, affine, weight=weight, bias=bias, name=name, init=init)
+    channels, eps = _channels_and_eps(call, input, 1, num_features, eps)
+    return group_norm(call, input, max(channels, 1), None, eps, affine, weight=weight, bias=bias, name=name, init=init)
 
 
-def _channels(call: Call, input: Value, axis: int, given: int | None) -> int:
-    """The count is inferred, but keeps its place in PyTorch's order so that one given there is not taken for `eps`."""
+def _channels_and_eps(call: Call, input: Value, axis: int, given: float | None, eps: float) -> tuple[int, float]:
+    """The count is inferred, so what is `given` in its place is either the count, as in PyTorch, or already `eps`."""
     channels = call.fixed_size(input, axis, "channels")
+    if isinstance(given, float):
+        call.expect(eps == _EPS, "is given `eps` twice", code=Code.ARGUMENTS)
+        return channels, given
     call.expect(given in (None, channels), f"is given {given} channels, but finds {input.type}", code=Code.SHAPE)
-    return channels
+    return channels, eps
 
 
 def _affine(
