@@ -7,6 +7,11 @@ Key = TypeVar("Key")
 _ALIGNMENT = 256
 
 
+def padded(size: int) -> int:
+    """Rounded up, so that whatever follows is aligned."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def place(steps: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
     """An offset for each buffer, and the total. A buffer lives from the first step that names it to the last."""
     lives: dict[Key, tuple[int, int]] = {}
@@ -18,7 +23,7 @@ def place(steps: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dic
     total = 0
     for key in sorted(lives, key=lambda key: -sizes[key]):
         during = taken[lives[key][0] : lives[key][1] + 1]
-        offset, size = 0, -(-sizes[key] // _ALIGNMENT) * _ALIGNMENT
+        offset, size = 0, padded(sizes[key])
         for start, stop in sorted({extent for extents in during for extent in extents}):
             if offset + size <= start:
                 break

@@ -10,6 +10,7 @@ from cgraph.compiler.ir.sizes import all_fixed, fixed
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudnnRnn
 from cgraph.compiler.lowering.views import ALIGNMENT, Buffer
+from cgraph.runtime.arena import padded
 from cgraph.runtime.caches.cache import fingerprint
 from cgraph.runtime.caches.winners import Setting
 from cgraph.runtime.cuda.heuristics import RnnAlgorithm, rnn_algorithms, rnn_part
@@ -76,7 +77,7 @@ class RnnPlan(Plan):
             if not self._part or (self._part < self._steps and len(step.weights) > 1):
                 raise Refused(reason)
             needed = max(map(self._layer.prepare, {self._part, self._steps % self._part} - {0}))
-            self._spare = [_rounded(needed), _rounded(max(self._layer.state_bytes)) * (self._part < self._steps)]
+            self._spare = [padded(needed), padded(max(self._layer.state_bytes)) * (self._part < self._steps)]
             self.workspace = self._spare[0] + 4 * self._spare[1]
             if limit is None or self.workspace <= limit:
                 return
@@ -119,7 +120,3 @@ def _tried_layer(step: CudnnRnn, algorithm: RnnAlgorithm, workshop: Workshop) ->
     if reason := workshop.cache.get("plans", fingerprint(any_length, algorithm), trial, bytes.decode):
         raise Refused(reason)
     return layer
-
-
-def _rounded(size: int) -> int:
-    return -(-size // 256) * 256
