@@ -13,7 +13,7 @@ from cgraph.compiler.checker.program import graph_names
 from cgraph.compiler.ir.printing import signature
 from cgraph.grammar.source import from_file
 from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
-from cgraph.runtime.compiling import PRECISIONS
+from cgraph.runtime.compiling import PRECISIONS, RNN_PATHS
 from cgraph.runtime.doctor import findings
 from cgraph.runtime.model import STAGES
 
@@ -34,9 +34,11 @@ def _takes_program(command: Callable[..., None]) -> Callable[..., None]:
     return click.argument("program", type=_FILE)(command)
 
 
-_takes_precision = click.option(
-    "--precision", type=click.Choice(PRECISIONS), help="Convert the graph's floats. f32 also turns TF32 off."
-)
+def _takes_lowering(command: Callable[..., None]) -> Callable[..., None]:
+    paths, precisions = click.Choice(RNN_PATHS), click.Choice(PRECISIONS)
+    command = click.option("--rnn", type=paths, default="auto", help="Force a path for recurrent layers.")(command)
+    help = "Convert the graph's floats. f32 also turns TF32 off."
+    return click.option("--precision", type=precisions, help=help)(command)
 
 
 _takes_cache = click.option(
@@ -73,7 +75,7 @@ def check(program: Path, graph: str | None) -> None:
 @click.option("--weights", type=_FILE, help="A .safetensors or .npz file. Without it, initializers run.")
 @click.option("--seed", default=0, help="For the initializers.")
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1.")
-@_takes_precision
+@_takes_lowering
 @_takes_planning
 def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run a program on arrays from files. With no --output, print the results.
@@ -96,7 +98,7 @@ def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: 
 @_takes_program
 @click.argument("dims", nargs=-1)
 @click.option("--stage", type=click.Choice(STAGES), default="optimized", show_default=True)
-@_takes_precision
+@_takes_lowering
 def dump(program: Path, dims: tuple[str, ...], stage: str, **options: Any) -> None:
     """Print one stage of compilation. DIMS, such as N=8 W=256, fill in symbolic dimensions."""
     sizes = _sizes(dims)
@@ -108,7 +110,7 @@ def dump(program: Path, dims: tuple[str, ...], stage: str, **options: Any) -> No
 @click.argument("dims", nargs=-1)
 @click.option("--weights", type=_FILE, help="A .safetensors or .npz file. The results serve any weights.")
 @click.option("--device", default="cuda", help="cuda or cuda:1.")
-@_takes_precision
+@_takes_lowering
 @_takes_planning
 def tune(program: Path, dims: tuple[str, ...], **options: Any) -> None:
     """Time the candidates at DIMS, such as N=8 W=256, and keep the winners in the cache."""

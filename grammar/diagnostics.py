@@ -27,6 +27,7 @@ class Code(StrEnum):
     DECLARED_TYPE = "E0204"
     SYMBOLIC = "E0205"
     SHARED_WEIGHT = "E0206"
+    CELL = "E0207"
 
 
 @dataclass(frozen=True, order=True)

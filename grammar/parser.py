@@ -103,10 +103,17 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
         return syntax.Assignment(span, parts[:-1], parts[-1])
 
     def _declaration(
-        self, span: Span, kind: Token, name: Token, annotation: syntax.Annotation, *keywords: syntax.Keyword
-    ) -> syntax.WeightDeclaration:
-        _expect_word(kind, ("weight",), "a declaration starts with `weight`")
-        return syntax.WeightDeclaration(span, str(name), annotation, keywords)
+        self, span: Span, kind: Token, name: Token, type: syntax.Annotation | syntax.List, *keywords: syntax.Keyword
+    ) -> syntax.Statement:
+        _expect_word(kind, ("weight", "state"), "a declaration starts with `weight` or `state`")
+        if kind == "weight":
+            if isinstance(type, syntax.List):
+                raise Mistake(Code.SYNTAX, "a weight needs an element type", f"write it like `{name}: f32[8]`", span)
+            return syntax.WeightDeclaration(span, str(name), type, keywords)
+        if keywords or not isinstance(type, syntax.List):
+            help = f"write it like `state {name}: [64]`; it has the input's type, and the call gives its first value"
+            raise Mistake(Code.SYNTAX, "a state is declared by its width alone", help, span)
+        return syntax.StateDeclaration(span, str(name), type)
 
     def _keyword(self, span: Span, name: Token, value: syntax.Expression) -> syntax.Keyword:
         return syntax.Keyword(span, str(name), value)
@@ -154,7 +161,7 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
 
 
 def _expect_definition(kind: Token) -> None:
-    _expect_word(kind, ("graph", "block"), "a definition starts with `graph` or `block`")
+    _expect_word(kind, ("graph", "block", "cell"), "a definition starts with `graph`, `block` or `cell`")
 
 
 def _expect_word(token: Token, words: tuple[str, ...], rule: str) -> None:

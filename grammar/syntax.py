@@ -134,7 +134,13 @@ class WeightDeclaration(Located):
     keywords: tuple[Keyword, ...]
 
 
-Statement = Assignment | WeightDeclaration
+@dataclass(frozen=True)
+class StateDeclaration(Located):
+    name: str
+    shape: List
+
+
+Statement = Assignment | WeightDeclaration | StateDeclaration
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from cgraph.runtime.settings import Limits, Settings
 from cgraph.runtime.weights import Checkpoint, initial_weights, load_weights
 
 PRECISIONS = ("f16", "bf16", "f32", "f64")
+RNN_PATHS = ("auto", "cudnn", "resident")
 
 
 class Options(TypedDict, total=False):
@@ -24,6 +25,7 @@ class Options(TypedDict, total=False):
     seed: int
     device: str
     precision: Literal["f16", "bf16", "f32", "f64"] | None
+    rnn: Literal["auto", "cudnn", "resident"]
     graph: str | None
     cache_dir: str | os.PathLike[str] | None
     deterministic: bool
@@ -36,6 +38,7 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     weights: a mapping of arrays, or a `.safetensors` or `.npz` file. Without one, initializers run from `seed`.
     device: "auto", "cpu", "cuda" or "cuda:1".
     precision: converts the graph's floats to "f16", "bf16", "f32" or "f64". "f32" also turns TF32 off.
+    rnn: how recurrent layers run on a GPU. "auto" takes the fastest path; "cudnn" and "resident" force one or fail.
     graph: which graph of the file, if it has several.
     cache_dir: where plans, kernels and tuning results are kept. By default `CGRAPH_CACHE_DIR`, or `~/.cache/cgraph`.
     deterministic: use only engines that give the same bits at every run.
@@ -62,9 +65,8 @@ def _compile(source: Source, options: Options) -> Model:
     weights = initial_weights(graph, options.get("seed", 0)) if checkpoint is None else load_weights(graph, checkpoint)
     workspace = options.get("workspace_limit")
     limits = Limits(bool(options.get("deterministic")), None if workspace is None else int(workspace))
-    return Model(
-        source, graph, weights, Settings(gpu, precision == "f32", limits, cache_folder(options.get("cache_dir")))
-    )
+    folder = cache_folder(options.get("cache_dir"))
+    return Model(source, graph, weights, Settings(gpu, precision == "f32", options.get("rnn", "auto"), limits, folder))
 
 
 def _is_count(value: object) -> bool:
@@ -73,6 +75,7 @@ def _is_count(value: object) -> bool:
 
 _RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
     "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
+    "rnn": (f"one of {quoted(RNN_PATHS)}", lambda value: value in RNN_PATHS),
     "seed": ("an integer from 0 up", _is_count),
     "graph": ("a name", lambda value: isinstance(value, str | None)),
     "cache_dir": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),

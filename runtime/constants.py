@@ -6,26 +6,46 @@ from numpy.lib.stride_tricks import as_strided
 from cgraph.compiler.ir.graph import Arrays, Value
 from cgraph.compiler.ir.sizes import all_fixed, fixed
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.lowering.views import Buffer, View
+from cgraph.compiler.lowering.views import Buffer, Derived, View
 
 
 def contents(buffer: Buffer, constants: Arrays) -> Array:
     """The buffer's elements, flat and in its own type."""
-    source = buffer.constant
-    array = (
-        constants[source]
-        if isinstance(source, Value)
-        else read(source, contents(source.buffer, constants))
-        if isinstance(source, View)
-        else source
-    )
     with np.errstate(over="ignore"):
-        return np.ascontiguousarray(array, buffer.dtype.numpy).reshape(-1)
+        return np.ascontiguousarray(_widened(buffer, constants), buffer.dtype.numpy).reshape(-1)
+
+
+def values(view: View, constants: Arrays) -> Array:
+    """A view's elements, with halves as f32."""
+    return read(view, np.ascontiguousarray(_widened(view.buffer, constants), view.dtype.wide.numpy).reshape(-1))
 
 
 def read(view: View, flat: Array) -> Array:
-    """A view's elements, given its buffer's contents."""
-    width = view.dtype.bytes
-    strides = [stride * width for stride in all_fixed(view.strides)]
+    """A view's elements, given its buffer's."""
+    strides = [stride * flat.itemsize for stride in all_fixed(view.strides)]
     # NumPy cannot take a strided view of bf16, so it is done on the bits.
-    return as_strided(flat.view(f"u{width}")[fixed(view.offset) :], all_fixed(view.shape), strides).view(flat.dtype)
+    bits = flat.view(f"u{flat.itemsize}")[fixed(view.offset) :]
+    return as_strided(bits, all_fixed(view.shape), strides).view(flat.dtype)
+
+
+def _widened(buffer: Buffer, constants: Arrays) -> Array:
+    match source := buffer.constant:
+        case Value():
+            return constants[source]
+        case View():
+            return values(source, constants)
+        case Derived():
+            return _derived(source.value, source, constants, {})
+    return np.asarray(source)
+
+
+def _derived(value: Value, origin: Derived, constants: Arrays, known: dict[Value, Array]) -> Array:
+    if value in origin.sources:
+        return values(origin.sources[value], constants)
+    if value not in known:
+        op = value.node.op
+        operands = {operand: _derived(operand, origin, constants, known) for operand in op.operands}
+        # Rounding is left to the upload, since NumPy is slow at it. Only an explicit `cast` rounds on the way.
+        with np.errstate(all="ignore"):
+            known[value] = np.asarray(op.compute(operands), value.dtype.wide.numpy)
+    return known[value]

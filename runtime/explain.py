@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.listing import heading, summary
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Program
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Program, Resident
 from cgraph.compiler.lowering.views import View
 from cgraph.runtime.caches.winners import Candidate
 
@@ -21,6 +21,7 @@ class Choice:
     refusals: tuple[tuple[str, str], ...]
     candidate: Candidate
     chosen_by: str = "heuristics"
+    reason: str | None = None
 
 
 def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
@@ -35,8 +36,10 @@ def _facts(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
     alternative = choice.alternative if choice else kernel.alternatives[0]
     yield "runs as", f"{alternative.title}: {'; '.join(map(summary, alternative.steps))}"
     yield "engine", "; ".join(choice.engines) or "none, it is empty" if choice else "chosen on the GPU"
-    if choice and len(kernel.alternatives) + any(leaves(kernel, CudnnRnn)) > 1:
+    if choice and (kernel.alternatives[1:] or any(leaves(kernel, CudnnRnn)) or any(leaves(kernel, Resident))):
         yield "chosen by", choice.chosen_by
+    if choice and choice.reason:
+        yield "because", choice.reason
     yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
     yield "bytes", _amount(sum(view.bytes for view in (*kernel.inputs, *kernel.outputs)))
     yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"

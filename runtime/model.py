@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import namedtuple
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -15,8 +16,9 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.lower import lower
 from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.passes import optimize
-from cgraph.grammar.diagnostics import Source, quoted
+from cgraph.grammar.diagnostics import CompileError, Mistake, Source, quoted
 from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import explanation
@@ -35,16 +37,19 @@ class Model:
 
     def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], settings: Settings) -> None:
         self._source, self._parsed, self._weights, self._settings = source, graph, weights, settings
-        self._optimized = optimize(graph)
+        self._optimized, self._target = optimize(graph), Target(settings.strict, settings.rnn)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, graph, source))
         self._outputs: Any = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
         constants = fold_weights(self._optimized, weights)
         self._backend: NumpyBackend | CudaBackend
         if settings.gpu is None:
             self._backend = NumpyBackend(self._optimized, constants)
+            if settings.rnn != "auto":
+                self._program  # noqa: B018 (a path that cannot be forced fails here, as it would on a GPU)
         else:
             from cgraph.runtime.cuda import backend
 
+            self._target = replace(self._target, device=functools.partial(backend.device_of, settings, settings.gpu))
             self._backend = backend.CudaBackend(self._program, list(graph.inputs), constants, settings, settings.gpu)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -90,8 +95,10 @@ class Model:
         dims = check_dims(self._parsed, self._source, dims)
         if stage in ("parsed", "optimized"):
             return to_text(self._parsed if stage == "parsed" else self._optimized, dims)
-        listings = {"kernels": listing.kernels_text, "cudnn": listing.cudnn_json, "cuda": listing.cuda_source}
-        return listings[stage](self._program.with_dims(dims))
+        program = self._program.with_dims(dims)
+        if stage == "cuda":
+            return listing.cuda_source(program, self._target)
+        return listing.kernels_text(program) if stage == "kernels" else listing.cudnn_json(program)
 
     def explain(self, /, **dims: int) -> str:
         """What each kernel does and how. On a GPU, given every dimension, it plans the shape and names the engines."""
@@ -115,4 +122,7 @@ class Model:
 
     @functools.cached_property
     def _program(self) -> Program:
-        return lower(self._optimized, self._settings.strict)
+        try:
+            return lower(self._optimized, self._target)
+        except Mistake as mistake:
+            raise CompileError([mistake.diagnostic()], self._source) from None

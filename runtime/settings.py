@@ -18,5 +18,6 @@ class Settings:
 
     gpu: int | None
     strict: bool
+    rnn: str
     limits: Limits
     cache_folder: Path

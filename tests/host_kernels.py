@@ -1,23 +1,47 @@
-"""Runs generated CUDA on the CPU, as C++ with one thread, so that its indexing is tested where there is no GPU."""
+"""Runs generated CUDA on the CPU as C++, so that its indexing and its waits are tested where there is no GPU.
+
+An ordinary kernel runs as one thread. A resident kernel has all of its threads, on `host_hardware.h`.
+"""
 
 import ctypes
 import shutil
 import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
+from cgraph.compiler.lowering.program import Kernel, Loop, Resident
+from cgraph.compiler.lowering.resident.costs import ranked_schedules
+from cgraph.compiler.lowering.resident.launches import Launches
+from cgraph.compiler.lowering.resident.schedules import Scope
+from cgraph.compiler.lowering.resident.source import ENTRY, HEADERS, header, kernel_source
+from cgraph.compiler.lowering.target import H100
 from cgraph.compiler.lowering.writer import prelude
 from cgraph.runtime.arena import place
 from cgraph.runtime.constants import contents
+from cgraph.runtime.cuda.loop import LoopPlan
+from cgraph.runtime.cuda.plan import Launch, Plan
 from cgraph.runtime.numpy_backend import fold_weights
 
+COMPILER = (
+    "g++ -std=c++17 -w -shared -fPIC -fwrapv -fno-gnu-unique -fsanitize=alignment,bounds "
+    "-fsanitize-undefined-trap-on-error -x c++ - -o"
+)
+HOST_HARDWARE = Path(__file__).with_name("host_hardware.h")
+HOST_INCLUDES = ["algorithm", "csetjmp", "cstdlib", "cstring", "functional", "memory", "ucontext.h", "vector"]
+# So few multiprocessors that a small batch fills the teams.
+SMALL = replace(H100, multiprocessors=8, clusters=(8, 2, 2, 2))
 ONE_THREAD = """
 #define __device__
 #define __global__
 #define __shared__
-#define __launch_bounds__(threads)
+#define __forceinline__
+#define __grid_constant__
+#define __launch_bounds__(...)
 #define __syncthreads()
 #define __shfl_xor_sync(mask, value, distance) value
 #define UNARY(f) template <typename T> T f(T x) { return __builtin_##f(x); }
@@ -29,22 +53,27 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 """
 PTX_IN_CPP = {
-    'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value))': "bits = __builtin_bit_cast(short, _Float16(value))",
+    'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value))': (
+        "bits = value != value ? 0x7fff : __builtin_bit_cast(short, _Float16(value))"
+    ),
     'asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits))': "value = __builtin_bit_cast(_Float16, bits)",
 }
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
 
 
-def run_generated(model, inputs, folder):
-    """The model's results by each kernel's last alternative, which uses no cuDNN. A misaligned access traps."""
-    dims = model._bind(tuple(array.shape for array in inputs))
-    program = model._program.with_dims(dims)
-    kernels = [kernel for kernel in program.kernels if any(0 not in view.shape for view in kernel.outputs)]
-    steps = [step for kernel in kernels for step in kernel.alternatives[-1].steps]
-    library = _build(steps, folder)
+def run_generated(model, inputs, folder, program=None, schedule=None):
+    """The model's results by each kernel's last alternative, which uses no cuDNN. A misaligned access traps.
 
-    uses = [[v.buffer for v in program.inputs], *(step.buffers for step in steps), [v.buffer for v in program.outputs]]
+    `schedule` picks one from those of a resident kernel, which come best first.
+    """
+    dims = model._bind(tuple(array.shape for array in inputs))
+    program = (program or model._program).with_dims(dims)
+    library = _Library(schedule or (lambda schedules: schedules[0]))
+    plans = library.plans([kernel for kernel in program.kernels if not kernel.is_empty(dims)])
+    library.build(folder)
+
+    uses = [[v.buffer for v in program.inputs], *(plan.buffers for plan in plans), [v.buffer for v in program.outputs]]
     sizes = {buffer: evaluate(buffer.elements, dims) * buffer.dtype.bytes for use in uses for buffer in use}
     constant = [buffer for buffer in sizes if buffer.constant is not None]
     offsets, total = place([[*use, *constant] for use in uses], sizes)
@@ -56,23 +85,77 @@ def run_generated(model, inputs, folder):
         memory[buffer][:] = contents(buffer, folded)
     for view, array in zip(program.inputs, inputs):
         memory[view.buffer][:] = array.ravel()
-    for number, step in enumerate(steps):
-        pointers = (ctypes.c_void_p(arena.ctypes.data + offsets[buffer]) for buffer in step.buffers)
-        getattr(library, f"kernel{number}")(*pointers, *all_fixed(step.sizes))
+    for plan in plans:
+        plan.launch(Launch(lambda buffer: arena.ctypes.data + offsets[buffer], 0, None, 0))
     return [
         memory[v.buffer][fixed(v.offset) :][: np.prod(v.shape, dtype=int)].reshape(v.shape) for v in program.outputs
     ]
 
 
-def _build(steps, folder):
-    header = prelude()
-    for ptx, cpp in PTX_IN_CPP.items():
-        header = header.replace(ptx, cpp)
-    kernels = [step.source.replace(step.name, f"kernel{number}", 1) for number, step in enumerate(steps)]
-    path = folder / f"{len(list(folder.iterdir()))}.so"
-    command = (
-        "g++ -std=c++17 -w -shared -fPIC -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ - -o"
-    )
-    source = "\n".join(["namespace apart_from_libm {", ONE_THREAD, header, *kernels, "}"])
-    subprocess.run([*command.split(), path], input=source, text=True, check=True)
-    return ctypes.CDLL(str(path))
+@dataclass
+class _HostPlan(Plan):
+    buffers: list
+    run: Callable
+    engine = "host"
+
+    def launch(self, at):
+        self.run(at)
+
+
+class _Library:
+    def __init__(self, pick):
+        self._pick, self._plain, self._resident = pick, [], []
+
+    def plans(self, steps):
+        plans = []
+        for step in steps:
+            if isinstance(step, Kernel):
+                plans += self.plans(step.alternatives[-1].steps)
+            elif isinstance(step, Loop):
+                plans.append(LoopPlan(step.steps, step.windows, self.plans(step.body)))
+            else:
+                plans.append(self._resident_plan(step) if isinstance(step, Resident) else self._plain_plan(step))
+        return plans
+
+    def build(self, folder):
+        common = prelude()
+        for ptx, cpp in PTX_IN_CPP.items():
+            common = common.replace(ptx, cpp)
+        parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
+        if self._resident:
+            headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in HEADERS)
+            parts = [*(f"#include <{name}>" for name in HOST_INCLUDES), *parts, *headers, *self._resident]
+        path = folder / f"{len(list(folder.iterdir()))}.so"
+        subprocess.run([*COMPILER.split(), path], input="\n".join([*parts, "}"]), text=True, check=True)
+        self._functions = ctypes.CDLL(str(path))
+
+    def _plain_plan(self, step):
+        name = f"kernel{len(self._plain)}"
+        self._plain.append(step.source.replace(step.name, name, 1))
+
+        def run(at):
+            pointers = (ctypes.c_void_p(at.base(buffer)) for buffer in step.buffers)
+            getattr(self._functions, name)(*pointers, *all_fixed(step.sizes))
+
+        return _HostPlan(list(step.buffers), run)
+
+    def _resident_plan(self, step):
+        name, schedule = f"resident{len(self._resident)}", self._pick(ranked_schedules(step.shape, step.batch, SMALL))
+        cluster, launches = (
+            schedule.blocks if schedule.scope == Scope.CLUSTER else 1,
+            Launches.of(step, schedule, SMALL),
+        )
+        self._resident.append(f"""{kernel_source(step.source, schedule).replace(ENTRY, name)}
+            extern "C" bool run_{name}(int blocks, const Arguments<{name}_parts::Cell>* arguments) {{
+              auto body = [=] {{ {name}_parts::{name}(*arguments); }};
+              return run_threads(body, blocks, {schedule.threads}, {cluster}, {schedule.shared_bytes});
+            }}""")
+
+        def run(at):
+            function, mailbox = getattr(self._functions, f"run_{name}"), np.empty(launches.mailbox_bytes, np.uint8)
+            function.restype = ctypes.c_bool
+            for blocks, words in launches.each(at.address, mailbox.ctypes.data):
+                mailbox[:] = 0xFF
+                assert function(blocks, (ctypes.c_int64 * len(words))(*words)), f"{launches} does not finish"
+
+        return _HostPlan([view.buffer for views in step.tensors for view in views], run)

@@ -132,7 +132,7 @@ def test_each_rnn_algorithm_is_right(cell, precision, hidden, batch):
     source = f"""graph g(x: f32[12, {batch}, 40], h: f32[2, {batch}, {hidden}]) -> (y, last) {{
         y, last{", _" * (cell == "lstm")} = {cell}(x, {hidden}, bidirectional=true, h=h)
     }}"""
-    model = cgraph.compile_source(source, device="cuda", precision=precision)
+    model = cgraph.compile_source(source, device="cuda", precision=precision, rnn="cudnn")
     reference = cgraph.compile_source(source, weights=model.weights, device="cpu", precision="f64")
     inputs = normal(12, batch, 40), normal(2, batch, hidden)
     for _ in range(3):
@@ -171,3 +171,20 @@ assert model.device.startswith("cuda") and numpy.isfinite(model(numpy.ones((1, 8
 assert "no plan" not in model.explain(N=1, T=9), model.explain(N=1, T=9)
 """
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{script}"], check=True)
+
+
+@pytest.mark.parametrize("outputs", ["y = x * 2  z = y + 1", "y = x  z = x * 3", "y = x * 2  z = slice(y, 0, 1)"])
+def test_arrays_at_recurring_addresses_are_used_in_place(outputs, cupy, monkeypatch):
+    source = f"graph g(x: f32[4, N]) -> (y, z) {{ {outputs} }}"
+    model, reference = (cgraph.compile_source(source, device=device) for device in ("cuda", "cpu"))
+    x, kept = cupy.empty((4, 1 << 16), np.float32), []
+    for call in range(8):
+        if call == 5 and outputs.endswith("+ 1"):
+            monkeypatch.setattr("cgraph.runtime.cuda.context.copy_async", lambda *_: pytest.fail("it made a copy"))
+        x.set(normal(*x.shape, seed=call))
+        assert all(map(np.array_equal, [result.get() for result in model(x)], reference(x.get())))
+    monkeypatch.undo()
+    for k in range(3):
+        x.fill(k)
+        kept.append((model(x), reference(x.get())))
+    assert all(np.array_equal(result.get(), wanted) for pair in kept for result, wanted in zip(*pair))

@@ -183,7 +183,7 @@ def test_a_deleted_model_gives_its_memory_back():
 def test_threads_on_their_own_streams_with_persistent_kernels():
     import cupy
 
-    model, reference = pair("x: f16[T, 4, 512]", "lstm(x, 512)")
+    model, reference = pair("x: f16[T, 4, 512]", "lstm(x, 512)", rnn="cudnn")
     assert "persist_static" in model.explain(T=50)
 
     def work(seed):
@@ -207,7 +207,7 @@ def test_tuning_is_remembered_and_guides_nearby_shapes(tmp_path, capsys):
     assert "tuning" not in model.explain(N=4, T=200)
     report = model.tune(N=4, T=200)
     assert "tuning" in capsys.readouterr().err and "wrong" not in report
-    assert [int(count) > 3 for count in re.findall(r"the best of (\d+)", report)] == [True] * 3
+    assert [int(count) > 3 for count in re.findall(r"the best of (\d+)", report)] == [True] * 4
     cache._MEMORY["tuning"].clear()
     for each in (model, pair(cache_dir=tmp_path)[0]):
         for length, origin in [(200, "tuning"), (230, "tuning at a nearby shape"), (20, "heuristics")]:
@@ -241,12 +241,12 @@ def test_a_workspace_limit_cuts_a_sequence_into_parts():
         return max(int(size.replace(",", "")) for size in re.findall(r"workspace  (\S+)", model.explain()))
 
     layer, x = ("x: f16[4000, 64, 32]", "lstm(x, 200, bidirectional=true)"), halves(4000, 64, 32)
-    unlimited = one_line(*layer, device="cuda")
+    unlimited = one_line(*layer, device="cuda", rnn="cudnn")
     limited = one_line(*layer, device="cuda", workspace_limit=workspace(unlimited) // 5)
-    assert workspace(limited) <= workspace(unlimited) // 5
+    assert "more than the `workspace_limit`" in limited.explain() and workspace(limited) <= workspace(unlimited) // 5
     assert_close(limited(x), unlimited(x), TOLERANCE["f16"])
     with pytest.raises(cgraph.DeviceError, match="over the `workspace_limit`"):
-        one_line(*layer, device="cuda", workspace_limit=0)(x)
+        one_line(*layer, device="cuda", rnn="cudnn", workspace_limit=0)(x)
 
 
 @pytest.mark.parametrize("precision", ["f16", "f32"])

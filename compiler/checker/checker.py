@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from cgraph.compiler.checker import constants, operators
+from cgraph.compiler.checker.cells import Step, call_cell, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
 from cgraph.compiler.checker.scope import BROKEN, Consequence, Scope, SharingWatch
 from cgraph.compiler.ir import sizes
@@ -18,7 +20,7 @@ from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
-from cgraph.compiler.ops.registry import bind, check_argument
+from cgraph.compiler.ops.registry import Operation, bind, check_argument
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, Source, Span, counted, quoted, suggest
 
@@ -78,7 +80,8 @@ class Checker:
         def claim(full_name: str) -> None:
             self._sharing.claim(full_name, scope, span)
 
-        return Call(name, self._graph, span, self._precision or DType.F32, scope.prefix, claim)
+        graph = scope.step.graph if scope.step else self._graph
+        return Call(name, graph, span, self._precision or DType.F32, scope.prefix, claim)
 
     # Definitions and statements
 
@@ -105,6 +108,9 @@ class Checker:
             if isinstance(statement, syntax.WeightDeclaration):
                 with self._reporting(statement.span, scope, [statement.name]):
                     scope.bind(statement.name, self._weight(statement, scope))
+            elif isinstance(statement, syntax.StateDeclaration):
+                with self._reporting(statement.span, scope, [statement.name]):
+                    scope.bind(statement.name, self._state(statement, definition, scope))
             else:
                 with self._reporting(statement.span, scope, [target.name for target in statement.targets]):
                     self._assign(statement, scope)
@@ -141,6 +147,14 @@ class Checker:
         check_argument("`init` of a weight", init, Initializer)
         assert isinstance(name, str) and isinstance(init, Initializer)
         return self._builder(declaration.span, scope).own_weight(name, declared, init)
+
+    def _state(self, declaration: syntax.StateDeclaration, definition: syntax.Definition, scope: Scope) -> Value:
+        if definition.kind != "cell" or not scope.step:
+            raise Mistake(Code.CELL, f"only a cell has states, and `{definition.name}` is a {definition.kind}")
+        if declaration.name in ("_", *(parameter.name for parameter in definition.parameters)):
+            raise Mistake(Code.DUPLICATE, f"`{declaration.name}` cannot also name a state of `{definition.name}`")
+        shape = self._evaluate(declaration.shape, scope)
+        return scope.step.declare(self._builder(declaration.span, scope), declaration.name, shape)
 
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
         with self._at(annotation.span):
@@ -270,17 +284,20 @@ class Checker:
             results = self._dispatch(call, positional, self._keywords(call.keywords, scope), scope)
             if not one or len(results) == 1:
                 return results
-            if self._is_block(call.name) or not OPERATIONS[call.name].first_result_suffices:
+            kind = self._kind(call.name)
+            if kind != "cell" and (kind == "block" or not OPERATIONS[call.name].first_result_suffices):
                 message = f"`{call.name}` gives {len(results)} results where one is needed"
                 raise Mistake(Code.RESULTS, message, "assign them to as many names, as in `a, b = ...`")
             return results[:1]
 
-    def _is_block(self, name: str) -> bool:
-        return name in self._definitions and self._definitions[name].kind == "block"
+    def _kind(self, name: str) -> str | None:
+        return self._definitions[name].kind if name in self._definitions else None
 
     def _dispatch(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
-        if self._is_block(call.name):
+        if self._kind(call.name) == "block":
             return self._inline(call, positional, keywords, scope)
+        if self._kind(call.name) == "cell":
+            return self._scan(call, positional, keywords, scope)
         if call.name in constants.INITIALIZERS:
             return [constants.initializer(call.name, positional, keywords)]
         if call.name not in OPERATIONS:
@@ -289,7 +306,9 @@ class Checker:
         if call.name in ("minimum", "maximum") and len(extents) == len(positional) == 2 and not keywords:
             return [(sizes.minimum if call.name == "minimum" else sizes.maximum)(*extents)]
         operation = OPERATIONS[call.name]
-        results = operation.build(self._builder(call.span, scope, call.name), **operation.bind(positional, keywords))
+        bind_arguments = scope.step.bind if scope.step else Operation.bind
+        arguments = bind_arguments(operation, positional, keywords)
+        results = operation.build(self._builder(call.span, scope, call.name), **arguments)
         return results if isinstance(results, list) else [results]
 
     def _inline(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
@@ -302,18 +321,38 @@ class Checker:
         name = None if "name" in required else given.get("name")
         check_argument(f"`name` of `{call.name}`", name, str | None)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
-        inner = Scope(prefix=prefix, callers=(*scope.callers, call), loops=scope.loops)
-        for parameter in block.parameters:
+        return self._enter(
+            block, given, replace(scope, names=ChainMap(), prefix=prefix, callers=(*scope.callers, call))
+        )
+
+    def _scan(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+        cell = self._definitions[call.name]
+        if scope.step:
+            raise Mistake(Code.CELL, f"the cell `{call.name}` cannot be used inside a cell", "share code in a `block`")
+        if not cell.parameters or len(cell.results) != 1:
+            help = "a call also gives its final states; join several outputs with `cat`"
+            raise Mistake(Code.CELL, f"the cell `{call.name}` needs an input and exactly one result", help, cell.span)
+
+        def body(step: Step, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
+            inner = Scope(callers=(*scope.callers, call), step=step)
+            (result,) = self._enter(cell, given, inner)
+            return result, {name: inner.lookup(name) for name in state_names(cell)}
+
+        return [*call_cell(self._builder(call.span, scope, call.name), cell, positional, keywords, body)]
+
+    def _enter(self, definition: syntax.Definition, given: dict[str, object], inner: Scope) -> list[object]:
+        names = {parameter.name for parameter in definition.parameters}
+        for parameter in definition.parameters:
             if parameter.name not in given and parameter.default is not None:
                 given[parameter.name] = self._evaluate(parameter.default, inner)
             value = given[parameter.name]
             inner.bind(parameter.name, value)
             for axis, size in _named_sizes(parameter):
-                if isinstance(value, Value) and size.name not in inner.names and size.name not in required:
+                if isinstance(value, Value) and size.name not in inner.names and size.name not in names:
                     inner.bind(size.name, value.shape[axis] if axis < value.rank else sizes.symbol(size.name))
-        for parameter in block.parameters:
+        for parameter in definition.parameters:
             inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
-        results = self._run(block, inner)
+        results = self._run(definition, inner)
         if any(result is BROKEN for result in results):
             raise Consequence
         return results

@@ -6,6 +6,7 @@ import warnings
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
+from cgraph.compiler.checker.cells import Step
 from cgraph.compiler.checker.constants import CONSTANTS, LITERALS
 from cgraph.compiler.ops.call import Prefix
 from cgraph.grammar import syntax
@@ -21,12 +22,16 @@ class Consequence(Exception):
 
 @dataclass(frozen=True)
 class Scope:
-    """`callers` are the block calls that led here. `loops` has the current index of each run of a `for` around it."""
+    """`callers` are the calls that led here. `loops` has the current index of each run of a `for` around it.
+
+    `step` is that of the cell that it lies in, if any.
+    """
 
     names: ChainMap[str, object] = field(default_factory=ChainMap)
     prefix: Prefix = field(default_factory=Prefix)
     callers: tuple[syntax.Call, ...] = ()
     loops: tuple[tuple[object, int], ...] = ()
+    step: Step | None = None
 
     def lookup(self, name: str) -> object:
         if name not in self.names and name not in CONSTANTS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -162,9 +162,17 @@ class Graph:
         names = (name for value in self.inputs.values() for size in value.shape for name in sorted(symbols(size)))
         return list(dict.fromkeys(names))
 
-    def constants(self) -> set[Node]:
-        """The nodes that depend on weights alone, and so run once, at load."""
-        found: set[Node] = set()
+    def needed_for(self, values: Iterable[Value], past: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+        """The nodes of `values` and those that they depend on, in order, looking no further than `past` allows."""
+        nodes, found = list(self), {value.node for value in values}
+        for node in reversed(nodes):
+            if node in found and past(node):
+                found.update(self.network.predecessors(node))
+        return [node for node in nodes if node in found]
+
+    def constants(self, given: Iterable[Value] = ()) -> set[Node]:
+        """The nodes that depend on weights and the `given` inputs alone, and so run once, at load."""
+        found = {value.node for value in given}
         for node in self:
             varies = isinstance(node.op, Input) or any(leaves(node.op, Symbolic))
             if not varies and found.issuperset(self.network.predecessors(node)):

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import networkx as nx
 
+from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
-from cgraph.compiler.ir.sizes import Dims
-from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.sizes import Dims, Symbolic, symbol
+from cgraph.compiler.ir.trees import leaves, replace_leaves, with_dims
 
 INFIX = {
     "add": "+",
@@ -42,7 +43,7 @@ def value_names(graph: Graph) -> dict[Value, str]:
 
 
 def to_text(graph: Graph, dims: Dims) -> str:
-    names = value_names(graph)
+    names, cells = value_names(graph), list[str]()
 
     def typed(name: str, value: Value) -> str:
         return f"{name}: {with_dims(value.type, dims)}"
@@ -51,7 +52,12 @@ def to_text(graph: Graph, dims: Dims) -> str:
         targets = ", ".join(typed(names[value], value) for value in node.results)
         if isinstance(node.op, Weight):
             return f"weight {targets}, name={literal(node.op.label)}, init={node.op.init}"
-        return f"{targets} = {call_text(with_dims(node.op, dims), names)}"
+        callee = node.op.name
+        for cell in leaves(node.op, Cell):
+            callee = f"{callee}_{len(cells)}"
+            callee += "_" * (callee == graph.name)
+            cells.append(_cell_text(cell, callee))
+        return f"{targets} = {call_text(callee, with_dims(node.op, dims), names)}"
 
     lines = [f"{statement(node)}  # line {node.span.line}" for node in graph if not isinstance(node.op, Input)]
     # Naming an output may rebind an input that a later output still has to read.
@@ -60,7 +66,31 @@ def to_text(graph: Graph, dims: Dims) -> str:
             names[value] = "_" * max(map(len, [*graph.inputs, *graph.outputs, *graph.symbols()])) + name
             lines.append(f"{typed(names[value], value)} = {name}")
     lines += [f"{name} = {names[value]}" for name, value in graph.outputs.items()]
-    return "\n  ".join([f"graph {signature(graph, dims)} {{", *lines]) + "\n}\n"
+    return "\n".join([*cells, _definition(f"graph {signature(graph, dims)}", lines)])
+
+
+def _cell_text(cell: Cell, name: str) -> str:
+    """Its one symbolic size is the batch, and the call gives its weights."""
+    parameters = {value: f"p{k}" for k, value in enumerate((*cell.sequences, *cell.shared))}
+    weights = {value: f"w{k}" for k, value in enumerate(cell.weights)}
+    nodes = [node for node in cell.nodes() if not isinstance(node.op, Input)]
+    values = [*(state.before for state in cell.states), *map(Value, nodes)]
+    names = parameters | weights | {value: f"v{k}" for k, value in enumerate(values)}
+
+    def typed(value: Value) -> str:
+        return f"{names[value]}: {replace_leaves(value.type, Symbolic, lambda size: symbol('N'))}"
+
+    lines = [f"state s{k}: [{state.before.shape[1]}]" for k, state in enumerate(cell.states)]
+    lines += [f"weight {typed(value)}" for value in weights]
+    lines += [f"{typed(state.before)} = s{k}" for k, state in enumerate(cell.states)]
+    lines += [f"{typed(Value(n))} = {call_text(n.op.name, n.op, names)}  # line {n.span.line}" for n in nodes]
+    lines += [f"s{k} = {names[state.after]}" for k, state in enumerate(cell.states)]
+    lines += [f"y = {names[value]}" for value in cell.output]
+    return _definition(f"cell {name}({', '.join(map(typed, parameters))}) -> (y)", lines)
+
+
+def _definition(head: str, lines: list[str]) -> str:
+    return "\n  ".join([f"{head} {{", *lines]) + "\n}\n"
 
 
 def signature(graph: Graph, dims: Dims | None = None) -> str:
@@ -71,12 +101,12 @@ def signature(graph: Graph, dims: Dims | None = None) -> str:
     return f"{graph.name}({inputs}) -> ({outputs})"
 
 
-def call_text(op: Op, names: Mapping[Value, str]) -> str:
+def call_text(callee: str, op: Op, names: Mapping[Value, str]) -> str:
     texts = {keyword: literal(argument, names) for keyword, argument in op.arguments().items()}
-    if op.name in INFIX:
-        return f" {INFIX[op.name]} ".join(texts.values())
+    if callee in INFIX:
+        return f" {INFIX[callee]} ".join(texts.values())
     (_, first), *others = texts.items()
-    return f"{op.name}({', '.join([first, *(f'{keyword}={text}' for keyword, text in others)])})"
+    return f"{callee}({', '.join([first, *(f'{keyword}={text}' for keyword, text in others)])})"
 
 
 def literal(value: object, names: Mapping[Value, str] | None = None) -> str:

@@ -1,17 +1,24 @@
 """A lowered program as text."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from cgraph.compiler.ir.trees import leaves
-from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Program, Step
+from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Loop, Program, Resident, Step
+from cgraph.compiler.lowering.resident.costs import ranked_schedules
+from cgraph.compiler.lowering.resident.source import ENTRY, headers, kernel_source
+from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.compiler.lowering.writer import prelude
 
 
 def heading(number: int, kernel: Kernel) -> str:
+    return f"kernel {number}: {describe(kernel)}"
+
+
+def describe(kernel: Kernel) -> str:
     lines = ", ".join(map(str, kernel.lines))
-    return f"kernel {number}: {' + '.join(kernel.operations)}  (line{'s' * (len(kernel.lines) > 1)} {lines})"
+    return f"{' + '.join(kernel.operations)}  (line{'s' * (len(kernel.lines) > 1)} {lines})"
 
 
 def kernels_text(program: Program) -> str:
@@ -33,36 +40,67 @@ def kernels_text(program: Program) -> str:
 
 
 def summary(step: Step) -> str:
-    if isinstance(step, CudnnGraph):
-        return " > ".join(operation.kind for operation in step.operations)
-    return f"cudnnRNNForward {step.cell}" if isinstance(step, CudnnRnn) else step.name
+    match step:
+        case CudnnGraph():
+            return " > ".join(operation.kind for operation in step.operations)
+        case CudnnRnn():
+            return f"cudnnRNNForward {step.cell}"
+        case Resident():
+            return ENTRY
+        case Loop():
+            return f"{step.steps} times ({'; '.join(map(summary, step.body))})"
+        case Kernel():
+            return " + ".join(step.operations)
+    return step.name
 
 
 def cudnn_json(program: Program) -> str:
-    """Each kernel's first choice of cuDNN calls."""
+    """The cuDNN calls of each kernel's first alternative that makes any itself, or else of its first."""
     calls = [
-        {"kernel": number, "lines": kernel.lines, **(_graph(step) if isinstance(step, CudnnGraph) else _rnn(step))}
+        {"kernel": number, "lines": kernel.lines, **call}
         for number, kernel in enumerate(program.kernels)
-        for step in kernel.alternatives[0].steps
-        if not isinstance(step, CudaKernel)
+        for call in _calls([kernel])
     ]
     return json.dumps(calls, indent=2, default=str) + "\n"
 
 
-def cuda_source(program: Program) -> str:
+def _calls(steps: Iterable[Step]) -> Iterator[dict[str, object]]:
+    for step in steps:
+        match step:
+            case CudnnGraph():
+                yield _graph(step)
+            case CudnnRnn():
+                yield _rnn(step)
+            case Loop():
+                yield from _calls(step.body)
+            case Kernel():
+                yield from _calls(
+                    next((each for each in step.alternatives if each.calls_cudnn), step.alternatives[0]).steps
+                )
+
+
+def cuda_source(program: Program, target: Target) -> str:
     """Every generated kernel, fallbacks included, as one file that compiles."""
-    return "\n".join([prelude(), *_numbered_kernels(program)])
+    resident = [headers()] if any(leaves(program, Resident)) else []
+    return "\n".join([prelude(), *resident, *_numbered_kernels(program, target)])
 
 
-def _numbered_kernels(program: Program) -> Iterator[str]:
-    names: dict[str, str] = {}
+def _numbered_kernels(program: Program, target: Target) -> Iterator[str]:
+    """A resident kernel is shown under the schedule for its batch, or for one row if that is not known."""
+    seen: set[str] = set()
     for number, kernel in enumerate(program.kernels):
         for alternative in kernel.alternatives:
-            for step in leaves(alternative, CudaKernel):
-                if step.source not in names:
-                    names[step.source] = f"{step.name}_{len(names)}"
+            sources = [(step.name, step.source) for step in leaves(alternative, CudaKernel)]
+            for step in leaves(alternative, Resident):
+                batch = max(step.batch, 1) if isinstance(step.batch, int) else 1
+                sources.append(
+                    (ENTRY, kernel_source(step.source, ranked_schedules(step.shape, batch, target.device())[0]))
+                )
+            for name, source in sources:
+                if source not in seen:
                     yield f"// {heading(number, kernel)}: {alternative.title}"
-                    yield step.source.replace(step.name, names[step.source], 1)
+                    yield source.replace(name, f"{name}_{len(seen)}")
+                    seen.add(source)
 
 
 def _tensor(view: View) -> dict[str, object]:

@@ -1,25 +1,47 @@
 """Lowers a graph: chooses layouts, groups the nodes, and lets each group's leader describe its kernels."""
 
-from cgraph.compiler.ir.graph import Graph, Order, Value
+from collections.abc import Sequence
+
+from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.lowering.fusion import fused_groups
 from cgraph.compiler.lowering.program import Kernel, Program
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.views import View, allocate, row_major
+from cgraph.compiler.lowering.target import Target
+from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
+from cgraph.compiler.passes.cleanup import remove_dead_code
 
 
-def lower(graph: Graph, strict: bool) -> Program:
-    """`strict` keeps f32 products off the tensor cores."""
+def lower(graph: Graph, target: Target) -> Program:
     constants = graph.constants()
     views = {value: allocate(value.dtype, value.shape) for value in graph.inputs.values()}
     inputs = tuple(views.values())
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
-    wanted = _wanted_orders(graph)
-    kernels: list[Kernel] = []
-    for nodes in fused_groups(graph, constants):
-        nodes[0].op.lower(Site(graph, nodes, views, kernels, wanted.get(Value(nodes[-1])), strict))
+    kernels = _kernels(graph, constants, views, target)
     outputs = tuple(_row_major_output(value, views[value], kernels) for value in graph.outputs.values())
     return Program(inputs, tuple(kernels), outputs)
+
+
+def lower_part(
+    graph: Graph, inputs: Sequence[View], wanted: Sequence[Value], target: Target
+) -> tuple[list[Kernel], dict[Value, View]]:
+    """For a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
+    graph.outputs = {str(number): value for number, value in enumerate(wanted)}
+    graph = remove_dead_code(graph)
+    views = dict(zip(graph.inputs.values(), inputs, strict=True))
+    sources = {value: view for value, view in views.items() if view.is_fixed_constant}
+    constants = graph.constants(sources)
+    for value in {Value(node) for node in constants} - sources.keys():
+        views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
+    kernels = _kernels(graph, constants, views, target)
+    return kernels, {value: views[kept] for value, kept in zip(wanted, graph.outputs.values())}
+
+
+def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
+    wanted, kernels = _wanted_orders(graph), list[Kernel]()
+    for nodes in fused_groups(graph, constants):
+        nodes[0].op.lower(Site(graph, nodes, views, kernels, wanted.get(Value(nodes[-1])), target))
+    return kernels
 
 
 def _wanted_orders(graph: Graph) -> dict[Value, Order]:

@@ -3,8 +3,12 @@ struct BFloat {
   unsigned short bits;
   BFloat() = default;
   __device__ BFloat(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const unsigned word = __float_as_uint(value);
     bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
   }
   __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };

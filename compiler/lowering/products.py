@@ -50,7 +50,7 @@ def offer_product(
     """
     assert tail.head is not None
     dtype, notes = tail.head.dtype, []
-    tensor_cores = site.tensor_cores(dtype)
+    tensor_cores = site.target.tensor_cores(dtype)
     if not tensor_cores:
         cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow in strict f32'}"
     for view in tail.views.values():

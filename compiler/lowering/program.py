@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Dims, Size, fixed
-from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.lowering.views import Buffer, View
 
 
@@ -67,7 +68,72 @@ class CudaKernel:
     rows: Rows | None = None
 
 
-Step = CudnnGraph | CudnnRnn | CudaKernel
+class NotResident(Exception):
+    """A cell has no resident kernel. The message says why."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """Matrices, or gates, that multiply one operand of `width`. A stage's operands depend on earlier stages."""
+
+    stage: int
+    gates: int
+    width: int
+
+
+@dataclass(frozen=True)
+class CellShape:
+    """What a schedule has to know of a cell. `kept` counts a unit's values that outlive a stage."""
+
+    units: int
+    directions: int
+    stored_bytes: int
+    operand_bytes: int
+    products: tuple[Product, ...]
+    streams: int
+    constants: int
+    kept: int
+    plain_operations: int
+    functions: int
+
+    @property
+    def widest(self) -> int:
+        return max(range(len(self.products)), key=lambda k: self.products[k].width, default=0)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(product.gates * product.width for product in self.products) * self.units * self.operand_bytes
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A whole layer in one launch. `source` is its cell, and each direction has `tensors` of [step, row, unit].
+
+    `narrowed` are f32 weights that it holds as f16, which only a look at their values can justify.
+    """
+
+    source: str
+    shape: CellShape
+    steps: Size
+    batch: Size
+    tensors: tuple[tuple[View, ...], ...]
+    narrowed: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """At step `t` of a loop, `buffer` stands for slab `first + t` of `slabs`, counting round their first axis."""
+
+    buffer: Buffer
+    slabs: View
+    first: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    steps: Size
+    windows: tuple[Window, ...]
+    body: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
@@ -77,6 +143,11 @@ class Alternative:
     title: str
     steps: tuple[Step, ...]
     detour: bool = False
+
+    @property
+    def calls_cudnn(self) -> bool:
+        """Itself, and not through a nested kernel."""
+        return any(isinstance(step, CudnnGraph | CudnnRnn) for step in self.steps)
 
 
 @dataclass(frozen=True)
@@ -90,6 +161,19 @@ class Kernel:
     alternatives: tuple[Alternative, ...]
     notes: tuple[str, ...] = ()
     preferred_algorithm: str = "auto"
+
+    def is_empty(self, dims: Dims) -> bool:
+        return all(0 in with_dims(view.shape, dims) for view in self.outputs)
+
+    def with_nested(self) -> Iterator[Kernel]:
+        """The kernels within its alternatives, innermost first, and then itself."""
+        for inner in leaves(self.alternatives, Kernel):
+            yield from inner.with_nested()
+        yield self
+
+
+Step = CudnnGraph | CudnnRnn | CudaKernel | Resident | Loop | Kernel
+"""A kernel within an alternative chooses among its own."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Recipe:
         order = row_major(view.rank) if order is None else order
         if in_place := view.as_dense(order):
             return in_place
-        if view.is_constant and all(isinstance(size, int) for size in (*view.shape, *view.strides, view.offset)):
+        if view.is_fixed_constant:
             return allocate(view.dtype, view.shape, order, constant=view.permute(order))
         copy = allocate(view.dtype, view.shape, order)
         self._steps.append(copy_kernel(view, copy))

@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
-from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import Element, map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudaKernel, Kernel
 from cgraph.compiler.lowering.tail import Elementwise, Tail
+from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import View, allocate, row_major
 
 
@@ -20,7 +20,7 @@ class Site:
     views: dict[Value, View]
     kernels: list[Kernel]
     wanted_order: Order | None
-    strict: bool
+    target: Target
 
     @property
     def result(self) -> Value:
@@ -32,9 +32,6 @@ class Site:
         operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
         head = None if isinstance(self.nodes[0].op, Elementwise) else Value(self.nodes[0])
         return Tail(head, operations, {value: self.views[value].with_rank(self.result.rank) for value in operands})
-
-    def tensor_cores(self, dtype: DType) -> bool:
-        return dtype != DType.F64 and not (dtype == DType.F32 and self.strict)
 
     def is_used(self, value: Value) -> bool:
         return bool(self.graph.users(value)) or self.graph.is_output(value)

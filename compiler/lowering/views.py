@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Order, Value
@@ -14,12 +14,20 @@ ALIGNMENT = 16
 
 
 @dataclass(frozen=True, eq=False)
+class Derived:
+    """A value of a graph that lowering has made, whose inputs are the constant `sources`."""
+
+    value: Value
+    sources: Mapping[Value, View]
+
+
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """`constant` says what it holds from load on: a value of the IR, another constant laid out anew, or a number."""
 
     dtype: DType
     elements: Size
-    constant: Value | View | float | None = None
+    constant: Value | Derived | View | float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,11 @@ class View:
     @property
     def is_constant(self) -> bool:
         return self.buffer.constant is not None
+
+    @property
+    def is_fixed_constant(self) -> bool:
+        """Whether its elements are known at load."""
+        return self.is_constant and all(isinstance(size, int) for size in (*self.shape, *self.strides, self.offset))
 
     @property
     def order(self) -> Order:
@@ -114,7 +127,7 @@ class View:
 
 
 def allocate(
-    dtype: DType, shape: Shape, order: Order | None = None, constant: Value | View | float | None = None
+    dtype: DType, shape: Shape, order: Order | None = None, constant: Value | Derived | View | float | None = None
 ) -> View:
     strides = dense_strides(shape, row_major(len(shape)) if order is None else order)
     return View(Buffer(dtype, product(shape), constant), shape, strides)

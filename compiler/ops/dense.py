@@ -70,7 +70,7 @@ class Linear(Op):
 
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
         # cuDNN's matmul has no engine off the tensor cores, and compiles the tails that come ready for convolutions.
-        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.tensor_cores(input.dtype)
+        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.target.tensor_cores(input.dtype)
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
         forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
         offer_product(site, output, tail, forms, direct, last)
@@ -133,7 +133,7 @@ class Matmul(Op):
             transposed = right.permute((*range(len(batch)), len(batch) + 1, len(batch)))
             return _dot(writer, left, transposed, index[:-1], [*index[:-2], index[-1]])
 
-        forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] * site.tensor_cores(left.dtype)
+        forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] * site.target.tensor_cores(left.dtype)
         offer_product(site, output, site.tail, forms, direct, output.rank - 1)
 
 

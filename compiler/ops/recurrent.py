@@ -9,6 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from cgraph.compiler.cells.builtin import builtin_cell
+from cgraph.compiler.cells.offering import offer_layer
+from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape
@@ -56,6 +59,10 @@ class Recurrent(Op):
     @property
     def name(self) -> str:
         return self.kind
+
+    @property
+    def cell(self) -> str:
+        return self.nonlinearity if self.kind == "rnn" else self.kind
 
     @property
     def directions(self) -> int:
@@ -139,19 +146,25 @@ class Recurrent(Op):
         output, *states = site.nodes[0].results
         finals = [allocate(state.dtype, state.shape) if site.is_used(state) else None for state in states]
         site.views |= {state: view for state, view in zip(states, finals) if view}
+        initial = [site.views[state] if state else None for state in self.initial]
         sequence = site.views[self.input].permute(self.time_major)
         for layer in range(self.num_layers):
             source, sequence = sequence, allocate(output.dtype, (*sequence.shape[:2], output.shape[2]))
             sequence = sequence.flip(0) if self.reverse else sequence
             passes = range(layer * self.directions, (layer + 1) * self.directions)
-            together = self._alternative(site, "cuDNN RNN", [passes], source, sequence, finals)
-            # Only a single direction can be cut into runs of as many steps as cuDNN accepts.
-            each = [range(which, which + 1) for which in passes]
-            apart = self._alternative(site, "cuDNN RNN, one direction at a time", each, source, sequence, finals)
+            cudnn = [self._alternative(site, "cuDNN RNN", [passes], source, sequence, finals)]
+            if self.bidirectional:  # only a single direction can be cut into runs of as many steps as cuDNN accepts
+                each = [range(which, which + 1) for which in passes]
+                cudnn += [self._alternative(site, "cuDNN RNN, one direction at a time", each, source, sequence, finals)]
             weights = [site.views[value] for which in passes for part in self.parameters(which) for value in part]
-            reads = [source, *weights, *(site.views[state] for state in self.initial if state)]
-            writes = [sequence, *filter(None, finals)]
-            site.offer(*[together, apart][: self.directions], reads=reads, writes=writes)
+            given, wanted = (
+                {name: view.slice(0, passes[0], len(passes)) for name, view in zip("hc", side) if view}
+                for side in (initial, finals)
+            )
+            step = TensorType(source.dtype, source.shape[1:])
+            cell = builtin_cell(self.cell, self.clip, step, *self.parameters(passes[0]), site.nodes[0].span)
+            backwards = [False, True] if self.bidirectional else [self.reverse]
+            offer_layer(site, cell, Sweep([source, *weights], backwards, given, sequence, wanted), cudnn)
         site.define(sequence.permute(self.time_major))
 
     def _alternative(
@@ -171,10 +184,10 @@ class Recurrent(Op):
             # cuDNN bounds the cell state wherever it reads it, but hands the last one back unbounded.
             unbounded = allocate(kept[1].dtype, kept[1].shape) if self.clip is not None and kept[1] else None
             step = CudnnRnn(
-                cell=self.nonlinearity if self.kind == "rnn" else self.kind,
+                cell=self.cell,
                 hidden=self.hidden_size,
                 clip=self.clip,
-                tensor_cores=site.tensor_cores(input.dtype),
+                tensor_cores=site.target.tensor_cores(input.dtype),
                 input=recipe.dense(input),
                 weights=weights,
                 biases=biases,
@@ -267,14 +280,23 @@ def rnn(
     return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
 
 
-def _emit(op: Recurrent, layer: Layer, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
-    call, input = layer.call, op.input
-    call.expect_rank(input, 3, 3, "[batch, time, features]" if op.batch_first else "[time, batch, features]")
+def check_layers(
+    call: Call, input: Value, num_layers: int, batch_first: bool, bidirectional: bool, reverse: bool
+) -> int:
+    """What every recurrent call must meet. Gives the number of features."""
+    call.expect_rank(input, 3, 3, "[batch, time, features]" if batch_first else "[time, batch, features]")
     call.expect_float(input)
     features = call.fixed_size(input, 2, "features")
-    call.expect_at_least(1, hidden_size=op.hidden_size, num_layers=op.num_layers, features=features)
-    call.expect(op.num_layers <= _MAX_LAYERS, f"has at most {_MAX_LAYERS} layers", code=Code.LIMIT)
-    call.expect(not (op.reverse and op.bidirectional), "cannot be both `reverse` and `bidirectional`")
+    call.expect_at_least(1, num_layers=num_layers, features=features)
+    call.expect(num_layers <= _MAX_LAYERS, f"has at most {_MAX_LAYERS} layers", code=Code.LIMIT)
+    call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")
+    return features
+
+
+def _emit(op: Recurrent, layer: Layer, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
+    call, input = layer.call, op.input
+    features = check_layers(call, input, op.num_layers, op.batch_first, op.bidirectional, op.reverse)
+    call.expect_at_least(1, hidden_size=op.hidden_size)
     shapes, default = dict(_parameter_shapes(op, features)), default_for(op.hidden_size)
 
     def slots(role: str, given: Tensors | None) -> Iterator[tuple[str, Value | None]]:

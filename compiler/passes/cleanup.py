@@ -1,15 +1,12 @@
 """Removes work that is unused, or done twice."""
 
-import networkx as nx
-
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.passes.rewrite import keep, rewrite
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    roots = {value.node for value in (*graph.inputs.values(), *graph.outputs.values())}
-    live = {node for layer in nx.bfs_layers(graph.network.reverse(copy=False), list(roots)) for node in layer}
-    return rewrite(graph, lambda builder, op, node: None, (node for node in graph if node in live))
+    live = graph.needed_for([*graph.inputs.values(), *graph.outputs.values()])
+    return rewrite(graph, lambda builder, op, node: None, live)
 
 
 def remove_repeated_code(graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ _NEARBY = 1.5  # an RNN algorithm that wins at one batch can lose badly at twice
 _MAX_SHAPES = 256
 
 Setting = tuple[int, ...]
-"""How to run a cuDNN step: an engine and its knobs, or an RNN algorithm and the steps in each of its calls."""
+"""How to run a step: a cuDNN engine and its knobs, an RNN algorithm and the steps in each call, or a schedule."""
 
 
 @dataclass(frozen=True)

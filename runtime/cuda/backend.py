@@ -14,10 +14,14 @@ from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.lowering.target import Device
 from cgraph.runtime.arrays import Library, library_of, like_inputs
 from cgraph.runtime.binding import on_host
+from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.memory import Lru
+from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.context import FAILURES, Context
+from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.memory import ConstantStore
 from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.planner import Planner
@@ -35,7 +39,7 @@ _MAX_CONTEXTS = 4
 class CudaBackend:
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
         self._names, self._gpu = names, gpu
-        self._planner = Planner(program, settings, gpu, ConstantStore(constants))
+        self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
         self._recent: tuple[Dims, Schedule] | None = None
         # The last context to be returned is the next to be lent, so a second is made only when two calls overlap.
@@ -70,7 +74,8 @@ class CudaBackend:
 
     def _run(self, dims: Dims, inputs: Sequence[Any]) -> list[Any]:
         schedule = self._schedule(dims)
-        holders, sources, on_gpu, wait = [], [], list[Library](), not inputs
+        holders, sources, on_gpu = [], [], list[Library]()
+        wait, on_card = not inputs, bool(inputs)
         for name, array, dtype in zip(self._names, inputs, schedule.input_types):
             library, borrowed = library_of(array), None
             if (gpu := library.gpu(array)) is not None:
@@ -81,7 +86,7 @@ class CudaBackend:
                 borrowed = library.borrow(array, dtype)
                 wait |= not library.frees_in_order
             if borrowed is None:
-                host, wait = np.ascontiguousarray(on_host(name, array, dtype)), True
+                host, wait, on_card = np.ascontiguousarray(on_host(name, array, dtype)), True, False
                 borrowed = host, host.ctypes.data
             holders.append(borrowed[0])
             sources.append(borrowed[1])
@@ -90,7 +95,7 @@ class CudaBackend:
             for shape, dtype in schedule.output_types
         ]
         streams = [library.stream(self._gpu) for library in on_gpu]
-        call = (schedule, sources, [address for _, address in results], streams, wait)
+        call = (schedule, sources, [address for _, address in results], streams, wait, on_card)
         try:
             self._leases.get()
             try:
@@ -111,7 +116,7 @@ class CudaBackend:
             yield
 
     def _launch(
-        self, schedule: Schedule, sources: list[int], results: list[int], streams: list[int], wait: bool
+        self, schedule: Schedule, sources: list[int], results: list[int], streams: list[int], wait: bool, on_card: bool
     ) -> None:
         """On the first of the callers' `streams`, in order with the others."""
         try:
@@ -122,7 +127,7 @@ class CudaBackend:
             stream, *others = streams or [context.stream.ptr]
             for other in others:
                 queue_behind(stream, other)
-            context.run(schedule, sources, results, stream)
+            context.run(schedule, sources, results, stream, on_card)
             for other in others:
                 queue_behind(other, stream)
             if wait:
@@ -136,6 +141,17 @@ class CudaBackend:
             schedule = self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))
             recent = self._recent = dims, schedule
         return recent[1]
+
+
+def device_of(settings: Settings, gpu: int) -> Device:
+    try:
+        return describe_device(gpu, _cache(settings, gpu))
+    except FAILURES as error:
+        raise DeviceError(f"on cuda:{gpu}: {error}") from error
+
+
+def _cache(settings: Settings, gpu: int) -> Cache:
+    return Cache(settings.cache_folder, libraries.environment(gpu), gpu)
 
 
 def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:

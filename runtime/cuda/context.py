@@ -4,15 +4,16 @@ import gc
 import threading
 import warnings
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cudnn
 import cupy
 
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.lowering.views import ALIGNMENT
 from cgraph.runtime.cuda.handles import return_handle, take_handle
 from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.ordering import Turnstile, whole_card
@@ -23,6 +24,7 @@ from cgraph.runtime.errors import OutOfMemory
 FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
 _MAX_GRAPHS = 64
 _CAPTURE_ATTEMPTS = 3
+_LEAST_IN_PLACE_BYTES, _MAX_IN_PLACE_GRAPHS, _REMEMBERED_ADDRESSES = 1 << 20, 4, 16
 _capturing = threading.Lock()
 
 
@@ -36,6 +38,10 @@ class _Placed:
         )
         self.graph: Any = None
         self.direct_runs = 0
+        copied = sum(size for _, size in (*self.inputs, *self.outputs))
+        self.spare_captures = _MAX_IN_PLACE_GRAPHS * (schedule.can_run_in_place and copied >= _LEAST_IN_PLACE_BYTES)
+        self.in_place: dict[tuple[int, ...], Any] = {}
+        self.recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_ADDRESSES)
 
 
 class Context:
@@ -48,20 +54,25 @@ class Context:
         self.arena = Memory(0)
         weakref.finalize(self, _retire, gpu, self._handle, self.stream, self._calls, self._placed).atexit = False
 
-    def run(self, schedule: Schedule, sources: Sequence[int], results: Sequence[int], stream: int) -> None:
-        """Copy the inputs in from `sources`, run, and copy the outputs to `results`."""
+    def run(
+        self, schedule: Schedule, sources: Sequence[int], results: Sequence[int], stream: int, on_card: bool = False
+    ) -> None:
+        """Read the inputs from `sources` and write the outputs to `results`, which may all be `on_card`."""
         placed = self._placed.get(schedule) or self._place(schedule)
         self._placed.move_to_end(schedule)
         if placed.graph is None and schedule.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
             self._try_capture(schedule, placed)
+        graph = self._in_place_graph(schedule, placed, (*sources, *results)) if on_card else None
+        if graph is not None:
+            sources = results = ()
         with self._calls.turn(stream):
             for (address, size), source in zip(placed.inputs, sources):
                 copy_async(address, source, size, stream)
             if schedule.exclusive:
                 with self._whole_card.turn(stream):
-                    self._launch(schedule, placed, stream)
+                    self._launch(schedule, placed, graph or placed.graph, stream)
             else:
-                self._launch(schedule, placed, stream)
+                self._launch(schedule, placed, graph or placed.graph, stream)
             for (address, size), result in zip(placed.outputs, results):
                 copy_async(result, address, size, stream)
 
@@ -79,13 +90,13 @@ class Context:
         except OutOfMemory:
             self.arena = Memory(size)
 
-    def capture(self, *schedules: Schedule) -> Any:
+    def capture(self, *schedules: Schedule, in_place: Sequence[int] = ()) -> Any:
         cudnn.set_stream(self._handle, self.stream.ptr)
         with _without_collection():
             self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             try:
                 for schedule in schedules:
-                    schedule.launch(self.arena.address, self._handle)
+                    schedule.launch(self.arena.address, self._handle, in_place)
             finally:
                 graph = self.stream.end_capture()
         return graph
@@ -106,9 +117,19 @@ class Context:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
 
-    def _launch(self, schedule: Schedule, placed: _Placed, stream: int) -> None:
-        if placed.graph is not None:
-            cupy.cuda.runtime.graphLaunch(placed.graph.graphExec, stream)
+    def _in_place_graph(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> Any:
+        """Allocators hand out the same few addresses again and again. A graph of their own spares the copies."""
+        if placed.spare_captures and addresses not in placed.in_place:
+            if placed.graph and addresses in placed.recent and not any(each % ALIGNMENT for each in addresses):
+                placed.spare_captures -= 1
+                with suppress(*FAILURES):  # the graph with copies does the same work
+                    placed.in_place[addresses] = self.capture(schedule, in_place=addresses)
+            placed.recent.append(addresses)
+        return placed.in_place.get(addresses)
+
+    def _launch(self, schedule: Schedule, placed: _Placed, graph: Any, stream: int) -> None:
+        if graph is not None:
+            cupy.cuda.runtime.graphLaunch(graph.graphExec, stream)
             return
         cudnn.set_stream(self._handle, stream)
         schedule.launch(self.arena.address, self._handle)

@@ -9,7 +9,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.views import Buffer, View
-from cgraph.runtime.constants import contents, read
+from cgraph.runtime.constants import contents, read, values
 from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
@@ -55,6 +55,7 @@ class ConstantStore:
         self._arrays = arrays
         self._blocks: dict[Buffer, Memory] = {}
         self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
+        self._largest: dict[View, float] = {}
         self._lock = threading.Lock()
 
     def for_trials(self) -> "ConstantStore":
@@ -66,6 +67,12 @@ class ConstantStore:
             if buffer not in self._blocks:
                 self._blocks[buffer] = _upload(contents(buffer, self._arrays))
             return self._blocks[buffer].address
+
+    def largest(self, view: View) -> float:
+        """The greatest magnitude in a constant."""
+        if view not in self._largest:
+            self._largest[view] = float(np.abs(values(view, self._arrays)).max())
+        return self._largest[view]
 
     def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:
         """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""

@@ -1,56 +1,62 @@
 """Chooses how each kernel of a program runs at a shape."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import cupy
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic, symbols
+from cgraph.compiler.ir.sizes import Dims, Symbolic, evaluate, symbols
 from cgraph.compiler.ir.trees import leaves, with_dims
-from cgraph.compiler.lowering.listing import heading
-from cgraph.compiler.lowering.program import Alternative, CudaKernel, CudnnGraph, Program, Step
+from cgraph.compiler.lowering.listing import describe
+from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Loop, Program, Resident, Step
 from cgraph.runtime.caches.cache import Cache, fingerprint
-from cgraph.runtime.caches.winners import Candidate, Setting, winners_of
-from cgraph.runtime.cuda import libraries
+from cgraph.runtime.caches.winners import Candidate, Setting, Winners, winners_of
 from cgraph.runtime.cuda.generated import KernelPlan
 from cgraph.runtime.cuda.graphs import GraphPlan
 from cgraph.runtime.cuda.handles import lease_handle
 from cgraph.runtime.cuda.heuristics import ranked
+from cgraph.runtime.cuda.loop import LoopPlan
 from cgraph.runtime.cuda.memory import ConstantStore
 from cgraph.runtime.cuda.plan import Plan, Refused, Workshop
+from cgraph.runtime.cuda.resident import ResidentPlan
 from cgraph.runtime.cuda.rnn import RnnPlan
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.explain import Choice
-from cgraph.runtime.settings import Settings
+from cgraph.runtime.settings import Limits
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Planned = tuple[Choice, list[Plan]]
 _MAX_THREADS = 4
 
 
+@dataclass(frozen=True)
+class _Record:
+    kernel: Kernel  # keeps its `id` taken
+    key: str
+    symbols: list[str]
+    winners: Winners
+
+
 class Planner:
-    def __init__(self, program: Program, settings: Settings, gpu: int, constants: ConstantStore) -> None:
-        self.program, self.gpu, self.constants, self._limits = program, gpu, constants, settings.limits
-        self._cache = Cache(settings.cache_folder, libraries.environment(gpu), gpu)
+    def __init__(self, program: Program, limits: Limits, gpu: int, cache: Cache, constants: ConstantStore) -> None:
+        self.program, self.gpu, self.constants, self._limits, self._cache = program, gpu, constants, limits, cache
         self._has_planned = False
-        self._keys = [fingerprint(kernel.alternatives, settings.limits) for kernel in program.kernels]
-        self.winners = [winners_of(self._cache, key) for key in self._keys]
-        self._symbols = [
-            sorted({name for size in leaves((kernel.inputs, kernel.outputs), Symbolic) for name in symbols(size)})
-            for kernel in program.kernels
-        ]
+        self._records: dict[int, _Record] = {}
 
     def schedule(self, dims: Dims) -> Schedule:
-        numbers = range(len(self._keys))
+        def choose(kernel: Kernel, workshop: Workshop) -> Planned:
+            return self._choose(kernel, dims, workshop, self.constants)
+
         if self._has_planned:  # with the compiling done, threads would only contend for the interpreter
             with lease_handle(self.gpu) as handle:
-                chosen = [self._choose(number, dims, self.workshop(handle)) for number in numbers]
+                chosen = [choose(kernel, self.workshop(handle)) for kernel in self.program.kernels]
         else:
-            chosen = self.in_parallel(lambda number, workshop: self._choose(number, dims, workshop), numbers)
+            chosen = self.in_parallel(choose, self.program.kernels)
         self._has_planned = True
         inputs, outputs = with_dims((self.program.inputs, self.program.outputs), dims)
         plans = [plan for _, plans in chosen for plan in plans]
@@ -68,58 +74,84 @@ class Planner:
     def workshop(self, handle: object) -> Workshop:
         return Workshop(self.gpu, handle, self._cache, self._limits)
 
-    def identity(self, number: int, dims: Dims) -> tuple[str, tuple[int, ...]]:
+    def identity(self, kernel: Kernel, dims: Dims) -> tuple[str, tuple[int, ...]]:
         """Kernels with the same identity do the same work, so one's tuning serves the others."""
-        return self._keys[number], tuple(dims[name] for name in self._symbols[number])
+        record = self._record(kernel)
+        return record.key, tuple(dims[name] for name in record.symbols)
 
-    def is_empty(self, number: int, dims: Dims) -> bool:
-        return all(0 in with_dims(view.shape, dims) for view in self.program.kernels[number].outputs)
+    def remember(self, kernel: Kernel, dims: Dims, winner: Candidate) -> None:
+        self._record(kernel).winners.record(self.identity(kernel, dims)[1], winner)
 
     def first_that_plans(
-        self, number: int, candidates: Iterable[Candidate], dims: Dims, workshop: Workshop, constants: ConstantStore
-    ) -> tuple[Choice, list[Plan]]:
-        kernel, refusals = self.program.kernels[number], list[tuple[str, str]]()
+        self, kernel: Kernel, candidates: Iterable[Candidate], dims: Dims, workshop: Workshop, constants: ConstantStore
+    ) -> Planned:
         alternatives = {alternative.title: alternative for alternative in kernel.alternatives}
+        refusals: list[tuple[str, str]] = []
         for candidate in candidates:
-            alternative = alternatives[candidate.title]
+            alternative, nested = alternatives[candidate.title], list[Choice]()
             try:
-                plans = _plans(alternative, candidate.setting, dims, workshop, constants)
+                plans = self._plans(alternative.steps, candidate.setting, dims, workshop, constants, nested)
             except Refused as refusal:
                 refusals.append((candidate.title, str(refusal)))
             else:
                 engines, workspace = tuple(plan.engine for plan in plans), max(plan.workspace for plan in plans)
+                refusals += [refusal for choice in nested for refusal in choice.refusals]
                 return Choice(alternative, engines, workspace, tuple(refusals), candidate), plans
-        raise Refused(f"cuDNN cannot run {heading(number, kernel)}: {refusals[-1][1]}")
+        raise Refused(f"there is no plan for {describe(kernel)}: {refusals[-1][1]}")
 
-    def untuned(self, number: int, dims: Dims) -> Iterator[Candidate]:
-        return (Candidate(alternative.title) for alternative in ranked(self.program.kernels[number], dims))
+    def _record(self, kernel: Kernel) -> _Record:
+        if id(kernel) not in self._records:
+            key, sizes = (
+                fingerprint(kernel.alternatives, self._limits),
+                leaves((kernel.inputs, kernel.outputs), Symbolic),
+            )
+            names = sorted({name for size in sizes for name in symbols(size)})
+            self._records[id(kernel)] = _Record(kernel, key, names, winners_of(self._cache, key))
+        return self._records[id(kernel)]
 
-    def _choose(self, number: int, dims: Dims, workshop: Workshop) -> tuple[Choice, list[Plan]]:
-        if self.is_empty(number, dims):
-            first = self.program.kernels[number].alternatives[0]
-            return Choice(first, (), 0, (), Candidate(first.title)), []
-        winner, exact = self.winners[number].nearest(self.identity(number, dims)[1]) or (None, False)
-        candidates = [*filter(None, [winner]), *self.untuned(number, dims)]
+    def _choose(self, kernel: Kernel, dims: Dims, workshop: Workshop, constants: ConstantStore) -> Planned:
+        if kernel.is_empty(dims):
+            return Choice(kernel.alternatives[0], (), 0, (), Candidate(kernel.alternatives[0].title)), []
+        winner, exact = self._record(kernel).winners.nearest(self.identity(kernel, dims)[1]) or (None, False)
+        ranking = ranked(kernel, dims, workshop)
         try:
-            choice, plans = self.first_that_plans(number, candidates, dims, workshop, self.constants)
+            candidates = [*filter(None, [winner]), *ranking.candidates]
+            choice, plans = self.first_that_plans(kernel, candidates, dims, workshop, constants)
         except Refused as refusal:
             raise DeviceError(str(refusal)) from None
         if choice.candidate is winner:
-            choice = replace(choice, chosen_by="tuning" if exact else "tuning at a nearby shape")
-        return choice, plans
+            return replace(choice, chosen_by="tuning" if exact else "tuning at a nearby shape"), plans
+        return replace(choice, reason=ranking.reason), plans
 
+    def _plans(
+        self,
+        steps: Sequence[Step],
+        setting: Setting | None,
+        dims: Dims,
+        workshop: Workshop,
+        constants: ConstantStore,
+        nested: list[Choice],
+    ) -> list[Plan]:
+        """The choices of kernels among the `steps` are added to `nested`."""
 
-def _plans(
-    alternative: Alternative, setting: Setting | None, dims: Dims, workshop: Workshop, constants: ConstantStore
-) -> list[Plan]:
-    def plan(step: Step) -> Plan:
-        if isinstance(step, CudaKernel):
-            return KernelPlan(with_dims(step, dims), dims, workshop)
-        if isinstance(step, CudnnGraph):
-            return GraphPlan(step, dims, workshop, setting)
-        return RnnPlan(with_dims(step, dims), workshop, constants, setting)
+        def plan(step: Step) -> list[Plan]:
+            match step:
+                case CudaKernel():
+                    return [KernelPlan(with_dims(step, dims), dims, workshop)]
+                case CudnnGraph():
+                    return [GraphPlan(step, dims, workshop, setting)]
+                case CudnnRnn():
+                    return [RnnPlan(with_dims(step, dims), workshop, constants, setting)]
+                case Resident():
+                    return [ResidentPlan(with_dims(step, dims), workshop, constants, setting)]
+                case Loop():
+                    body = self._plans(step.body, None, dims, workshop, constants, nested)
+                    return [LoopPlan(evaluate(step.steps, dims), with_dims(step.windows, dims), body)]
+            choice, plans = self._choose(step, dims, workshop, constants)
+            nested.append(choice)
+            return plans
 
-    # Only cuDNN refuses, so its steps go first, and no kernel is compiled in vain.
-    order = sorted(range(len(alternative.steps)), key=lambda k: isinstance(alternative.steps[k], CudaKernel))
-    planned = {k: plan(alternative.steps[k]) for k in order}
-    return [planned[k] for k in sorted(planned)]
+        # The steps that may be refused go first, so that no kernel is compiled in vain.
+        order = sorted(range(len(steps)), key=lambda k: isinstance(steps[k], CudaKernel | Loop | Kernel))
+        planned = {k: plan(steps[k]) for k in order}
+        return [each for k in sorted(planned) for each in planned[k]]

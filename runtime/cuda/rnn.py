@@ -24,6 +24,10 @@ _MAX_CAPTURED_STEPS = 1 << 13  # the standard algorithm launches kernels at ever
 _TUNED_PARTS = (32, 128, 512)
 
 
+def likely_settings(step: CudnnRnn) -> list[Setting]:
+    return [(algorithm, rnn_part(step, algorithm)) for algorithm in rnn_algorithms(step)]
+
+
 def rnn_settings(step: CudnnRnn) -> Iterator[Setting]:
     """What tuning tries."""
     steps, batch, _ = all_fixed(step.input.shape)
@@ -39,7 +43,7 @@ class RnnPlan(Plan):
 
     def __init__(self, step: CudnnRnn, workshop: Workshop, constants: ConstantStore, setting: Setting | None) -> None:
         self._step, self._steps = step, fixed(step.input.shape[0])
-        settings = [setting] if setting else [(each, rnn_part(step, each)) for each in rnn_algorithms(step)]
+        settings = [setting] if setting else likely_settings(step)
         for number, part in settings:
             try:
                 algorithm = RnnAlgorithm(number)

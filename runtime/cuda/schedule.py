@@ -1,10 +1,10 @@
 """The plans for one shape in running order, with a place in the arena for each buffer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
+from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate
 from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.runtime.arena import place
 from cgraph.runtime.cuda.memory import ConstantStore
@@ -43,16 +43,23 @@ class Schedule:
                 sizes[item] = evaluate(item.elements, dims) * item.dtype.bytes
             else:
                 constants.address(item)  # uploads it now, since that cannot be captured
+        ends = [*inputs, *outputs]
+        self.can_run_in_place = len({view.buffer for view in ends}) == len(ends) and all(
+            sizes.get(view.buffer) == view.bytes for view in ends
+        )
         self._offsets, self.arena_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
 
     def address(self, view: View, arena: int) -> int:
-        return self._base(view.buffer, arena) + fixed(view.offset) * view.dtype.bytes
+        return Launch(functools.partial(self._base, arena=arena, outside={}), 0, None, 0).address(view)
 
-    def launch(self, arena: int, handle: Any) -> None:
-        """On the handle's stream."""
-        base = functools.partial(self._base, arena=arena)
+    def launch(self, arena: int, handle: Any, in_place: Sequence[int] = ()) -> None:
+        """On the handle's stream. `in_place` has the addresses of inputs and outputs that are not in the arena."""
+        outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
+        base = functools.partial(self._base, arena=arena, outside=outside)
         for plan in self._plans:
             plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream))
 
-    def _base(self, buffer: Buffer, arena: int) -> int:
-        return arena + self._offsets[buffer] if buffer.constant is None else self._constants.address(buffer)
+    def _base(self, buffer: Buffer, arena: int, outside: Mapping[Buffer, int]) -> int:
+        if buffer.constant is not None:
+            return self._constants.address(buffer)
+        return outside.get(buffer) or arena + self._offsets[buffer]

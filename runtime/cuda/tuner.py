@@ -1,30 +1,32 @@
 """Times each kernel's candidates at a shape, and remembers the fastest that is right."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
-from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.listing import heading
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel
-from cgraph.runtime.caches.winners import Candidate
+from cgraph.compiler.lowering.listing import describe, heading
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Resident
+from cgraph.compiler.lowering.resident.costs import promising_schedules
+from cgraph.runtime.caches.winners import Candidate, Setting
 from cgraph.runtime.cuda.bench import Bench
 from cgraph.runtime.cuda.context import FAILURES, Context
+from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.graphs import GraphBuilder
 from cgraph.runtime.cuda.handles import lease_handle
-from cgraph.runtime.cuda.heuristics import RnnAlgorithm
-from cgraph.runtime.cuda.plan import Plan, Refused, Workshop
-from cgraph.runtime.cuda.planner import Planner
-from cgraph.runtime.cuda.rnn import rnn_settings
+from cgraph.runtime.cuda.heuristics import RnnAlgorithm, lifted, oversized, ranked
+from cgraph.runtime.cuda.plan import Refused, Workshop
+from cgraph.runtime.cuda.planner import Planned, Planner
+from cgraph.runtime.cuda.rnn import likely_settings, rnn_settings
 from cgraph.runtime.errors import OutOfMemory
 from cgraph.runtime.explain import Choice
 
-_Planned = tuple[Choice, list[Plan]]
 _ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones are tried, and how many that compile
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
@@ -55,39 +57,42 @@ class _Result:
 
 
 def tune(dims: Dims, planner: Planner) -> str:
-    """Gives a report."""
-    kernels, distinct = planner.program.kernels, dict[object, int]()
-    for number, kernel in enumerate(kernels):
-        if any(_cudnn_steps(kernel)) and not planner.is_empty(number, dims):
-            distinct.setdefault(planner.identity(number, dims), number)
-    context = Context(planner.gpu)
+    """Gives a report. A nested kernel is tuned before the one that holds it."""
+    distinct: dict[object, tuple[str, Kernel]] = {}
+    for number, outer in enumerate(planner.program.kernels):
+        for kernel in () if outer.is_empty(dims) else outer.with_nested():
+            if any(map(_tunable_step, kernel.alternatives)):
+                title = heading(number, outer) + ("" if kernel is outer else f", its {describe(kernel)}")
+                distinct.setdefault(planner.identity(kernel, dims), (title, kernel))
+    context, report = Context(planner.gpu), []
     with lease_handle(planner.gpu) as handle, tqdm(distinct.values(), "tuning", unit="kernel", leave=False) as progress:
-        trials = (_KernelTuner(planner, number, dims, context, planner.workshop(handle)) for number in progress)
-        return "".join(f"{trial.run()}\n" for trial in trials) or "no kernel has a choice of plans\n"
+        for title, kernel in progress:
+            report.append(
+                "\n  ".join([title, *_KernelTuner(planner, kernel, dims, context, planner.workshop(handle)).run()])
+            )
+    return "".join(f"{entry}\n" for entry in report) or "no kernel has a choice of plans\n"
 
 
-def _cudnn_steps(part: Kernel | Alternative) -> list[CudnnGraph | CudnnRnn]:
-    return [*leaves(part, CudnnGraph), *leaves(part, CudnnRnn)]
+def _tunable_step(alternative: Alternative) -> CudnnGraph | CudnnRnn | Resident | None:
+    return next((step for step in alternative.steps if isinstance(step, CudnnGraph | CudnnRnn | Resident)), None)
 
 
 class _KernelTuner:
-    def __init__(self, planner: Planner, number: int, dims: Dims, context: Context, workshop: Workshop) -> None:
-        self._planner, self._number, self._dims, self._workshop = planner, number, dims, workshop
-        self._kernel, self._constants = planner.program.kernels[number], planner.constants.for_trials()
-        self._bench = Bench(self._kernel, dims, context, workshop, self._constants)
+    def __init__(self, planner: Planner, kernel: Kernel, dims: Dims, context: Context, workshop: Workshop) -> None:
+        self._planner, self._kernel, self._dims, self._workshop = planner, kernel, dims, workshop
+        self._constants = planner.constants.for_trials()
+        self._bench = Bench(kernel, dims, context, workshop, self._constants)
 
-    def run(self) -> str:
-        untuned = self._plan(list(self._planner.untuned(self._number, self._dims)), self._workshop)
-        alternatives = self._admissible(untuned[0].alternative)
-        others = itertools.chain(
-            *self._planner.in_parallel(lambda each, shop: list(self._plans(each, shop)), alternatives)
-        )
+    def run(self) -> list[str]:
+        untuned = self._plan(ranked(self._kernel, self._dims, self._workshop).candidates, self._workshop)
+        jobs = [job for each in self._admissible(untuned[0].alternative) for job in self._jobs(each, untuned[0])]
+        others = itertools.chain(*self._planner.in_parallel(lambda job, shop: list(job(shop)), jobs))
         reference = self._reference()
         self._bench.error(reference[1])
         results: list[_Result] = []
         dropped = []
         # A gain of a few percent is not worth doubling a model's memory, unless the user has set the bound.
-        room = self._workshop.limits.workspace or max(2 * untuned[0].workspace, _FREE_WORKSPACE)
+        room = self._workshop.limits.workspace or max(2 * self._scratch(untuned[0]), _FREE_WORKSPACE)
         for choice, plans in (each for each in (untuned, *others) if each[0].workspace <= room):
             try:
                 if self._bench.error(plans) <= self._tolerance():
@@ -99,47 +104,59 @@ class _KernelTuner:
                 if choice is untuned[0]:
                     raise
                 dropped.append(f"could not be run: {_name(choice)}: {error}")
-        title = heading(self._number, self._kernel)
         if _SENSITIVE.intersection(self._kernel.operations) and not any(
-            _cudnn_steps(r.choice.alternative) for r in results
+            _tunable_step(result.choice.alternative) for result in results
         ):
-            return f"{title}\n  left untuned: its result is too sensitive to rounding for candidates to be checked"
+            return ["left untuned: its result is too sensitive to rounding for candidates to be checked"]
         results = results or [_Result(reference[0], self._bench.seconds(reference[1], 0))]
-        return "\n  ".join([title, *self._conclude(untuned[0], results), *dropped])
+        return [*self._conclude(untuned[0], results), *dropped]
 
     def _conclude(self, untuned: Choice, results: list[_Result]) -> list[str]:
         winner = min(results, key=lambda result: result.seconds * (_WORTHWHILE if result.choice is untuned else 1))
-        sizes = self._planner.identity(self._number, self._dims)[1]
-        self._planner.winners[self._number].record(sizes, winner.choice.candidate)
+        self._planner.remember(self._kernel, self._dims, winner.choice.candidate)
         before = f"{results[0].seconds * 1e6:.1f} µs" if results[0].choice is untuned else "wrong"
         return [f"{winner.seconds * 1e6:.1f} µs, the best of {len(results)}; untuned {before}", _name(winner.choice)]
 
-    def _plan(self, candidates: list[Candidate], workshop: Workshop) -> _Planned:
-        return self._planner.first_that_plans(self._number, candidates, self._dims, workshop, self._constants)
+    def _plan(self, candidates: list[Candidate], workshop: Workshop) -> Planned:
+        return self._planner.first_that_plans(self._kernel, candidates, self._dims, workshop, self._constants)
 
-    def _reference(self) -> _Planned:
-        """A generated kernel, which owes nothing to cuDNN, or else its plainest RNN."""
+    def _scratch(self, choice: Choice) -> int:
+        return choice.workspace + sum(fixed(view.bytes) for view in lifted(choice.alternative, self._dims))
+
+    def _reference(self) -> Planned:
+        """The last alternative is the plainest: a generated kernel, cuDNN's standard RNN, or a loop of kernels."""
         last = self._kernel.alternatives[-1]
-        setting = (RnnAlgorithm.STANDARD, 0) if _cudnn_steps(last) else None
-        return self._plan([Candidate(last.title, setting)], self._workshop)
+        standard = [Candidate(last.title, (RnnAlgorithm.STANDARD, 0))] * isinstance(_tunable_step(last), CudnnRnn)
+        return self._plan(
+            [*standard, *(Candidate(each.title) for each in self._kernel.alternatives[::-1])], self._workshop
+        )
 
     def _admissible(self, untuned: Alternative) -> list[Alternative]:
-        """Where the `algorithm` preference can be met, it holds."""
-        if self._kernel.preferred_algorithm == "auto":
-            return list(self._kernel.alternatives)
-        family = [graph.algorithm for graph in leaves(untuned, CudnnGraph)]
-        return [each for each in self._kernel.alternatives if [g.algorithm for g in leaves(each, CudnnGraph)] == family]
+        """Where the `algorithm` preference can be met, it holds. So does the heuristics' care for memory."""
+        if self._kernel.preferred_algorithm != "auto":
+            family = [graph.algorithm for graph in leaves(untuned, CudnnGraph)]
+            return [a for a in self._kernel.alternatives if [g.algorithm for g in leaves(a, CudnnGraph)] == family]
+        limits = self._workshop.limits
+        return [a for a in self._kernel.alternatives if not (untuned.calls_cudnn and oversized(a, self._dims, limits))]
 
-    def _plans(self, alternative: Alternative, workshop: Workshop) -> Iterator[_Planned]:
-        step = next(iter(_cudnn_steps(alternative)), None)
-        room = list(_ENGINES_IN_A_DETOUR if alternative.detour else _ENGINES)
+    def _jobs(self, alternative: Alternative, untuned: Choice) -> list[Callable[[Workshop], Iterator[Planned]]]:
+        """Work that can be done in parallel. Where a resident kernel leads, cuDNN gets only its likely algorithms."""
+        step, settings = _tunable_step(alternative), list[Setting | None]([None])
+        if isinstance(step, Resident):
+            device = describe_device(self._workshop.gpu, self._workshop.cache)
+            settings = [s.setting for s in promising_schedules(step.shape, evaluate(step.batch, self._dims), device)]
+        elif isinstance(step, CudnnRnn) and not untuned.alternative.calls_cudnn:
+            settings = [*likely_settings(with_dims(step, self._dims))]
+        return [functools.partial(self._plans, alternative, setting) for setting in settings]
+
+    def _plans(self, alternative: Alternative, only: Setting | None, workshop: Workshop) -> Iterator[Planned]:
+        step, room = _tunable_step(alternative), list(_ENGINES_IN_A_DETOUR if alternative.detour else _ENGINES)
+        settings = [(only or (), False)]
         try:
             if isinstance(step, CudnnGraph):
                 settings = list(GraphBuilder(step, self._dims, workshop).settings())
-            else:
-                settings = (
-                    [(each, False) for each in rnn_settings(with_dims(step, self._dims))] if step else [((), False)]
-                )
+            elif isinstance(step, CudnnRnn) and not only:
+                settings = [(each, False) for each in rnn_settings(with_dims(step, self._dims))]
         except Refused:
             return
         for setting, compiles in dict.fromkeys(settings):
@@ -152,11 +169,13 @@ class _KernelTuner:
 
     def _tolerance(self) -> float:
         """Well above honest rounding, and well below a misread operand or a skipped operation."""
-        step = _cudnn_steps(self._kernel)[0]
-        dtypes = {view.dtype for view in (step.output, *self._kernel.outputs)}
+        step = next(filter(None, map(_tunable_step, self._kernel.alternatives)))
+        dtypes = {view.dtype for view in self._kernel.outputs}
+        dtypes.add(step.tensors[0][0].dtype if isinstance(step, Resident) else step.output.dtype)
         if DType.BF16 in dtypes:
             return 1e-1
-        return 2e-2 if step.tensor_cores or DType.F16 in dtypes else 1e-4 if DType.F32 in dtypes else 1e-10
+        rounds = isinstance(step, Resident) or step.tensor_cores or DType.F16 in dtypes
+        return 2e-2 if rounds else 1e-4 if DType.F32 in dtypes else 1e-10
 
 
 def _name(choice: Choice) -> str:

@@ -1,0 +1,159 @@
+"""Sorts the loop of a split cell into products and the arithmetic between them, and writes that arithmetic as CUDA.
+
+Every identifier is made up here: no name from a program reaches the source.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.cell import Cell, State, width_of
+from cgraph.compiler.ir.graph import Node, Value
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.program import CellShape, NotResident, Product
+from cgraph.compiler.lowering.tail import Elementwise
+from cgraph.compiler.lowering.writer import C_TYPES
+from cgraph.compiler.ops.dense import Linear
+
+_MAX_TENSORS, _MAX_OPERATIONS = 60, 512  # a launch has 4 KB of arguments
+_CHEAP = {"add", "sub", "mul", "neg", "relu", "abs", "where", "cast", "lt", "le", "gt", "ge", "eq", "ne"}
+_SCALE = 1 << 14  # an operand within 1 is moved to the top of f16's range, so that small ones keep their digits
+
+
+@dataclass(frozen=True)
+class Ends:
+    """Which states are given, and which are wanted."""
+
+    initial: Sequence[State]
+    final: Sequence[State]
+
+
+class Circuit:
+    """Its tensors are the `streams`, the weights of the `gates`, the output, any lengths, the `constants`, the initial
+    states and the final states, in that order. The output is dense within a step, with the directions side by side."""
+
+    def __init__(self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value]) -> None:
+        self._cell, self._loop, self.dtype = cell, loop, cell.sequences[0].dtype
+        stepwise, self._phases = cell.stepwise(), defaultdict[Value, int](int)
+        self.products: dict[Value, list[Node]] = {}
+        for node in loop:
+            self._phases[Value(node)] = max(self._phases[operand] for operand in node.op.operands)
+            if isinstance(node.op, Linear):
+                self._phases[Value(node)] += 1
+                self.products.setdefault(node.op.input, []).append(node)
+            elif not isinstance(node.op, Elementwise):
+                raise NotResident(f"`{node.op.name}` on line {node.span.line} needs a whole row at every step")
+        self.gates = [node for nodes in self.products.values() for node in nodes]
+        read = {*cell.results, *self.products}
+        read |= {operand for node in loop if isinstance(node.op, Elementwise) for operand in node.op.operands}
+        self.streams = [value for value in supplied if value.node in stepwise]
+        self.constants = [value for value in supplied if value.node not in stepwise and value in read]
+        self._values = [*self.streams, *self.constants, *(s.before for s in cell.states), *map(Value, loop)]
+        self._stages = max([1, *self._phases.values()])
+        self._check()
+
+    def shape(self, directions: int, operand: DType) -> CellShape:
+        products = (Product(self._phases[v], len(nodes), width_of(v)) for v, nodes in self.products.items())
+        operations = [node.op.name for node in self._loop if isinstance(node.op, Elementwise)]
+        return CellShape(
+            units=max(map(width_of, [*self._values, *self._cell.results])),
+            directions=directions,
+            stored_bytes=self.dtype.bytes,
+            operand_bytes=operand.bytes,
+            products=tuple(products),
+            streams=len(self.streams),
+            constants=len(self.constants),
+            kept=len(self._cell.states) + sum(self._phases[Value(node)] < self._stages for node in self.gates),
+            plain_operations=sum(name in _CHEAP for name in operations),
+            functions=sum(name not in _CHEAP for name in operations),
+        )
+
+    def source(self, operand: DType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
+        shape, names = self.shape(len(backwards), operand), {v: f"v{k}" for k, v in enumerate(self._values)}
+        first = len(self.streams) + len(self.gates) + 1 + has_lengths
+        count = first + len(self.constants) + len(ends.initial) + len(ends.final)
+        numbers = iter(range(first, count))
+
+        def read(value: Value) -> str:
+            by_row = str(value.rank == 2 and value.shape[0] != 1).lower()
+            types = f"{C_TYPES[value.dtype.wide]}, {C_TYPES[value.dtype]}"
+            return f"at.read<{types}, {width_of(value)}, {by_row}>({next(numbers)})"
+
+        start = [f"{names[value]} = {read(value)};" for value in self.constants]
+        start += [f"{names[s.before]} = {read(s.before) if s in ends.initial else 0};" for s in self._cell.states]
+        finish = [f"at.write<Stored, {width_of(s.before)}>({next(numbers)}, {names[s.before]});" for s in ends.final]
+        methods = {"start(const Place& at)": start}
+        for phase, lines in enumerate(self._phase_lines(names, _SCALE if operand != self.dtype else 1)):
+            methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, bool real)"] = lines
+        methods["finish(const Place& at)"] = finish
+        lines = [*self._traits(shape, operand, backwards, count, has_lengths), ""]
+        for dtype in dict.fromkeys(value.dtype.wide for value in names):
+            lines.append(f"{C_TYPES[dtype]} {', '.join(n for v, n in names.items() if v.dtype.wide == dtype)};")
+        lines += ["float output[PARTS];", ""]
+        for head, body in methods.items():
+            lines += [f"__device__ void {head} {{", *(f"  {line}" for line in body), "}"]
+        return "\n".join(["struct Cell : QuickMath {", *(f"  {line}".rstrip() for line in lines), "};"])
+
+    def _traits(
+        self, shape: CellShape, operand: DType, backwards: Sequence[bool], tensors: int, has_lengths: bool
+    ) -> Iterator[str]:
+        gates = [product.gates for product in shape.products]
+        rows = [f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}}}" for k, p in enumerate(shape.products)]
+        widths = [width_of(value) for value in (*self.streams, *map(Value, self.gates), *self._cell.output)]
+        yield f"using Stored = {C_TYPES[self.dtype]};"
+        yield f"using Operand = {'Tf32' if operand == DType.F32 else C_TYPES[operand]};"
+        yield (
+            f"static constexpr int UNITS = {shape.units}, DIRECTIONS = {shape.directions}, TENSORS = {tensors}, "
+            f"STREAMS = {shape.streams}, STAGES = {self._stages};"
+        )
+        yield (
+            f"static constexpr int PRODUCTS = {len(rows)}, WIDEST = {shape.widest}, GATES = {sum(gates)}, "
+            f"MOST_GATES = {max(gates, default=1)};"
+        )
+        row = shape.directions * sum(map(width_of, self._cell.output))
+        yield f"static constexpr int PARTS = {len(self._cell.output)}, OUTPUT_ROW = {row};"
+        yield f"static constexpr bool HAS_LENGTHS = {str(has_lengths).lower()};"
+        yield _table("Product", "product", rows)
+        yield _table("int", "width", list(map(str, widths)))
+        if has_lengths:
+            yield _table("bool", "reversed", [str(each).lower() for each in backwards])
+
+    def _phase_lines(self, names: dict[Value, str], scale: int) -> Iterator[list[str]]:
+        """A value is computed in the first phase that needs it. Streams are read again rather than kept."""
+        done: set[Node] = set(self.gates)
+        for phase in range(self._stages + 1):
+            operands = {k: value for k, value in enumerate(self.products) if self._phases[value] == phase}
+            results = self._cell.results if phase == self._stages else ()
+            needed = self._cell.graph.needed_for(
+                [*operands.values(), *results], past=lambda node: node in self._loop and node not in done
+            )
+            lines = [f"{names[v]} = stream[{k}];" for k, v in enumerate(self.streams) if v.node in needed]
+            for k, gate in enumerate(map(Value, self.gates)):
+                if self._phases[gate] == phase:
+                    lines.append(f"{names[gate]} = gate[{k}]{f' * (1.0f / {scale})' * (scale != 1)};")
+            for node in needed:
+                if node in self._loop and node not in done and isinstance(node.op, Elementwise):
+                    lines.append(f"{names[Value(node)]} = {node.op.cuda(names)};")
+            done.update(needed)
+            lines += [f"operand[{k}] = {names[value]}{f' * {scale}' * (scale != 1)};" for k, value in operands.items()]
+            if results:
+                lines += [f"output[{k}] = {names[value]};" for k, value in enumerate(self._cell.output)]
+                states = self._cell.states
+                lines += [f"const float next{k} = {names[state.after]};" for k, state in enumerate(states)]
+                lines += [f"if (real) {names[state.before]} = next{k};" for k, state in enumerate(states)]
+            yield lines
+
+    def _check(self) -> None:
+        if any(value.dtype == DType.F64 for value in self._values):
+            raise NotResident("the tensor cores' kernel has no f64")
+        for value in (*self.streams, *self.products, *self._cell.results):
+            if value.dtype != self.dtype:
+                raise NotResident(f"line {value.node.span.line} brings {value.dtype} into a cell of {self.dtype}")
+        tensors = len(self.streams) + len(self.gates) + len(self.constants) + 2 * len(self._cell.results)
+        if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
+            raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")
+
+
+def _table(type: str, name: str, items: Sequence[str]) -> str:
+    entries = ", ".join(items) or "{}"
+    return f"static __device__ constexpr {type} {name}(int k) {{ const {type} all[] = {{{entries}}}; return all[k]; }}"

@@ -1,0 +1,85 @@
+"""Lowers a layer to ordinary kernels that are launched at every step. It serves any cell, type and size."""
+
+from dataclasses import replace
+
+from cgraph.compiler.cells.lifting import Lifted, lift
+from cgraph.compiler.cells.sweep import Sweep, state_part
+from cgraph.compiler.ir.cell import Cell
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
+from cgraph.compiler.ir.sizes import Size, ceil_divide
+from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.lowering.loops import copy_kernel, map_kernel
+from cgraph.compiler.lowering.lower import lower_part
+from cgraph.compiler.lowering.program import Alternative, Loop, Step, Window
+from cgraph.compiler.lowering.target import Target
+from cgraph.compiler.lowering.views import ALIGNMENT, Buffer, View, allocate
+
+
+def per_step(cell: Cell, sweep: Sweep, target: Target) -> Alternative:
+    lifted = lift(cell, sweep.steps, len(sweep.backwards))
+    kernels, views = sweep.lower_before(lifted, (v for each in lifted.supplies for v in each.values()), target)
+    steps: list[Step] = [*kernels]
+    for direction, supplies in enumerate(lifted.supplies):
+        given = {value: views[source] for value, source in supplies.items()}
+        steps += _direction(cell, lifted, given, sweep, direction, target)
+    return Alternative("kernels for each step", tuple(steps))
+
+
+def _direction(
+    cell: Cell, lifted: Lifted, given: dict[Value, View], sweep: Sweep, direction: int, target: Target
+) -> list[Step]:
+    before: list[Step] = []
+    after: list[Step] = []
+    windows: list[Window] = []
+
+    def window(slabs: View, first: int = 0, buffer: Buffer | None = None) -> View:
+        view = allocate(slabs.dtype, slabs.shape[1:])
+        windows.append(Window(buffer or view.buffer, slabs, first))
+        return view
+
+    for value, view in given.items():
+        if view.rank > value.rank:
+            slabs = _slabs(value, sweep.steps)
+            before.append(copy_kernel(sweep.in_running_order(view, direction), slabs))
+            given[value] = window(slabs)
+    destinations = []
+    for state in cell.states:
+        slabs, initial = _slabs(state.before, 2), state_part(sweep.initial, state, direction)
+        first = slabs.slice(0, 0, 1)
+        zeros = map_kernel("zero", first, lambda writer, _, dtype=first.dtype: writer.variable(dtype, "0"))  # type: ignore[misc]
+        before.append(copy_kernel(initial, first) if initial else zeros)
+        given[state.before] = window(slabs)
+        destinations.append((slabs, 1))
+        if final := state_part(sweep.final, state, direction):
+            after.append(copy_kernel(slabs.slice(0, sweep.steps % 2, 1), final))
+    for part, output in zip(cell.output, sweep.output_parts(cell.output, direction)):
+        destinations.append((_slabs(part, sweep.steps), 0))
+        after.append(copy_kernel(destinations[-1][0], output))
+
+    graph, results = _step_graph(cell, lifted, list(given))
+    kernels, views = lower_part(graph, list(given.values()), results, target)
+    body: list[Step] = [*kernels]
+    movable = {view.buffer for kernel in kernels for view in kernel.outputs}
+    for result, (slabs, first_slab) in zip(results, destinations):
+        view = views[result]
+        if view.buffer in movable and view.as_dense((0, 1)) and view.buffer.elements == view.shape[0] * view.shape[1]:
+            movable.remove(view.buffer)
+            window(slabs, first_slab, view.buffer)  # the kernel that computes it then writes it in place
+        else:
+            body.append(copy_kernel(view, window(slabs, first_slab)))
+    return [*before, Loop(sweep.steps, tuple(windows), tuple(body)), *after]
+
+
+def _slabs(like: Value, count: Size) -> View:
+    """Room for `count` values, each of them dense and aligned."""
+    batch, width = like.shape
+    size = ceil_divide(batch * width, ALIGNMENT) * ALIGNMENT
+    return replace(allocate(like.dtype, (count, size)), shape=(count, batch, width), strides=(size, width, 1))
+
+
+def _step_graph(cell: Cell, lifted: Lifted, inputs: list[Value]) -> tuple[Graph, list[Value]]:
+    graph = Graph(cell.graph.name)
+    known = {v: Builder(graph, v.node.span).emit(Input(str(k), v.type)) for k, v in enumerate(inputs)}
+    for node in lifted.loop:
+        known[Value(node)] = Builder(graph, node.span).emit(replace_leaves(node.op, Value, known.__getitem__))
+    return graph, [known[result] for result in cell.results]

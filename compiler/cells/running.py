@@ -1,0 +1,44 @@
+"""Runs a cell over a sequence in NumPy. Only an explicit `cast` rounds to half precision."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from cgraph.compiler.cells.lifting import lift
+from cgraph.compiler.ir.cell import Cell, State, width_of
+from cgraph.compiler.ir.graph import Node, Value
+from cgraph.compiler.ir.types import Array
+
+
+def run_layer(
+    cell: Cell, operands: Sequence[Array], backwards: Sequence[bool], states: Mapping[str, Array]
+) -> tuple[Array, dict[str, Array]]:
+    """`operands` are the inputs of `Lifted.before`, time-major. Gives the output and the final states."""
+    steps, batch, _ = operands[0].shape
+    lifted = lift(cell, steps, len(backwards))
+    before = dict(zip(lifted.before.inputs.values(), operands, strict=True))
+    _evaluate((node for node in lifted.before if Value(node) not in before), before)
+    width = sum(map(width_of, cell.output))
+    output = np.empty((steps, batch, len(backwards), width), cell.output[0].dtype.wide.numpy)
+    finals = {name: np.array(state) for name, state in states.items()}
+    for direction, (supplies, backward) in enumerate(zip(lifted.supplies, backwards)):
+        arrays = {value: before[source] for value, source in supplies.items()}
+        streams = {value: array for value, array in arrays.items() if array.ndim > value.rank}
+        carried = {state.before: _part(states, state)[direction] for state in cell.states}
+        for t in range(steps)[:: -1 if backward else 1]:
+            arrays |= carried | {value: stream[t] for value, stream in streams.items()}
+            _evaluate(lifted.loop, arrays)
+            np.concatenate([arrays[part] for part in cell.output], 1, out=output[t, :, direction])
+            carried = {state.before: arrays[state.after] for state in cell.states}
+        for state in cell.states:
+            _part(finals, state)[direction] = carried[state.before]
+    return output.reshape(steps, batch, len(backwards) * width), finals
+
+
+def _part(states: Mapping[str, Array], state: State) -> Array:
+    return states[state.name][..., state.start : state.start + width_of(state.before)]
+
+
+def _evaluate(nodes: Iterable[Node], arrays: dict[Value, Array]) -> None:
+    for node in nodes:
+        arrays[Value(node)] = np.asarray(node.op.compute(arrays), node.types[0].dtype.wide.numpy)

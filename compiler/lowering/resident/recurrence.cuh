@@ -1,0 +1,118 @@
+// Runs a cell over a whole sequence.
+//
+// A step alternates between the cell's phases and its stages of products: phase 0, stage 0, phase 1, ... The last
+// phase updates the states. The loop is rotated, so that the next step's operands leave before this one's output.
+template <class L> struct Recurrence {
+  using Cell = typename L::Cell;
+  using Inputs = float[L::OWN_ROWS][Streams<L>::COUNT];
+  using Gates = float[L::OWN_ROWS][Products<L>::GATES];
+  struct Zeroed {
+    typename Exchange<L>::Shared exchange;
+    typename Streams<L>::Shared streams;
+  };
+  struct Shared : Zeroed {
+    typename Products<L>::Shared products;
+  };
+  static_assert(sizeof(Shared) <= L::SHARED_BYTES);
+
+  const Thread<L>& me;
+  const Tensor* tensors;
+  const int steps;
+  Streams<L> streams;
+  Products<L> products;
+  Exchange<L> exchange;
+  Output<L> output;
+  Cell cells[L::ROUNDS][L::JOBS][L::OWN_ROWS];
+  int lengths[L::ROUNDS][L::JOBS][L::OWN_ROWS];
+
+  static __device__ __forceinline__ void launch(const Arguments<Cell>& arguments) {
+    // Padding is multiplied by zero weights, so it must not be NaN.
+    for (int k = threadIdx.x; k < sizeof(Zeroed) / sizeof(Piece); k += 32 * L::WARPS) shared_memory()[k] = {};
+    __syncthreads();
+    const Thread<L> me(arguments);
+    Recurrence(me, arguments, *reinterpret_cast<Shared*>(shared_memory())).run();
+  }
+
+  __device__ __forceinline__ Recurrence(const Thread<L>& me, const Arguments<Cell>& arguments, Shared& shared)
+      : me(me), tensors(arguments.tensors[me.direction]), steps(arguments.steps),
+        streams(me, shared.streams, tensors, steps), products(me, shared.products, tensors),
+        exchange(me, shared.exchange, arguments.mailbox), output(me, tensors[Cell::STREAMS + Cell::GATES]) {}
+
+  __device__ __forceinline__ void run() {
+    start();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) run_stages_from<0>(step);
+    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) UNROLLED(j, L::OWN_ROWS) {
+      if (me.job(k).exists) cells[round][k][j].finish(place(round, k, j));
+    }
+    exchange.close(steps);
+  }
+
+  __device__ __forceinline__ void start() {
+    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) UNROLLED(j, L::OWN_ROWS) {
+      cells[round][k][j].start(place(round, k, j));
+      if constexpr (Cell::HAS_LENGTHS) lengths[round][k][j] = place(round, k, j).template read<int, int, 1, true>(Cell::STREAMS + Cell::GATES + 1);
+    }
+    streams.await();
+    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) {
+      Inputs inputs;
+      streams.read(0, round, k, inputs);
+      if (me.job(k).exists) run_phase<0>(0, round, k, inputs, Gates{});
+    }
+  }
+
+  template <int STAGE> __device__ __forceinline__ void run_stages_from(int step) {
+    UNROLLED(round, L::ROUNDS) run_stage<STAGE>(step, round);
+    if constexpr (STAGE + 1 < Cell::STAGES) run_stages_from<STAGE + 1>(step);
+  }
+
+  template <int STAGE> __device__ __forceinline__ void run_stage(int step, int round) {
+    constexpr bool LAST = STAGE + 1 == Cell::STAGES;
+    // Chores go where the warp would be idle: while operands travel, or else while the tensor cores work.
+    const bool fetches = STAGE == 0 && round == 0;
+    if (fetches && L::SCOPE != Scope::BLOCK) streams.advance(step);
+    Inputs inputs[L::JOBS], next_inputs[L::JOBS];
+    UNROLLED(k, L::JOBS) {
+      streams.read(step, round, k, inputs[k]);
+      if constexpr (LAST) streams.read(step + 1, round, k, next_inputs[k]);
+    }
+    Gates gates[L::JOBS];
+    products.template run_stage<STAGE>(exchange, step, round, gates);
+    if (fetches && L::SCOPE == Scope::BLOCK) streams.advance(step);
+    UNROLLED(k, L::JOBS) {
+      if (!me.job(k).exists) continue;
+      run_phase<STAGE + 1>(step, round, k, inputs[k], gates[k]);
+      if constexpr (LAST) {
+        run_phase<0>(step + 1, round, k, next_inputs[k], gates[k]);
+        UNROLLED(j, L::OWN_ROWS) output.write(round, k, j, cells[round][k][j].output, is_real(step, round, k, j));
+      }
+    }
+  }
+
+  // Runs a phase for one job, and sends the operands of the stage that follows it.
+  template <int PHASE> __device__ __forceinline__ void run_phase(int step, int round, int k, const Inputs& inputs, const Gates& gates) {
+    float operands[L::OWN_ROWS][larger(Cell::PRODUCTS, 1)];
+    UNROLLED(j, L::OWN_ROWS) cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], is_real(step, round, k, j));
+    UNROLLED(product, Cell::PRODUCTS) {
+      if (Cell::product(product).stage != PHASE) continue;
+      const int width = Cell::product(product).width;
+      const bool within = L::TEAM_UNITS <= width || output.units[k] < width;
+      float values[L::OWN_ROWS];
+      UNROLLED(j, L::OWN_ROWS) values[j] = within ? operands[j][product] : 0;
+      exchange.send(step, round, product, k, values);
+    }
+  }
+
+  __device__ Place place(int round, int k, int j) const {
+    const Job job = me.job(k);
+    const int row = me.row + 4 * j;
+    const bool exists = me.rows_from(job.tile, row) > round * L::ROUND_ROWS;
+    return {tensors, me.batch_row(round, job.tile, row), 8 * job.octet + me.unit, exists};
+  }
+
+  // A reversed direction is given flipped tensors, so a short row's padding comes first.
+  __device__ bool is_real(int step, int round, int k, int j) const {
+    if constexpr (!Cell::HAS_LENGTHS) return true;
+    else return (Cell::reversed(me.direction) ? steps - 1 - step : step) < lengths[round][k][j];
+  }
+};

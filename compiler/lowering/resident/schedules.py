@@ -1,0 +1,180 @@
+"""The ways to spread a cell over a card, and which of them fit. `layout.cuh` explains the terms."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar
+
+from cgraph.compiler.lowering.program import CellShape
+from cgraph.compiler.lowering.target import Device
+
+_PIECE, _MAX_WARPS, _MAX_JOBS = 16, 16, 6
+_BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
+_BATCHINGS += [(8, 4, 1), (8, 4, 2), (8, 4, 4)]
+
+
+class Scope(IntEnum):
+    BLOCK = 0
+    CLUSTER = 1
+    CARD = 2
+
+
+@dataclass(frozen=True)
+class Schedule:
+    cell: CellShape
+    shared_limit: int
+    scope: Scope
+    groups: int
+    split: int
+    octets: int
+    rows: int
+    tiles: int
+    rounds: int
+
+    slots: ClassVar[int] = 32
+
+    @property
+    def setting(self) -> tuple[int, ...]:
+        return int(self.scope), self.groups, self.split, self.octets, self.rows, self.tiles, self.rounds
+
+    @property
+    def blocks(self) -> int:
+        return _up(self.cell.units, 8 * self.groups * self.octets)
+
+    @property
+    def warps(self) -> int:
+        return self.groups * self.split
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def capacity(self) -> int:
+        """The most batch rows that a team can take."""
+        return self.rows * self.tiles * self.rounds
+
+    @property
+    def jobs(self) -> int:
+        return _up(self.tiles * self.octets, self.split)
+
+    @functools.cached_property
+    def chunks(self) -> list[int]:
+        widths = [product.width for product in self.cell.products]
+        if self.scope == Scope.CARD:
+            widths[self.cell.widest] = self.cell.units
+        return list(map(self._chunks, widths))
+
+    @functools.cached_property
+    def strip_pairs(self) -> list[int]:
+        return [_up(product.gates * self.octets, 2) for product in self.cell.products]
+
+    @functools.cached_property
+    def fragments(self) -> int:
+        return sum(2 * chunks * pairs for chunks, pairs in zip(self.chunks, self.strip_pairs))
+
+    @functools.cached_property
+    def spare_registers(self) -> int:
+        """Those of a thread that are left for weights. A quarter of a multiprocessor has 512 for each lane."""
+        cell, own_rows = self.cell, self.rows // 4
+        each_job = own_rows * (cell.kept + 2) + 2
+        at_once = self.jobs * (own_rows * cell.streams + cell.constants) + 4 * max([4, *self.strip_pairs])
+        inbox = 4 * self.tiles * self._chunks(cell.units) if self.scope == Scope.CARD else 8
+        return min(512 // _up(self.warps, 4) // 8 * 8, 255) - 24 - self.rounds * self.jobs * each_job - at_once - inbox
+
+    @property
+    def held(self) -> int:
+        return min(self.fragments, max(self.spare_registers // 4, 0))
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return 8 if self._shared_bytes(8) <= self.shared_limit else 4
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.depth)
+
+    @property
+    def team_pieces(self) -> int:
+        """Of one row of an operand."""
+        return self.blocks * self.groups * self.octets * self.cell.operand_bytes // 2
+
+    @property
+    def step_bytes(self) -> int:
+        """The room for all of a step's operands."""
+        pieces = 8 * max(self.team_pieces, 4 * self.split * self._chunks(self.cell.units))
+        return self.rounds * len(self.cell.products) * self.tiles * pieces * _PIECE
+
+    @property
+    def sum_pieces(self) -> int:
+        return _up(max([1, *(product.gates for product in self.cell.products)]) * self.rows // 4, 4)
+
+    def teams_at_once(self, device: Device) -> int:
+        if self.scope == Scope.CLUSTER:
+            return device.clusters[self.blocks - 1] if self.blocks <= len(device.clusters) else 0
+        return max(device.multiprocessors // self.blocks, self.scope == Scope.BLOCK)
+
+    def spread(self, batch: int, device: Device) -> tuple[int, int]:
+        """The rows for each team and the number of teams: as few waves as can be, and then as few rows."""
+        at_once, directions = self.teams_at_once(device), self.cell.directions
+        waves = _up(_up(batch, self.capacity) * directions, at_once)
+        rows = _up(batch, waves * at_once // directions)
+        return rows, _up(batch, rows) * directions
+
+    def fits(self, device: Device) -> bool:
+        return self.spare_registers >= 0 and self.shared_bytes <= self.shared_limit and self.teams_at_once(device) > 0
+
+    def _chunks(self, width: int) -> int:
+        return _up(width * self.cell.operand_bytes, 4 * _PIECE * self.split)
+
+    def _shared_bytes(self, depth: int) -> int:
+        cell, staging = self.cell, 16 * _PIECE * self.warps
+        counters = _PIECE * self.rounds * len(cell.products)
+        exchange = (2 * self.step_bytes + 2 * _PIECE, 2 * self.step_bytes + staging + counters, staging)[self.scope]
+        rings = self.groups * min(self.split, self.tiles * self.octets)
+        streams = rings * depth * self.rounds * self.jobs * max(cell.streams, 1) * self.rows * 8 * cell.stored_bytes
+        partial = 2 * self.tiles * self.octets * self.sum_pieces * (self.split > 1)
+        return exchange + streams + (self.fragments - self.held + partial) * self.threads * _PIECE + 2 * _PIECE
+
+
+@functools.lru_cache(256)
+def schedules(cell: CellShape, device: Device) -> list[Schedule]:
+    return list(_fitting(cell, device))
+
+
+def misfit(cell: CellShape, device: Device) -> str | None:
+    """Why no schedule fits, if none does."""
+    if device.architecture < 80:
+        return f"it needs sm_80 or later, and the card is sm_{device.architecture}"
+    if any(_fitting(cell, device)):
+        return None
+    return f"its {cell.weight_bytes / 2**20:,.1f} MiB of recurrent weights for each direction do not fit on the chip"
+
+
+def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
+    for (rows, tiles, rounds), team in itertools.product(_BATCHINGS, list(_teams(cell, device))):
+        schedule = Schedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
+        if rounds * schedule.jobs <= _MAX_JOBS and schedule.fits(device):
+            yield schedule
+
+
+def _teams(cell: CellShape, device: Device) -> Iterator[tuple[Scope, int, int, int]]:
+    """Each scope, with its groups, split and octets."""
+    if not cell.products:  # then units never meet, and any number of blocks can share them
+        yield from {(Scope.BLOCK, min(groups, _up(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
+        return
+    depth = _up(cell.units * cell.operand_bytes, 4 * _PIECE)
+    for octets, split in itertools.product((1, 2, 4), (1, 2, 4)):
+        sizes = range(1, max(len(device.clusters), 1) + 1)
+        for groups in dict.fromkeys(_up(cell.units, 8 * octets * blocks) for blocks in sizes):
+            if groups * split <= _MAX_WARPS and split <= depth and 8 * (octets - 1) < cell.units:
+                yield Scope.BLOCK if 8 * groups * octets >= cell.units else Scope.CLUSTER, groups, split, octets
+    for octets, split in itertools.product((1, 2, 3, 4, 6, 8), (4, 8)):
+        if split <= depth and 8 * octets < cell.units:
+            yield Scope.CARD, 1, split, octets
+
+
+def _up(a: int, b: int) -> int:
+    return -(-a // b)

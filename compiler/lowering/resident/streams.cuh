@@ -1,0 +1,100 @@
+// Brings in what a cell reads anew at each step, several steps ahead. Each warp has a ring of its own.
+template <class L> struct Streams {
+  using Cell = typename L::Cell;
+  using Stored = typename L::Stored;
+  static constexpr int COUNT = larger(Cell::STREAMS, 1);
+  static constexpr int PER_PIECE = sizeof(Piece) / sizeof(Stored), ROW_PIECES = 8 / PER_PIECE;
+  static constexpr int JOB_PIECES = COUNT * L::ROWS * ROW_PIECES, COPIES = divide_up(JOB_PIECES, 32);
+  static constexpr int RINGS = L::GROUPS * smaller(L::SPLIT, L::TILES * L::OCTETS);  // the warps that have jobs
+  struct Shared {
+    Piece rings[RINGS][L::DEPTH * L::ROUNDS * L::JOBS * JOB_PIECES];
+  };
+  const int steps;
+  Piece* in;
+  const Stored *own_unit, *first_unit;
+  const Stored* next[COPIES][L::JOBS];  // of the first round
+  int rows_left[COPIES][L::JOBS];
+  int64 step_strides[COPIES], round_strides[COPIES];
+
+  __device__ Streams(const Thread<L>& me, Shared& shared, const Tensor* tensors, int steps) : steps(steps) {
+    Piece* ring = shared.rings[me.warp % RINGS];
+    in = pinned_shared(ring + me.lane);
+    first_unit = reinterpret_cast<Stored*>(ring) + 8 * me.row;
+    own_unit = pinned_shared(first_unit + me.unit);
+    UNROLLED(copy, COPIES) {
+      const int piece = 32 * copy + me.lane, stream = piece / (L::ROWS * ROW_PIECES), row = piece / ROW_PIECES % L::ROWS;
+      int width = 0;
+      UNROLLED(k, Cell::STREAMS) width = k == stream ? Cell::width(k) : width;
+      const Tensor& tensor = tensors[smaller(stream, COUNT - 1)];
+      step_strides[copy] = tensor.step;
+      round_strides[copy] = L::ROUND_ROWS * tensor.row;
+      UNROLLED(k, L::JOBS) {
+        const Job job = me.job(k);
+        const int unit = (width == 1 ? 0 : 8 * job.octet) + piece % ROW_PIECES * PER_PIECE;
+        rows_left[copy][k] = pinned(job.exists && unit < width ? me.rows_from(job.tile, row) : 0);
+        next[copy][k] = static_cast<const Stored*>(tensor.data) + me.batch_row(0, job.tile, row) * tensor.row + unit;
+      }
+    }
+#pragma unroll 1
+    for (int step = 0; step < L::DEPTH - 1; ++step) fetch(step);
+  }
+
+  // Afterwards `step` and the next two can be read, and the last can not.
+  __device__ void advance(int step) {
+    __syncwarp();
+    fetch(step + L::DEPTH - 1);
+    await();
+  }
+  __device__ void await() {
+    await_copies<L::DEPTH - 3>();
+    __syncwarp();
+  }
+
+  __device__ void read(int step, int round, int k, float (&values)[L::OWN_ROWS][COUNT]) const {
+    UNROLLED(j, L::OWN_ROWS) UNROLLED(stream, Cell::STREAMS) {
+      const Stored* unit = Cell::width(stream) == 1 ? first_unit : own_unit;
+      values[j][stream] = unit[start(step, round, k) * PER_PIECE + 8 * (stream * L::ROWS + 4 * j)];
+    }
+  }
+
+  __device__ void fetch(int step) {
+    UNROLLED(copy, COPIES) UNROLLED(k, L::JOBS) {
+      UNROLLED(round, L::ROUNDS) {
+        const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
+        start_copy_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+      }
+      next[copy][k] += step_strides[copy];
+    }
+    end_batch_of_copies();
+  }
+  static __device__ int start(Word step, int round, int k) {
+    return ((step % L::DEPTH * L::ROUNDS + round) * L::JOBS + k) * JOB_PIECES;
+  }
+};
+
+// Stores each step's output. Its parts lie side by side, in rows of a length that the cell knows.
+template <class L> struct Output {
+  using Cell = typename L::Cell;
+  typename L::Stored* next[L::JOBS];
+  int rows_left[L::JOBS], units[L::JOBS];
+  const int64 step_stride;
+
+  __device__ Output(const Thread<L>& me, const Tensor& tensor) : step_stride(tensor.step) {
+    UNROLLED(k, L::JOBS) {
+      const Job job = me.job(k);
+      units[k] = pinned(8 * job.octet + me.unit);
+      rows_left[k] = pinned(me.rows_from(job.tile, me.row));
+      next[k] = static_cast<typename L::Stored*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW + units[k];
+    }
+  }
+  __device__ void write(int round, int k, int j, const float* parts, bool real) {
+    const int row = round * L::ROUND_ROWS + 4 * j;
+    int start = row * Cell::OUTPUT_ROW;
+    UNROLLED(part, Cell::PARTS) {
+      const int width = Cell::width(Cell::STREAMS + Cell::GATES + part);
+      if (rows_left[k] > row && (width >= L::TEAM_UNITS || units[k] < width)) next[k][start] = real ? parts[part] : 0;
+      start += width;
+    }
+    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS) next[k] += step_stride;
+  }
+};

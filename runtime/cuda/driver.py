@@ -1,0 +1,89 @@
+"""The driver's calls that CuPy lacks: clusters, cooperative launches, and what a card can hold at once."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+from cuda.bindings import driver
+
+from cgraph.compiler.lowering.target import Device
+from cgraph.runtime.caches.cache import Cache
+from cgraph.runtime.cuda.generated import load_function
+from cgraph.runtime.errors import DeviceError
+
+_LARGEST_CLUSTER = 16
+_PROBE = 'extern "C" __global__ void probe() {}'
+_Attribute = driver.CUfunction_attribute
+
+
+def describe_device(gpu: int, cache: Cache) -> Device:
+    """How many clusters fit depends on which multiprocessors a chip has lost, so even cards of one model differ."""
+
+    def look() -> Device:
+        with cupy.cuda.Device(gpu) as card:
+            shared, clusters = card.attributes["MaxSharedMemoryPerBlockOptin"], []
+            if int(card.compute_capability) >= 90:
+                function = load_function(_PROBE, "probe", gpu, cache)
+                allow(function, shared, clusters=True)
+                counts = (_clusters_at_once(function, size, shared) for size in range(1, _LARGEST_CLUSTER + 1))
+                clusters = list(itertools.takewhile(bool, counts))
+            return Device(int(card.compute_capability), card.attributes["MultiProcessorCount"], shared, tuple(clusters))
+
+    return cache.in_memory("plans", "the device", look)
+
+
+def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
+    """Lift the default limits on a kernel's shared memory and on the size of its clusters."""
+    attributes = {_Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes}
+    if clusters:
+        attributes[_Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
+    for attribute, value in attributes.items():
+        _check(*driver.cuFuncSetAttribute(function.ptr, attribute, value))
+
+
+def launch(
+    function: Any,
+    words: Sequence[int],
+    stream: int,
+    *,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    cluster: int = 1,
+    cooperative: bool = False,
+) -> None:
+    """The kernel's one parameter is a structure of 64-bit `words`. A cooperative launch has every block resident."""
+    config = _config(blocks, threads, shared_bytes, cluster, cooperative)
+    config.hStream = driver.CUstream(stream)
+    structure = (ctypes.c_int64 * len(words))(*words)
+    parameters = ctypes.c_void_p(ctypes.addressof(structure))
+    _check(*driver.cuLaunchKernelEx(config, function.ptr, ctypes.addressof(parameters), 0))
+
+
+def _clusters_at_once(function: Any, size: int, shared_bytes: int) -> int:
+    if size == 1:
+        return int(cupy.cuda.Device().attributes["MultiProcessorCount"])
+    status, count = driver.cuOccupancyMaxActiveClusters(function.ptr, _config(size, 32, shared_bytes, size, False))
+    return int(count) if status == driver.CUresult.CUDA_SUCCESS else 0  # a size that the card lacks is an error
+
+
+def _config(blocks: int, threads: int, shared_bytes: int, cluster: int, cooperative: bool) -> Any:
+    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    if cooperative:
+        attribute.id, attribute.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    elif cluster > 1:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
+    if cooperative or cluster > 1:
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+def _check(status: Any) -> None:
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the driver refuses a resident kernel: {status.name}")

@@ -1,0 +1,65 @@
+"""Plans resident kernels. A setting is a schedule."""
+
+import cupy
+
+from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.lowering.program import Resident
+from cgraph.compiler.lowering.resident.costs import ranked_schedules
+from cgraph.compiler.lowering.resident.launches import Launches
+from cgraph.compiler.lowering.resident.schedules import Scope
+from cgraph.compiler.lowering.resident.source import ENTRY, headers, kernel_source
+from cgraph.compiler.lowering.writer import prelude
+from cgraph.runtime.caches.winners import Setting
+from cgraph.runtime.cuda import driver
+from cgraph.runtime.cuda.generated import load_function
+from cgraph.runtime.cuda.memory import ConstantStore
+from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
+
+_MAX_STEPS = (1 << 31) - 64
+# With its largest weight in this range, a matrix loses nothing in f16 that would show beside TF32's rounding.
+_MODERATE = (2.0**-8, 2.0**10)
+
+
+class ResidentPlan(Plan):
+    def __init__(self, step: Resident, workshop: Workshop, constants: ConstantStore, setting: Setting | None) -> None:
+        if fixed(step.steps) > _MAX_STEPS:
+            raise Refused(f"it runs at most {_MAX_STEPS:,} steps")
+        for largest in map(constants.largest, step.narrowed):
+            if largest and not _MODERATE[0] <= largest <= _MODERATE[1]:
+                raise Refused(f"a matrix whose largest weight is {largest:.3g} does not suit f16")
+        self._launches = _first_admissible(step, workshop, setting)
+        schedule = self._launches.schedule
+        source = prelude() + headers() + kernel_source(step.source, schedule)
+        self._function = load_function(source, ENTRY, workshop.gpu, workshop.cache)
+        driver.allow(self._function, schedule.shared_bytes, schedule.scope == Scope.CLUSTER)
+        self.engine, self.workspace = str(self._launches), self._launches.mailbox_bytes
+        self.buffers = [view.buffer for views in step.tensors for view in views]
+        self.exclusive = schedule.scope == Scope.CARD
+
+    def launch(self, at: Launch) -> None:
+        schedule = self._launches.schedule
+        for blocks, words in self._launches.each(at.address, at.workspace):
+            if self.workspace:
+                cupy.cuda.runtime.memsetAsync(at.workspace, 0xFF, self.workspace, at.stream)
+            driver.launch(
+                self._function,
+                words,
+                at.stream,
+                blocks=blocks,
+                threads=schedule.threads,
+                shared_bytes=schedule.shared_bytes,
+                cluster=schedule.blocks if schedule.scope == Scope.CLUSTER else 1,
+                cooperative=schedule.scope == Scope.CARD,
+            )
+
+
+def _first_admissible(step: Resident, workshop: Workshop, setting: Setting | None) -> Launches:
+    reason, limit = "its schedule does not fit this card", workshop.limits.workspace
+    device = driver.describe_device(workshop.gpu, workshop.cache)
+    for schedule in ranked_schedules(step.shape, fixed(step.batch), device):
+        if setting in (None, schedule.setting):
+            launches = Launches.of(step, schedule, device)
+            if limit is None or launches.mailbox_bytes <= limit:
+                return launches
+            reason = f"it needs {launches.mailbox_bytes:,} bytes of workspace, over the `workspace_limit`"
+    raise Refused(reason)
