@@ -1,7 +1,7 @@
 """Times the workloads beside their PyTorch twins, and checks the outputs as it goes.
 
 On a GPU it runs the ten cases of `twins.SUITE` in f16, untuned and then tuned, against the best of eager, CUDA-graph
-and compiled PyTorch. On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
+and compiled PyTorch. It also times them tuned with `rnn="cudnn"`. On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
 import argparse
@@ -149,8 +149,8 @@ def measure_on_gpu(name, shape):
 
     plain, check, ours, errors, our_bytes = x.contiguous(), checker(name, twin, x), {}, [], 0
     with tempfile.TemporaryDirectory() as cache:
-        for state in ("Untuned, ms", "Tuned, ms"):
-            model = compile_workload(name, twin, precision="f16", device="cuda", cache_dir=cache)
+        for state, rnn in [("Untuned, ms", "auto"), ("cuDNN's RNN, ms", "cudnn"), ("Tuned, ms", "auto")]:
+            model = compile_workload(name, twin, precision="f16", device="cuda", rnn=rnn, cache_dir=cache)
             if ours:
                 sizes = zip(next(iter(model.inputs.values())).shape, shape)
                 model.tune(**{str(size): value for size, value in sizes if not isinstance(size, int)})
@@ -161,7 +161,8 @@ def measure_on_gpu(name, shape):
             errors.append(check(result := model(plain)))
             our_bytes = max(our_bytes, Memory.peak + plain.nbytes + result.nbytes)
     best = min(peers.values())
-    speed = ours | peers | {"Untuned ratio": best / ours["Untuned, ms"], "Ratio": best / ours["Tuned, ms"]}
+    ratios = {"Untuned ratio": "Untuned, ms", "cuDNN's RNN ratio": "cuDNN's RNN, ms", "Ratio": "Tuned, ms"}
+    speed = ours | peers | {ratio: best / ours[state] for ratio, state in ratios.items()}
     return [
         speed | {"Error": torch.tensor(errors).max().item(), "Bound": 2 * check(peer(x))},
         {

@@ -8,7 +8,7 @@ import numpy as np
 import cgraph
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-WORKLOADS = ["basecall", "enhance", "keyword", "ocr", "speech", "vad"]
+WORKLOADS = ["basecall", "enhance", "keyword", "ligru", "ocr", "speech", "vad"]
 
 # By the option `precision`. A few units in the last place; `None` is TF32, which has f16's mantissa.
 TOLERANCE = {"f64": 1e-10, "f32": 2e-5, None: 4e-3, "f16": 4e-3, "bf16": 3e-2}

@@ -12,7 +12,7 @@ import pytest
 import torch
 import vad
 from support import EXAMPLES
-from twins import SUITE, error, lively
+from twins import CUSTOM_CELL, SUITE, error, lively
 
 import cgraph
 
@@ -22,14 +22,15 @@ SHAPES = {
     "basecall": (2, 1, 101),
     "speech": (2, 1, 161, 15),
     "enhance": (2, 1, 7, 161),
+    "ligru": (3, 40, 30),
 }
 HALVES = {"f16": torch.float16, "bf16": torch.bfloat16, None: torch.float16}
 
 
-@pytest.mark.parametrize("name", SUITE)
+@pytest.mark.parametrize("name", SHAPES)
 @torch.no_grad()
 def test_matches_its_twin(name, device):
-    twin = lively(SUITE[name][0]())
+    twin = lively((SUITE | CUSTOM_CELL)[name][0]())
     x, other = torch.randn(2, *SHAPES[name], generator=torch.Generator().manual_seed(0))
     reference, moved = (copy.deepcopy(twin).double()(each.double()) for each in (x, other))
     bounds = {"f64": 1e-10, "f32": 1e-4}

@@ -17,7 +17,10 @@ from support import EXAMPLES, one_line
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.program import CudnnGraph
+from cgraph.compiler.lowering.program import CudnnGraph, Resident
+from cgraph.compiler.lowering.resident.costs import ranked_schedules
+from cgraph.compiler.lowering.resident.source import headers, kernel_source
+from cgraph.compiler.lowering.target import H100, Device
 from cgraph.compiler.lowering.views import Buffer
 from cgraph.compiler.lowering.writer import prelude
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
@@ -34,6 +37,7 @@ SHAPES = {
     "speech": [{"N": 1, "T": 1000}, {"N": 32, "T": 1000}],
     "enhance": [{"N": 1, "T": 400}, {"N": 32, "T": 400}],
     "vad": [{"T": 200}],
+    "ligru": [{"N": 1, "T": 400}, {"N": 64, "T": 400}],
 }
 
 # Between them, every kind of generated kernel.
@@ -74,15 +78,19 @@ def workload(name, precision):
 @pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_cudnn_accepts_the_workloads(name, precision, plan):
+    def graphs(alternative):
+        return [step for step in alternative.steps if isinstance(step, CudnnGraph)]
+
     def accepted(alternative):
         try:
-            return any(plan(step).get_execution_plan_count() for step in leaves(alternative, CudnnGraph))
+            return any(plan(step).get_execution_plan_count() for step in graphs(alternative))
         except Refused:
             return False
 
     program = workload(name, precision)._program
     for dims in SHAPES[name]:
-        products = [kernel for kernel in program.with_dims(dims).kernels if any(leaves(kernel, CudnnGraph))]
+        kernels = [kernel for outer in program.with_dims(dims).kernels for kernel in outer.with_nested()]
+        products = [kernel for kernel in kernels if any(map(graphs, kernel.alternatives))]
         assert len(products) >= 3
         for kernel in products:
             # cuDNN does not fuse after the huge filters of `speech`, nor always after one channel.
@@ -100,6 +108,19 @@ def test_cudnn_refuses_what_it_cannot_run(plan):
 @pytest.mark.parametrize("name", SHAPES)
 def test_nvrtc_compiles_the_workloads(name, architecture, nvrtc):
     assert nvrtc(workload(name, "f16").dump("cuda"), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "device"),
+    [(80, Device(80, 108, 166912)), (90, H100), (120, Device(120, 170, 101376, (170, 85, 48, 40)))],
+)
+@pytest.mark.parametrize(("name", "precision"), [("keyword", "f16"), ("ocr", "bf16"), ("ligru", None)])
+def test_nvrtc_compiles_every_scope_of_resident_kernel(name, precision, architecture, device, nvrtc):
+    step = next(leaves(workload(name, precision)._program, Resident))
+    best = {schedule.scope: schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))}
+    assert len(best) == 2 + bool(device.clusters)
+    for schedule in best.values():
+        assert nvrtc(prelude() + headers() + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("index", ["int", "int64"])

@@ -1,10 +1,40 @@
-"""How long a step takes under each schedule."""
+"""How long a step takes under each schedule.
+
+The terms are the work that a multiprocessor or a warp has to do in turn. Their prices are nanoseconds, fitted to timings
+of many cells, sizes, batches and schedules on an H100. They need only rank well enough for tuning to finish the job.
+"""
 
 import functools
+from collections import Counter
+from typing import NamedTuple
 
 from cgraph.compiler.lowering.program import CellShape
-from cgraph.compiler.lowering.resident.schedules import Schedule, Scope, schedules
+from cgraph.compiler.lowering.resident.schedules import Schedule, Scope, schedules, up
 from cgraph.compiler.lowering.target import Device
+
+_TRIED, _TRIED_ALIKE, _NEAR = 8, 2, 1.6
+
+
+class Prices(NamedTuple):
+    multiply: float = 2.9
+    operand_read: float = 0.61
+    weight_read: float = 1.5
+    partial_sum: float = 1.3
+    reduction: float = 93
+    function: float = 3.5
+    operation: float = 0.94
+    send: float = 12
+    round: float = 110
+    block_exchange: float = 0
+    cluster_exchange: float = 99
+    card_exchange: float = 470
+    cluster_piece: float = 0.28
+    card_piece: float = 0.17
+    card_read: float = 0
+    overlap: float = 0.17
+
+
+_PRICES = Prices()
 
 
 @functools.lru_cache(1024)
@@ -13,21 +43,42 @@ def ranked_schedules(cell: CellShape, batch: int, device: Device) -> list[Schedu
 
 
 def promising_schedules(cell: CellShape, batch: int, device: Device) -> list[Schedule]:
-    return ranked_schedules(cell, batch, device)[:8]
+    """What tuning tries: the best by the model, but not many that differ only in how they take the batch."""
+    ranked, alike, chosen = ranked_schedules(cell, batch, device), Counter[object](), []
+    for schedule in ranked:
+        near = step_microseconds(schedule, batch, device) <= _NEAR * step_microseconds(ranked[0], batch, device)
+        if not near or len(chosen) == _TRIED:
+            break
+        alike[team := (schedule.scope, schedule.groups, schedule.split, schedule.octets)] += 1
+        chosen += [schedule] * (alike[team] <= _TRIED_ALIKE)
+    return chosen
 
 
-def step_microseconds(s: Schedule, batch: int, device: Device) -> float:
-    cell = s.cell
-    rows, teams = s.spread(batch, device)
-    waves = -(-teams // s.teams_at_once(device))
-    share = -(-s.warps // 4)
-    owners = -(-s.groups * min(s.split, s.tiles * s.octets) // 4)
-    mma = share * s.fragments * s.tiles * 7
-    reads = s.warps * s.tiles * 4 * (sum(s.chunks) * (s.scope != Scope.CARD) + s.fragments - s.held)
-    reduce = (s.split > 1) * (60 + s.warps * s.tiles * s.octets * s.sum_pieces * 8)
-    point = owners * s.jobs * (40 + s.rows // 4 * (cell.functions * 14 + cell.plain_operations * 2))
-    round_ = max(mma, reads) + reduce + point
-    traffic = rows * s.team_pieces * len(cell.products) * (0, 0.5, 0.6)[s.scope]
-    latency = 100 + (50, 450, 1100)[s.scope]
-    stages = len({p.stage for p in cell.products})
-    return waves * max(round_ + stages * latency + traffic / s.rounds, s.rounds * (round_ + 100) + traffic / 2) / 1755
+def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Prices = _PRICES) -> float:
+    """For every direction, without the lifted work."""
+    s, cell, (rows, teams) = schedule, schedule.cell, schedule.spread(batch, device)
+    waves = up(teams, s.teams_at_once(device))
+    together = 1 if s.scope == Scope.CARD else min(waves, s.blocks_per_multiprocessor)
+    stages = len({product.stage for product in cell.products})
+
+    # A multiprocessor has four quarters, each of which runs one warp at a time.
+    multiplying = up(s.warps * together, 4) * s.tiles
+    with_jobs = up(s.groups * min(s.split, s.tiles * s.octets) * together, 4) * s.jobs
+    reading = s.warps * together * s.tiles
+    sends = len(cell.products) * (up(s.blocks * s.rows * cell.operand_bytes, 64) if s.scope == Scope.CLUSTER else 1)
+    arithmetic = prices.function * cell.functions + prices.operation * (cell.plain_operations + 2 * cell.streams)
+    one_round = (
+        prices.round * max(stages, 1)
+        + prices.multiply * multiplying * s.fragments
+        + reading * sum(s.chunks) * (prices.card_read if s.scope == Scope.CARD else prices.operand_read)
+        + reading * (s.fragments - s.held) * prices.weight_read
+        + (s.split > 1)
+        * len(cell.products)
+        * (prices.reduction + prices.partial_sum * reading * s.octets * s.sum_pieces)
+        + with_jobs * (s.rows // 4 * arithmetic + prices.send * sends)
+    )
+    latency = stages * (prices.block_exchange, prices.cluster_exchange, prices.card_exchange)[s.scope]
+    pieces = rows * together * s.team_pieces * len(cell.products)
+    traffic = pieces * (0, prices.cluster_piece, prices.card_piece)[s.scope]
+    hidden = min(latency + traffic, (s.rounds - 1) * one_round * prices.overlap)
+    return up(waves, together) * (s.rounds * one_round + latency + traffic - hidden) / 1000

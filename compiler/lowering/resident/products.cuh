@@ -53,7 +53,8 @@ template <class L> struct Products {
   template <int P> __device__ __forceinline__ void multiply(Exchange<L>& exchange, int step, int round, Gates& gates) {
     constexpr Product PRODUCT = Cell::product(P);
     constexpr int PAIRS = L::strip_pairs(P);
-    constexpr int CHAINS = smaller(divide_up(4, PAIRS * L::TILES), L::chunks(P));  // independent sums hide latency
+    // The tensor cores need four independent sums to stay busy, from this warp or from its neighbours.
+    constexpr int CHAINS = smaller(divide_up(L::WARPS > 4 ? 2 : 4, PAIRS * L::TILES), L::chunks(P));
     exchange.receive(step, round, P);
     UNROLLED(tile, L::TILES) {
       exchange.settle(tile);

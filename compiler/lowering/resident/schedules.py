@@ -41,7 +41,7 @@ class Schedule:
 
     @property
     def blocks(self) -> int:
-        return _up(self.cell.units, 8 * self.groups * self.octets)
+        return up(self.cell.units, 8 * self.groups * self.octets)
 
     @property
     def warps(self) -> int:
@@ -58,7 +58,7 @@ class Schedule:
 
     @property
     def jobs(self) -> int:
-        return _up(self.tiles * self.octets, self.split)
+        return up(self.tiles * self.octets, self.split)
 
     @functools.cached_property
     def chunks(self) -> list[int]:
@@ -69,24 +69,30 @@ class Schedule:
 
     @functools.cached_property
     def strip_pairs(self) -> list[int]:
-        return [_up(product.gates * self.octets, 2) for product in self.cell.products]
+        return [up(product.gates * self.octets, 2) for product in self.cell.products]
 
     @functools.cached_property
     def fragments(self) -> int:
         return sum(2 * chunks * pairs for chunks, pairs in zip(self.chunks, self.strip_pairs))
 
     @functools.cached_property
-    def spare_registers(self) -> int:
-        """Those of a thread that are left for weights. A quarter of a multiprocessor has 512 for each lane."""
-        cell, own_rows = self.cell, self.rows // 4
-        each_job = own_rows * (cell.kept + 2) + 2
-        at_once = self.jobs * (own_rows * cell.streams + cell.constants) + 4 * max([4, *self.strip_pairs])
-        inbox = 4 * self.tiles * self._chunks(cell.units) if self.scope == Scope.CARD else 8
-        return min(512 // _up(self.warps, 4) // 8 * 8, 255) - 24 - self.rounds * self.jobs * each_job - at_once - inbox
+    def working_registers(self) -> int:
+        """An estimate of a thread's needs apart from weights. Too low a one spills, which is slow but right."""
+        cell, own_rows, pairs = self.cell, self.rows // 4, max([1, *self.strip_pairs])
+        copies = up(cell.streams * self.rows * cell.stored_bytes, 64)
+        each_job = own_rows * (self.rounds * cell.kept + cell.streams) + cell.constants + 3 * copies + 6
+        sums = 4 * pairs * up(2 if self.warps > 4 else 4, pairs * self.tiles) * min(self.tiles, 2)
+        operands = 4 * self.tiles * self._chunks(cell.units) + 12 if self.scope == Scope.CARD else 16
+        return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + 8 * (self.split > 1)
 
     @property
+    def register_limit(self) -> int:
+        """A quarter of a multiprocessor has 512 for each lane."""
+        return min(512 // up(self.warps, 4) // 8 * 8, 255)
+
+    @functools.cached_property
     def held(self) -> int:
-        return min(self.fragments, max(self.spare_registers // 4, 0))
+        return min(self.fragments, max(self.register_limit - self.working_registers, 0) // 4)
 
     @functools.cached_property
     def depth(self) -> int:
@@ -109,7 +115,12 @@ class Schedule:
 
     @property
     def sum_pieces(self) -> int:
-        return _up(max([1, *(product.gates for product in self.cell.products)]) * self.rows // 4, 4)
+        return up(max([1, *(product.gates for product in self.cell.products)]) * self.rows // 4, 4)
+
+    @functools.cached_property
+    def blocks_per_multiprocessor(self) -> int:
+        registers = up(self.warps, 4) * (self.working_registers + 4 * self.held)
+        return max(min(512 // registers, self.shared_limit // (self.shared_bytes + 1024), 4), 1)
 
     def teams_at_once(self, device: Device) -> int:
         if self.scope == Scope.CLUSTER:
@@ -119,15 +130,16 @@ class Schedule:
     def spread(self, batch: int, device: Device) -> tuple[int, int]:
         """The rows for each team and the number of teams: as few waves as can be, and then as few rows."""
         at_once, directions = self.teams_at_once(device), self.cell.directions
-        waves = _up(_up(batch, self.capacity) * directions, at_once)
-        rows = _up(batch, waves * at_once // directions)
-        return rows, _up(batch, rows) * directions
+        waves = up(up(batch, self.capacity) * directions, at_once)
+        rows = up(batch, waves * at_once // directions)
+        return rows, up(batch, rows) * directions
 
     def fits(self, device: Device) -> bool:
-        return self.spare_registers >= 0 and self.shared_bytes <= self.shared_limit and self.teams_at_once(device) > 0
+        has_room = self.working_registers <= self.register_limit and self.shared_bytes <= self.shared_limit
+        return has_room and self.teams_at_once(device) > 0
 
     def _chunks(self, width: int) -> int:
-        return _up(width * self.cell.operand_bytes, 4 * _PIECE * self.split)
+        return up(width * self.cell.operand_bytes, 4 * _PIECE * self.split)
 
     def _shared_bytes(self, depth: int) -> int:
         cell, staging = self.cell, 16 * _PIECE * self.warps
@@ -163,12 +175,12 @@ def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
 def _teams(cell: CellShape, device: Device) -> Iterator[tuple[Scope, int, int, int]]:
     """Each scope, with its groups, split and octets."""
     if not cell.products:  # then units never meet, and any number of blocks can share them
-        yield from {(Scope.BLOCK, min(groups, _up(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
+        yield from {(Scope.BLOCK, min(groups, up(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
         return
-    depth = _up(cell.units * cell.operand_bytes, 4 * _PIECE)
+    depth = up(cell.units * cell.operand_bytes, 4 * _PIECE)
     for octets, split in itertools.product((1, 2, 4), (1, 2, 4)):
         sizes = range(1, max(len(device.clusters), 1) + 1)
-        for groups in dict.fromkeys(_up(cell.units, 8 * octets * blocks) for blocks in sizes):
+        for groups in dict.fromkeys(up(cell.units, 8 * octets * blocks) for blocks in sizes):
             if groups * split <= _MAX_WARPS and split <= depth and 8 * (octets - 1) < cell.units:
                 yield Scope.BLOCK if 8 * groups * octets >= cell.units else Scope.CLUSTER, groups, split, octets
     for octets, split in itertools.product((1, 2, 3, 4, 6, 8), (4, 8)):
@@ -176,5 +188,5 @@ def _teams(cell: CellShape, device: Device) -> Iterator[tuple[Scope, int, int, i
             yield Scope.CARD, 1, split, octets
 
 
-def _up(a: int, b: int) -> int:
+def up(a: int, b: int) -> int:
     return -(-a // b)
