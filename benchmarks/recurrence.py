@@ -5,7 +5,6 @@ cgraph's time is a whole tuned call, synchronised. cuDNN's is a replay of `cudnn
 
 import argparse
 import copy
-import itertools
 import math
 import multiprocessing
 import os
@@ -51,39 +50,47 @@ def share_of_bound(result, twin, x, precision, batch_axis=1):
 
 
 def cudnn_milliseconds(model, dims):
-    """For each algorithm that takes the shape. The dynamic one is left out: it compiles for seconds, and never wins."""
+    """The best time of each algorithm that takes the shape, given the sequence whole or in parts that fit in L2.
+
+    The dynamic algorithm is left out: it compiles for seconds at each size, and is the slowest.
+    """
+    from cgraph.compiler.ir.trees import leaves, with_dims
+    from cgraph.compiler.lowering.program import CudnnRnn
     from cgraph.runtime.caches.winners import Candidate
     from cgraph.runtime.cuda.bench import Bench
     from cgraph.runtime.cuda.context import Context
     from cgraph.runtime.cuda.handles import lease_handle
-    from cgraph.runtime.cuda.heuristics import RnnAlgorithm
+    from cgraph.runtime.cuda.heuristics import RnnAlgorithm, rnn_part
     from cgraph.runtime.cuda.plan import Refused
 
     planner, times = model._backend._planner, {}
     (kernel,) = planner.program.kernels
+    step = with_dims(next(leaves(kernel, CudnnRnn)), dims)
     with lease_handle(planner.gpu) as handle:
         workshop = planner.workshop(handle)
         bench = Bench(kernel, dims, Context(planner.gpu), workshop, planner.constants)
         for algorithm in (RnnAlgorithm.STANDARD, RnnAlgorithm.PERSIST_STATIC, RnnAlgorithm.SMALL_H):
-            try:
-                candidate = Candidate("cuDNN RNN", (algorithm, 0))
-                _, plans = planner.first_that_plans(kernel, [candidate], dims, workshop, planner.constants)
-            except Refused:
-                continue
-            times[algorithm.name.lower()] = 1e3 * bench.seconds(plans, 2e-3 * min(times.values(), default=math.inf))
+            for part in {STEPS, min(rnn_part(step, algorithm), STEPS)}:
+                try:
+                    candidate = Candidate("cuDNN RNN", (algorithm, part))
+                    _, plans = planner.first_that_plans(kernel, [candidate], dims, workshop, planner.constants)
+                except Refused:
+                    continue
+                name, hopeless = algorithm.name.lower(), 2e-3 * min(times.values(), default=math.inf)
+                times[name] = min(1e3 * bench.seconds(plans, hopeless), times.get(name, math.inf))
     return times
 
 
-def compile_candidates(cell, precision, hidden, cache):
+def compile_candidates(cell, precision, hidden, batches, cache):
     _, model = layer(cell, precision, hidden, cache_dir=cache, rnn="resident")
-    for batch in BATCHES:
+    for batch in batches:
         model.tune(T=8, N=batch)
 
 
 @torch.no_grad()
-def measure_row(cell, precision, hidden, cache):
+def measure_row(cell, precision, hidden, batches, cache):
     twin, model = layer(cell, precision, hidden, cache_dir=cache)
-    for batch in BATCHES:
+    for batch in batches:
         dims, x = {"T": STEPS, "N": batch}, torch.randn(STEPS, batch, hidden, device="cuda", dtype=TYPES[precision])
         untuned = milliseconds(lambda x=x: model(x), "cuda")
         model.tune(**dims)
@@ -96,14 +103,14 @@ def measure_row(cell, precision, hidden, cache):
         yield ratio, share
 
 
-def measure_grid(grid, cache):
+def measure_grid(grid, sizes, batches, cache):
     print(f"\n{grid}, µs a step\n")
     print(
         "| Hidden | Batch | Untuned | Tuned | cuDNN | Algorithm | Ratio | Error over bound | Path |\n"
         + "|---" * 9
         + "|"
     )
-    ratios, shares = zip(*(case for hidden in HIDDEN for case in measure_row(*grid.split("-"), hidden, cache)))
+    ratios, shares = zip(*(case for size in sizes for case in measure_row(*grid.split("-"), size, batches, cache)))
     print(f"\nRatio: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
     return shares
 
@@ -153,7 +160,10 @@ def main():
     parts = (*GRIDS, "custom", "long")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    chosen = parser.parse_args().parts or parts
+    parser.add_argument("--hidden", nargs="+", type=int, default=HIDDEN)
+    parser.add_argument("--batch", nargs="+", type=int, default=BATCHES)
+    arguments = parser.parse_args()
+    chosen, sizes, batches = arguments.parts or parts, arguments.hidden, arguments.batch
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {', '.join(unknown)}")
     if not torch.cuda.is_available():
@@ -162,13 +172,13 @@ def main():
     grids, shares = [grid for grid in GRIDS if grid in chosen], []
     with tempfile.TemporaryDirectory() as cache:
         # Compiling does not need the card to itself. Timing does, so what these processes measure is thrown away.
-        with ProcessPoolExecutor(max(os.cpu_count() // 2, 1), multiprocessing.get_context("spawn")) as pool:
-            rows = itertools.product(grids, HIDDEN[::-1])
-            for job in [pool.submit(compile_candidates, *grid.split("-"), hidden, cache) for grid, hidden in rows]:
+        with ProcessPoolExecutor(max(os.cpu_count() * 3 // 4, 1), multiprocessing.get_context("spawn")) as pool:
+            rows = [(*grid.split("-"), size, batches, cache) for size in sizes[::-1] for grid in grids]
+            for job in [pool.submit(compile_candidates, *row) for row in rows]:
                 job.result()
         shutil.rmtree(Path(cache, "tuning"), ignore_errors=True)
         for grid in grids:
-            shares += measure_grid(grid, cache)
+            shares += measure_grid(grid, sizes, batches, cache)
         shares += measure_custom_cell(cache) if "custom" in chosen else ()
         shares += measure_long_errors(cache) if "long" in chosen else ()
     if not all(share <= 1 for share in shares):

@@ -1,7 +1,8 @@
 """Times the workloads beside their PyTorch twins, and checks the outputs as it goes.
 
 On a GPU it runs the ten cases of `twins.SUITE` in f16, untuned and then tuned, against the best of eager, CUDA-graph
-and compiled PyTorch. It also times them tuned with `rnn="cudnn"`. On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
+and compiled PyTorch. It also times them tuned with `rnn="cudnn"`.
+On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
 import argparse

@@ -39,8 +39,10 @@ inline std::function<void()> kernel;
 struct Position {
   unsigned x;
 };
-#define threadIdx Position{unsigned(fiber->thread)}
-#define blockIdx Position{unsigned(fiber->block)}
+#define threadIdx \
+  Position { unsigned(fiber->thread) }
+#define blockIdx \
+  Position { unsigned(fiber->block) }
 
 inline void yield() {
   if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
@@ -87,7 +89,8 @@ template <typename Operand> void multiply_add(float (&sums)[4], const Piece& wei
   for (int k = 0; k < 4; ++k)
     for (int depth = 0; depth < 8; ++depth) {
       const int row = lane / 4, column = lane % 4 * 2 + k % 2;
-      sums[k] += dot<Operand>(warp.weights[4 * row + depth % 4][k / 2 + depth / 4 * 2], warp.operand[4 * column + depth % 4][depth / 4]);
+      sums[k] += dot<Operand>(warp.weights[4 * row + depth % 4][k / 2 + depth / 4 * 2],
+                              warp.operand[4 * column + depth % 4][depth / 4]);
     }
   __syncwarp();
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 
 import networkx as nx
@@ -54,7 +55,7 @@ def to_text(graph: Graph, dims: Dims) -> str:
             return f"weight {targets}, name={literal(node.op.label)}, init={node.op.init}"
         callee = node.op.name
         for cell in leaves(node.op, Cell):
-            callee = f"{callee}_{len(cells)}"
+            callee = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', callee)}_{len(cells)}"  # a dump's own number is not kept
             callee += "_" * (callee == graph.name)
             cells.append(_cell_text(cell, callee))
         return f"{targets} = {call_text(callee, with_dims(node.op, dims), names)}"

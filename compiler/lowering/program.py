@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Dims, Size, fixed
-from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.lowering.views import Buffer, View
 
 
@@ -164,12 +163,6 @@ class Kernel:
 
     def is_empty(self, dims: Dims) -> bool:
         return all(0 in with_dims(view.shape, dims) for view in self.outputs)
-
-    def with_nested(self) -> Iterator[Kernel]:
-        """The kernels within its alternatives, innermost first, and then itself."""
-        for inner in leaves(self.alternatives, Kernel):
-            yield from inner.with_nested()
-        yield self
 
 
 Step = CudnnGraph | CudnnRnn | CudaKernel | Resident | Loop | Kernel

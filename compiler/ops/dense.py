@@ -66,7 +66,9 @@ class Linear(Op):
             )
 
         def direct(writer: Writer, index: Index) -> str:
-            return _dot(writer, input, weight, index[:-1], index[-1:])
+            # Neighbouring threads take neighbouring outputs, so a constant is laid out for them at load.
+            columns = Recipe().dense(weight, (1, 0)) if weight.is_fixed_constant else weight
+            return _dot(writer, input, columns, index[:-1], index[-1:])
 
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
         # cuDNN's matmul has no engine off the tensor cores, and compiles the tails that come ready for convolutions.

@@ -57,20 +57,28 @@ class _Result:
 
 
 def tune(dims: Dims, planner: Planner) -> str:
-    """Gives a report. A nested kernel is tuned before the one that holds it."""
-    distinct: dict[object, tuple[str, Kernel]] = {}
-    for number, outer in enumerate(planner.program.kernels):
-        for kernel in () if outer.is_empty(dims) else outer.with_nested():
-            if any(map(_tunable_step, kernel.alternatives)):
-                title = heading(number, outer) + ("" if kernel is outer else f", its {describe(kernel)}")
-                distinct.setdefault(planner.identity(kernel, dims), (title, kernel))
-    context, report = Context(planner.gpu), []
-    with lease_handle(planner.gpu) as handle, tqdm(distinct.values(), "tuning", unit="kernel", leave=False) as progress:
-        for title, kernel in progress:
-            report.append(
-                "\n  ".join([title, *_KernelTuner(planner, kernel, dims, context, planner.workshop(handle)).run()])
-            )
+    """Gives a report."""
+    context, report, distinct = Context(planner.gpu), [], dict[object, tuple[str, Kernel]]()
+    with lease_handle(planner.gpu) as handle:
+        workshop = planner.workshop(handle)
+        for number, outer in enumerate(planner.program.kernels):
+            for kernel in () if outer.is_empty(dims) else (*_nested_contenders(outer, dims, workshop), outer):
+                if any(map(_tunable_step, kernel.alternatives)):
+                    title = heading(number, outer) + ("" if kernel is outer else f", its {describe(kernel)}")
+                    distinct.setdefault(planner.identity(kernel, dims), (title, kernel))
+        with tqdm(distinct.values(), "tuning", unit="kernel", leave=False) as progress:
+            for title, kernel in progress:
+                report.append("\n  ".join([title, *_KernelTuner(planner, kernel, dims, context, workshop).run()]))
     return "".join(f"{entry}\n" for entry in report) or "no kernel has a choice of plans\n"
+
+
+def _nested_contenders(kernel: Kernel, dims: Dims, workshop: Workshop) -> Iterator[Kernel]:
+    """The kernels within those alternatives that may win."""
+    first = ranked(kernel, dims, workshop).candidates[0].title
+    for alternative in kernel.alternatives:
+        is_resident = isinstance(_tunable_step(alternative), Resident)
+        if alternative.title == first or (is_resident and not oversized(alternative, dims, workshop.limits)):
+            yield from leaves(alternative, Kernel)
 
 
 def _tunable_step(alternative: Alternative) -> CudnnGraph | CudnnRnn | Resident | None:
@@ -95,7 +103,7 @@ class _KernelTuner:
         room = self._workshop.limits.workspace or max(2 * self._scratch(untuned[0]), _FREE_WORKSPACE)
         for choice, plans in (each for each in (untuned, *others) if each[0].workspace <= room):
             try:
-                if self._bench.error(plans) <= self._tolerance():
+                if choice.candidate == reference[0].candidate or self._bench.error(plans) <= self._tolerance():
                     best = min((result.seconds for result in results), default=math.inf)
                     results.append(_Result(choice, self._bench.seconds(plans, _HOPELESS * best)))
                 else:

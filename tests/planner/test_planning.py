@@ -17,7 +17,7 @@ from support import EXAMPLES, one_line
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.program import CudnnGraph, Resident
+from cgraph.compiler.lowering.program import CudnnGraph, Kernel, Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.source import headers, kernel_source
 from cgraph.compiler.lowering.target import H100, Device
@@ -89,7 +89,7 @@ def test_cudnn_accepts_the_workloads(name, precision, plan):
 
     program = workload(name, precision)._program
     for dims in SHAPES[name]:
-        kernels = [kernel for outer in program.with_dims(dims).kernels for kernel in outer.with_nested()]
+        kernels = [k for outer in program.with_dims(dims).kernels for k in (outer, *leaves(outer.alternatives, Kernel))]
         products = [kernel for kernel in kernels if any(map(graphs, kernel.alternatives))]
         assert len(products) >= 3
         for kernel in products:

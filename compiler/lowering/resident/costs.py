@@ -1,7 +1,7 @@
 """How long a step takes under each schedule.
 
-The terms are the work that a multiprocessor or a warp has to do in turn. Their prices are nanoseconds, fitted to timings
-of many cells, sizes, batches and schedules on an H100. They need only rank well enough for tuning to finish the job.
+The terms are the work that a multiprocessor or a warp has to do in turn. Their prices are nanoseconds, fitted by least
+squares to timings of many cells, sizes, batches and schedules on an H100. Tuning mends a ranking that is a little off.
 """
 
 import functools
@@ -16,22 +16,22 @@ _TRIED, _TRIED_ALIKE, _NEAR = 8, 2, 1.6
 
 
 class Prices(NamedTuple):
-    multiply: float = 2.9
-    operand_read: float = 0.61
+    multiply: float = 2.5
+    operand_read: float = 0.89
     weight_read: float = 1.5
-    partial_sum: float = 1.3
-    reduction: float = 93
-    function: float = 3.5
-    operation: float = 0.94
-    send: float = 12
-    round: float = 110
-    block_exchange: float = 0
-    cluster_exchange: float = 99
-    card_exchange: float = 470
-    cluster_piece: float = 0.28
+    partial_sum: float = 2.3
+    reduction: float = 88
+    function: float = 2.8
+    operation: float = 1.4
+    send: float = 17
+    round: float = 64
+    block_exchange: float = 16
+    cluster_exchange: float = 120
+    card_exchange: float = 520
+    cluster_piece: float = 0.33
     card_piece: float = 0.17
-    card_read: float = 0
-    overlap: float = 0.17
+    card_read: float = 0.37
+    overlap: float = 0.14
 
 
 _PRICES = Prices()
@@ -44,7 +44,7 @@ def ranked_schedules(cell: CellShape, batch: int, device: Device) -> list[Schedu
 
 def promising_schedules(cell: CellShape, batch: int, device: Device) -> list[Schedule]:
     """What tuning tries: the best by the model, but not many that differ only in how they take the batch."""
-    ranked, alike, chosen = ranked_schedules(cell, batch, device), Counter[object](), []
+    ranked, alike, chosen = ranked_schedules(cell, batch, device), Counter[object](), list[Schedule]()
     for schedule in ranked:
         near = step_microseconds(schedule, batch, device) <= _NEAR * step_microseconds(ranked[0], batch, device)
         if not near or len(chosen) == _TRIED:

@@ -4,10 +4,11 @@
 
 template <class L, Scope = L::SCOPE> struct Exchange;
 
-// Healthy waits last microseconds. Seconds mean a fault, and a failed launch is better than a hung card.
-template <typename Done> __device__ __forceinline__ void wait_until(Done done) {
+// Healthy waits last microseconds. Many seconds mean a fault, and a failed launch is better than a hung card.
+// Tries are counted rather than timed, so that a kernel that was only paused goes on.
+template <int MOST_TRIES, typename Done> __device__ __forceinline__ void wait_until(Done done) {
   for (int tries = 0; !done(); ++tries)
-    if (tries == 1 << 24) __trap();
+    if (tries == MOST_TRIES) __trap();
 }
 
 // Gathers a job's values from the lanes into whole pieces, and gives each lane one of them.
@@ -92,13 +93,17 @@ template <class L> struct Exchange<L, Scope::CLUSTER> : Buffers<L> {
   const bool leads, sends_last;
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Piece*)
-      : Buffers<L>(me, shared.operands), staging(me, shared.staging), arrivals(pinned_shared(shared.arrivals)),
-        leads(threadIdx.x == 0), sends_last((SENDS - 1) * AT_ONCE + me.lane / Staging<L>::PIECES < L::BLOCKS) {
+      : Buffers<L>(me, shared.operands),
+        staging(me, shared.staging),
+        arrivals(pinned_shared(shared.arrivals)),
+        leads(threadIdx.x == 0),
+        sends_last((SENDS - 1) * AT_ONCE + me.lane / Staging<L>::PIECES < L::BLOCKS) {
     UNROLLED(k, L::JOBS) {
       places[k] = pinned_shared(shared.operands[0] + staging.position(me.job(k)));
       rows_left[k] = pinned(me.rows_from(me.job(k).tile, staging.row));
     }
-    UNROLLED(i, SENDS) distances[i] = pinned(distance_to(smaller(i * AT_ONCE + me.lane / Staging<L>::PIECES, L::BLOCKS - 1)));
+    UNROLLED(i, SENDS)
+      distances[i] = pinned(distance_to(smaller(i * AT_ONCE + me.lane / Staging<L>::PIECES, L::BLOCKS - 1)));
     bytes_left = pinned(me.rows * L::TEAM_PIECES * int(sizeof(Piece)));
     for (int k = threadIdx.x; k < 2 * COUNTERS; k += 32 * L::WARPS) start_counting(arrivals + k);
     sync_cluster();
@@ -107,22 +112,25 @@ template <class L> struct Exchange<L, Scope::CLUSTER> : Buffers<L> {
   __device__ void send(int step, int round, int product, int k, const float (&values)[L::OWN_ROWS]) {
     const Piece piece = staging.collect(values);
     UNROLLED(i, SENDS) {
-      const bool wanted = rows_left[k] > round * L::ROUND_ROWS && (i + 1 < SENDS || L::BLOCKS % AT_ONCE == 0 || sends_last);
-      send_if(wanted, distances[i], places[k] + this->start(step, round, product), piece, counter(step, round, product));
+      const bool wanted =
+          rows_left[k] > round * L::ROUND_ROWS && (i + 1 < SENDS || L::BLOCKS % AT_ONCE == 0 || sends_last);
+      send_if(wanted, distances[i], places[k] + this->start(step, round, product), piece,
+              counter(step, round, product));
     }
   }
   __device__ void receive(int step, int round, int product) {
     constexpr int FULL = L::ROUND_ROWS * L::TEAM_PIECES * sizeof(Piece);
     if (leads) expect_bytes(counter(step, round, product), smaller(larger(bytes_left - round * FULL, 0), FULL));
     this->select(step, round, product);
-    wait_until([&] { return has_arrived(counter(step, round, product), step >> 1 & 1); });
+    wait_until<1 << 22>([&] { return has_arrived(counter(step, round, product), step >> 1 & 1); });  // 4 us each
   }
 
   // The last step sends operands for one more, and a block must not exit while any are on their way to it.
   __device__ void close(int steps) {
-    UNROLLED(product, Cell::PRODUCTS) UNROLLED(round, L::ROUNDS) {
-      if (Cell::product(product).stage == 0) receive(steps, round, product);
-    }
+    UNROLLED(product, Cell::PRODUCTS)
+      UNROLLED(round, L::ROUNDS) {
+        if (Cell::product(product).stage == 0) receive(steps, round, product);
+      }
     sync_cluster();
   }
 
@@ -169,7 +177,8 @@ template <class L> struct Exchange<L, Scope::CARD> {
   __device__ void send(int step, int round, int product, int k, const float (&values)[L::OWN_ROWS]) {
     Piece piece = staging.collect(values);
     piece[0] |= emptying;
-    store_whole_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product), piece);
+    store_whole_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product),
+                   piece);
   }
   __device__ void receive(int step, int round, int product) {
     if (product == 0 && round == 0 && step == fence_at) {
@@ -181,13 +190,14 @@ template <class L> struct Exchange<L, Scope::CARD> {
     if constexpr (!LOADS_AHEAD) request(step, round, product);
   }
   __device__ void settle(int tile) {
-    wait_until([&] {
+    wait_until<1 << 25>([&] {
       bool missing = false;
       UNROLLED(chunk, L::MOST_CHUNKS) missing |= inbox[tile][chunk][0] == EMPTY;
       if (!__any_sync(0xffffffff, missing)) return true;
-      UNROLLED(later, L::TILES) UNROLLED(chunk, L::MOST_CHUNKS) {
-        if (later >= tile) load(inbox[later][chunk][0] == EMPTY, later, chunk);
-      }
+      UNROLLED(later, L::TILES)
+        UNROLLED(chunk, L::MOST_CHUNKS) {
+          if (later >= tile) load(inbox[later][chunk][0] == EMPTY, later, chunk);
+        }
       return false;
     });
   }
@@ -199,11 +209,13 @@ template <class L> struct Exchange<L, Scope::CARD> {
 
   __device__ void request(int step, int round, int product) {
     current = pinned_global(firsts[product] + start(step, round, product));
-    UNROLLED(tile, L::TILES) UNROLLED(chunk, L::MOST_CHUNKS) {
-      const bool is_sent = 4 * L::SPLIT * L::chunks(product) <= L::TEAM_PIECES || pieces_left[product] > 4 * chunk;
-      inbox[tile][chunk] = {};
-      if (chunk < L::chunks(product)) load(is_sent && rows_to_read > round * L::ROUND_ROWS + tile * L::ROWS, tile, chunk);
-    }
+    UNROLLED(tile, L::TILES)
+      UNROLLED(chunk, L::MOST_CHUNKS) {
+        const bool is_sent = 4 * L::SPLIT * L::chunks(product) <= L::TEAM_PIECES || pieces_left[product] > 4 * chunk;
+        inbox[tile][chunk] = {};
+        if (chunk < L::chunks(product))
+          load(is_sent && rows_to_read > round * L::ROUND_ROWS + tile * L::ROWS, tile, chunk);
+      }
   }
   __device__ void load(bool wanted, int tile, int chunk) {
     load_whole_if(wanted, inbox[tile][chunk], current + L::position(tile, 4 * chunk, 0));

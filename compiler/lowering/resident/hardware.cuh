@@ -67,7 +67,8 @@ template <int UNFINISHED> __device__ void await_copies() {
 __device__ inline void load_whole_if(bool wanted, Piece& piece, const Piece* from) {
   asm volatile(WHOLE("ld.relaxed.gpu.global.b128 all, [%5];")
                "mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
-               : "+r"(piece[0]), "+r"(piece[1]), "+r"(piece[2]), "+r"(piece[3]) : "r"(int(wanted)), "l"(from) : "memory");
+               : "+r"(piece[0]), "+r"(piece[1]), "+r"(piece[2]), "+r"(piece[3])
+               : "r"(int(wanted)), "l"(from) : "memory");
 }
 __device__ inline void store_whole_if(bool wanted, Piece* to, const Piece& piece) {
   asm volatile(WHOLE("st.relaxed.gpu.global.b128 [%5], all;") "}"
@@ -85,7 +86,8 @@ using Arrivals = unsigned long long;
 #endif
 
 __device__ inline void sync_cluster() {
-  CLUSTER_INSTRUCTION("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  CLUSTER_INSTRUCTION("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
+                      ::: "memory");
 }
 __device__ inline void start_counting(Arrivals* arrivals) {
   CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(arrivals)) : "memory");
@@ -112,6 +114,6 @@ __device__ inline int distance_to(int block) {
 __device__ inline void send_if(bool wanted, int distance, Piece* to, const Piece& piece, Arrivals* arrivals) {
   CLUSTER_INSTRUCTION(
       IF("%0", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2, %3, %4, %5}, [%6];")
-      :: "r"(int(wanted)), "r"(shared_address(to) + distance), "r"(piece[0]), "r"(piece[1]), "r"(piece[2]), "r"(piece[3]),
-         "r"(shared_address(arrivals) + distance) : "memory");
+      :: "r"(int(wanted)), "r"(shared_address(to) + distance), "r"(piece[0]), "r"(piece[1]), "r"(piece[2]),
+         "r"(piece[3]), "r"(shared_address(arrivals) + distance) : "memory");
 }

@@ -33,7 +33,9 @@ template <class C, class S> struct Layout : S {
     return divide_up(width, 4 * PER_PIECE * S::SPLIT);
   }
   // A strip is one gate of one octet. The tensor cores take two at once.
-  static __device__ constexpr int strip_pairs(int product) { return divide_up(C::product(product).gates * S::OCTETS, 2); }
+  static __device__ constexpr int strip_pairs(int product) {
+    return divide_up(C::product(product).gates * S::OCTETS, 2);
+  }
   static __device__ constexpr int fragments_before(int product) {
     return product ? fragments_before(product - 1) + 2 * chunks(product - 1) * strip_pairs(product - 1) : 0;
   }
@@ -43,9 +45,15 @@ template <class C, class S> struct Layout : S {
   static constexpr int STEP_PIECES = S::ROUNDS * C::PRODUCTS * S::TILES * TILE_PIECES;
 
   // Where operands lie among those of a step. The exclusive-or spreads a warp's reads over the banks.
-  static __device__ int start(int round, int product) { return (round * C::PRODUCTS + product) * S::TILES * TILE_PIECES; }
-  static __device__ int position(int tile, int piece, int row) { return tile * TILE_PIECES + 8 * piece + (row ^ (piece & 3)); }
-  static __device__ Operand* element(Piece* piece, int unit) { return reinterpret_cast<Operand*>(piece) + unit % PER_PIECE; }
+  static __device__ int start(int round, int product) {
+    return (round * C::PRODUCTS + product) * S::TILES * TILE_PIECES;
+  }
+  static __device__ int position(int tile, int piece, int row) {
+    return tile * TILE_PIECES + 8 * piece + (row ^ (piece & 3));
+  }
+  static __device__ Operand* element(Piece* piece, int unit) {
+    return reinterpret_cast<Operand*>(piece) + unit % PER_PIECE;
+  }
 };
 
 struct Job {

@@ -34,31 +34,41 @@ template <class L> struct Recurrence {
   }
 
   __device__ __forceinline__ Recurrence(const Thread<L>& me, const Arguments<Cell>& arguments, Shared& shared)
-      : me(me), tensors(arguments.tensors[me.direction]), steps(arguments.steps),
-        streams(me, shared.streams, tensors, steps), products(me, shared.products, tensors),
-        exchange(me, shared.exchange, arguments.mailbox), output(me, tensors[Cell::STREAMS + Cell::GATES]) {}
+      : me(me),
+        tensors(arguments.tensors[me.direction]),
+        steps(arguments.steps),
+        streams(me, shared.streams, tensors, steps),
+        products(me, shared.products, tensors),
+        exchange(me, shared.exchange, arguments.mailbox),
+        output(me, tensors[Cell::STREAMS + Cell::GATES]) {}
 
   __device__ __forceinline__ void run() {
     start();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) run_stages_from<0>(step);
-    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) UNROLLED(j, L::OWN_ROWS) {
-      if (me.job(k).exists) cells[round][k][j].finish(place(round, k, j));
-    }
+    UNROLLED(round, L::ROUNDS)
+      UNROLLED(k, L::JOBS)
+        UNROLLED(j, L::OWN_ROWS) {
+          if (me.job(k).exists) cells[round][k][j].finish(place(round, k, j));
+        }
     exchange.close(steps);
   }
 
   __device__ __forceinline__ void start() {
-    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) UNROLLED(j, L::OWN_ROWS) {
-      cells[round][k][j].start(place(round, k, j));
-      if constexpr (Cell::HAS_LENGTHS) lengths[round][k][j] = place(round, k, j).template read<int, int, 1, true>(Cell::STREAMS + Cell::GATES + 1);
-    }
+    UNROLLED(round, L::ROUNDS)
+      UNROLLED(k, L::JOBS)
+        UNROLLED(j, L::OWN_ROWS) {
+          cells[round][k][j].start(place(round, k, j));
+          if constexpr (Cell::HAS_LENGTHS)
+            lengths[round][k][j] = place(round, k, j).template read<int, int, 1, true>(Cell::STREAMS + Cell::GATES + 1);
+        }
     streams.await();
-    UNROLLED(round, L::ROUNDS) UNROLLED(k, L::JOBS) {
-      Inputs inputs;
-      streams.read(0, round, k, inputs);
-      if (me.job(k).exists) run_phase<0>(0, round, k, inputs, Gates{});
-    }
+    UNROLLED(round, L::ROUNDS)
+      UNROLLED(k, L::JOBS) {
+        Inputs inputs;
+        streams.read(0, round, k, inputs);
+        if (me.job(k).exists) run_phase<0>(0, round, k, inputs, Gates{});
+      }
   }
 
   template <int STAGE> __device__ __forceinline__ void run_stages_from(int step) {
@@ -90,9 +100,11 @@ template <class L> struct Recurrence {
   }
 
   // Runs a phase for one job, and sends the operands of the stage that follows it.
-  template <int PHASE> __device__ __forceinline__ void run_phase(int step, int round, int k, const Inputs& inputs, const Gates& gates) {
+  template <int PHASE>
+  __device__ __forceinline__ void run_phase(int step, int round, int k, const Inputs& inputs, const Gates& gates) {
     float operands[L::OWN_ROWS][larger(Cell::PRODUCTS, 1)];
-    UNROLLED(j, L::OWN_ROWS) cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], is_real(step, round, k, j));
+    UNROLLED(j, L::OWN_ROWS)
+      cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], is_real(step, round, k, j));
     UNROLLED(product, Cell::PRODUCTS) {
       if (Cell::product(product).stage != PHASE) continue;
       const int width = Cell::product(product).width;

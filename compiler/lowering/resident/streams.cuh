@@ -5,7 +5,7 @@ template <class L> struct Streams {
   static constexpr int COUNT = larger(Cell::STREAMS, 1);
   static constexpr int PER_PIECE = sizeof(Piece) / sizeof(Stored), ROW_PIECES = 8 / PER_PIECE;
   static constexpr int JOB_PIECES = COUNT * L::ROWS * ROW_PIECES, COPIES = divide_up(JOB_PIECES, 32);
-  static constexpr int RINGS = L::GROUPS * smaller(L::SPLIT, L::TILES * L::OCTETS);  // the warps that have jobs
+  static constexpr int RINGS = L::GROUPS * smaller(L::SPLIT, L::TILES* L::OCTETS);  // the warps that have jobs
   struct Shared {
     Piece rings[RINGS][L::DEPTH * L::ROUNDS * L::JOBS * JOB_PIECES];
   };
@@ -22,7 +22,8 @@ template <class L> struct Streams {
     first_unit = reinterpret_cast<Stored*>(ring) + 8 * me.row;
     own_unit = pinned_shared(first_unit + me.unit);
     UNROLLED(copy, COPIES) {
-      const int piece = 32 * copy + me.lane, stream = piece / (L::ROWS * ROW_PIECES), row = piece / ROW_PIECES % L::ROWS;
+      const int piece = 32 * copy + me.lane, stream = piece / (L::ROWS * ROW_PIECES),
+                row = piece / ROW_PIECES % L::ROWS;
       int width = 0;
       UNROLLED(k, Cell::STREAMS) width = k == stream ? Cell::width(k) : width;
       const Tensor& tensor = tensors[smaller(stream, COUNT - 1)];
@@ -51,20 +52,22 @@ template <class L> struct Streams {
   }
 
   __device__ void read(int step, int round, int k, float (&values)[L::OWN_ROWS][COUNT]) const {
-    UNROLLED(j, L::OWN_ROWS) UNROLLED(stream, Cell::STREAMS) {
-      const Stored* unit = Cell::width(stream) == 1 ? first_unit : own_unit;
-      values[j][stream] = unit[start(step, round, k) * PER_PIECE + 8 * (stream * L::ROWS + 4 * j)];
-    }
+    UNROLLED(j, L::OWN_ROWS)
+      UNROLLED(stream, Cell::STREAMS) {
+        const Stored* unit = Cell::width(stream) == 1 ? first_unit : own_unit;
+        values[j][stream] = unit[start(step, round, k) * PER_PIECE + 8 * (stream * L::ROWS + 4 * j)];
+      }
   }
 
   __device__ void fetch(int step) {
-    UNROLLED(copy, COPIES) UNROLLED(k, L::JOBS) {
-      UNROLLED(round, L::ROUNDS) {
-        const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
-        start_copy_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+    UNROLLED(copy, COPIES)
+      UNROLLED(k, L::JOBS) {
+        UNROLLED(round, L::ROUNDS) {
+          const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
+          start_copy_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+        }
+        next[copy][k] += step_strides[copy];
       }
-      next[copy][k] += step_strides[copy];
-    }
     end_batch_of_copies();
   }
   static __device__ int start(Word step, int round, int k) {
@@ -84,7 +87,8 @@ template <class L> struct Output {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
-      next[k] = static_cast<typename L::Stored*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW + units[k];
+      next[k] = static_cast<typename L::Stored*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
+                units[k];
     }
   }
   __device__ void write(int round, int k, int j, const float* parts, bool real) {
