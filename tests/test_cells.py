@@ -1,5 +1,7 @@
 """Cells in the language, and the paths that run them."""
 
+import shutil
+
 import numpy as np
 import pytest
 from cells import CELLS, RESIDENT_CELLS, Layer
@@ -111,6 +113,47 @@ def test_further_tensors_are_sequences_or_the_same_at_each_step(precision, devic
     assert_close(again(*arrays), expected, max(TOLERANCE[precision], 1e-6))
 
 
+@pytest.fixture(params=["cpu", "resident", "per step", pytest.param("cuda", marks=pytest.mark.gpu)])
+def run(request, tmp_path):
+    """Runs a program on NumPy, on either path's emulated kernels, and on a GPU."""
+
+    def on_any_path(arrays, *source, **options):
+        if request.param in ("cpu", "cuda"):
+            return program(*source, device=request.param, rnn="resident", **options)(*arrays)
+        if not shutil.which("g++"):
+            pytest.skip("there is no g++")
+        model = program(*source, rnn="resident" if request.param == "resident" else "auto", **options)
+        return run_generated(model, arrays, tmp_path)[0]
+
+    return on_any_path
+
+
+def test_a_slow_state_does_not_stall_in_half_precision(run):
+    # In bf16, adding 1 sticks at 256.
+    y = run([np.ones((600, 1, 4))], "cell c(x) -> (h) { state h: [4]  h = h + x }", precision="bf16")
+    assert (y[-1] == 600).all()
+
+
+def test_masks_counts_and_a_cast_output(run):
+    cell = """cell c(x, keep, count) -> (y) {
+      state h: [4]  h = where(keep, h, x * cast(count, f16) + h * (count > 1))  y = cast(h, f32) * 100000
+    }"""
+    rng, inputs = np.random.default_rng(0), "x: f16[T, N, 4], keep: bool[T, N, 1], count: i32[T, N, 4]"
+    x, keep, count = rng.integers(-3, 4, (6, 3, 4)), rng.random((6, 3, 1)) < 0.4, rng.integers(0, 4, (6, 3, 4))
+    h, expected = 0, []
+    for t in range(6):
+        h = np.where(keep[t], h, x[t] * count[t] + h * (count[t] > 1))
+        expected.append(h * 100000)
+    assert np.array_equal(run([x, keep, count], cell, "c(x, keep, count)", inputs), expected)
+
+
+@pytest.mark.gpu
+def test_tuning_leaves_a_chaotic_cell_on_its_resident_kernel(tmp_path):
+    cell = "cell c(x) -> (h) { state h: [64]  h = tanh(x / 9 + linear(h, 64, init=normal(0, 0.5))) }"
+    model = program(cell, inputs="x: f16[300, 2, 64]", device="cuda", cache_dir=tmp_path)
+    assert "left untuned" in model.tune() and "runs as    resident kernel" in model.explain()
+
+
 def test_a_cell_shadows_a_built_in_and_its_words_stay_names(device):
     cell = "cell lstm(cell) -> (state) { state state: [4]  state = state + cell }"
     x = normal(5, 2, 4)
@@ -127,6 +170,9 @@ def test_a_cell_shadows_a_built_in_and_its_words_stay_names(device):
         ("h = c(x)", "c(x)", "E0207", "the cell `c` cannot be used inside a cell"),
         ("h = softmax(x + h, 1)", "c(x)", "E0207", "`softmax` cannot be applied to a value that changes"),
         ("h = slice(cat([x, h], 1), 1, step=2)", "c(x)", "E0207", "only on neighbouring features"),
+        ("a, h = chunk(linear(h, 8), 2)", "c(x)", "E0207", "`chunk` would work across the batch; give it `dim=-1`"),
+        ("h = linear(cat([linear(x, 3), h]), 4)", "c(x)", "E0207", "`cat` would work across the batch"),
+        ("h = matmul(x, h)", "c(x)", "E0207", "`matmul` needs a matrix that is the same at every step"),
         ("h = linear(h, 5)", "c(x)", "E0207", "is f32[N, 4], but the step leaves it as f32[N, 5]"),
         ("h = 1", "c(x)", "E0207", "the result of `c` must be [N, width], found 1"),
         ("state g: [2, 2]", "c(x)", "E0105", "needs one fixed width"),
@@ -160,7 +206,7 @@ def test_mistakes(body, call, code, words):
         (Layer("gru", 8), "f32", "not strict f32", "cuDNN RNN"),
         (Layer("ligru", 8), "f64", "no f64", "kernels for each step"),
         (Layer("normed", 8), "f16", "`layer_norm` on line 3 needs a whole row", "kernels for each step"),
-        (Layer("rnn", 5000, more="init=zeros"), "f16", "47.7 MiB of recurrent weights", "cuDNN RNN"),
+        (Layer("rnn", 5000, more="init=zeros"), "f16", "take 47.7 MiB and do not fit", "cuDNN RNN"),
     ],
 )
 def test_explain_says_why_there_is_no_resident_kernel(layer, precision, reason, fallback, device):

@@ -224,7 +224,7 @@ def test_tuning_times_schedules_and_explain_says_why(tmp_path):
     layer = Layer("lstm", 128)
     model, inputs = layer.compile(device="cuda", precision="f16", cache_dir=tmp_path), layer.inputs(50, 4)
     report = model.explain(T=50, N=4)
-    assert "runs as    resident kernel" in report and "because    a resident step should take" in report
+    assert "runs as    resident kernel" in report and "because    a step should take" in report
     tuning = model.tune(T=50, N=4)
     assert "resident in" in tuning and "wrong" not in tuning and "could not" not in tuning, tuning
     assert "chosen by  tuning" in model.explain(T=50, N=4)

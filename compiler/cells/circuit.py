@@ -101,6 +101,7 @@ class Circuit:
         rows = [f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}}}" for k, p in enumerate(shape.products)]
         widths = [width_of(value) for value in (*self.streams, *map(Value, self.gates), *self._cell.output)]
         yield f"using Stored = {C_TYPES[self.dtype]};"
+        yield f"using Result = {C_TYPES[self._cell.output[0].dtype]};"
         yield f"using Operand = {'Tf32' if operand == DType.F32 else C_TYPES[operand]};"
         yield (
             f"static constexpr int UNITS = {shape.units}, DIRECTIONS = {shape.directions}, TENSORS = {tensors}, "
@@ -146,9 +147,13 @@ class Circuit:
     def _check(self) -> None:
         if any(value.dtype == DType.F64 for value in self._values):
             raise NotResident("the tensor cores' kernel has no f64")
-        for value in (*self.streams, *self.products, *self._cell.results):
-            if value.dtype != self.dtype:
-                raise NotResident(f"line {value.node.span.line} brings {value.dtype} into a cell of {self.dtype}")
+        # Masks and outputs pass through a float, which holds them exactly.
+        misfits = [value for value in self.products if value.dtype != self.dtype]
+        misfits += [value for value in self.streams if value.dtype not in (self.dtype, DType.BOOL)]
+        for value in (*misfits, *(value for value in self._cell.output if value.dtype in (DType.I32, DType.I64))):
+            raise NotResident(
+                f"a cell of {self.dtype} cannot stream or multiply the {value.type} of line {value.node.span.line}"
+            )
         tensors = len(self.streams) + len(self.gates) + len(self.constants) + 2 * len(self._cell.results)
         if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")

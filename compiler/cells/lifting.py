@@ -11,7 +11,7 @@ from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.sizes import Size, fixed
 from cgraph.compiler.ir.trees import replace_leaves
-from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.padding import Pad
@@ -53,8 +53,9 @@ def padded(builder: Builder, value: Value, axis: int) -> Value:
 
 
 def liftable(cell: Cell) -> dict[Node, bool]:
-    """The nodes that read no state, and whether each is worth lifting for its own sake."""
+    """The nodes that read no state, and whether each should be lifted for its own sake."""
     stepwise, found = cell.stepwise(), {value.node: True for value in cell.sequences}
+    streamed = (cell.sequences[0].dtype, DType.BOOL)  # a resident kernel reads only these at each step
     for node in cell.graph:
         operands = [operand.node for operand in node.op.operands]
         if node not in stepwise:
@@ -62,8 +63,12 @@ def liftable(cell: Cell) -> dict[Node, bool]:
         elif operands and all(operand in found for operand in operands):
             if isinstance(node.op, Slice):
                 found[node] = found[operands[0]]
+            elif isinstance(node.op, Elementwise):
+                found[node] = any(
+                    found[n] and n.types[0].dtype not in streamed for n in stepwise.intersection(operands)
+                )
             elif not isinstance(node.op, Cat) or stepwise.issuperset(operands):  # `cat` cannot broadcast over time
-                found[node] = not isinstance(node.op, Elementwise | Cat)
+                found[node] = not isinstance(node.op, Cat)
     return found
 
 

@@ -1,6 +1,7 @@
 """Lowers a layer to ordinary kernels that are launched at every step. It serves any cell, type and size."""
 
 from dataclasses import replace
+from functools import partial
 
 from cgraph.compiler.cells.lifting import Lifted, lift
 from cgraph.compiler.cells.sweep import Sweep, state_part
@@ -8,11 +9,15 @@ from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
 from cgraph.compiler.ir.sizes import Size, ceil_divide
 from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.lowering.loops import copy_kernel, map_kernel
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.lowering.program import Alternative, Loop, Step, Window
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import ALIGNMENT, Buffer, View, allocate
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.dense import Linear
+from cgraph.compiler.ops.pointwise import Pointwise
 
 
 def per_step(cell: Cell, sweep: Sweep, target: Target) -> Alternative:
@@ -39,24 +44,23 @@ def _direction(
 
     for value, view in given.items():
         if view.rank > value.rank:
-            slabs = _slabs(value, sweep.steps)
+            slabs = _slabs(value, value.dtype, sweep.steps)
             before.append(copy_kernel(sweep.in_running_order(view, direction), slabs))
             given[value] = window(slabs)
     destinations = []
     for state in cell.states:
-        slabs, initial = _slabs(state.before, 2), state_part(sweep.initial, state, direction)
+        slabs, initial = _slabs(state.before, state.before.dtype.wide, 2), state_part(sweep.initial, state, direction)
         first = slabs.slice(0, 0, 1)
-        zeros = map_kernel("zero", first, lambda writer, _, dtype=first.dtype: writer.variable(dtype, "0"))  # type: ignore[misc]
-        before.append(copy_kernel(initial, first) if initial else zeros)
+        before.append(copy_kernel(initial, first) if initial else _zeros(first))
         given[state.before] = window(slabs)
         destinations.append((slabs, 1))
         if final := state_part(sweep.final, state, direction):
             after.append(copy_kernel(slabs.slice(0, sweep.steps % 2, 1), final))
     for part, output in zip(cell.output, sweep.output_parts(cell.output, direction)):
-        destinations.append((_slabs(part, sweep.steps), 0))
+        destinations.append((_slabs(part, part.dtype, sweep.steps), 0))
         after.append(copy_kernel(destinations[-1][0], output))
 
-    graph, results = _step_graph(cell, lifted, list(given))
+    graph, results = _step_graph(cell, lifted, given)
     kernels, views = lower_part(graph, list(given.values()), results, target)
     body: list[Step] = [*kernels]
     movable = {view.buffer for kernel in kernels for view in kernel.outputs}
@@ -70,16 +74,28 @@ def _direction(
     return [*before, Loop(sweep.steps, tuple(windows), tuple(body)), *after]
 
 
-def _slabs(like: Value, count: Size) -> View:
+def _slabs(like: Value, dtype: DType, count: Size) -> View:
     """Room for `count` values, each of them dense and aligned."""
     batch, width = like.shape
     size = ceil_divide(batch * width, ALIGNMENT) * ALIGNMENT
-    return replace(allocate(like.dtype, (count, size)), shape=(count, batch, width), strides=(size, width, 1))
+    return replace(allocate(dtype, (count, size)), shape=(count, batch, width), strides=(size, width, 1))
 
 
-def _step_graph(cell: Cell, lifted: Lifted, inputs: list[Value]) -> tuple[Graph, list[Value]]:
-    graph = Graph(cell.graph.name)
-    known = {v: Builder(graph, v.node.span).emit(Input(str(k), v.type)) for k, v in enumerate(inputs)}
+def _zeros(view: View) -> Step:
+    return map_kernel("zero", view, lambda writer, index: writer.variable(view.dtype, "0"))
+
+
+def _step_graph(cell: Cell, lifted: Lifted, given: dict[Value, View]) -> tuple[Graph, list[Value]]:
+    """As in a resident kernel, only products and the output are in half precision. Else a slow state would stall."""
+    graph, known = Graph(cell.graph.name), dict[Value, Value]()
+    for number, (value, view) in enumerate(given.items()):
+        known[value] = Builder(graph, value.node.span).emit(Input(str(number), TensorType(view.dtype, value.shape)))
+
+    def read(value: Value, wide: bool) -> Value:
+        return converted(Builder(graph, value.node.span), known[value], value.dtype.wide if wide else value.dtype)
+
     for node in lifted.loop:
-        known[Value(node)] = Builder(graph, node.span).emit(replace_leaves(node.op, Value, known.__getitem__))
-    return graph, [known[result] for result in cell.results]
+        op = replace_leaves(node.op, Value, partial(read, wide=not isinstance(node.op, Linear)))
+        op = replace(op, dtype=op.dtype.wide) if isinstance(op, Pointwise) else op
+        known[Value(node)] = Builder(graph, node.span).emit(op)
+    return graph, [*(read(state.after, True) for state in cell.states), *(read(part, False) for part in cell.output)]

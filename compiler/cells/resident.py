@@ -64,7 +64,9 @@ def _alternative(
     recipe = Recipe()
     for kernel in kernels:
         recipe.add(kernel)
-    streams = {value: _in_pieces(recipe, views[value]) for value in dict.fromkeys(others) if value.rank == 3}
+    streams = {
+        value: _in_pieces(recipe, views[value], circuit.dtype) for value in dict.fromkeys(others) if value.rank == 3
+    }
     ends = Ends(*([state for state in cell.states if state.name in side] for side in (sweep.initial, sweep.final)))
 
     def tensors(direction: int) -> Iterator[View | None]:
@@ -90,12 +92,12 @@ def _alternative(
     return recipe.finish("resident kernel" + " with f16 operands" * bool(narrowed))
 
 
-def _in_pieces(recipe: Recipe, view: View) -> View:
-    """`view`, or a copy, whose rows can be read in aligned pieces without leaving its buffer."""
+def _in_pieces(recipe: Recipe, view: View, dtype: DType) -> View:
+    """`view`, or a copy in `dtype`, whose rows can be read in aligned pieces without leaving its buffer."""
     sizes = (view.offset, view.buffer.elements, *view.strides[:2])
-    if view.strides[2] == 1 and all(size * view.dtype.bytes % ALIGNMENT == 0 for size in sizes):
+    if view.dtype == dtype and view.strides[2] == 1 and all(size * dtype.bytes % ALIGNMENT == 0 for size in sizes):
         return view
     *leading, width = view.shape
-    copy = allocate(view.dtype, (*leading, ceil_divide(width, OCTET) * OCTET)).slice(2, 0, width)
+    copy = allocate(dtype, (*leading, ceil_divide(width, OCTET) * OCTET)).slice(2, 0, width)
     recipe.add(copy_kernel(view, copy))
     return copy

@@ -39,7 +39,7 @@ class Step:
     """What a cell's body is checked in. `bias` and `init` are the call's options for its `linear` layers."""
 
     graph: Graph
-    input: Value
+    sequences: Sequence[Value]
     bias: bool
     init: Initializer | None
     states: dict[str, Value] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Step:
             raise Mistake(Code.DUPLICATE, f"the state `{name}` is declared twice")
         match shape:
             case (int(width),) if width > 0 and type(width) is int:
-                type_ = TensorType(self.input.dtype, (self.input.shape[0], width))
+                type_ = TensorType(self.sequences[0].dtype, (self.sequences[0].shape[0], width))
                 return self.states.setdefault(name, builder.emit(Input(f"state {name}", type_)))
         message = f"the state `{name}` needs one fixed width from 1 up, found {literal(shape)}"
         raise Mistake(Code.VALUE, message, f"write it like `state {name}: [64]`, without the batch")
@@ -59,10 +59,33 @@ class Step:
         if is_norm or operation.family in ("Convolution", "Recurrent") or "pool" in operation.name:
             raise Mistake(Code.CELL, f"`{operation.name}` cannot be used inside a cell", _ALLOWED)
         arguments = operation.bind(positional, keywords)
+        if complaint := self._misuse(operation, arguments):
+            raise Mistake(Code.CELL, f"inside a cell, `{operation.name}` {complaint}", _ALLOWED)
         if operation.name != "linear":
             return arguments
         bias = self.bias if arguments["bias"] is True else arguments["bias"]
         return arguments | {"bias": bias, "init": arguments["init"] or self.init}
+
+    def _misuse(self, operation: Operation, arguments: dict[str, object]) -> str | None:
+        """Said before the operation is built, since its own complaint, or its parts', would mislead."""
+        name, other = operation.name, arguments.get("other")
+        if name in ("chunk", "split", "slice", "cat", "glu"):
+            if arguments["dim"] in (0, -2) and self._varies(tuple(arguments.values())):
+                return "would work across the batch; give it `dim=-1`"
+        elif name == "matmul":
+            if isinstance(other, Value) and (
+                self._varies(other) or (other.rank != 2 and self._varies(arguments["input"]))
+            ):
+                return "needs a matrix that is the same at every step as its second operand"
+        elif operation.family != "Pointwise" and name not in ("linear", "layer_norm", "size"):
+            return "cannot be applied to a value that changes from step to step" * self._varies(
+                tuple(arguments.values())
+            )
+        return None
+
+    def _varies(self, values: object) -> bool:
+        sources = {value.node for value in (*self.sequences, *self.states.values())}
+        return not sources.isdisjoint(self.graph.needed_for(leaves(values, Value)))
 
 
 Body = Callable[[Step, dict[str, object]], tuple[object, Mapping[str, object]]]
@@ -100,7 +123,7 @@ def call_cell(
         inner = {
             name: replace_leaves(value, Value, entry.enter) for name, value in (arguments | {first: sequence}).items()
         }
-        step = Step(entry.graph, entry.sequences[sequence], options["bias"], options["init"])
+        step = Step(entry.graph, list(entry.sequences.values()), options["bias"], options["init"])
         checked, own = _finish(cell, step, entry, *body(step, inner))
         suffixes = [f"_l{number}", f"_l{number}_reverse"][:directions]
         weights = tuple(weight(each, suffix) for suffix in suffixes for each in own)
@@ -222,5 +245,5 @@ def _objection(node: Node, stepwise: set[Node], batch: Size) -> str | None:
         case Input() | Elementwise() | Linear() | Slice(dim=1, step=1) | Cat(dim=1) | LayerNorm(normalized_shape=(_,)):
             return None if by_row and type.shape[1] else f"must give [{batch}, width] of width 1 or more, found {type}"
         case Slice() | Cat() | LayerNorm():
-            return "works only on neighbouring features: give `dim=-1`, and no step"
+            return "works only on neighbouring features"
     return "cannot be applied to a value that changes from step to step"

@@ -1,11 +1,12 @@
 """Choices that depend on the shape of a call. The thresholds were measured on an H100."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
 
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
-from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import Alternative, CudnnRnn, Kernel, Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules, step_microseconds
@@ -45,32 +46,33 @@ def rnn_part(rnn: CudnnRnn, algorithm: RnnAlgorithm) -> int:
 
 @dataclass(frozen=True)
 class Ranking:
+    """The `oversized` titles are a last resort, whatever tuning says."""
+
     candidates: list[Candidate]
     reason: str | None = None
+    oversized: Collection[str] = ()
 
 
 def ranked(kernel: Kernel, dims: Dims, workshop: Workshop) -> Ranking:
-    resident = [each for each in kernel.alternatives if isinstance(each.steps[-1], Resident)]
-    others = [each for each in kernel.alternatives if not isinstance(each.steps[-1], Resident)]
-    rnn = (
-        next((with_dims(step, dims) for step in others[0].steps if isinstance(step, CudnnRnn)), None)
-        if others
-        else None
-    )
-    # Two wide directions do not fit on chip together, so the persistent kernel does better with one at a time.
-    if rnn and rnn.hidden > 512 and rnn_algorithms(rnn)[0] == RnnAlgorithm.PERSIST_STATIC:
-        others.reverse()
-    order, reason = resident + others, None
-    for step in leaves(tuple(each.steps[-1] for each in resident[:1]), Resident):
-        batch, device = evaluate(step.batch, dims), describe_device(workshop.gpu, workshop.cache)
-        ours = step_microseconds(ranked_schedules(step.shape, batch, device)[0], batch, device)
-        reason = f"a resident step should take {ours:.2f} µs"
-        if rnn:
-            theirs = _cudnn_microseconds(rnn)
-            too_large = oversized(resident[0], dims, workshop.limits)
-            reason = too_large or f"{reason}, and cuDNN's {theirs:.2f} µs"
-            order = others + resident if too_large or theirs < ours else order
-    return Ranking([Candidate(each.title) for each in order], reason)
+    titles, times, too_large = [each.title for each in kernel.alternatives], dict[str, float](), dict[str, str]()
+    rnns = {each.title: step for each in kernel.alternatives for step in each.steps if isinstance(step, CudnnRnn)}
+    for alternative in kernel.alternatives:
+        if isinstance(step := alternative.steps[-1], Resident):
+            batch, device = evaluate(step.batch, dims), describe_device(workshop.gpu, workshop.cache)
+            times[alternative.title] = step_microseconds(ranked_schedules(step.shape, batch, device)[0], batch, device)
+            if rnns and (reason := _oversize(alternative, dims, workshop.limits)):
+                too_large[alternative.title] = reason
+    if rnns:
+        order, rnn = list(rnns), with_dims(next(iter(rnns.values())), dims)
+        # Two wide directions do not fit on chip together, so the persistent kernel does better with one at a time.
+        if rnn.hidden > 512 and rnn_algorithms(rnn)[0] == RnnAlgorithm.PERSIST_STATIC:
+            order.reverse()
+        titles = [*times, *order]
+        times |= {order[0]: _cudnn_microseconds(rnn)} if times else {}
+    titles.sort(key=lambda title: (title in too_large, times.get(title, math.inf)))
+    expected = ", ".join(f"{time:.2f} µs as {title}" for title, time in times.items())
+    reason = next(iter(too_large.values()), f"a step should take {expected}" if times else None)
+    return Ranking(list(map(Candidate, titles)), reason, too_large.keys())
 
 
 def lifted(alternative: Alternative, dims: Dims) -> list[View]:
@@ -78,7 +80,7 @@ def lifted(alternative: Alternative, dims: Dims) -> list[View]:
     return [with_dims(view, dims) for step in alternative.steps if isinstance(step, Kernel) for view in step.outputs]
 
 
-def oversized(alternative: Alternative, dims: Dims, limits: Limits) -> str | None:
+def _oversize(alternative: Alternative, dims: Dims, limits: Limits) -> str | None:
     """Lifted work is done for the whole sequence at once, whereas cuDNN's RNN can take it in parts."""
     views = lifted(alternative, dims)
     if any(math.prod(all_fixed(view.shape)) > MAX_ELEMENTS for view in views):

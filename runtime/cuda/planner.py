@@ -115,7 +115,8 @@ class Planner:
         winner, exact = self._record(kernel).winners.nearest(self.identity(kernel, dims)[1]) or (None, False)
         ranking = ranked(kernel, dims, workshop)
         try:
-            candidates = [*filter(None, [winner]), *ranking.candidates]
+            tuned = [winner] if winner and winner.title not in ranking.oversized else []
+            candidates = [*tuned, *ranking.candidates]
             choice, plans = self.first_that_plans(kernel, candidates, dims, workshop, constants)
         except Refused as refusal:
             raise DeviceError(str(refusal)) from None

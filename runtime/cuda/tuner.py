@@ -12,7 +12,7 @@ from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.listing import describe, heading
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Resident
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Loop, Resident
 from cgraph.compiler.lowering.resident.costs import promising_schedules
 from cgraph.runtime.caches.winners import Candidate, Setting
 from cgraph.runtime.cuda.bench import Bench
@@ -20,7 +20,7 @@ from cgraph.runtime.cuda.context import FAILURES, Context
 from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.graphs import GraphBuilder
 from cgraph.runtime.cuda.handles import lease_handle
-from cgraph.runtime.cuda.heuristics import RnnAlgorithm, lifted, oversized, ranked
+from cgraph.runtime.cuda.heuristics import RnnAlgorithm, lifted, ranked
 from cgraph.runtime.cuda.plan import Refused, Workshop
 from cgraph.runtime.cuda.planner import Planned, Planner
 from cgraph.runtime.cuda.rnn import likely_settings, rnn_settings
@@ -74,10 +74,10 @@ def tune(dims: Dims, planner: Planner) -> str:
 
 def _nested_contenders(kernel: Kernel, dims: Dims, workshop: Workshop) -> Iterator[Kernel]:
     """The kernels within those alternatives that may win."""
-    first = ranked(kernel, dims, workshop).candidates[0].title
+    ranking = ranked(kernel, dims, workshop)
     for alternative in kernel.alternatives:
-        is_resident = isinstance(_tunable_step(alternative), Resident)
-        if alternative.title == first or (is_resident and not oversized(alternative, dims, workshop.limits)):
+        is_resident = isinstance(_tunable_step(alternative), Resident) and alternative.title not in ranking.oversized
+        if is_resident or alternative.title == ranking.candidates[0].title:
             yield from leaves(alternative, Kernel)
 
 
@@ -92,8 +92,12 @@ class _KernelTuner:
         self._bench = Bench(kernel, dims, context, workshop, self._constants)
 
     def run(self) -> list[str]:
-        untuned = self._plan(ranked(self._kernel, self._dims, self._workshop).candidates, self._workshop)
-        jobs = [job for each in self._admissible(untuned[0].alternative) for job in self._jobs(each, untuned[0])]
+        ranking = ranked(self._kernel, self._dims, self._workshop)
+        untuned = self._plan(ranking.candidates, self._workshop)
+        alternatives = [
+            each for each in self._admissible(untuned[0].alternative) if each.title not in ranking.oversized
+        ]
+        jobs = [job for alternative in alternatives for job in self._jobs(alternative, untuned[0])]
         others = itertools.chain(*self._planner.in_parallel(lambda job, shop: list(job(shop)), jobs))
         reference = self._reference()
         self._bench.error(reference[1])
@@ -112,10 +116,10 @@ class _KernelTuner:
                 if choice is untuned[0]:
                     raise
                 dropped.append(f"could not be run: {_name(choice)}: {error}")
-        if _SENSITIVE.intersection(self._kernel.operations) and not any(
-            _tunable_step(result.choice.alternative) for result in results
-        ):
-            return ["left untuned: its result is too sensitive to rounding for candidates to be checked"]
+        # A cell that magnifies rounding, step after step, makes any two kernels disagree.
+        sensitive = _SENSITIVE.intersection(self._kernel.operations) or any(leaves(self._kernel, Loop))
+        if sensitive and not any(_tunable_step(result.choice.alternative) for result in results):
+            return ["left untuned: every candidate strays from the reference, as it may when rounding is magnified"]
         results = results or [_Result(reference[0], self._bench.seconds(reference[1], 0))]
         return [*self._conclude(untuned[0], results), *dropped]
 
@@ -140,12 +144,11 @@ class _KernelTuner:
         )
 
     def _admissible(self, untuned: Alternative) -> list[Alternative]:
-        """Where the `algorithm` preference can be met, it holds. So does the heuristics' care for memory."""
-        if self._kernel.preferred_algorithm != "auto":
-            family = [graph.algorithm for graph in leaves(untuned, CudnnGraph)]
-            return [a for a in self._kernel.alternatives if [g.algorithm for g in leaves(a, CudnnGraph)] == family]
-        limits = self._workshop.limits
-        return [a for a in self._kernel.alternatives if not (untuned.calls_cudnn and oversized(a, self._dims, limits))]
+        """Where the `algorithm` preference can be met, it holds."""
+        if self._kernel.preferred_algorithm == "auto":
+            return list(self._kernel.alternatives)
+        family = [graph.algorithm for graph in leaves(untuned, CudnnGraph)]
+        return [each for each in self._kernel.alternatives if [g.algorithm for g in leaves(each, CudnnGraph)] == family]
 
     def _jobs(self, alternative: Alternative, untuned: Choice) -> list[Callable[[Workshop], Iterator[Planned]]]:
         """Work that can be done in parallel. Where a resident kernel leads, cuDNN gets only its likely algorithms."""

@@ -162,7 +162,8 @@ def misfit(cell: CellShape, device: Device) -> str | None:
         return f"it needs sm_80 or later, and the card is sm_{device.architecture}"
     if any(_fitting(cell, device)):
         return None
-    return f"its {cell.weight_bytes / 2**20:,.1f} MiB of recurrent weights for each direction do not fit on the chip"
+    size = f"{cell.weight_bytes / 2**20:,.1f} MiB"
+    return f"the matrices of a step, each padded to {cell.units} rows, take {size} and do not fit on the chip"
 
 
 def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:

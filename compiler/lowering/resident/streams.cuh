@@ -78,7 +78,7 @@ template <class L> struct Streams {
 // Stores each step's output. Its parts lie side by side, in rows of a length that the cell knows.
 template <class L> struct Output {
   using Cell = typename L::Cell;
-  typename L::Stored* next[L::JOBS];
+  typename Cell::Result* next[L::JOBS];
   int rows_left[L::JOBS], units[L::JOBS];
   const int64 step_stride;
 
@@ -87,7 +87,7 @@ template <class L> struct Output {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
-      next[k] = static_cast<typename L::Stored*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
+      next[k] = static_cast<typename Cell::Result*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
                 units[k];
     }
   }
