@@ -15,8 +15,9 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import cupy
 import torch
-from suite import captured, compile_workload, milliseconds
+from suite import REPEATS, captured, compile_workload, milliseconds
 from twins import CUSTOM_CELL, error, lively
 
 import cgraph
@@ -49,36 +50,48 @@ def share_of_bound(result, twin, x, precision, batch_axis=1):
     return error(result[:, rows], reference, other) / (2 * error(run(TYPES[precision], sample), reference, other))
 
 
-def cudnn_milliseconds(model, dims):
-    """The best time of each algorithm that takes the shape, given the sequence whole or in parts that fit in L2.
+def cudnn_milliseconds(model, dims, x):
+    """The time of each algorithm that takes the shape, given the sequence whole or in parts that fit in L2.
 
     The dynamic algorithm is left out: it compiles for seconds at each size, and is the slowest.
     """
     from cgraph.compiler.ir.trees import leaves, with_dims
     from cgraph.compiler.lowering.program import CudnnRnn
     from cgraph.runtime.caches.winners import Candidate
-    from cgraph.runtime.cuda.bench import Bench
     from cgraph.runtime.cuda.context import Context
     from cgraph.runtime.cuda.handles import lease_handle
     from cgraph.runtime.cuda.heuristics import RnnAlgorithm, rnn_part
     from cgraph.runtime.cuda.plan import Refused
+    from cgraph.runtime.cuda.schedule import Schedule
 
     planner, times = model._backend._planner, {}
-    (kernel,) = planner.program.kernels
+    (kernel,), context, program = planner.program.kernels, Context(planner.gpu), planner.program.with_dims(dims)
     step = with_dims(next(leaves(kernel, CudnnRnn)), dims)
-    with lease_handle(planner.gpu) as handle:
-        workshop = planner.workshop(handle)
-        bench = Bench(kernel, dims, Context(planner.gpu), workshop, planner.constants)
-        for algorithm in (RnnAlgorithm.STANDARD, RnnAlgorithm.PERSIST_STATIC, RnnAlgorithm.SMALL_H):
-            for part in {STEPS, min(rnn_part(step, algorithm), STEPS)}:
-                try:
-                    candidate = Candidate("cuDNN RNN", (algorithm, part))
-                    _, plans = planner.first_that_plans(kernel, [candidate], dims, workshop, planner.constants)
-                except Refused:
-                    continue
-                name, hopeless = algorithm.name.lower(), 2e-3 * min(times.values(), default=math.inf)
-                times[name] = min(1e3 * bench.seconds(plans, hopeless), times.get(name, math.inf))
+    for algorithm in (RnnAlgorithm.STANDARD, RnnAlgorithm.PERSIST_STATIC, RnnAlgorithm.SMALL_H):
+        for part in {STEPS, min(rnn_part(step, algorithm), STEPS)}:
+            try:
+                with lease_handle(planner.gpu) as handle:
+                    candidates, workshop = [Candidate("cuDNN RNN", (algorithm, part))], planner.workshop(handle)
+                    _, plans = planner.first_that_plans(kernel, candidates, dims, workshop, planner.constants)
+            except Refused:
+                continue
+            schedule = Schedule(plans, program.inputs, program.outputs, dims, planner.constants)
+            context.run(schedule, [x.data_ptr()], [], context.stream.ptr)
+            time = replay_milliseconds(context.capture(schedule), context.stream, 2 * min([math.inf, *times.values()]))
+            times[algorithm.name.lower()] = min(time, times.get(algorithm.name.lower(), math.inf))
     return times
+
+
+def replay_milliseconds(graph, stream, hopeless):
+    """The median after warming up, as for cgraph, but by events, so that the host's time is not counted."""
+    times = []
+    while len(times) < 3 + REPEATS and (len(times) < 2 or times[-1] < hopeless):
+        start = stream.record()
+        graph.launch(stream)
+        stop = stream.record()
+        stop.synchronize()
+        times.append(cupy.cuda.get_elapsed_time(start, stop))
+    return statistics.median(times[3:] or times[-1:])
 
 
 def compile_candidates(cell, precision, hidden, batches, cache):
@@ -94,10 +107,14 @@ def measure_row(cell, precision, hidden, batches, cache):
         dims, x = {"T": STEPS, "N": batch}, torch.randn(STEPS, batch, hidden, device="cuda", dtype=TYPES[precision])
         untuned = milliseconds(lambda x=x: model(x), "cuda")
         model.tune(**dims)
-        ours, peers = milliseconds(lambda x=x: model(x), "cuda"), cudnn_milliseconds(model, dims)
+        ours, peers = milliseconds(lambda x=x: model(x), "cuda"), cudnn_milliseconds(model, dims, x)
         best = min(peers, key=peers.get)
         ratio, share = peers[best] / ours, share_of_bound(model(x), twin, x, precision)
-        path = next(line for line in model.explain(**dims).splitlines() if "engine" in line).split("; ")[-1]
+        path = (
+            next(line for line in model.explain(**dims).splitlines() if "engine" in line)
+            .split("; ")[-1]
+            .replace("engine", "")
+        )
         steps = " | ".join(f"{1e3 * time / STEPS:.2f}" for time in (untuned, ours, peers[best]))
         print(f"| {hidden} | {batch} | {steps} | {best} | {ratio:.2f} | {share:.2f} | {path.strip()} |", flush=True)
         yield ratio, share

@@ -249,6 +249,11 @@ def test_a_workspace_limit_cuts_a_sequence_into_parts():
         one_line(*layer, device="cuda", rnn="cudnn", workspace_limit=0)(x)
 
 
+def test_cudnn_is_never_given_two_gibibytes_of_workspace():
+    report = one_line("x: f16[1024, 512, 8]", "gru(x, 1024)", device="cuda", rnn="cudnn").explain()
+    assert "steps a call" in report and int(re.search(r"workspace  (\S+)", report)[1].replace(",", "")) < 1 << 31
+
+
 @pytest.mark.parametrize("precision", ["f16", "f32"])
 def test_deterministic_runs_give_the_same_bits(precision, tmp_path):
     call = "x |> conv_transpose1d(8, 9, stride=2) |> permute([2, 0, 1]) |> gru(8)"

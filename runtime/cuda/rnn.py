@@ -20,6 +20,7 @@ from cgraph.runtime.cuda.plan import MAX_ELEMENTS, Launch, Plan, Refused, Worksh
 from cgraph.runtime.cuda.rnn_api import Layer
 
 _MAX_STEPS = 65535
+_MAX_WORKSPACE = (1 << 31) - 1  # a persistent GRU with more has made an illegal access
 _MAX_CAPTURED_STEPS = 1 << 13  # the standard algorithm launches kernels at every step
 _TUNED_PARTS = (32, 128, 512)
 
@@ -83,12 +84,11 @@ class RnnPlan(Plan):
             needed = max(map(self._layer.prepare, {self._part, self._steps % self._part} - {0}))
             self._spare = [padded(needed), padded(max(self._layer.state_bytes)) * (self._part < self._steps)]
             self.workspace = self._spare[0] + 4 * self._spare[1]
-            if limit is None or self.workspace <= limit:
+            if limit is not None and self.workspace > limit:
+                reason = f"it needs {self.workspace:,} bytes of workspace, over the `workspace_limit`"
+            elif needed <= _MAX_WORKSPACE:
                 return
-            part, reason = (
-                self._part // 2,
-                f"it needs {self.workspace:,} bytes of workspace, over the `workspace_limit`",
-            )
+            part = self._part // 2
 
     def launch(self, at: Launch) -> None:
         step, weights = self._step, at.base(self._weights)
