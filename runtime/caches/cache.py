@@ -14,7 +14,7 @@ from cgraph.runtime.errors import DeviceError
 
 Item = TypeVar("Item")
 
-_FORMAT = 2
+_FORMAT = 3
 """Part of every key. Raise it when an entry's encoding changes, or the same description would be built differently."""
 
 _MEMORY: dict[str, Lru[Any]] = {kind: Lru(1024) for kind in LIMITS}

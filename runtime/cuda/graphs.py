@@ -24,6 +24,8 @@ from cgraph.runtime.cuda.frontend import FAILURES, compiles_at_run_time, describ
 from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
 
+_CUBLAS_LT = (0, int(cudnn.knob_type.KERNEL_CFG), 0)
+
 
 @dataclass(frozen=True)
 class _Built:
@@ -139,6 +141,10 @@ class GraphBuilder:
 
     def _engines(self) -> Iterator[tuple[bool, Any, int]]:
         """Whether each goes through the kernel cache, its graph, and its index there."""
+        # The heuristics take 10 ms at each new shape, only to name cuBLASLt, which then chooses for itself.
+        if self._varies and [operation.kind for operation in self.step.operations] == ["matmul"]:
+            with contextlib.suppress(Refused):
+                yield False, self._describe(shared=False, engine=_CUBLAS_LT), 0
         plain, postponed = self._describe(shared=False), list[tuple[bool, Any, int]]()
         for index in range(plain.get_execution_plan_count()):
             if not (self._varies and compiles_at_run_time(plain, index)):
