@@ -138,7 +138,7 @@ def test_a_missing_file(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:every turn")
-@pytest.mark.parametrize("name", ["keyword", "vad", "enhance"])
+@pytest.mark.parametrize("name", ["keyword", "vad", "enhance", "ligru"])
 def test_damaged_programs_give_only_compile_errors(name):
     tokens = re.findall(r'#.*\n|"[^"]*"|\w+|\|>|->|\S', (EXAMPLES / f"{name}.cgraph").read_text())
     spare = [*tokens, "0", "-1", "none", "[]", "inf", "T", "true", '""', "1.5"]

@@ -231,6 +231,33 @@ def test_tuning_times_schedules_and_explain_says_why(tmp_path):
     check(layer, model, inputs, model(*inputs), "f16")
 
 
+A_BLOCK_SHORT = """
+import numpy, cgraph
+import cgraph.runtime.cuda.resident as planning
+
+each, headers = planning.Launches.each, planning.headers
+planning.Launches.each = lambda *arguments: [(blocks - 1, words) for blocks, words in each(*arguments)]
+planning.headers = lambda: headers().replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # spares a long wait
+model = cgraph.compile_source("graph g(x: f16[3, 1, 8]) -> (y) { y = lstm(x, 1024) }", device="cuda", rnn="resident")
+try:
+    model(numpy.ones((3, 1, 8)))
+except cgraph.DeviceError as error:
+    print(error)
+"""
+
+
+def run_script(script, under=""):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    command = [*under.split(), sys.executable, "-c", script]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+@gpu
+def test_a_wait_that_cannot_end_fails_the_call():
+    done = run_script(A_BLOCK_SHORT)
+    assert "cudaErrorLaunchFailure" in done.stdout, done.stdout + done.stderr[:3000]
+
+
 UNDER_MEMCHECK = """
 import cgraph.runtime.cuda.resident as planning
 from cgraph.runtime.cuda import schedule
@@ -260,10 +287,7 @@ for scope, (name, hidden, precision) in enumerate(cases):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="there is no compute-sanitizer")
 def test_memcheck_is_clean():
     command = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 9 --kernel-name kns=resident"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
-    done = subprocess.run(
-        [*command.split(), sys.executable, "-c", UNDER_MEMCHECK], env=environment, capture_output=True, text=True
-    )
+    done = run_script(UNDER_MEMCHECK, under=command)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 
 

@@ -150,10 +150,10 @@ class Circuit:
         # Masks and outputs pass through a float, which holds them exactly.
         misfits = [value for value in self.products if value.dtype != self.dtype]
         misfits += [value for value in self.streams if value.dtype not in (self.dtype, DType.BOOL)]
-        for value in (*misfits, *(value for value in self._cell.output if value.dtype in (DType.I32, DType.I64))):
-            raise NotResident(
-                f"a cell of {self.dtype} cannot stream or multiply the {value.type} of line {value.node.span.line}"
-            )
+        misfits += [value for value in self._cell.output if value.dtype in (DType.I32, DType.I64)]
+        if misfits:
+            value = f"the {misfits[0].type} of line {misfits[0].node.span.line}"
+            raise NotResident(f"a cell of {self.dtype} cannot stream or multiply {value}")
         tensors = len(self.streams) + len(self.gates) + len(self.constants) + 2 * len(self._cell.results)
         if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from cgraph.compiler.checker import constants, operators
-from cgraph.compiler.checker.cells import Step, call_cell, state_names
+from cgraph.compiler.checker.cells import call_cell, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
 from cgraph.compiler.checker.scope import BROKEN, Consequence, Scope, SharingWatch
+from cgraph.compiler.checker.step import Keywords, Step
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Graph, Input, Value
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
@@ -25,7 +26,6 @@ from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, Source, Span, counted, quoted, suggest
 
 _MAX_STEPS = 1_000_000
-_Keywords = Sequence[tuple[str, object]]
 
 
 class Checker:
@@ -271,7 +271,7 @@ class Checker:
                 results = self._stages(stage.stages, results[0], inner, single or inner is not turns[-1])
         return results
 
-    def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> _Keywords:
+    def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> Keywords:
         return [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in keywords]
 
     def _call(self, call: syntax.Call, piped: list[object], scope: Scope, one: bool) -> list[object]:
@@ -293,7 +293,7 @@ class Checker:
     def _kind(self, name: str) -> str | None:
         return self._definitions[name].kind if name in self._definitions else None
 
-    def _dispatch(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+    def _dispatch(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         if self._kind(call.name) == "block":
             return self._inline(call, positional, keywords, scope)
         if self._kind(call.name) == "cell":
@@ -311,7 +311,7 @@ class Checker:
         results = operation.build(self._builder(call.span, scope, call.name), **arguments)
         return results if isinstance(results, list) else [results]
 
-    def _inline(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+    def _inline(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         block = self._definitions[call.name]
         if any(caller.name == call.name for caller in scope.callers):
             raise Mistake(Code.RECURSION, f"the block `{call.name}` calls itself", "repeat a block with `for`")
@@ -325,7 +325,7 @@ class Checker:
             block, given, replace(scope, names=ChainMap(), prefix=prefix, callers=(*scope.callers, call))
         )
 
-    def _scan(self, call: syntax.Call, positional: list[object], keywords: _Keywords, scope: Scope) -> list[object]:
+    def _scan(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         cell = self._definitions[call.name]
         if scope.step:
             raise Mistake(Code.CELL, f"the cell `{call.name}` cannot be used inside a cell", "share code in a `block`")

@@ -6,8 +6,8 @@ import warnings
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
-from cgraph.compiler.checker.cells import Step
 from cgraph.compiler.checker.constants import CONSTANTS, LITERALS
+from cgraph.compiler.checker.step import Step
 from cgraph.compiler.ops.call import Prefix
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, Mistake, Source, Span, suggest

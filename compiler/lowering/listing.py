@@ -55,7 +55,7 @@ def summary(step: Step) -> str:
 
 
 def cudnn_json(program: Program) -> str:
-    """The cuDNN calls of each kernel's first alternative that makes any itself, or else of its first."""
+    """The cuDNN calls of each kernel's first alternative, and of a recurrent layer's first that is cuDNN's."""
     calls = [
         {"kernel": number, "lines": kernel.lines, **call}
         for number, kernel in enumerate(program.kernels)
@@ -73,10 +73,10 @@ def _calls(steps: Iterable[Step]) -> Iterator[dict[str, object]]:
                 yield _rnn(step)
             case Loop():
                 yield from _calls(step.body)
-            case Kernel():
-                yield from _calls(
-                    next((each for each in step.alternatives if each.calls_cudnn), step.alternatives[0]).steps
-                )
+            case Kernel(alternatives=(first, *others)):
+                yield from _calls(first.steps)
+                if not first.calls_cudnn:
+                    yield from _calls(next((each.steps for each in others if each.calls_cudnn), ()))
 
 
 def cuda_source(program: Program, target: Target) -> str:

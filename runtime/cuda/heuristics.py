@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TypeVar
 
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.ir.trees import with_dims
@@ -16,6 +17,7 @@ from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.plan import MAX_ELEMENTS, Workshop
 from cgraph.runtime.settings import Limits
 
+Kind = TypeVar("Kind")
 _PROJECTED_BYTES, _LEAST_PART = 16 << 20, 128
 
 
@@ -54,21 +56,21 @@ class Ranking:
 
 
 def ranked(kernel: Kernel, dims: Dims, workshop: Workshop) -> Ranking:
-    titles, times, too_large = [each.title for each in kernel.alternatives], dict[str, float](), dict[str, str]()
-    rnns = {each.title: step for each in kernel.alternatives for step in each.steps if isinstance(step, CudnnRnn)}
-    for alternative in kernel.alternatives:
-        if isinstance(step := alternative.steps[-1], Resident):
-            batch, device = evaluate(step.batch, dims), describe_device(workshop.gpu, workshop.cache)
-            times[alternative.title] = step_microseconds(ranked_schedules(step.shape, batch, device)[0], batch, device)
-            if rnns and (reason := _oversize(alternative, dims, workshop.limits)):
-                too_large[alternative.title] = reason
+    """Lowering's order stands, except among the paths of a recurrent layer."""
+    titles, rnns = [each.title for each in kernel.alternatives], _steps_by_title(kernel, CudnnRnn)
+    times = {
+        title: _resident_microseconds(step, dims, workshop) for title, step in _steps_by_title(kernel, Resident).items()
+    }
+    too_large: dict[str, str] = {}
     if rnns:
         order, rnn = list(rnns), with_dims(next(iter(rnns.values())), dims)
         # Two wide directions do not fit on chip together, so the persistent kernel does better with one at a time.
         if rnn.hidden > 512 and rnn_algorithms(rnn)[0] == RnnAlgorithm.PERSIST_STATIC:
             order.reverse()
         titles = [*times, *order]
-        times |= {order[0]: _cudnn_microseconds(rnn)} if times else {}
+        too_large = {a.title: why for a in kernel.alternatives if (why := _oversize(a, dims, workshop.limits))}
+        if times:
+            times[order[0]] = _cudnn_microseconds(rnn)
     titles.sort(key=lambda title: (title in too_large, times.get(title, math.inf)))
     expected = ", ".join(f"{time:.2f} µs as {title}" for title, time in times.items())
     reason = next(iter(too_large.values()), f"a step should take {expected}" if times else None)
@@ -91,8 +93,17 @@ def _oversize(alternative: Alternative, dims: Dims, limits: Limits) -> str | Non
     return None
 
 
+def _steps_by_title(kernel: Kernel, kind: type[Kind]) -> dict[str, Kind]:
+    return {each.title: step for each in kernel.alternatives for step in each.steps if isinstance(step, kind)}
+
+
+def _resident_microseconds(step: Resident, dims: Dims, workshop: Workshop) -> float:
+    batch, device = evaluate(step.batch, dims), describe_device(workshop.gpu, workshop.cache)
+    return step_microseconds(ranked_schedules(step.shape, batch, device)[0], batch, device)
+
+
 def _cudnn_microseconds(rnn: CudnnRnn) -> float:
-    """For a step of every direction, without the input's product."""
+    """For a step of every direction, without the input's product. It is rough, and matters only for large layers."""
     batch, directions = fixed(rnn.input.shape[1]), len(rnn.weights)
     weight_bytes = sum(fixed(view.bytes) for view in rnn.weights[0][1:])
     standard = 5 + weight_bytes * batch / 430e6

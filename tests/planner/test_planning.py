@@ -114,9 +114,11 @@ def test_nvrtc_compiles_the_workloads(name, architecture, nvrtc):
     ("architecture", "device"),
     [(80, Device(80, 108, 166912)), (90, H100), (120, Device(120, 170, 101376, (170, 85, 48, 40)))],
 )
-@pytest.mark.parametrize(("name", "precision"), [("keyword", "f16"), ("ocr", "bf16"), ("ligru", None)])
-def test_nvrtc_compiles_every_scope_of_resident_kernel(name, precision, architecture, device, nvrtc):
-    step = next(leaves(workload(name, precision)._program, Resident))
+@pytest.mark.parametrize(("call", "precision"), [("lstm(x, 104)", "f16"), ("two(x)", "bf16"), ("two(x)", None)])
+def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architecture, device, nvrtc):
+    source = f"""cell two(x) -> (h) {{ state h: [104]  h = softplus(x + linear(h * sigmoid(linear(h, 104)), 104)) }}
+    graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
+    step = next(leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident))
     best = {schedule.scope: schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))}
     assert len(best) == 2 + bool(device.clusters)
     for schedule in best.values():
