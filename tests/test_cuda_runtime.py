@@ -249,9 +249,26 @@ def test_a_workspace_limit_cuts_a_sequence_into_parts():
         one_line(*layer, device="cuda", rnn="cudnn", workspace_limit=0)(x)
 
 
-def test_cudnn_is_never_given_two_gibibytes_of_workspace():
-    report = one_line("x: f16[1024, 512, 8]", "gru(x, 1024)", device="cuda", rnn="cudnn").explain()
-    assert "steps a call" in report and int(re.search(r"workspace  (\S+)", report)[1].replace(",", "")) < 1 << 31
+def test_a_persistent_gru_runs_in_parts_under_two_gibibytes(monkeypatch):
+    from cgraph.runtime.cuda.heuristics import RnnAlgorithm
+
+    monkeypatch.setattr("cgraph.runtime.cuda.rnn.likely_settings", lambda step: [(RnnAlgorithm.PERSIST_STATIC, 0)])
+    layer, x = ("x: f16[1024, 512, 8]", "gru(x, 1024) |> slice(0, -1)"), halves(1024, 512, 8)
+    cudnn, resident = (one_line(*layer, device="cuda", rnn=path) for path in ("cudnn", "resident"))
+    assert re.search(r"persist_static, \d+ steps a call", cudnn.explain())
+    assert_close(cudnn(x), resident(x), TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_heuristics_are_asked_once_for_nearby_shapes(deterministic, tmp_path, monkeypatch):
+    from cgraph.runtime.cuda.graphs import GraphBuilder
+
+    asked, engines = [], GraphBuilder._engines
+    monkeypatch.setattr(GraphBuilder, "_engines", lambda self: asked.append(self.step.output.shape[3]) or engines(self))
+    model, reference = pair(call="conv1d(x, 32, 3, padding=1)", deterministic=deterministic, cache_dir=tmp_path)
+    for length in (100, 120, 400):
+        assert_close(model(halves(2, 16, length)), reference(halves(2, 16, length)), TOLERANCE["f16"])
+    assert asked == ([100, 120, 400] if deterministic else [100, 400])
 
 
 @pytest.mark.parametrize("precision", ["f16", "f32"])

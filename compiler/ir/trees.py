@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic, substitute
+from cgraph.compiler.ir.sizes import Dims, Symbolic, substitute, symbols
 
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
@@ -37,6 +37,10 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
 
 def with_dims(tree: Tree, dims: Dims) -> Tree:
     return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims))
+
+
+def symbols_in(tree: object) -> list[str]:
+    return sorted({name for size in leaves(tree, Symbolic) for name in symbols(size)})
 
 
 def _fields(tree: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What tuning found, kept for the shapes that were tuned and for those near them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cgraph.runtime.caches.cache import Cache
@@ -38,19 +38,25 @@ class Winners:
 
     def nearest(self, sizes: Sequence[int]) -> tuple[Candidate, bool] | None:
         """The winner at the closest shape, if that is near, and whether it is this very shape."""
-
-        def distance(other: Sequence[int]) -> float:
-            return max((max(a, b, 1) / max(min(a, b), 1) for a, b in zip(sizes, other)), default=1)
-
         records = self._records
-        closest = min(records, key=distance, default=None)
-        return None if closest is None or distance(closest) > _NEARBY else (records[closest], closest == tuple(sizes))
+        closest = nearby(records, sizes)
+        return None if closest is None else (records[closest], closest == tuple(sizes))
 
     def record(self, sizes: Sequence[int], winner: Candidate) -> None:
         self._found_here = dict([*self._found_here.items(), (tuple(sizes), winner)][-_MAX_SHAPES:])
         self.refresh()
         rows = [[sizes, candidate.title, candidate.setting] for sizes, candidate in self._records.items()]
         self._cache.write("tuning", self._key, json.dumps(rows).encode())
+
+
+def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int]) -> tuple[int, ...] | None:
+    """The closest of `shapes`, if it is near."""
+
+    def distance(other: Sequence[int]) -> float:
+        return max((max(a, b, 1) / max(min(a, b), 1) for a, b in zip(sizes, other)), default=1)
+
+    closest = min(shapes, key=distance, default=None)
+    return None if closest is None or distance(closest) > _NEARBY else closest
 
 
 def winners_of(cache: Cache, key: str) -> Winners:

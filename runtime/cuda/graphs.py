@@ -7,7 +7,7 @@ built through cuDNN's kernel cache, so that other shapes reuse the kernel. The f
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,16 +15,14 @@ import cudnn
 import cupy
 import numpy as np
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic, fixed
-from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.ir.sizes import Dims, fixed
+from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.lowering.program import CudnnGraph
 from cgraph.runtime.caches.cache import Stale, fingerprint
-from cgraph.runtime.caches.winners import Setting
+from cgraph.runtime.caches.winners import Setting, nearby
 from cgraph.runtime.cuda.frontend import FAILURES, compiles_at_run_time, describe, engine_at, refusing
 from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
-
-_CUBLAS_LT = (0, int(cudnn.knob_type.KERNEL_CFG), 0)
 
 
 @dataclass(frozen=True)
@@ -52,14 +50,14 @@ class GraphPlan(Plan):
 class GraphBuilder:
     def __init__(self, step: CudnnGraph, dims: Dims, workshop: Workshop) -> None:
         self._symbolic, self.step, self._workshop = step, with_dims(step, dims), workshop
-        self._varies = any(leaves(step, Symbolic))
+        self._sizes = tuple(dims[name] for name in symbols_in(step))
 
     def cached(self, setting: Setting | None) -> _Built:
         """Refusals are kept too, since one can take as long as a plan."""
 
         def build() -> tuple[_Built | str, bytes | None]:
             try:
-                built = self._build(setting)
+                built = self._build(setting) if setting else self._build_untuned()
             except Refused as reason:
                 return str(reason), json.dumps({"refused": str(reason)}).encode() if reason.lasting else None
             header = json.dumps({"engine": built.engine, "workspace": built.workspace}).encode()
@@ -88,8 +86,24 @@ class GraphBuilder:
             raise Stale from None
         return _Built(graph, **header)
 
-    def _build(self, setting: Setting | None) -> _Built:
-        engines = [(bool(setting[0]), self._describe(bool(setting[0]), setting[1:]), 0)] if setting else self._engines()
+    def _build(self, setting: Setting) -> _Built:
+        shared = bool(setting[0])
+        return self._first_built([(shared, self._describe(shared, setting[1:]), 0)])[0]
+
+    def _build_untuned(self) -> _Built:
+        """Asking the heuristics is most of the time that a new shape takes, so an answer serves nearby shapes too."""
+        limits = self._workshop.limits
+        key = f"the heuristics' answers for {fingerprint(self._symbolic, limits)}"
+        answers = self._workshop.cache.in_memory("plans", key, dict[tuple[int, ...], Setting])
+        if not limits.deterministic and (shape := nearby(list(answers), self._sizes)):
+            with contextlib.suppress(Refused):
+                return self._build(answers[shape])
+        built, setting = self._first_built(self._engines())
+        if nearby(list(answers), self._sizes) is None:
+            answers[self._sizes] = setting
+        return built
+
+    def _first_built(self, engines: Iterable[tuple[bool, Any, int]]) -> tuple[_Built, Setting]:
         last = Refused("no engine is admissible")
         for shared, graph, index in engines:
             try:
@@ -98,7 +112,7 @@ class GraphBuilder:
                 else:
                     with refusing():
                         graph.build_plan_at_index(index)
-                return self._accepted(graph, index)
+                return self._accepted(graph, index), (int(shared), *engine_at(graph, index))
             except Refused as reason:
                 last = reason if last.lasting else last
         raise last
@@ -141,13 +155,9 @@ class GraphBuilder:
 
     def _engines(self) -> Iterator[tuple[bool, Any, int]]:
         """Whether each goes through the kernel cache, its graph, and its index there."""
-        # The heuristics take 10 ms at each new shape, only to name cuBLASLt, which then chooses for itself.
-        if self._varies and [operation.kind for operation in self.step.operations] == ["matmul"]:
-            with contextlib.suppress(Refused):
-                yield False, self._describe(shared=False, engine=_CUBLAS_LT), 0
         plain, postponed = self._describe(shared=False), list[tuple[bool, Any, int]]()
         for index in range(plain.get_execution_plan_count()):
-            if not (self._varies and compiles_at_run_time(plain, index)):
+            if not (self._sizes and compiles_at_run_time(plain, index)):
                 yield False, plain, index
                 continue
             if not postponed:

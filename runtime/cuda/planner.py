@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import cupy
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic, evaluate, symbols
-from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.lowering.listing import describe
 from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Loop, Program, Resident, Step
 from cgraph.runtime.caches.cache import Cache, fingerprint
@@ -101,11 +101,7 @@ class Planner:
 
     def _record(self, kernel: Kernel) -> _Record:
         if id(kernel) not in self._records:
-            key, sizes = (
-                fingerprint(kernel.alternatives, self._limits),
-                leaves((kernel.inputs, kernel.outputs), Symbolic),
-            )
-            names = sorted({name for size in sizes for name in symbols(size)})
+            key, names = fingerprint(kernel.alternatives, self._limits), symbols_in((kernel.inputs, kernel.outputs))
             self._records[id(kernel)] = _Record(kernel, key, names, winners_of(self._cache, key))
         return self._records[id(kernel)]
 
