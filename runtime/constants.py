@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cgraph.compiler.ir.graph import Arrays, Value
+from cgraph.compiler.ir.interpreter import unrounded
 from cgraph.compiler.ir.sizes import all_fixed, fixed
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.views import Buffer, Derived, View
@@ -43,9 +44,7 @@ def _derived(value: Value, origin: Derived, constants: Arrays, known: dict[Value
     if value in origin.sources:
         return values(origin.sources[value], constants)
     if value not in known:
-        op = value.node.op
-        operands = {operand: _derived(operand, origin, constants, known) for operand in op.operands}
-        # Rounding is left to the upload, since NumPy is slow at it. Only an explicit `cast` rounds on the way.
+        operands = {operand: _derived(operand, origin, constants, known) for operand in value.node.op.operands}
         with np.errstate(all="ignore"):
-            known[value] = np.asarray(op.compute(operands), value.dtype.wide.numpy)
+            known[value] = unrounded(value.node, operands)  # NumPy is slow to round, so the upload does it once
     return known[value]

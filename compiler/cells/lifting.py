@@ -90,7 +90,7 @@ class _Lifter:
                 self._multiply_together(builder, op.input, siblings)
                 continue
             op = replace(op, dim=2) if stepwise and isinstance(op, Slice | Cat) else op
-            key = op, repr(op)  # the text tells 0.0 from -0.0
+            key = op.identity
             known[Value(node)] = self._emitted[key] = self._emitted.get(key) or builder.emit(op)
 
     def _multiply_together(self, builder: Builder, input: Value, nodes: Sequence[Node]) -> None:

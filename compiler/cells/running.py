@@ -7,6 +7,7 @@ import numpy as np
 from cgraph.compiler.cells.lifting import lift
 from cgraph.compiler.ir.cell import Cell, State, width_of
 from cgraph.compiler.ir.graph import Node, Value
+from cgraph.compiler.ir.interpreter import unrounded
 from cgraph.compiler.ir.types import Array
 
 
@@ -41,4 +42,4 @@ def _part(states: Mapping[str, Array], state: State) -> Array:
 
 def _evaluate(nodes: Iterable[Node], arrays: dict[Value, Array]) -> None:
     for node in nodes:
-        arrays[Value(node)] = np.asarray(node.op.compute(arrays), node.types[0].dtype.wide.numpy)
+        arrays[Value(node)] = unrounded(node, arrays)

@@ -66,6 +66,11 @@ class Op:
     def operands(self) -> list[Value]:
         return list(leaves(self, Value))
 
+    @property
+    def identity(self) -> tuple[Op, str]:
+        """Equal for operations that give the same result. The text tells 0.0 from -0.0, which compare equal."""
+        return self, repr(self)
+
     def arguments(self) -> dict[str, object]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}

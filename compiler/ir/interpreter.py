@@ -16,6 +16,11 @@ def rounded(array: Array, dtype: DType) -> Array:
     return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.wide.numpy, copy=False)
 
 
+def unrounded(node: Node, arrays: Arrays) -> Array:
+    """The result of a node that has one, and no symbolic argument. Only an explicit `cast` rounds it to a half."""
+    return np.asarray(node.op.compute(arrays), node.types[0].dtype.wide.numpy)
+
+
 def interpret(nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], dims: Dims) -> dict[Value, Array]:
     """Run `nodes` on the `known` values, dropping each array after its last use."""
     arrays = dict(known)

@@ -12,7 +12,7 @@ import numpy as np
 from cgraph.compiler.cells.builtin import builtin_cell
 from cgraph.compiler.cells.offering import offer_layer
 from cgraph.compiler.cells.sweep import Sweep
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import Array, TensorType
@@ -23,6 +23,7 @@ from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View, allocate
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.activations import sigmoid
+from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.call import Call, Layer
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import operation
@@ -34,7 +35,7 @@ _MAX_LAYERS = 1 << 10
 
 
 @dataclass(frozen=True)
-class Recurrent(Op):
+class Recurrent(AlongTime):
     """Its results are the output sequence, the final `h` and, for an LSTM, the final `c`.
 
     `weight` and `bias` are in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has
@@ -65,10 +66,6 @@ class Recurrent(Op):
         return self.nonlinearity if self.kind == "rnn" else self.kind
 
     @property
-    def directions(self) -> int:
-        return 1 + self.bidirectional
-
-    @property
     def widths(self) -> tuple[int, ...]:
         """Of each state."""
         return (self.proj_size or self.hidden_size, self.hidden_size) if self.kind == "lstm" else (self.hidden_size,)
@@ -76,10 +73,6 @@ class Recurrent(Op):
     @property
     def initial(self) -> tuple[Value | None, ...]:
         return (self.h, self.c)[: len(self.widths)]
-
-    @property
-    def time_major(self) -> Order:
-        return (1, 0, 2) if self.batch_first else (0, 1, 2)
 
     def arguments(self) -> dict[str, object]:
         return {name: value for name, value in super().arguments().items() if name != "kind"} | {
@@ -91,8 +84,7 @@ class Recurrent(Op):
         return self.weight[which * matrices :][:matrices], self.bias[which * 2 :][:2]
 
     def infer(self, builder: Builder) -> tuple[TensorType, ...]:
-        steps, batch, _ = (self.input.shape[axis] for axis in self.time_major)
-        builder.require_at_least(steps, 1, f"`{self.kind}` needs at least one step, found {self.input.type}")
+        batch = self.batch_of(builder, self.input)
         states = [(self.num_layers * self.directions, batch, width) for width in self.widths]
         for name, state, shape in zip("hc", self.initial, states):
             if state:
@@ -105,8 +97,8 @@ class Recurrent(Op):
         zeros = [np.zeros((sequence.shape[1], width), sequence.dtype) for width in self.widths]
         for layer in range(self.num_layers):
             output = np.empty((*sequence.shape[:2], self.directions, self.widths[0]), sequence.dtype)
-            for direction in range(self.directions):
-                which, step = layer * self.directions + direction, -1 if direction or self.reverse else 1
+            for direction, backward in enumerate(self.backwards):
+                which, step = layer * self.directions + direction, -1 if backward else 1
                 matrices, biases = ([arrays[value] for value in part] for part in self.parameters(which))
                 state = [arrays[given][which] if given else zero for given, zero in zip(self.initial, zeros)]
                 gates = sequence.reshape(-1, sequence.shape[2]) @ matrices[0].T
@@ -138,9 +130,6 @@ class Recurrent(Op):
     def _clipped(self, cell: Array) -> Array:
         return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)
 
-    def operand_order(self, wanted: Order | None) -> Order | None:
-        return self.time_major
-
     def lower(self, site: Site) -> None:
         """A kernel for each layer. cuDNN runs only forwards, so a reversed layer reads and writes flipped views."""
         output, *states = site.nodes[0].results
@@ -163,8 +152,7 @@ class Recurrent(Op):
             )
             step = TensorType(source.dtype, source.shape[1:])
             cell = builtin_cell(self.cell, self.clip, step, *self.parameters(passes[0]), site.nodes[0].span)
-            backwards = [False, True] if self.bidirectional else [self.reverse]
-            offer_layer(site, cell, Sweep([source, *weights], backwards, given, sequence, wanted), cudnn)
+            offer_layer(site, cell, Sweep([source, *weights], self.backwards, given, sequence, wanted), cudnn)
         site.define(sequence.permute(self.time_major))
 
     def _alternative(
@@ -174,7 +162,7 @@ class Recurrent(Op):
         for passes in calls:
             direction, first, count = passes[0] % self.directions, passes[0], len(passes)
             input, output = source, target.slice(2, direction * width, count * width)
-            if direction or self.reverse:
+            if self.backwards[direction]:
                 input, output = input.flip(0), output.flip(0)
             weights, biases = (
                 tuple(tuple(recipe.dense(site.views[value]) for value in values) for values in part)

@@ -8,14 +8,15 @@ from cgraph.compiler.cells.offering import offer_layer
 from cgraph.compiler.cells.running import run_layer
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.cell import Cell, width_of
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import allocate
+from cgraph.compiler.ops.along_time import AlongTime
 
 
 @dataclass(frozen=True)
-class Scan(Op):
+class Scan(AlongTime):
     """Its results are the output sequence and the final states. `weight` has each direction's weights in turn."""
 
     cell: Cell
@@ -31,14 +32,6 @@ class Scan(Op):
     def name(self) -> str:
         return self.cell.graph.name
 
-    @property
-    def backwards(self) -> list[bool]:
-        return [False, True] if self.bidirectional else [self.reverse]
-
-    @property
-    def time_major(self) -> Order:
-        return (1, 0, 2) if self.batch_first else (0, 1, 2)
-
     def arguments(self) -> dict[str, object]:
         """Under the names that a dump gives to the cell's parameters and states."""
         tensors = {f"p{k}": value for k, value in enumerate((*self.sequences, *self.shared))}
@@ -47,15 +40,14 @@ class Scan(Op):
         return tensors | states | {name: value for name, value in options.items() if value}
 
     def infer(self, builder: Builder) -> tuple[TensorType, ...]:
-        input, (output,), directions = self.sequences[0], self.cell.output, len(self.backwards)
-        steps, batch, _ = (input.shape[axis] for axis in self.time_major)
-        builder.require_at_least(steps, 1, f"`{self.name}` needs at least one step, found {input.type}")
+        input, (output,), directions = self.sequences[0], self.cell.output, self.directions
+        batch = self.batch_of(builder, input)
         states = (TensorType(input.dtype, (directions, batch, state.before.shape[1])) for state in self.cell.states)
         return TensorType(output.dtype, (*input.shape[:2], directions * output.shape[1])), *states
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         sequences = [arrays[value].transpose(self.time_major) for value in self.sequences]
-        shape = len(self.backwards), sequences[0].shape[1]
+        shape = self.directions, sequences[0].shape[1]
         states = {
             state.name: arrays[given] if given else np.zeros((*shape, width_of(state.before)), sequences[0].dtype)
             for state, given in zip(self.cell.states, self.initial)
@@ -63,9 +55,6 @@ class Scan(Op):
         operands = [*sequences, *(arrays[value] for value in (*self.shared, *self.weight))]
         output, finals = run_layer(self.cell, operands, self.backwards, states)
         return output.transpose(self.time_major), *finals.values()
-
-    def operand_order(self, wanted: Order | None) -> Order | None:
-        return self.time_major
 
     def lower(self, site: Site) -> None:
         (output, *states), names = site.nodes[0].results, [state.name for state in self.cell.states]

@@ -13,7 +13,7 @@ def remove_repeated_code(graph: Graph) -> Graph:
     seen: dict[tuple[Op, str], tuple[Value, ...]] = {}
 
     def share(builder: Builder, op: Op, node: Node) -> tuple[Value, ...]:
-        key = op, repr(op)  # the text tells 0.0 from -0.0, which compare equal
+        key = op.identity
         if key not in seen:
             seen[key] = keep(builder.graph, op, node)
         return seen[key]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate
+from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.lowering.views import Buffer, View
 from cgraph.runtime.arena import place
 from cgraph.runtime.cuda.memory import ConstantStore
@@ -50,7 +50,7 @@ class Schedule:
         self._offsets, self.arena_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
 
     def address(self, view: View, arena: int) -> int:
-        return Launch(functools.partial(self._base, arena=arena, outside={}), 0, None, 0).address(view)
+        return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
     def launch(self, arena: int, handle: Any, in_place: Sequence[int] = ()) -> None:
         """On the handle's stream. `in_place` has the addresses of inputs and outputs that are not in the arena."""
