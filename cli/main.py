@@ -1,5 +1,6 @@
 """The commands: a thin layer on the Python API."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from cgraph.grammar.source import from_file
 from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
 from cgraph.runtime.compiling import PRECISIONS, RNN_PATHS
 from cgraph.runtime.doctor import findings
-from cgraph.runtime.model import STAGES
+from cgraph.runtime.model import STAGES, made_up_inputs
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -52,10 +53,18 @@ def _takes_planning(command: Callable[..., None]) -> Callable[..., None]:
     return _takes_cache(command)
 
 
+def _takes_running(command: Callable[..., None]) -> Callable[..., None]:
+    command = _takes_lowering(_takes_planning(command))
+    command = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1.")(command)
+    command = click.option("--seed", default=0, help="For the initializers.")(command)
+    help = "A .safetensors or .npz file. Without it, initializers run."
+    return click.option("--weights", type=_FILE, help=help)(command)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="cgraph-compiler")
 def main() -> None:
-    """Check, run, tune and inspect .cgraph programs."""
+    """Check, run, profile, tune and inspect .cgraph programs."""
 
 
 @main.command()
@@ -72,11 +81,7 @@ def check(program: Path, graph: str | None) -> None:
 @_takes_program
 @click.argument("inputs", nargs=-1)
 @click.option("-o", "--output", type=_FILE, help="A .npy file for one result, or a .npz file for any number.")
-@click.option("--weights", type=_FILE, help="A .safetensors or .npz file. Without it, initializers run.")
-@click.option("--seed", default=0, help="For the initializers.")
-@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1.")
-@_takes_lowering
-@_takes_planning
+@_takes_running
 def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run a program on arrays from files. With no --output, print the results.
 
@@ -92,6 +97,21 @@ def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: 
         files.write_outputs(output, arrays)
     for name, array in arrays.items():
         click.echo(f"{name}: {model.outputs[name].dtype}{list(array.shape)}" + ("" if output else f"\n{array}"))
+
+
+@main.command()
+@_takes_program
+@click.argument("inputs", nargs=-1)
+@_takes_running
+def profile(program: Path, inputs: tuple[str, ...], **options: Any) -> None:
+    """Time each kernel, and set it against the card's arithmetic and memory limits.
+
+    INPUTS are files, as for `run`, or else dimensions, such as N=8 W=256, at which inputs are made up.
+    """
+    model = cgraph.compile(program, **options)
+    are_dims = all(re.fullmatch(r"\w+=-?\d+", each) for each in inputs)
+    arrays = ([], made_up_inputs(model, _sizes(inputs))) if are_dims else files.read_inputs(inputs, list(model.inputs))
+    click.echo(model.profile(*arrays[0], **arrays[1]), nl=False)
 
 
 @main.command()

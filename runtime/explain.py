@@ -41,7 +41,7 @@ def _facts(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
     if choice and choice.reason:
         yield "because", choice.reason
     yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
-    yield "bytes", _amount(sum(view.bytes for view in (*kernel.inputs, *kernel.outputs)))
+    yield "bytes", _amount(kernel.bytes)
     yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"
     yield from (("note", note) for note in kernel.notes)
     for title, reason in choice.refusals if choice else ():

@@ -9,9 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
+import numpy as np
 
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_networkx, to_text
+from cgraph.compiler.ir.sizes import Dims, all_fixed
+from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.lower import lower
@@ -23,6 +26,7 @@ from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import explanation
 from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+from cgraph.runtime.profile import Profile
 from cgraph.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -104,21 +108,34 @@ class Model:
         """What each kernel does and how. On a GPU, given every dimension, it plans the shape and names the engines."""
         dims = check_dims(self._parsed, self._source, dims)
         missing = [name for name in self._parsed.symbols() if name not in dims]
-        title = f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())}) on {self.device}"
+        title = self._title(dims)
         if isinstance(self._backend, NumpyBackend):
             return explanation(f"{title}, run by NumPy. On a GPU it would first try:", self._program.with_dims(dims))
         if missing:
             return explanation(f"{title}. Give {quoted(missing)} to see the engines.", self._program.with_dims(dims))
         return explanation(title, self._program.with_dims(dims), self._backend.choices(dims))
 
+    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
+        """Run on these inputs, and give each kernel's source lines, time, share, and distance from the card's limit."""
+        arrays = arguments_in_order(self._parsed, inputs, named)
+        dims = self._bind(tuple(tuple(array.shape) for array in arrays))
+        return Profile.of(self._title(dims), self._backend.profile(arrays, dims))
+
     def tune(self, /, **dims: int) -> str:
         """Time the candidates for a shape, and remember the winners for it and for shapes near it. Gives a report."""
-        dims = check_dims(self._parsed, self._source, dims)
-        if missing := [name for name in self._parsed.symbols() if name not in dims]:
-            raise InputError(f"tuning needs a value for {quoted(missing)}")
+        dims = self._every_dim(dims, "tuning")
         if isinstance(self._backend, NumpyBackend):
             raise DeviceError("tuning needs a GPU, but the model is on the CPU")
         return self._backend.tune(dims)
+
+    def _every_dim(self, dims: Dims, purpose: str) -> dict[str, int]:
+        checked = check_dims(self._parsed, self._source, dims)
+        if missing := [name for name in self._parsed.symbols() if name not in checked]:
+            raise InputError(f"{purpose} needs a value for {quoted(missing)}")
+        return checked
+
+    def _title(self, dims: Dims) -> str:
+        return f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())}) on {self.device}"
 
     @functools.cached_property
     def _program(self) -> Program:
@@ -126,3 +143,16 @@ class Model:
             return lower(self._optimized, self._target)
         except Mistake as mistake:
             raise CompileError([mistake.diagnostic()], self._source) from None
+
+
+def made_up_inputs(model: Model, dims: Dims) -> dict[str, Array]:
+    """Floats are drawn from the normal distribution, since zeros let a card run cooler and so faster."""
+    dims, generator, inputs = model._every_dim(dims, "profiling without input files"), np.random.default_rng(0), {}
+    for name, type in model.inputs.items():
+        shape = all_fixed(with_dims(type.shape, dims))
+        try:
+            array = generator.standard_normal(shape, np.float32) if type.dtype.is_float else np.ones(shape, bool)
+            inputs[name] = array.astype(type.dtype.numpy)
+        except (MemoryError, ValueError) as error:
+            raise InputError(f"cannot make up the input `{name}` of the shape {list(shape)}: {error}") from None
+    return inputs

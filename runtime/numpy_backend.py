@@ -1,5 +1,6 @@
 """Runs the optimised IR on the CPU."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
-from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.arrays import like_inputs
 from cgraph.runtime.binding import on_host
 from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.profile import KernelTime
 
 
 def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
@@ -40,10 +42,28 @@ class NumpyBackend:
         self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
 
     def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
+        outputs = self._graph.outputs.values()
+        arrays = _interpret(self._nodes, self._known(inputs), set(outputs), dims)
+        # A result may be a view of an input, a weight or another result, so each is copied.
+        return [like_inputs(np.array(arrays[v], v.dtype.numpy, order="C"), inputs) for v in outputs]
+
+    def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
+        """NumPy fuses nothing, so each operation is a kernel. They are timed in one run."""
+        arrays, times = self._known(inputs), []
+        last_user = {operand: node for node in self._nodes for operand in node.op.operands}
+        for node in self._nodes:
+            start = time.perf_counter()
+            arrays |= _interpret([node], {v: arrays[v] for v in node.op.operands}, set(node.results), dims)
+            stop = time.perf_counter()
+            for operand in (operand for operand in set(node.op.operands) if last_user[operand] is node):
+                del arrays[operand]
+            size = sum(product(v.shape) * v.dtype.bytes for v in (*node.op.operands, *node.results))
+            work = 2 * evaluate(node.multiply_adds, dims), evaluate(size, dims)
+            times.append(KernelTime((node.op.name,), (node.span.line,), (("NumPy", stop - start),), *work))
+        return times
+
+    def _known(self, inputs: Sequence[Any]) -> dict[Value, Array]:
         known = dict(self._constants)
         for (name, value), array in zip(self._graph.inputs.items(), inputs):
             known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
-        outputs = self._graph.outputs.values()
-        arrays = _interpret(self._nodes, known, set(outputs), dims)
-        # A result may be a view of an input, a weight or another result, so each is copied.
-        return [like_inputs(np.array(arrays[v], v.dtype.numpy, order="C"), inputs) for v in outputs]
+        return known

@@ -32,4 +32,5 @@ def offer_layer(site: Site, cell: Cell, sweep: Sweep, cudnn: Sequence[Alternativ
     if path != "auto":
         notes.append(f'`rnn="{path}"` rules out the other paths')
     reads, writes = [*sweep.operands, *sweep.initial.values()], [sweep.output, *sweep.final.values()]
-    site.offer(*alternatives, notes=notes, reads=reads, writes=writes)
+    multiply_adds = sweep.steps * len(sweep.backwards) * cell.multiply_adds
+    site.offer(*alternatives, notes=notes, reads=reads, writes=writes, multiply_adds=multiply_adds)

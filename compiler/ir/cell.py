@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
-from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.sizes import Size, fixed
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Cell:
             if any(operand.node in found for operand in node.op.operands):
                 found.add(node)
         return found
+
+    @property
+    def multiply_adds(self) -> Size:
+        """Of one step."""
+        return sum(node.multiply_adds for node in self.stepwise().intersection(self.nodes()))
 
 
 def width_of(value: Value) -> int:

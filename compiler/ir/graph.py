@@ -71,6 +71,10 @@ class Op:
         """Equal for operations that give the same result. The text tells 0.0 from -0.0, which compare equal."""
         return self, repr(self)
 
+    def multiply_adds(self, result: Shape) -> Size:
+        """Of its products, given the shape of its first result. Other arithmetic is too little to count."""
+        return 0
+
     def arguments(self) -> dict[str, object]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
@@ -119,6 +123,10 @@ class Node:
     @property
     def results(self) -> tuple[Value, ...]:
         return tuple(Value(self, index) for index in range(len(self.types)))
+
+    @property
+    def multiply_adds(self) -> Size:
+        return self.op.multiply_adds(self.types[0].shape)
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,11 @@ class Kernel:
     alternatives: tuple[Alternative, ...]
     notes: tuple[str, ...] = ()
     preferred_algorithm: str = "auto"
+    multiply_adds: Size = 0
+
+    @property
+    def bytes(self) -> Size:
+        return sum(view.bytes for view in (*self.inputs, *self.outputs))
 
     def is_empty(self, dims: Dims) -> bool:
         return all(0 in with_dims(view.shape, dims) for view in self.outputs)

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.lowering.loops import Element, map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudaKernel, Kernel
 from cgraph.compiler.lowering.tail import Elementwise, Tail
@@ -60,6 +61,7 @@ class Site:
         preferred_algorithm: str = "auto",
         reads: Sequence[View] | None = None,
         writes: Sequence[View] | None = None,
+        multiply_adds: Size | None = None,
     ) -> None:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
         operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
@@ -71,6 +73,7 @@ class Site:
             alternatives,
             tuple(dict.fromkeys(notes)),
             preferred_algorithm,
+            self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
         )
         self.kernels.append(kernel)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, ceil_divide, fixed, maximum
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.recipe import Recipe
@@ -62,6 +62,9 @@ class Convolution(Filtering):
             builder.require_at_least(size, least, message)
             shape.append(ceil_divide(size, window.stride) if padding == "same" else window.positions(size))
         return TensorType(self.input.dtype, tuple(shape))
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product((*result, *self.weight.shape[1:]))
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight, axes = arrays[self.input], arrays[self.weight], len(self.kernel)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
-from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.products import Form, offer_product
 from cgraph.compiler.lowering.recipe import Recipe
@@ -34,6 +34,9 @@ class Linear(Op):
 
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.input.dtype, (*self.input.shape[:-1], self.weight.shape[0]))
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product(result) * self.input.shape[-1]
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight = arrays[self.input], arrays[self.weight]
@@ -115,6 +118,9 @@ class Matmul(Op):
         message = f"`matmul` cannot broadcast the leading axes of {self.input.type} and {self.other.type}"
         batch = broadcast(builder, [self.input.shape[:-2], self.other.shape[:-2]], message)
         return TensorType(self.input.dtype, (*batch, self.input.shape[-2], self.other.shape[-1]))
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product(result) * self.input.shape[-1]
 
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input] @ arrays[self.other]

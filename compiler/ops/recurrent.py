@@ -14,7 +14,7 @@ from cgraph.compiler.cells.offering import offer_layer
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
-from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudnnRnn
@@ -91,6 +91,9 @@ class Recurrent(AlongTime):
                 builder.require_shape(state, shape, f"the initial `{name}` of `{self.kind}`")
         output = (*self.input.shape[:2], self.widths[0] * self.directions)
         return tuple(TensorType(self.input.dtype, shape) for shape in (output, *states))
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product(result[:2]) * sum(product(matrix.shape) for matrix in self.weight)
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         sequence, finals = arrays[self.input].transpose(self.time_major), []

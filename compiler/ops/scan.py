@@ -9,6 +9,7 @@ from cgraph.compiler.cells.running import run_layer
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.cell import Cell, width_of
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import allocate
@@ -44,6 +45,9 @@ class Scan(AlongTime):
         batch = self.batch_of(builder, input)
         states = (TensorType(input.dtype, (directions, batch, state.before.shape[1])) for state in self.cell.states)
         return TensorType(output.dtype, (*input.shape[:2], directions * output.shape[1])), *states
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return result[self.time_major[0]] * self.directions * self.cell.multiply_adds
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         sequences = [arrays[value].transpose(self.time_major) for value in self.sequences]

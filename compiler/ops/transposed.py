@@ -7,7 +7,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View
@@ -45,6 +45,9 @@ class TransposedConvolution(Filtering):
             builder.require_at_least(self.input.shape[axis], 1, message)
             builder.require_at_least(shape[axis], 1, message)
         return TensorType(self.input.dtype, shape)
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product((*self.input.shape, *self.weight.shape[1:]))
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight, windows = arrays[self.input], arrays[self.weight], self.windows

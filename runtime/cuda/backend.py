@@ -25,10 +25,12 @@ from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.memory import ConstantStore
 from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.planner import Planner
+from cgraph.runtime.cuda.profiler import profile
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tuner import tune
 from cgraph.runtime.errors import DeviceError, InputError, OutOfMemory
 from cgraph.runtime.explain import Choice
+from cgraph.runtime.profile import KernelTime
 from cgraph.runtime.settings import Settings
 
 Result = TypeVar("Result")
@@ -38,7 +40,7 @@ _MAX_CONTEXTS = 4
 
 class CudaBackend:
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
-        self._names, self._gpu = names, gpu
+        self._names, self._gpu, self._strict = names, gpu, settings.strict
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
         self._recent: tuple[Dims, Schedule] | None = None
@@ -62,6 +64,9 @@ class CudaBackend:
     def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
         return self._on_device(self._run, dims, inputs)
 
+    def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
+        return self._on_device(self._profile, dims, inputs)
+
     def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
         try:
             if cupy.cuda.runtime.getDevice() == self._gpu:
@@ -72,10 +77,18 @@ class CudaBackend:
             where = "".join(f", {name} = {size}" for name, size in dims.items())
             raise DeviceError(f"on cuda:{self._gpu}{where}: {error}") from error
 
-    def _run(self, dims: Dims, inputs: Sequence[Any]) -> list[Any]:
-        schedule = self._schedule(dims)
+    def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
+        def run(schedule: Schedule) -> None:
+            self._run(dims, inputs, schedule, wait=True)
+
+        return profile(self._planner.program.with_dims(dims), self._schedule(dims), self._strict, run)
+
+    def _run(
+        self, dims: Dims, inputs: Sequence[Any], schedule: Schedule | None = None, wait: bool = False
+    ) -> list[Any]:
+        schedule = schedule or self._schedule(dims)
         holders, sources, on_gpu = [], [], list[Library]()
-        wait, on_card = not inputs, bool(inputs)
+        wait, on_card = wait or not inputs, bool(inputs)
         for name, array, dtype in zip(self._names, inputs, schedule.input_types):
             library, borrowed = library_of(array), None
             if (gpu := library.gpu(array)) is not None:

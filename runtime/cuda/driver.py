@@ -40,7 +40,7 @@ def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
     if clusters:
         attributes[_Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
     for attribute, value in attributes.items():
-        _check(*driver.cuFuncSetAttribute(function.ptr, attribute, value))
+        check(*driver.cuFuncSetAttribute(function.ptr, attribute, value))
 
 
 def launch(
@@ -59,7 +59,7 @@ def launch(
     config.hStream = driver.CUstream(stream)
     structure = (ctypes.c_int64 * len(words))(*words)
     parameters = ctypes.c_void_p(ctypes.addressof(structure))
-    _check(*driver.cuLaunchKernelEx(config, function.ptr, ctypes.addressof(parameters), 0))
+    check(*driver.cuLaunchKernelEx(config, function.ptr, ctypes.addressof(parameters), 0))
 
 
 def _clusters_at_once(function: Any, size: int, shared_bytes: int) -> int:
@@ -84,6 +84,6 @@ def _config(blocks: int, threads: int, shared_bytes: int, cluster: int, cooperat
     return config
 
 
-def _check(status: Any) -> None:
+def check(status: Any) -> None:
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the driver refuses a resident kernel: {status.name}")
+        raise DeviceError(f"the driver refuses a launch: {status.name}")

@@ -27,7 +27,7 @@ class Schedule:
         self.inputs, self.outputs, self.choices = inputs, outputs, choices
         self.input_types = [view.dtype for view in inputs]
         self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs]
-        self._plans, self._constants = plans, constants
+        self.plans, self._dims, self._constants = plans, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
 
@@ -49,6 +49,9 @@ class Schedule:
         )
         self._offsets, self.arena_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
 
+    def with_plans(self, plans: Sequence[Plan]) -> "Schedule":
+        return Schedule(plans, self.inputs, self.outputs, self._dims, self._constants)
+
     def address(self, view: View, arena: int) -> int:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
@@ -56,7 +59,7 @@ class Schedule:
         """On the handle's stream. `in_place` has the addresses of inputs and outputs that are not in the arena."""
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
-        for plan in self._plans:
+        for plan in self.plans:
             plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream))
 
     def _base(self, buffer: Buffer, arena: int, outside: Mapping[Buffer, int]) -> int:

@@ -1,0 +1,77 @@
+"""The report behind `Model.profile`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """`flops` counts the products alone, and `bytes` one trip for each operand and result.
+
+    `floor` is the seconds that these would take at the card's peak, and `limit` says which takes longer. On the CPU
+    both are `None`. `launches` has each engine with its seconds.
+    """
+
+    operations: tuple[str, ...]
+    lines: tuple[int, ...]
+    launches: tuple[tuple[str, float], ...]
+    flops: int
+    bytes: int
+    workspace: int = 0
+    floor: float | None = None
+    limit: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.launches)
+
+
+class Profile(str):
+    """A table, as text. Its numbers are in `kernels`, in the order of `explain`."""
+
+    kernels: tuple[KernelTime, ...]
+
+    @staticmethod
+    def of(title: str, kernels: Sequence[KernelTime]) -> Profile:
+        profile = Profile("".join(f"{line.rstrip()}\n" for line in _lines(title, kernels)))
+        profile.kernels = tuple(kernels)
+        return profile
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _lines(title: str, kernels: Sequence[KernelTime]) -> Iterator[str]:
+    total, floor = sum(kernel.seconds for kernel in kernels), sum(kernel.floor or 0 for kernel in kernels)
+    rows = [["kernel", "lines", "µs", "share", "GFLOP", "MB", "floor µs", "of limit", "", ""]]
+    for number, kernel in enumerate(kernels):
+        work = [f"{kernel.flops / 1e9:,.3f}", f"{kernel.bytes / 1e6:,.2f}"]
+        bound = ["", "", ""]
+        if kernel.floor is not None and kernel.limit:
+            bound = [_microseconds(kernel.floor), _share(kernel.floor, kernel.seconds), kernel.limit]
+        place = [str(number), ",".join(map(str, kernel.lines))]
+        time = [_microseconds(kernel.seconds), _share(kernel.seconds, total)]
+        rows.append([*place, *time, *work, *bound, " + ".join(kernel.operations)])
+        for engine, seconds in kernel.launches if kernel.limit else ():
+            rows.append(["", "", f"({_microseconds(seconds)})" * (len(kernel.launches) > 1), *[""] * 6, f"  {engine}"])
+    if not any(kernel.limit for kernel in kernels):
+        rows = [[*row[:6], row[-1]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    yield f"{title}: {_microseconds(total)} µs" + f", over a floor of {_microseconds(floor)}" * bool(floor)
+    yield ""
+    for *cells, operations in rows:
+        yield "  ".join([*map(str.rjust, cells, widths), operations])
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f}"
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else ""
