@@ -10,7 +10,7 @@ from cgraph.runtime.compiling import compile_source
 from cgraph.runtime.cuda import libraries
 from cgraph.runtime.errors import DeviceError
 
-_PROGRAM = "graph doctor(x: f16[2, 8, 8, 8]) -> (y) { y = x |> conv2d(8, 3, padding=1) |> softplus }"
+_PROGRAM = 'graph doctor(x: f16[2, 8, 8, 8]) -> (y) { y = x |> conv2d(8, 3, algorithm="gemm") |> softplus }'
 
 
 def findings() -> Iterator[tuple[str, bool, str]]:

@@ -20,7 +20,7 @@ from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.lower import lower
 from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.lowering.target import Target
-from cgraph.compiler.passes import optimize
+from cgraph.compiler.passes.pipeline import optimize
 from cgraph.grammar.diagnostics import CompileError, Mistake, Source, quoted
 from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
 from cgraph.runtime.errors import DeviceError, InputError

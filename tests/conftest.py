@@ -22,3 +22,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def without_tiled(monkeypatch):
+    """For tests of cuDNN, which would not be given such small convolutions."""
+    monkeypatch.setattr("cgraph.compiler.lowering.products.tiled", lambda *_: None)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cudnn"))])
+def product_device(request):
+    """Like `device`, and once more with every product left to cuDNN."""
+    if request.param == "cudnn":
+        request.getfixturevalue("without_tiled")
+    return "cpu" if request.param == "cpu" else "cuda"

@@ -1,4 +1,4 @@
-// Stands in for hardware.cuh on the CPU. Each thread of a launch is a coroutine, and they take turns in a random order.
+// Stands in for hardware.cuh and quartet_hardware.cuh on the CPU. Each thread of a launch is a coroutine, and they take turns in a random order.
 // Background copies land as late as they may, and shared memory starts as NaN, so that a missing wait shows.
 
 struct Barrier {
@@ -10,8 +10,12 @@ struct Warp {
   Word operand[32][2];
   bool votes[32];
 };
+struct alignas(128) Line {
+  char bytes[128];
+  Line() { memset(this, 0xff, sizeof(Line)); }
+};
 struct Block {
-  std::vector<Piece> shared;
+  std::vector<Line> shared;
   Barrier barriers[16];
   Warp warps[32];
 };
@@ -24,8 +28,9 @@ struct Fiber {
   int thread, block, batch = 0;
   bool started = false, done = false;
   std::vector<Copy> copies;
-  std::unique_ptr<char[]> stack;
+  char* stack = nullptr;
   jmp_buf place;
+  ~Fiber() { delete[] stack; }
 };
 
 inline std::vector<Block> blocks;
@@ -34,15 +39,17 @@ inline Fiber* fiber;
 inline jmp_buf scheduler;
 inline int block_size, cluster_size;
 inline bool trapped;
-inline std::function<void()> kernel;
+inline void (*kernel)(const void*);
+inline const void* kernel_arguments;
+inline unsigned seed;
 
-struct Position {
+struct Coordinate {
   unsigned x;
 };
 #define threadIdx \
-  Position { unsigned(fiber->thread) }
+  Coordinate { unsigned(fiber->thread) }
 #define blockIdx \
-  Position { unsigned(fiber->block) }
+  Coordinate { unsigned(fiber->block) }
 
 inline void yield() {
   if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
@@ -59,16 +66,20 @@ inline void __syncwarp() { meet(own_warp().barrier, 32); }
 #undef __syncthreads
 inline void __syncthreads() { meet(blocks[fiber->block].barriers[0], block_size); }
 inline void sync_warps(int barrier, int warps) { meet(blocks[fiber->block].barriers[barrier], 32 * warps); }
+inline void signal_warps(int number, int warps) {
+  Barrier& barrier = blocks[fiber->block].barriers[number];
+  if (++barrier.waiting == 32 * warps) barrier = {0, barrier.phase + 1};
+}
 inline void sync_cluster() { meet(clusters[fiber->block / cluster_size], cluster_size * block_size); }
 inline bool __any_sync(Word, bool vote) {
   own_warp().votes[fiber->thread % 32] = vote;
   __syncwarp();
-  const bool any = std::count(own_warp().votes, own_warp().votes + 32, true);
+  const bool any = memchr(own_warp().votes, true, 32);
   __syncwarp();
   return any;
 }
 
-inline Piece* shared_memory() { return blocks[fiber->block].shared.data(); }
+inline Piece* shared_memory() { return (Piece*)blocks[fiber->block].shared.data(); }
 
 inline int pinned(int value) { return value; }
 template <typename T> T* pinned_shared(T* pointer) { return pointer; }
@@ -102,7 +113,7 @@ inline float quick_reciprocal(float x) { return 1 / x; }
 
 inline void start_copy_if(bool wanted, Piece* to, const void* from) {
   if (!wanted) return;
-  std::memset(to, 0xff, sizeof(Piece));
+  memset(to, 0xff, sizeof(Piece));
   fiber->copies.push_back({to, from, fiber->batch});
 }
 inline void end_batch_of_copies() { ++fiber->batch; }
@@ -120,13 +131,14 @@ inline void fence_card() {}
 
 struct Arrivals {
   int bytes;
-  bool expecting, parity;
+  char callers, called;
+  bool parity;
   void count(int change) {
-    if (!(bytes += change) && expecting) expecting = false, parity = !parity;
+    if (!(bytes += change) && called == callers) called = 0, parity = !parity;
   }
 };
-inline void start_counting(Arrivals* arrivals) { *arrivals = {}; }
-inline void expect_bytes(Arrivals* arrivals, int bytes) { arrivals->expecting = true, arrivals->count(bytes); }
+inline void start_counting(Arrivals* arrivals, int callers) { *arrivals = {0, char(callers)}; }
+inline void expect_bytes(Arrivals* arrivals, int bytes) { ++arrivals->called, arrivals->count(bytes); }
 inline bool has_arrived(Arrivals* arrivals, int parity) { return yield(), arrivals->parity != parity; }
 inline int distance_to(int block) { return block; }
 inline void send_if(bool wanted, int block, Piece* to, const Piece& piece, Arrivals* arrivals) {
@@ -136,11 +148,42 @@ inline void send_if(bool wanted, int block, Piece* to, const Piece& piece, Arriv
   ((Arrivals*)(there + ((char*)arrivals - (char*)shared_memory())))->count(-int(sizeof(Piece)));
 }
 
+inline void send_pieces(int block, Piece* pieces, int count, Arrivals* arrivals) {
+  for (int k = 0; k < count; ++k) send_if(true, block, pieces + k, pieces[k], arrivals);
+}
+inline void publish_shared() {}
+
+struct Matrix {
+  const Piece* first;
+  int stride;
+  Matrix(const Piece* first, int stride) : first(first), stride(stride) {}
+  Matrix operator+(int pieces) const { return {first + pieces, stride}; }
+  Word word(int row, int depth) const { return first[row + depth / 4 * stride][depth % 4]; }
+};
+template <typename Operand, int COUNT, typename Weights>
+void start_product(float (&sums)[COUNT], const Weights& weights, Matrix operand, bool adds) {
+  Warp& warp = own_warp();
+  const int lane = fiber->thread % 32;
+  if constexpr (same<Weights, Piece>) warp.weights[lane] = weights;
+  else UNROLLED(k, 4) warp.weights[lane][k] = weights.word(fiber->thread / 32 % 4 * 16 + k % 2 * 8 + lane / 4, k / 2 * 4 + lane % 4);
+  __syncwarp();
+  for (int k = 0; k < COUNT; ++k) {
+    if (!adds) sums[k] = 0;
+    for (int depth = 0; depth < 8; ++depth)
+      sums[k] += dot<Operand>(warp.weights[lane / 4 * 4 + depth % 4][k / 2 % 2 + depth / 4 * 2],
+                              operand.word(k / 4 * 8 + lane % 4 * 2 + k % 2, depth));
+  }
+  __syncwarp();
+}
+inline void begin_products() {}
+inline void await_products() {}
+inline float awaited(float sum) { return sum; }
+
 // Gives whether every thread finished.
-inline bool run_threads(std::function<void()> body, int block_count, int threads, int cluster, int shared_bytes) {
+inline bool run_threads(void (*body)(const void*), const void* arguments, int block_count, int threads, int cluster, int shared_bytes) {
   constexpr int STACK = 1 << 16, MOST_ROUNDS = 200000;
-  kernel = body, block_size = threads, cluster_size = cluster, trapped = false;
-  blocks.assign(block_count, {std::vector<Piece>(shared_bytes / sizeof(Piece), {~0u, ~0u, ~0u, ~0u})});
+  kernel = body, kernel_arguments = arguments, block_size = threads, cluster_size = cluster, trapped = false;
+  blocks.assign(block_count, {std::vector<Line>(divide_up(shared_bytes, sizeof(Line)))});
   clusters.assign(block_count, {});
   std::vector<Fiber> fibers(block_count * threads);
   static int round, left, warp, lane, first_lane;  // statics survive a longjmp
@@ -148,17 +191,17 @@ inline bool run_threads(std::function<void()> body, int block_count, int threads
   for (round = 0; left && !trapped && round < MOST_ROUNDS; ++round)
     for (warp = 0; warp < fibers.size() / 32; ++warp) {
       if ((warp + round / 64) * 2654435761u >> 30 == 0) continue;  // some warps fall well behind for a while
-      for (lane = 0, first_lane = std::rand(); lane < 32; ++lane) {
+      for (lane = 0, first_lane = (seed = seed * 1103515245 + 12345) >> 16; lane < 32; ++lane) {
         const int number = 32 * warp + (unsigned(first_lane) + lane) % 32;
         fiber = &fibers[number];
         if (fiber->done || _setjmp(scheduler)) continue;
         if (fiber->started) _longjmp(fiber->place, 1);
         fiber->thread = number % threads, fiber->block = number / threads, fiber->started = true;
-        fiber->stack.reset(new char[STACK]);
+        fiber->stack = new char[STACK];
         ucontext_t start;
         getcontext(&start);
-        start.uc_stack = {fiber->stack.get(), 0, STACK};
-        makecontext(&start, [] { kernel(), fiber->done = true, --left, yield(); }, 0);
+        start.uc_stack = {fiber->stack, 0, STACK};
+        makecontext(&start, [] { kernel(kernel_arguments), fiber->done = true, --left, yield(); }, 0);
         setcontext(&start);
       }
     }

@@ -1,6 +1,6 @@
 """Runs generated CUDA on the CPU as C++, so that its indexing and its waits are tested where there is no GPU.
 
-An ordinary kernel runs as one thread. A resident kernel has all of its threads, on `host_hardware.h`.
+An ordinary kernel runs as one thread. A resident or tiled kernel has all of its threads, on `host_hardware.h`.
 """
 
 import ctypes
@@ -14,13 +14,16 @@ import numpy as np
 import pytest
 
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
-from cgraph.compiler.lowering.program import Kernel, Loop, Resident
+from cgraph.compiler.lowering.headers import header, prelude
+from cgraph.compiler.lowering.program import Kernel, Loop, Resident, Tiled
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.launches import Launches
 from cgraph.compiler.lowering.resident.schedules import Scope
-from cgraph.compiler.lowering.resident.source import ENTRY, HEADERS, header, kernel_source
+from cgraph.compiler.lowering.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.compiler.lowering.target import H100
-from cgraph.compiler.lowering.writer import prelude
+from cgraph.compiler.lowering.tiled import source as tiled
+from cgraph.compiler.lowering.tiled.tilings import ranked_tilings
+from cgraph.compiler.lowering.writer import C_TYPES
 from cgraph.runtime.arena import place
 from cgraph.runtime.constants import contents
 from cgraph.runtime.cuda.loop import LoopPlan
@@ -32,7 +35,7 @@ COMPILER = (
     "-fsanitize-undefined-trap-on-error -x c++ - -o"
 )
 HOST_HARDWARE = Path(__file__).with_name("host_hardware.h")
-HOST_INCLUDES = ["algorithm", "csetjmp", "cstdlib", "cstring", "functional", "memory", "ucontext.h", "vector"]
+HOST_INCLUDES = ["setjmp.h", "string.h", "ucontext.h", "vector"]
 # So few multiprocessors that a small batch fills the teams.
 SMALL = replace(H100, multiprocessors=8, clusters=(8, 2, 2, 2))
 ONE_THREAD = """
@@ -65,7 +68,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no
 def run_generated(model, inputs, folder, program=None, schedule=None):
     """The model's results by each kernel's last alternative, which uses no cuDNN. A misaligned access traps.
 
-    `schedule` picks one from those of a resident kernel, which come best first.
+    `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first.
     """
     dims = model._bind(tuple(array.shape for array in inputs))
     program = (program or model._program).with_dims(dims)
@@ -104,7 +107,7 @@ class _HostPlan(Plan):
 
 class _Library:
     def __init__(self, pick):
-        self._pick, self._plain, self._resident = pick, [], []
+        self._pick, self._plain, self._threaded = pick, [], []
 
     def plans(self, steps):
         plans = []
@@ -113,6 +116,8 @@ class _Library:
                 plans += self.plans(step.alternatives[-1].steps)
             elif isinstance(step, Loop):
                 plans.append(LoopPlan(step.steps, step.windows, self.plans(step.body)))
+            elif isinstance(step, Tiled):
+                plans.append(self._tiled_plan(step))
             else:
                 plans.append(self._resident_plan(step) if isinstance(step, Resident) else self._plain_plan(step))
         return plans
@@ -122,9 +127,10 @@ class _Library:
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
-        if self._resident:
-            headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in HEADERS)
-            parts = [*(f"#include <{name}>" for name in HOST_INCLUDES), *parts, *headers, *self._resident]
+        if self._threaded:
+            names = dict.fromkeys(name for name in (*HEADERS, *tiled.HEADERS) if "quartet" not in name)
+            headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in names)
+            parts = [*(f"#include <{name}>" for name in HOST_INCLUDES), *parts, *headers, *self._threaded]
         path = folder / f"{len(list(folder.iterdir()))}.so"
         subprocess.run([*COMPILER.split(), path], input="\n".join([*parts, "}"]), text=True, check=True)
         self._functions = ctypes.CDLL(str(path))
@@ -139,16 +145,36 @@ class _Library:
 
         return _HostPlan(list(step.buffers), run)
 
+    def _tiled_plan(self, step):
+        name, kernel = f"tiled{len(self._threaded)}", step.kernel
+        tiling = self._pick(ranked_tilings(step.stencil, step.grid, SMALL))
+        arguments = [f"({C_TYPES[buffer.dtype]}*)pointers[{k}]" for k, buffer in enumerate(kernel.buffers)]
+        self._threaded.append(f"""{tiled.kernel_source(kernel, tiling, SMALL).replace(kernel.name, name)}
+            extern "C" bool run_{name}(void** pointers) {{
+              auto body = [](const void* given) {{
+                void** pointers = (void**)given;
+                {name}_parts::{name}({", ".join([*arguments, *map(str, kernel.sizes)])});
+              }};
+              const int blocks = {tiling.blocks(step.grid)};
+              return run_threads(body, pointers, blocks, {32 * tiling.warps}, 1, {tiling.shared_bytes});
+            }}""")
+
+        def run(at):
+            pointers = (ctypes.c_void_p * len(kernel.buffers))(*map(at.base, kernel.buffers))
+            assert getattr(self._functions, f"run_{name}")(pointers) & 1, f"{tiling} does not finish"
+
+        return _HostPlan(list(kernel.buffers), run)
+
     def _resident_plan(self, step):
-        name, schedule = f"resident{len(self._resident)}", self._pick(ranked_schedules(step.shape, step.batch, SMALL))
+        name, schedule = f"resident{len(self._threaded)}", self._pick(ranked_schedules(step.shape, step.batch, SMALL))
         cluster, launches = (
             schedule.blocks if schedule.scope == Scope.CLUSTER else 1,
             Launches.of(step, schedule, SMALL),
         )
-        self._resident.append(f"""{kernel_source(step.source, schedule).replace(ENTRY, name)}
+        self._threaded.append(f"""{kernel_source(step.source, schedule).replace(ENTRY, name)}
             extern "C" bool run_{name}(int blocks, const Arguments<{name}_parts::Cell>* arguments) {{
-              auto body = [=] {{ {name}_parts::{name}(*arguments); }};
-              return run_threads(body, blocks, {schedule.threads}, {cluster}, {schedule.shared_bytes});
+              auto body = [](const void* given) {{ {name}_parts::{name}(*(decltype(arguments))given); }};
+              return run_threads(body, arguments, blocks, {schedule.threads}, {cluster}, {schedule.shared_bytes});
             }}""")
 
         def run(at):

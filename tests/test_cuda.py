@@ -177,7 +177,7 @@ assert "no plan" not in model.explain(N=1, T=9), model.explain(N=1, T=9)
 def test_arrays_at_recurring_addresses_are_used_in_place(outputs, cupy, monkeypatch):
     source = f"graph g(x: f32[4, N]) -> (y, z) {{ {outputs} }}"
     model, reference = (cgraph.compile_source(source, device=device) for device in ("cuda", "cpu"))
-    x, kept = cupy.empty((4, 1 << 16), np.float32), []
+    x, kept = cupy.empty((4, 1 << 6), np.float32), []
     for call in range(8):
         if call == 5 and outputs.endswith("+ 1"):
             monkeypatch.setattr("cgraph.runtime.cuda.context.copy_async", lambda *_: pytest.fail("it made a copy"))

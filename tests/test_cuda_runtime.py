@@ -49,6 +49,7 @@ def test_a_second_round_of_shapes_builds_nothing(tmp_path):
     "call",
     ["x |> conv1d(32, 5, stride=2, padding=2) |> softplus", "x |> permute([2, 0, 1]) |> linear(24) |> gelu |> add(1)"],
 )
+@pytest.mark.usefixtures("without_tiled")
 def test_kernels_shared_between_shapes_are_right_at_each(call, precision):
     model, reference = pair("x: f32[N, 16, T]", call, precision=precision)
     for batch, length in [(4, 64), (1, 1), (3, 37), (64, 512), (1, 2), (2, 1001), (129, 7), (4, 64)]:
@@ -56,6 +57,7 @@ def test_kernels_shared_between_shapes_are_right_at_each(call, precision):
         assert_close(model(x), reference(x), TOLERANCE[precision], f"{batch}, {length}")
 
 
+@pytest.mark.usefixtures("without_tiled")
 def test_a_new_length_goes_through_the_kernel_cache_on_disk(tmp_path):
     from cgraph.runtime.caches import cache
 
@@ -84,7 +86,8 @@ def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
         free, total = cupy.cuda.runtime.memGetInfo()  # counts other processes too, but a container hides our pid
         return int(used[str(os.getpid())]) << 20 if str(os.getpid()) in used else total - free
 
-    model, reference = pair("x: f16[1, 8, T]", 'x |> conv1d(8, 3, padding="causal") |> relu')
+    call = 'x |> conv1d(8, 3, padding="causal", algorithm="gemm") |> relu |> conv1d(8, 1)'
+    model, reference = pair("x: f16[1, 8, T]", call)
     x, lengths = halves(1, 8, 5000), random.Random(0).sample(range(1, 5001), 5000)
     expected = reference(x)
 
@@ -106,8 +109,8 @@ SECOND_PROCESS = """
 import sys, numpy, cgraph
 from cgraph.runtime.caches.cache import BUILDS
 source = '''graph g(x: f16[N, 16, T]) -> (y) {
-  y = x |> conv1d(16, 3) |> tanh |> conv1d(16, 3, groups=16) |> softplus |> conv1d(16, 3, groups=16) |> relu
-    |> permute([2, 0, 1]) |> lstm(16)
+  y = x |> conv1d(16, 3) |> conv1d(16, 3, algorithm="gemm") |> tanh |> conv1d(16, 3, groups=16) |> softplus
+    |> conv1d(16, 3, groups=16) |> relu |> permute([2, 0, 1]) |> lstm(16)
 }'''
 x = numpy.random.default_rng(0).standard_normal((2, 16, 40))
 model = cgraph.compile_source(source, device="cuda", cache_dir=sys.argv[1])
@@ -141,6 +144,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
     assert in_a_new_process(tmp_path / "file" / "cache")[2] == 1
 
 
+@pytest.mark.usefixtures("without_tiled")
 def test_a_whole_entry_that_cudnn_rejects_is_rebuilt(tmp_path, monkeypatch):
     from cgraph.runtime.caches import cache
 
@@ -215,6 +219,7 @@ def test_tuning_is_remembered_and_guides_nearby_shapes(tmp_path, capsys):
             assert_close(each(halves(4, 16, length)), reference(halves(4, 16, length)), TOLERANCE["f16"])
 
 
+@pytest.mark.usefixtures("without_tiled")
 def test_tuning_drops_a_candidate_that_is_wrong(tmp_path, monkeypatch):
     from cgraph.compiler.ops.pointwise import FORMULAS
 
@@ -260,6 +265,7 @@ def test_a_persistent_gru_runs_in_parts_under_two_gibibytes(monkeypatch):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.usefixtures("without_tiled")
 def test_the_heuristics_are_asked_once_for_nearby_shapes(deterministic, tmp_path, monkeypatch):
     from cgraph.runtime.cuda.graphs import GraphBuilder
 
@@ -289,3 +295,35 @@ def test_the_commands(tmp_path):
     (tmp_path / "g.cgraph").write_text("graph g(x: f32[N, 8]) -> (y) { y = linear(x, 8) }")
     assert "the best of" in run("tune", tmp_path / "g.cgraph", "N=4", "--precision=f32", "--cache-dir", tmp_path)
     assert re.search(r"tuning +1 files", run("cache", "--cache-dir", tmp_path))
+    assert "of limit" in run("profile", tmp_path / "g.cgraph", "N=4")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "call", "engine"),
+    [
+        ("x: f16[32, 1, 161, 500]", "conv2d(x, 32, [41, 11], 2)", "tiled kernel"),
+        ("x: f16[64, 256, 8, 64]", "conv2d(x, 256, 3, padding=1) |> relu", "cuDNN conv_fprop, fused"),
+        ("x: f16[1, 8, 9]", 'conv1d(x, 8, 3, algorithm="gemm")', "cuDNN conv_fprop, fused"),
+        ("x: f16[1, 16, 9000]", "conv1d(x, 16, 2, dilation=8000)", "cuDNN conv_fprop, fused"),
+        ("x: f16[200, 1, 128]", "gru(x, 128, 2)", "wavefront in a resident kernel"),
+        ("x: f16[200, 256, 1024]", "lstm(x, 1024, 2)", "layer by layer"),
+    ],
+)
+def test_the_untuned_choice(inputs, call, engine):
+    assert f"runs as    {engine}:" in one_line(inputs, call, device="cuda").explain()
+
+
+def test_nearby_shapes_share_a_tiled_kernel(tmp_path):
+    model, reference = pair(call="conv1d(x, 32, 3) |> silu", cache_dir=tmp_path)
+    model(halves(2, 16, 300))
+    before = BUILDS["kernels"]
+    for batch, length in [(2, 301), (3, 200), (1, 555)]:
+        assert_close(model(halves(batch, 16, length)), reference(halves(batch, 16, length)), TOLERANCE["f16"])
+    assert BUILDS["kernels"] == before
+
+
+def test_tuning_a_stack_tunes_its_layers_too(tmp_path):
+    model, reference = pair("x: f16[T, N, 16]", "lstm(x, 64, 2)", cache_dir=tmp_path)
+    report = model.tune(T=50, N=4)
+    assert report.count(", its lstm") == 2 and "wrong" not in report and "could not" not in report, report
+    assert_close(model(halves(50, 4, 16)), reference(halves(50, 4, 16)), TOLERANCE["f16"])

@@ -18,9 +18,10 @@ IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["f16", None])
 @pytest.mark.parametrize("tail", TAILS)
-def test_tail_is_fused_and_keeps_nan(tail, precision):
+@pytest.mark.parametrize(("algorithm", "form"), [("gemm", "cuDNN conv_fprop, fused"), ("auto", "tiled kernel")])
+def test_tail_is_fused_and_keeps_nan(tail, precision, algorithm, form):
     source = f"""graph g(x: f32[2, 16, 5, 9], r: f32[2, 16, 5, 9]) -> (y) {{
-        c = conv2d(x, 16, 1, init=xavier_normal)
+        c = conv2d(x, 16, 1, init=xavier_normal, algorithm="{algorithm}")
         y = {tail}
     }}"""
     model = cgraph.compile_source(source, device="cuda", precision=precision)
@@ -30,12 +31,12 @@ def test_tail_is_fused_and_keeps_nan(tail, precision):
     x, r = (np.round(16 * normal(2, 16, 5, 9, seed=seed)) / 8 for seed in (0, 1))
     x[0, 3, 2, 2] = np.nan
     assert_close(model(x, r), reference(x, r), TOLERANCE[precision])
-    assert "conv_fprop, fused" in model.explain().split("no plan")[0], model.explain()
+    assert f"runs as    {form}" in model.explain(), model.explain()
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16", None])
 @pytest.mark.parametrize("operation", PRODUCTS)
-def test_tails_with_operands_of_every_shape(operation, precision, device):
+def test_tails_with_operands_of_every_shape(operation, precision, product_device):
     """cuDNN has accepted such graphs and then computed them wrongly."""
     draw = Draw(f"{operation} {precision}")
     for case in cases(operation, 6, f"tails {precision}"):
@@ -55,7 +56,7 @@ def test_tails_with_operands_of_every_shape(operation, precision, device):
         source = case.source.replace(") -> (y0) { y0 =", f", r: f32{shape}) -> (y) {{ p =").replace(
             " }", f" y = {tail} }}"
         )
-        model = cgraph.compile_source(source, weights=plain.weights, precision=precision, device=device)
+        model = cgraph.compile_source(source, weights=plain.weights, precision=precision, device=product_device)
         assert_close(model(*inputs, other), expected, 3 * TOLERANCE[precision], source)
 
 
@@ -63,9 +64,9 @@ def test_tails_with_operands_of_every_shape(operation, precision, device):
 @pytest.mark.parametrize(
     "tail", ["relu", "softplus", "elu", "leaky_relu", "tanh", "sigmoid", "clamp(-1, 2)", "clamp(1)"]
 )
-def test_infinity_passes_through_a_tail(tail, precision, device):
+def test_infinity_passes_through_a_tail(tail, precision, product_device):
     call, x = f"x |> conv1d(8, 1, init=ones) |> {tail}", np.tile([np.inf, -np.inf], (1, 8, 4))
-    result = one_line("x: f32[1, 8, 8]", call, precision=precision, device=device)(x)
+    result = one_line("x: f32[1, 8, 8]", call, precision=precision, device=product_device)(x)
     assert_close(result, one_line("x: f64[1, 8, 8]", call)(x), 1e-3)
 
 
@@ -105,10 +106,10 @@ def test_nan_goes_where_it_goes_in_float64(call, precision, device):
         "sum(x, dim=1)",
     ],
 )
-def test_half_sums_accumulate_in_f32(call, precision, device):
+def test_half_sums_accumulate_in_f32(call, precision, product_device):
     # Adding ones in f16 sticks at 2048.
     assert (
-        one_line("x: f32[1, 8192, 8]", call, precision=precision, device=device)(np.ones((1, 8192, 8))) == 8192
+        one_line("x: f32[1, 8192, 8]", call, precision=precision, device=product_device)(np.ones((1, 8192, 8))) == 8192
     ).all()
 
 
@@ -175,6 +176,7 @@ def test_nothing_sums_to_zero(call, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("product", ["linear(256)", "linear(256, bias=false)", "conv1d(256, 1, bias=false)"])
 @pytest.mark.parametrize("tail", ["relu", "clamp(-1, 1)", "clamp(0, 1)", "gelu", "hardswish", "softplus", "elu(0.5)"])
+@pytest.mark.usefixtures("without_tiled")
 def test_tails_at_a_size_that_takes_the_fastest_engines(product, tail):
     call, x = f"x |> {product} |> {tail}", 3 * normal(64, 256, 256).astype(np.float16)
     model = one_line("x: f16[N, 256, 256]", call, device="cuda")
@@ -184,6 +186,7 @@ def test_tails_at_a_size_that_takes_the_fastest_engines(product, tail):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["f16", "bf16", None])
 @pytest.mark.parametrize("product", ["linear(64)", "linear(64, bias=false)", "conv1d(64, 1)", "conv1d(64, 3)"])
+@pytest.mark.usefixtures("without_tiled")
 def test_relu_keeps_nan_whichever_engine_runs_it(product, precision):
     call = f"x |> {product} |> relu"
     model = one_line("x: f32[N, 64, 64]", call, precision=precision, device="cuda")

@@ -47,6 +47,7 @@ def test_generated_kernel_agrees_with_pytorch_on_the_host(operation, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["f16", "f64"])
 @pytest.mark.parametrize("operation", PRODUCTS + RECURRENT)
+@pytest.mark.usefixtures("without_tiled")
 def test_every_fallback_agrees_with_pytorch(operation, precision):
     for case in cases(operation, 4, "fallback"):
         model, inputs, expected = case.prepare(precision, "cpu")
@@ -64,3 +65,13 @@ def test_dump_compiles_back(operation, stage):
         again = cgraph.compile_source(model.dump(stage), weights=model.weights, device="cpu")
         assert again.outputs == model.outputs
         check(case, again(*inputs), expected, precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("without_tiled")
+@pytest.mark.parametrize("precision", ["f16", "bf16", None])
+@pytest.mark.parametrize("operation", PRODUCTS)
+def test_cudnn_agrees_with_pytorch(operation, precision):
+    for case in cases(operation, 8, str(precision)):
+        model, inputs, expected = case.prepare(precision, "cuda")
+        check(case, model(*inputs), expected, precision)

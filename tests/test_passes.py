@@ -10,7 +10,9 @@ from host_kernels import needs_compiler, run_generated
 from support import EXAMPLES, assert_close, kernels, normal, one_line, operations
 
 import cgraph
-from cgraph.compiler import passes
+from cgraph.compiler.lowering.listing import summary
+from cgraph.compiler.lowering.program import Kernel
+from cgraph.compiler.passes import pipeline
 from cgraph.compiler.passes.rewrite import rewrite
 from cgraph.runtime.arena import place
 from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
@@ -20,9 +22,8 @@ INPUT = "x: f64[N, 4, T]"
 
 def lively(source):
     model = cgraph.compile_source(source, device="cpu")
-    weights = {
-        name: 0.5 + np.abs(normal(*array.shape, seed=k)) for k, (name, array) in enumerate(model.weights.items())
-    }
+    weights = {name: normal(*array.shape, seed=k) / 2 for k, (name, array) in enumerate(model.weights.items())}
+    weights |= {name: 0.5 + np.abs(array) for name, array in weights.items() if array.ndim == 1}
     return cgraph.compile_source(source, weights=weights, device="cpu")
 
 
@@ -31,6 +32,9 @@ def unoptimised(model, x):
     return backend.run([x], model._bind((x.shape,)))[0]
 
 
+STEPS = "x |> permute([2, 0, 1])"
+FEATURES = "x |> reshape([N, 1, 4, 6]) |> conv2d(3, 2) |> tanh"
+IMAGE = f'{FEATURES} |> rearrange("n c f t -> t n (c f)")'
 BODIES = [
     ("y = x |> conv1d(6, 3, groups=2) |> batch_norm |> relu", ["conv1d+relu", "output"]),
     ("y = x |> conv1d(6, 3, bias=false) |> batch_norm(affine=false) |> batch_norm", ["conv1d", "output"]),
@@ -56,6 +60,19 @@ BODIES = [
         [],
     ),
     ("y = 1 / (x * 0.0) - 1 / (x * -0.0)", ["mul+div+mul+div+sub"]),
+    # Features are put in the order in which a convolution writes them.
+    (f"y = {IMAGE} |> linear(3)", ["conv2d+tanh", "reshape", "linear"]),
+    (f"y = {IMAGE} |> lstm(3, 2, bidirectional=true, proj_size=2)", ["conv2d+tanh", "reshape", "lstm", "lstm"]),
+    (f'y = {FEATURES} |> rearrange("n c f t -> n f (c t)") |> linear(2)', ["conv2d+tanh", "linear"]),
+    (f"y = {FEATURES} |> max_pool2d([2, 1]) |> reshape([N, -1]) |> linear(2)", ["conv2d+tanh", "max_pool2d", "linear"]),
+    (f"a = {FEATURES} |> reshape([N, -1]) y = linear(a, 2) * sum(a)", ["conv2d+tanh", "reshape", "sum", "linear+mul"]),
+    # A linear layer folds into the next, unless it is a bottleneck.
+    (f"y = {STEPS} |> linear(9) |> linear(7, bias=false) |> linear(5)", ["linear", "output"]),
+    (f"y = {STEPS} |> linear(1) |> linear(9)", ["linear", "linear", "output"]),
+    (f"y = {STEPS} |> linear(6) |> gru(3, bidirectional=true)", ["gru"]),
+    (f"y = {STEPS} |> linear(6, bias=false) |> rnn(3, bias=false)", ["rnn"]),
+    (f"y = {STEPS} |> linear(6) |> rnn(3, bias=false)", ["linear", "rnn"]),
+    (f"a = {STEPS} |> linear(6) y = linear(a, 6) + a", ["linear", "linear+add", "output"]),
 ]
 
 
@@ -66,6 +83,39 @@ def test_optimisation_keeps_the_meaning_and_gives_these_kernels(body, expected, 
     assert "batch_norm" not in operations(model)
     on_device = cgraph.compile_source(model.source, weights=model.weights, device=device)
     assert_close(on_device(x), unoptimised(model, x), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("body", "layers"),
+    [
+        ("y = s |> lstm(3) |> lstm(3, 2) |> lstm(3)", 1),
+        ("y = s |> gru(3, reverse=true, bias=false) |> gru(3, reverse=true, bias=false)", 1),
+        ("y = s |> gru(3) |> gru(3, reverse=true) |> gru(4, reverse=true) |> lstm(4, reverse=true)", 4),
+        ('y = s |> rnn(3) |> rnn(3, nonlinearity="relu") |> rnn(3, bias=false, nonlinearity="relu")', 3),
+        ("a = gru(s, 3) y = gru(a, 3) + a", 2),
+        ("a, h = gru(s, 3) y = gru(a, 3) + h", 2),
+        ("_, y = s |> gru(3) |> gru(3)", 2),
+        ("_, h = gru(s, 3) y = gru(h, 3)", 2),
+        ("h = slice(s, 0, 0, 1) y = s |> gru(4, h=h) |> gru(4, h=h)", 2),
+    ],
+)
+def test_like_recurrent_layers_become_one_call(body, layers):
+    model, x = lively(f"graph g({INPUT}) -> (y) {{ s = {STEPS} {body} }}"), normal(2, 4, 6)
+    assert sum(op in ("lstm", "gru", "rnn") for op in operations(model)) == layers
+    again = cgraph.compile_source(model.dump("optimized"), weights=model.weights, device="cpu")
+    assert_close([model(x), again(x)], [unoptimised(model, x)] * 2, 1e-12)
+
+
+@pytest.mark.parametrize("name", ["speech", "basecall", "keyword"])
+def test_nothing_is_copied_between_the_layers(name):
+    def copies(steps):
+        for step in steps:
+            yield from (
+                copies(step.alternatives[0].steps) if isinstance(step, Kernel) else [summary(step) == "copy_kernel"]
+            )
+
+    program = cgraph.compile(EXAMPLES / f"{name}.cgraph", precision="f16", device="cpu")._program
+    assert not any(copies(program.kernels[name == "keyword" :]))  # cuDNN would need that one's input transposed
 
 
 STAGES = [
@@ -112,7 +162,7 @@ def test_a_pass_that_breaks_the_ir_is_named(monkeypatch):
     def skip_slices(graph):
         return rewrite(graph, lambda builder, op, node: op.input if op.name == "slice" else None)
 
-    monkeypatch.setattr(passes, "PIPELINE", (skip_slices,))
+    monkeypatch.setattr(pipeline, "PIPELINE", (skip_slices,))
     with pytest.raises(AssertionError, match=r"`skip_slices`.*`relu`"):
         one_line(INPUT, "x |> slice(1, 1) |> relu")
 
@@ -133,6 +183,7 @@ def test_tails_join_the_cudnn_graph_except_at_cliffs():
     assert cudnn_calls("x |> conv_transpose2d(8, 3, 2) |> relu") == [["conv_dgrad"]]
 
 
+@pytest.mark.usefixtures("without_tiled")
 def test_convolutions_are_channels_last_and_transposes_are_strides():
     model = one_line(
         "x: f16[N, 9, 8]", 'x |> rearrange("n t c -> n c t") |> conv1d(16, 1) |> rearrange("n c t -> n t c")'

@@ -37,9 +37,15 @@ def varied(name, more, seed, hidden):
     return Layer(name, hidden, more=more, **direction, **flags), ["f16", "bf16", None][rng.randrange(3)]
 
 
-def any_in(scope, seed=0):
-    """Picks a schedule at random, in `scope` if there is one."""
-    return lambda schedules: random.Random(seed).choice([s for s in schedules if s.scope == scope] or schedules)
+def any_in(scope, seed=0, wide=False):
+    """Picks a schedule at random, of that kind if there is one."""
+    return lambda all: random.Random(seed).choice([s for s in all if (s.scope, s.wide) == (scope, wide)] or all)
+
+
+def wavefronts(program):
+    """Without the layers that run one by one."""
+    kept = (replace(k, alternatives=tuple(a for a in k.alternatives if not a.only_kernels)) for k in program.kernels)
+    return replace(program, kernels=tuple(kept))
 
 
 @pytest.fixture(params=[pytest.param("host", marks=needs_compiler), pytest.param("cuda", marks=gpu)])
@@ -48,13 +54,14 @@ def run(request, tmp_path, monkeypatch):
 
     def on_host(layer, inputs, pick, **options):
         model = layer.compile(rnn="resident", **options)
-        return model, run_generated(model, inputs, tmp_path, schedule=pick)
+        return model, run_generated(model, inputs, tmp_path, wavefronts(model._program), pick)
 
     def on_gpu(layer, inputs, pick, **options):
         monkeypatch.setattr(
             "cgraph.runtime.cuda.resident.ranked_schedules", lambda *key: [pick(ranked_schedules(*key))]
         )
         model = layer.compile(rnn="resident", device="cuda", **options)
+        model._backend._planner.program = wavefronts(model._program)
         return model, [model(*inputs) for _ in range(3)][-1]
 
     return on_host if request.param == "host" else on_gpu
@@ -83,6 +90,45 @@ def test_every_cell_in_every_scope(cell, scope, run):
         inputs = layer.inputs(steps, batch)
         model, results = run(layer, inputs, any_in(scope, f"{cell} {seed}"), precision=precision)
         check(layer, model, inputs, results, precision)
+
+
+@pytest.mark.parametrize(
+    ("run", "number", "cell"),
+    [
+        pytest.param(place, number, cell, marks=mark, id=f"{place}-{' '.join(cell)}")
+        for number, cell in enumerate(EVERY_CELL)
+        for place, mark in [("cuda", gpu), *[("host", needs_compiler)] * (cell[0] in ("lstm", "low_rank", "packed"))]
+    ],
+    indirect=["run"],
+)
+def test_every_cell_by_quartets(number, cell, run):
+    layer, precision = varied(*cell, "wide", [70, 40][number % 2])
+    inputs = layer.inputs(6, 21)
+    model, results = run(
+        layer, inputs, any_in(Scope.BLOCK if number % 2 else Scope.CLUSTER, number, True), precision=precision
+    )
+    check(layer, model, inputs, results, precision)
+
+
+@gpu
+@pytest.mark.parametrize(("name", "hidden"), [("lstm", 384), ("gru", 512), ("minimal", 250), ("lstm", 128)])
+@pytest.mark.parametrize("precision", ["f16", "bf16", None])
+@pytest.mark.parametrize("run", ["cuda"], indirect=True)
+def test_quartets_at_a_large_batch(name, hidden, precision, run):
+    layer = Layer(name, hidden, initial=True)
+    inputs = layer.inputs(20, 700)
+    model, results = run(layer, inputs, any_in(Scope.CLUSTER, f"{name} {precision}", True), precision=precision)
+    check(layer, model, inputs, results, precision)
+
+
+@pytest.mark.parametrize(("number", "cell"), list(enumerate(BUILT_IN * 2)))
+def test_stacked_layers_overlap(number, cell, run):
+    layer, precision = varied(*cell, number, 72)
+    layer = replace(layer, layers=[2, 3, 5][number % 3], bidirectional=False)
+    inputs = layer.inputs([1, 5][number < 6], 3)
+    model, results = run(layer, inputs, any_in(Scope(number // 2 % 3), number, number == 6), precision=precision)
+    assert "wavefront in a resident kernel" in titles(model)
+    check(layer, model, inputs, results, precision)
 
 
 @needs_compiler
@@ -235,9 +281,9 @@ A_BLOCK_SHORT = """
 import numpy, cgraph
 import cgraph.runtime.cuda.resident as planning
 
-each, headers = planning.Launches.each, planning.headers
+each, prelude = planning.Launches.each, planning.prelude
 planning.Launches.each = lambda *arguments: [(blocks - 1, words) for blocks, words in each(*arguments)]
-planning.headers = lambda: headers().replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # spares a long wait
+planning.prelude = lambda more: prelude(more=more).replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # for speed
 model = cgraph.compile_source("graph g(x: f16[3, 1, 8]) -> (y) { y = lstm(x, 1024) }", device="cuda", rnn="resident")
 try:
     model(numpy.ones((3, 1, 8)))

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from cgraph.compiler.ir.cell import Cell, State, width_of
 from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.headers import table
 from cgraph.compiler.lowering.program import CellShape, NotResident, Product
-from cgraph.compiler.lowering.tail import Elementwise
-from cgraph.compiler.lowering.writer import C_TYPES
+from cgraph.compiler.lowering.tail import CHEAP, Elementwise
+from cgraph.compiler.lowering.writer import C_TYPES, OPERAND_TYPES
 from cgraph.compiler.ops.dense import Linear
 
 _MAX_TENSORS, _MAX_OPERATIONS = 60, 512  # a launch has 4 KB of arguments
-_CHEAP = {"add", "sub", "mul", "neg", "relu", "abs", "where", "cast", "lt", "le", "gt", "ge", "eq", "ne"}
 _SCALE = 1 << 14  # an operand within 1 is moved to the top of f16's range, so that small ones keep their digits
 
 
@@ -64,8 +64,8 @@ class Circuit:
             streams=len(self.streams),
             constants=len(self.constants),
             kept=len(self._cell.states) + sum(self._phases[Value(node)] < self._stages for node in self.gates),
-            plain_operations=sum(name in _CHEAP for name in operations),
-            functions=sum(name not in _CHEAP for name in operations),
+            plain_operations=sum(name in CHEAP for name in operations),
+            functions=sum(name not in CHEAP for name in operations),
         )
 
     def source(self, operand: DType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
@@ -83,8 +83,8 @@ class Circuit:
         start += [f"{names[s.before]} = {read(s.before) if s in ends.initial else 0};" for s in self._cell.states]
         finish = [f"at.write<Stored, {width_of(s.before)}>({next(numbers)}, {names[s.before]});" for s in ends.final]
         methods = {"start(const Place& at)": start}
-        for phase, lines in enumerate(self._phase_lines(names, _SCALE if operand != self.dtype else 1)):
-            methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, bool real)"] = lines
+        for phase, lines in enumerate(self._phase_lines(names, _SCALE if operand != self.dtype else 1, has_lengths)):
+            methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, Clock now)"] = lines
         methods["finish(const Place& at)"] = finish
         lines = [*self._traits(shape, operand, backwards, count, has_lengths), ""]
         for dtype in dict.fromkeys(value.dtype.wide for value in names):
@@ -92,7 +92,7 @@ class Circuit:
         lines += ["float output[PARTS];", ""]
         for head, body in methods.items():
             lines += [f"__device__ void {head} {{", *(f"  {line}" for line in body), "}"]
-        return "\n".join(["struct Cell : QuickMath {", *(f"  {line}".rstrip() for line in lines), "};"])
+        return "\n".join(["struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"])
 
     def _traits(
         self, shape: CellShape, operand: DType, backwards: Sequence[bool], tensors: int, has_lengths: bool
@@ -102,24 +102,24 @@ class Circuit:
         widths = [width_of(value) for value in (*self.streams, *map(Value, self.gates), *self._cell.output)]
         yield f"using Stored = {C_TYPES[self.dtype]};"
         yield f"using Result = {C_TYPES[self._cell.output[0].dtype]};"
-        yield f"using Operand = {'Tf32' if operand == DType.F32 else C_TYPES[operand]};"
+        yield f"using Operand = {OPERAND_TYPES[operand]};"
         yield (
             f"static constexpr int UNITS = {shape.units}, DIRECTIONS = {shape.directions}, TENSORS = {tensors}, "
             f"STREAMS = {shape.streams}, STAGES = {self._stages};"
         )
         yield (
             f"static constexpr int PRODUCTS = {len(rows)}, WIDEST = {shape.widest}, GATES = {sum(gates)}, "
-            f"MOST_GATES = {max(gates, default=1)};"
+            f"MOST_GATES = {shape.most_gates};"
         )
         row = shape.directions * sum(map(width_of, self._cell.output))
-        yield f"static constexpr int PARTS = {len(self._cell.output)}, OUTPUT_ROW = {row};"
+        yield f"static constexpr int PARTS = {len(self._cell.output)}, OUTPUT_ROW = {row}, LAG = {self._cell.lag};"
         yield f"static constexpr bool HAS_LENGTHS = {str(has_lengths).lower()};"
-        yield _table("Product", "product", rows)
-        yield _table("int", "width", list(map(str, widths)))
+        yield table("Product", "product", rows)
+        yield table("int", "width", widths)
         if has_lengths:
-            yield _table("bool", "reversed", [str(each).lower() for each in backwards])
+            yield table("bool", "reversed", [str(each).lower() for each in backwards])
 
-    def _phase_lines(self, names: dict[Value, str], scale: int) -> Iterator[list[str]]:
+    def _phase_lines(self, names: dict[Value, str], scale: int, has_lengths: bool) -> Iterator[list[str]]:
         """A value is computed in the first phase that needs it. Streams are read again rather than kept."""
         done: set[Node] = set(self.gates)
         for phase in range(self._stages + 1):
@@ -141,7 +141,9 @@ class Circuit:
                 lines += [f"output[{k}] = {names[value]};" for k, value in enumerate(self._cell.output)]
                 states = self._cell.states
                 lines += [f"const float next{k} = {names[state.after]};" for k, state in enumerate(states)]
-                lines += [f"if (real) {names[state.before]} = next{k};" for k, state in enumerate(states)]
+                for k, state in enumerate(states):
+                    guard = f"if (now.is_real({state.delay})) " * bool(has_lengths or self._cell.lag)
+                    lines.append(f"{guard}{names[state.before]} = next{k};")
             yield lines
 
     def _check(self) -> None:
@@ -157,8 +159,3 @@ class Circuit:
         tensors = len(self.streams) + len(self.gates) + len(self.constants) + 2 * len(self._cell.results)
         if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")
-
-
-def _table(type: str, name: str, items: Sequence[str]) -> str:
-    entries = ", ".join(items) or "{}"
-    return f"static __device__ constexpr {type} {name}(int k) {{ const {type} all[] = {{{entries}}}; return all[k]; }}"

@@ -1,12 +1,13 @@
 """Decides which paths a recurrent layer is offered on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cgraph.compiler.cells.per_step import per_step
 from cgraph.compiler.cells.resident import resident
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.lowering.program import Alternative, NotResident
+from cgraph.compiler.lowering.program import Alternative, Kernel, NotResident
 from cgraph.compiler.lowering.site import Site
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -31,6 +32,23 @@ def offer_layer(site: Site, cell: Cell, sweep: Sweep, cudnn: Sequence[Alternativ
         alternatives += cudnn or [per_step(cell, sweep, site.target)]
     if path != "auto":
         notes.append(f'`rnn="{path}"` rules out the other paths')
+    _offer(site, cell, sweep, alternatives, notes)
+
+
+def offer_stack(site: Site, cell: Cell, sweep: Sweep, layers: Sequence[Kernel]) -> None:
+    """As a wavefront, if the `cell` that has all of the `layers` can be resident. They can also run one by one."""
+    try:
+        together = resident(cell, sweep, site.target) if site.target.rnn != "cudnn" else []
+    except NotResident:
+        together = []
+    if together:
+        wavefronts = (replace(each, title=f"wavefront in a {each.title}") for each in together)
+        _offer(site, cell, sweep, [*wavefronts, Alternative("layer by layer", tuple(layers))], [])
+    else:
+        site.kernels += layers
+
+
+def _offer(site: Site, cell: Cell, sweep: Sweep, alternatives: Sequence[Alternative], notes: Sequence[str]) -> None:
     reads, writes = [*sweep.operands, *sweep.initial.values()], [sweep.output, *sweep.final.values()]
     multiply_adds = sweep.steps * len(sweep.backwards) * cell.multiply_adds
     site.offer(*alternatives, notes=notes, reads=reads, writes=writes, multiply_adds=multiply_adds)

@@ -8,12 +8,13 @@ from cgraph.compiler.ir.sizes import Size, fixed
 
 @dataclass(frozen=True)
 class State:
-    """The part of the state `name` from unit `start` on, before and after a step."""
+    """The part of the state `name` from unit `start` on, before and after a step. It is `delay` steps late."""
 
     name: str
     before: Value
     after: Value
     start: int = 0
+    delay: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,11 @@ class Cell:
     @property
     def results(self) -> tuple[Value, ...]:
         return (*(state.after for state in self.states), *self.output)
+
+    @property
+    def lag(self) -> int:
+        """How many steps late the output is. Only a resident kernel runs a cell that has any."""
+        return max((state.delay for state in self.states), default=0)
 
     def nodes(self) -> list[Node]:
         """Those that the results depend on, in order."""

@@ -90,6 +90,10 @@ class Op:
     def lower(self, site: Site) -> None:
         raise NotImplementedError
 
+    def reads_in_parts(self, operand: Value, axis: int) -> bool:
+        """Whether its kernel may be able to read an operand that is in several places, cut along that axis."""
+        return False
+
     def operand_order(self, wanted: Order | None) -> Order | None:
         """The layout in which it would like its operands, given the one wanted of its result."""
         return None

@@ -98,6 +98,11 @@ def ceil_divide(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def up(count: int, each: int) -> int:
+    """`ceil_divide` of fixed sizes."""
+    return -(-count // each)
+
+
 def maximum(*sizes: Size) -> Size:
     return _extreme("maximum", 1, sizes)
 

@@ -1,15 +1,31 @@
 """A lowered program as text."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import leaves
-from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Loop, Program, Resident, Step
+from cgraph.compiler.lowering.headers import prelude
+from cgraph.compiler.lowering.program import (
+    Alternative,
+    CudaKernel,
+    CudnnGraph,
+    CudnnRnn,
+    Kernel,
+    Loop,
+    Program,
+    Resident,
+    Step,
+    Tiled,
+)
+from cgraph.compiler.lowering.resident import source as resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
-from cgraph.compiler.lowering.resident.source import ENTRY, headers, kernel_source
 from cgraph.compiler.lowering.target import Target
+from cgraph.compiler.lowering.tiled import source as tiled
+from cgraph.compiler.lowering.tiled.tilings import fits, ranked_tilings
 from cgraph.compiler.lowering.views import Buffer, View
-from cgraph.compiler.lowering.writer import prelude
 
 
 def heading(number: int, kernel: Kernel) -> str:
@@ -46,7 +62,9 @@ def summary(step: Step) -> str:
         case CudnnRnn():
             return f"cudnnRNNForward {step.cell}"
         case Resident():
-            return ENTRY
+            return resident.ENTRY
+        case Tiled():
+            return step.kernel.name
         case Loop():
             return f"{step.steps} times ({'; '.join(map(summary, step.body))})"
         case Kernel():
@@ -76,31 +94,46 @@ def _calls(steps: Iterable[Step]) -> Iterator[dict[str, object]]:
             case Kernel(alternatives=(first, *others)):
                 yield from _calls(first.steps)
                 if not first.calls_cudnn:
-                    yield from _calls(next((each.steps for each in others if each.calls_cudnn), ()))
+                    yield from _calls(next((each.steps for each in others if _reaches_cudnn(each)), ()))
+
+
+def _reaches_cudnn(alternative: Alternative) -> bool:
+    return alternative.calls_cudnn or alternative.only_kernels
 
 
 def cuda_source(program: Program, target: Target) -> str:
     """Every generated kernel, fallbacks included, as one file that compiles."""
-    resident = [headers()] if any(leaves(program, Resident)) else []
-    return "\n".join([prelude(), *resident, *_numbered_kernels(program, target)])
-
-
-def _numbered_kernels(program: Program, target: Target) -> Iterator[str]:
-    """A resident kernel is shown under the schedule for its batch, or for one row if that is not known."""
-    seen: set[str] = set()
+    needs = [
+        names for kind, names in ((Resident, resident.HEADERS), (Tiled, tiled.HEADERS)) if any(leaves(program, kind))
+    ]
+    parts, seen = [prelude(more=dict.fromkeys(itertools.chain(*needs)))], set[str]()
     for number, kernel in enumerate(program.kernels):
         for alternative in kernel.alternatives:
-            sources = [(step.name, step.source) for step in leaves(alternative, CudaKernel)]
-            for step in leaves(alternative, Resident):
-                batch = max(step.batch, 1) if isinstance(step.batch, int) else 1
-                sources.append(
-                    (ENTRY, kernel_source(step.source, ranked_schedules(step.shape, batch, target.device())[0]))
-                )
-            for name, source in sources:
+            for name, source in _sources(alternative, target):
                 if source not in seen:
-                    yield f"// {heading(number, kernel)}: {alternative.title}"
-                    yield source.replace(name, f"{name}_{len(seen)}")
+                    parts += [f"// {heading(number, kernel)}: {alternative.title}"]
+                    parts += [source.replace(name, f"{name}_{len(seen)}")]
                     seen.add(source)
+    return "\n".join(parts)
+
+
+def _sources(alternative: Alternative, target: Target) -> Iterator[tuple[str, str]]:
+    """Under the best schedule or tiling for the sizes. Where they are not known, for one sample of a middling size."""
+    kinds: Any = CudaKernel | Tiled | Resident
+    for step in leaves(alternative, kinds):
+        if isinstance(step, CudaKernel):
+            yield step.name, step.source
+        elif isinstance(step, Resident):
+            schedule = ranked_schedules(step.shape, _known(step.batch, 1), target.device())[0]
+            yield resident.ENTRY, resident.kernel_source(step.source, schedule)
+        elif fits(step.stencil, target.device()):
+            grid = (_known(step.grid[0], 1), *(_known(size, 256) for size in step.grid[1:]))
+            tiling = ranked_tilings(step.stencil, grid, target.device())[0]
+            yield step.kernel.name, tiled.kernel_source(step.kernel, tiling, target.device())
+
+
+def _known(size: Size, otherwise: int) -> int:
+    return max(size, 1) if isinstance(size, int) else otherwise
 
 
 def _tensor(view: View) -> dict[str, object]:

@@ -6,7 +6,7 @@ from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.lowering.fusion import fused_groups
 from cgraph.compiler.lowering.program import Kernel, Program
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.site import Join, Site
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
 from cgraph.compiler.passes.cleanup import remove_dead_code
@@ -38,9 +38,10 @@ def lower_part(
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
-    wanted, kernels = _wanted_orders(graph), list[Kernel]()
+    wanted, kernels, joins = _wanted_orders(graph), list[Kernel](), dict[Node, Join]()
     for nodes in fused_groups(graph, constants):
-        nodes[0].op.lower(Site(graph, nodes, views, kernels, wanted.get(Value(nodes[-1])), target))
+        site = Site(graph, nodes, views, kernels, wanted.get(Value(nodes[-1])), target, joins)
+        nodes[0].op.lower(site)
     return kernels
 
 

@@ -1,17 +1,18 @@
 """The ways to run a convolution or matrix product with its tail, from best to surest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import Element, map_kernel
-from cgraph.compiler.lowering.program import Alternative
+from cgraph.compiler.lowering.program import Alternative, Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
+from cgraph.compiler.lowering.tiled.kernel import Gathering, tiled
 from cgraph.compiler.lowering.views import View, allocate, with_item
 
 
@@ -40,6 +41,7 @@ def offer_product(
     forms: Sequence[Form],
     direct: Element,
     channel_axis: int,
+    gathering: Gathering | None = None,
     grouped: bool = False,
     cliff: str | None = None,
     algorithm: str = "auto",
@@ -88,4 +90,8 @@ def offer_product(
                 notes.append(f"the tail is not fused: {reason}")
         alternatives.append(unfused(form, "gemm"))
     alternatives.append(site.generated(output, tail.after(direct), [] if grouped else [channel_axis]))
+    if site.join:
+        alternatives = [replace(each, steps=(*site.join.copies, *each.steps)) for each in alternatives]
+    if gathering and (own := tiled(site, gathering, output, tail)):
+        alternatives.insert(0 if gathering.rival == Rival.AWKWARD and algorithm == "auto" else -1, own)
     site.offer(*alternatives, notes=notes, preferred_algorithm=algorithm)

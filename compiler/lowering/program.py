@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
 
-from cgraph.compiler.ir.sizes import Dims, Size, fixed
+from cgraph.compiler.ir.sizes import Dims, Shape, Size, fixed
 from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.lowering.tiled.stencil import Stencil
 from cgraph.compiler.lowering.views import Buffer, View
 
 
@@ -67,6 +69,24 @@ class CudaKernel:
     rows: Rows | None = None
 
 
+class Rival(IntEnum):
+    """How well cuDNN runs a convolution or matrix product."""
+
+    READY = 0  # a precompiled engine takes it, tail and all
+    COMPILED = 1  # the tail needs an engine that is compiled at run time
+    AWKWARD = 2  # its engines waste most of the card
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A convolution over a `grid` of positions. Its `kernel` lacks a tiling, which depends on the shape."""
+
+    kernel: CudaKernel
+    stencil: Stencil
+    grid: Shape
+    rival: Rival
+
+
 class NotResident(Exception):
     """A cell has no resident kernel. The message says why."""
 
@@ -98,6 +118,15 @@ class CellShape:
     @property
     def widest(self) -> int:
         return max(range(len(self.products)), key=lambda k: self.products[k].width, default=0)
+
+    @property
+    def stages(self) -> int:
+        return len({product.stage for product in self.products})
+
+    @property
+    def most_gates(self) -> int:
+        """Of a stage."""
+        return max((sum(p.gates for p in self.products if p.stage == each.stage) for each in self.products), default=1)
 
     @property
     def weight_bytes(self) -> int:
@@ -148,6 +177,11 @@ class Alternative:
         """Itself, and not through a nested kernel."""
         return any(isinstance(step, CudnnGraph | CudnnRnn) for step in self.steps)
 
+    @property
+    def only_kernels(self) -> bool:
+        """Whether every choice is left to its steps, as for layers that run one by one."""
+        return all(isinstance(step, Kernel) for step in self.steps)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -170,7 +204,7 @@ class Kernel:
         return all(0 in with_dims(view.shape, dims) for view in self.outputs)
 
 
-Step = CudnnGraph | CudnnRnn | CudaKernel | Resident | Loop | Kernel
+Step = CudnnGraph | CudnnRnn | CudaKernel | Tiled | Resident | Loop | Kernel
 """A kernel within an alternative chooses among its own."""
 
 

@@ -12,6 +12,15 @@ from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import View, allocate, row_major
 
 
+@dataclass(frozen=True)
+class Join:
+    """A `cat` that is left to its only user, which reads the `parts` or else runs the `copies` first."""
+
+    node: Node
+    parts: tuple[View, ...]
+    copies: tuple[CudaKernel, ...]
+
+
 @dataclass
 class Site:
     """One group of fused nodes. The first leads it, and the last gives its result."""
@@ -22,6 +31,11 @@ class Site:
     kernels: list[Kernel]
     wanted_order: Order | None
     target: Target
+    joins: dict[Node, Join]
+
+    @property
+    def join(self) -> Join | None:
+        return self.joins.get(self.nodes[0])
 
     @property
     def result(self) -> Value:
@@ -65,10 +79,14 @@ class Site:
     ) -> None:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
         operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
+        nodes, read = list(self.nodes), reads or [self.views[operand] for operand in operands]
+        if join := self.join:
+            nodes = [join.node, *nodes]
+            read = [*join.parts, *(view for view in read if view is not self.views[Value(join.node)])]
         kernel = Kernel(
-            tuple(node.op.name for node in self.nodes),
-            tuple(sorted({node.span.line for node in self.nodes})),
-            tuple(dict.fromkeys(reads or (self.views[operand] for operand in operands))),
+            tuple(node.op.name for node in nodes),
+            tuple(sorted({node.span.line for node in nodes})),
+            tuple(dict.fromkeys(read)),
             tuple(writes or [self.views[self.result]]),
             alternatives,
             tuple(dict.fromkeys(notes)),

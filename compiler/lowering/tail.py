@@ -12,6 +12,8 @@ from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import Index, Writer
 
 _MAX_FUSED = 32
+CHEAP = {"add", "sub", "mul", "neg", "relu", "abs", "where", "cast", "lt", "le", "gt", "ge", "eq", "ne"}
+"""The operations that take about one instruction."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Tail:
     @property
     def names(self) -> list[str]:
         return ["bias"] * (self.bias is not None) + [op.name for _, op in self.operations]
+
+    @property
+    def instructions(self) -> int:
+        """Roughly, for one element."""
+        return 1 + sum(1 if op.name in CHEAP else 8 for _, op in self.operations)
 
     def with_bias(self, bias: View | None) -> Tail:
         return replace(self, bias=bias)

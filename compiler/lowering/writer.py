@@ -4,12 +4,10 @@ Fixed sizes become literals and symbolic ones parameters, so a new input shape n
 made up here: no name from a program reaches the source.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib import resources
 
 from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import DType, Number
@@ -28,14 +26,8 @@ C_TYPES = {
     DType.F32: "float",
     DType.F64: "double",
 }
-
-
-@functools.cache
-def prelude(wide_index: bool = False) -> str:
-    """What every kernel's source is compiled after."""
-    types = f"using int64 = long long;\nusing Index = {'int64' if wide_index else 'int'};\n"
-    folder = resources.files(__package__)
-    return "\n".join([types, *((folder / f"{name}.cuh").read_text("utf-8") for name in ("half", "memory", "math"))])
+OPERAND_TYPES = {DType.F16: "Half", DType.BF16: "BFloat", DType.F32: "Tf32"}
+"""As the tensor cores take them."""
 
 
 def c_literal(value: Number, dtype: DType) -> str:
@@ -64,12 +56,12 @@ class Writer:
         self._lines.append("  " * self._depth + text)
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def block(self, head: str, after: str = "") -> Iterator[None]:
         self.line(f"{head} {{")
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + after)
 
     @contextmanager
     def loop(self, stop: Size, start: str = "0", step: str = "1") -> Iterator[str]:
@@ -119,8 +111,16 @@ class Writer:
         yield
         self.lane_axis = usual
 
+    def address(self, view: View, index: Index) -> str:
+        terms = [self._buffers.setdefault(view.buffer, f"p{len(self._buffers)}")]
+        offsets = [self.size(view.offset)] if view.offset != 0 else []
+        for i, size, stride in zip(index, view.shape, view.strides, strict=True):
+            if i != "0" and size != 1 and stride != 0:
+                offsets.append(i if stride == 1 else f"{i} * {self.size(stride)}")
+        return " + ".join(terms + ([f"({' + '.join(offsets)})"] if offsets else []))
+
     def load(self, view: View, index: Index) -> str:
-        name, address, stride = self._fresh("v"), self._address(view, index), self._lane_stride(view)
+        name, address, stride = self._fresh("v"), self.address(view, index), self._lane_stride(view)
         kind = f"<{C_TYPES[view.dtype.wide]}, LANES>"
         call = f"load{kind}({address})" if stride is None else f"gather{kind}({address}, {stride})"
         self.line(f"const auto {name} = {call};")
@@ -128,16 +128,16 @@ class Writer:
 
     def store(self, view: View, index: Index, variable: str) -> None:
         self._written.add(view.buffer)
-        address, stride = self._address(view, index), self._lane_stride(view)
+        address, stride = self.address(view, index), self._lane_stride(view)
         pack = variable.removesuffix("[l]")
         self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
 
-    def finish(self, name: str, work: Size, rows: Rows | None = None) -> CudaKernel:
+    def finish(self, name: str, work: Size, rows: Rows | None = None, bounds: str = "256") -> CudaKernel:
         parameters = [
             f"{'' if buffer in self._written else 'const '}{C_TYPES[buffer.dtype]}* __restrict__ {pointer}"
             for buffer, pointer in self._buffers.items()
         ] + [f"Index {size}" for size in self._sizes.values()]
-        head = f'extern "C" __global__ void __launch_bounds__(256) {name}_kernel({", ".join(parameters)}) {{'
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}_kernel({", ".join(parameters)}) {{'
         source = "\n".join([head, *self._lines, "}\n"])
         return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows)
 
@@ -147,14 +147,6 @@ class Writer:
     def _divisor(self, size: Size) -> str:
         # Nothing runs when a size is zero, but the division must still compile.
         return self.size(1 if size == 0 else size)
-
-    def _address(self, view: View, index: Index) -> str:
-        terms = [self._buffers.setdefault(view.buffer, f"p{len(self._buffers)}")]
-        offsets = [self.size(view.offset)] if view.offset != 0 else []
-        for i, size, stride in zip(index, view.shape, view.strides, strict=True):
-            if i != "0" and size != 1 and stride != 0:
-                offsets.append(i if stride == 1 else f"{i} * {self.size(stride)}")
-        return " + ".join(terms + ([f"({' + '.join(offsets)})"] if offsets else []))
 
     def _lane_stride(self, view: View) -> str | None:
         """The distance between lanes, or `None` if they are neighbours and aligned for one wide access."""

@@ -14,6 +14,8 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tiled.kernel import Axis
+from cgraph.compiler.lowering.tiled.stencil import Taps
 from cgraph.compiler.lowering.views import View, allocate, channels_last
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
@@ -110,7 +112,9 @@ class Convolution(Filtering):
             forms += self.form(site, "conv_fprop", lambda recipe: input, windows)
         if windows != unpadded:
             forms += self.form(site, "conv_fprop", pad_first, unpadded, " after generated padding")
-        self.offer(site, forms, direct)
+        taps = (Taps(w.stride, (tuple((tap, tap * w.dilation) for tap in range(w.kernel)),)) for w in windows)
+        axes = [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
+        self.offer(site, forms, direct, weight, axes)
 
 
 @operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"})

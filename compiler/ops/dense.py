@@ -9,10 +9,12 @@ from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.products import Form, offer_product
+from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.terms import Term
-from cgraph.compiler.lowering.views import View, channels_last, row_major
+from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
+from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
@@ -78,7 +80,12 @@ class Linear(Op):
         forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.target.tensor_cores(input.dtype)
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
         forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
-        offer_product(site, output, tail, forms, direct, last)
+        # cuBLAS is hard to beat where it has aligned rows and no tail, so then there is nothing to weigh.
+        aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
+        rival = Rival.READY if aligned and set(tail.names) <= {"bias", "relu"} else Rival.COMPILED
+        filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
+        gathering = Gathering(input, filters, [Axis()] * (last - 1), as_channels, rival)
+        offer_product(site, output, tail, forms, direct, last, gathering if last and rival != Rival.READY else None)
 
 
 @operation("Dense", aliases={"out": "out_features"})

@@ -12,16 +12,18 @@ from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed, product
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.products import Form, offer_product
+from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.terms import Term
+from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
 from cgraph.compiler.lowering.views import View, channels_last, row_major
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
-_DEEP_FILTER = 4096
+_DEEP_FILTER, _MANY_CHANNELS, _LONG_RUN = 4096, 64, 64
 
 Mode = Literal["cross_correlation", "convolution"]
 Algorithm = Literal["auto", "gemm", "winograd", "fft"]
@@ -49,6 +51,9 @@ class Filtering(Op):
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return channels_last(self.input.rank)
+
+    def reads_in_parts(self, operand: Value, axis: int) -> bool:
+        return operand == self.input and axis == 1 and self.groups == 1
 
     def biased(self, output: Array, arrays: Arrays) -> Array:
         if self.bias:
@@ -87,16 +92,33 @@ class Filtering(Op):
         rank, title = len(windows) + 2, f"cuDNN {kind}{detail}"
         return [laid_out(title, channels_last(rank)), laid_out(f"{title}, channels first", row_major(rank))]
 
-    def offer(self, site: Site, forms: Sequence[Form], direct: Element, cliff: str | None = None) -> None:
-        output = site.allocate(channels_last(self.input.rank))
-        tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank, first=1) if self.bias else None)
+    def offer(
+        self,
+        site: Site,
+        forms: Sequence[Form],
+        direct: Element,
+        weight: View,
+        axes: Sequence[Axis],
+        cliff: str | None = None,
+    ) -> None:
+        """`weight` and `axes` describe it as an ordinary convolution."""
+        rank, grouped = self.input.rank, self.groups > 1
+        tail = site.tail.with_bias(site.views[self.bias].with_rank(rank, first=1) if self.bias else None)
         precompiled = set(tail.names) <= {"bias", "add", "relu"}
-        if precompiled and self.groups > 1:
+        if precompiled and grouped:
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:
             cliff = "with a filter this large, cuDNN's compiled fusions lose more than a separate tail costs"
+        copies_first = site.join or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
+        awkward = copies_first or min(all_fixed(weight.shape[:2])) < _MANY_CHANNELS
+        rival = Rival.AWKWARD if awkward else Rival.READY if precompiled else Rival.COMPILED
+        gathering = None if grouped else Gathering(site.views[self.input], weight, axes, row_major(rank), rival)
+        # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
+        wanted, long_runs = site.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
+        is_free = awkward and not grouped and long_runs and site.target.tensor_cores(weight.dtype)
+        output = site.allocate(wanted if is_free and wanted and wanted[-1] == 1 else channels_last(rank))
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
-        offer_product(site, output, tail, forms, direct, 1, self.groups > 1, cliff, self.algorithm)
+        offer_product(site, output, tail, forms, direct, 1, gathering, grouped, cliff, self.algorithm)
 
 
 def filter_and_bias(

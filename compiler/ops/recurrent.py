@@ -10,11 +10,12 @@ from typing import Literal
 import numpy as np
 
 from cgraph.compiler.cells.builtin import builtin_cell
-from cgraph.compiler.cells.offering import offer_layer
+from cgraph.compiler.cells.offering import offer_layer, offer_stack
 from cgraph.compiler.cells.sweep import Sweep
+from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
-from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, product, up
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudnnRnn
@@ -31,7 +32,8 @@ from cgraph.grammar.diagnostics import Code
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-_MAX_LAYERS = 1 << 10
+MAX_LAYERS = 1 << 10
+_MAX_STACK, _SMALL_LAYER = 3, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -134,29 +136,58 @@ class Recurrent(AlongTime):
         return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)
 
     def lower(self, site: Site) -> None:
-        """A kernel for each layer. cuDNN runs only forwards, so a reversed layer reads and writes flipped views."""
+        """A kernel for each layer, or for each stack of layers that can overlap."""
         output, *states = site.nodes[0].results
         finals = [allocate(state.dtype, state.shape) if site.is_used(state) else None for state in states]
         site.views |= {state: view for state, view in zip(states, finals) if view}
-        initial = [site.views[state] if state else None for state in self.initial]
-        sequence = site.views[self.input].permute(self.time_major)
-        for layer in range(self.num_layers):
-            source, sequence = sequence, allocate(output.dtype, (*sequence.shape[:2], output.shape[2]))
-            sequence = sequence.flip(0) if self.reverse else sequence
-            passes = range(layer * self.directions, (layer + 1) * self.directions)
-            cudnn = [self._alternative(site, "cuDNN RNN", [passes], source, sequence, finals)]
-            if self.bidirectional:  # only a single direction can be cut into runs of as many steps as cuDNN accepts
-                each = [range(which, which + 1) for which in passes]
-                cudnn += [self._alternative(site, "cuDNN RNN, one direction at a time", each, source, sequence, finals)]
-            weights = [site.views[value] for which in passes for part in self.parameters(which) for value in part]
-            given, wanted = (
-                {name: view.slice(0, passes[0], len(passes)) for name, view in zip("hc", side) if view}
-                for side in (initial, finals)
-            )
-            step = TensorType(source.dtype, source.shape[1:])
-            cell = builtin_cell(self.cell, self.clip, step, *self.parameters(passes[0]), site.nodes[0].span)
-            offer_layer(site, cell, Sweep([source, *weights], self.backwards, given, sequence, wanted), cudnn)
-        site.define(sequence.permute(self.time_major))
+        sequences = [site.views[self.input].permute(self.time_major)]
+        # cuDNN runs only forwards, so it would need a reversed layer's output copied.
+        flipped = self.reverse and (site.target.rnn == "cudnn" or not site.target.tensor_cores(output.dtype))
+        for _ in range(self.num_layers):
+            sequence = allocate(output.dtype, (*sequences[0].shape[:2], output.shape[2]))
+            sequences.append(sequence.flip(0) if flipped else sequence)
+        for layers in self._stacks():
+            apart = replace(site, kernels=[]) if len(layers) > 1 else site
+            for layer in layers:
+                passes, ends = self._passes(range(layer, layer + 1)), (sequences[layer], sequences[layer + 1])
+                cudnn = [self._alternative(site, "cuDNN RNN", [passes], *ends, finals)]
+                if self.bidirectional:  # only one direction can be cut into runs of as many steps as cuDNN accepts
+                    each = [range(which, which + 1) for which in passes]
+                    cudnn += [self._alternative(site, "cuDNN RNN, one direction at a time", each, *ends, finals)]
+                offer_layer(apart, *self._sweep(site, range(layer, layer + 1), sequences, finals), cudnn)
+            if len(layers) > 1:
+                offer_stack(site, *self._sweep(site, layers, sequences, finals), apart.kernels)
+        site.define(sequences[-1].permute(self.time_major))
+
+    def _passes(self, layers: range) -> range:
+        return range(layers.start * self.directions, layers.stop * self.directions)
+
+    def _stacks(self) -> list[range]:
+        """A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap."""
+        weights = fixed(product(self.weight[1].shape))
+        most = 1 if self.bidirectional else 2 if weights > _SMALL_LAYER else _MAX_STACK
+        count = up(self.num_layers, most)
+        return list(
+            itertools.starmap(range, itertools.pairwise(self.num_layers * k // count for k in range(count + 1)))
+        )
+
+    def _sweep(
+        self, site: Site, layers: range, sequences: Sequence[View], finals: Sequence[View | None]
+    ) -> tuple[Cell, Sweep]:
+        source, count = sequences[layers.start], self.directions
+        weights = [site.views[v] for which in self._passes(layers) for part in self.parameters(which) for v in part]
+        given, wanted = (
+            {
+                f"{name}{k}": view.slice(0, layer * count, count)
+                for k, layer in enumerate(layers)
+                for name, view in zip("hc", side)
+                if view
+            }
+            for side in ([site.views[state] if state else None for state in self.initial], finals)
+        )
+        step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
+        cell = builtin_cell(self.cell, self.clip, step, passes, site.nodes[0].span)
+        return cell, Sweep([source, *weights], self.backwards, given, sequences[layers.stop], wanted)
 
     def _alternative(
         self, site: Site, title: str, calls: list[range], source: View, target: View, finals: Sequence[View | None]
@@ -279,7 +310,7 @@ def check_layers(
     call.expect_float(input)
     features = call.fixed_size(input, 2, "features")
     call.expect_at_least(1, num_layers=num_layers, features=features)
-    call.expect(num_layers <= _MAX_LAYERS, f"has at most {_MAX_LAYERS} layers", code=Code.LIMIT)
+    call.expect(num_layers <= MAX_LAYERS, f"has at most {MAX_LAYERS} layers", code=Code.LIMIT)
     call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")
     return features
 

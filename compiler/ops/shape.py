@@ -11,8 +11,8 @@ from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, nonneg
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import copy_kernel
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.lowering.site import Join, Site, alone
+from cgraph.compiler.lowering.views import row_major, with_item
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.registry import operation
@@ -47,6 +47,10 @@ class Reshape(Op):
         site.define(recipe.reshape(site.views[self.input], self.shape))
         if recipe:
             site.offer(recipe.finish("generated"))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        merges = sum(size != 1 for size in self.shape) < sum(size != 1 for size in self.input.shape)
+        return row_major(self.input.rank) if merges else None
 
 
 def reshaped(builder: Builder, input: Value, shape: Shape) -> Value:
@@ -250,7 +254,12 @@ class Cat(Op):
         output = site.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]
         places = (output.slice(self.dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
-        site.offer(alone(*map(copy_kernel, pieces, places)))
+        copies, users = tuple(map(copy_kernel, pieces, places)), site.graph.users(site.result)
+        once = site.graph.network.out_degree(site.nodes[0]) == 1 and not site.graph.is_output(site.result)
+        if once and users[0].op.reads_in_parts(site.result, self.dim):
+            site.joins[users[0]] = Join(site.nodes[0], tuple(pieces), copies)
+        else:
+            site.offer(alone(*copies))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted

@@ -1,5 +1,6 @@
 """Transposed convolution: cuDNN's gradient of a convolution with respect to its input."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,6 +11,8 @@ from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tiled.kernel import Axis
+from cgraph.compiler.lowering.tiled.stencil import Taps
 from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
@@ -104,7 +107,20 @@ class TransposedConvolution(Filtering):
                 crop = self.shape(uncut, input.shape), cropped
                 forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
         cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
-        self.offer(site, forms, direct, cliff if max(self.stride) > 1 else None)
+        flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
+        self.offer(site, forms, direct, flipped, list(map(_phased, windows)), cliff if max(self.stride) > 1 else None)
+
+
+def _phased(window: Window) -> Axis:
+    """Outputs that are a stride apart are an ordinary convolution, by some of the flipped filter's taps."""
+    phases = []
+    for first in range(window.stride):
+        places = (
+            first + fixed(window.before) - window.reach + 1 + tap * window.dilation for tap in range(window.kernel)
+        )
+        phases.append([(tap, place // window.stride) for tap, place in enumerate(places) if place % window.stride == 0])
+    least = min(offset for phase in phases for _, offset in phase)
+    return Axis(Taps(1, tuple(tuple((tap, offset - least) for tap, offset in phase) for phase in phases)), -least)
 
 
 @operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"})

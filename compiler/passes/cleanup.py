@@ -6,7 +6,7 @@ from cgraph.compiler.passes.rewrite import keep, rewrite
 
 def remove_dead_code(graph: Graph) -> Graph:
     live = graph.needed_for([*graph.inputs.values(), *graph.outputs.values()])
-    return rewrite(graph, lambda builder, op, node: None, live)
+    return graph if len(live) == len(graph.network) else rewrite(graph, lambda builder, op, node: None, live)
 
 
 def remove_repeated_code(graph: Graph) -> Graph:

@@ -10,18 +10,20 @@ Rule = Callable[[Builder, Op, Node], Value | tuple[Value, ...] | None]
 
 
 def rewrite(graph: Graph, rule: Rule, nodes: Iterable[Node] | None = None) -> Graph:
-    rebuilt = Graph(graph.name)
+    """Gives the same graph if nothing changes."""
+    rebuilt, changed = Graph(graph.name), nodes is not None
     replacements: dict[Value, Value] = {}
     for node in graph if nodes is None else nodes:
         op = replace_leaves(node.op, Value, replacements.__getitem__)
         results = rule(Builder(rebuilt, node.span), op, node)
+        changed |= results is not None
         if results is None:
             results = keep(rebuilt, op, node)
         replacements |= zip(node.results, results if isinstance(results, tuple) else (results,), strict=True)
     rebuilt.outputs = {name: replacements[value] for name, value in graph.outputs.items()}
     # What a program demands of its inputs does not depend on how it is optimised.
     rebuilt.conditions = graph.conditions
-    return rebuilt
+    return rebuilt if changed else graph
 
 
 def keep(graph: Graph, op: Op, old: Node) -> tuple[Value, ...]:

@@ -10,7 +10,7 @@ _NEARBY = 1.5  # an RNN algorithm that wins at one batch can lose badly at twice
 _MAX_SHAPES = 256
 
 Setting = tuple[int, ...]
-"""How to run a step: a cuDNN engine and its knobs, an RNN algorithm and the steps in each call, or a schedule."""
+"""How to run a step: a cuDNN engine and its knobs, an RNN algorithm and its steps a call, a schedule or a tiling."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ class Winners:
         self._cache.write("tuning", self._key, json.dumps(rows).encode())
 
 
-def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int]) -> tuple[int, ...] | None:
+def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int], factor: float = _NEARBY) -> tuple[int, ...] | None:
     """The closest of `shapes`, if it is near."""
 
     def distance(other: Sequence[int]) -> float:
         return max((max(a, b, 1) / max(min(a, b), 1) for a, b in zip(sizes, other)), default=1)
 
     closest = min(shapes, key=distance, default=None)
-    return None if closest is None or distance(closest) > _NEARBY else closest
+    return None if closest is None or distance(closest) > factor else closest
 
 
 def winners_of(cache: Cache, key: str) -> Winners:

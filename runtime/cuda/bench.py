@@ -101,7 +101,7 @@ class Bench:
 
     def _check(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
         kernel = check_kernel(function, list(addresses), [evaluate(view.shape[0], self._dims), *more])
-        KernelPlan(kernel, self._dims, self._workshop).launch(Launch(addresses.__getitem__, 0, None, self._stream))
+        KernelPlan.of(kernel, self._dims, self._workshop).launch(Launch(addresses.__getitem__, 0, None, self._stream))
 
     def _timed(self, launch: Any, turn: contextlib.AbstractContextManager[None]) -> float:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()

@@ -14,6 +14,7 @@ import cupy
 
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.lowering.views import ALIGNMENT
+from cgraph.runtime.cuda.driver import count_nodes
 from cgraph.runtime.cuda.handles import return_handle, take_handle
 from cgraph.runtime.cuda.memory import Memory, copy_async
 from cgraph.runtime.cuda.ordering import Turnstile, whole_card
@@ -24,7 +25,8 @@ from cgraph.runtime.errors import OutOfMemory
 FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
 _MAX_GRAPHS = 64
 _CAPTURE_ATTEMPTS = 3
-_LEAST_IN_PLACE_BYTES, _MAX_IN_PLACE_GRAPHS, _REMEMBERED_ADDRESSES = 1 << 20, 4, 16
+_MAX_IN_PLACE_GRAPHS, _REMEMBERED_ADDRESSES = 4, 16
+_BYTES_FOR_A_NODE, _FREE_NODES = 1 << 10, 256  # a graph of many nodes is captured again only to spare long copies
 _capturing = threading.Lock()
 
 
@@ -38,8 +40,8 @@ class _Placed:
         )
         self.graph: Any = None
         self.direct_runs = 0
-        copied = sum(size for _, size in (*self.inputs, *self.outputs))
-        self.spare_captures = _MAX_IN_PLACE_GRAPHS * (schedule.can_run_in_place and copied >= _LEAST_IN_PLACE_BYTES)
+        self.copied_bytes = sum(size for _, size in (*self.inputs, *self.outputs))
+        self.spare_captures = 0
         self.in_place: dict[tuple[int, ...], Any] = {}
         self.recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_ADDRESSES)
 
@@ -116,11 +118,14 @@ class Context:
             if placed.direct_runs == _CAPTURE_ATTEMPTS:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
+        else:
+            cheap = count_nodes(placed.graph) <= _FREE_NODES + placed.copied_bytes // _BYTES_FOR_A_NODE
+            placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and schedule.can_run_in_place)
 
     def _in_place_graph(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> Any:
         """Allocators hand out the same few addresses again and again. A graph of their own spares the copies."""
         if placed.spare_captures and addresses not in placed.in_place:
-            if placed.graph and addresses in placed.recent and not any(each % ALIGNMENT for each in addresses):
+            if addresses in placed.recent and not any(each % ALIGNMENT for each in addresses):
                 placed.spare_captures -= 1
                 with suppress(*FAILURES):  # the graph with copies does the same work
                     placed.in_place[addresses] = self.capture(schedule, in_place=addresses)

@@ -1,21 +1,33 @@
 """The driver's calls that CuPy lacks: clusters, cooperative launches, and what a card can hold at once."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 from cuda.bindings import driver
 
 from cgraph.compiler.lowering.target import Device
 from cgraph.runtime.caches.cache import Cache
-from cgraph.runtime.cuda.generated import load_function
+from cgraph.runtime.cuda.nvrtc import load_function
 from cgraph.runtime.errors import DeviceError
 
 _LARGEST_CLUSTER = 16
 _PROBE = 'extern "C" __global__ void probe() {}'
 _Attribute = driver.CUfunction_attribute
+
+
+class Extent(NamedTuple):
+    """A block is `width` by `height` threads. A cooperative launch has every block resident at once."""
+
+    blocks: int
+    width: int
+    height: int = 1
+    shared_bytes: int = 0
+    cluster: int = 1
+    cooperative: bool = False
 
 
 def describe_device(gpu: int, cache: Cache) -> Device:
@@ -43,43 +55,38 @@ def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
         check(*driver.cuFuncSetAttribute(function.ptr, attribute, value))
 
 
-def launch(
-    function: Any,
-    words: Sequence[int],
-    stream: int,
-    *,
-    blocks: int,
-    threads: int,
-    shared_bytes: int,
-    cluster: int = 1,
-    cooperative: bool = False,
-) -> None:
-    """The kernel's one parameter is a structure of 64-bit `words`. A cooperative launch has every block resident."""
-    config = _config(blocks, threads, shared_bytes, cluster, cooperative)
-    config.hStream = driver.CUstream(stream)
-    structure = (ctypes.c_int64 * len(words))(*words)
-    parameters = ctypes.c_void_p(ctypes.addressof(structure))
-    check(*driver.cuLaunchKernelEx(config, function.ptr, ctypes.addressof(parameters), 0))
+def launch(function: Any, words: Sequence[int], stream: int, extent: Extent) -> None:
+    """Each parameter starts on one of the 64-bit `words`, and only the last may be longer."""
+    values = (ctypes.c_int64 * len(words))(*words)
+    slots = (ctypes.c_void_p * len(words))(*range(start := ctypes.addressof(values), start + 8 * len(words), 8))
+    check(*driver.cuLaunchKernelEx(_config(extent, stream), function.ptr, ctypes.addressof(slots), 0))
+
+
+def count_nodes(graph: Any) -> int:
+    status, _, count = driver.cuGraphGetNodes(graph.graph)
+    check(status)
+    return int(count)
 
 
 def _clusters_at_once(function: Any, size: int, shared_bytes: int) -> int:
     if size == 1:
         return int(cupy.cuda.Device().attributes["MultiProcessorCount"])
-    status, count = driver.cuOccupancyMaxActiveClusters(function.ptr, _config(size, 32, shared_bytes, size, False))
+    status, count = driver.cuOccupancyMaxActiveClusters(function.ptr, _config(Extent(size, 32, 1, shared_bytes, size)))
     return int(count) if status == driver.CUresult.CUDA_SUCCESS else 0  # a size that the card lacks is an error
 
 
-def _config(blocks: int, threads: int, shared_bytes: int, cluster: int, cooperative: bool) -> Any:
+@functools.lru_cache(1024)  # filling one in takes longer than the launch
+def _config(extent: Extent, stream: int = 0) -> Any:
     config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
-    if cooperative:
+    config.gridDimX, config.gridDimY, config.gridDimZ = extent.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = extent.width, extent.height, 1
+    config.sharedMemBytes, config.hStream = extent.shared_bytes, driver.CUstream(stream)
+    if extent.cooperative:
         attribute.id, attribute.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-    elif cluster > 1:
+    elif extent.cluster > 1:
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
-    if cooperative or cluster > 1:
+        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = extent.cluster, 1, 1
+    if extent.cooperative or extent.cluster > 1:
         config.attrs, config.numAttrs = [attribute], 1
     return config
 

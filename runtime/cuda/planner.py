@@ -11,7 +11,17 @@ import cupy
 from cgraph.compiler.ir.sizes import Dims, evaluate
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.lowering.listing import describe
-from cgraph.compiler.lowering.program import CudaKernel, CudnnGraph, CudnnRnn, Kernel, Loop, Program, Resident, Step
+from cgraph.compiler.lowering.program import (
+    CudaKernel,
+    CudnnGraph,
+    CudnnRnn,
+    Kernel,
+    Loop,
+    Program,
+    Resident,
+    Step,
+    Tiled,
+)
 from cgraph.runtime.caches.cache import Cache, fingerprint
 from cgraph.runtime.caches.winners import Candidate, Setting, Winners, winners_of
 from cgraph.runtime.cuda.generated import KernelPlan
@@ -24,6 +34,7 @@ from cgraph.runtime.cuda.plan import Plan, Refused, Workshop
 from cgraph.runtime.cuda.resident import ResidentPlan
 from cgraph.runtime.cuda.rnn import RnnPlan
 from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.cuda.tiled import TiledPlan
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.explain import Choice
 from cgraph.runtime.settings import Limits
@@ -134,7 +145,9 @@ class Planner:
         def plan(step: Step) -> list[Plan]:
             match step:
                 case CudaKernel():
-                    return [KernelPlan(with_dims(step, dims), dims, workshop)]
+                    return [KernelPlan.of(with_dims(step, dims), dims, workshop)]
+                case Tiled():
+                    return [TiledPlan(step, dims, workshop, setting)]
                 case CudnnGraph():
                     return [GraphPlan(step, dims, workshop, setting)]
                 case CudnnRnn():

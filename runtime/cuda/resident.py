@@ -3,16 +3,16 @@
 import cupy
 
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.lowering.headers import prelude
 from cgraph.compiler.lowering.program import Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.launches import Launches
 from cgraph.compiler.lowering.resident.schedules import Scope
-from cgraph.compiler.lowering.resident.source import ENTRY, headers, kernel_source
-from cgraph.compiler.lowering.writer import prelude
+from cgraph.compiler.lowering.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.runtime.caches.winners import Setting
 from cgraph.runtime.cuda import driver
-from cgraph.runtime.cuda.generated import load_function
 from cgraph.runtime.cuda.memory import ConstantStore
+from cgraph.runtime.cuda.nvrtc import load_function
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
 
 _MAX_STEPS = (1 << 31) - 64
@@ -29,7 +29,7 @@ class ResidentPlan(Plan):
                 raise Refused(f"a matrix whose largest weight is {largest:.3g} does not suit f16")
         self._launches = _first_admissible(step, workshop, setting)
         schedule = self._launches.schedule
-        source = prelude() + headers() + kernel_source(step.source, schedule)
+        source = prelude(more=HEADERS) + kernel_source(step.source, schedule)
         self._function = load_function(source, ENTRY, workshop.gpu, workshop.cache)
         driver.allow(self._function, schedule.shared_bytes, schedule.scope == Scope.CLUSTER)
         self.engine, self.workspace = str(self._launches), self._launches.mailbox_bytes
@@ -41,16 +41,9 @@ class ResidentPlan(Plan):
         for blocks, words in self._launches.each(at.address, at.workspace):
             if self.workspace:
                 cupy.cuda.runtime.memsetAsync(at.workspace, 0xFF, self.workspace, at.stream)
-            driver.launch(
-                self._function,
-                words,
-                at.stream,
-                blocks=blocks,
-                threads=schedule.threads,
-                shared_bytes=schedule.shared_bytes,
-                cluster=schedule.blocks if schedule.scope == Scope.CLUSTER else 1,
-                cooperative=schedule.scope == Scope.CARD,
-            )
+            cluster = schedule.blocks if schedule.scope == Scope.CLUSTER else 1
+            extent = driver.Extent(blocks, schedule.threads, 1, schedule.shared_bytes, cluster, self.exclusive)
+            driver.launch(self._function, words, at.stream, extent)
 
 
 def _first_admissible(step: Resident, workshop: Workshop, setting: Setting | None) -> Launches:

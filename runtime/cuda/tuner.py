@@ -12,8 +12,9 @@ from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.listing import describe, heading
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Loop, Resident
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Loop, Resident, Tiled
 from cgraph.compiler.lowering.resident.costs import promising_schedules
+from cgraph.compiler.lowering.tiled.tilings import promising_tilings
 from cgraph.runtime.caches.winners import Candidate, Setting
 from cgraph.runtime.cuda.bench import Bench
 from cgraph.runtime.cuda.context import FAILURES, Context
@@ -24,9 +25,11 @@ from cgraph.runtime.cuda.heuristics import RnnAlgorithm, lifted, ranked
 from cgraph.runtime.cuda.plan import Refused, Workshop
 from cgraph.runtime.cuda.planner import Planned, Planner
 from cgraph.runtime.cuda.rnn import likely_settings, rnn_settings
+from cgraph.runtime.cuda.tiled import grid_of
 from cgraph.runtime.errors import OutOfMemory
 from cgraph.runtime.explain import Choice
 
+_Tunable = CudnnGraph | CudnnRnn | Resident | Tiled
 _ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones are tried, and how many that compile
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
@@ -77,12 +80,13 @@ def _nested_contenders(kernel: Kernel, dims: Dims, workshop: Workshop) -> Iterat
     ranking = ranked(kernel, dims, workshop)
     for alternative in kernel.alternatives:
         is_resident = isinstance(_tunable_step(alternative), Resident) and alternative.title not in ranking.oversized
-        if is_resident or alternative.title == ranking.candidates[0].title:
-            yield from leaves(alternative, Kernel)
+        if is_resident or alternative.only_kernels or alternative.title == ranking.candidates[0].title:
+            for inner in leaves(alternative, Kernel):
+                yield from (*_nested_contenders(inner, dims, workshop), inner)
 
 
-def _tunable_step(alternative: Alternative) -> CudnnGraph | CudnnRnn | Resident | None:
-    return next((step for step in alternative.steps if isinstance(step, CudnnGraph | CudnnRnn | Resident)), None)
+def _tunable_step(alternative: Alternative) -> _Tunable | None:
+    return next((step for step in alternative.steps if isinstance(step, _Tunable)), None)
 
 
 class _KernelTuner:
@@ -153,8 +157,11 @@ class _KernelTuner:
     def _jobs(self, alternative: Alternative, untuned: Choice) -> list[Callable[[Workshop], Iterator[Planned]]]:
         """Work that can be done in parallel. Where a resident kernel leads, cuDNN gets only its likely algorithms."""
         step, settings = _tunable_step(alternative), list[Setting | None]([None])
-        if isinstance(step, Resident):
-            device = describe_device(self._workshop.gpu, self._workshop.cache)
+        device = describe_device(self._workshop.gpu, self._workshop.cache)
+        if isinstance(step, Tiled):
+            grid, leads = grid_of(step, self._dims), alternative is untuned.alternative
+            settings = [t.setting for t in promising_tilings(step.stencil, grid, device)[: None if leads else 3]]
+        elif isinstance(step, Resident):
             settings = [s.setting for s in promising_schedules(step.shape, evaluate(step.batch, self._dims), device)]
         elif isinstance(step, CudnnRnn) and not untuned.alternative.calls_cudnn:
             settings = [*likely_settings(with_dims(step, self._dims))]
@@ -182,11 +189,13 @@ class _KernelTuner:
         """Well above honest rounding, and well below a misread operand or a skipped operation."""
         step = next(filter(None, map(_tunable_step, self._kernel.alternatives)))
         dtypes = {view.dtype for view in self._kernel.outputs}
-        dtypes.add(step.tensors[0][0].dtype if isinstance(step, Resident) else step.output.dtype)
+        if isinstance(step, Resident | Tiled):
+            dtypes |= {DType.F16, step.stencil.dtype if isinstance(step, Tiled) else step.tensors[0][0].dtype}
+        else:
+            dtypes |= {step.output.dtype, *[DType.F16] * step.tensor_cores}  # TF32 rounds as f16 does
         if DType.BF16 in dtypes:
             return 1e-1
-        rounds = isinstance(step, Resident) or step.tensor_cores or DType.F16 in dtypes
-        return 2e-2 if rounds else 1e-4 if DType.F32 in dtypes else 1e-10
+        return 2e-2 if DType.F16 in dtypes else 1e-4 if DType.F32 in dtypes else 1e-10
 
 
 def _name(choice: Choice) -> str:

@@ -17,12 +17,12 @@ from support import EXAMPLES, one_line
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.headers import prelude
 from cgraph.compiler.lowering.program import CudnnGraph, Kernel, Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
-from cgraph.compiler.lowering.resident.source import headers, kernel_source
+from cgraph.compiler.lowering.resident.source import HEADERS, kernel_source
 from cgraph.compiler.lowering.target import H100, Device
 from cgraph.compiler.lowering.views import Buffer
-from cgraph.compiler.lowering.writer import prelude
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
 from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.plan import Refused
@@ -66,7 +66,7 @@ def plan():
 @pytest.fixture(scope="module")
 def nvrtc():
     libraries.load()
-    from cgraph.runtime.cuda.generated import compile_cubin
+    from cgraph.runtime.cuda.nvrtc import compile_cubin
 
     return compile_cubin
 
@@ -95,7 +95,7 @@ def test_cudnn_accepts_the_workloads(name, precision, plan):
         for kernel in products:
             # cuDNN does not fuse after the huge filters of `speech`, nor always after one channel.
             may_split = name == "speech" or kernel.inputs[0].shape[1] == 1
-            assert any(map(accepted, kernel.alternatives[: 1 + may_split])), kernel.lines
+            assert any(map(accepted, list(filter(graphs, kernel.alternatives))[: 1 + may_split])), kernel.lines
 
 
 def test_cudnn_refuses_what_it_cannot_run(plan):
@@ -119,10 +119,12 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
     source = f"""cell two(x) -> (h) {{ state h: [104]  h = softplus(x + linear(h * sigmoid(linear(h, 104)), 104)) }}
     graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
     step = next(leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident))
-    best = {schedule.scope: schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))}
-    assert len(best) == 2 + bool(device.clusters)
+    best = {
+        (schedule.scope, schedule.wide): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
+    }
+    assert len(best) == {80: 2, 90: 5, 120: 3}[architecture]
     for schedule in best.values():
-        assert nvrtc(prelude() + headers() + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
+        assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("index", ["int", "int64"])

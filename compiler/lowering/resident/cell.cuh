@@ -13,6 +13,12 @@ struct Product {
 
 template <int NUMBER> struct Phase {};
 
+// A step, counted from a row's first real one. A state is kept as it is over the others.
+struct Clock {
+  int step, length;
+  __device__ bool is_real(int delay) const { return Word(step - delay) < Word(length); }
+};
+
 // A value that is one unit wide stands for every unit, as in broadcasting.
 struct Place {
   const Tensor* tensors;
@@ -30,18 +36,5 @@ struct Place {
   template <typename T, int WIDTH> __device__ void write(int number, float value) const {
     const Tensor& tensor = tensors[number];
     if (unit < WIDTH && row_exists) static_cast<T*>(tensor.data)[row * tensor.row + unit * tensor.unit] = T(value);
-  }
-};
-
-// Inside a cell these hide the functions of math.cuh. They are as accurate as TF32, in their tails too.
-struct QuickMath {
-  static constexpr float LOG2_E = 1.4426950408889634f;
-
-  static __device__ float tanh(float x) { return quick_tanh(x); }
-  static __device__ float sigmoid(float x) { return quick_reciprocal(1 + quick_exp2(-LOG2_E * x)); }
-  static __device__ float softplus(float x, float beta, float threshold) {
-    const float scaled = beta * x, e = quick_exp2(-LOG2_E * fabs(scaled));
-    const float log1p_e = e < 0.01f ? e * (1 - e / 2) : quick_log2(1 + e) * (1 / LOG2_E);
-    return scaled > threshold ? x : ((scaled > 0 ? scaled : 0) + log1p_e) * (1 / beta);
   }
 };

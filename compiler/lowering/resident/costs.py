@@ -8,30 +8,39 @@ import functools
 from collections import Counter
 from typing import NamedTuple
 
+from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.lowering.program import CellShape
-from cgraph.compiler.lowering.resident.schedules import Schedule, Scope, schedules, up
+from cgraph.compiler.lowering.resident.schedules import Schedule, Scope, schedules
 from cgraph.compiler.lowering.target import Device
 
 _TRIED, _TRIED_ALIKE, _NEAR = 8, 2, 1.6
 
 
 class Prices(NamedTuple):
-    multiply: float = 2.5
-    operand_read: float = 0.89
-    weight_read: float = 1.5
-    partial_sum: float = 2.3
-    reduction: float = 88
-    function: float = 2.8
-    operation: float = 1.4
-    send: float = 17
-    round: float = 64
-    block_exchange: float = 16
+    multiply: float = 2.3
+    operand_read: float = 0.88
+    weight_read: float = 1.6
+    partial_sum: float = 3
+    reduction: float = 82
+    function: float = 4.9
+    operation: float = 1
+    send: float = 21
+    round: float = 69
+    block_exchange: float = 1.1
     cluster_exchange: float = 120
-    card_exchange: float = 520
-    cluster_piece: float = 0.33
+    card_exchange: float = 510
+    cluster_piece: float = 0.27
     card_piece: float = 0.17
-    card_read: float = 0.37
-    overlap: float = 0.14
+    card_read: float = 0.2
+    overlap: float = 0.16
+    wide_round: float = 320
+    wide_multiply: float = 3.1
+    wide_least: float = 6.5
+    wide_weight_read: float = 8.8
+    wide_function: float = 2.4
+    wide_operation: float = 2.3
+    wide_exchange: float = 0
+    wide_piece: float = 0.26
 
 
 _PRICES = Prices()
@@ -49,7 +58,7 @@ def promising_schedules(cell: CellShape, batch: int, device: Device) -> list[Sch
         near = step_microseconds(schedule, batch, device) <= _NEAR * step_microseconds(ranked[0], batch, device)
         if not near or len(chosen) == _TRIED:
             break
-        alike[team := (schedule.scope, schedule.groups, schedule.split, schedule.octets)] += 1
+        alike[team := (schedule.wide, schedule.scope, schedule.groups, schedule.split, schedule.octets)] += 1
         chosen += [schedule] * (alike[team] <= _TRIED_ALIKE)
     return chosen
 
@@ -59,7 +68,9 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
     s, cell, (rows, teams) = schedule, schedule.cell, schedule.spread(batch, device)
     waves = up(teams, s.teams_at_once(device))
     together = 1 if s.scope == Scope.CARD else min(waves, s.blocks_per_multiprocessor)
-    stages = len({product.stage for product in cell.products})
+    stages = cell.stages
+    if s.wide:
+        return up(waves, together) * _wide_nanoseconds(s, together, prices) / 1000
 
     # A multiprocessor has four quarters, each of which runs one warp at a time.
     multiplying = up(s.warps * together, 4) * s.tiles
@@ -72,9 +83,7 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
         + prices.multiply * multiplying * s.fragments
         + reading * sum(s.chunks) * (prices.card_read if s.scope == Scope.CARD else prices.operand_read)
         + reading * (s.fragments - s.held) * prices.weight_read
-        + (s.split > 1)
-        * len(cell.products)
-        * (prices.reduction + prices.partial_sum * reading * s.octets * s.sum_pieces)
+        + (s.split > 1) * stages * (prices.reduction + prices.partial_sum * reading * s.octets * s.sum_pieces)
         + with_jobs * (s.rows // 4 * arithmetic + prices.send * sends)
     )
     latency = stages * (prices.block_exchange, prices.cluster_exchange, prices.card_exchange)[s.scope]
@@ -82,3 +91,17 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
     traffic = pieces * (0, prices.cluster_piece, prices.card_piece)[s.scope]
     hidden = min(latency + traffic, (s.rounds - 1) * one_round * prices.overlap)
     return up(waves, together) * (s.rounds * one_round + latency + traffic - hidden) / 1000
+
+
+def _wide_nanoseconds(s: Schedule, together: int, prices: Prices) -> float:
+    """Operands pass through every quartet's products, the last one's cells, and the exchange, in turn."""
+    cell, quartets, stages = s.cell, s.warps // 4 * together, s.cell.stages
+    products = s.fragments * max(prices.wide_multiply * s.tiles, prices.wide_least)
+    products += (s.fragments - s.held) * prices.wide_weight_read
+    arithmetic = prices.wide_function * cell.functions + prices.wide_operation * (
+        cell.plain_operations + 2 * cell.streams
+    )
+    cells, chores = 2 * s.jobs * arithmetic, stages * prices.wide_round
+    pieces = (s.blocks - 1) * s.warps * s.jobs * 4 * cell.operand_bytes * len(cell.products)
+    exchange = stages * prices.wide_exchange * (s.blocks > 1) + together * pieces * prices.wide_piece
+    return products + cells + chores + (quartets - 1) * max(products, cells) + exchange

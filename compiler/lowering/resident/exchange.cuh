@@ -1,8 +1,9 @@
 // How the operands that each warp computes reach all the warps of its team.
 //
-// A warp `send`s an octet of a tile. After `receive`, and `settle` for a tile, it can `read` every octet of that tile.
+// A warp `send`s an octet of a tile for every product of a stage, and `flush`es after its last job. After `receive`, and
+// `settle` for a tile, it can `read` every octet of that tile.
 
-template <class L, Scope = L::SCOPE> struct Exchange;
+template <class L, Scope = L::SCOPE, bool = L::WIDE> struct Exchange;
 
 // Healthy waits last microseconds. Many seconds mean a fault, and a failed launch is better than a hung card.
 // Tries are counted rather than timed, so that a kernel that was only paused goes on.
@@ -11,10 +12,15 @@ template <int MOST_TRIES, typename Done> __device__ __forceinline__ void wait_un
     if (tries == MOST_TRIES) __trap();
 }
 
-// Gathers a job's values from the lanes into whole pieces, and gives each lane one of them.
+__device__ __forceinline__ void await_arrival(Arrivals* arrivals, int step) {
+  wait_until<1 << 22>([&] { return has_arrived(arrivals, step >> 1 & 1); });  // 4 us each
+}
+
+// Gathers a job's values from the lanes into whole pieces, and gives each lane one of them for each product.
 template <class L> struct Staging {
-  static constexpr int PIECES = L::ROWS * L::OCTET_PIECES;
-  using Shared = Piece[L::WARPS][16];
+  static constexpr int PIECES = L::ROWS * L::OCTET_PIECES, ROOM = 16;
+  using Shared = Piece[L::WARPS][ROOM * L::Cell::PRODUCTS];
+  using Pieces = Piece[L::Cell::PRODUCTS];
   typename L::Operand* in;
   const Piece* out;
   const int row, piece;
@@ -23,36 +29,39 @@ template <class L> struct Staging {
     in = pinned_shared(L::element(shared[me.warp] + me.unit / L::PER_PIECE * L::ROWS + me.row, me.unit));
     out = pinned_shared(shared[me.warp] + me.lane % PIECES);
   }
-  __device__ Piece collect(const float (&values)[L::OWN_ROWS]) {
-    __syncwarp();
-    UNROLLED(j, L::OWN_ROWS) in[4 * j * L::PER_PIECE] = values[j];
-    __syncwarp();
-    return *out;
+  template <int STAGE> __device__ void collect(const typename L::Operands& values, Pieces& pieces) {
+    if constexpr (L::products_in(STAGE) > 0) {
+      __syncwarp();
+      PRODUCTS_OF(product, STAGE)
+        UNROLLED(j, L::OWN_ROWS) in[(ROOM * product + 4 * j) * L::PER_PIECE] = values[product][j];
+      __syncwarp();
+      PRODUCTS_OF(product, STAGE) pieces[product] = out[ROOM * product];
+    }
   }
   __device__ int position(Job job) const { return L::position(job.tile, job.octet * L::OCTET_PIECES + piece, row); }
 };
 
-// Operands in shared memory, in two buffers that steps use in turn.
+// Operands in shared memory.
 template <class L> struct Buffers {
   using Shared = Piece[2][larger(L::STEP_PIECES, 1)];
   const Piece* firsts[larger(L::Cell::PRODUCTS, 1)];
-  const Piece* current;
+  const Piece* current[larger(L::Cell::PRODUCTS, 1)];
 
   __device__ Buffers(const Thread<L>& me, Shared& shared) {
     UNROLLED(product, L::Cell::PRODUCTS) firsts[product] = pinned_shared(shared[0] + me.operand_position(product));
   }
-  static __device__ int start(int step, int round, int product) {
-    return (step & 1) * L::STEP_PIECES + L::start(round, product);
+  template <int STAGE> __device__ void select(int step, int round) {
+    PRODUCTS_OF(product, STAGE) current[product] = pinned_shared(firsts[product] + L::buffered(step, round, product));
   }
-  __device__ void select(int step, int round, int product) {
-    current = pinned_shared(firsts[product] + start(step, round, product));
+  template <int STAGE> __device__ void flush(int, int) {}
+  template <int STAGE> __device__ void settle(int) {}
+  __device__ Piece read(int product, int tile, int chunk) const {
+    return current[product][L::position(tile, 4 * chunk, 0)];
   }
-  __device__ void settle(int) {}
-  __device__ Piece read(int tile, int chunk) const { return current[L::position(tile, 4 * chunk, 0)]; }
   __device__ void release(int, int) {}
 };
 
-template <class L> struct Exchange<L, Scope::BLOCK> : Buffers<L> {
+template <class L> struct Exchange<L, Scope::BLOCK, false> : Buffers<L> {
   struct Shared {
     typename Buffers<L>::Shared operands;
   };
@@ -65,21 +74,22 @@ template <class L> struct Exchange<L, Scope::BLOCK> : Buffers<L> {
       places[k] = pinned_shared(L::element(piece, unit));
     }
   }
-  __device__ void send(int step, int round, int product, int k, const float (&values)[L::OWN_ROWS]) {
-    UNROLLED(j, L::OWN_ROWS) places[k][(this->start(step, round, product) + 4 * j) * L::PER_PIECE] = values[j];
+  template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
+    PRODUCTS_OF(product, STAGE)
+      UNROLLED(j, L::OWN_ROWS) places[k][(L::buffered(step, round, product) + 4 * j) * L::PER_PIECE] = values[product][j];
   }
-  __device__ void receive(int step, int round, int product) {
-    this->select(step, round, product);
-    if (round == 0) __syncthreads();
+  template <int STAGE> __device__ void receive(int step, int round) {
+    this->template select<STAGE>(step, round);
+    if (round == 0 && L::Cell::PRODUCTS > 0) __syncthreads();
   }
   __device__ void close(int) {}
 };
 
 // Into the shared memory of every block of a cluster. No block can send for a step before all have sent for the last,
 // which they do after reading the one before. So two buffers are enough.
-template <class L> struct Exchange<L, Scope::CLUSTER> : Buffers<L> {
+template <class L> struct Exchange<L, Scope::CLUSTER, false> : Buffers<L> {
   using Cell = typename L::Cell;
-  static constexpr int COUNTERS = L::ROUNDS * Cell::PRODUCTS;
+  static constexpr int COUNTERS = L::ROUNDS * Cell::STAGES;
   static constexpr int AT_ONCE = 32 / Staging<L>::PIECES, SENDS = divide_up(L::BLOCKS, AT_ONCE);
   struct Shared {
     typename Buffers<L>::Shared operands;
@@ -105,48 +115,47 @@ template <class L> struct Exchange<L, Scope::CLUSTER> : Buffers<L> {
     UNROLLED(i, SENDS)
       distances[i] = pinned(distance_to(smaller(i * AT_ONCE + me.lane / Staging<L>::PIECES, L::BLOCKS - 1)));
     bytes_left = pinned(me.rows * L::TEAM_PIECES * int(sizeof(Piece)));
-    for (int k = threadIdx.x; k < 2 * COUNTERS; k += 32 * L::WARPS) start_counting(arrivals + k);
+    for (int k = threadIdx.x; k < 2 * COUNTERS; k += 32 * L::WARPS) start_counting(arrivals + k, 1);
     sync_cluster();
   }
 
-  __device__ void send(int step, int round, int product, int k, const float (&values)[L::OWN_ROWS]) {
-    const Piece piece = staging.collect(values);
-    UNROLLED(i, SENDS) {
-      const bool wanted =
-          rows_left[k] > round * L::ROUND_ROWS && (i + 1 < SENDS || L::BLOCKS % AT_ONCE == 0 || sends_last);
-      send_if(wanted, distances[i], places[k] + this->start(step, round, product), piece,
-              counter(step, round, product));
-    }
+  template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
+    typename Staging<L>::Pieces pieces;
+    staging.template collect<STAGE>(values, pieces);
+    PRODUCTS_OF(product, STAGE)
+      UNROLLED(i, SENDS) {
+        const bool wanted =
+            rows_left[k] > round * L::ROUND_ROWS && (i + 1 < SENDS || L::BLOCKS % AT_ONCE == 0 || sends_last);
+        send_if(wanted, distances[i], places[k] + L::buffered(step, round, product), pieces[product],
+                counter(step, round, STAGE));
+      }
   }
-  __device__ void receive(int step, int round, int product) {
-    constexpr int FULL = L::ROUND_ROWS * L::TEAM_PIECES * sizeof(Piece);
-    if (leads) expect_bytes(counter(step, round, product), smaller(larger(bytes_left - round * FULL, 0), FULL));
-    this->select(step, round, product);
-    wait_until<1 << 22>([&] { return has_arrived(counter(step, round, product), step >> 1 & 1); });  // 4 us each
+  template <int STAGE> __device__ void receive(int step, int round) {
+    constexpr int FULL = L::ROUND_ROWS * L::TEAM_PIECES * sizeof(Piece), PRODUCTS = L::products_in(STAGE);
+    if (leads) expect_bytes(counter(step, round, STAGE), PRODUCTS * smaller(larger(bytes_left - round * FULL, 0), FULL));
+    this->template select<STAGE>(step, round);
+    await_arrival(counter(step, round, STAGE), step);
   }
 
   // The last step sends operands for one more, and a block must not exit while any are on their way to it.
   __device__ void close(int steps) {
-    UNROLLED(product, Cell::PRODUCTS)
-      UNROLLED(round, L::ROUNDS) {
-        if (Cell::product(product).stage == 0) receive(steps, round, product);
-      }
+    UNROLLED(round, L::ROUNDS) receive<0>(steps, round);
     sync_cluster();
   }
 
-  __device__ Arrivals* counter(int step, int round, int product) const {
-    return arrivals + (step & 1) * COUNTERS + round * Cell::PRODUCTS + product;
+  __device__ Arrivals* counter(int step, int round, int stage) const {
+    return arrivals + (step & 1) * COUNTERS + round * Cell::STAGES + stage;
   }
 };
 
 // Through a ring of slots in L2, which readers poll. The host fills it with EMPTY, a NaN that rounding never gives.
 // A sender also empties the slot of two steps ago, which everyone has read. Before that slot is polled again, the
 // sender passes a fence, sends more, and the reader passes a fence, so the old operands cannot be seen.
-template <class L> struct Exchange<L, Scope::CARD> {
+template <class L> struct Exchange<L, Scope::CARD, false> {
   using Cell = typename L::Cell;
   static constexpr Word EMPTY = 0xffffffff;
   static constexpr int STEPS_PER_FENCE = L::SLOTS / 2 - 2;
-  static constexpr bool LOADS_AHEAD = Cell::PRODUCTS == 1 && L::ROUNDS > 1;
+  static constexpr bool LOADS_AHEAD = Cell::STAGES == 1 && L::ROUNDS > 1;
   static_assert(L::GROUPS == 1 && L::SPLIT > 1);
   struct Shared {
     typename Staging<L>::Shared staging;
@@ -154,10 +163,10 @@ template <class L> struct Exchange<L, Scope::CARD> {
   Staging<L> staging;
   Piece* places[L::JOBS];
   const Piece* firsts[Cell::PRODUCTS];
-  const Piece* current;
+  const Piece* current[Cell::PRODUCTS];
   int rows_to_send[L::JOBS], rows_to_read, pieces_left[Cell::PRODUCTS], fence_at = STEPS_PER_FENCE;
   Word emptying;  // all ones in the lanes that empty a slot, and zero in those that fill one
-  Piece inbox[L::TILES][L::MOST_CHUNKS];
+  Piece inbox[Cell::PRODUCTS][L::TILES][L::MOST_CHUNKS];
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Piece* mailbox) : staging(me, shared.staging) {
     Piece* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_PIECES;
@@ -171,54 +180,61 @@ template <class L> struct Exchange<L, Scope::CARD> {
     }
     rows_to_read = pinned(me.operand_row() < L::ROWS ? me.rows_from(0, me.operand_row()) : 0);
     emptying = pinned(me.lane < 16 ? 0 : -1);
-    if constexpr (LOADS_AHEAD) request(0, 0, 0);
+    if constexpr (LOADS_AHEAD) request<0>(0, 0);
   }
 
-  __device__ void send(int step, int round, int product, int k, const float (&values)[L::OWN_ROWS]) {
-    Piece piece = staging.collect(values);
-    piece[0] |= emptying;
-    store_whole_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product),
-                   piece);
+  template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
+    typename Staging<L>::Pieces pieces;
+    staging.template collect<STAGE>(values, pieces);
+    PRODUCTS_OF(product, STAGE) {
+      pieces[product][0] |= emptying;
+      store_whole_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product),
+                     pieces[product]);
+    }
   }
-  __device__ void receive(int step, int round, int product) {
-    if (product == 0 && round == 0 && step == fence_at) {
+  template <int STAGE> __device__ void flush(int, int) {}
+  template <int STAGE> __device__ void receive(int step, int round) {
+    if (STAGE == 0 && round == 0 && step == fence_at) {
       fence_card();
       fence_at += STEPS_PER_FENCE;
     }
     // Warps without a job would otherwise crowd L2 with polls that cannot succeed yet.
     if (L::ROUNDS == 1 && L::TILES * L::OCTETS < L::SPLIT) __syncthreads();
-    if constexpr (!LOADS_AHEAD) request(step, round, product);
+    if constexpr (!LOADS_AHEAD) request<STAGE>(step, round);
   }
-  __device__ void settle(int tile) {
+  template <int STAGE> __device__ void settle(int tile) {
     wait_until<1 << 25>([&] {
       bool missing = false;
-      UNROLLED(chunk, L::MOST_CHUNKS) missing |= inbox[tile][chunk][0] == EMPTY;
+      PRODUCTS_OF(product, STAGE)
+        UNROLLED(chunk, L::MOST_CHUNKS) missing |= inbox[product][tile][chunk][0] == EMPTY;
       if (!__any_sync(0xffffffff, missing)) return true;
       UNROLLED(later, L::TILES)
-        UNROLLED(chunk, L::MOST_CHUNKS) {
-          if (later >= tile) load(inbox[later][chunk][0] == EMPTY, later, chunk);
-        }
+        PRODUCTS_OF(product, STAGE)
+          UNROLLED(chunk, L::MOST_CHUNKS) {
+            if (later >= tile) load(inbox[product][later][chunk][0] == EMPTY, product, later, chunk);
+          }
       return false;
     });
   }
-  __device__ Piece read(int tile, int chunk) const { return inbox[tile][chunk]; }
+  __device__ Piece read(int product, int tile, int chunk) const { return inbox[product][tile][chunk]; }
   __device__ void release(int step, int round) {
-    if constexpr (LOADS_AHEAD) request(step + (round + 1) / L::ROUNDS, (round + 1) % L::ROUNDS, 0);
+    if constexpr (LOADS_AHEAD) request<0>(step + (round + 1) / L::ROUNDS, (round + 1) % L::ROUNDS);
   }
   __device__ void close(int) {}
 
-  __device__ void request(int step, int round, int product) {
-    current = pinned_global(firsts[product] + start(step, round, product));
+  template <int STAGE> __device__ void request(int step, int round) {
+    PRODUCTS_OF(product, STAGE) current[product] = pinned_global(firsts[product] + start(step, round, product));
     UNROLLED(tile, L::TILES)
-      UNROLLED(chunk, L::MOST_CHUNKS) {
-        const bool is_sent = 4 * L::SPLIT * L::chunks(product) <= L::TEAM_PIECES || pieces_left[product] > 4 * chunk;
-        inbox[tile][chunk] = {};
-        if (chunk < L::chunks(product))
-          load(is_sent && rows_to_read > round * L::ROUND_ROWS + tile * L::ROWS, tile, chunk);
-      }
+      PRODUCTS_OF(product, STAGE)
+        UNROLLED(chunk, L::MOST_CHUNKS) {
+          const bool is_sent = 4 * L::SPLIT * L::chunks(product) <= L::TEAM_PIECES || pieces_left[product] > 4 * chunk;
+          inbox[product][tile][chunk] = {};
+          if (chunk < L::chunks(product))
+            load(is_sent && rows_to_read > round * L::ROUND_ROWS + tile * L::ROWS, product, tile, chunk);
+        }
   }
-  __device__ void load(bool wanted, int tile, int chunk) {
-    load_whole_if(wanted, inbox[tile][chunk], current + L::position(tile, 4 * chunk, 0));
+  __device__ void load(bool wanted, int product, int tile, int chunk) {
+    load_whole_if(wanted, inbox[product][tile][chunk], current[product] + L::position(tile, 4 * chunk, 0));
   }
   static __device__ Word start(Word step, int round, int product) {
     return step % L::SLOTS * L::STEP_PIECES + L::start(round, product);

@@ -48,4 +48,5 @@ class Launches:
         schedule = self.schedule
         team = ("one block", f"a cluster of {schedule.blocks}", f"{schedule.blocks} blocks across the card")
         tiling = f"{schedule.groups}x{schedule.split} warps, {schedule.rounds}x{schedule.tiles}x{schedule.rows} rows"
+        tiling += ", wgmma" * schedule.wide
         return f"resident in {team[schedule.scope]} for every {self.rows} of the batch ({tiling})"

@@ -4,7 +4,10 @@
 // Units go in octets, and rows in tiles of ROWS. A block has GROUPS groups of warps, each with OCTETS octets.
 // The SPLIT warps of a group divide the depth of each product, and then share out the jobs: an octet of a tile each.
 // In a job, lane 4 * u + r has unit u of rows r and r + 4, with all of their gates and states.
+// A WIDE schedule has the parts in wide.cuh.
 // A step takes ROUNDS rounds of TILES tiles, so that one round's operands travel while another's are multiplied.
+
+#define PRODUCTS_OF(number, STAGE) UNROLLED(number, L::Cell::PRODUCTS) if (L::Cell::product(number).stage == STAGE)
 
 enum class Scope { BLOCK, CLUSTER, CARD };
 
@@ -26,6 +29,8 @@ template <class C, class S> struct Layout : S {
   static constexpr int OCTET_PIECES = 8 / PER_PIECE;
   static constexpr int TEAM_UNITS = 8 * S::BLOCKS * S::GROUPS * S::OCTETS, TEAM_PIECES = TEAM_UNITS / PER_PIECE;
 
+  using Operands = float[larger(C::PRODUCTS, 1)][OWN_ROWS];  // what a lane has of a job's
+
   // A chunk is four pieces of depth, one for each lane of a row. Across the card, the widest operand is awaited from
   // every block, so that none can fall behind.
   static __device__ constexpr int chunks(int product) {
@@ -40,6 +45,18 @@ template <class C, class S> struct Layout : S {
     return product ? fragments_before(product - 1) + 2 * chunks(product - 1) * strip_pairs(product - 1) : 0;
   }
 
+  template <int P> static __device__ int fragment(int depth, int pair) {
+    constexpr int FIRST = fragments_before(P);
+    return FIRST + depth * strip_pairs(P) + pair;
+  }
+  static __device__ constexpr int products_in(int stage, int end = C::PRODUCTS) {
+    return end ? products_in(stage, end - 1) + (C::product(end - 1).stage == stage) : 0;
+  }
+  // Counts the gates of a stage, before a product.
+  static __device__ constexpr int gates_in(int stage, int end = C::PRODUCTS) {
+    return end ? gates_in(stage, end - 1) + (C::product(end - 1).stage == stage) * C::product(end - 1).gates : 0;
+  }
+
   static constexpr int MOST_CHUNKS = divide_up(C::UNITS, 4 * PER_PIECE * S::SPLIT);
   static constexpr int TILE_PIECES = 8 * larger(TEAM_PIECES, 4 * S::SPLIT * MOST_CHUNKS);
   static constexpr int STEP_PIECES = S::ROUNDS * C::PRODUCTS * S::TILES * TILE_PIECES;
@@ -47,6 +64,10 @@ template <class C, class S> struct Layout : S {
   // Where operands lie among those of a step. The exclusive-or spreads a warp's reads over the banks.
   static __device__ int start(int round, int product) {
     return (round * C::PRODUCTS + product) * S::TILES * TILE_PIECES;
+  }
+  // In two buffers, which steps use in turn.
+  static __device__ int buffered(int step, int round, int product) {
+    return (step & 1) * STEP_PIECES + start(round, product);
   }
   static __device__ int position(int tile, int piece, int row) {
     return tile * TILE_PIECES + 8 * piece + (row ^ (piece & 3));
@@ -93,4 +114,22 @@ template <class L> struct Thread {
   __device__ int operand_row() const { return lane / 8 + (lane & 4); }
   __device__ int operand_piece(int product) const { return 4 * split * L::chunks(product) + lane % 4; }
   __device__ int operand_position(int product) const { return L::position(0, operand_piece(product), operand_row()); }
+
+  // Of this lane's row in a strip. Rows are padded with zeros to whole pieces.
+  template <int P> __device__ const Piece* weights_at(const Tensor* tensors, int strip, int piece) const {
+    using Cell = typename L::Cell;
+    constexpr Product PRODUCT = Cell::product(P);
+    const int gate = Cell::STREAMS + PRODUCT.first_gate + strip % PRODUCT.gates, octet = strip / PRODUCT.gates;
+    const int own = Cell::width(gate) == 1 ? 0 : 8 * (first_octet + octet) + unit;
+    if (octet >= L::OCTETS || own >= Cell::width(gate) || piece * L::PER_PIECE >= PRODUCT.width) return nullptr;
+    return static_cast<const Piece*>(tensors[gate].data) + (own * int(tensors[gate].row / L::PER_PIECE) + piece);
+  }
+  template <int P> __device__ Piece weights(const Tensor* tensors, int strip, int piece) const {
+    const Piece* from = weights_at<P>(tensors, strip, piece);
+    return from ? rounded<typename L::Operand>(*from) : Piece{};
+  }
+  template <int P> __device__ Word weights(const Tensor* tensors, int strip, int piece, int word) const {
+    const Piece* from = weights_at<P>(tensors, strip, piece);
+    return from ? rounded<typename L::Operand>(Piece{(*from)[word]})[0] : 0;
+  }
 };

@@ -2,6 +2,7 @@
 //
 // A step alternates between the cell's phases and its stages of products: phase 0, stage 0, phase 1, ... The last
 // phase updates the states. The loop is rotated, so that the next step's operands leave before this one's output.
+// In a stack of layers, each is a step behind the one before, so the last is LAG steps late.
 template <class L> struct Recurrence {
   using Cell = typename L::Cell;
   using Inputs = float[L::OWN_ROWS][Streams<L>::COUNT];
@@ -45,13 +46,14 @@ template <class L> struct Recurrence {
   __device__ __forceinline__ void run() {
     start();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) run_stages_from<0>(step);
+    for (int step = 0; step < steps + Cell::LAG; ++step) run_stages_from<0>(step);
     UNROLLED(round, L::ROUNDS)
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {
           if (me.job(k).exists) cells[round][k][j].finish(place(round, k, j));
         }
-    exchange.close(steps);
+    products.close();
+    exchange.close(steps + Cell::LAG);
   }
 
   __device__ __forceinline__ void start() {
@@ -63,12 +65,14 @@ template <class L> struct Recurrence {
             lengths[round][k][j] = place(round, k, j).template read<int, int, 1, true>(Cell::STREAMS + Cell::GATES + 1);
         }
     streams.await();
-    UNROLLED(round, L::ROUNDS)
+    UNROLLED(round, L::ROUNDS) {
       UNROLLED(k, L::JOBS) {
         Inputs inputs;
         streams.read(0, round, k, inputs);
         if (me.job(k).exists) run_phase<0>(0, round, k, inputs, Gates{});
       }
+      exchange.template flush<0>(0, round);
+    }
   }
 
   template <int STAGE> __device__ __forceinline__ void run_stages_from(int step) {
@@ -79,24 +83,31 @@ template <class L> struct Recurrence {
   template <int STAGE> __device__ __forceinline__ void run_stage(int step, int round) {
     constexpr bool LAST = STAGE + 1 == Cell::STAGES;
     // Chores go where the warp would be idle: while operands travel, or else while the tensor cores work.
+    constexpr bool FETCHES_FIRST = L::WIDE || L::SCOPE != Scope::BLOCK;
     const bool fetches = STAGE == 0 && round == 0;
-    if (fetches && L::SCOPE != Scope::BLOCK) streams.advance(step);
+    if (fetches && FETCHES_FIRST) streams.advance(step);
     Inputs inputs[L::JOBS], next_inputs[L::JOBS];
-    UNROLLED(k, L::JOBS) {
+    const auto read = [&](int k) {
       streams.read(step, round, k, inputs[k]);
       if constexpr (LAST) streams.read(step + 1, round, k, next_inputs[k]);
-    }
+    };
+    if constexpr (!L::WIDE) UNROLLED(k, L::JOBS) read(k);
     Gates gates[L::JOBS];
     products.template run_stage<STAGE>(exchange, step, round, gates);
-    if (fetches && L::SCOPE == Scope::BLOCK) streams.advance(step);
+    if (fetches && !FETCHES_FIRST) streams.advance(step);
+    if constexpr (L::WIDE) UNROLLED(k, L::JOBS) read(k);  // there are no registers to keep them in meanwhile
     UNROLLED(k, L::JOBS) {
       if (!me.job(k).exists) continue;
       run_phase<STAGE + 1>(step, round, k, inputs[k], gates[k]);
-      if constexpr (LAST) {
-        run_phase<0>(step + 1, round, k, next_inputs[k], gates[k]);
-        UNROLLED(j, L::OWN_ROWS) output.write(round, k, j, cells[round][k][j].output, is_real(step, round, k, j));
-      }
+      if constexpr (LAST) run_phase<0>(step + 1, round, k, next_inputs[k], gates[k]);
     }
+    exchange.template flush<LAST ? 0 : STAGE + 1>(step + LAST, round);
+    if constexpr (LAST)
+      UNROLLED(k, L::JOBS)
+        UNROLLED(j, L::OWN_ROWS) {
+          const bool real = !Cell::HAS_LENGTHS || clock(step, round, k, j).is_real(Cell::LAG);
+          if (me.job(k).exists) output.write(step, round, k, j, cells[round][k][j].output, real);
+        }
   }
 
   // Runs a phase for one job, and sends the operands of the stage that follows it.
@@ -104,15 +115,12 @@ template <class L> struct Recurrence {
   __device__ __forceinline__ void run_phase(int step, int round, int k, const Inputs& inputs, const Gates& gates) {
     float operands[L::OWN_ROWS][larger(Cell::PRODUCTS, 1)];
     UNROLLED(j, L::OWN_ROWS)
-      cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], is_real(step, round, k, j));
-    UNROLLED(product, Cell::PRODUCTS) {
-      if (Cell::product(product).stage != PHASE) continue;
-      const int width = Cell::product(product).width;
-      const bool within = L::TEAM_UNITS <= width || output.units[k] < width;
-      float values[L::OWN_ROWS];
-      UNROLLED(j, L::OWN_ROWS) values[j] = within ? operands[j][product] : 0;
-      exchange.send(step, round, product, k, values);
-    }
+      cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], clock(step, round, k, j));
+    typename L::Operands values;
+    PRODUCTS_OF(product, PHASE)
+      UNROLLED(j, L::OWN_ROWS)
+        values[product][j] = output.is_within(k, Cell::product(product).width) ? operands[j][product] : 0;
+    exchange.template send<PHASE>(step, round, k, values);
   }
 
   __device__ Place place(int round, int k, int j) const {
@@ -123,8 +131,8 @@ template <class L> struct Recurrence {
   }
 
   // A reversed direction is given flipped tensors, so a short row's padding comes first.
-  __device__ bool is_real(int step, int round, int k, int j) const {
-    if constexpr (!Cell::HAS_LENGTHS) return true;
-    else return (Cell::reversed(me.direction) ? steps - 1 - step : step) < lengths[round][k][j];
+  __device__ Clock clock(int step, int round, int k, int j) const {
+    if constexpr (!Cell::HAS_LENGTHS) return {step, steps};
+    else return {step - (Cell::reversed(me.direction) ? steps - lengths[round][k][j] : 0), lengths[round][k][j]};
   }
 };

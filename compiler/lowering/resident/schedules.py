@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
+from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.lowering.program import CellShape
 from cgraph.compiler.lowering.target import Device
 
@@ -34,10 +35,11 @@ class Schedule:
     rounds: int
 
     slots: ClassVar[int] = 32
+    wide: ClassVar[bool] = False
 
     @property
     def setting(self) -> tuple[int, ...]:
-        return int(self.scope), self.groups, self.split, self.octets, self.rows, self.tiles, self.rounds
+        return int(self.scope), self.groups, self.split, self.octets, self.rows, self.tiles, self.rounds, int(self.wide)
 
     @property
     def blocks(self) -> int:
@@ -78,11 +80,12 @@ class Schedule:
     @functools.cached_property
     def working_registers(self) -> int:
         """An estimate of a thread's needs apart from weights. Too low a one spills, which is slow but right."""
-        cell, own_rows, pairs = self.cell, self.rows // 4, max([1, *self.strip_pairs])
+        cell, own_rows, pairs = self.cell, self.rows // 4, max(up(self.cell.most_gates * self.octets, 2), 1)
         copies = up(cell.streams * self.rows * cell.stored_bytes, 64)
         each_job = own_rows * (self.rounds * cell.kept + cell.streams) + cell.constants + 3 * copies + 6
         sums = 4 * pairs * up(2 if self.warps > 4 else 4, pairs * self.tiles) * min(self.tiles, 2)
-        operands = 4 * self.tiles * self._chunks(cell.units) + 12 if self.scope == Scope.CARD else 16
+        inbox = 4 * self.tiles * self._chunks(cell.units) * up(len(cell.products), max(cell.stages, 1))
+        operands = inbox + 12 if self.scope == Scope.CARD else 16
         return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + 8 * (self.split > 1)
 
     @property
@@ -115,7 +118,7 @@ class Schedule:
 
     @property
     def sum_pieces(self) -> int:
-        return up(max([1, *(product.gates for product in self.cell.products)]) * self.rows // 4, 4)
+        return up(self.cell.most_gates * self.rows // 4, 4)
 
     @functools.cached_property
     def blocks_per_multiprocessor(self) -> int:
@@ -142,13 +145,38 @@ class Schedule:
         return up(width * self.cell.operand_bytes, 4 * _PIECE * self.split)
 
     def _shared_bytes(self, depth: int) -> int:
-        cell, staging = self.cell, 16 * _PIECE * self.warps
+        cell, staging = self.cell, 16 * _PIECE * self.warps * len(self.cell.products)
         counters = _PIECE * self.rounds * len(cell.products)
         exchange = (2 * self.step_bytes + 2 * _PIECE, 2 * self.step_bytes + staging + counters, staging)[self.scope]
         rings = self.groups * min(self.split, self.tiles * self.octets)
         streams = rings * depth * self.rounds * self.jobs * max(cell.streams, 1) * self.rows * 8 * cell.stored_bytes
         partial = 2 * self.tiles * self.octets * self.sum_pieces * (self.split > 1)
         return exchange + streams + (self.fragments - self.held + partial) * self.threads * _PIECE + 2 * _PIECE
+
+
+@dataclass(frozen=True)
+class WideSchedule(Schedule):
+    """`wide.cuh` explains it. It has one round: more were never faster."""
+
+    wide = True
+
+    @functools.cached_property
+    def working_registers(self) -> int:
+        cell, sums = (
+            self.cell,
+            4 * self.tiles * (up(self.cell.most_gates * self.octets, 2) + len(self.cell.products) - 1),
+        )
+        return 54 + 2 * cell.streams + sums + 2 * self.jobs * cell.kept + self.octets * cell.constants
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return 4 if self._shared_bytes(4) <= self.shared_limit else 3
+
+    def _shared_bytes(self, depth: int) -> int:
+        cell, alignment = self.cell, 128
+        exchange = 2 * self.step_bytes + _PIECE * cell.stages
+        streams = depth * max(cell.streams, 1) * 8 * self.groups * self.octets * cell.stored_bytes * (self.capacity + 2)
+        return exchange + streams + max(self.fragments - self.held, 1) * self.threads * _PIECE + alignment
 
 
 @functools.lru_cache(256)
@@ -171,6 +199,12 @@ def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
         schedule = Schedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
         if rounds * schedule.jobs <= _MAX_JOBS and schedule.fits(device):
             yield schedule
+    if device.architecture == 90 and cell.products:
+        for groups, octets, tiles in itertools.product((4, 8, 12, 16), (1, 2), (2, 3, 4, 5, 6, 8)):
+            scope = Scope.BLOCK if 8 * groups * octets >= cell.units else Scope.CLUSTER
+            schedule = WideSchedule(cell, device.shared_bytes, scope, groups, 1, octets, 8, tiles, 1)
+            if 8 * (groups - 4) * octets < cell.units and schedule.fits(device):
+                yield schedule
 
 
 def _teams(cell: CellShape, device: Device) -> Iterator[tuple[Scope, int, int, int]]:
@@ -187,7 +221,3 @@ def _teams(cell: CellShape, device: Device) -> Iterator[tuple[Scope, int, int, i
     for octets, split in itertools.product((1, 2, 3, 4, 6, 8), (4, 8)):
         if split <= depth and 8 * octets < cell.units:
             yield Scope.CARD, 1, split, octets
-
-
-def up(a: int, b: int) -> int:
-    return -(-a // b)

@@ -1,22 +1,11 @@
-"""The text of a resident kernel: the headers, a generated cell, and the numbers of a schedule."""
+"""The text of a resident kernel: a generated cell, and the numbers of a schedule."""
 
-import functools
-from importlib import resources
-
+from cgraph.compiler.lowering.headers import TENSOR_CORES
 from cgraph.compiler.lowering.resident.schedules import Schedule
 
 ENTRY = "resident_kernel"
-HEADERS = ("basics", "hardware", "cell", "layout", "exchange", "streams", "products", "recurrence")
-
-
-@functools.cache
-def header(name: str) -> str:
-    return (resources.files(__package__) / f"{name}.cuh").read_text("utf-8")
-
-
-def headers() -> str:
-    """They follow the prelude that every kernel has."""
-    return "\n".join(map(header, HEADERS))
+_OWN = ("quartet_hardware", "cell", "layout", "exchange", "streams", "products", "wide", "recurrence")
+HEADERS = (*TENSOR_CORES, *(f"resident/{name}" for name in _OWN))
 
 
 def kernel_source(cell: str, schedule: Schedule) -> str:
@@ -24,10 +13,13 @@ def kernel_source(cell: str, schedule: Schedule) -> str:
     sizes = ("held", "depth", "slots", "shared_bytes")
     lines = [", ".join(f"{name.upper()} = {getattr(schedule, name)}" for name in names) for names in (numbers, sizes)]
     return f"""namespace {ENTRY}_parts {{
+USE_QUICK_MATH;
+
 {cell}
 
 struct Schedule {{
   static constexpr Scope SCOPE = Scope::{schedule.scope.name};
+  static constexpr bool WIDE = {str(schedule.wide).lower()};
   static constexpr int {lines[0]};
   static constexpr int {lines[1]};
 }};

@@ -1,5 +1,5 @@
 // Brings in what a cell reads anew at each step, several steps ahead. Each warp has a ring of its own.
-template <class L> struct Streams {
+template <class L, bool = L::WIDE> struct Streams {
   using Cell = typename L::Cell;
   using Stored = typename L::Stored;
   static constexpr int COUNT = larger(Cell::STREAMS, 1);
@@ -78,27 +78,32 @@ template <class L> struct Streams {
 // Stores each step's output. Its parts lie side by side, in rows of a length that the cell knows.
 template <class L> struct Output {
   using Cell = typename L::Cell;
-  typename Cell::Result* next[L::JOBS];
-  int rows_left[L::JOBS], units[L::JOBS];
+  static constexpr int BASES = L::SPLIT == 1 ? 1 : L::JOBS;  // a warp that has all the jobs knows how they lie
+  typename Cell::Result* next[BASES];
+  int rows_left[BASES], units[BASES];
   const int64 step_stride;
 
   __device__ Output(const Thread<L>& me, const Tensor& tensor) : step_stride(tensor.step) {
-    UNROLLED(k, L::JOBS) {
+    UNROLLED(k, BASES) {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
       next[k] = static_cast<typename Cell::Result*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
-                units[k];
+                units[k] - Cell::LAG * step_stride;
     }
   }
-  __device__ void write(int round, int k, int j, const float* parts, bool real) {
-    const int row = round * L::ROUND_ROWS + 4 * j;
-    int start = row * Cell::OUTPUT_ROW;
+  __device__ bool is_within(int k, int width) const {
+    return width >= L::TEAM_UNITS || units[k % BASES] + 8 * (k / BASES % L::OCTETS) < width;
+  }
+  __device__ void write(int step, int round, int k, int j, const float* parts, bool real) {
+    const int row = round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
+    int start = row * Cell::OUTPUT_ROW + 8 * (k / BASES % L::OCTETS);
     UNROLLED(part, Cell::PARTS) {
       const int width = Cell::width(Cell::STREAMS + Cell::GATES + part);
-      if (rows_left[k] > row && (width >= L::TEAM_UNITS || units[k] < width)) next[k][start] = real ? parts[part] : 0;
+      if ((Cell::LAG == 0 || step >= Cell::LAG) && rows_left[k % BASES] > row && is_within(k, width))
+        next[k % BASES][start] = real ? parts[part] : 0;
       start += width;
     }
-    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS) next[k] += step_stride;
+    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS && k >= L::JOBS - BASES) next[k % BASES] += step_stride;
   }
 };

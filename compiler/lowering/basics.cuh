@@ -15,3 +15,8 @@ struct Tf32 {
   Word bits;
   __device__ Tf32(float value) : bits((value != value ? 0x7fffe000 : __float_as_uint(value) + 0x1000) & 0xffffe000) {}
 };
+
+template <typename Operand> __device__ Piece rounded(Piece piece) {
+  if constexpr (same<Operand, Tf32>) UNROLLED(k, 4) piece[k] = Tf32(__uint_as_float(piece[k])).bits;
+  return piece;
+}

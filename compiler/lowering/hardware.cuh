@@ -1,7 +1,7 @@
-// The instructions that a resident kernel needs, one to a function. Clusters need sm_90, and the rest sm_80.
+// The instructions that resident and tiled kernels need, one to a function. Clusters need sm_90, and the rest sm_80.
 
 __device__ inline Piece* shared_memory() {
-  extern __shared__ Piece all_of_it[];
+  extern __shared__ __align__(128) Piece all_of_it[];
   return all_of_it;
 }
 
@@ -22,6 +22,10 @@ template <typename T> __device__ T* pinned_global(T* pointer) {
 
 __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+__device__ inline void signal_warps(int barrier, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
 // sums += weights * operand, across a warp: 16 rows of weights and 8 columns of operand, each 32 bytes deep.
@@ -76,7 +80,7 @@ __device__ inline void store_whole_if(bool wanted, Piece* to, const Piece& piece
 }
 __device__ inline void fence_card() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// A counter in shared memory. Each of its phases ends when as many bytes have arrived as it was told to expect.
+// A counter in shared memory. Each of its phases ends when as many bytes have arrived as all its callers expect.
 using Arrivals = unsigned long long;
 
 #if __CUDA_ARCH__ >= 900
@@ -89,8 +93,8 @@ __device__ inline void sync_cluster() {
   CLUSTER_INSTRUCTION("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
                       ::: "memory");
 }
-__device__ inline void start_counting(Arrivals* arrivals) {
-  CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(arrivals)) : "memory");
+__device__ inline void start_counting(Arrivals* arrivals, int callers) {
+  CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(arrivals)), "r"(callers) : "memory");
 }
 __device__ inline void expect_bytes(Arrivals* arrivals, int bytes) {
   CLUSTER_INSTRUCTION("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -117,3 +121,13 @@ __device__ inline void send_if(bool wanted, int distance, Piece* to, const Piece
       :: "r"(int(wanted)), "r"(shared_address(to) + distance), "r"(piece[0]), "r"(piece[1]), "r"(piece[2]),
          "r"(piece[3]), "r"(shared_address(arrivals) + distance) : "memory");
 }
+
+// Copies pieces to the same place in another block, and counts them there.
+__device__ inline void send_pieces(int distance, Piece* pieces, int count, Arrivals* arrivals) {
+  CLUSTER_INSTRUCTION("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                      :: "r"(shared_address(pieces) + distance), "r"(shared_address(pieces)), "r"(16 * count),
+                         "r"(shared_address(arrivals) + distance) : "memory");
+}
+
+// Lets `send_pieces` and `start_product` see what this thread has written to shared memory.
+__device__ inline void publish_shared() { CLUSTER_INSTRUCTION("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,1 @@
+"""A convolution on the tensor cores, for the shapes and tails that cuDNN runs badly."""

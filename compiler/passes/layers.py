@@ -1,0 +1,136 @@
+"""Rewrites between neighbouring layers. Each leaves arithmetic on weights that runs at load, if anything."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.lowering.tail import Elementwise
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.dense import Linear
+from cgraph.compiler.ops.filters import Filtering
+from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.pooling import Pool
+from cgraph.compiler.ops.recurrent import MAX_LAYERS, Recurrent
+from cgraph.compiler.ops.shape import Permute, Reshape, permuted, reshaped
+from cgraph.compiler.passes.rewrite import rewrite
+
+Dense = Linear | Recurrent
+
+
+def order_features(graph: Graph) -> Graph:
+    """Where a convolution's channels are merged with other axes into a layer's features, puts the channels last.
+
+    That is how they lie in memory, so the layer's weights are shuffled instead of its input.
+    """
+    constants = graph.constants()
+
+    def reorder(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+        if not (isinstance(op, Dense) and isinstance(merge := op.input.node.op, Reshape)):
+            return None
+        if not (graph.has_one_use(node.op.operands[0]) and _has_constant_weights(node, constants)):
+            return None
+        move, kept = merge.input.node.op, op.input.rank - 1
+        source, axes = (move.input, move.dims) if isinstance(move, Permute) else (merge.input, range(merge.input.rank))
+        merged, sizes = list(axes)[kept:], merge.input.shape[kept:]
+        if merge.input.shape[:kept] != merge.shape[:kept] or 1 not in merged[:-1] or not _is_channels_last(source):
+            return None
+        if sum(size != 1 for size in sizes) < 2 or not all(isinstance(size, int) for size in sizes):
+            return None
+        order = sorted(range(len(merged)), key=lambda k: merged[k] == 1)
+        there = Builder(builder.graph, op.input.node.span)
+        input = reshaped(there, permuted(there, source, (*axes[:kept], *(merged[k] for k in order))), merge.shape)
+
+        def shuffled(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
+            split = reshaped(builder, matrix, (matrix.shape[0], *sizes))
+            return reshaped(builder, permuted(builder, split, (0, *(k + 1 for k in order))), matrix.shape), bias
+
+        return builder.emit_all(_with_input(op, input, shuffled))
+
+    return rewrite(graph, reorder)
+
+
+def fold_linears(graph: Graph) -> Graph:
+    """Folds a linear layer into the linear or recurrent one that follows, unless the two do less work apart."""
+    constants = graph.constants()
+
+    def fold(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+        if not (isinstance(op, Dense) and isinstance(first := op.input.node.op, Linear)) or node in constants:
+            return None
+        old_input = node.op.operands[0]
+        if not (
+            graph.has_one_use(old_input) and all(_has_constant_weights(n, constants) for n in (node, old_input.node))
+        ):
+            return None
+        rows = fixed(op.weight.shape[0] if isinstance(op, Linear) else op.weight[0].shape[0] * op.directions)
+        middle, features = map(fixed, first.weight.shape)
+        has_no_bias = isinstance(op, Recurrent) and not op.bias
+        if not 0 < features * rows < middle * (features + rows) or (first.bias and has_no_bias):
+            return None
+
+        def through(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
+            def wide(value: Value) -> Value:
+                return converted(builder, value, value.dtype.wide)
+
+            if first.bias:
+                shift = builder.emit(Linear(wide(first.bias), wide(matrix), None))
+                bias = converted(builder, apply(builder, "add", shift, wide(bias)) if bias else shift, matrix.dtype)
+            both = builder.emit(Linear(wide(matrix), permuted(builder, wide(first.weight), (1, 0)), None))
+            return converted(builder, both, matrix.dtype), bias
+
+        return builder.emit_all(_with_input(op, first.input, through))
+
+    return rewrite(graph, fold)
+
+
+def stack_layers(graph: Graph) -> Graph:
+    """Makes one call of like recurrent layers in a row, so that lowering can overlap their steps."""
+
+    def stack(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+        if not (isinstance(op, Recurrent) and isinstance(first := op.input.node.op, Recurrent)) or op.bidirectional:
+            return None
+        old_input = node.op.operands[0]
+        states = (*node.results[1:], *old_input.node.results[1:])
+        if (
+            old_input.index
+            or not graph.has_one_use(old_input)
+            or any(graph.users(v) or graph.is_output(v) for v in states)
+        ):
+            return None
+        like = replace(first, input=op.input, num_layers=op.num_layers, weight=op.weight, bias=op.bias)
+        if like != op or any(op.initial) or bool(first.bias) != bool(op.bias):
+            return None
+        layers, weight, bias = first.num_layers + op.num_layers, first.weight + op.weight, first.bias + op.bias
+        there = Builder(builder.graph, op.input.node.span)
+        return (
+            there.emit_all(replace(first, num_layers=layers, weight=weight, bias=bias))
+            if layers <= MAX_LAYERS
+            else None
+        )
+
+    return rewrite(graph, stack)
+
+
+def _has_constant_weights(node: Node, constants: set[Node]) -> bool:
+    op = node.op
+    tensors = (*op.weight, *op.bias) if isinstance(op, Recurrent) else op.operands[1:]
+    return all(tensor.node in constants for tensor in tensors)
+
+
+def _is_channels_last(value: Value) -> bool:
+    while isinstance(op := value.node.op, Elementwise | Pool):
+        value = next((operand for operand in op.operands if operand.rank == value.rank), op.operands[0])
+    return isinstance(op, Filtering)
+
+
+def _with_input(op: Dense, input: Value, adapt: Callable[[Value, Value | None], tuple[Value, Value | None]]) -> Dense:
+    """`adapt` changes each matrix that multiplies the input, and its bias."""
+    if isinstance(op, Linear):
+        return Linear(input, *adapt(op.weight, op.bias))
+    weights, biases = list(op.weight), list(op.bias)
+    for direction in range(op.directions):
+        place = direction * len(op.parameters(0)[0])
+        weights[place], bias = adapt(weights[place], biases[2 * direction] if biases else None)
+        if bias:
+            biases[2 * direction] = bias
+    return replace(op, input=input, weight=tuple(weights), bias=tuple(biases))

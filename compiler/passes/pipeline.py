@@ -1,0 +1,35 @@
+"""The passes, in order."""
+
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.passes.batch_norm import fold_batch_norms
+from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
+from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
+from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
+from cgraph.compiler.passes.verify import verify
+
+# Folding looks at how many users a value has, so dead code goes first.
+PIPELINE = (
+    fold_constants,
+    merge_moves,
+    remove_repeated_code,
+    remove_dead_code,
+    fold_crops,
+    remove_dead_code,
+    fold_batch_norms,
+    remove_dead_code,
+    fold_linears,
+    remove_dead_code,
+    order_features,
+    remove_dead_code,
+    stack_layers,
+    remove_repeated_code,
+    remove_dead_code,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for run in PIPELINE:
+        graph, before = run(graph), graph
+        if graph is not before:
+            verify(graph, before, run.__name__)
+    return graph
