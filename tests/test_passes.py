@@ -51,7 +51,12 @@ BODIES = [
     ),
     ("c = conv1d(x, 4, 1) y = relu(c) + flip(c, 2)", ["conv1d", "relu+add"]),
     ("y = x |> relu |> conv1d(4, 1) |> add(x)", ["relu", "conv1d+add", "output"]),
-    ("y = exp(x - amax(x, 1, true)) |> pad([1, 1]) |> relu", ["amax", "sub+exp", "pad+relu"]),
+    ("y = exp(x - amax(x, 1, true)) |> pad([1, 1]) |> relu", ["amax", "sub+exp+pad+relu"]),
+    ("y = x * 3 + flip(x, 1) |> layer_norm([4, T], affine=false) |> tanh", ["mul+add+layer_norm+tanh"]),
+    ("y = x / 2 |> softmax(1) |> log |> mean(2)", ["div+softmax+log", "mean"]),
+    ("y = sum(x > 0, 1) + amax(abs(x), 1)", ["abs+amax", "gt+cast+sum+cast+add"]),
+    ("y = x |> tanh |> avg_pool1d(5, 1)", ["tanh", "avg_pool1d"]),
+    ("a = exp(x) y = max_pool1d(a, 1) + a", ["exp", "max_pool1d+add"]),
     ("a, b = chunk(x, 2, 1) y = sqrt(a * a + b * b)", ["mul+mul+add+sqrt"]),
     ("dead = lstm(permute(x, [2, 0, 1]), 3) y = tanh(x) + tanh(x)", ["tanh+add"]),
     ("weight w: f64[4] y = x * unsqueeze(exp(w) + 1, 1)", ["mul"]),
@@ -128,7 +133,14 @@ STAGES = [
     "flip([0, 1])",
 ]
 STAGES += ["slice(2, 1)", "slice(2, step=2)", "pad([3, 1])", "max_pool1d(2, 1, 1)", "softmax(1)", "group_norm(2)"]
-STAGES += ["permute([2, 0, 1]) |> linear(4) |> permute([1, 2, 0])", "cat_twice", "gated", "shuffle", "centred"]
+STAGES += [
+    "permute([2, 0, 1]) |> linear(4) |> permute([1, 2, 0])",
+    "cat_twice",
+    "gated",
+    "mul(0.5)",
+    "shuffle",
+    "centred",
+]
 BLOCKS = """
 block cat_twice(x) -> (y) { y = cat([x, relu(x)], 2) }
 block gated(x) -> (y) { y = x * sigmoid(conv1d(x, 4, 1)) + x }

@@ -9,6 +9,7 @@ from host_kernels import needs_compiler, run_generated
 from random_cases import PRODUCTS, cases
 from support import TOLERANCE, assert_close, kernels, normal, one_line
 
+import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.program import Tiled
 from cgraph.compiler.lowering.target import H100, Device
@@ -28,13 +29,19 @@ NETWORKS = {
     "odd parts": ([2, 3, 40], "cat([x, flip(x, 2), slice(x, 1, 1)], 1) |> conv1d(7, 4)"),
     "phases without taps": ([2, 5, 6, 8], f"conv_transpose2d({NHWC}, 6, [1, 2], stride=3, dilation=[1, 2])"),
     "volumes": ([2, 2, 5, 6, 7], "conv3d(x, 18, [2, 3, 2], padding=1) > 100"),
+    "pooled": ([2, 1, 13, 31], "conv2d(x, 64, 3, padding=1) |> relu |> max_pool2d(2)"),
+    "averaged": ([2, 9, 20, 8], f"conv2d({NHWC}, 7, 2, [1, 2]) |> tanh |> avg_pool2d([1, 3]) |> exp"),
+    "pooled residual": (
+        [3, 12, 29],
+        "max_pool1d(conv1d(x, 12, 3, padding=1) * x, 4) - slice(x, 2, 0, size(x, 2) // 4)",
+    ),
     "rows": ([13, 5, 40], "permute(x, [1, 0, 2]) |> linear(37) |> cast(f32)"),
 }
 
 
 def only_tiled(program):
     def keep(kernel):
-        tiled = [each for each in kernel.alternatives if any(leaves(each, Tiled))]
+        tiled = [each for each in kernel.alternatives if isinstance(each.steps[-1], Tiled)]
         return replace(kernel, alternatives=tuple(tiled) or kernel.alternatives)
 
     return replace(program, kernels=tuple(map(keep, program.kernels)))
@@ -91,12 +98,28 @@ def test_random_attributes(operation, run):
         assert_close(result, expected, TOLERANCE[precision], f"{precision}: {case.source}")
 
 
-@pytest.mark.parametrize("name", ["few taps", "a skip", "odd parts"])
+@pytest.mark.parametrize("name", ["few taps", "a skip", "odd parts", "pooled"])
 def test_nan_and_infinity_reach_only_their_windows(name, run):
     x = normal(*NETWORKS[name][0])
     x.flat[[0, x.size // 3]], x.flat[-1] = np.nan, np.inf
     result = run(lambda device: network(name, device=device), [x], 0)
     assert np.array_equal(np.isfinite(result), np.isfinite(network(name, precision="f64")(x)))
+
+
+@pytest.mark.parametrize(
+    ("pool", "fused"),
+    [
+        ("max_pool1d(c, 3)", True),
+        ("avg_pool1d(c, 2)", True),
+        ("max_pool1d(c, 3, 2)", False),
+        ("max_pool2d(c, 2)", False),
+    ]
+    + [(call, False) for call in ("max_pool1d(c, 2, padding=1)", "avg_pool1d(c, 2, ceil_mode=true)")]
+    + [("cat([max_pool1d(c, 2), c], 2)", False), ("max_pool1d(c, 2, dilation=2)", False)],
+)
+def test_only_windows_that_tile_the_result_are_pooled_in_place(pool, fused):
+    model = cgraph.compile_source(f"graph g(x: f16[2, 1, T]) -> (y) {{ c = conv1d(x, 8, 3) y = {pool} }}", device="cpu")
+    assert (kernels(model)[0] != "conv1d") == fused
 
 
 def test_a_cat_is_read_in_its_parts():

@@ -57,6 +57,8 @@ class Op:
 
     takes_tail: ClassVar[bool] = False
     """Whether its kernel can also apply the pointwise operations that follow it."""
+    takes_prologue: ClassVar[bool] = False
+    """Whether its kernel can also apply those that give its first operand, as it reads it."""
 
     @property
     def name(self) -> str:

@@ -1,12 +1,13 @@
 """Lowers a graph: chooses layouts, groups the nodes, and lets each group's leader describe its kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.lowering.fusion import fused_groups
 from cgraph.compiler.lowering.program import Kernel, Program
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Join, Site
+from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
 from cgraph.compiler.passes.cleanup import remove_dead_code
@@ -38,11 +39,10 @@ def lower_part(
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
-    wanted, kernels, joins = _wanted_orders(graph), list[Kernel](), dict[Node, Join]()
+    wanted, site = _wanted_orders(graph), Site(graph, (), views, [], None, target)
     for nodes in fused_groups(graph, constants):
-        site = Site(graph, nodes, views, kernels, wanted.get(Value(nodes[-1])), target, joins)
-        nodes[0].op.lower(site)
-    return kernels
+        nodes[0].op.lower(replace(site, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
+    return site.kernels
 
 
 def _wanted_orders(graph: Graph) -> dict[Value, Order]:

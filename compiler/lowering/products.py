@@ -90,8 +90,10 @@ def offer_product(
                 notes.append(f"the tail is not fused: {reason}")
         alternatives.append(unfused(form, "gemm"))
     alternatives.append(site.generated(output, tail.after(direct), [] if grouped else [channel_axis]))
-    if site.join:
-        alternatives = [replace(each, steps=(*site.join.copies, *each.steps)) for each in alternatives]
-    if gathering and (own := tiled(site, gathering, output, tail)):
-        alternatives.insert(0 if gathering.rival == Rival.AWKWARD and algorithm == "auto" else -1, own)
+    if site.prologue:
+        alternatives = [replace(each, steps=(*site.prologue.copies, *each.steps)) for each in alternatives]
+    if gathering and (own := tiled(site, gathering, output)):
+        leads = gathering.rival >= Rival.AWKWARD and algorithm == "auto"
+        alternatives.insert(0 if leads else -1, own)
+        site.gatherings |= {site.result: gathering} if leads else {}
     site.offer(*alternatives, notes=notes, preferred_algorithm=algorithm)

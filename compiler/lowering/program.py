@@ -74,7 +74,8 @@ class Rival(IntEnum):
 
     READY = 0  # a precompiled engine takes it, tail and all
     COMPILED = 1  # the tail needs an engine that is compiled at run time
-    AWKWARD = 2  # its engines waste most of the card
+    AWKWARD = 2  # it needs copies first, or has too few channels or filters for cuDNN's tiles
+    THIN = 3  # it has fewer channels than one load takes
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """What an operation sees of the program while it is lowered."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.ir.sizes import Size
@@ -11,19 +14,25 @@ from cgraph.compiler.lowering.tail import Elementwise, Tail
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import View, allocate, row_major
 
+if TYPE_CHECKING:
+    from cgraph.compiler.lowering.tiled.kernel import Gathering
+
 
 @dataclass(frozen=True)
-class Join:
-    """A `cat` that is left to its only user, which reads the `parts` or else runs the `copies` first."""
+class Prologue:
+    """Nodes that are left to their only user. It reads their `operands` itself, or else runs the `copies` first."""
 
-    node: Node
-    parts: tuple[View, ...]
-    copies: tuple[CudaKernel, ...]
+    nodes: Sequence[Node]
+    operands: Sequence[View]
+    copies: tuple[CudaKernel, ...] = ()
 
 
 @dataclass
 class Site:
-    """One group of fused nodes. The first leads it, and the last gives its result."""
+    """One group of fused nodes. The first leads it, and the last gives its result.
+
+    All sites of a graph share its `prologues`, by their users, and its `gatherings`, by their results.
+    """
 
     graph: Graph
     nodes: Sequence[Node]
@@ -31,11 +40,18 @@ class Site:
     kernels: list[Kernel]
     wanted_order: Order | None
     target: Target
-    joins: dict[Node, Join]
+    prologues: dict[Node, Prologue] = field(default_factory=dict)
+    gatherings: dict[Value, Gathering] = field(default_factory=dict)
 
     @property
-    def join(self) -> Join | None:
-        return self.joins.get(self.nodes[0])
+    def prologue(self) -> Prologue | None:
+        return self.prologues.get(self.nodes[0])
+
+    @property
+    def only_user(self) -> Node | None:
+        """The node that uses the result, if that is its one use."""
+        edges = list(self.graph.network.out_edges(self.result.node))
+        return edges[0][1] if len(edges) == 1 and not self.graph.is_output(self.result) else None
 
     @property
     def result(self) -> Value:
@@ -80,9 +96,9 @@ class Site:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
         operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
         nodes, read = list(self.nodes), reads or [self.views[operand] for operand in operands]
-        if join := self.join:
-            nodes = [join.node, *nodes]
-            read = [*join.parts, *(view for view in read if view is not self.views[Value(join.node)])]
+        if prologue := self.prologue:
+            nodes, made = [*prologue.nodes, *nodes], self.views[Value(prologue.nodes[-1])]
+            read = [*prologue.operands, *(view for view in read if view is not made)]
         kernel = Kernel(
             tuple(node.op.name for node in nodes),
             tuple(sorted({node.span.line for node in nodes})),

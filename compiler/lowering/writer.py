@@ -6,8 +6,9 @@ made up here: no name from a program reaches the source.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import DType, Number
@@ -28,6 +29,13 @@ C_TYPES = {
 }
 OPERAND_TYPES = {DType.F16: "Half", DType.BF16: "BFloat", DType.F32: "Tf32"}
 """As the tensor cores take them."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Buffer):
+    """It takes no memory: loading an element writes the code for it. Its one view is never moved or reshaped."""
+
+    element: Callable[["Writer", Index], str]
 
 
 def c_literal(value: Number, dtype: DType) -> str:
@@ -120,6 +128,8 @@ class Writer:
         return " + ".join(terms + ([f"({' + '.join(offsets)})"] if offsets else []))
 
     def load(self, view: View, index: Index) -> str:
+        if isinstance(view.buffer, Computed):
+            return view.buffer.element(self, index)
         name, address, stride = self._fresh("v"), self.address(view, index), self._lane_stride(view)
         kind = f"<{C_TYPES[view.dtype.wide]}, LANES>"
         call = f"load{kind}({address})" if stride is None else f"gather{kind}({address}, {stride})"

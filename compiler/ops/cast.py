@@ -1,14 +1,14 @@
 """Conversion between element types, which other operations insert where types meet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.site import Prologue, Site
 from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.lowering.terms import Operand
-from cgraph.compiler.lowering.writer import C_TYPES
+from cgraph.compiler.lowering.writer import C_TYPES, Computed, Index, Writer
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,18 @@ class Map(Elementwise):
     """Leads a kernel when no other operation's tail takes it in."""
 
     def lower(self, site: Site) -> None:
-        tail = site.tail
-        output = site.allocate_like(*tail.views.values())
-        site.offer(site.generated(output, lambda writer, index: tail.write(writer, index, None)))
+        tail, user = site.tail, site.only_user
+
+        def element(writer: Writer, index: Index) -> str:
+            return tail.write(writer, index, None)
+
+        if user and user.op.takes_prologue and user.op.operands[0] == site.result:
+            site.wanted_order = None  # its user then follows the layout of what it really reads
+            layout = site.allocate_like(*tail.views.values())
+            site.define(replace(layout, buffer=Computed(layout.dtype, 0, element=element)))
+            site.prologues[user] = Prologue(site.nodes, list(tail.views.values()))
+        else:
+            site.offer(site.generated(site.allocate_like(*tail.views.values()), element))
 
 
 @dataclass(frozen=True)

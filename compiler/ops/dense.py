@@ -84,7 +84,7 @@ class Linear(Op):
         aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
         rival = Rival.READY if aligned and set(tail.names) <= {"bias", "relu"} else Rival.COMPILED
         filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
-        gathering = Gathering(input, filters, [Axis()] * (last - 1), as_channels, rival)
+        gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, rival)
         offer_product(site, output, tail, forms, direct, last, gathering if last and rival != Rival.READY else None)
 
 

@@ -17,7 +17,7 @@ from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
-from cgraph.compiler.lowering.views import View, channels_last, row_major
+from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.windows import Window
@@ -109,10 +109,12 @@ class Filtering(Op):
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:
             cliff = "with a filter this large, cuDNN's compiled fusions lose more than a separate tail costs"
-        copies_first = site.join or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
+        copies_first = site.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
         awkward = copies_first or min(all_fixed(weight.shape[:2])) < _MANY_CHANNELS
         rival = Rival.AWKWARD if awkward else Rival.READY if precompiled else Rival.COMPILED
-        gathering = None if grouped else Gathering(site.views[self.input], weight, axes, row_major(rank), rival)
+        rival = Rival.THIN if fixed(weight.shape[1]) * weight.dtype.bytes < ALIGNMENT else rival
+        parts = site.prologue.operands if site.prologue else [site.views[self.input]]
+        gathering = None if grouped else Gathering(parts, weight, axes, tail, row_major(rank), rival)
         # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
         wanted, long_runs = site.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
         is_free = awkward and not grouped and long_runs and site.target.tensor_cores(weight.dtype)

@@ -83,7 +83,7 @@ class Pad(Op):
     mode: str = "constant"
     value: Number = 0
 
-    takes_tail = True
+    takes_tail = takes_prologue = True
 
     @property
     def padding(self) -> Padding:

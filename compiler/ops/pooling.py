@@ -10,12 +10,15 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, minimum
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tiled.kernel import Pooling, offer_pooled
 from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
+
+_MAX_OVERLAP = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Pool(Op):
     ceil_mode: bool = False
 
     takes_tail = True
+
+    @property
+    def takes_prologue(self) -> bool:  # type: ignore[override]
+        """Each element would be computed once for every window that it lies in."""
+        return math.prod(self.kernel_size) <= _MAX_OVERLAP * math.prod(self.stride)
 
     @property
     def windows(self) -> list[Window]:
@@ -69,10 +77,16 @@ class Pool(Op):
     def element(self, view: View, writer: Writer, index: Index) -> str:
         raise NotImplementedError
 
+    def whole_window(self) -> tuple[str, int]:
+        """How the elements of a window without padding combine, and what the result is divided by."""
+        raise NotImplementedError
+
     def lower(self, site: Site) -> None:
         view = site.views[self.input]
         element = site.tail.after(functools.partial(self.element, view))
         site.offer(site.generated(site.allocate_like(view), element, range(self.leading)))
+        if self.leading == 2 and not self.ceil_mode and self.windows == [Window(k, k, 1, 0, 0) for k in self.stride]:
+            offer_pooled(site, self.input, Pooling(self.kernel_size, *self.whole_window(), site.tail))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -95,6 +109,9 @@ class MaxPool(Pool):
 
     def element(self, view: View, writer: Writer, index: Index) -> str:
         return self.write_fold(writer, index, view, "maximum", -math.inf)
+
+    def whole_window(self) -> tuple[str, int]:
+        return "maximum", 1
 
 
 @operation("Pooling", *with_ranks("max_pool"))
@@ -144,6 +161,9 @@ class AveragePool(Pool):
                 f"(minimum<Index>({start} + {window.kernel}, {writer.size(high)}) - maximum<Index>({start}, {low}))"
             )
         return writer.variable(view.dtype, f"{total} / ({self.divisor_override or ' * '.join(counts)})")
+
+    def whole_window(self) -> tuple[str, int]:
+        return "add", self.divisor_override or math.prod(self.kernel_size)
 
 
 @operation("Pooling", *with_ranks("avg_pool"))

@@ -22,7 +22,7 @@ class Reduction(Op):
     dim: tuple[int, ...]
     keepdim: bool
 
-    takes_tail = True
+    takes_tail = takes_prologue = True
 
     @property
     def name(self) -> str:
@@ -81,7 +81,7 @@ class Softmax(Op):
     dim: int
     log: bool
 
-    takes_tail = True
+    takes_tail = takes_prologue = True
 
     @property
     def name(self) -> str:

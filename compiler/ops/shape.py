@@ -11,7 +11,7 @@ from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, nonneg
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import copy_kernel
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Join, Site, alone
+from cgraph.compiler.lowering.site import Prologue, Site, alone
 from cgraph.compiler.lowering.views import row_major, with_item
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
@@ -254,10 +254,9 @@ class Cat(Op):
         output = site.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]
         places = (output.slice(self.dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
-        copies, users = tuple(map(copy_kernel, pieces, places)), site.graph.users(site.result)
-        once = site.graph.network.out_degree(site.nodes[0]) == 1 and not site.graph.is_output(site.result)
-        if once and users[0].op.reads_in_parts(site.result, self.dim):
-            site.joins[users[0]] = Join(site.nodes[0], tuple(pieces), copies)
+        copies, user = tuple(map(copy_kernel, pieces, places)), site.only_user
+        if user and user.op.reads_in_parts(site.result, self.dim):
+            site.prologues[user] = Prologue(site.nodes, pieces, copies)
         else:
             site.offer(alone(*copies))
 

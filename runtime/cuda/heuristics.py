@@ -23,7 +23,12 @@ Kind = TypeVar("Kind")
 _PROJECTED_BYTES, _LEAST_PART = 16 << 20, 128
 _PRODUCT_LAUNCH, _PRODUCT_RATE = 5, 250e6  # microseconds, and multiply-adds in one
 # Microseconds to start, and then multiply-adds and bytes in each. The tiled kernel's are the best that it does.
-_CUDNN_SPEEDS = {Rival.READY: (5.5, 300e6, 2.5e6), Rival.COMPILED: (8, 165e6, 1.5e6), Rival.AWKWARD: (8, 100e6, 0.9e6)}
+_CUDNN_SPEEDS = {
+    Rival.READY: (5.5, 300e6, 2.5e6),
+    Rival.COMPILED: (8, 165e6, 1.5e6),
+    Rival.AWKWARD: (12, 100e6, 0.9e6),
+    Rival.THIN: (8, 20e6, 0.9e6),
+}
 _TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
 
 
@@ -89,7 +94,7 @@ def _with_tiled(kernel: Kernel, title: str, step: Tiled, dims: Dims, workshop: W
         if cudnn > _TILED_LAUNCH + work / _TILED_RATE:
             own = microseconds(Tiling.of(step.stencil, untuned_setting(step, grid, device, workshop)), grid, device)
             leads, reason = own < cudnn, f"it should take {own:.1f} µs as a tiled kernel, and {cudnn:.1f} µs by cuDNN"
-    titles.insert(0 if leads else -1, title)
+    titles.insert(0 if leads else max(len(titles) - 1, 1), title)
     return Ranking(list(map(Candidate, titles)), reason)
 
 

@@ -3,6 +3,9 @@
 // A warp `send`s an octet of a tile for every product of a stage, and `flush`es after its last job. After `receive`, and
 // `settle` for a tile, it can `read` every octet of that tile.
 
+// What a round has just done. An exchange may ask for the next round's operands at any of them.
+enum class Moment { MULTIPLIED, ADDED_UP, SENT };
+
 template <class L, Scope = L::SCOPE, bool = L::WIDE> struct Exchange;
 
 // Healthy waits last microseconds. Many seconds mean a fault, and a failed launch is better than a hung card.
@@ -58,7 +61,7 @@ template <class L> struct Buffers {
   __device__ Piece read(int product, int tile, int chunk) const {
     return current[product][L::position(tile, 4 * chunk, 0)];
   }
-  __device__ void release(int, int) {}
+  __device__ void pass(Moment, int, int) {}
 };
 
 template <class L> struct Exchange<L, Scope::BLOCK, false> : Buffers<L> {
@@ -165,10 +168,12 @@ template <class L> struct Exchange<L, Scope::CARD, false> {
   const Piece* firsts[Cell::PRODUCTS];
   const Piece* current[Cell::PRODUCTS];
   int rows_to_send[L::JOBS], rows_to_read, pieces_left[Cell::PRODUCTS], fence_at = STEPS_PER_FENCE;
+  const bool has_jobs;
   Word emptying;  // all ones in the lanes that empty a slot, and zero in those that fill one
   Piece inbox[Cell::PRODUCTS][L::TILES][L::MOST_CHUNKS];
 
-  __device__ Exchange(const Thread<L>& me, Shared& shared, Piece* mailbox) : staging(me, shared.staging) {
+  __device__ Exchange(const Thread<L>& me, Shared& shared, Piece* mailbox)
+      : staging(me, shared.staging), has_jobs(me.job(0).exists) {
     Piece* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_PIECES;
     UNROLLED(k, L::JOBS) {
       places[k] = pinned_global(ring + staging.position(me.job(k)));
@@ -217,8 +222,12 @@ template <class L> struct Exchange<L, Scope::CARD, false> {
     });
   }
   __device__ Piece read(int product, int tile, int chunk) const { return inbox[product][tile][chunk]; }
-  __device__ void release(int step, int round) {
-    if constexpr (LOADS_AHEAD) request<0>(step + (round + 1) / L::ROUNDS, (round + 1) % L::ROUNDS);
+  // Loads hold up the shared memory traffic behind them, and with two rounds most would come too early.
+  __device__ void pass(Moment moment, int step, int round) {
+    const Moment best = L::ROUNDS == 2 ? Moment::SENT : has_jobs ? Moment::ADDED_UP : Moment::MULTIPLIED;
+    if constexpr (LOADS_AHEAD) {
+      if (moment == best) request<0>(step + (round + 1) / L::ROUNDS, (round + 1) % L::ROUNDS);
+    }
   }
   __device__ void close(int) {}
 

@@ -63,8 +63,9 @@ template <class L, bool = L::WIDE> struct Products {
             own_sums[turn + job * JOB_SUMS + 32 * k] = sums[job][k];
           }
     }
-    exchange.release(step, round);
+    exchange.pass(Moment::MULTIPLIED, step, round);
     if constexpr (L::SPLIT > 1) add_up<PIECES>(sums);
+    exchange.pass(Moment::ADDED_UP, step, round);
     UNROLLED(job, L::JOBS) name_from<STAGE, 0>(sums[job], gates[job]);
   }
 

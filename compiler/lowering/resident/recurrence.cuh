@@ -102,6 +102,7 @@ template <class L> struct Recurrence {
       if constexpr (LAST) run_phase<0>(step + 1, round, k, next_inputs[k], gates[k]);
     }
     exchange.template flush<LAST ? 0 : STAGE + 1>(step + LAST, round);
+    exchange.pass(Moment::SENT, step, round);
     if constexpr (LAST)
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {

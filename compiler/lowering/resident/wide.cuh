@@ -60,6 +60,7 @@ template <class L, Scope SCOPE> struct Exchange<L, SCOPE, true> {
   __device__ Matrix operand(int step, int round, int product) const {
     return Matrix(shared.operands + L::buffered(step, round, product), PIECE_STRIDE);
   }
+  __device__ void pass(Moment, int, int) {}
   __device__ void close(int steps) {
     UNROLLED(round, L::ROUNDS) receive<0>(steps, round);
     sync_cluster();

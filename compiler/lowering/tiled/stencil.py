@@ -20,15 +20,21 @@ class Taps:
     """Along one axis, position `i` gives an output for each phase. It reads the input at `i * step + offset`.
 
     A phase is its pairs of a filter's tap and that tap's offset, which is never negative. A lone phase has every tap,
-    at even distances from 0 up.
+    at even distances from 0 up. With `pool`, a position stands for so many neighbours, whose results become one.
     """
 
     step: int = 1
     phases: tuple[tuple[tuple[int, int], ...], ...] = (((0, 0),),)
+    pool: int = 1
+
+    @property
+    def stride(self) -> int:
+        return self.step * self.pool
 
     @functools.cached_property
     def reach(self) -> int:
-        return 1 + max((offset for phase in self.phases for _, offset in phase), default=0)
+        furthest = max((offset for phase in self.phases for _, offset in phase), default=0)
+        return 1 + furthest + (self.pool - 1) * self.step
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,10 @@ class Stencil:
     @property
     def slabs(self) -> int:
         return -(-self.filters // self.slab)
+
+    @property
+    def window(self) -> int:
+        return math.prod(axis.pool for axis in self.axes)
 
     @property
     def lanes(self) -> int:

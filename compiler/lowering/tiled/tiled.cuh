@@ -1,6 +1,7 @@
 // A block brings the patch of input under a tile of positions into shared memory, with all of its channels and its
 // padding. Every tap then reads that patch at a fixed offset. A transposed convolution has several phases, each of which
-// has taps of its own and gives another output for each position.
+// has taps of its own and gives another output for each position. Pooling is like that, but its WINDOW parts have the
+// same taps, and a warp takes them in turn.
 //
 // A block has ALONG x ACROSS warps. Each takes OCTETS octets of positions, and jobs: a phase of SLABS slabs of filters.
 // SPLITS blocks share out the jobs of a tile. Filters come straight from global memory, AHEAD chunks at a time.
@@ -23,11 +24,13 @@ template <class T> struct Tiled {
   static constexpr int GROUPS = divide_up(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * GROUPS;
   static constexpr int FIRST_PIECE = 8;  // of the patch; piece 0 holds zeros, for what fills up a phase's last chunk
 
+  static constexpr int OWN = T::SLAB / 8, PACKS = divide_up(smaller(OWN, T::FILTERS), T::LANES);  // of a lane's filters
+  using Kept = Pack<float, T::LANES>[T::SLABS][PACKS][2 * T::OCTETS];
   struct Chunk {
     Piece weights[2][STRIPS];
     int offset;
   };
-  const Position& sizes;  // of the output
+  const Position& sizes;  // of the convolution's output
   const Piece* filters;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first_position = warp % T::ALONG * 8 * T::OCTETS;
   Position origin;
@@ -41,7 +44,7 @@ template <class T> struct Tiled {
   template <class Locate, class Finish> __device__ __forceinline__ void run(Locate locate, Finish finish) {
     Index tile = blockIdx.x / T::SPLITS;
     INNERMOST_FIRST(axis) {
-      const int extent = T::tile(axis) * T::phases(axis);
+      const int extent = T::tile(axis) * T::spread(axis);
       const Index tiles = (sizes[axis] + extent - 1) / extent;
       origin[axis] = (axis ? tile % tiles : tile) * T::tile(axis);
       tile /= tiles;
@@ -54,11 +57,16 @@ template <class T> struct Tiled {
     __syncthreads();
 #pragma unroll 1
     for (; job < JOBS; job += T::SPLITS * T::ACROSS) {
-      const Phase phase = phase_for(job);
-      float sums[T::OCTETS][STRIPS][4] = {};
-      if (phase.exists) multiply(job, phase, sums);
-      if (job + T::SPLITS * T::ACROSS < JOBS) fetch(job + T::SPLITS * T::ACROSS);
-      if (phase.exists) store(job, phase, sums, finish);
+      Kept kept = {};
+#pragma unroll 1
+      for (int part = 0; part < T::WINDOW; ++part) {
+        const Phase phase = phase_for(phase_of(job) + part);
+        float sums[T::OCTETS][STRIPS][4] = {};
+        if (phase.exists) multiply(job, phase, sums);
+        const int following = part + 1 < T::WINDOW ? job : job + T::SPLITS * T::ACROSS;
+        if (following < JOBS) fetch(following);
+        if (phase.exists) store(job, phase, part, sums, kept, finish);
+      }
       if constexpr (JOBS <= T::SPLITS * T::ACROSS) break;
     }
   }
@@ -74,14 +82,13 @@ template <class T> struct Tiled {
       return T::tile(axis) == 1 ? 0 : smaller(number % T::tile(axis), last[axis]);
     }
   };
-  __device__ __forceinline__ Phase phase_for(int job) const {
+  __device__ __forceinline__ Phase phase_for(Word number) const {
     Phase phase;
-    Word number = phase_of(job);
     INNERMOST_FIRST(axis) {
-      phase.first[axis] = origin[axis] * T::phases(axis) + number % T::phases(axis);
-      phase.last[axis] = minimum<Index>((sizes[axis] - 1 - phase.first[axis]) / T::phases(axis), T::tile(axis) - 1);
-      phase.exists &= T::phases(axis) == 1 || phase.first[axis] < sizes[axis];
-      number /= T::phases(axis);
+      phase.first[axis] = origin[axis] * T::spread(axis) + number % T::spread(axis);
+      phase.last[axis] = minimum<Index>((sizes[axis] - 1 - phase.first[axis]) / T::spread(axis), T::tile(axis) - 1);
+      phase.exists &= T::spread(axis) == 1 || phase.first[axis] < sizes[axis];
+      number /= T::spread(axis);
     }
     return phase;
   }
@@ -95,7 +102,7 @@ template <class T> struct Tiled {
       Position at;
       Word rest = place;
       INNERMOST_FIRST(axis) {
-        at[axis] = origin[axis] * T::step(axis) + (axis ? rest % T::patch(axis) : rest);
+        at[axis] = origin[axis] * T::stride(axis) + (axis ? rest % T::patch(axis) : rest);
         rest /= T::patch(axis);
       }
       visit(shared_memory() + FIRST_PIECE + place * T::PITCH + piece, at, piece * PER_PIECE);
@@ -148,7 +155,8 @@ template <class T> struct Tiled {
     UNROLLED(octet, T::OCTETS) {
       int place = 0;
       UNROLLED(axis, T::RANK)
-        place = place * T::patch(axis) + phase.position(first_position + 8 * octet + lane / 4, axis) * T::step(axis);
+        place = place * T::patch(axis) + phase.position(first_position + 8 * octet + lane / 4, axis) * T::stride(axis) +
+                (T::WINDOW > 1 ? int(phase.first[axis] % T::spread(axis)) * T::step(axis) : 0);
       places[octet] = pinned((FIRST_PIECE + place * T::PITCH) * sizeof(Piece));
     }
     const auto add = [&](const Chunk& chunk) {
@@ -178,23 +186,22 @@ template <class T> struct Tiled {
 
   // The filters of a slab were shuffled at load, so that a lane now holds neighbouring ones.
   template <class Finish>
-  __device__ __forceinline__ void store(int job, const Phase& phase, const float (&sums)[T::OCTETS][STRIPS][4],
-                                        Finish finish) const {
-    constexpr int OWN = T::SLAB / 8;
+  __device__ __forceinline__ void store(int job, const Phase& phase, int part, const float (&sums)[T::OCTETS][STRIPS][4],
+                                        Kept& kept, Finish finish) const {
     UNROLLED(slab, T::SLABS)
-      UNROLLED(part, divide_up(smaller(OWN, T::FILTERS), T::LANES)) {
-        const int filter = (job % GROUPS * T::SLABS + slab) * T::SLAB + lane / 4 * OWN + part * T::LANES;
+      UNROLLED(pack, PACKS) {
+        const int filter = (job % GROUPS * T::SLABS + slab) * T::SLAB + lane / 4 * OWN + pack * T::LANES;
         if (T::FILTERS % T::SLAB != 0 && filter >= T::FILTERS) continue;
         UNROLLED(k, 2 * T::OCTETS) {
           const int number = first_position + 8 * (k / 2) + 2 * (lane % 4) + k % 2;
           Position at;
-          UNROLLED(axis, T::RANK) at[axis] = phase.first[axis] + phase.position(number, axis) * T::phases(axis);
+          UNROLLED(axis, T::RANK) at[axis] = phase.first[axis] + phase.position(number, axis) * T::spread(axis);
           Pack<float, T::LANES> own;
           UNROLLED(l, T::LANES) {
-            const int row = slab * OWN + part * T::LANES + l;
+            const int row = slab * OWN + pack * T::LANES + l;
             own[l] = sums[k / 2][row / 2][row % 2 * 2 + k % 2];
           }
-          finish(at, filter, own);
+          finish(at, filter, own, kept[slab][pack][k], part);
         }
       }
   }

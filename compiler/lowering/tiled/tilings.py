@@ -60,8 +60,9 @@ class Tiling:
 
     @property
     def registers(self) -> int:
+        sums = 4 * self.octets * self.strips * (1 + (self.stencil.window > 1))
         fetched = self.ahead * (1 + (max(self.stencil.chunks) > self.ahead))
-        return min(4 * self.octets * self.strips + fetched * (8 * self.strips + 1) + self.octets + 40, 255)
+        return min(sums + fetched * (8 * self.strips + 1) + self.octets + 40, 255)
 
     def blocks_per_multiprocessor(self, device: Device) -> int:
         by_registers = 2048 // (self.warps * up(self.registers, 8) * 8)
@@ -76,12 +77,12 @@ class Tiling:
 
 
 def patch(stencil: Stencil, tile: Grid) -> Grid:
-    return tuple((size - 1) * axis.step + axis.reach for size, axis in zip(tile, stencil.axes))
+    return tuple((size - 1) * axis.stride + axis.reach for size, axis in zip(tile, stencil.axes))
 
 
 def pitch(stencil: Stencil) -> int:
     """Pieces from one position to the next. Two positions are read at once, and should lie in different banks."""
-    pieces, step = stencil.pieces, stencil.axes[-1].step
+    pieces, step = stencil.pieces, stencil.axes[-1].stride
     if pieces % CHUNK:
         return pieces
     return next((each for each in range(pieces, pieces + CHUNK + 1) if each * step % _BANK_PIECES == CHUNK), pieces)
@@ -97,17 +98,19 @@ def _shared_bytes(stencil: Stencil, tile: Grid) -> int:
 
 class Prices(NamedTuple):
     launch: float = 2500
-    block: float = 310
-    multiply: float = 1.1
-    shared_read: float = 3.1
-    l2_read: float = 0.17
-    memory: float = 0.53
-    copy: float = 10
-    gather: float = 31
-    instruction: float = 0.27
-    store: float = 1.8
-    wait: float = 330
-    overlap: float = 0.64
+    block: float = 520
+    multiply: float = 0.49
+    shared_read: float = 2.9
+    l2_read: float = 0.16
+    memory: float = 0.51
+    copy: float = 11
+    gather: float = 37
+    instruction: float = 0.26
+    store: float = 1.5
+    wait: float = 290
+    few_warps: float = 2.2
+    last_block: float = 0.21
+    overlap: float = 0.68
 
 
 _PRICES = Prices()
@@ -119,24 +122,28 @@ def microseconds(tiling: Tiling, grid: Grid, device: Device, prices: Prices = _P
     blocks = up(t.blocks(grid), device.multiprocessors)
     together = min(blocks, t.blocks_per_multiprocessor(device))
     all_jobs = len(s.chunks) * s.slabs // t.slabs
-    jobs = up(all_jobs, t.splits * t.across)
+    jobs = up(all_jobs, t.splits * t.across) * s.window
     chunks = max(jobs * sum(s.chunks) / len(s.chunks), max(s.chunks))
     pieces = math.prod(patch(s, t.tile)) * s.pieces
 
     loading = pieces * (p.l2_read + (p.copy if s.whole_pieces else p.gather * s.per_piece / 8) / 32)
     multiplying = chunks * max(
-        t.warps * 2 * t.octets * t.strips * p.multiply,
+        t.warps * 2 * t.octets * t.strips * p.multiply * (1 + p.few_warps * 4 / (t.warps * together)),
         t.warps * (t.octets + 2 * t.strips) * p.shared_read,
         t.across * 64 * t.strips * p.l2_read,
     )
     stores = 2 * t.octets * t.slabs * up(min(s.slab // 8, s.filters), s.lanes)
     storing = jobs * t.warps * stores * (p.store + s.lanes * s.tail * p.instruction)
-    moved = math.prod(t.tile) * (s.pieces * math.prod(a.step for a in s.axes) + len(s.chunks) * s.filters / s.per_piece)
+    moved = math.prod(t.tile) * (
+        s.pieces * math.prod(a.stride for a in s.axes) + len(s.chunks) * s.filters / s.per_piece
+    )
     parts = (loading, multiplying, storing, moved / t.splits * p.memory * (blocks > together))
     busy = max(parts) + (sum(parts) - max(parts)) * math.pow(p.overlap, min(together * t.warps / 8, 2))
     gathers = 0 if s.whole_pieces else up(pieces, 64 * t.warps)
     alone = p.block + gathers * p.wait + loading + max(multiplying, chunks / t.ahead * p.wait) + storing
-    return (p.launch + max(blocks * busy + p.block, up(blocks, together) * alone + (together - 1) * busy / 2)) / 1000
+    return (
+        p.launch + max(blocks * busy + p.last_block * alone, up(blocks, together) * alone + (together - 1) * busy / 2)
+    ) / 1000
 
 
 @functools.lru_cache(1024)
@@ -153,7 +160,7 @@ def _tilings(stencil: Stencil, grid: Grid, device: Device) -> Iterator[Tiling]:
     best_tile = functools.cache(functools.partial(_best_tile, stencil, grid, device))
     for (along, across), (octets, slabs) in itertools.product(_WARPS, _WARP_TILES):
         jobs, capacity = len(stencil.chunks) * stencil.slabs // slabs, 8 * octets * along
-        if stencil.slabs % slabs or across >= 2 * jobs:
+        if stencil.slabs % slabs or across >= 2 * jobs or (stencil.window > 1 and octets * slabs > 8):
             continue
         tile, most = best_tile(capacity), up(jobs, across)
         if 2 * math.prod(tile) > capacity or octets == 1:
@@ -165,7 +172,7 @@ def _tilings(stencil: Stencil, grid: Grid, device: Device) -> Iterator[Tiling]:
 
 def _best_tile(stencil: Stencil, grid: Grid, device: Device, capacity: int) -> Grid:
     """Of at most `capacity` positions. Tiles should be few, and have little patch around them."""
-    multiplying = capacity * sum(stencil.chunks) * stencil.slabs / 2
+    multiplying = capacity * stencil.window * sum(stencil.chunks) * stencil.slabs / 2
 
     def cost(tile: Grid) -> float:
         return math.prod(map(up, grid, tile)) * (multiplying + math.prod(patch(stencil, tile)) * stencil.pieces)
