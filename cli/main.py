@@ -1,6 +1,5 @@
 """The commands: a thin layer on the Python API."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -109,9 +108,12 @@ def profile(program: Path, inputs: tuple[str, ...], **options: Any) -> None:
     INPUTS are files, as for `run`, or else dimensions, such as N=8 W=256, at which inputs are made up.
     """
     model = cgraph.compile(program, **options)
-    are_dims = all(re.fullmatch(r"\w+=-?\d+", each) for each in inputs)
-    arrays = ([], made_up_inputs(model, _sizes(inputs))) if are_dims else files.read_inputs(inputs, list(model.inputs))
-    click.echo(model.profile(*arrays[0], **arrays[1]), nl=False)
+    names = [each.partition("=")[0] if "=" in each else "" for each in inputs]
+    if all(name.isidentifier() and name not in model.inputs for name in names):
+        click.echo(model.profile(**made_up_inputs(model, _sizes(inputs))), nl=False)
+    else:
+        positional, named = files.read_inputs(inputs, list(model.inputs))
+        click.echo(model.profile(*positional, **named), nl=False)
 
 
 @main.command()

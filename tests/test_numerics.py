@@ -194,3 +194,16 @@ def test_relu_keeps_nan_whichever_engine_runs_it(product, precision):
         x = normal(batch, 64, 64)
         x[0, 5, 9] = np.nan
         assert np.array_equal(np.isnan(model(x)), np.isnan(one_line("x: f32[N, 64, 64]", call)(x)))
+
+
+@pytest.mark.parametrize("call", ["softmax(x * 0.3, 1)", "exp(log_softmax(x * 0.3, 1))"])
+def test_a_scaled_row_that_is_all_masked_is_uniform(call, device):
+    x = np.repeat(np.float32([[-1e10], [-1e30], [np.finfo(np.float32).min]]), 8, axis=1)
+    assert_close(one_line("x: f32[3, 8]", call, device=device)(x), np.full((3, 8), 1 / 8), 1e-6)
+
+
+@pytest.mark.parametrize(("scale", "x"), [(1e-4, 1e4), (300, 1e-3)])
+def test_two_linear_layers_keep_the_range_of_f16(scale, x, device):
+    weights = dict.fromkeys(["linear_0.weight", "linear_1.weight"], scale * np.eye(8))
+    model = one_line("x: f16[2, 8]", "x |> linear(8, false) |> linear(8, false)", weights=weights, device=device)
+    assert_close(model(np.full((2, 8), x)), np.full((2, 8), x * scale**2), TOLERANCE["f16"])

@@ -93,6 +93,6 @@ def test_the_command_takes_files_or_dimensions(tmp_path):
     for inputs, complaint in [
         (["N=3"], "a value for `T`"),
         (["N=1", "Q=2"], "no dimension `Q`"),
-        (["N=-1"], "needs a size"),
+        (["N=2", "T=1e3"], "'T' needs a size"),
     ]:
         assert run(*inputs).exit_code and complaint in run(*inputs).output

@@ -310,6 +310,7 @@ from cgraph.runtime.cuda import schedule
 from cgraph.runtime.cuda.memory import Memory
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cells import Layer
+from support import normal, one_line
 
 # Every buffer gets an allocation of its own, so that the sanitizer sees an access past the end of any.
 blocks, usual = {}, schedule.Schedule._base
@@ -320,19 +321,26 @@ def apart(self, buffer, *places, **named):
     return (blocks.get(buffer) or blocks.setdefault(buffer, Memory(size))).address
 schedule.Schedule._base = apart
 
-cases = [("lstm", 37, "f16"), ("packed", 100, None), ("minimal", 203, "bf16")]
-for scope, (name, hidden, precision) in enumerate(cases):
-    planning.ranked_schedules = lambda *key: [each for each in ranked_schedules(*key) if each.scope == scope]
+cases = [("lstm", 37, "f16", 0), ("packed", 100, None, 1), ("minimal", 203, "bf16", 2), ("low_rank", 75, "f16", 1)]
+for name, hidden, precision, scope in cases:
+    kind = scope, name == "low_rank"
+    planning.ranked_schedules = lambda *key: [s for s in ranked_schedules(*key) if (s.scope, s.wide) == kind]
     layer = Layer(name, hidden, bidirectional=True, initial=True)
     model, inputs = layer.compile(device="cuda", precision=precision, rnn="resident"), layer.inputs(35, 5)
     assert abs(model(*inputs).out.astype(float) - layer.expected(model, inputs)[0]).max() < 0.1
+
+call = "x |> conv1d(8, 4, padding=2) |> max_pool1d(2) |> conv_transpose1d(5, 3, 2) |> elu"
+model, reference = (one_line("x: f32[N, 3, T]", call, device=device) for device in ("cuda", "cpu"))
+assert abs(model(normal(5, 3, 35)) - reference(normal(5, 3, 35))).max() < 0.01
+assert model.explain(N=5, T=35).count("tiles of") == 2
 """
 
 
 @gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="there is no compute-sanitizer")
 def test_memcheck_is_clean():
-    command = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 9 --kernel-name kns=resident"
+    command = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 9"
+    command += " --kernel-name kns=resident --kernel-name kns=tiled"
     done = run_script(UNDER_MEMCHECK, under=command)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 

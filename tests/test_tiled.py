@@ -136,3 +136,7 @@ def test_tilings_keep_to_the_device(device):
         tilings = ranked_tilings(stencil, grid, device)
         assert tilings and all(t.shared_bytes <= device.shared_bytes for t in tilings)
         assert all(t.blocks_per_multiprocessor(device) and np.prod(t.tile) <= 8 * t.octets * t.along for t in tilings)
+
+
+def test_a_huge_stride_has_no_phases_listed():
+    assert not any(leaves(one_line("x: f16[1, 8, 1]", "conv_transpose1d(x, 8, 3, stride=10 ** 9)")._program, Tiled))

@@ -58,7 +58,10 @@ class Op:
     takes_tail: ClassVar[bool] = False
     """Whether its kernel can also apply the pointwise operations that follow it."""
     takes_prologue: ClassVar[bool] = False
-    """Whether its kernel can also apply those that give its first operand, as it reads it."""
+    """Whether its kernel can also apply those that give its first operand, as it reads it.
+
+    One that reads a row twice cannot: the CUDA compiler may round the two results differently.
+    """
 
     @property
     def name(self) -> str:

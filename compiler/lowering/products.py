@@ -12,7 +12,8 @@ from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
-from cgraph.compiler.lowering.tiled.kernel import Gathering, tiled
+from cgraph.compiler.lowering.tiled.kernel import Gathering
+from cgraph.compiler.lowering.tiled.offering import tiled
 from cgraph.compiler.lowering.views import View, allocate, with_item
 
 
@@ -95,5 +96,6 @@ def offer_product(
     if gathering and (own := tiled(site, gathering, output)):
         leads = gathering.rival >= Rival.AWKWARD and algorithm == "auto"
         alternatives.insert(0 if leads else -1, own)
-        site.gatherings |= {site.result: gathering} if leads else {}
+        if leads:
+            site.gatherings[site.result] = gathering
     site.offer(*alternatives, notes=notes, preferred_algorithm=algorithm)

@@ -82,10 +82,11 @@ class Linear(Op):
         forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
         # cuBLAS is hard to beat where it has aligned rows and no tail, so then there is nothing to weigh.
         aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
-        rival = Rival.READY if aligned and set(tail.names) <= {"bias", "relu"} else Rival.COMPILED
-        filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
-        gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, rival)
-        offer_product(site, output, tail, forms, direct, last, gathering if last and rival != Rival.READY else None)
+        gathering = None
+        if last and not (aligned and set(tail.names) <= {"bias", "relu"}):
+            filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
+            gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, Rival.COMPILED)
+        offer_product(site, output, tail, forms, direct, last, gathering)
 
 
 @operation("Dense", aliases={"out": "out_features"})

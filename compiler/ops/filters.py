@@ -15,6 +15,7 @@ from cgraph.compiler.lowering.products import Form, offer_product
 from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
 from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
@@ -98,10 +99,10 @@ class Filtering(Op):
         forms: Sequence[Form],
         direct: Element,
         weight: View,
-        axes: Sequence[Axis],
+        axes: Sequence[Axis] | None,
         cliff: str | None = None,
     ) -> None:
-        """`weight` and `axes` describe it as an ordinary convolution."""
+        """`weight` and `axes` describe it to a tiled kernel, if one can run it."""
         rank, grouped = self.input.rank, self.groups > 1
         tail = site.tail.with_bias(site.views[self.bias].with_rank(rank, first=1) if self.bias else None)
         precompiled = set(tail.names) <= {"bias", "add", "relu"}
@@ -109,18 +110,25 @@ class Filtering(Op):
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:
             cliff = "with a filter this large, cuDNN's compiled fusions lose more than a separate tail costs"
-        copies_first = site.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
-        awkward = copies_first or min(all_fixed(weight.shape[:2])) < _MANY_CHANNELS
-        rival = Rival.AWKWARD if awkward else Rival.READY if precompiled else Rival.COMPILED
-        rival = Rival.THIN if fixed(weight.shape[1]) * weight.dtype.bytes < ALIGNMENT else rival
-        parts = site.prologue.operands if site.prologue else [site.views[self.input]]
-        gathering = None if grouped else Gathering(parts, weight, axes, tail, row_major(rank), rival)
+        gathering = self._gathering(site, weight, axes, tail, precompiled) if axes and not grouped else None
         # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
         wanted, long_runs = site.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
-        is_free = awkward and not grouped and long_runs and site.target.tensor_cores(weight.dtype)
-        output = site.allocate(wanted if is_free and wanted and wanted[-1] == 1 else channels_last(rank))
+        is_tiled = gathering and gathering.rival >= Rival.AWKWARD and site.target.tensor_cores(weight.dtype)
+        output = site.allocate(wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank))
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
         offer_product(site, output, tail, forms, direct, 1, gathering, grouped, cliff, self.algorithm)
+
+    def _gathering(self, site: Site, weight: View, axes: Sequence[Axis], tail: Tail, precompiled: bool) -> Gathering:
+        filters, channels = all_fixed(weight.shape[:2])
+        copies_first = site.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
+        if channels * weight.dtype.bytes < ALIGNMENT:
+            rival = Rival.THIN
+        elif copies_first or min(filters, channels) < _MANY_CHANNELS:
+            rival = Rival.AWKWARD
+        else:
+            rival = Rival.READY if precompiled else Rival.COMPILED
+        parts = site.prologue.operands if site.prologue else [site.views[self.input]]
+        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival)
 
 
 def filter_and_bias(

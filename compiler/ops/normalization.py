@@ -113,8 +113,6 @@ class RowNorm(Norm):
 class LayerNorm(RowNorm):
     normalized_shape: Shape
 
-    takes_prologue = True
-
     @property
     def name(self) -> str:
         return "layer_norm"

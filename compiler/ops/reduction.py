@@ -81,7 +81,7 @@ class Softmax(Op):
     dim: int
     log: bool
 
-    takes_tail = takes_prologue = True
+    takes_tail = True
 
     @property
     def name(self) -> str:

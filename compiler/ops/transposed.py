@@ -1,6 +1,7 @@
 """Transposed convolution: cuDNN's gradient of a convolution with respect to its input."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,6 +21,8 @@ from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_p
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
+
+_MAX_PHASES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +111,8 @@ class TransposedConvolution(Filtering):
                 forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
         cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
         flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
-        self.offer(site, forms, direct, flipped, list(map(_phased, windows)), cliff if max(self.stride) > 1 else None)
+        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES else None
+        self.offer(site, forms, direct, flipped, axes, cliff if max(self.stride) > 1 else None)
 
 
 def _phased(window: Window) -> Axis:

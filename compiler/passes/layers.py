@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
@@ -51,11 +52,16 @@ def order_features(graph: Graph) -> Graph:
 
 
 def fold_linears(graph: Graph) -> Graph:
-    """Folds a linear layer into the linear or recurrent one that follows, unless the two do less work apart."""
+    """Folds a linear layer into the linear or recurrent one that follows, unless the two do less work apart.
+
+    Not in f16, whose range may hold two matrices but not their product.
+    """
     constants = graph.constants()
 
     def fold(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-        if not (isinstance(op, Dense) and isinstance(first := op.input.node.op, Linear)) or node in constants:
+        if not (isinstance(op, Dense) and isinstance(first := op.input.node.op, Linear)):
+            return None
+        if node in constants or op.input.dtype == DType.F16:
             return None
         old_input = node.op.operands[0]
         if not (

@@ -122,7 +122,7 @@ class _KernelTuner:
                 dropped.append(f"could not be run: {_name(choice)}: {error}")
         # A cell that magnifies rounding, step after step, makes any two kernels disagree.
         sensitive = _SENSITIVE.intersection(self._kernel.operations) or any(leaves(self._kernel, Loop))
-        if sensitive and not any(_tunable_step(result.choice.alternative) for result in results):
+        if sensitive and dropped and not any(_tunable_step(result.choice.alternative) for result in results):
             return ["left untuned: every candidate strays from the reference, as it may when rounding is magnified"]
         results = results or [_Result(reference[0], self._bench.seconds(reference[1], 0))]
         return [*self._conclude(untuned[0], results), *dropped]

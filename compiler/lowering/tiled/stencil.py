@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Op, Value
+from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.views import ALIGNMENT
 
@@ -59,7 +60,7 @@ class Stencil:
     @property
     def pieces(self) -> int:
         """Of one position."""
-        return -(-self.channels // self.per_piece)
+        return up(self.channels, self.per_piece)
 
     @property
     def slab(self) -> int:
@@ -67,7 +68,7 @@ class Stencil:
 
     @property
     def slabs(self) -> int:
-        return -(-self.filters // self.slab)
+        return up(self.filters, self.slab)
 
     @property
     def window(self) -> int:
@@ -87,7 +88,7 @@ class Stencil:
     def chunks(self) -> list[int]:
         """Of each phase."""
         counts = itertools.product(*(map(len, axis.phases) for axis in self.axes))
-        return [-(-math.prod(taps) * self.pieces // CHUNK) for taps in counts]
+        return [up(math.prod(taps) * self.pieces, CHUNK) for taps in counts]
 
     @property
     def packed_elements(self) -> int:
