@@ -48,13 +48,16 @@ def untuned_setting(step: Tiled, grid: Grid, device: Device, workshop: Workshop)
         return microseconds(Tiling.of(step.stencil, setting), grid, device)
 
     def choose() -> tuple[Setting, bytes]:
-        ready = min(list(earlier.values()), key=time, default=None)
+        ready = min(dict.fromkeys(list(earlier.values())), key=time, default=None)
         if not (ready and nearby(list(earlier), grid, _NEAR)):
             best = ranked_tilings(step.stencil, grid, device)[0].setting
             ready = earlier[grid] = ready if ready and time(ready) <= _GOOD_ENOUGH * time(best) else best
         return ready, json.dumps(ready).encode()
 
     def load(stored: bytes) -> Setting:
-        return earlier.setdefault(grid, tuple(json.loads(stored)))
+        setting = tuple(json.loads(stored))
+        if not nearby(list(earlier), grid, _NEAR):
+            earlier[grid] = setting
+        return setting
 
     return workshop.cache.get("plans", f"{key} at {grid}", choose, load)

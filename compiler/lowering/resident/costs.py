@@ -18,29 +18,28 @@ _TRIED, _TRIED_ALIKE, _NEAR = 8, 2, 1.6
 
 class Prices(NamedTuple):
     multiply: float = 2.3
-    operand_read: float = 0.88
-    weight_read: float = 1.6
+    operand_read: float = 0.89
+    weight_read: float = 1.8
     partial_sum: float = 3
-    reduction: float = 82
-    function: float = 4.9
-    operation: float = 1
+    reduction: float = 80
+    function: float = 4.6
+    operation: float = 1.1
     send: float = 21
     round: float = 69
-    block_exchange: float = 1.1
+    block_exchange: float = 2.6
     cluster_exchange: float = 120
-    card_exchange: float = 510
-    cluster_piece: float = 0.27
-    card_piece: float = 0.17
-    card_read: float = 0.2
-    overlap: float = 0.16
+    card_exchange: float = 530
+    cluster_piece: float = 0.28
+    card_piece: float = 0.14
+    card_read: float = 0.14
+    overlap: float = 0.2
     wide_round: float = 320
     wide_multiply: float = 3.1
     wide_least: float = 6.5
-    wide_weight_read: float = 8.8
+    wide_weight_read: float = 8.4
     wide_function: float = 2.4
     wide_operation: float = 2.3
-    wide_exchange: float = 0
-    wide_piece: float = 0.26
+    wide_piece: float = 0.27
 
 
 _PRICES = Prices()
@@ -103,5 +102,5 @@ def _wide_nanoseconds(s: Schedule, together: int, prices: Prices) -> float:
     )
     cells, chores = 2 * s.jobs * arithmetic, stages * prices.wide_round
     pieces = (s.blocks - 1) * s.warps * s.jobs * 4 * cell.operand_bytes * len(cell.products)
-    exchange = stages * prices.wide_exchange * (s.blocks > 1) + together * pieces * prices.wide_piece
+    exchange = together * pieces * prices.wide_piece
     return products + cells + chores + (quartets - 1) * max(products, cells) + exchange
