@@ -1,12 +1,13 @@
 """Times the workloads beside their PyTorch twins, and checks the outputs as it goes.
 
-On a GPU it runs the ten cases of `twins.SUITE` in f16, untuned and then tuned, against the best of eager, CUDA-graph
-and compiled PyTorch. It also times them tuned with `rnn="cudnn"`.
+On a GPU it runs the ten cases of `twins.SUITE` against the best of eager, CUDA-graph and compiled PyTorch: in f16,
+untuned and then tuned, and in f32 with the default options of both.
 On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
 import argparse
 import copy
+import functools
 import gc
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 from twins import SUITE, error, lively
 
 import cgraph
@@ -53,18 +55,21 @@ def captured(module, x):
     return graph.replay
 
 
-def prepared(name, shape, device):
+def prepared(name, shape, device, half=False):
     """The twin in float32, the peer as it is timed, and the peer's input."""
     twin = lively(SUITE[name][0]())
     x = torch.randn(shape, generator=torch.Generator().manual_seed(1))
     if device == "cpu":
         return twin, twin, x
-    torch.backends.cudnn.benchmark = True
-    peer, x = copy.deepcopy(twin).cuda().half().to(memory_format=torch.channels_last), x.cuda().half()
+    torch.backends.cudnn.benchmark = half
+    peer, x = copy.deepcopy(twin).cuda(), x.half().cuda()
+    if half:
+        peer = peer.half().to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
     for layer in peer.modules():
         if isinstance(layer, torch.nn.RNNBase):
             layer.flatten_parameters()
-    return twin, peer, x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+    return twin, peer, x if half else x.float()
 
 
 def compiled(peer):
@@ -73,8 +78,8 @@ def compiled(peer):
 
 
 @torch.no_grad()
-def fill_compile_cache(name, shape):
-    _, peer, x = prepared(name, shape, "cuda")
+def fill_compile_cache(name, shape, half):
+    _, peer, x = prepared(name, shape, "cuda", half)
     compiled(peer)(x)
     torch.cuda.synchronize()
 
@@ -126,7 +131,7 @@ def emptied():
 @torch.no_grad()
 def eager_bytes(name, shape, benchmark):
     left_over = emptied()
-    _, peer, x = prepared(name, shape, "cuda")
+    _, peer, x = prepared(name, shape, "cuda", half=True)
     torch.backends.cudnn.benchmark = benchmark
     peer(x)  # cuDNN's trials take memory that steady use does not
     emptied()
@@ -135,22 +140,33 @@ def eager_bytes(name, shape, benchmark):
     return torch.cuda.max_memory_reserved() - left_over
 
 
+def peer_times(peer, x):
+    return {
+        "PyTorch eager, ms": milliseconds(lambda: peer(x), "cuda"),
+        "CUDA graph, ms": milliseconds(captured(peer, x), "cuda"),
+        "Compiled, ms": milliseconds(captured(compiled(peer), x), "cuda"),
+    }
+
+
 @torch.no_grad()
-def measure_on_gpu(name, shape):
+def measure_on_gpu(name, shape, rnn):
     from cgraph.runtime.cuda.memory import Memory
 
     # PyTorch keeps its choice of engines for each thread, so these defaults do not reach the timed peer.
     with ThreadPoolExecutor(1) as thread:
         default_bytes = thread.submit(eager_bytes, name, shape, False).result()
     peer_bytes = min(default_bytes, eager_bytes(name, shape, True))
-    twin, peer, x = prepared(name, shape, "cuda")
-    peers = {"PyTorch eager, ms": milliseconds(lambda: peer(x), "cuda")}
-    peers["CUDA graph, ms"] = milliseconds(captured(peer, x), "cuda")
-    peers["Compiled, ms"] = milliseconds(captured(compiled(peer), x), "cuda")
-
-    plain, check, ours, errors, our_bytes = x.contiguous(), checker(name, twin, x), {}, [], 0
+    twin, peer, x = prepared(name, shape, "cuda", half=True)
+    peers, plain, check, ours, errors, our_bytes = (
+        peer_times(peer, x),
+        x.contiguous(),
+        checker(name, twin, x),
+        {},
+        [],
+        0,
+    )
     with tempfile.TemporaryDirectory() as cache:
-        for state, rnn in [("Untuned, ms", "auto"), ("cuDNN's RNN, ms", "cudnn"), ("Tuned, ms", "auto")]:
+        for state in ("Untuned, ms", "Tuned, ms"):
             model = compile_workload(name, twin, precision="f16", device="cuda", rnn=rnn, cache_dir=cache)
             if ours:
                 sizes = zip(next(iter(model.inputs.values())).shape, shape)
@@ -161,27 +177,38 @@ def measure_on_gpu(name, shape):
             ours[state] = milliseconds(lambda model=model: model(plain), "cuda")
             errors.append(check(result := model(plain)))
             our_bytes = max(our_bytes, Memory.peak + plain.nbytes + result.nbytes)
-    best = min(peers.values())
-    ratios = {"Untuned ratio": "Untuned, ms", "cuDNN's RNN ratio": "cuDNN's RNN, ms", "Ratio": "Tuned, ms"}
-    speed = ours | peers | {ratio: best / ours[state] for ratio, state in ratios.items()}
+    best, bound = min(peers.values()), 2 * check(peer(x))
+    floor = {"Floor, ms": 1e3 * sum(kernel.floor for kernel in model.profile(plain).kernels)}
+    ratios = {"Untuned ratio": best / ours["Untuned, ms"], "Ratio": best / ours["Tuned, ms"]}
+    host = {
+        "Host, µs": host_microseconds(lambda: model(plain), idle=False),
+        "Host from idle, µs": host_microseconds(lambda: model(plain), idle=True),
+        "PyTorch eager from idle, µs": host_microseconds(lambda: peer(x), idle=True),
+        "Memory, MiB": our_bytes / 2**20,
+        "PyTorch eager, MiB": peer_bytes / 2**20,
+    }
     return [
-        speed | {"Error": torch.tensor(errors).max().item(), "Bound": 2 * check(peer(x))},
-        {
-            "Untuned over tuned": ours["Untuned, ms"] / ours["Tuned, ms"],
-            "Host, µs": host_microseconds(lambda: model(plain), idle=False),
-            "Host from idle, µs": host_microseconds(lambda: model(plain), idle=True),
-            "PyTorch eager from idle, µs": host_microseconds(lambda: peer(x), idle=True),
-            "Memory, MiB": our_bytes / 2**20,
-            "PyTorch eager, MiB": peer_bytes / 2**20,
-        },
+        ours | floor | peers | ratios | {"Error": torch.tensor(errors).max().item(), "Bound": bound},
+        host,
+        with_defaults(name, shape, check, rnn) | {"Bound": bound},
     ]
+
+
+def with_defaults(name, shape, check, rnn):
+    twin, peer, x = prepared(name, shape, "cuda")
+    peers = peer_times(peer, x)
+    with tempfile.TemporaryDirectory() as cache:
+        model = compile_workload(name, twin, device="cuda", rnn=rnn, cache_dir=cache)
+        ours = milliseconds(lambda: model(x), "cuda")
+        return {"f32, ms": ours} | peers | {"f32 ratio": min(peers.values()) / ours, "Error": check(model(x))}
 
 
 def print_table(cases, rows):
     def cell(column, value):
-        return format(
-            value, ".1e" if column in ("Error", "Bound") else ".0f" if column.endswith(("µs", "MiB")) else ".2f"
-        )
+        if column in ("Error", "Bound"):
+            return f"{value:.1e}"
+        digits = 0 if column.endswith(("µs", "MiB")) else 4 if value < 0.01 else 3 if value < 1 else 2
+        return f"{value:,.{digits}f}"
 
     print(f"\n| Workload | Batch | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 2)}|")
     for (name, shape), row in zip(cases, rows):
@@ -192,6 +219,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(SUITE)}; by default all")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--rnn", choices=["auto", "cudnn"], default="auto", help="the path of recurrent layers")
     arguments = parser.parse_args()
     device, names = arguments.device, arguments.workloads or list(SUITE)
     if unknown := set(names) - set(SUITE):
@@ -201,22 +229,22 @@ def main():
     cases = [(name, shape) for name in names for shape in SUITE[name][1][: 2 if device == "cuda" else 1]]
 
     if device == "cuda":
-        print(
-            f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}, f16"
-        )
+        print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
         # torch.compile takes most of the run, and does not need the card to itself.
-        with ProcessPoolExecutor(max(os.cpu_count() // 2, 1), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(fill_compile_cache, *zip(*cases)))
+        with ProcessPoolExecutor(max(os.cpu_count() * 2 // 3, 1), multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(fill_compile_cache, *zip(*((*case, half) for case in cases for half in (True, False)))))
     else:
         print(f"{platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}, f32")
-    tables = list(zip(*((measure_on_gpu if device == "cuda" else measure_on_cpu)(*case) for case in cases)))
+    measure = functools.partial(measure_on_gpu, rnn=arguments.rnn) if device == "cuda" else measure_on_cpu
+    tables, wrong = list(zip(*(measure(*case) for case in tqdm(cases, leave=False)))), []
+    print("A ratio is PyTorch's best time over cgraph's.")
     for rows in tables:
         print_table(cases, rows)
-    print("\nA ratio is PyTorch's best time over cgraph's.")
-    for column in (column for column in tables[0][0] if column.lower().endswith("ratio")):
-        ratios = [row[column] for row in tables[0]]
-        print(f"{column}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    if wrong := [case for case, row in zip(cases, tables[0]) if not row["Error"] <= row["Bound"]]:
+        for column in (column for column in rows[0] if column.lower().endswith("ratio")):
+            ratios = [row[column] for row in rows]
+            print(f"{column}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+        wrong += [case for case, row in zip(cases, rows) if "Error" in row and not row["Error"] <= row["Bound"]]
+    if wrong:
         sys.exit(f"outside the error bound: {wrong}")
 
 

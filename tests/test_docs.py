@@ -2,6 +2,7 @@
 
 import re
 
+import draw_speed
 import pytest
 import write_operations
 from support import EXAMPLES
@@ -21,6 +22,10 @@ def test_the_operations_page_is_current():
     text = write_operations.PAGE.read_text()
     assert text == write_operations.page(), "run: python docs/write_operations.py"
     assert all(f"`{name}`" in text for name in OPERATIONS)
+
+
+def test_the_chart_is_current():
+    assert (ROOT / "docs/speed.svg").read_text() == draw_speed.chart(), "run: python docs/draw_speed.py"
 
 
 @pytest.mark.parametrize("source", blocks("cgraph"), ids=len)
