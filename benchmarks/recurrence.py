@@ -76,7 +76,7 @@ def cudnn_milliseconds(model, dims, x):
             except Refused:
                 continue
             schedule = Schedule(plans, program.inputs, program.outputs, dims, planner.constants)
-            context.run(schedule, [x.data_ptr()], [], context.stream.ptr)
+            context.run(schedule, [x.data_ptr()], context.stream.ptr)
             time = replay_milliseconds(context.capture(schedule), context.stream, 2 * min([math.inf, *times.values()]))
             times[algorithm.name.lower()] = min(time, times.get(algorithm.name.lower(), math.inf))
     return times

@@ -11,6 +11,8 @@ from cgraph.cli import files
 from cgraph.compiler.checker.program import check as check_graph
 from cgraph.compiler.checker.program import graph_names
 from cgraph.compiler.ir.printing import signature
+from cgraph.compiler.lengths.derive import derive_lengths
+from cgraph.grammar.diagnostics import reported
 from cgraph.grammar.source import from_file
 from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
 from cgraph.runtime.compiling import PRECISIONS, RNN_PATHS
@@ -73,7 +75,8 @@ def check(program: Path, graph: str | None) -> None:
     source = from_file(program)
     names: list[str | None] = [graph] if graph else [*graph_names(source)] or [None]
     for name in names:
-        click.echo(signature(check_graph(source, name)))
+        with reported(source):
+            click.echo(signature(derive_lengths(check_graph(source, name))[0]))
 
 
 @main.command()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -28,6 +29,8 @@ class Code(StrEnum):
     SYMBOLIC = "E0205"
     SHARED_WEIGHT = "E0206"
     CELL = "E0207"
+    LENGTHS = "E0208"
+    STREAM = "E0209"
 
 
 @dataclass(frozen=True, order=True)
@@ -110,6 +113,15 @@ class Mistake(Exception):
 
     def diagnostic(self, span: Span = START, notes: tuple[str, ...] = ()) -> Diagnostic:
         return Diagnostic(self.code, self.message, self.span or span, notes, self.help)
+
+
+@contextmanager
+def reported(source: Source) -> Iterator[None]:
+    """For the stages after the checker, whose mistakes know where they stand."""
+    try:
+        yield
+    except Mistake as mistake:
+        raise CompileError([mistake.diagnostic()], source) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str | None:

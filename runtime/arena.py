@@ -1,5 +1,6 @@
 """Places buffers in one block of memory, so that those which are never alive together share it."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -10,6 +11,11 @@ _ALIGNMENT = 256
 def padded(size: int) -> int:
     """Rounded up, so that whatever follows is aligned."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def end_to_end(sizes: Iterable[int]) -> list[int]:
+    """An offset for each, and then the total."""
+    return [0, *itertools.accumulate(map(padded, sizes))]
 
 
 def place(steps: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:

@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.graph import Condition, Graph, Value
 from cgraph.compiler.ir.sizes import Dims, substitute, symbols
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, DType
-from cgraph.grammar.diagnostics import Source, counted, quoted
+from cgraph.grammar.diagnostics import Source, Span, counted, quoted
 from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
 from cgraph.runtime.errors import InputError
 
 Shapes = tuple[tuple[int, ...], ...]
+Inputs = Mapping[str, Value]
 
 
-def arguments_in_order(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    if not named and len(positional) == len(graph.inputs):
-        return list(map(_as_array, graph.inputs, positional))
-    given = dict(zip(graph.inputs, positional)) | dict(named)
-    if given.keys() != graph.inputs.keys() or len(given) != len(positional) + len(named):
-        raise InputError(f"{_misfit(graph, positional, named)}; it takes {_signature(graph)}")
-    return [_as_array(name, given[name]) for name in graph.inputs]
+def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    if not named and len(positional) == len(inputs):
+        return list(map(_as_array, inputs, positional))
+    given = dict(zip(inputs, positional)) | dict(named)
+    if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
+        raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
+    return [_as_array(name, given[name]) for name in inputs]
 
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:
@@ -33,8 +34,14 @@ def on_host(name: str, array: Any, dtype: DType) -> Array:
 
 
 def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
+    dims = dims_of(graph.inputs, shapes)
+    check_conditions(graph, source, dims)
+    return dims
+
+
+def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
     dims: dict[str, int] = {}
-    inputs = list(zip(graph.inputs.items(), shapes))
+    inputs = list(zip(declared.items(), shapes))
     for (_, value), shape in inputs:
         for size, found in zip(value.shape, shape) if value.rank == len(shape) else ():
             if symbols(size) == {str(size)}:
@@ -45,9 +52,8 @@ def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
         except ZeroDivisionError:
             fits = False
         if not fits:
-            where = _where(set().union(*map(symbols, value.shape)), dims) if value.rank == len(shape) else ""
-            raise InputError(f"the input `{name}` must be {value.type}{where}, found the shape {list(shape)}")
-    check_conditions(graph, source, dims)
+            values = where(set().union(*map(symbols, value.shape)), dims) if value.rank == len(shape) else ""
+            raise InputError(f"the input `{name}` must be {value.type}{values}, found the shape {list(shape)}")
     return dims
 
 
@@ -56,7 +62,7 @@ def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[st
     known = graph.symbols()
     for name, value in dims.items():
         if name not in known:
-            raise InputError(f"`{graph.name}` has no dimension `{name}`; it takes {_signature(graph)}")
+            raise InputError(f"`{graph.name}` has no dimension `{name}`; it takes {_signature(graph.inputs)}")
         if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 0:
             raise InputError(f"the dimension `{name}` must be an integer from 0 up, found {value!r}")
     checked = {name: int(value) for name, value in dims.items()}
@@ -66,13 +72,21 @@ def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[st
 
 def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
     for condition in graph.conditions.values():
-        try:
-            slack = substitute(condition.slack, dims)
-        except ZeroDivisionError:
-            slack = -1
-        if isinstance(slack, int) and (slack != 0 if condition.exact else slack < 0):
-            message = f"{condition.message}{_where(symbols(condition.slack), dims)}\n{source.excerpt(condition.span)}"
-            raise InputError(message, condition.span.line, condition.span.column)
+        if fails(condition, dims):
+            raise located(source, condition.span, condition.message + where(symbols(condition.slack), dims))
+
+
+def fails(condition: Condition, dims: Dims) -> bool:
+    """Not yet, if a symbol has no value."""
+    try:
+        slack = substitute(condition.slack, dims)
+    except ZeroDivisionError:
+        return True
+    return isinstance(slack, int) and (slack != 0 if condition.exact else slack < 0)
+
+
+def located(source: Source, span: Span, message: str) -> InputError:
+    return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)
 
 
 def _as_array(name: str, argument: Any) -> Any:
@@ -87,21 +101,21 @@ def _as_array(name: str, argument: Any) -> Any:
     return array
 
 
-def _misfit(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
-    by_position = list(graph.inputs)[: len(positional)]
-    if len(positional) > len(graph.inputs):
-        return f"`{graph.name}` is given {counted(len(positional), 'input')}"
-    if unknown := [name for name in named if name not in graph.inputs]:
-        return f"`{graph.name}` has no input {quoted(unknown)}"
+def _misfit(inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
+    by_position = list(inputs)[: len(positional)]
+    if len(positional) > len(inputs):
+        return f"is given {counted(len(positional), 'input')}"
+    if unknown := [name for name in named if name not in inputs]:
+        return f"has no input {quoted(unknown)}"
     if twice := [name for name in named if name in by_position]:
-        return f"`{graph.name}` is given {quoted(twice)} twice"
-    return f"`{graph.name}` needs {quoted(name for name in graph.inputs if name not in (*by_position, *named))}"
+        return f"is given {quoted(twice)} twice"
+    return f"needs {quoted(name for name in inputs if name not in (*by_position, *named))}"
 
 
-def _signature(graph: Graph) -> str:
-    return ", ".join(f"{name}: {value.type}" for name, value in graph.inputs.items()) or "no inputs"
+def _signature(inputs: Inputs) -> str:
+    return ", ".join(f"{name}: {value.type}" for name, value in inputs.items()) or "no inputs"
 
 
-def _where(names: set[str], dims: Dims) -> str:
+def where(names: set[str], dims: Dims) -> str:
     values = ", ".join(f"{name} = {value}" for name, value in dims.items() if name in names)
     return f" where {values}" if values else ""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import namedtuple
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -16,21 +15,21 @@ from cgraph.compiler.ir.printing import signature, to_networkx, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lowering import listing
-from cgraph.compiler.lowering.lower import lower
 from cgraph.compiler.lowering.program import Program
-from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.passes.pipeline import optimize
-from cgraph.grammar.diagnostics import CompileError, Mistake, Source, quoted
+from cgraph.grammar.diagnostics import Source, quoted, reported
+from cgraph.runtime.backends import Backends
 from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
+from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import explanation
-from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+from cgraph.runtime.lengths import LengthReader
+from cgraph.runtime.numpy_backend import NumpyBackend
 from cgraph.runtime.profile import Profile
 from cgraph.runtime.settings import Settings
-
-if TYPE_CHECKING:
-    from cgraph.runtime.cuda.backend import CudaBackend
+from cgraph.runtime.stream import Stream, Streamer
 
 STAGES = ("parsed", "optimized", "kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES = 1024
@@ -41,26 +40,31 @@ class Model:
 
     def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], settings: Settings) -> None:
         self._source, self._parsed, self._weights, self._settings = source, graph, weights, settings
-        self._optimized, self._target = optimize(graph), Target(settings.strict, settings.rnn)
-        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, graph, source))
+        with reported(source):
+            padded, checks = derive_lengths(graph)
+        self._optimized, self._backends = optimize(padded), Backends(source, weights, settings)
+        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
+        self._lengths = LengthReader(padded, checks, weights, source)
         self._outputs: Any = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
-        constants = fold_weights(self._optimized, weights)
-        self._backend: NumpyBackend | CudaBackend
-        if settings.gpu is None:
-            self._backend = NumpyBackend(self._optimized, constants)
-            if settings.rnn != "auto":
-                self._program  # noqa: B018 (a path that cannot be forced fails here, as it would on a GPU)
-        else:
-            from cgraph.runtime.cuda import backend
-
-            self._target = replace(self._target, device=functools.partial(backend.device_of, settings, settings.gpu))
-            self._backend = backend.CudaBackend(self._program, list(graph.inputs), constants, settings, settings.gpu)
+        self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
+        # A path that cannot be forced fails here on the CPU too, as it would on a GPU.
+        lowers = settings.gpu is not None or settings.rnn != "auto"
+        self._backend = self._backends.running(self._optimized, self._program if lowers else None)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""
-        arrays = arguments_in_order(self._parsed, inputs, named)
-        results = self._backend.run(arrays, self._bind(tuple([tuple(array.shape) for array in arrays])))
+        results = self._backend.run(*self._arguments(inputs, named))
         return results[0] if len(results) == 1 else self._outputs(*results)
+
+    def stream(self, dim: str | None = None, /, **inputs: Any) -> Stream:
+        """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
+        dim = dim or inputs.pop("dim", None)  # by name too, yet an input may be called `dim`
+        known = [name for name in self._parsed.symbols() if name not in self._parsed.measured]
+        if not isinstance(dim, str) or dim not in known:
+            there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
+            raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
+        parts = self._optimized, dim, self._lengths, self._backends, self._outputs
+        return Stream(self._streamers.get(dim, lambda: Streamer(*parts)), inputs)
 
     def __repr__(self) -> str:
         return f"<cgraph.Model {signature(self._parsed)} on {self.device}>"
@@ -71,7 +75,7 @@ class Model:
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:
-        return {name: value.type for name, value in self._parsed.outputs.items()}
+        return {name: value.type for name, value in self._optimized.outputs.items()}
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -96,17 +100,17 @@ class Model:
         stage = stage or dims.pop("stage", None)  # by name too, yet a dimension may be called `stage`
         if stage not in STAGES:
             raise InputError(f"there is no stage {stage!r}; the stages are {quoted(STAGES)}")
-        dims = check_dims(self._parsed, self._source, dims)
+        dims = check_dims(self._optimized, self._source, dims)
         if stage in ("parsed", "optimized"):
             return to_text(self._parsed if stage == "parsed" else self._optimized, dims)
         program = self._program.with_dims(dims)
         if stage == "cuda":
-            return listing.cuda_source(program, self._target)
+            return listing.cuda_source(program, self._backends.target)
         return listing.kernels_text(program) if stage == "kernels" else listing.cudnn_json(program)
 
     def explain(self, /, **dims: int) -> str:
         """What each kernel does and how. On a GPU, given every dimension, it plans the shape and names the engines."""
-        dims = check_dims(self._parsed, self._source, dims)
+        dims = check_dims(self._optimized, self._source, dims)
         missing = [name for name in self._parsed.symbols() if name not in dims]
         title = self._title(dims)
         if isinstance(self._backend, NumpyBackend):
@@ -117,8 +121,7 @@ class Model:
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Run on these inputs, and give each kernel's source lines, time, share, and distance from the card's limit."""
-        arrays = arguments_in_order(self._parsed, inputs, named)
-        dims = self._bind(tuple(tuple(array.shape) for array in arrays))
+        arrays, dims = self._arguments(inputs, named)
         return Profile.of(self._title(dims), self._backend.profile(arrays, dims))
 
     def tune(self, /, **dims: int) -> str:
@@ -128,8 +131,12 @@ class Model:
             raise DeviceError("tuning needs a GPU, but the model is on the CPU")
         return self._backend.tune(dims)
 
+    def _arguments(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Dims]:
+        arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)
+        return arrays, self._lengths.read(arrays, self._bind(tuple([tuple(array.shape) for array in arrays])))
+
     def _every_dim(self, dims: Dims, purpose: str) -> dict[str, int]:
-        checked = check_dims(self._parsed, self._source, dims)
+        checked = check_dims(self._optimized, self._source, dims)
         if missing := [name for name in self._parsed.symbols() if name not in checked]:
             raise InputError(f"{purpose} needs a value for {quoted(missing)}")
         return checked
@@ -139,10 +146,7 @@ class Model:
 
     @functools.cached_property
     def _program(self) -> Program:
-        try:
-            return lower(self._optimized, self._target)
-        except Mistake as mistake:
-            raise CompileError([mistake.diagnostic()], self._source) from None
+        return self._backends.lowered(self._optimized)
 
 
 def made_up_inputs(model: Model, dims: Dims) -> dict[str, Array]:

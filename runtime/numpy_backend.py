@@ -25,10 +25,10 @@ def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Arra
     ]
     known = {value: rounded(weights[name], value.dtype) for name, value in graph.weights.items()}
     nodes = [node for node in graph if node in constants and not isinstance(node.op, Weight)]
-    return _interpret(nodes, known, {value for value in read if value.node in constants}, {})
+    return interpreted(nodes, known, {value for value in read if value.node in constants}, {})
 
 
-def _interpret(nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims) -> dict[Value, Array]:
+def interpreted(nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims) -> dict[Value, Array]:
     try:
         return interpret(nodes, known, wanted, dims)
     except MemoryError as error:
@@ -36,16 +36,24 @@ def _interpret(nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: D
 
 
 class NumpyBackend:
+    """In a stream, the graph's last inputs and outputs are the state that is carried."""
+
     def __init__(self, graph: Graph, constants: Arrays) -> None:
         self._graph, self._constants = graph, constants
         folded = graph.constants()
         self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
 
-    def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
-        outputs = self._graph.outputs.values()
-        arrays = _interpret(self._nodes, self._known(inputs), set(outputs), dims)
+    def carry(self, initial: Sequence[Array]) -> list[Array]:
+        return list(initial)
+
+    def run(self, inputs: Sequence[Any], dims: Dims, carry: list[Array] | None = None) -> list[Any]:
+        outputs, carry = self._graph.outputs.values(), [] if carry is None else carry
+        arrays = interpreted(self._nodes, self._known([*inputs, *carry]), set(outputs), dims)
         # A result may be a view of an input, a weight or another result, so each is copied.
-        return [like_inputs(np.array(arrays[v], v.dtype.numpy, order="C"), inputs) for v in outputs]
+        results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in outputs]
+        count = len(results) - len(carry)
+        carry[:] = results[count:]
+        return [like_inputs(result, inputs) for result in results[:count]]
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         """NumPy fuses nothing, so each operation is a kernel. They are timed in one run."""
@@ -53,7 +61,7 @@ class NumpyBackend:
         last_user = {operand: node for node in self._nodes for operand in node.op.operands}
         for node in self._nodes:
             start = time.perf_counter()
-            arrays |= _interpret([node], {v: arrays[v] for v in node.op.operands}, set(node.results), dims)
+            arrays |= interpreted([node], {v: arrays[v] for v in node.op.operands}, set(node.results), dims)
             stop = time.perf_counter()
             for operand in (operand for operand in set(node.op.operands) if last_user[operand] is node):
                 del arrays[operand]

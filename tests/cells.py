@@ -156,6 +156,7 @@ class Layer:
     initial: bool = False
     features: int = 12
     more: str = ""
+    lengths: bool = False
 
     @property
     def states(self):
@@ -173,10 +174,12 @@ class Layer:
         given = self.states if self.initial else {}
         inputs = [f"x: f32[{'N, T' if self.batch_first else 'T, N'}, {self.features}]"]
         inputs += [f"{state}0: f32[{self.passes}, N, {width}]" for state, width in given.items()]
+        inputs += ["lengths: i32[N]"] * self.lengths
         options = [f"{flag}=true" for flag in ("bidirectional", "reverse", "batch_first") if getattr(self, flag)]
         options += [*(f"{state}={state}0" for state in given), 'name="rnn"', self.more]
         results = ", ".join(["out", *(f"{state}1" for state in self.states)])
-        call = f"{self.name}(x, {self.hidden}, {self.layers}, {', '.join(options)})"
+        x = f"with_lengths(x, lengths, {self.batch_first:d})" if self.lengths else "x"
+        call = f"{self.name}({x}, {self.hidden}, {self.layers}, {', '.join(options)})"
         definition = CELLS[self.name].source(self.name) if self.name in CELLS else ""
         return f"{definition}graph g({', '.join(inputs)}) -> ({results}) {{ {results} = {call} }}"
 

@@ -3,12 +3,15 @@
 An ordinary kernel runs as one thread. A resident or tiled kernel has all of its threads, on `host_hardware.h`.
 """
 
+import copy
 import ctypes
+import hashlib
 import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,16 +68,37 @@ PTX_IN_CPP = {
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
 
 
-def run_generated(model, inputs, folder, program=None, schedule=None):
-    """The model's results by each kernel's last alternative, which uses no cuDNN. A misaligned access traps.
+def run_generated(model, inputs, folder, program=None, schedule=None, best=False):
+    """The model's results by each kernel's last alternative without cuDNN, or its `best`. A misaligned access traps.
 
     `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first.
     """
-    dims = model._bind(tuple(array.shape for array in inputs))
-    program = (program or model._program).with_dims(dims)
-    library = _Library(schedule or (lambda schedules: schedules[0]))
+    _, dims = model._arguments(inputs, {})
+    folded = fold_weights(model._optimized, model.weights)
+    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best))
+
+
+def stream_generated(model, dim, folder, best=False):
+    """A stream whose pushes run as in `run_generated`."""
+    stream = model.stream(dim)
+    streamer = stream._streamer = copy.copy(stream._streamer)
+    graph = streamer.step.graph
+    program, folded = model._backends.lowered(graph), fold_weights(graph, model.weights)
+
+    def run(chunks, dims, carry):
+        results = _run(program, folded, [*chunks, *carry], dims, _Library(folder, None, best))
+        count = len(results) - len(carry)
+        carry[:] = results[count:]
+        return results[:count]
+
+    streamer.backend = SimpleNamespace(carry=list, run=run)
+    return stream
+
+
+def _run(program, folded, inputs, dims, library):
+    program = program.with_dims(dims)
     plans = library.plans([kernel for kernel in program.kernels if not kernel.is_empty(dims)])
-    library.build(folder)
+    library.build()
 
     uses = [[v.buffer for v in program.inputs], *(plan.buffers for plan in plans), [v.buffer for v in program.outputs]]
     sizes = {buffer: evaluate(buffer.elements, dims) * buffer.dtype.bytes for use in uses for buffer in use}
@@ -83,7 +107,6 @@ def run_generated(model, inputs, folder, program=None, schedule=None):
     arena = np.full(total + 256, 0xFF, np.uint8)  # NaN, in every float type
     arena = arena[-arena.ctypes.data % 256 :]
     memory = {buffer: arena[offsets[buffer] :][:size].view(buffer.dtype.numpy) for buffer, size in sizes.items()}
-    folded = fold_weights(model._optimized, model.weights)
     for buffer in constant:
         memory[buffer][:] = contents(buffer, folded)
     for view, array in zip(program.inputs, inputs):
@@ -106,14 +129,15 @@ class _HostPlan(Plan):
 
 
 class _Library:
-    def __init__(self, pick):
-        self._pick, self._plain, self._threaded = pick, [], []
+    def __init__(self, folder, pick, best):
+        self._choice = 0 if best else -1
+        self._folder, self._pick, self._plain, self._threaded = folder, pick or (lambda all: all[0]), [], []
 
     def plans(self, steps):
         plans = []
         for step in steps:
             if isinstance(step, Kernel):
-                plans += self.plans(step.alternatives[-1].steps)
+                plans += self.plans([each for each in step.alternatives if not each.calls_cudnn][self._choice].steps)
             elif isinstance(step, Loop):
                 plans.append(LoopPlan(step.steps, step.windows, self.plans(step.body)))
             elif isinstance(step, Tiled):
@@ -122,7 +146,7 @@ class _Library:
                 plans.append(self._resident_plan(step) if isinstance(step, Resident) else self._plain_plan(step))
         return plans
 
-    def build(self, folder):
+    def build(self):
         common = prelude()
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
@@ -131,8 +155,10 @@ class _Library:
             names = dict.fromkeys(name for name in (*HEADERS, *tiled.HEADERS) if "quartet" not in name)
             headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in names)
             parts = [*(f"#include <{name}>" for name in HOST_INCLUDES), *parts, *headers, *self._threaded]
-        path = folder / f"{len(list(folder.iterdir()))}.so"
-        subprocess.run([*COMPILER.split(), path], input="\n".join([*parts, "}"]), text=True, check=True)
+        source = "\n".join([*parts, "}"])
+        path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+        if not path.exists():
+            subprocess.run([*COMPILER.split(), path], input=source, text=True, check=True)
         self._functions = ctypes.CDLL(str(path))
 
     def _plain_plan(self, step):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from twins import lively
 
 import cgraph
@@ -415,6 +416,52 @@ def pad(d, name):
     options = {"mode": mode, "value": d.choice([None, -1.5]) if mode == "constant" else None}
     shape = [d.size(), d.width(), *(d.size(4, 8) for _ in range(axes))]
     return Case(written(name, "a", pad=amounts, **options), [shape], lambda a: F.pad(a, amounts, **options))
+
+
+@generates("arange")
+def arange(d, name):
+    dtype = d.choice(["i32", "i64"])
+    call = f"arange(size(a, 0) + 3, dtype={dtype})"
+    return Case(call, [[d.size(0, 40)]], lambda a: torch.arange(len(a) + 3, dtype=getattr(torch, f"int{dtype[1:]}")))
+
+
+@generates("take_along_dim")
+def take_along_dim(d, name):
+    shape = d.shape()
+    dim = d.axis(shape)
+    picks = [d.choice([1, size]) for size in shape]
+    picks[dim] = d.size()
+    call = f"take_along_dim(a, b % {shape[dim]} - {d.flag() * shape[dim]}, {dim})"
+    return Case(call, [shape, picks], lambda a, b: a.take_along_dim(b % a.size(dim), dim), types={"b": "i64"})
+
+
+@generates("with_lengths", "lengths_of")
+def with_lengths(d, name):
+    shape = d.shape(2)
+    dim, batch = d.sample(range(len(shape)), 2)
+    marked = f"with_lengths(a, b % {shape[dim] + 1}, {dim}, {batch})"
+
+    def forward(a, b):
+        lengths, moved = b % (a.size(dim) + 1), a.movedim((dim, batch), (-2, -1))
+        real = moved * (torch.arange(a.size(dim))[:, None] < lengths)
+        return real.movedim((-2, -1), (dim, batch)) if name == "with_lengths" else lengths
+
+    call = marked if name == "with_lengths" else f"lengths_of({marked})"
+    return Case(call, [shape, [shape[batch]]], forward, types={"b": d.choice(["i32", "i64"])})
+
+
+@generates("pack", "unpack")
+def pack(d, name):
+    shape = d.shape(2)
+    lengths = f"(b % {shape[0]} + 1)"
+
+    def forward(a, b):
+        order = (b % len(a)).argsort(descending=True, stable=True)
+        packed = pack_padded_sequence(a[:, order], b[order] % len(a) + 1)
+        return packed.data if name == "pack" else pad_packed_sequence(packed)[0][:, order.argsort()]
+
+    call = f"pack(a, {lengths})" if name == "pack" else f"unpack(pack(a, {lengths}), {lengths})"
+    return Case(call, [shape, [shape[1]]], forward, types={"b": d.choice(["i32", "i64"])})
 
 
 @generates("slice")

@@ -68,6 +68,8 @@ MISTAKES = [
     ("y = ^linear(x, 3)", "E0205", "fixed number of features"),
     ("y = ^conv1d(x, T, 1)", "E0205", "symbolic size `T`"),
     ("y = x if ^T > 3 else x", "E0205", "not known until"),
+    ("y = ^with_lengths(x, k, 2)", "E0208", "give `batch_dim`"),
+    ("y = x |> with_lengths(k, 2, 0) |> ^sum(0)", "E0208", "mixes the rows"),
     ('y = x |> conv1d(8, 1, name="c") |> ^conv1d(8, 1, name="c")', "E0206", "`c.weight`"),
 ]
 
@@ -86,7 +88,8 @@ def test_mistake(body, code, text):
 
 
 def test_every_code_is_covered():
-    assert {code for _, code, _ in MISTAKES} | {Code.UNREADABLE, Code.OPTION, Code.RECURSION} == set(Code)
+    elsewhere = {Code.UNREADABLE, Code.OPTION, Code.RECURSION, Code.STREAM}
+    assert {code for _, code, _ in MISTAKES} | elsewhere == set(Code)
 
 
 def test_the_rendered_form_follows_block_calls():

@@ -36,7 +36,11 @@ def test_depthwise_transposed_with_output_padding(device):
     call = 'conv_transpose2d(x, 64, [1, 3], stride=[1, 2], padding=[0, 1], output_padding=[0, 1], groups=64, name="l")'
     model, x = one_line("x: f32[1, 64, T, 4]", call, device=device), normal(1, 64, 5, 4)
     assert str(model.outputs["y"]) == "f32[1, 64, T, 8]"
-    assert_close(model(x), F.conv_transpose2d(exact(x), *tensors(model), (1, 2), (0, 1), (0, 1), 64), TOLERANCE[None])
+    expected, stream = F.conv_transpose2d(exact(x), *tensors(model), (1, 2), (0, 1), (0, 1), 64), model.stream("T")
+    assert_close(model(x), expected, TOLERANCE[None])
+    pieces = [*map(stream.push, np.split(x, 5, 2)), stream.flush()]
+    assert [piece.shape for piece in pieces] == [(1, 64, 1, 8)] * 5 + [(1, 64, 0, 8)]
+    assert_close(np.concatenate(pieces, 2), expected, TOLERANCE[None])
 
 
 @pytest.mark.parametrize(("size", "before", "after"), [(224, 2, 3), (225, 3, 3)])

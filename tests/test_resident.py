@@ -16,7 +16,6 @@ from host_kernels import needs_compiler, run_generated
 from support import TOLERANCE, assert_close, normal, one_line
 
 import cgraph
-from cgraph.compiler.cells.offering import offer_layer
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.program import Resident
 from cgraph.compiler.lowering.resident.costs import promising_schedules, ranked_schedules
@@ -140,24 +139,12 @@ def test_the_mailbox_is_used_round_and_round(run):
     check(layer, model, inputs, results, "f16")
 
 
-class WithLengths(Layer):
-    @property
-    def source(self):
-        return super().source.replace(") -> (out", ", lengths: i32[N]) -> (out")
-
-
 @pytest.mark.parametrize(("name", "scope"), [("lstm", Scope.BLOCK), ("minimal", Scope.CLUSTER), ("gru", Scope.CARD)])
-def test_each_row_can_have_its_own_length(name, scope, run, monkeypatch):
-    def offer_with_lengths(site, cell, sweep, *cudnn):
-        lengths = site.graph.inputs.get("lengths")
-        offer_layer(site, cell, replace(sweep, lengths=lengths and site.views[lengths]), *cudnn)
-
-    for module in ("recurrent", "scan"):
-        monkeypatch.setattr(f"cgraph.compiler.ops.{module}.offer_layer", offer_with_lengths)
+def test_each_row_can_have_its_own_length(name, scope, run):
     layer, lengths = Layer(name, 100, bidirectional=True, initial=True), np.array([3, 6, 0, 1, 5], np.int32)
     x, *initial = layer.inputs(6, len(lengths))
     x[np.arange(6)[:, None] >= lengths] = np.nan
-    model, (y, *finals) = run(WithLengths(**vars(layer)), [x, *initial, lengths], any_in(scope), precision="f16")
+    model, (y, *finals) = run(replace(layer, lengths=True), [x, *initial, lengths], any_in(scope), precision="f16")
     for row, length in enumerate(lengths):
         alone = [x[:length, row, None], *(state[:, row, None] for state in initial)]
         expected = layer.expected(model, alone) if length else [y[:0, row, None], *alone[1:]]

@@ -4,7 +4,7 @@ Every identifier is made up here: no name from a program reaches the source.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.cell import Cell, State, width_of
@@ -22,10 +22,10 @@ _SCALE = 1 << 14  # an operand within 1 is moved to the top of f16's range, so t
 
 @dataclass(frozen=True)
 class Ends:
-    """Which states are given, and which are wanted."""
+    """Which states are given, and which are wanted, and in what types."""
 
-    initial: Sequence[State]
-    final: Sequence[State]
+    initial: Mapping[State, DType]
+    final: Mapping[State, DType]
 
 
 class Circuit:
@@ -74,14 +74,19 @@ class Circuit:
         count = first + len(self.constants) + len(ends.initial) + len(ends.final)
         numbers = iter(range(first, count))
 
-        def read(value: Value) -> str:
+        def read(value: Value, stored: DType) -> str:
             by_row = str(value.rank == 2 and value.shape[0] != 1).lower()
-            types = f"{C_TYPES[value.dtype.wide]}, {C_TYPES[value.dtype]}"
+            types = f"{C_TYPES[value.dtype.wide]}, {C_TYPES[stored]}"
             return f"at.read<{types}, {width_of(value)}, {by_row}>({next(numbers)})"
 
-        start = [f"{names[value]} = {read(value)};" for value in self.constants]
-        start += [f"{names[s.before]} = {read(s.before) if s in ends.initial else 0};" for s in self._cell.states]
-        finish = [f"at.write<Stored, {width_of(s.before)}>({next(numbers)}, {names[s.before]});" for s in ends.final]
+        start = [f"{names[value]} = {read(value, value.dtype)};" for value in self.constants]
+        for state in self._cell.states:
+            given = read(state.before, ends.initial[state]) if state in ends.initial else 0
+            start.append(f"{names[state.before]} = {given};")
+        finish = [
+            f"at.write<{C_TYPES[dtype]}, {width_of(state.before)}>({next(numbers)}, {names[state.before]});"
+            for state, dtype in ends.final.items()
+        ]
         methods = {"start(const Place& at)": start}
         for phase, lines in enumerate(self._phase_lines(names, _SCALE if operand != self.dtype else 1, has_lengths)):
             methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, Clock now)"] = lines

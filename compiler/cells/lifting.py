@@ -14,7 +14,7 @@ from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.dense import Linear
-from cgraph.compiler.ops.padding import Pad
+from cgraph.compiler.ops.padding import pad_axis
 from cgraph.compiler.ops.shape import Cat, Slice
 
 OCTET = 8
@@ -48,8 +48,7 @@ def lift(cell: Cell, steps: Size, directions: int) -> Lifted:
 
 
 def padded(builder: Builder, value: Value, axis: int) -> Value:
-    extra = -fixed(value.shape[axis]) % OCTET
-    return builder.emit(Pad(value, (0, 0) * (value.rank - 1 - axis) + (0, extra))) if extra else value
+    return pad_axis(builder, value, axis, 0, -fixed(value.shape[axis]) % OCTET)
 
 
 def liftable(cell: Cell) -> dict[Node, bool]:

@@ -7,7 +7,7 @@ from cgraph.compiler.cells.lifting import Lifted, lift
 from cgraph.compiler.cells.sweep import Sweep, state_part
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
-from cgraph.compiler.ir.sizes import Size, ceil_divide
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.lowering.loops import copy_kernel, map_kernel
@@ -15,9 +15,10 @@ from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.lowering.program import Alternative, Loop, Step, Window
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import ALIGNMENT, Buffer, View, allocate
+from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
-from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.pointwise import Pointwise, apply
 
 
 def per_step(cell: Cell, sweep: Sweep, target: Target) -> Alternative:
@@ -44,12 +45,15 @@ def _direction(
 
     for value, view in given.items():
         if view.rank > value.rank:
-            slabs = _slabs(value, value.dtype, sweep.steps)
+            slabs = _slabs(value.shape, value.dtype, sweep.steps)
             before.append(copy_kernel(sweep.in_running_order(view, direction), slabs))
             given[value] = window(slabs)
     destinations = []
     for state in cell.states:
-        slabs, initial = _slabs(state.before, state.before.dtype.wide, 2), state_part(sweep.initial, state, direction)
+        slabs, initial = (
+            _slabs(state.before.shape, state.before.dtype.wide, 2),
+            state_part(sweep.initial, state, direction),
+        )
         first = slabs.slice(0, 0, 1)
         before.append(copy_kernel(initial, first) if initial else _zeros(first))
         given[state.before] = window(slabs)
@@ -57,11 +61,16 @@ def _direction(
         if final := state_part(sweep.final, state, direction):
             after.append(copy_kernel(slabs.slice(0, sweep.steps % 2, 1), final))
     for part, output in zip(cell.output, sweep.output_parts(cell.output, direction)):
-        destinations.append((_slabs(part, part.dtype, sweep.steps), 0))
+        destinations.append((_slabs(part.shape, part.dtype, sweep.steps), 0))
         after.append(copy_kernel(destinations[-1][0], output))
 
-    graph, results = _step_graph(cell, lifted, given)
-    kernels, views = lower_part(graph, list(given.values()), results, target)
+    inputs = list(given.values())
+    if sweep.lengths:
+        slabs = _slabs((sweep.batch, 1), DType.BOOL, sweep.steps)
+        before.append(_real_steps(sweep.lengths, sweep.in_running_order(slabs, direction)))
+        inputs.append(window(slabs))
+    graph, results = _step_graph(cell, lifted, given, inputs[-1] if sweep.lengths else None)
+    kernels, views = lower_part(graph, inputs, results, target)
     body: list[Step] = [*kernels]
     movable = {view.buffer for kernel in kernels for view in kernel.outputs}
     for result, (slabs, first_slab) in zip(results, destinations):
@@ -74,9 +83,9 @@ def _direction(
     return [*before, Loop(sweep.steps, tuple(windows), tuple(body)), *after]
 
 
-def _slabs(like: Value, dtype: DType, count: Size) -> View:
+def _slabs(shape: Shape, dtype: DType, count: Size) -> View:
     """Room for `count` values, each of them dense and aligned."""
-    batch, width = like.shape
+    batch, width = shape
     size = ceil_divide(batch * width, ALIGNMENT) * ALIGNMENT
     return replace(allocate(dtype, (count, size)), shape=(count, batch, width), strides=(size, width, 1))
 
@@ -85,7 +94,14 @@ def _zeros(view: View) -> Step:
     return map_kernel("zero", view, lambda writer, index: writer.variable(view.dtype, "0"))
 
 
-def _step_graph(cell: Cell, lifted: Lifted, given: dict[Value, View]) -> tuple[Graph, list[Value]]:
+def _real_steps(lengths: View, mask: View) -> Step:
+    def element(writer: Writer, index: Index) -> str:
+        return writer.variable(DType.BOOL, f"{index[0]} < {writer.integer(lengths, [index[1]])}")
+
+    return map_kernel("real_steps", mask, element, lane_axes=[])
+
+
+def _step_graph(cell: Cell, lifted: Lifted, given: dict[Value, View], real: View | None) -> tuple[Graph, list[Value]]:
     """As in a resident kernel, only products and the output are in half precision. Else a slow state would stall."""
     graph, known = Graph(cell.graph.name), dict[Value, Value]()
     for number, (value, view) in enumerate(given.items()):
@@ -98,4 +114,10 @@ def _step_graph(cell: Cell, lifted: Lifted, given: dict[Value, View]) -> tuple[G
         op = replace_leaves(node.op, Value, partial(read, wide=not isinstance(node.op, Linear)))
         op = replace(op, dtype=op.dtype.wide) if isinstance(op, Pointwise) else op
         known[Value(node)] = Builder(graph, node.span).emit(op)
-    return graph, [*(read(state.after, True) for state in cell.states), *(read(part, False) for part in cell.output)]
+    states, output = [read(state.after, True) for state in cell.states], [read(part, False) for part in cell.output]
+    if real:
+        builder = Builder(graph, cell.output[0].node.span)
+        mask = builder.emit(Input("real", TensorType(real.dtype, real.shape)))
+        states = [apply(builder, "where", mask, new, known[state.before]) for new, state in zip(states, cell.states)]
+        output = [apply(builder, "where", mask, part, False) for part in output]
+    return graph, [*states, *output]

@@ -67,7 +67,9 @@ def _alternative(
     streams = {
         value: _in_pieces(recipe, views[value], circuit.dtype) for value in dict.fromkeys(others) if value.rank == 3
     }
-    ends = Ends(*([state for state in cell.states if state.name in side] for side in (sweep.initial, sweep.final)))
+    ends = Ends(
+        *({s: side[s.name].dtype for s in cell.states if s.name in side} for side in (sweep.initial, sweep.final))
+    )
 
     def tensors(direction: int) -> Iterator[View | None]:
         supplies = lifted.supplies[direction]

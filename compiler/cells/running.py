@@ -12,7 +12,7 @@ from cgraph.compiler.ir.types import Array
 
 
 def run_layer(
-    cell: Cell, operands: Sequence[Array], backwards: Sequence[bool], states: Mapping[str, Array]
+    cell: Cell, operands: Sequence[Array], backwards: Sequence[bool], states: Mapping[str, Array], lengths: Array | None
 ) -> tuple[Array, dict[str, Array]]:
     """`operands` are the inputs of `Lifted.before`, time-major. Gives the output and the final states."""
     steps, batch, _ = operands[0].shape
@@ -29,11 +29,16 @@ def run_layer(
         for t in range(steps)[:: -1 if backward else 1]:
             arrays |= carried | {value: stream[t] for value, stream in streams.items()}
             _evaluate(lifted.loop, arrays)
-            np.concatenate([arrays[part] for part in cell.output], 1, out=output[t, :, direction])
-            carried = {state.before: arrays[state.after] for state in cell.states}
+            parts = [if_real(t, lengths, arrays[part], 0) for part in cell.output]
+            np.concatenate(parts, 1, out=output[t, :, direction], casting="unsafe")
+            carried = {s.before: if_real(t, lengths, arrays[s.after], carried[s.before]) for s in cell.states}
         for state in cell.states:
             _part(finals, state)[direction] = carried[state.before]
     return output.reshape(steps, batch, len(backwards) * width), finals
+
+
+def if_real(step: int, lengths: Array | None, then: Array, otherwise: Array | int) -> Array:
+    return then if lengths is None else np.where((step < lengths)[:, None], then, otherwise)
 
 
 def _part(states: Mapping[str, Array], state: State) -> Array:

@@ -17,7 +17,8 @@ from cgraph.compiler.lowering.views import View
 class Sweep:
     """`operands` are the inputs of `Lifted.before`. The output is time-major and dense within a step.
 
-    States are `[directions, batch, width]`, by name, where they are given or wanted. `lengths` is an i32 for each row.
+    States are `[directions, batch, width]`, by name, where they are given or wanted. They may have a wider type than
+    the output. `lengths` is an i32 for each row: later steps leave its states as they are, and give zeros.
     """
 
     operands: Sequence[View]

@@ -19,7 +19,12 @@ from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
-_KEYWORD_OPTIONS = {"weight": tuple[Value, ...] | None, "name": str | None, "init": Initializer | None}
+_KEYWORD_OPTIONS = {
+    "lengths": Value | None,
+    "weight": tuple[Value, ...] | None,
+    "name": str | None,
+    "init": Initializer | None,
+}
 
 Body = Callable[[Step, dict[str, object]], tuple[object, Mapping[str, object]]]
 """Checks the body on these arguments. Gives its result, and what it leaves in each state."""
@@ -62,7 +67,9 @@ def call_cell(
             own_part(name, state, number) if name in initial else None for name, state in step.states.items()
         )
         sequences, shared = tuple(step.sequences.values()), tuple(step.shared.values())
-        sequence, *final = call.emit_all(Scan(checked, sequences, shared, weights, states, **layout))
+        sequence, *final = call.emit_all(
+            Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
+        )
         finals.append(final)
     call.expect(not given, f"is given {counted(len(given), 'tensor')} too many in `weight`", code=Code.ARGUMENTS)
     return [sequence, *(call.emit(Cat(each, 0)) if each[1:] else each[0] for each in zip(*finals))]

@@ -22,6 +22,7 @@ from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
+from cgraph.compiler.ops.sequences import with_row_sizes
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, Source, Span, counted, quoted, suggest
 
@@ -191,7 +192,8 @@ class Checker:
                 case syntax.Number(_, value):
                     return operators.within_limits(value)
                 case syntax.Name(_, name):
-                    return scope.lookup(name)
+                    measured = name in self._graph.measured and name not in scope.names
+                    return sizes.symbol(name) if measured else scope.lookup(name)
                 case syntax.String(_, parts):
                     return operators.within_limits("".join(self._text(part, scope) for part in parts))
                 case syntax.List(_, items):
@@ -308,7 +310,8 @@ class Checker:
         operation = OPERATIONS[call.name]
         bind_arguments = scope.step.bind if scope.step else Operation.bind
         arguments = bind_arguments(operation, positional, keywords)
-        results = operation.build(self._builder(call.span, scope, call.name), **arguments)
+        builder = self._builder(call.span, scope, call.name)
+        results = operation.build(builder, **with_row_sizes(builder, arguments))
         return results if isinstance(results, list) else [results]
 
     def _inline(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:

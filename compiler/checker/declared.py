@@ -3,6 +3,7 @@
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Size, simplest, substitute, symbols
+from cgraph.compiler.ir.trees import as_padded
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.shape import reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -14,17 +15,19 @@ _REMAINDERS = 512
 
 
 def check_tensor(builder: Builder, name: str, value: object, declared: TensorType, precision: DType | None) -> Value:
-    """Gives the value with the declared sizes, where they are simpler."""
-    message = f"`{name}` is declared as {declared}, but is {literal(value)}"
+    """Gives the value with the declared sizes, where they are simpler. A marked axis is declared by its padded size."""
+    declared, sizes = as_padded((declared, value.shape if isinstance(value, Value) else ()))
+    found = TensorType(value.dtype, sizes) if isinstance(value, Value) else value
+    message = f"`{name}` is declared as {declared}, but is {literal(found)}"
     if not (
         isinstance(value, Value)
         and value.dtype in (declared.dtype, at_precision(declared.dtype, precision))
         and value.rank == len(declared.shape)
-        and all(_may_agree(builder, found, size) for found, size in zip(value.shape, declared.shape))
+        and all(_may_agree(builder, *pair) for pair in zip(sizes, declared.shape))
     ):
         raise Mistake(Code.DECLARED_TYPE, message)
-    for found, size in zip(value.shape, declared.shape):
-        builder.require_equal(found, size, message)
+    for size, wanted in zip(sizes, declared.shape):
+        builder.require_equal(size, wanted, message)
     return reshaped(builder, value, tuple(map(simplest, zip(value.shape, declared.shape))))
 
 
@@ -41,6 +44,8 @@ def _may_agree(builder: Builder, found: Size, declared: Size) -> bool:
     if difference == 0 or any((slack, True) in builder.graph.conditions for slack in (difference, -difference)):
         return True
     names = sorted(symbols(difference))
+    if any(name in builder.graph.measured for name in names):
+        return True
     for remainder in range(_REMAINDERS if names else 0):
         dims = {name: _ROUND_SIZE ** (k + 1) + remainder for k, name in enumerate(names)}
         try:

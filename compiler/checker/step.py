@@ -67,7 +67,7 @@ class Step:
 
     def bind(self, operation: Operation, positional: Sequence[object], keywords: Keywords) -> dict[str, object]:
         is_norm = operation.family == "Normalisation" and operation.name != "layer_norm"
-        if is_norm or operation.family in ("Convolution", "Recurrent") or "pool" in operation.name:
+        if is_norm or operation.family in ("Convolution", "Recurrent", "Sequences") or "pool" in operation.name:
             raise Mistake(Code.CELL, f"`{operation.name}` cannot be used inside a cell", _ALLOWED)
         arguments = operation.bind(positional, keywords)
         if complaint := self._misuse(operation, arguments):

@@ -1,9 +1,12 @@
 """One time step of a recurrent layer, as a graph of its own."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
-from cgraph.compiler.ir.sizes import Size, fixed
+from cgraph.compiler.ir.sizes import Size, Symbolic, fixed
+from cgraph.compiler.ir.trees import replace_leaves
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,16 @@ class Cell:
     def lag(self) -> int:
         """How many steps late the output is. Only a resident kernel runs a cell that has any."""
         return max((state.delay for state in self.states), default=0)
+
+    def with_batch(self, batch: Size) -> Cell:
+        """The batch is a cell's only symbolic size."""
+        graph, moved = Graph(self.graph.name), dict[Value, Value]()
+        for node in self.graph:
+            op, types = replace_leaves((node.op, node.types), Symbolic, lambda size: batch)
+            graph.add(copy := Node(replace_leaves(op, Value, moved.__getitem__), types, node.span))
+            moved[Value(node)] = Value(copy)
+        parts = (self.sequences, self.shared, self.weights, self.states, self.output)
+        return Cell(graph, *replace_leaves(parts, Value, moved.__getitem__))
 
     def nodes(self) -> list[Node]:
         """Those that the results depend on, in order."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import networkx as nx
 
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, never_equal, nonnegative, symbols
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, is_ragged, never_equal, nonnegative, padded, symbols
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.grammar.diagnostics import Code, Mistake, Span
@@ -149,7 +149,10 @@ class Condition:
 
 
 class Graph:
-    """Nodes in an order in which they can run, with an edge for each use of a value."""
+    """Nodes in an order in which they can run, with an edge for each use of a value.
+
+    A dimension that is `measured` comes from the values of some lengths, and not from an input's shape.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -159,6 +162,7 @@ class Graph:
         self.weights: dict[str, Value] = {}
         self.layers: set[str] = set()
         self.conditions: dict[tuple[Size, bool], Condition] = {}
+        self.measured: list[str] = []
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.network)
@@ -182,7 +186,7 @@ class Graph:
 
     def symbols(self) -> list[str]:
         names = (name for value in self.inputs.values() for size in value.shape for name in sorted(symbols(size)))
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys([*names, *self.measured]))
 
     def needed_for(self, values: Iterable[Value], past: Callable[[Node], bool] = lambda node: True) -> list[Node]:
         """The nodes of `values` and those that they depend on, in order, looking no further than `past` allows."""
@@ -225,6 +229,8 @@ class Builder:
         return nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
+        if is_ragged(a) != is_ragged(b):  # a tensor with no lengths serves each row as far as it goes
+            a, b = padded(a), padded(b)
         if never_equal(a, b):
             raise Mistake(Code.SHAPE, message)
         if a != b:

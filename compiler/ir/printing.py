@@ -9,8 +9,8 @@ import networkx as nx
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
-from cgraph.compiler.ir.sizes import Dims, Symbolic, symbol
-from cgraph.compiler.ir.trees import leaves, replace_leaves, with_dims
+from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, ragged_symbols, symbol
+from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, with_dims
 
 INFIX = {
     "add": "+",
@@ -45,9 +45,11 @@ def value_names(graph: Graph) -> dict[Value, str]:
 
 def to_text(graph: Graph, dims: Dims) -> str:
     names, cells = value_names(graph), list[str]()
+    dims = {name: size for name, size in dims.items() if name not in graph.measured}  # no source can fix those
+    spellings = {**dims, **_ragged_spellings(names)}
 
     def typed(name: str, value: Value) -> str:
-        return f"{name}: {with_dims(value.type, dims)}"
+        return f"{name}: {with_dims(as_padded(value.type), dims)}"
 
     def statement(node: Node) -> str:
         targets = ", ".join(typed(names[value], value) for value in node.results)
@@ -58,7 +60,7 @@ def to_text(graph: Graph, dims: Dims) -> str:
             callee = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', callee)}_{len(cells)}"  # a dump's own number is not kept
             callee += "_" * (callee == graph.name)
             cells.append(_cell_text(cell, callee))
-        return f"{targets} = {call_text(callee, with_dims(node.op, dims), names)}"
+        return f"{targets} = {call_text(callee, with_dims(node.op, spellings), names)}"
 
     lines = [f"{statement(node)}  # line {node.span.line}" for node in graph if not isinstance(node.op, Input)]
     # Naming an output may rebind an input that a later output still has to read.
@@ -68,6 +70,16 @@ def to_text(graph: Graph, dims: Dims) -> str:
             lines.append(f"{typed(names[value], value)} = {name}")
     lines += [f"{name} = {names[value]}" for name, value in graph.outputs.items()]
     return "\n".join([*cells, _definition(f"graph {signature(graph, dims)}", lines)])
+
+
+def _ragged_spellings(names: Mapping[Value, str]) -> dict[str, Size]:
+    """A row's length is written as the `size` of the first axis to have it."""
+    spellings: dict[str, Size] = {}
+    for value, name in names.items():
+        for axis, size in enumerate(value.shape):
+            if str(size) in ragged_symbols(size):
+                spellings.setdefault(str(size), symbol(f"size({name}, {axis})"))
+    return spellings
 
 
 def _cell_text(cell: Cell, name: str) -> str:
@@ -96,7 +108,7 @@ def _definition(head: str, lines: list[str]) -> str:
 
 def signature(graph: Graph, dims: Dims | None = None) -> str:
     inputs, outputs = (
-        ", ".join(f"{name}: {with_dims(value.type, dims or {})}" for name, value in side.items())
+        ", ".join(f"{name}: {with_dims(as_padded(value.type), dims or {})}" for name, value in side.items())
         for side in (graph.inputs, graph.outputs)
     )
     return f"{graph.name}({inputs}) -> ({outputs})"

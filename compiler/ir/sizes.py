@@ -2,6 +2,8 @@
 
 A size is a plain `int` whenever it is constant. Otherwise it is a polynomial over atoms, kept in one canonical form so
 that equal sizes usually compare equal: `(W // 2 - 2) // 2 + 1` is `W // 4`. Symbols are never negative.
+
+A ragged symbol is the length of one row of a batch, so the shape rules give each row's own sizes.
 """
 
 from __future__ import annotations
@@ -10,20 +12,21 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, order=True)
-class _Atom:
-    """A symbol, or a floor division, minimum or maximum that does not simplify."""
+class Atom:
+    """A symbol, or a floor division, minimum or maximum that does not simplify. Only a ragged symbol is `padded`."""
 
     text: str
     kind: str = field(default="symbol", compare=False)
     operands: tuple[Size, ...] = field(default=(), compare=False)
+    padded: Size | None = field(default=None, compare=False)
 
 
-_Monomial = tuple[_Atom, ...]
+_Monomial = tuple[Atom, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,10 +34,10 @@ class Symbolic:
     terms: tuple[tuple[_Monomial, int], ...]
 
     def __add__(self, other: Size) -> Size:
-        return _polynomial([*self.terms, *_terms(other)])
+        return _polynomial([*self.terms, *terms(other)])
 
     def __mul__(self, other: Size) -> Size:
-        return _polynomial((tuple(sorted(a + b)), i * j) for a, i in self.terms for b, j in _terms(other))
+        return _polynomial((tuple(sorted(a + b)), i * j) for a, i in self.terms for b, j in terms(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -77,17 +80,34 @@ Shape = tuple[Size, ...]
 Dims = Mapping[str, int]
 
 
-def symbol(name: str) -> Size:
-    return _from_atom(_Atom(name))
+def symbol(name: str, padded: Size | None = None) -> Size:
+    return _from_atom(Atom(name, padded=padded))
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    """At every depth."""
+    for atom in (atom for monomial, _ in terms(size) for atom in monomial):
+        yield atom
+        for operand in atom.operands:
+            yield from atoms(operand)
 
 
 def symbols(size: Size) -> set[str]:
-    atoms = {atom for monomial, _ in _terms(size) for atom in monomial}
-    return {name for atom in atoms for name in (_symbols_of(atom) if atom.operands else [atom.text])}
+    return {atom.text for atom in atoms(size) if not atom.operands}
 
 
-def _symbols_of(atom: _Atom) -> set[str]:
-    return {name for operand in atom.operands for name in symbols(operand)}
+def ragged_symbols(size: Size) -> dict[str, Size]:
+    """Each with its padded size."""
+    return {atom.text: atom.padded for atom in atoms(size) if atom.padded is not None}
+
+
+def is_ragged(size: Size) -> bool:
+    return bool(ragged_symbols(size))
+
+
+def padded(size: Size) -> Size:
+    """What it is for a row that has no padding."""
+    return substitute(size, ragged) if (ragged := ragged_symbols(size)) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -96,6 +116,10 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def ceil_divide(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
+
+
+def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    return quotient if divisor != 0 and (quotient := dividend // divisor) * divisor == dividend else None
 
 
 def up(count: int, each: int) -> int:
@@ -114,7 +138,7 @@ def minimum(*sizes: Size) -> Size:
 _FUNCTIONS: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum": minimum, "maximum": maximum}
 
 
-def substitute(size: Size, dims: Dims) -> Size:
+def substitute(size: Size, dims: Mapping[str, Size]) -> Size:
     """Give values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
     if isinstance(size, int):
         return size
@@ -156,7 +180,7 @@ def nonnegative(size: Size) -> bool:
 def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
     """Replace each minimum and maximum whose outcome is known."""
 
-    def resolved(atom: _Atom) -> Size:
+    def resolved(atom: Atom) -> Size:
         operands = [resolve(operand, known_nonnegative) for operand in atom.operands]
         sign = {"maximum": 1, "minimum": -1}.get(atom.kind)
         for one in operands:
@@ -164,46 +188,49 @@ def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
                 return one
         return _FUNCTIONS[atom.kind](*operands) if operands else _from_atom(atom)
 
-    return sum(k * product(map(resolved, monomial)) for monomial, k in _terms(size))
+    return sum(k * product(map(resolved, monomial)) for monomial, k in terms(size))
 
 
 def simplest(sizes: Iterable[Size]) -> Size:
-    """Of sizes that are equal, the one to carry on with. Otherwise they would grow with every layer."""
-    return min(sizes, key=lambda size: (not isinstance(size, int), len(str(size))))
+    """Of sizes that are equal, the one to carry on with. Otherwise they would grow with every layer.
+
+    A ragged one goes first, since it equals a padded one only in a full row.
+    """
+    return min(sizes, key=lambda size: (not is_ragged(size), not isinstance(size, int), len(str(size))))
 
 
 def never_equal(a: Size, b: Size) -> bool:
     return nonnegative(a - b - 1) or nonnegative(b - a - 1)
 
 
-def _terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
+def terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
     if isinstance(size, Symbolic):
         return size.terms
     return (((), size),) if size else ()
 
 
-def _from_atom(atom: _Atom) -> Symbolic:
+def _from_atom(atom: Atom) -> Symbolic:
     return Symbolic((((atom,), 1),))
 
 
-def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> Size:
+def _polynomial(summands: Iterable[tuple[_Monomial, int]]) -> Size:
     totals: Counter[_Monomial] = Counter()
-    for monomial, k in terms:
+    for monomial, k in summands:
         totals[monomial] += k
     kept = sorted(((monomial, k) for monomial, k in totals.items() if k), key=lambda term: (-len(term[0]), term[0]))
     return Symbolic(tuple(kept)) if kept and kept[0][0] else totals[()]
 
 
-def _linear_atoms(size: Size) -> list[tuple[_Atom, int, Size]]:
+def _linear_atoms(size: Size) -> list[tuple[Atom, int, Size]]:
     """Each way to write `size` as `k * atom + rest`."""
-    return [(m[0], k, size - k * _from_atom(m[0])) for m, k in _terms(size) if len(m) == 1]
+    return [(m[0], k, size - k * _from_atom(m[0])) for m, k in terms(size) if len(m) == 1]
 
 
-def _atom_nonnegative(atom: _Atom) -> bool:
+def _atom_nonnegative(atom: Atom) -> bool:
     return (any if atom.kind == "maximum" else all)(map(nonnegative, atom.operands))
 
 
-def _substitute_atom(atom: _Atom, dims: Dims) -> Size:
+def _substitute_atom(atom: Atom, dims: Mapping[str, Size]) -> Size:
     if atom.kind == "symbol":
         return dims.get(atom.text, _from_atom(atom))
     return _FUNCTIONS[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
@@ -215,7 +242,7 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
         return _quotient_atom(dividend, divisor) if quotient is None else quotient
     if divisor < 0:
         return -dividend // -divisor
-    whole = _polynomial((monomial, k // divisor) for monomial, k in _terms(dividend))
+    whole = _polynomial((monomial, k // divisor) for monomial, k in terms(dividend))
     rest = dividend - whole * divisor
     if isinstance(rest, int):
         return whole
@@ -233,7 +260,7 @@ def _divide_exactly(dividend: Size, divisor: Symbolic) -> Size | None:
     leading, scale = divisor.terms[0]
     quotient: Size = 0
     while dividend != 0:
-        monomial, k = _terms(dividend)[0]
+        monomial, k = terms(dividend)[0]
         if k % scale or Counter(leading) - Counter(monomial):
             return None
         term = _polynomial([(tuple(sorted((Counter(monomial) - Counter(leading)).elements())), k // scale)])
@@ -243,7 +270,7 @@ def _divide_exactly(dividend: Size, divisor: Symbolic) -> Size | None:
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
     texts = [str(size) if str(size).isalnum() else f"({size})" for size in (dividend, divisor)]
-    return _from_atom(_Atom(" // ".join(texts), "//", (dividend, divisor)))
+    return _from_atom(Atom(" // ".join(texts), "//", (dividend, divisor)))
 
 
 def _extreme(kind: str, sign: int, sizes: Iterable[Size]) -> Size:
@@ -255,7 +282,7 @@ def _extreme(kind: str, sign: int, sizes: Iterable[Size]) -> Size:
         return kept[0]
     kept.sort(key=str, reverse=True)
     text = functools.reduce(lambda a, b: f"{kind}({a}, {b})", map(str, kept))
-    return _from_atom(_Atom(text, kind, tuple(kept)))
+    return _from_atom(Atom(text, kind, tuple(kept)))
 
 
 def _unnest(kind: str, size: Size) -> list[Size]:

@@ -5,10 +5,10 @@ A dataclass that compares by identity, such as a node or a buffer, is a leaf.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from cgraph.compiler.ir.sizes import Dims, Symbolic, substitute, symbols
+from cgraph.compiler.ir.sizes import Size, Symbolic, padded, substitute, symbols
 
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
@@ -35,8 +35,12 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
     return result
 
 
-def with_dims(tree: Tree, dims: Dims) -> Tree:
+def with_dims(tree: Tree, dims: Mapping[str, Size]) -> Tree:
     return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims))
+
+
+def as_padded(tree: Tree) -> Tree:
+    return replace_leaves(tree, Symbolic, padded)
 
 
 def symbols_in(tree: object) -> list[str]:

@@ -2,36 +2,89 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Rows
 from cgraph.compiler.lowering.views import ALIGNMENT, View, with_item
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.lowering.writer import Computed, Index, Writer
 
 Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
+_FIRST_THREAD, _THREADS = "Index(blockIdx.x) * blockDim.x + threadIdx.x", "gridDim.x * blockDim.x"
+_MAX_JOBS = 24  # a launch has 4 KB of arguments
+
+
+@dataclass(frozen=True)
+class Job:
+    """Runs `body` at each index of `view`, in memory order. It can take several at once along the `lane_axes`."""
+
+    view: View
+    body: Callable[[Writer, Index], None]
+    lane_axes: Container[int] | None = None
+
+    @property
+    def axis(self) -> int | None:
+        return self.view.order[-1] if self.view.rank else None
+
+    @property
+    def lanes(self) -> int:
+        if self.axis is None or (self.lane_axes is not None and self.axis not in self.lane_axes):
+            return 1
+        size, most = self.view.shape[self.axis], ALIGNMENT // self.view.dtype.bytes
+        return next(n for n in (8, 4, 2, 1) if n <= most and size % n == 0)
+
+    @property
+    def packs(self) -> Shape:
+        shape = self.view.shape
+        return shape if self.axis is None else with_item(shape, self.axis, shape[self.axis] // self.lanes)
+
+    def write(self, writer: Writer, flat: str) -> None:
+        positions = writer.unravel(flat, self.packs, self.view.order)
+        if self.axis is not None and self.lanes > 1:
+            positions[self.axis] = writer.index(f"{positions[self.axis]} * LANES")
+        self.body(writer, [positions[axis] for axis in range(self.view.rank)])
+
+
+def filling(output: View, element: Element, lane_axes: Container[int] | None = None) -> Job:
+    return Job(output, lambda writer, index: writer.store(output, index, element(writer, index)), lane_axes)
+
+
+def copying(source: View, destination: View) -> Job:
+    lane_axes = source.buffer.lane_axes if isinstance(source.buffer, Computed) else None
+    return filling(destination, lambda writer, index: writer.load(source, index), lane_axes)
+
+
+def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
+    """No job may read what another writes."""
+    writer, jobs = Writer(first.lanes, first.axis), (first, *others)
+    work = sum(product(job.packs) for job in jobs)
+    done: Size = 0
+    with writer.loop(work, _FIRST_THREAD, _THREADS) as flat:
+        if not others:
+            first.write(writer, flat)
+        for job in jobs if others else ():
+            own, count = writer.index(f"{flat} - {writer.size(done)}"), product(job.packs)
+            with writer.block(f"if ({writer.inside([own], (count,))})"):
+                writer.set_lanes(job.lanes, job.axis)
+                job.write(writer, own)
+            done += count
+    return writer.finish(name, work)
 
 
 def map_kernel(name: str, output: View, element: Element, lane_axes: Container[int] | None = None) -> CudaKernel:
-    """Fill `output`, in memory order. `lane_axes` are those along which `element` can compute several at once."""
-    order, shape, lanes = output.order, output.shape, 1
-    axis = order[-1] if order else None
-    if axis is not None and (lane_axes is None or axis in lane_axes):
-        lanes = next(n for n in (8, 4, 2, 1) if n * output.dtype.bytes <= ALIGNMENT and shape[axis] % n == 0)
-        shape = with_item(shape, axis, shape[axis] // lanes)
-    writer = Writer(lanes, axis)
-    with writer.loop(product(shape), "Index(blockIdx.x) * blockDim.x + threadIdx.x", "gridDim.x * blockDim.x") as flat:
-        positions = writer.unravel(flat, shape, order)
-        if axis is not None and lanes > 1:
-            positions[axis] = writer.index(f"{positions[axis]} * LANES")
-        index = [positions[a] for a in range(output.rank)]
-        writer.store(output, index, element(writer, index))
-    return writer.finish(name, product(shape))
+    return jobs_kernel(name, filling(output, element, lane_axes))
 
 
 def copy_kernel(source: View, destination: View) -> CudaKernel:
-    return map_kernel("copy", destination, lambda writer, index: writer.load(source, index))
+    return jobs_kernel("copy", copying(source, destination))
+
+
+def copy_kernels(pairs: Sequence[tuple[View, View]]) -> tuple[CudaKernel, ...]:
+    """From each source to its destination, in as few launches as can be."""
+    jobs = [copying(*pair) for pair in pairs]
+    return tuple(jobs_kernel("copy", *jobs[k : k + _MAX_JOBS]) for k in range(0, len(jobs), _MAX_JOBS))
 
 
 class Row:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.lowering.fusion import fused_groups
+from cgraph.compiler.lowering.loops import copy_kernels
 from cgraph.compiler.lowering.program import Kernel, Program
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.site import Site, alone
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
+from cgraph.compiler.lowering.writer import Computed
 from cgraph.compiler.passes.cleanup import remove_dead_code
 
 
@@ -19,7 +21,7 @@ def lower(graph: Graph, target: Target) -> Program:
     inputs = tuple(views.values())
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
     kernels = _kernels(graph, constants, views, target)
-    outputs = tuple(_row_major_output(value, views[value], kernels) for value in graph.outputs.values())
+    outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
     return Program(inputs, tuple(kernels), outputs)
 
 
@@ -54,9 +56,19 @@ def _wanted_orders(graph: Graph) -> dict[Value, Order]:
     return wanted
 
 
-def _row_major_output(value: Value, view: View, kernels: list[Kernel]) -> View:
-    recipe = Recipe()
-    output = recipe.dense(view)
-    if recipe:
-        kernels.append(Kernel(("output",), (value.node.span.line,), (view,), (output,), (recipe.finish("generated"),)))
-    return output
+def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernels: list[Kernel]) -> tuple[View, ...]:
+    """One last kernel copies all that are not so already."""
+    outputs, copies, lines = list[View](), list[tuple[View, View]](), set[int]()
+    for value in values:
+        view = views[value]
+        in_place = not isinstance(view.buffer, Computed) and view.as_dense(row_major(view.rank))
+        if in_place or view.is_fixed_constant:
+            outputs.append(Recipe().dense(view))
+        else:
+            outputs.append(allocate(view.dtype, view.shape))
+            copies.append((view, outputs[-1]))
+            lines.add(value.node.span.line)
+    if copies:
+        reads, writes = zip(*copies)
+        kernels.append(Kernel(("output",), tuple(sorted(lines)), reads, writes, (alone(*copy_kernels(copies)),)))
+    return tuple(outputs)

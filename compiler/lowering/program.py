@@ -211,11 +211,12 @@ Step = CudnnGraph | CudnnRnn | CudaKernel | Tiled | Resident | Loop | Kernel
 
 @dataclass(frozen=True)
 class Program:
-    """Inputs and outputs are dense and row-major."""
+    """Inputs and outputs are dense and row-major. In a stream, the last `states` outputs are the next call's inputs."""
 
     inputs: tuple[View, ...]
     kernels: tuple[Kernel, ...]
     outputs: tuple[View, ...]
+    states: int = 0
 
     def with_dims(self, dims: Dims) -> Program:
         return with_dims(self, dims)

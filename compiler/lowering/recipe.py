@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import copy_kernel
 from cgraph.compiler.lowering.program import Alternative, Step
 from cgraph.compiler.lowering.views import View, allocate, dense_strides, row_major
@@ -18,14 +19,14 @@ class Recipe:
         self._steps += [step, *self._copies_out]
         self._copies_out = []
 
-    def dense(self, view: View, order: Order | None = None) -> View:
+    def dense(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
         """The elements of `view`, dense in `order`: in place, laid out at load, or copied now."""
-        order = row_major(view.rank) if order is None else order
-        if in_place := view.as_dense(order):
+        order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
+        if dtype == view.dtype and (in_place := view.as_dense(order)):
             return in_place
         if view.is_fixed_constant:
-            return allocate(view.dtype, view.shape, order, constant=view.permute(order))
-        copy = allocate(view.dtype, view.shape, order)
+            return allocate(dtype, view.shape, order, constant=view.permute(order))
+        copy = allocate(dtype, view.shape, order)
         self._steps.append(copy_kernel(view, copy))
         return copy
 
@@ -35,12 +36,12 @@ class Recipe:
             return in_place
         return replace(self.dense(view), shape=shape, strides=dense_strides(shape, row_major(len(shape))))
 
-    def destination(self, view: View, order: Order | None = None) -> View:
+    def destination(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
         """Where the next step can write densely in `order`, so that the result ends up in `view`."""
-        order = row_major(view.rank) if order is None else order
-        if in_place := view.as_dense(order):
+        order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
+        if dtype == view.dtype and (in_place := view.as_dense(order)):
             return in_place
-        staging = allocate(view.dtype, view.shape, order)
+        staging = allocate(dtype, view.shape, order)
         self._copies_out.append(copy_kernel(staging, view))
         return staging
 

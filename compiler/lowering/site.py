@@ -19,12 +19,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Seam:
+    """Parts lie end to end along `axis`, and are read from `start` on, with padding of the given `mode` around them."""
+
+    axis: int = 1
+    start: Size = 0
+    mode: str = "constant"
+
+
+@dataclass(frozen=True)
 class Prologue:
     """Nodes that are left to their only user. It reads their `operands` itself, or else runs the `copies` first."""
 
     nodes: Sequence[Node]
     operands: Sequence[View]
     copies: tuple[CudaKernel, ...] = ()
+    seam: Seam = field(default_factory=Seam)
 
 
 @dataclass

@@ -6,7 +6,7 @@ made up here: no name from a program reaches the source.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -36,6 +36,7 @@ class Computed(Buffer):
     """It takes no memory: loading an element writes the code for it. Its one view is never moved or reshaped."""
 
     element: Callable[["Writer", Index], str]
+    lane_axes: Container[int] | None = None
 
 
 def c_literal(value: Number, dtype: DType) -> str:
@@ -52,13 +53,18 @@ class Writer:
     """Values are packs of `lanes` elements along the output's `lane_axis`, and are handed around as `name[l]`."""
 
     def __init__(self, lanes: int = 1, lane_axis: int | None = None) -> None:
-        self.lanes, self.lane_axis = lanes, lane_axis
-        self._lines = [f"  constexpr int LANES = {lanes};"]
+        self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
+        self.set_lanes(lanes, lane_axis)
+
+    def set_lanes(self, lanes: int, axis: int | None) -> None:
+        """For the rest of the current block."""
+        self.lanes, self.lane_axis = lanes, axis
+        self.line(f"constexpr int LANES = {lanes};")
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -91,6 +97,10 @@ class Writer:
         i = self._fresh("i")
         self.line(f"const Index {i} = {expression};")
         return i
+
+    def integer(self, view: View, index: Index) -> str:
+        """An element that is the same for every lane, and can be part of an index."""
+        return self.index(f"*({self.address(view, index)})")
 
     def unravel(self, flat: str, shape: Shape, axes: Sequence[int]) -> dict[int, str]:
         """The position on each of `axes`, outermost first, that a flat position stands for."""

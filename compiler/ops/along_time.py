@@ -2,6 +2,7 @@
 
 from cgraph.compiler.ir.graph import Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ops.sequences import expect_lengths
 
 
 class AlongTime(Op):
@@ -10,6 +11,7 @@ class AlongTime(Op):
     batch_first: bool
     bidirectional: bool
     reverse: bool
+    lengths: Value | None
 
     @property
     def directions(self) -> int:
@@ -28,6 +30,9 @@ class AlongTime(Op):
         """It also requires that there is a step."""
         steps, batch, _ = (sequence.shape[axis] for axis in self.time_major)
         builder.require_at_least(steps, 1, f"`{self.name}` needs at least one step, found {sequence.type}")
+        if self.lengths:
+            builder.require_shape(self.lengths, (batch,), f"`lengths` of `{self.name}`")
+            expect_lengths(self.name, self.lengths)
         return batch
 
     def operand_order(self, wanted: Order | None) -> Order | None:

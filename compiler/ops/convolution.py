@@ -16,7 +16,7 @@ from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Axis
 from cgraph.compiler.lowering.tiled.stencil import Taps
-from cgraph.compiler.lowering.views import View, allocate, channels_last
+from cgraph.compiler.lowering.views import View, allocate, channels_last, with_item
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
@@ -49,6 +49,12 @@ class Convolution(Filtering):
             else:
                 windows.append(replace(window, before=padding[0], after=padding[1]))
         return windows
+
+    def reads_no_padding(self, axis: int) -> bool:
+        return self.padding[axis - 2] == (0, 0)
+
+    def without_padding(self, axis: int) -> "Convolution":
+        return replace(self, padding=with_item(self.padding, axis - 2, (0, 0)))
 
     def explicit_padding(self, input: Shape) -> Padding:
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode

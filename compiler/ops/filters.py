@@ -14,7 +14,7 @@ from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.products import Form, offer_product
 from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.site import Seam, Site
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
@@ -54,7 +54,10 @@ class Filtering(Op):
         return channels_last(self.input.rank)
 
     def reads_in_parts(self, operand: Value, axis: int) -> bool:
-        return operand == self.input and axis == 1 and self.groups == 1
+        return operand == self.input and self.groups == 1 and (axis == 1 or (axis > 1 and self.reads_no_padding(axis)))
+
+    def reads_no_padding(self, axis: int) -> bool:
+        raise NotImplementedError
 
     def biased(self, output: Array, arrays: Arrays) -> Array:
         if self.bias:
@@ -127,8 +130,14 @@ class Filtering(Op):
             rival = Rival.AWKWARD
         else:
             rival = Rival.READY if precompiled else Rival.COMPILED
-        parts = site.prologue.operands if site.prologue else [site.views[self.input]]
-        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival)
+        parts, seam = (
+            (site.prologue.operands, site.prologue.seam) if site.prologue else ([site.views[self.input]], Seam())
+        )
+        axes = [
+            replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
+            for k, axis in enumerate(axes, start=2)
+        ]
+        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, seam.axis)
 
 
 def filter_and_bias(

@@ -1,7 +1,7 @@
 """Padding, for `pad` and for the convolutions that need it done first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -90,6 +90,10 @@ class Pad(Op):
         pairs = list(zip(self.pad[::2], self.pad[1::2]))
         return Padding([(0, 0)] * (self.input.rank - len(pairs)) + pairs[::-1], self.mode, self.value)
 
+    def without_padding(self, *axes: int) -> "Pad":
+        pairs = [(0, 0) if axis in axes else pair for axis, pair in enumerate(self.padding.amounts)]
+        return replace(self, pad=tuple(amount for pair in reversed(pairs) for amount in pair))
+
     def infer(self, builder: Builder) -> TensorType:
         self.padding.check(builder, self.input.type)
         return TensorType(self.input.dtype, self.padding.shape(self.input.shape))
@@ -104,6 +108,11 @@ class Pad(Op):
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
+
+
+def pad_axis(builder: Builder, input: Value, axis: int, before: Size, after: Size, value: Number = 0) -> Value:
+    amounts = (*(0, 0) * (input.rank - 1 - axis), before, after)
+    return builder.emit(Pad(input, amounts, value=value)) if any(amounts) else input
 
 
 @operation("Shape")

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Pooling
 from cgraph.compiler.lowering.tiled.offering import offer_pooled
-from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.views import View, with_item
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.padding import Padding
+from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
 
@@ -74,6 +77,9 @@ class Pool(Op):
         with each_tap(writer, self.windows, index[self.leading :], view.shape[self.leading :]) as (_, at):
             writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
         return total
+
+    def without_padding(self, axis: int) -> Self:
+        return replace(self, padding=with_item(self.padding, axis - self.leading, 0))
 
     def element(self, view: View, writer: Writer, index: Index) -> str:
         raise NotImplementedError
@@ -144,6 +150,21 @@ class AveragePool(Pool):
         """For each axis, the positions from which to which count towards the divisor."""
         margins = self.padding if self.count_include_pad else (0,) * len(self.padding)
         return [(w, -margin, size + margin) for w, size, margin in zip(self.windows, shape[self.leading :], margins)]
+
+    def margin(self, axis: int) -> int | None:
+        """How much of the padding counts towards the divisor, or `None` if every window has the same one."""
+        padding = self.padding[axis - self.leading]
+        if self.divisor_override or not (self.ceil_mode or (padding and not self.count_include_pad)):
+            return None
+        return padding * self.count_include_pad
+
+    def recounted(self, builder: Builder, means: Value, axis: int, starts: Value, *limits: Value | int) -> Value:
+        """Turns `means` of whole windows, which begin at `starts`, into those of what lies between two `limits`."""
+        (low, high), kernel = limits, self.kernel_size[axis - self.leading]
+        stops = apply(builder, "minimum", apply(builder, "add", starts, kernel), high)
+        counts = apply(builder, "sub", stops, apply(builder, "maximum", starts, low))
+        ratios = apply(builder, "div", kernel, converted(builder, counts, means.dtype.wide))
+        return converted(builder, apply(builder, "mul", means, ratios), means.dtype)
 
     def compute(self, arrays: Arrays) -> Array:
         totals = self.fold(np.add, arrays[self.input], 0)

@@ -1,28 +1,24 @@
 """LSTM, GRU and plain recurrent layers."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from cgraph.compiler.cells.builtin import builtin_cell
+from cgraph.compiler.cells.cudnn import CudnnLayer
 from cgraph.compiler.cells.offering import offer_layer, offer_stack
+from cgraph.compiler.cells.running import if_real
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, fixed, product, up
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import map_kernel
-from cgraph.compiler.lowering.program import Alternative, CudnnRnn
-from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View, allocate
-from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.activations import sigmoid
 from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.call import Call, Layer
@@ -58,6 +54,7 @@ class Recurrent(AlongTime):
     bias: Tensors = ()
     h: Value | None = None
     c: Value | None = None
+    lengths: Value | None = None
 
     @property
     def name(self) -> str:
@@ -99,6 +96,7 @@ class Recurrent(AlongTime):
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         sequence, finals = arrays[self.input].transpose(self.time_major), []
+        lengths = arrays[self.lengths] if self.lengths else None
         zeros = [np.zeros((sequence.shape[1], width), sequence.dtype) for width in self.widths]
         for layer in range(self.num_layers):
             output = np.empty((*sequence.shape[:2], self.directions, self.widths[0]), sequence.dtype)
@@ -109,8 +107,9 @@ class Recurrent(AlongTime):
                 gates = sequence.reshape(-1, sequence.shape[2]) @ matrices[0].T
                 gates += biases[0] if biases else 0
                 for t, inputs in list(enumerate(gates.reshape(*sequence.shape[:2], -1)))[::step]:
-                    state = self._step(inputs, state, matrices, biases)
-                    output[t, :, direction] = state[0]
+                    following = self._step(inputs, state, matrices, biases)
+                    state = [if_real(t, lengths, new, old) for new, old in zip(following, state)]
+                    output[t, :, direction] = if_real(t, lengths, state[0], 0)
                 finals.append(state)
             sequence = output.reshape(*output.shape[:2], -1)
         return sequence.transpose(self.time_major), *map(np.stack, zip(*finals))
@@ -142,19 +141,17 @@ class Recurrent(AlongTime):
         site.views |= {state: view for state, view in zip(states, finals) if view}
         sequences = [site.views[self.input].permute(self.time_major)]
         # cuDNN runs only forwards, so it would need a reversed layer's output copied.
-        flipped = self.reverse and (site.target.rnn == "cudnn" or not site.target.tensor_cores(output.dtype))
+        tensor_cores = site.target.tensor_cores(output.dtype)
+        flipped = self.reverse and (site.target.rnn == "cudnn" or not tensor_cores)
         for _ in range(self.num_layers):
             sequence = allocate(output.dtype, (*sequences[0].shape[:2], output.shape[2]))
             sequences.append(sequence.flip(0) if flipped else sequence)
         for layers in self._stacks():
             apart = replace(site, kernels=[]) if len(layers) > 1 else site
             for layer in layers:
-                passes, ends = self._passes(range(layer, layer + 1)), (sequences[layer], sequences[layer + 1])
-                cudnn = [self._alternative(site, "cuDNN RNN", [passes], *ends, finals)]
-                if self.bidirectional:  # only one direction can be cut into runs of as many steps as cuDNN accepts
-                    each = [range(which, which + 1) for which in passes]
-                    cudnn += [self._alternative(site, "cuDNN RNN, one direction at a time", each, *ends, finals)]
-                offer_layer(apart, *self._sweep(site, range(layer, layer + 1), sequences, finals), cudnn)
+                cell, sweep = self._sweep(site, range(layer, layer + 1), sequences, finals)
+                cudnn = CudnnLayer(self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, sweep)
+                offer_layer(apart, cell, sweep, cudnn.alternatives())
             if len(layers) > 1:
                 offer_stack(site, *self._sweep(site, layers, sequences, finals), apart.kernels)
         site.define(sequences[-1].permute(self.time_major))
@@ -187,48 +184,8 @@ class Recurrent(AlongTime):
         )
         step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
         cell = builtin_cell(self.cell, self.clip, step, passes, site.nodes[0].span)
-        return cell, Sweep([source, *weights], self.backwards, given, sequences[layers.stop], wanted)
-
-    def _alternative(
-        self, site: Site, title: str, calls: list[range], source: View, target: View, finals: Sequence[View | None]
-    ) -> Alternative:
-        recipe, width = Recipe(), self.widths[0]
-        for passes in calls:
-            direction, first, count = passes[0] % self.directions, passes[0], len(passes)
-            input, output = source, target.slice(2, direction * width, count * width)
-            if self.backwards[direction]:
-                input, output = input.flip(0), output.flip(0)
-            weights, biases = (
-                tuple(tuple(recipe.dense(site.views[value]) for value in values) for values in part)
-                for part in zip(*map(self.parameters, passes))
-            )
-            kept = [view and view.slice(0, first, count) for view in finals]
-            # cuDNN bounds the cell state wherever it reads it, but hands the last one back unbounded.
-            unbounded = allocate(kept[1].dtype, kept[1].shape) if self.clip is not None and kept[1] else None
-            step = CudnnRnn(
-                cell=self.cell,
-                hidden=self.hidden_size,
-                clip=self.clip,
-                tensor_cores=site.target.tensor_cores(input.dtype),
-                input=recipe.dense(input),
-                weights=weights,
-                biases=biases,
-                initial=tuple(
-                    recipe.dense(site.views[state].slice(0, first, count)) if state else None for state in self.initial
-                ),
-                output=recipe.destination(output),
-                final=tuple(
-                    view and recipe.destination(view) for view in ([kept[0], unbounded] if unbounded else kept)
-                ),
-            )
-            recipe.add(step)
-            if unbounded and kept[1]:
-                recipe.add(map_kernel("clip", kept[1], partial(self._bounded, unbounded)))
-        return recipe.finish(title)
-
-    def _bounded(self, cell: View, writer: Writer, index: Index) -> str:
-        bound = c_literal(self.clip or math.inf, cell.dtype)
-        return writer.variable(cell.dtype, f"minimum(maximum({writer.load(cell, index)}, -{bound}), {bound})")
+        lengths = site.views[self.lengths] if self.lengths else None
+        return cell, Sweep([source, *weights], self.backwards, given, sequences[layers.stop], wanted, lengths)
 
 
 @operation("Recurrent", first_result_suffices=True)
@@ -246,6 +203,7 @@ def lstm(
     clip: float | None = None,
     h: Value | None = None,
     c: Value | None = None,
+    lengths: Value | None = None,
     weight: Tensors | None = None,
     name: str | None = None,
     init: Initializer | None = None,
@@ -256,7 +214,7 @@ def lstm(
     )
     call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}")
     op = Recurrent(input, "lstm", hidden_size, num_layers, batch_first, bidirectional, reverse, proj_size, clip)
-    return _emit(replace(op, h=h, c=c), call.layer(name, init, input.dtype), weight, bias)
+    return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias)
 
 
 @operation("Recurrent", first_result_suffices=True)
@@ -271,12 +229,13 @@ def gru(
     reverse: bool = False,
     *,
     h: Value | None = None,
+    lengths: Value | None = None,
     weight: Tensors | None = None,
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
     """Gated recurrent unit. Gives the sequence and `h`."""
-    op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h)
+    op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
     return _emit(op, call.layer(name, init, input.dtype), weight, bias)
 
 
@@ -293,12 +252,13 @@ def rnn(
     *,
     nonlinearity: Literal["tanh", "relu"] = "tanh",
     h: Value | None = None,
+    lengths: Value | None = None,
     weight: Tensors | None = None,
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
     """A plain recurrent layer. Gives the sequence and `h`."""
-    op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h)
+    op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
     return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
-from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.lowering.loops import Row, row_kernel
 from cgraph.compiler.lowering.site import Site, alone
 from cgraph.compiler.lowering.writer import c_literal
@@ -121,6 +121,9 @@ def softmax(call: Call, input: Value, dim: int) -> Value:
     return call.emit(Softmax(input, call.axis(dim, input.rank), call.name == "log_softmax"))
 
 
+def lowest(dtype: DType) -> Number:
+    return -math.inf if dtype.is_float else False if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
+
+
 def _largest(row: Row, dtype: DType) -> str:
-    lowest = -math.inf if dtype.is_float else 0 if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
-    return row.reduce("maximum", dtype, c_literal(lowest, dtype))
+    return row.reduce("maximum", dtype, c_literal(lowest(dtype), dtype))

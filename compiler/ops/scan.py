@@ -25,6 +25,7 @@ class Scan(AlongTime):
     shared: tuple[Value, ...]
     weight: tuple[Value, ...]
     initial: tuple[Value | None, ...]
+    lengths: Value | None = None
     batch_first: bool = False
     bidirectional: bool = False
     reverse: bool = False
@@ -37,8 +38,8 @@ class Scan(AlongTime):
         """Under the names that a dump gives to the cell's parameters and states."""
         tensors = {f"p{k}": value for k, value in enumerate((*self.sequences, *self.shared))}
         states = {f"s{k}": value for k, value in enumerate(self.initial) if value}
-        options = {name: getattr(self, name) for name in ("weight", "batch_first", "bidirectional", "reverse")}
-        return tensors | states | {name: value for name, value in options.items() if value}
+        options = ("lengths", "weight", "batch_first", "bidirectional", "reverse")
+        return tensors | states | {name: value for name in options if (value := getattr(self, name))}
 
     def infer(self, builder: Builder) -> tuple[TensorType, ...]:
         input, (output,), directions = self.sequences[0], self.cell.output, self.directions
@@ -57,7 +58,8 @@ class Scan(AlongTime):
             for state, given in zip(self.cell.states, self.initial)
         }
         operands = [*sequences, *(arrays[value] for value in (*self.shared, *self.weight))]
-        output, finals = run_layer(self.cell, operands, self.backwards, states)
+        lengths = arrays[self.lengths] if self.lengths else None
+        output, finals = run_layer(self.cell, operands, self.backwards, states, lengths)
         return output.transpose(self.time_major), *finals.values()
 
     def lower(self, site: Site) -> None:
@@ -71,5 +73,6 @@ class Scan(AlongTime):
             initial={name: site.views[value] for name, value in zip(names, self.initial) if value},
             output=site.views[output].permute(self.time_major),
             final={name: site.views[value] for name, value in zip(names, states) if site.is_used(value)},
+            lengths=site.views[self.lengths] if self.lengths else None,
         )
         offer_layer(site, self.cell, sweep)

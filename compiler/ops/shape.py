@@ -7,9 +7,9 @@ import numpy as np
 
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, is_ragged, nonnegative, product
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import copy_kernel
+from cgraph.compiler.lowering.loops import copy_kernels
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Prologue, Site, alone
 from cgraph.compiler.lowering.views import row_major, with_item
@@ -244,7 +244,8 @@ class Cat(Op):
             shape = with_item(first.shape, self.dim, tensor.shape[self.dim] if tensor.rank == first.rank else 1)
             builder.require_shape(tensor, shape, f"a tensor that `cat` joins to {first.type} on axis {self.dim}")
         total = sum(tensor.shape[self.dim] for tensor in self.tensors)
-        return TensorType(first.dtype, with_item(first.shape, self.dim, total))
+        shape = tuple(next(filter(is_ragged, each), each[0]) for each in zip(*(t.shape for t in self.tensors)))
+        return TensorType(first.dtype, with_item(shape, self.dim, total))
 
     def compute(self, arrays: Arrays) -> Array:
         return np.concatenate([arrays[tensor] for tensor in self.tensors], self.dim)
@@ -254,8 +255,8 @@ class Cat(Op):
         output = site.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]
         places = (output.slice(self.dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
-        copies, user = tuple(map(copy_kernel, pieces, places)), site.only_user
-        if user and user.op.reads_in_parts(site.result, self.dim):
+        copies, user = copy_kernels(list(zip(pieces, places))), site.only_user
+        if user and self.dim == 1 and user.op.reads_in_parts(site.result, self.dim):
             site.prologues[user] = Prologue(site.nodes, pieces, copies)
         else:
             site.offer(alone(*copies))

@@ -40,6 +40,10 @@ class TransposedConvolution(Filtering):
         parts = zip(self.kernel, self.stride, self.dilation, self.padding, self.output_padding)
         return [Window(k, s, d, before, after - extra) for k, s, d, (before, after), extra in parts]
 
+    def reads_no_padding(self, axis: int) -> bool:
+        window = self.windows[axis - 2]
+        return min(fixed(window.before), fixed(window.after)) >= window.reach - window.stride
+
     def shape(self, windows: list[Window], input: Shape) -> Shape:
         sizes = ((n - 1) * w.stride + w.reach - w.before - w.after for n, w in zip(input[2:], windows))
         return (input[0], self.weight.shape[1] * self.groups, *sizes)

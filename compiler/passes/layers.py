@@ -125,7 +125,7 @@ def _has_constant_weights(node: Node, constants: set[Node]) -> bool:
 
 def _is_channels_last(value: Value) -> bool:
     while isinstance(op := value.node.op, Elementwise | Pool):
-        value = next((operand for operand in op.operands if operand.rank == value.rank), op.operands[0])
+        value = next((operand for operand in op.operands if operand.shape == value.shape), op.operands[0])
     return isinstance(op, Filtering)
 
 

@@ -22,7 +22,7 @@ def rewrite(graph: Graph, rule: Rule, nodes: Iterable[Node] | None = None) -> Gr
         replacements |= zip(node.results, results if isinstance(results, tuple) else (results,), strict=True)
     rebuilt.outputs = {name: replacements[value] for name, value in graph.outputs.items()}
     # What a program demands of its inputs does not depend on how it is optimised.
-    rebuilt.conditions = graph.conditions
+    rebuilt.conditions, rebuilt.measured = graph.conditions, graph.measured
     return rebuilt if changed else graph
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
-from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.lowering.target import Device
 from cgraph.runtime.arrays import Library, library_of, like_inputs
@@ -20,6 +20,7 @@ from cgraph.runtime.binding import on_host
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda import libraries
+from cgraph.runtime.cuda.carry import Carry
 from cgraph.runtime.cuda.context import FAILURES, Context
 from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.memory import ConstantStore
@@ -36,6 +37,7 @@ from cgraph.runtime.settings import Settings
 Result = TypeVar("Result")
 _MAX_SHAPES = 256
 _MAX_CONTEXTS = 4
+_SMALL_BYTES = 1 << 16
 
 
 class CudaBackend:
@@ -61,8 +63,11 @@ class CudaBackend:
             self._schedules.clear()
             self._recent = None
 
-    def run(self, inputs: Sequence[Any], dims: Dims) -> list[Any]:
-        return self._on_device(self._run, dims, inputs)
+    def carry(self, initial: Sequence[Array]) -> Carry:
+        return self._on_device(lambda dims: Carry(initial), {})
+
+    def run(self, inputs: Sequence[Any], dims: Dims, carry: Carry | None = None) -> list[Any]:
+        return self._on_device(self._run, dims, inputs, carry)
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         return self._on_device(self._profile, dims, inputs)
@@ -74,21 +79,25 @@ class CudaBackend:
             with cupy.cuda.Device(self._gpu):
                 return work(dims, *arguments)
         except (DeviceError, *FAILURES) as error:
-            where = "".join(f", {name} = {size}" for name, size in dims.items())
+            where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
             raise DeviceError(f"on cuda:{self._gpu}{where}: {error}") from error
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         def run(schedule: Schedule) -> None:
-            self._run(dims, inputs, schedule, wait=True)
+            self._run(dims, inputs, None, schedule, wait=True)
 
         return profile(self._planner.program.with_dims(dims), self._schedule(dims), self._strict, run)
 
     def _run(
-        self, dims: Dims, inputs: Sequence[Any], schedule: Schedule | None = None, wait: bool = False
+        self,
+        dims: Dims,
+        inputs: Sequence[Any],
+        carry: Carry | None,
+        schedule: Schedule | None = None,
+        wait: bool = False,
     ) -> list[Any]:
         schedule = schedule or self._schedule(dims)
-        holders, sources, on_gpu = [], [], list[Library]()
-        wait, on_card = wait or not inputs, bool(inputs)
+        holders, sources, on_card, on_gpu = [], list[int](), list[int](), list[Library]()
         for name, array, dtype in zip(self._names, inputs, schedule.input_types):
             library, borrowed = library_of(array), None
             if (gpu := library.gpu(array)) is not None:
@@ -98,8 +107,12 @@ class CudaBackend:
                     on_gpu.append(library)
                 borrowed = library.borrow(array, dtype)
                 wait |= not library.frees_in_order
+            on_card.append(borrowed[1] if borrowed else 0)
             if borrowed is None:
-                host, wait, on_card = np.ascontiguousarray(on_host(name, array, dtype)), True, False
+                # The driver takes pageable memory before it returns, so a copy of our own needs no waiting for.
+                host = on_host(name, array, dtype)
+                small = host.nbytes <= _SMALL_BYTES
+                host, wait = np.array(host, order="C", copy=small or None), wait or not small
                 borrowed = host, host.ctypes.data
             holders.append(borrowed[0])
             sources.append(borrowed[1])
@@ -107,8 +120,12 @@ class CudaBackend:
             on_gpu[0].empty(shape, dtype, self._gpu) if on_gpu else _on_host(shape, dtype, inputs)
             for shape, dtype in schedule.output_types
         ]
+        targets = [address for _, address in results]
+        now, next = carry.blocks(schedule) if carry else ((), ())
+        addresses = (*sources, *now, *targets, *next)
+        in_place = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *next)
         streams = [library.stream(self._gpu) for library in on_gpu]
-        call = (schedule, sources, [address for _, address in results], streams, wait, on_card)
+        call = (schedule, addresses, in_place, streams, wait or not on_gpu, carry)
         try:
             self._leases.get()
             try:
@@ -119,6 +136,8 @@ class CudaBackend:
             with self._every_lease():
                 self._idle.clear()  # the other contexts' arenas may be what is in the way
                 self._launch(*call)
+        if carry:
+            carry.advance()
         return [finish() for finish, _ in results]
 
     @contextmanager
@@ -129,7 +148,13 @@ class CudaBackend:
             yield
 
     def _launch(
-        self, schedule: Schedule, sources: list[int], results: list[int], streams: list[int], wait: bool, on_card: bool
+        self,
+        schedule: Schedule,
+        addresses: tuple[int, ...],
+        on_card: tuple[int, ...],
+        streams: list[int],
+        wait: bool,
+        carry: Carry | None,
     ) -> None:
         """On the first of the callers' `streams`, in order with the others."""
         try:
@@ -140,7 +165,9 @@ class CudaBackend:
             stream, *others = streams or [context.stream.ptr]
             for other in others:
                 queue_behind(stream, other)
-            context.run(schedule, sources, results, stream, on_card)
+            if carry:
+                carry.pass_to(context.calls, stream)
+            context.run(schedule, addresses, stream, on_card)
             for other in others:
                 queue_behind(other, stream)
             if wait:

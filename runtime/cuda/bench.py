@@ -54,7 +54,7 @@ class Bench:
     def error(self, plans: Sequence[Plan]) -> float:
         """Run once, and give the largest error in any output, as a share of that output's largest value."""
         schedule = self._prepare(plans)
-        self._context.run(schedule, (), (), self._stream)
+        self._context.run(schedule, (), self._stream)
         found = [schedule.address(view, self._context.arena.address) for view in self._outputs]
         if not self._expected:
             self._expected = [Memory(evaluate(view.bytes, self._dims)) for view in self._outputs]
@@ -66,7 +66,7 @@ class Bench:
         """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
         schedule, context = self._prepare(plans), self._context
         if not schedule.capturable:
-            return self._timed(lambda: context.run(schedule, (), (), self._stream), contextlib.nullcontext())
+            return self._timed(lambda: context.run(schedule, (), self._stream), contextlib.nullcontext())
 
         def replay(copies: int, repeats: int) -> float:
             graph = context.capture(*[schedule] * copies)

@@ -1,9 +1,13 @@
-// Fills a buffer with numbers from -2 to 2 that depend only on their position.
+// From -2 to 2. An int may be a row's length, so it goes from 0 to 1,023.
+template <typename T> __device__ void make_up(T& element, unsigned long long bits) { element = T(float(bits >> 40) / (1 << 22) - 2); }
+__device__ inline void make_up(int& element, unsigned long long bits) { element = bits >> 54; }
+
+// Fills a buffer with numbers that depend only on their position.
 template <typename T> __device__ void fill(T* data, Index count, Index seed) {
   for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
     unsigned long long bits = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;
     bits = (bits ^ bits >> 29) * 0xbf58476d1ce4e5b9ull;
-    data[i] = T(float(bits >> 40) / (1 << 22) - 2);
+    make_up(data[i], bits);
   }
 }
 

@@ -34,13 +34,11 @@ class _Placed:
     """A schedule in one arena. Holding it keeps its kernels loaded while they may be running."""
 
     def __init__(self, schedule: Schedule, arena: int) -> None:
-        self.inputs, self.outputs = (
-            [(schedule.address(view, arena), fixed(view.bytes)) for view in views]
-            for views in (schedule.inputs, schedule.outputs)
-        )
+        views, self.inputs = [*schedule.inputs, *schedule.outputs], len(schedule.inputs)
+        self.addresses = [schedule.address(view, arena) for view in views]
+        self.sizes = [fixed(view.bytes) for view in views]
         self.graph: Any = None
         self.direct_runs = 0
-        self.copied_bytes = sum(size for _, size in (*self.inputs, *self.outputs))
         self.spare_captures = 0
         self.in_place: dict[tuple[int, ...], Any] = {}
         self.recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_ADDRESSES)
@@ -51,35 +49,34 @@ class Context:
 
     def __init__(self, gpu: int) -> None:
         self._handle, self.stream = take_handle(gpu)
-        self._calls, self._whole_card = Turnstile(), whole_card(gpu)
+        self.calls, self._whole_card = Turnstile(), whole_card(gpu)
         self._placed: OrderedDict[Schedule, _Placed] = OrderedDict()
         self.arena = Memory(0)
-        weakref.finalize(self, _retire, gpu, self._handle, self.stream, self._calls, self._placed).atexit = False
+        weakref.finalize(self, _retire, gpu, self._handle, self.stream, self.calls, self._placed).atexit = False
 
-    def run(
-        self, schedule: Schedule, sources: Sequence[int], results: Sequence[int], stream: int, on_card: bool = False
-    ) -> None:
-        """Read the inputs from `sources` and write the outputs to `results`, which may all be `on_card`."""
+    def run(self, schedule: Schedule, addresses: Sequence[int], stream: int, on_card: tuple[int, ...] = ()) -> None:
+        """`addresses` are the inputs' and then the outputs'. `on_card` repeats them, with 0 for any on the host."""
         placed = self._placed.get(schedule) or self._place(schedule)
         self._placed.move_to_end(schedule)
         if placed.graph is None and schedule.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
             self._try_capture(schedule, placed)
-        graph = self._in_place_graph(schedule, placed, (*sources, *results)) if on_card else None
-        if graph is not None:
-            sources = results = ()
-        with self._calls.turn(stream):
-            for (address, size), source in zip(placed.inputs, sources):
-                copy_async(address, source, size, stream)
+        graph = self._in_place_graph(schedule, placed, on_card) if any(on_card) else None
+        copied = range(len(addresses)) if graph is None else [k for k, each in enumerate(on_card) if not each]
+        with self.calls.turn(stream):
+            for k in copied:
+                if k < placed.inputs:
+                    copy_async(placed.addresses[k], addresses[k], placed.sizes[k], stream)
             if schedule.exclusive:
                 with self._whole_card.turn(stream):
                     self._launch(schedule, placed, graph or placed.graph, stream)
             else:
                 self._launch(schedule, placed, graph or placed.graph, stream)
-            for (address, size), result in zip(placed.outputs, results):
-                copy_async(result, address, size, stream)
+            for k in copied:
+                if k >= placed.inputs:
+                    copy_async(addresses[k], placed.addresses[k], placed.sizes[k], stream)
 
     def wait(self) -> None:
-        self._calls.drain()
+        self.calls.drain()
 
     def reserve(self, size: int) -> None:
         if size <= self.arena.size:
@@ -119,7 +116,7 @@ class Context:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
         else:
-            cheap = count_nodes(placed.graph) <= _FREE_NODES + placed.copied_bytes // _BYTES_FOR_A_NODE
+            cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and schedule.can_run_in_place)
 
     def _in_place_graph(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> Any:

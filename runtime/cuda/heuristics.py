@@ -104,7 +104,8 @@ def _step_times(kernel: Kernel, dims: Dims, workshop: Workshop) -> dict[str, flo
         title: _resident_microseconds(step, dims, workshop) for title, step in _steps_by_title(kernel, Resident).items()
     }
     if times and (paths := _cudnn_paths(kernel, dims)):
-        times[paths[0]] = _cudnn_microseconds(with_dims(_steps_by_title(kernel, CudnnRnn)[paths[0]], dims))
+        calls = leaves(next(each for each in kernel.alternatives if each.title == paths[0]), CudnnRnn)
+        times[paths[0]] = sum(_cudnn_microseconds(with_dims(call, dims)) for call in calls)
     if times and (apart := kernel.alternatives[-1]).only_kernels:
         layers, steps = list(leaves(apart, Kernel)), evaluate(kernel.outputs[0].shape[0], dims)
         products = sum(_PRODUCT_LAUNCH + evaluate(each.multiply_adds, dims) / 2 / _PRODUCT_RATE for each in layers[1:])

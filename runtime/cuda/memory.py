@@ -65,7 +65,7 @@ class ConstantStore:
     def address(self, buffer: Buffer) -> int:
         with self._lock:
             if buffer not in self._blocks:
-                self._blocks[buffer] = _upload(contents(buffer, self._arrays))
+                self._blocks[buffer] = upload(contents(buffer, self._arrays))
             return self._blocks[buffer].address
 
     def largest(self, view: View) -> float:
@@ -84,11 +84,11 @@ class ConstantStore:
                     data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data
                 buffer = Buffer(DType.BOOL, size, constant=0.0)
-                self._blocks[buffer], self._packed[pieces, size] = _upload(blob), buffer
+                self._blocks[buffer], self._packed[pieces, size] = upload(blob), buffer
             return self._packed[pieces, size]
 
 
-def _upload(array: Array) -> Memory:
+def upload(array: Array) -> Memory:
     memory, stream = Memory(array.nbytes), cupy.cuda.Stream(non_blocking=True)
     copy_async(memory.address, array.ctypes.data, array.nbytes, stream.ptr)
     stream.synchronize()

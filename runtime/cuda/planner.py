@@ -71,7 +71,8 @@ class Planner:
         self._has_planned = True
         inputs, outputs = with_dims((self.program.inputs, self.program.outputs), dims)
         plans = [plan for _, plans in chosen for plan in plans]
-        return Schedule(plans, inputs, outputs, dims, self.constants, [choice for choice, _ in chosen])
+        choices = [choice for choice, _ in chosen]
+        return Schedule(plans, inputs, outputs, dims, self.constants, choices, self.program.states)
 
     def in_parallel(self, work: Callable[[Job, Workshop], Result], jobs: Iterable[Job]) -> list[Result]:
         def run(job: Job) -> Result:

@@ -5,15 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
-from cgraph.compiler.lowering.views import Buffer, View
-from cgraph.runtime.arena import place
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.views import Buffer, View, allocate
+from cgraph.runtime.arena import end_to_end, place
 from cgraph.runtime.cuda.memory import ConstantStore
 from cgraph.runtime.cuda.plan import Launch, Plan
 from cgraph.runtime.explain import Choice
 
 
 class Schedule:
-    """It does not change once built, and belongs to no arena, handle or stream."""
+    """It does not change once built, and belongs to no arena, handle or stream.
+
+    Its last `states` inputs lie in one block, which is copied as one input, and so do its last outputs.
+    """
 
     def __init__(
         self,
@@ -23,17 +27,22 @@ class Schedule:
         dims: Dims,
         constants: ConstantStore,
         choices: Sequence[Choice] = (),
+        states: int = 0,
     ) -> None:
+        self._within: dict[Buffer, tuple[Buffer, int]] = {}
+        self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs[: len(outputs) - states]]
+        if states:
+            inputs, outputs = ([*side[:-states], self._block(side[-states:])] for side in (inputs, outputs))
+        self.output_block_bytes = fixed(outputs[-1].bytes) if states else 0
         self.inputs, self.outputs, self.choices = inputs, outputs, choices
         self.input_types = [view.dtype for view in inputs]
-        self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs]
         self.plans, self._dims, self._constants = plans, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
 
         # A plan stands for its own workspace.
         steps: list[Sequence[Buffer | Plan]] = [[view.buffer for view in inputs]]
-        steps += [[plan, *plan.buffers] for plan in plans]
+        steps += [[plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans]
         steps.append([view.buffer for view in outputs])
         sizes: dict[Buffer | Plan, int] = {}
         for item in {item for step in steps for item in step}:
@@ -56,13 +65,22 @@ class Schedule:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
     def launch(self, arena: int, handle: Any, in_place: Sequence[int] = ()) -> None:
-        """On the handle's stream. `in_place` has the addresses of inputs and outputs that are not in the arena."""
+        """On the handle's stream. `in_place` has the addresses of inputs and outputs, or 0 for those in the arena."""
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
         for plan in self.plans:
             plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream))
 
+    def _block(self, views: Sequence[View]) -> View:
+        *offsets, size = end_to_end(fixed(view.bytes) for view in views)
+        block = allocate(DType.BOOL, (size,))
+        self._within |= {view.buffer: (block.buffer, offset) for view, offset in zip(views, offsets)}
+        return block
+
     def _base(self, buffer: Buffer, arena: int, outside: Mapping[Buffer, int]) -> int:
+        if buffer in self._within:
+            block, offset = self._within[buffer]
+            return self._base(block, arena, outside) + offset
         if buffer.constant is not None:
             return self._constants.address(buffer)
         return outside.get(buffer) or arena + self._offsets[buffer]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Rival
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.tiled.stencil import Stencil, Taps
-from cgraph.compiler.lowering.views import View
+from cgraph.compiler.lowering.views import View, with_item
 from cgraph.compiler.lowering.writer import C_TYPES, Index, Writer
 
 
@@ -24,7 +24,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Gathering:
-    """A convolution of `parts`, joined along their channels, by a `weight` of `[filters, channels, *taps]`.
+    """A convolution of `parts`, joined along the axis `seam`, by a `weight` of `[filters, channels, *taps]`.
 
     `order` puts the axes of the parts, the output and the tail as `[batch, channels, ...]`.
     """
@@ -35,6 +35,7 @@ class Gathering:
     tail: Tail
     order: tuple[int, ...]
     rival: Rival
+    seam: int = 1
 
     def positions(self, output: View) -> Shape:
         return tuple(output.shape[axis] for axis in (self.order[0], *self.order[2:]))
@@ -61,7 +62,7 @@ def write_kernel(
         writer.line("USE_QUICK_MATH;")
     writer.line("using Sums = Pack<float, LANES>;")
     with writer.block(f"const auto locate = [&]({position}, Word depth) -> Source<{C_TYPES[stencil.dtype]}>", ";"):
-        _locate(writer, work.parts, axes, unfolded, stencil)
+        _locate(writer, work, axes, unfolded, stencil)
     with writer.block(f"const auto finish = [&]({position}, Index filter, Sums sums, Sums& kept, int part)", ";"):
         _finish(writer, work, pooling, output)
     writer.line(f"const Index sizes[] = {{{', '.join(writer.size(n * a.taps.pool) for n, a in zip(sizes, axes))}}};")
@@ -73,12 +74,12 @@ def _spacing(taps: Taps) -> int:
     return taps.phases[0][1][1] if taps.phases[0][1:] else 0
 
 
-def _locate(writer: Writer, parts: Sequence[View], axes: Sequence[Axis], unfolded: list[int], stencil: Stencil) -> None:
+def _locate(writer: Writer, work: Gathering, axes: Sequence[Axis], unfolded: list[int], stencil: Stencil) -> None:
     counts = tuple(len(axes[k].taps.phases[0]) for k in unfolded)
-    channels = sum(fixed(part.shape[1]) for part in parts)
+    batch, channels, *sizes = with_item(work.parts[0].shape, work.seam, sum(p.shape[work.seam] for p in work.parts))
     *taps, channel = writer.unravel("depth", (*counts, channels), range(len(counts) + 1)).values()
     conditions, places = [f"depth < {stencil.channels}"] * bool(stencil.channels % stencil.per_piece), []
-    for k, (axis, size) in enumerate(zip(axes, (parts[0].shape[0], *parts[0].shape[2:]))):
+    for k, (axis, size) in enumerate(zip(axes, (batch, *sizes))):
         place = f"at[{k}]"
         if k in unfolded:
             place = f"{place} * {axis.taps.step} + {taps[unfolded.index(k)]} * {_spacing(axis.taps)}"
@@ -87,11 +88,13 @@ def _locate(writer: Writer, parts: Sequence[View], axes: Sequence[Axis], unfolde
             writer.index(place if axis.mode == "constant" else f"pad_{axis.mode}({place}, {writer.size(size)})")
         )
         conditions.append(writer.inside(places[-1:], (size,)))  # a tile's spare positions lie beyond any padding
-    address, start = "", 0
-    for part in parts:
-        own = writer.address(part, [places[0], f"Index({channel} - {start})", *places[1:]])
-        start += fixed(part.shape[1])
-        address += f"{channel} < {start} ? {own} : " if start < channels else own
+    index, address = [places[0], channel, *places[1:]], ""
+    along = index[work.seam]
+    for k, part in enumerate(work.parts):
+        start, stop = (sum(each.shape[work.seam] for each in work.parts[:n]) for n in (k, k + 1))
+        index[work.seam] = f"Index({along} - {writer.size(start)})"
+        own = writer.address(part, index)
+        address += f"{along} < {writer.size(stop)} ? {own} : " if k + 1 < len(work.parts) else own
     writer.line(f"return {{{address}, {' && '.join(conditions)}}};")
 
 

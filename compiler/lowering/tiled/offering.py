@@ -51,7 +51,9 @@ def tiled(site: Site, work: Gathering, output: View, pooling: Pooling | None = N
     if len(parts) > _MAX_PARTS or not all(isinstance(part.shape[1], int) for part in parts):
         return None
     unfolded, per_piece = _unfolded_axes(weight, axes), ALIGNMENT // weight.dtype.bytes
-    whole = all(part.shape[1] % per_piece == 0 for part in parts) and any(map(_in_whole_pieces, parts))
+    # Where a stream's chunk is not channels-last, the few frames before it are no reason to copy it.
+    some = any if work.seam == 1 else all
+    whole = all(part.shape[1] % per_piece == 0 for part in parts) and some(map(_in_whole_pieces, parts))
     if whole:
         parts = [part if _in_whole_pieces(part) else recipe.dense(part, channels_last(part.rank)) for part in parts]
     stencil = Stencil(
@@ -60,7 +62,7 @@ def tiled(site: Site, work: Gathering, output: View, pooling: Pooling | None = N
         channels=fixed(product([weight.shape[1], *(weight.shape[k + 1] for k in unfolded)])),
         filters=fixed(weight.shape[0]),
         whole_pieces=whole,
-        channels_last=not unfolded and parts[0].order[-1] == 1,
+        channels_last=not unfolded and parts[0 if work.seam == 1 else -1].order[-1] == 1,
         tail=work.tail.instructions,
     )
     if sum(stencil.chunks) > _MAX_CHUNKS:

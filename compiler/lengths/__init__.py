@@ -1,0 +1,1 @@
+"""Turns a program on rows of their own lengths into one on padded tensors."""

@@ -1,0 +1,107 @@
+"""Where a tensor's rows and their real elements lie, once axes have been folded together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, is_ragged, padded, product
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One of the sizes whose product is an axis."""
+
+    size: Size
+    is_batch: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_batch or is_ragged(self.size))
+
+
+@dataclass(frozen=True)
+class Place:
+    """A factor's index is that of its `axis`, divided by `inner`, modulo its padded size."""
+
+    axis: int
+    size: Size
+    outer: Size
+    inner: Size
+
+
+Layout = Mapping[int, tuple[Factor, ...]]
+"""The factors, outermost first, of each axis that has the batch or a ragged size in it."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """`slack` is negative in a row that was too short for some layer. A batch that is fixed at 1 has no factor."""
+
+    layout: Layout
+    slack: Size = 0
+
+    @property
+    def batch(self) -> Place | None:
+        return next((place for factor, place in self._places() if factor.is_batch), None)
+
+    @property
+    def ragged(self) -> list[Place]:
+        return [place for factor, place in self._places() if is_ragged(factor.size)]
+
+    def is_sequence(self, axis: int) -> bool:
+        """Whether a row's real elements come first on the axis, and nothing else is folded into it."""
+        return len(factors := self.layout.get(axis, ())) == 1 and not factors[0].is_batch
+
+    def along(self, axes: set[int]) -> Mark:
+        """With only these axes taken to be ragged."""
+        layout = {
+            axis: tuple(f if axis in axes else replace(f, size=padded(f.size)) for f in factors)
+            for axis, factors in self.layout.items()
+        }
+        return replace(self, layout=layout)
+
+    def _places(self) -> Iterator[tuple[Factor, Place]]:
+        for axis, factors in self.layout.items():
+            sizes = [padded(factor.size) for factor in factors]
+            for k, factor in enumerate(factors):
+                yield factor, Place(axis, factor.size, product(sizes[:k]), product(sizes[k + 1 :]))
+
+
+def regrouped(layout: Layout, source: Shape, target: Shape) -> tuple[Layout, list[Size]] | None:
+    """The layout after a reshape, with the differences that must be zero in each row. `None` if it would mix rows."""
+    left, result, differences = _joined(layout, source), dict[int, tuple[Factor, ...]](), list[Size]()
+    for axis, wanted in reversed(list(enumerate(target))):
+        taken: list[Factor] = []
+        while wanted != 1:
+            if not left:
+                return None
+            factor = left.pop()
+            if (rest := exact_quotient(wanted, factor.size)) is not None:
+                taken, wanted = [factor, *taken], rest
+                continue
+            if factor.is_batch or wanted == 0 or (factor.is_plain and is_ragged(wanted)):
+                return None
+            rest = 1 if is_ragged(wanted) else factor.size // wanted
+            if factor.is_plain and rest * wanted != factor.size:
+                return None
+            differences.append(rest * wanted - factor.size)
+            left += [Factor(rest)] * (rest != 1)
+            taken, wanted = [Factor(wanted), *taken], 1
+        if not all(factor.is_plain for factor in taken):
+            result[axis] = _merged(taken)
+    return None if left else (result, differences)
+
+
+def _joined(layout: Layout, shape: Shape) -> list[Factor]:
+    return list(_merged([factor for axis, size in enumerate(shape) for factor in layout.get(axis, [Factor(size)])]))
+
+
+def _merged(factors: list[Factor]) -> tuple[Factor, ...]:
+    """What follows a ragged factor only makes it longer: its real elements still come first."""
+    merged: list[Factor] = []
+    for factor in (each for each in factors if each.size != 1):
+        if factor.is_plain and merged and not merged[-1].is_batch:
+            factor = Factor(merged.pop().size * factor.size)
+        merged.append(factor)
+    return tuple(merged)

@@ -1,0 +1,176 @@
+"""How each operation that works along a ragged axis is done on padded tensors.
+
+Padding may hold anything, so a rule fills it before reading it. What a rule leaves there is of no account either.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.graph import Node, Op, Value
+from cgraph.compiler.ir.sizes import is_ragged, maximum, padded, product
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lengths.rows import Rows
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.dense import Matmul
+from cgraph.compiler.ops.indexing import Arange
+from cgraph.compiler.ops.padding import Pad
+from cgraph.compiler.ops.pooling import AveragePool, Pool
+from cgraph.compiler.ops.recurrent import Recurrent
+from cgraph.compiler.ops.reduction import Reduction, Softmax, lowest
+from cgraph.compiler.ops.scan import Scan
+from cgraph.compiler.ops.shape import Cat, Flip, Slice
+from cgraph.compiler.ops.transposed import TransposedConvolution
+from cgraph.compiler.ops.windows import Window
+from cgraph.grammar.diagnostics import Code, Mistake
+
+
+@dataclass(frozen=True)
+class Work:
+    """A `node` with ragged sizes, and its `op` with padded ones. It works along the `axes` of its first operand.
+
+    `rows` are that operand's, and `result_rows` the result's. `zeroed` gives one of the node's operands with zeros as
+    its padding.
+    """
+
+    node: Node
+    op: Op
+    axes: set[int]
+    rows: Rows
+    result_rows: Rows
+    zeroed: Callable[[Value], Value]
+    has_used_states: bool
+
+    def emit(self, op: Op) -> Value:
+        return self.rows.builder.emit(op)
+
+    def windowed(self, input: Value, axis: int, window: Window, mode: str, fill: float) -> Value:
+        """Padded by each row's own length, for an operation that then pads nothing."""
+        size = (padded(self.node.types[0].shape[axis]) - 1) * window.stride + window.reach
+        return self.rows.extended(input, axis, self.node.op.operands[0].shape[axis], window.before, size, mode, fill)
+
+
+def by_rows(work: Work) -> Value | tuple[Value, ...]:
+    ragged, op = work.node.op, work.op
+    match op, ragged:
+        case Convolution(), Convolution():
+            return _convolution(work, op, ragged)
+        case TransposedConvolution(), TransposedConvolution():
+            return work.emit(replace(op, input=work.zeroed(ragged.input)))
+        case Pool(), Pool():
+            return _pool(work, op, ragged)
+        case Pad(), Pad():
+            return _pad(work, op, ragged)
+        case Slice(), Slice():
+            return _slice(work, op, ragged)
+        case Flip(), Flip():
+            return _flip(work, op, ragged)
+        case Cat(), Cat():
+            return _cat(work, op, ragged)
+        case Reduction(), Reduction():
+            return _reduction(work, op, ragged)
+        case Softmax(), _:
+            return work.emit(replace(op, input=work.rows.within(work.axes).filled(op.input, -math.inf)))
+        case Matmul(), Matmul() if is_ragged(ragged.input.shape[-1]) and is_ragged(ragged.other.shape[-2]):
+            return work.emit(Matmul(work.zeroed(ragged.input), work.zeroed(ragged.other)))
+        case Recurrent() | Scan(), _ if work.axes <= {op.time_major[0]}:
+            return _recurrent(work, op)
+    help = "give both tensors their lengths" if isinstance(op, Matmul) else None
+    raise Mistake(Code.LENGTHS, f"`{op.name}` cannot work along an axis with lengths here", help)
+
+
+def _convolution(work: Work, op: Convolution, ragged: Convolution) -> Value:
+    mode, windows = ragged.explicit_padding(ragged.input.shape).mode, ragged.windows(ragged.input.shape)
+    amounts = {axis: (windows[axis - 2].before, windows[axis - 2].after) for axis in work.axes}
+    own = {axis for axis, pair in amounts.items() if (is_ragged(pair[0]) if mode == "constant" else any(pair))}
+    input, rows = op.input if own == work.axes else work.zeroed(ragged.input), work.rows
+    for axis, window in ((axis, windows[axis - 2]) for axis in sorted(own)):
+        input, op = work.windowed(input, axis, window, mode, 0), op.without_padding(axis)
+        if mode != "constant":  # some engines multiply what lies beyond a window by zero
+            read = rows.size((work.node.types[0].shape[axis] - 1) * window.stride + window.reach)
+            input = rows.apply("where", rows.apply("lt", rows.positions(axis, input.shape[axis]), read), input, 0)
+    return work.emit(replace(op, input=input))
+
+
+def _pool(work: Work, op: Pool, ragged: Pool) -> Value:
+    input, rows, windows = op.input, work.rows, dict(enumerate(op.windows, op.leading))
+    for axis in work.axes:
+        if op.ceil_mode or windows[axis].before:
+            fill = 0 if isinstance(op, AveragePool) else -math.inf
+            input, op = work.windowed(input, axis, windows[axis], "constant", fill), op.without_padding(axis)
+    result = work.emit(replace(op, input=input))
+    for axis in work.axes:
+        if isinstance(ragged, AveragePool) and (margin := ragged.margin(axis)) is not None:
+            starts = rows.apply("mul", rows.positions(axis, result.shape[axis]), windows[axis].stride)
+            low, high = windows[axis].before - margin, windows[axis].before + ragged.input.shape[axis] + margin
+            result = ragged.recounted(rows.builder, result, axis, starts, rows.size(low), rows.size(high))
+    return result
+
+
+def _pad(work: Work, op: Pad, ragged: Pad) -> Value:
+    input, amounts, shape = op.input, ragged.padding.amounts, work.node.types[0].shape
+    own = [a for a, pair in enumerate(amounts) if a in work.axes or any(map(is_ragged, pair))]
+    for axis in own:
+        length, before = ragged.input.shape[axis], amounts[axis][0]
+        input = work.rows.extended(input, axis, length, before, padded(shape[axis]), op.mode, op.value)
+    op = op.without_padding(*own)
+    return work.emit(replace(op, input=input)) if any(op.pad) else input
+
+
+def _slice(work: Work, op: Slice, ragged: Slice) -> Value:
+    (start, count), rows = ragged.extent(), work.rows
+    if not is_ragged(start):
+        return work.emit(op)
+    steps = rows.apply("mul", rows.positions(op.dim, count), op.step)
+    return rows.moved(op.input, op.dim, rows.apply("add", steps, rows.size(start)))
+
+
+def _flip(work: Work, op: Flip, ragged: Flip) -> Value:
+    result, rows = op.input, work.rows
+    for axis in work.axes:
+        length = ragged.input.shape[axis]
+        result = rows.moved(result, axis, rows.apply("sub", rows.size(length - 1), rows.positions(axis, length)))
+    others = tuple(axis for axis in op.dims if axis not in work.axes)
+    return work.emit(Flip(result, others)) if others else result
+
+
+def _cat(work: Work, op: Cat, ragged: Cat) -> Value:
+    """Each piece's padding is skipped."""
+    joined, rows, lengths = work.emit(op), work.result_rows, [tensor.shape[op.dim] for tensor in ragged.tensors]
+    if not any(map(is_ragged, lengths[:-1])):
+        return joined
+    sources = positions = rows.positions(op.dim, sum(lengths))
+    for k, length in enumerate(lengths[:-1]):
+        if is_ragged(length):
+            past = rows.apply("ge", positions, rows.size(sum(lengths[: k + 1])))
+            sources = rows.apply("where", past, rows.apply("add", sources, rows.size(padded(length) - length)), sources)
+    return rows.moved(joined, op.dim, sources)
+
+
+def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
+    builder, dtype = work.rows.builder, op.input.dtype
+    input = work.rows.within(work.axes).filled(op.input, lowest(dtype) if op.kind == "amax" else False)
+    if op.kind != "mean":
+        return work.emit(replace(op, input=input))
+    total = work.emit(replace(op, kind="sum", input=converted(builder, input, dtype.wide)))
+    count = work.result_rows.size(maximum(product(ragged.input.shape[axis] for axis in op.dim), 1))
+    return converted(builder, work.rows.apply("div", total, count), dtype)
+
+
+def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
+    """Going forwards, the padding comes last. It then shows only in the final states."""
+    builder, rows, (time, batch, _) = work.rows.builder, work.result_rows, op.time_major
+    if op.lengths:
+        raise Mistake(Code.LENGTHS, f"`{op.name}` is given `lengths`, but its input has them already")
+    if not (any(op.backwards) or work.has_used_states):
+        return builder.emit_all(op)
+    if rows.mark.batch and rows.mark.batch.axis != batch:
+        raise Mistake(Code.LENGTHS, f"`{op.name}` needs the rows of the batch on axis {batch}")
+    shape = work.node.types[0].shape
+    lengths = converted(builder, rows.along_batch(rows.lengths(shape[time])), DType.I32)
+    if lengths.shape != (padded(shape[batch]),):  # they all belong to the one row of a batch that is fixed at 1
+        lengths = rows.apply(
+            "add", lengths, rows.apply("mul", builder.emit(Arange(padded(shape[batch]), DType.I32)), 0)
+        )
+    return builder.emit_all(replace(op, lengths=lengths))

@@ -1,0 +1,128 @@
+"""Positions as tensors, and elements picked by them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
+from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.pointwise import apply, broadcast
+from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import Slice
+from cgraph.grammar.diagnostics import Code
+
+INTEGERS = (DType.I32, DType.I64)
+_FUNCTIONS = {"//": "floor_divide"}
+
+
+@dataclass(frozen=True)
+class Arange(Op):
+    end: Size
+    dtype: DType = DType.I64
+
+    takes_tail = True
+
+    def infer(self, builder: Builder) -> TensorType:
+        builder.require_at_least(self.end, 0, f"`arange` needs its end `{self.end}` not to be negative")
+        return TensorType(self.dtype, (self.end,))
+
+    def compute(self, arrays: Arrays) -> Array:
+        return np.arange(fixed(self.end), dtype=self.dtype.numpy)
+
+    def lower(self, site: Site) -> None:
+        element = site.tail.after(lambda writer, index: writer.variable(self.dtype, f"{index[0]} + l"))
+        site.offer(site.generated(site.allocate((0,)), element))
+
+
+@operation("Shape")
+def arange(call: Call, end: Size, *, dtype: DType | Literal["i32", "i64"] = DType.I64) -> Value:
+    """The integers from 0 to below `end`, as `i64` or `i32`."""
+    call.expect(dtype in INTEGERS, f"gives `i32` or `i64`, not `{dtype}`", "convert it with `cast`", Code.DTYPE)
+    return call.emit(Arange(end, DType(dtype)))
+
+
+def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Value]) -> Value | int:
+    """Its value at run time: of shape `[1]`, or that of the tensors `given` for some of its symbols."""
+
+    def of_atom(atom: Atom) -> Value | int:
+        if atom.operands:
+            parts = (as_tensor(builder, operand, dtype, given) for operand in atom.operands)
+            return functools.reduce(partial(apply, builder, _FUNCTIONS.get(atom.kind, atom.kind)), parts)
+        if atom.text in given:
+            return converted(builder, given[atom.text], dtype)
+        value = symbol(atom.text)
+        return builder.emit(Slice(builder.emit(Arange(value + 1, dtype)), 0, value))
+
+    def of_term(monomial: Sequence[Atom], k: int) -> Value | int:
+        factors = [*map(of_atom, monomial), *[k] * (k != 1 or not monomial)]
+        return functools.reduce(partial(apply, builder, "mul"), factors)
+
+    return functools.reduce(partial(apply, builder, "add"), itertools.starmap(of_term, terms(size))) if size != 0 else 0
+
+
+@dataclass(frozen=True)
+class TakeAlongDim(Op):
+    input: Value
+    indices: Value
+    dim: int
+
+    takes_tail = True
+
+    @property
+    def name(self) -> str:
+        return "take_along_dim"
+
+    @property
+    def missing(self) -> float:
+        return math.nan if self.input.dtype.is_float else 0
+
+    def infer(self, builder: Builder) -> TensorType:
+        message = f"`take_along_dim` cannot broadcast {self.input.type} and {self.indices.type}"
+        shape = broadcast(builder, [with_item(self.input.shape, self.dim, 1), self.indices.shape], message)
+        return TensorType(self.input.dtype, shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        input, indices = arrays[self.input], arrays[self.indices]
+        size = input.shape[self.dim]
+        spare = np.full((*input.shape[: self.dim], 1, *input.shape[self.dim + 1 :]), self.missing, input.dtype)
+        places = np.where((indices >= -size) & (indices < size), indices + size * (indices < 0), size)
+        return np.take_along_axis(np.concatenate([input, spare], self.dim), places, self.dim)
+
+    def lower(self, site: Site) -> None:
+        input, indices = site.views[self.input], site.views[self.indices]
+
+        def element(writer: Writer, index: Index) -> str:
+            given, size = f"*({writer.address(indices, index)})", writer.size(input.shape[self.dim])
+            value = writer.variable(input.dtype, c_literal(self.missing, input.dtype))
+            with writer.block(f"if ({given} >= -{size} && {given} < {size})"):
+                place = writer.index(f"{given} + ({given} < 0 ? {size} : 0)")
+                writer.assign(value, writer.load(input, [*index[: self.dim], place, *index[self.dim + 1 :]]))
+            return value
+
+        alike = [axis for axis, size in enumerate(indices.shape) if size == 1 and axis != self.dim]
+        site.offer(site.generated(site.allocate_like(input), site.tail.after(element), alike))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@operation("Shape")
+def take_along_dim(call: Call, input: Value, indices: Value, dim: int) -> Value:
+    """The elements at `indices` along an axis. An index outside the axis gives NaN, or 0 in a type without it."""
+    call.expect(indices.dtype in INTEGERS, f"needs integer `indices`, found {indices.type}", code=Code.DTYPE)
+    call.expect(
+        indices.rank == input.rank, f"needs `indices` of rank {input.rank}, found {indices.type}", code=Code.RANK
+    )
+    return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank)))

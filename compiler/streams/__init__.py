@@ -1,0 +1,1 @@
+"""Turns a program on whole sequences into one step of a stream."""

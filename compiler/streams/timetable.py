@@ -1,0 +1,185 @@
+"""Counts frames: how many of each tensor a push can compute, and which ones must be held for later pushes.
+
+A step's graph has a symbol for each count, so it is lowered once, and planned for each pattern of counts.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from cgraph.compiler.ir.growth import Growth
+from cgraph.compiler.ir.sizes import Dims, Size, fixed, symbol
+from cgraph.compiler.ir.trees import with_dims
+
+_FAR, _MAX_SAMPLES = 1 << 40, 1 << 12
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Frames that come `scale` at a time with those of a stage. Stage 0 is the streamed dimension itself."""
+
+    stage: int = 0
+    scale: Size = 1
+
+    @property
+    def count(self) -> Size:
+        """In one push."""
+        return symbol(f"#{self.stage}") * self.scale
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Frame `k` reads `reach` frames of the `source`, from `k * stride - before` on."""
+
+    source: Pace
+    reach: Size = 1
+    stride: Size = 1
+    before: Size = 0
+
+
+@dataclass(frozen=True)
+class Need:
+    source: Pace
+    frames: Size
+
+
+@dataclass(frozen=True)
+class Stage:
+    """It gives frames as its `taps` allow, once its `needs` are met, up to the `total` of a stream that ended now."""
+
+    total: Size
+    taps: tuple[Tap, ...] = ()
+    needs: tuple[Need, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Keeps the frames that a tap has yet to read for its `target`, and the `last` ones. Or else just the `first`."""
+
+    tap: Tap
+    target: Pace | None = None
+    last: Size = 0
+    first: Size | None = None
+
+
+class Counts(NamedTuple):
+    """A hold's symbols. Positions count through the frames that were `held`, and then the new ones."""
+
+    held: Size
+    dropped: Size
+    kept: Size
+    skip: Size
+    lead: Size
+    length: Size
+
+    @staticmethod
+    def of(number: int) -> Counts:
+        return Counts(*(symbol(f"#{number}.{name}") for name in Counts._fields))
+
+    @property
+    def start(self) -> Size:
+        """Of the `length` frames that the tap reads."""
+        return self.skip - self.lead
+
+
+ENDING = symbol("#ending")
+"""1 at the flush, and 0 before."""
+
+
+class Timetable:
+    """Once the other dimensions are known. A `position` counts the frames pushed, and is `None` before any push."""
+
+    def __init__(self, stages: Sequence[Stage], holds: Sequence[Hold], name: str, dims: Dims) -> None:
+        self._stages, self._holds = with_dims((tuple(stages), tuple(holds)), dims)
+        self._name, self._totals = name, [Growth(stage.total, name) for stage in self._stages]
+        self._peak = functools.cache(lambda size: max(Growth(size, name).values()))
+        self._ready = functools.lru_cache(64)(self._count_ready)
+        self._rates: list[Fraction] = []
+        for stage, total in zip(self._stages, self._totals):
+            fed = (self._rates[tap.source.stage] * fixed(tap.source.scale) / fixed(tap.stride) for tap in stage.taps)
+            self._rates.append(next(fed, total.rate))
+        self.period = math.lcm(*(total.period for total in self._totals), *(r.denominator for r in self._rates))
+        self.warm = max(self._first(self._is_warm), *(total.horizon for total in self._totals))
+
+    def repeated(self, position: int | None) -> int | None:
+        """The earliest position from which pushes go as they do from this one."""
+        return (
+            position if position is None or position < self.warm else self.warm + (position - self.warm) % self.period
+        )
+
+    def counts(self, position: int | None, frames: int, ending: bool) -> dict[str, int]:
+        """The symbols of a push."""
+        end = (position or 0) + frames
+        before = [0] * len(self._stages) if position is None else self._ready(position)
+        after = [total.at(end) for total in self._totals] if ending else self._ready(end)
+        counts = {str(Pace(k).count): new - old for k, (old, new) in enumerate(zip(before, after))}
+        for number, hold in enumerate(self._holds):
+            (start, stop), (next_start, next_stop) = self._held(hold, before), self._held(hold, after)
+            first, length, tap = 0, 0, hold.tap
+            if hold.target and (count := _frames(hold.target, after) - _frames(hold.target, before)):
+                first, length = self._next_read(hold, before) - start, fixed((count - 1) * tap.stride + tap.reach)
+            values = stop - start, next_start - start, (next_stop - next_start) * (not ending)
+            counts |= zip(map(str, Counts.of(number)), (*values, max(first, 0), max(-first, 0), length))
+        assert min(counts.values()) >= 0, "a stream has given frames that its whole run does not have"
+        return counts | {str(ENDING): int(ending)}
+
+    def latency(self, paces: Sequence[Pace]) -> int:
+        """The most input frames that come after the one where an output frame starts, before that is given."""
+        stages = [k for k, rate in enumerate(self._rates) if rate]
+        starts = [self._first(lambda ready, k=k: ready[k] > 0) for k in stages]  # type: ignore[misc]
+        steady = max(starts)
+        positions = [*(max(t - 1, 0) for t in starts), *range(steady, steady + min(self.period, _MAX_SAMPLES))]
+        wanted = {pace.stage for pace in paces}.intersection(stages)
+        return max([0, *(t - self._ready(t)[k] // self._rates[k] for t in positions for k in wanted)])
+
+    def _count_ready(self, position: int) -> list[int]:
+        ready: list[int] = []
+        for stage, total in zip(self._stages, self._totals):
+            fed = (fixed((_frames(t.source, ready) + t.before - t.reach) // t.stride + 1) for t in stage.taps)
+            waits = any(_frames(need.source, ready) < fixed(need.frames) for need in stage.needs)
+            ready.append(0 if waits else max(min([total.at(position), *fed]), 0))
+        return ready
+
+    def _next_read(self, hold: Hold, ready: Sequence[int]) -> int:
+        if not hold.target:
+            return _FAR
+        total = self._totals[hold.target.stage]
+        has_ended = not total.rate and ready[hold.target.stage] == self._peak(total.size)
+        return _FAR if has_ended else fixed(_frames(hold.target, ready) * hold.tap.stride - hold.tap.before)
+
+    def _held(self, hold: Hold, ready: Sequence[int]) -> tuple[int, int]:
+        frames = _frames(hold.tap.source, ready)
+        if hold.first is not None:
+            return 0, min(frames, self._peak(hold.first))
+        return max(min(self._next_read(hold, ready), frames - self._peak(hold.last)), 0), frames
+
+    def _is_warm(self, ready: Sequence[int]) -> bool:
+        """Whether the start of the stream is out of every window."""
+
+        def flows(pace: Pace) -> bool:
+            return bool(self._totals[pace.stage].rate and pace.scale)  # any other has stopped by its horizon
+
+        return all(ready[k] > 0 for k in range(len(ready)) if flows(Pace(k))) and all(
+            self._held(hold, ready)[0] > 0
+            if hold.first is None
+            else self._held(hold, ready)[1] == self._peak(hold.first)
+            for hold in self._holds
+            if flows(hold.tap.source)
+        )
+
+    def _first(self, holds: Callable[[Sequence[int]], bool]) -> int:
+        """The least position from which something `holds` of the frames that are ready."""
+        bound = 1
+        while bound < _FAR and not holds(self._ready(bound)):
+            bound *= 2
+        return bisect.bisect_left(range(bound), True, key=lambda position: holds(self._ready(position)))
+
+
+def _frames(pace: Pace, ready: Sequence[int]) -> int:
+    return ready[pace.stage] * fixed(pace.scale)

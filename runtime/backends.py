@@ -1,0 +1,46 @@
+"""Gives a graph the back end that a model's settings call for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.lowering.lower import lower
+from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.lowering.target import Target
+from cgraph.grammar.diagnostics import Source, reported
+from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+from cgraph.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from cgraph.runtime.cuda.backend import CudaBackend
+
+
+class Backends:
+    """A model has one for its own graph, and more for the steps of its streams."""
+
+    def __init__(self, source: Source, weights: Mapping[str, Array], settings: Settings) -> None:
+        self.source, self._weights, self._settings = source, weights, settings
+        self.target = Target(settings.strict, settings.rnn)
+        if settings.gpu is not None:
+            from cgraph.runtime.cuda import backend
+
+            self.target = replace(self.target, device=functools.partial(backend.device_of, settings, settings.gpu))
+
+    def lowered(self, graph: Graph) -> Program:
+        with reported(self.source):
+            return lower(graph, self.target)
+
+    def running(self, graph: Graph, program: Program | None = None, states: int = 0) -> NumpyBackend | CudaBackend:
+        """`program` is the graph as `lowered`, if that has been done."""
+        constants, gpu = fold_weights(graph, self._weights), self._settings.gpu
+        if gpu is None:
+            return NumpyBackend(graph, constants)
+        from cgraph.runtime.cuda.backend import CudaBackend
+
+        program = replace(program or self.lowered(graph), states=states)
+        return CudaBackend(program, list(graph.inputs), constants, self._settings, gpu)

@@ -1,0 +1,41 @@
+"""A stream's state on the GPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cgraph.compiler.ir.types import Array
+from cgraph.runtime.arena import end_to_end
+from cgraph.runtime.cuda.memory import Memory, upload
+from cgraph.runtime.cuda.ordering import Turnstile
+from cgraph.runtime.cuda.schedule import Schedule
+
+
+class Carry:
+    """A push reads one block and writes the other, so one that fails loses nothing."""
+
+    def __init__(self, initial: Sequence[Array]) -> None:
+        *offsets, size = end_to_end(array.nbytes for array in initial)
+        block = np.zeros(size, np.uint8)
+        for array, offset in zip(initial, offsets):
+            block[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._now, self._next, self._has_states = upload(block), Memory(size), bool(initial)
+        self._writer: Turnstile | None = None
+
+    def blocks(self, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The addresses to add to the schedule's inputs, and to its outputs."""
+        if not self._has_states:
+            return (), ()
+        if schedule.output_block_bytes > self._next.size:
+            self._next = Memory(max(schedule.output_block_bytes, 2 * self._next.size))  # freeing waits for the card
+        return (self._now.address,), (self._next.address,)
+
+    def pass_to(self, calls: Turnstile, stream: int) -> None:
+        """One context's calls run in order. If another ran the last push, this one waits for that."""
+        if self._writer and self._writer is not calls:
+            with self._writer.turn(stream):
+                pass
+        self._writer = calls
+
+    def advance(self) -> None:
+        self._now, self._next = self._next, self._now

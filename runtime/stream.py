@@ -1,0 +1,154 @@
+"""Runs a model a chunk at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.sizes import Dims, all_fixed, symbols
+from cgraph.compiler.ir.trees import symbols_in, with_dims
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.streams.derive import derive_step
+from cgraph.compiler.streams.step import LONG, Step
+from cgraph.compiler.streams.timetable import Timetable
+from cgraph.grammar.diagnostics import Code, Mistake, reported
+from cgraph.runtime.backends import Backends
+from cgraph.runtime.binding import Shapes, arguments_in_order, check_conditions, dims_of, fails, on_host, where
+from cgraph.runtime.caches.memory import Lru
+from cgraph.runtime.errors import InputError
+from cgraph.runtime.lengths import LengthReader
+
+_REMEMBERED_SIZES, _REMEMBERED_PUSHES = 16, 1024
+
+
+class Streamer:
+    """What all streams of one model along one dimension share."""
+
+    def __init__(self, graph: Graph, dim: str, lengths: LengthReader, backends: Backends, outputs: Callable[..., Any]):
+        self.graph, self.lengths, self.source, self.outputs = graph, lengths, backends.source, outputs
+        with reported(self.source):
+            for reading, nodes in lengths.sources.items():
+                if dim in symbols_in(tuple(node.types for node in nodes)):
+                    message = f"cannot stream along `{dim}`: these lengths are not known until the stream ends"
+                    raise Mistake(Code.STREAM, message, span=reading.span)
+            self.step = step = derive_step(graph, dim)
+        self.chunks = {name: graph.inputs[name] for name in step.chunks}
+        self.others = {name: value for name, value in graph.inputs.items() if name not in step.chunks}
+        self.backend = backends.running(step.graph, states=len(step.states))
+        self._prelude = backends.running(step.prelude) if step.prelude.outputs else None
+        self._courses: Lru[_Course] = Lru(_REMEMBERED_SIZES)
+
+    def course(self, dims: Dims) -> _Course:
+        return self._courses.get(frozenset(dims.items()), lambda: _Course(self.graph, self.step, dims))
+
+    def first_state(self, others: Sequence[Array], dims: Dims) -> Any:
+        """As the back end carries it."""
+        computed = dict(zip(self.step.prelude.outputs, self._prelude.run(others, dims))) if self._prelude else {}
+        states = list(self.step.graph.inputs.items())[len(self.chunks) :]
+        zeros = {name: np.zeros(all_fixed(with_dims(value.shape, dims)), value.dtype.numpy) for name, value in states}
+        return self.backend.carry([computed.get(name, each).reshape(each.shape) for name, each in zeros.items()])
+
+
+class _Course:
+    """The pushes of streams whose other dimensions are `dims`."""
+
+    def __init__(self, graph: Graph, step: Step, dims: Dims) -> None:
+        self.dims, self._graph, self._step = dims, graph, step
+        self.timetable = Timetable(step.stages, step.holds, step.name, dims)
+        # What waits for the end is computed all along, so it needs some whole length that the program would take.
+        wholes = [{**dims, step.name: LONG + k} for k in range(min(self.timetable.period, LONG))]
+        self._meanwhile = next(
+            (w for w in wholes if not any(fails(c, w) for c in graph.conditions.values())), wholes[0]
+        )
+        self.push = functools.lru_cache(_REMEMBERED_PUSHES)(self._push)
+
+    def ending(self, frames: int) -> Dims:
+        return {**self.dims, self._step.name: frames} | self.timetable.counts(frames, 0, ending=True)
+
+    def _push(self, position: int | None, shapes: Shapes) -> tuple[Dims, int, int | None]:
+        """The step's dimensions, the frames in the chunks, and the next position."""
+        step, found = self._step, dict(zip(self._step.chunks, shapes))
+        name, axis = next((name, flow.axis) for name, flow in step.chunks.items() if str(flow.total) == step.name)
+        frames = found[name][axis] if axis < len(found[name]) else 0
+        dims = {**self._meanwhile, **self.timetable.counts(position, frames, ending=False)}
+        for name, flow in step.chunks.items():
+            if (expected := with_dims(flow.piece.shape, dims)) != found[name]:
+                type = self._graph.inputs[name].type
+                values = where(set().union(*map(symbols, type.shape)), self.dims)
+                raise InputError(
+                    f"this chunk of `{name}`, which is {type}{values}, must have the shape {list(expected)}, "
+                    f"found {list(found[name])}"
+                )
+        return dims, frames, self.timetable.repeated((position or 0) + frames)
+
+
+class Stream:
+    """Made by `Model.stream`. For any cutting into chunks, the pieces that it gives, joined, equal the whole run."""
+
+    def __init__(self, streamer: Streamer, inputs: Mapping[str, Any]) -> None:
+        self._streamer, self._name = streamer, streamer.step.name
+        given = zip(streamer.others.items(), arguments_in_order("stream", streamer.others, (), inputs))
+        self._others = [np.array(on_host(name, array, value.dtype)) for (name, value), array in given]
+        self._course: _Course | None = None
+        self._carry: Any = None
+        self._last: Sequence[Any] = ()
+        self._position: int | None = None
+        self._frames, self._has_ended = 0, False
+
+    def __repr__(self) -> str:
+        progress = "ended" if self._has_ended else f"after {self._frames} frames"
+        return f"<cgraph stream of {self._streamer.graph.name} along {self._name}, {progress}>"
+
+    @property
+    def latency(self) -> int:
+        """How many more input frames an output frame may wait for, after the one at which it starts."""
+        unknown = dict.fromkeys((name for name in self._streamer.graph.symbols() if name != self._name), 1)
+        return (self._course or self._streamer.course(unknown)).timetable.latency(self._streamer.step.paces)
+
+    def push(self, /, *inputs: Any, **named: Any) -> Any:
+        """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
+        self._expect_open()
+        chunks = arguments_in_order("push", self._streamer.chunks, inputs, named)
+        shapes = tuple([tuple(chunk.shape) for chunk in chunks])
+        course = self._course or self._streamer.course(self._first_dims(shapes))
+        dims, frames, position = course.push(self._position, shapes)
+        carry = self._carry if self._course else self._streamer.first_state(self._others, dims)
+        results = self._streamer.backend.run(chunks, dims, carry)
+        self._course, self._carry, self._last, self._position = course, carry, chunks, position
+        self._frames += frames
+        return self._packed([None if whole else each for each, whole in zip(results, self._streamer.step.unstreamed)])
+
+    def flush(self) -> Any:
+        """End the stream, and give the rest. If it is too short for the program, that fails and it stays open."""
+        self._expect_open()
+        streamer, course = self._streamer, self._course
+        if not course:
+            raise InputError("`flush` needs a `push` before it, though that may be of no frames")
+        self._check({**course.dims, self._name: self._frames})
+        axes = (flow.axis for flow in streamer.step.chunks.values())
+        empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last, axes)]
+        results = streamer.backend.run(empty, course.ending(self._frames), self._carry)
+        self._has_ended, self._carry, self._last = True, None, ()
+        pairs = zip(results, streamer.step.unstreamed)
+        return self._packed([each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
+
+    def _first_dims(self, shapes: Shapes) -> Dims:
+        dims = dims_of(self._streamer.others | self._streamer.chunks, (*(each.shape for each in self._others), *shapes))
+        del dims[self._name]
+        return self._check(dims)
+
+    def _check(self, dims: Dims) -> Dims:
+        streamer, others = self._streamer, dict(zip(self._streamer.others, self._others))
+        check_conditions(streamer.graph, streamer.source, dims)
+        return streamer.lengths.read([others.get(name) for name in streamer.graph.inputs], dims)
+
+    def _expect_open(self) -> None:
+        if self._has_ended:
+            raise InputError("the stream has been flushed; start another with `model.stream`")
+
+    def _packed(self, results: list[Any]) -> Any:
+        return results[0] if len(results) == 1 else self._streamer.outputs(*results)

@@ -1,0 +1,260 @@
+"""Each row of a marked batch equals that sample run alone."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cells import Layer
+from host_kernels import needs_compiler, run_generated
+from random_networks import Network, assert_agree, gpu_options, lively, network, several
+from support import EXAMPLES, TOLERANCE, assert_close, kernels, normal, one_line
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import cgraph
+
+gpu = pytest.mark.gpu
+MARKED = "x: f32[N, 4, T], n: i32[N]"
+DUAL_PATH = Network(
+    8,
+    """x = x |> rearrange("n (c f) t -> f (n t) c", f=4) |> gru(3, bidirectional=true)
+      |> rearrange("f (n t) c -> t (n f) c", n=size(x, 0)) |> lstm(5, bidirectional=true)
+      |> rearrange("t (n f) c -> n (c f) t", f=4)""",
+    "summary = mean(x, 2)",
+)
+
+
+def mixed_batch(net, seed):
+    """Inputs with unsorted rows and foul padding, and what each row gives alone, padded with zeros."""
+    rng, whole, body = (
+        np.random.default_rng(seed),
+        *(n.compile(precision="f64") for n in (net, replace(net, ending=None))),
+    )
+    for steps in rng.integers(20, 36) * 3 ** np.arange(4):
+        x = rng.standard_normal((7, net.channels, steps)).astype(np.float16).astype(np.float32)
+        with contextlib.suppress(cgraph.InputError):
+            expected = [np.zeros_like(each) for each in several(whole(x))]
+            break
+    lengths, real = rng.permutation([steps, 0, 1, *rng.integers(2, 8, 2), *rng.integers(0, steps, 2)]), np.zeros(7, int)
+    for row, length in enumerate(lengths):
+        with contextlib.suppress(cgraph.InputError):  # a row that is too short stays empty
+            y = body(x[row, None, :, :length])[0]
+            real[row] = y.shape[1]
+            expected[0][row, :, : real[row]] = y
+            if net.ending and real[row]:
+                expected[1][row] = whole(x[row, None, :, :length]).summary[0]
+    padding = rng.choice([np.nan, np.inf, -6e4], x.shape)
+    return [np.where(np.arange(steps) < lengths[:, None, None], x, padding), lengths], [*expected, real]
+
+
+def check(net, seed, run=lambda model, inputs: model(*inputs), **options):
+    inputs, expected = mixed_batch(net, seed)
+    results = run(net.compile(marked=True, **options), inputs)
+    assert_agree(results, expected, options["precision"], f"{inputs[1]}\n{net.source(marked=True)}")
+    assert not np.where(np.arange(results[0].shape[2]) < expected[-1][:, None, None], 0, results[0]).any()
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_each_row_is_as_it_is_alone(seed):
+    check(network(seed), seed, precision="f64")
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_generated_kernels_keep_rows_apart_on_the_host(seed, tmp_path):
+    check(network(seed), seed, lambda *given: run_generated(*given, tmp_path, best=seed % 2), precision="f16")
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(200, 260))
+def test_each_row_is_as_it_is_alone_on_a_gpu(seed):
+    check(network(seed), seed, lambda model, inputs: [model(*inputs) for _ in range(3)][-1], **gpu_options(seed))
+
+
+@pytest.mark.parametrize("stage", ["parsed", "optimized"])
+@pytest.mark.parametrize("seed", range(300, 310))
+def test_dumps_compile_back(seed, stage):
+    def again(model, inputs):
+        return cgraph.compile_source(model.dump(stage), weights=model.weights, device="cpu")(*inputs)
+
+    check(network(seed), seed, again, precision="f64")
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=gpu) for name in ("resident", "cudnn", "strict"))])
+def options(request):
+    """For each way that a recurrent layer runs."""
+    if request.param == "cpu":
+        return {"device": "cpu", "precision": "f64"}
+    path = {"precision": "f32"} if request.param == "strict" else {"precision": "f16", "rnn": request.param}
+    return {"device": "cuda", **path}
+
+
+def test_a_dual_path_network(options):
+    check(DUAL_PATH, 0, **options)
+
+
+@pytest.mark.parametrize("lengths", [[6, 5, 3], [3, 6, 5], [0, 0], [3, 0]], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("lstm", 16, 2, bidirectional=True),
+        Layer("lstm", 24, bidirectional=True, batch_first=True, more="proj_size=8, clip=0.5"),
+        Layer("lstm", 9, 3),
+        Layer("gru", 16, 2, reverse=True, batch_first=True),
+        Layer("rnn", 5, bidirectional=True, more='nonlinearity="relu"'),
+        Layer("minimal", 16, 2, bidirectional=True),
+    ],
+    ids=lambda layer: f"{layer.name}{layer.hidden}",
+)
+def test_recurrent_rows_and_their_states(layer, lengths, options):
+    if layer.name == "minimal":
+        options.pop("rnn", None)
+    layer, time = replace(layer, initial=True), (1, 0, 2) if layer.batch_first else (0, 1, 2)
+    model, (x, *initial) = replace(layer, lengths=True).compile(**options), layer.inputs(6, len(lengths))
+    x.transpose(time)[np.arange(6)[:, None] >= lengths] = np.nan
+    y, *finals = model(x, *initial, lengths)
+    for row, length in enumerate(lengths):
+        own, states = x.transpose(time)[:length, row, None].transpose(time), [each[:, row, None] for each in initial]
+        found = [y.transpose(time)[:length, row, None].transpose(time), *(each[:, row, None] for each in finals)]
+        if length:
+            assert_agree(found, layer.expected(model, [own, *states]), options["precision"])
+        else:
+            assert all(map(np.array_equal, found[1:], states))
+        assert not y.transpose(time)[length:, row].any()
+
+
+def test_packed_data_is_in_pytorchs_order(options):
+    model = lively(
+        """graph g(data: f32[S, 4], n: i64[N]) -> (y: f32[S, 16], h) {
+          sequence, h, _ = unpack(data, n) |> lstm(8, 2, bidirectional=true, name="rnn")
+          y = pack(sequence)
+        }""",
+        **options,
+    )
+    twin = torch.nn.LSTM(4, 8, 2, bidirectional=True).double()
+    twin.load_state_dict({name[4:]: torch.tensor(array.astype(float)) for name, array in model.weights.items()})
+    for lengths in ([7, 4, 4, 1], [2, 9, 5], [3]):
+        x = torch.from_numpy(normal(max(lengths), len(lengths), 4)).double()
+        packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+        with torch.no_grad():
+            expected, (h, _) = twin(PackedSequence(*packed))
+        assert_agree(model(packed.data.numpy(), lengths), [expected.data.numpy(), h.numpy()], options["precision"])
+
+
+def test_packing_skips_empty_rows_and_takes_batch_major_data(device):
+    source = """graph g(x: f32[N, T], n: i32[N]) -> (data, again) {
+      data = x |> with_lengths(n, 1) |> pack
+      again = unpack(data, n)
+    }"""
+    model, x = cgraph.compile_source(source, device=device), np.arange(16).reshape(4, 4)
+    data, again = model(x, [1, 0, 3, 1])
+    assert data.tolist() == [8, 0, 12, 9, 10]
+    assert again.T.tolist() == [[0, 0, 0], [0, 0, 0], [8, 9, 10], [12, 0, 0]]
+    assert [each.shape for each in model(x, [0] * 4)] == [(0,), (1, 4)]
+
+
+def test_a_strided_same_pads_each_row_by_its_own_length(device):
+    call = 'x |> with_lengths(n, 2) |> conv1d(1, 3, stride=2, padding="same", bias=false, init=ones)'
+    model = one_line("x: f32[N, 1, T], n: i32[N]", call, device=device)
+    assert model([[[1, 2, 4, 8]]] * 2, [4, 3])[:, 0].tolist() == [[7, 12], [3, 6]]
+
+
+def test_size_is_each_rows_own(device):
+    source = """graph g(x: f32[N, T], n: i32[N]) -> (last, half) {
+      x = with_lengths(x, n, 1)
+      last = x |> slice(dim=1, start=size(x, 1) - 1) |> sum(1)
+      half = x |> slice(dim=1, stop=T // 2) |> lengths_of
+    }"""
+    last, half = cgraph.compile_source(source, device=device)([[1, 2, 3, 4, 5]] * 3, [5, 2, 0])
+    assert (last.tolist(), half.tolist()) == ([5, 2, 0], [2, 1, 0])
+
+
+def test_two_axes_can_have_lengths(device):
+    call = 'conv2d(4, 3, stride=2, padding="same", name="c") |> relu |> avg_pool2d(2, ceil_mode=true) |> mean([2, 3])'
+    inputs, x = "x: f32[N, 2, H, W], h: i32[N], w: i32[N]", normal(3, 2, 9, 12)
+    model = one_line(inputs, f"x |> with_lengths(h, 2) |> with_lengths(w, 3) |> {call}", device=device, precision="f32")
+    alone, sizes = one_line("x: f32[N, 2, H, W]", f"x |> {call}", weights=model.weights), [(9, 5), (4, 12), (7, 7)]
+    expected = np.concatenate([alone(x[k, None, :, :h, :w]) for k, (h, w) in enumerate(sizes)])
+    assert_close(model(x, *zip(*sizes)), expected, TOLERANCE["f32"])
+
+
+@pytest.mark.parametrize(("name", "axis", "shape"), [("ocr", 3, (1, 32, 41)), ("keyword", 2, (80, 30))])
+def test_the_examples_take_lengths(name, axis, shape, device):
+    source = (EXAMPLES / f"{name}.cgraph").read_text()
+    marked = source.replace("]) -> (scores", "], n: i32[N]) -> (scores").replace(
+        "\n    |>", f" |> with_lengths(n, {axis}) |>", 1
+    )
+    precision, lengths = "f16" if device == "cuda" else "f32", [shape[-1], 9, 22]
+    x = np.where(np.arange(shape[-1]) < np.reshape(lengths, (3, *[1] * axis)), normal(3, *shape), np.nan)
+    model = lively(marked, device=device, precision=precision)
+    alone, y = cgraph.compile_source(source, weights=model.weights, device="cpu"), model(x, lengths)
+    for row, length in enumerate(lengths):
+        expected = alone(x[row, None, ..., :length])
+        assert_agree(y[: len(expected), row, None], expected, precision)
+        assert not y[len(expected) :, row].any()
+
+
+@pytest.mark.parametrize(
+    ("expression", "text"),
+    [
+        ("m |> ^softmax(0)", "mixes the rows"),
+        ("m |> ^flip([0])", "mixes the rows"),
+        ("m |> ^slice(dim=0, stop=1)", "mixes the rows"),
+        ('m |> rearrange("n c t -> n 1 (c t)") |> ^conv1d(2, 3)', "folded into it"),
+        ('m |> ^rearrange("n c t -> n (c t)")', "the output `y`"),
+        ("m |> ^reshape([-1, 2, N])", "keep its rows apart"),
+        ("m |> ^slice(dim=2, start=-4, stop=9)", "can fall"),
+        ("m |> ^gru(3)", "fixed number of features"),
+        ('m |> rearrange("n c t -> n t c") |> ^gru(3)', "mixes the rows"),
+        ("^lengths_of(x)", "use `with_lengths`"),
+        ("^pack(x)", "needs `lengths`"),
+        ("^with_lengths(x, cast(n, f32), 2)", "`i32` or `i64`"),
+    ],
+)
+def test_what_cannot_keep_the_promise_is_refused(expression, text):
+    source = f"graph g({MARKED}) -> (y) {{ m = with_lengths(x, n, 2)\ny = {expression.replace('^', '')} }}"
+    with pytest.raises(cgraph.CompileError, match=text) as caught:
+        cgraph.compile_source(source, device="cpu")
+    assert [(each.line, each.column) for each in caught.value.diagnostics] == [(2, expression.index("^") + 5)]
+
+
+@pytest.mark.parametrize(
+    ("expression", "lengths", "text"),
+    [
+        ("with_lengths(x, n, 2)", [3, -1], "row 1 has the negative length -1"),
+        ("with_lengths(x, n, 2)", [7, 1], "row 0 has the length 7, but the padded size is 6"),
+        ("with_lengths(x, n * 2, 2)", [1, 4], "row 1 has the length 8"),
+        ("with_lengths(x, n, 2)", [1.5, 2], "wrong type"),
+        ("with_lengths(x, n, 2)", [1, 2**40], "wrong type"),
+        ("with_lengths(x, n, 2)", [1], "must be i32"),
+        ("unpack(x, n)", [2, 1], "add up to 3, but the packed data has 2"),
+        ("gru(permute(x, [2, 0, 1]), 3, lengths=n)", [2, 9], "row 1 has the length 9"),
+        ('with_lengths(x, n, 2) |> rearrange("n c (t k) -> n (c k) t", k=2)', [4, 3], "in row 1"),
+        ("with_lengths(x, n, 2) + with_lengths(x, n - 1, 2)", [4, 3], "in row 0"),
+    ],
+)
+def test_bad_lengths(expression, lengths, text, device):
+    with pytest.raises(cgraph.InputError, match=text):
+        one_line(MARKED, expression, device=device)(normal(2, 4, 6), lengths)
+
+
+def test_masks_cost_no_kernel_between_layers():
+    layers = 'conv1d(8, 3, padding=1) |> relu |> conv1d(8, 3, padding=1) |> relu |> rearrange("n c t -> t n c")'
+    model = one_line(MARKED, f"x |> with_lengths(n, 2) |> {layers} |> gru(8, bidirectional=true)", precision="f16")
+    assert "conv1d+relu+where" in kernels(model)
+
+
+@gpu
+@pytest.mark.parametrize("rnn", ["resident", "cudnn"])
+def test_new_lengths_build_no_plan(rnn, monkeypatch):
+    import cupy
+
+    net = Network(8, 'x = x |> conv1d(8, 3, 2, "same") |> relu' + "\n" + DUAL_PATH.body, DUAL_PATH.ending)
+    model, reference = net.compile(True, device="cuda", precision="f16", rnn=rnn), net.compile(True, precision="f64")
+    x, rng = normal(5, 8, 30), np.random.default_rng(0)
+    model(x, [30] * 5)
+    monkeypatch.setattr(model._backend._planner, "schedule", lambda dims: pytest.fail(f"it planned {dims}"))
+    for lengths in rng.integers(0, 31, (12, 5), np.int32):
+        results = model(cupy.asarray(x, np.float16), cupy.asarray(lengths) if lengths[0] % 2 else lengths)
+        assert_agree([each.get() for each in results], reference(x, lengths), "f16")
