@@ -99,18 +99,26 @@ def speech_spans(probabilities: np.ndarray, threshold: float = 0.5, pause: float
     return spans
 
 
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weights", type=Path, help=f"{WEIGHTS}, or its folder; by default it is downloaded")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+
+
+def compile_silero(options: argparse.Namespace) -> cgraph.Model:
+    weights = options.weights or silero_file(WEIGHTS)
+    weights = weights / WEIGHTS if weights.is_dir() else weights
+    return cgraph.compile(HERE / "vad.cgraph", weights=weights, precision="f32", device=options.device)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wav", nargs="?", type=Path, default=HERE / "speech_16k.wav", help="a WAV file at 16 kHz")
-    parser.add_argument("--weights", type=Path, help=f"{WEIGHTS}, or its folder; by default it is downloaded")
-    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+    add_model_options(parser)
     parser.add_argument("--explain", action="store_true", help="also show how each kernel runs")
     arguments = parser.parse_args()
     try:
         frames = to_frames(read_wav(arguments.wav))
-        weights = arguments.weights or silero_file(WEIGHTS)
-        weights = weights / WEIGHTS if weights.is_dir() else weights
-        model = cgraph.compile(HERE / "vad.cgraph", weights=weights, precision="f32", device=arguments.device)
+        model = compile_silero(arguments)
         spans = speech_spans(model(frames))
     except (Unusable, cgraph.Error) as error:
         sys.exit(f"error: {error}")

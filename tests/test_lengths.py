@@ -242,7 +242,7 @@ def test_bad_lengths(expression, lengths, text, device):
 def test_masks_cost_no_kernel_between_layers():
     layers = 'conv1d(8, 3, padding=1) |> relu |> conv1d(8, 3, padding=1) |> relu |> rearrange("n c t -> t n c")'
     model = one_line(MARKED, f"x |> with_lengths(n, 2) |> {layers} |> gru(8, bidirectional=true)", precision="f16")
-    assert "conv1d+relu+where" in kernels(model)
+    assert kernels(model)[1:] == ["where", "conv1d+relu+where", "conv1d+relu", "gru"]
 
 
 @gpu

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import wave
 
+import mixed_widths
 import numpy as np
 import onnxruntime
 import pytest
@@ -73,6 +74,21 @@ def test_the_example_prints_the_speech(silero, device):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert f"on {device}" in lines[0]
     assert lines[1:] == [f"speech from {a:.2f} s to {b:.2f} s" for a, b in [(1.06, 2.3), (2.43, 3.52), (3.65, 5.15)]]
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_the_live_example_finds_the_same_speech(silero, piped, device):
+    command = [sys.executable, EXAMPLES / "live_vad.py", "--device", device, *["-"] * piped]
+    samples = (vad.read_wav(EXAMPLES / "speech_16k.wav") * 2**15).astype("<i2").tobytes()
+    lines = subprocess.run(command, input=samples, capture_output=True, check=True).stdout.decode().splitlines()
+    times = [1.06, 2.3, 2.43, 3.52, 3.65, 5.15]
+    assert lines == [f"{time:.2f} s: {what}" for time, what in zip(times, ["speech", "silence"] * 3)]
+
+
+def test_the_example_of_mixed_widths_needs_its_lengths(capsys):
+    mixed_widths.main()
+    widths, frames, marked, unaware = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
+    assert (frames == -(-widths // 8)).all() and marked.max() < 1e-4 < unaware[widths < widths.max()].min()
 
 
 def write_wav(path, samples, width=2, rate=16000):

@@ -31,7 +31,7 @@ from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.reduction import Reduction, Softmax
 from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
-from cgraph.compiler.ops.shape import Permute, Reshape, Slice, permuted, reshaped
+from cgraph.compiler.ops.shape import Cat, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.passes.rewrite import keep
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -112,7 +112,11 @@ class _Deriver:
         rows, result_rows = self._rows(operands[0]), Rows(self._builder, self._lengths, mark, result.rank)
         used = any(self._source.users(value) or self._source.is_output(value) for value in node.results[1:])
         results = by_rows(Work(node, op, worked, rows, result_rows, self._zeroed, used))
-        return results if isinstance(results, tuple) else [results]
+        if not isinstance(results, tuple):
+            return [results]
+        if isinstance(layer := results[0].node.op, AlongTime) and layer.lengths and len(mark.ragged) == 1:
+            self._clean.add(result)
+        return results
 
     # Marks
 
@@ -256,9 +260,16 @@ class _Deriver:
 
     def _zeroed(self, value: Value) -> Value:
         """Later users get it too, so that the unfilled tensor need not be stored."""
-        if value in self._marks and value not in self._clean:
-            self._values[value] = self._rows(value).filled(self._values[value], False)
-            self._clean.add(value)
+        if value not in self._marks or value in self._clean:
+            return self._values[value]
+        op, mark = value.node.op, self._marks[value]
+        if isinstance(op, Cat) and all(self._marks.get(each) == mark for each in op.tensors):
+            # Each piece's own kernel can fill it, and a convolution can still read the pieces where they lie.
+            zeroed = self._builder.emit(Cat(tuple(map(self._zeroed, op.tensors)), op.dim))
+        else:
+            zeroed = self._rows(value).filled(self._values[value], False)
+        self._values[value] = reshaped(self._builder, zeroed, as_padded(value.shape))
+        self._clean.add(value)
         return self._values[value]
 
     def _sequence_size(self, value: Value, axis: int) -> Size:

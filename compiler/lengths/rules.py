@@ -95,13 +95,14 @@ def _convolution(work: Work, op: Convolution, ragged: Convolution) -> Value:
 
 def _pool(work: Work, op: Pool, ragged: Pool) -> Value:
     input, rows, windows = op.input, work.rows, dict(enumerate(op.windows, op.leading))
-    for axis in work.axes:
-        if op.ceil_mode or windows[axis].before:
-            fill = 0 if isinstance(op, AveragePool) else -math.inf
-            input, op = work.windowed(input, axis, windows[axis], "constant", fill), op.without_padding(axis)
+    overrun = {axis for axis in work.axes if op.ceil_mode or windows[axis].before}
+    if not isinstance(ragged, AveragePool):
+        return work.emit(replace(op, input=rows.within(overrun).filled(input, -math.inf)) if overrun else op)
+    for axis in overrun:
+        input, op = work.windowed(input, axis, windows[axis], "constant", 0), op.without_padding(axis)
     result = work.emit(replace(op, input=input))
-    for axis in work.axes:
-        if isinstance(ragged, AveragePool) and (margin := ragged.margin(axis)) is not None:
+    for axis in overrun:
+        if (margin := ragged.margin(axis)) is not None:
             starts = rows.apply("mul", rows.positions(axis, result.shape[axis]), windows[axis].stride)
             low, high = windows[axis].before - margin, windows[axis].before + ragged.input.shape[axis] + margin
             result = ragged.recounted(rows.builder, result, axis, starts, rows.size(low), rows.size(high))

@@ -8,9 +8,9 @@ from cgraph.compiler.lowering.tail import Elementwise
 _MAX_GROUP = 64  # keeps a kernel's parameters and its compile time bounded
 
 
-def fused_groups(graph: Graph, constants: Container[Node]) -> list[list[Node]]:
+def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
     """Groups in running order. Each is at most one leading operation, then pointwise ones, with a single result."""
-    nodes = [node for node in graph if node not in constants and not isinstance(node.op, Input)]
+    nodes = [node for node in graph if node not in done and not isinstance(node.op, Input)]
     leaders = _leaders(nodes)
     root_of: dict[Node, Node] = {}
     members: dict[Node, list[Node]] = {}

@@ -73,6 +73,11 @@ def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
     return writer.finish(name, work)
 
 
+def jobs_kernels(name: str, jobs: Sequence[Job]) -> tuple[CudaKernel, ...]:
+    """In as few launches as can be."""
+    return tuple(jobs_kernel(name, *jobs[k : k + _MAX_JOBS]) for k in range(0, len(jobs), _MAX_JOBS))
+
+
 def map_kernel(name: str, output: View, element: Element, lane_axes: Container[int] | None = None) -> CudaKernel:
     return jobs_kernel(name, filling(output, element, lane_axes))
 
@@ -82,9 +87,8 @@ def copy_kernel(source: View, destination: View) -> CudaKernel:
 
 
 def copy_kernels(pairs: Sequence[tuple[View, View]]) -> tuple[CudaKernel, ...]:
-    """From each source to its destination, in as few launches as can be."""
-    jobs = [copying(*pair) for pair in pairs]
-    return tuple(jobs_kernel("copy", *jobs[k : k + _MAX_JOBS]) for k in range(0, len(jobs), _MAX_JOBS))
+    """From each source to its destination."""
+    return jobs_kernels("copy", [copying(*pair) for pair in pairs])
 
 
 class Row:

@@ -9,6 +9,7 @@ from cgraph.compiler.lowering.loops import copy_kernels
 from cgraph.compiler.lowering.program import Kernel, Program
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site, alone
+from cgraph.compiler.lowering.tallies import lower_tallies
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
 from cgraph.compiler.lowering.writer import Computed
@@ -41,8 +42,9 @@ def lower_part(
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
-    wanted, site = _wanted_orders(graph), Site(graph, (), views, [], None, target)
-    for nodes in fused_groups(graph, constants):
+    tallies, kernels = lower_tallies(graph, constants, views)
+    wanted, site = _wanted_orders(graph), Site(graph, (), views, kernels, None, target)
+    for nodes in fused_groups(graph, constants | tallies):
         nodes[0].op.lower(replace(site, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     return site.kernels
 

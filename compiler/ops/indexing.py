@@ -13,7 +13,9 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
 from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.tallies import Positional
 from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call
@@ -28,11 +30,9 @@ _FUNCTIONS = {"//": "floor_divide"}
 
 
 @dataclass(frozen=True)
-class Arange(Op):
+class Arange(Positional):
     end: Size
     dtype: DType = DType.I64
-
-    takes_tail = True
 
     def infer(self, builder: Builder) -> TensorType:
         builder.require_at_least(self.end, 0, f"`arange` needs its end `{self.end}` not to be negative")
@@ -41,9 +41,8 @@ class Arange(Op):
     def compute(self, arrays: Arrays) -> Array:
         return np.arange(fixed(self.end), dtype=self.dtype.numpy)
 
-    def lower(self, site: Site) -> None:
-        element = site.tail.after(lambda writer, index: writer.variable(self.dtype, f"{index[0]} + l"))
-        site.offer(site.generated(site.allocate((0,)), element))
+    def tally(self, operands: Mapping[Value, Element]) -> Element:
+        return lambda writer, index: writer.variable(self.dtype, index[0])
 
 
 @operation("Shape")

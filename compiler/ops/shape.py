@@ -1,6 +1,7 @@
 """Operations that move elements without changing them. All but `cat` usually cost nothing: they become strides."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,12 @@ from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, is_ragged, nonnegative, product
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import copy_kernels
+from cgraph.compiler.lowering.loops import Element, copy_kernels
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Prologue, Site, alone
+from cgraph.compiler.lowering.tallies import Positional
 from cgraph.compiler.lowering.views import row_major, with_item
+from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.registry import operation
@@ -28,7 +31,7 @@ def size(call: Call, input: Value, dim: int) -> Size:
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Positional):
     input: Value
     shape: Shape
 
@@ -47,6 +50,17 @@ class Reshape(Op):
         site.define(recipe.reshape(site.views[self.input], self.shape))
         if recipe:
             site.offer(recipe.finish("generated"))
+
+    def tally(self, operands: Mapping[Value, Element]) -> Element | None:
+        """If it only adds and drops axes of size 1."""
+        if [size for size in self.shape if size != 1] != [size for size in self.input.shape if size != 1]:
+            return None
+
+        def element(writer: Writer, index: Index) -> str:
+            moving = (position for position, size in zip(index, self.shape) if size != 1)
+            return operands[self.input](writer, ["0" if size == 1 else next(moving) for size in self.input.shape])
+
+        return element
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         merges = sum(size != 1 for size in self.shape) < sum(size != 1 for size in self.input.shape)

@@ -18,6 +18,7 @@ import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.headers import prelude
+from cgraph.compiler.lowering.listing import cuda_source
 from cgraph.compiler.lowering.program import CudnnGraph, Kernel, Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.source import HEADERS, kernel_source
@@ -108,6 +109,23 @@ def test_cudnn_refuses_what_it_cannot_run(plan):
 @pytest.mark.parametrize("name", SHAPES)
 def test_nvrtc_compiles_the_workloads(name, architecture, nvrtc):
     assert nvrtc(workload(name, "f16").dump("cuda"), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["keyword", "enhance"])
+def test_nvrtc_compiles_a_streams_step(name, nvrtc):
+    model = workload(name, "f16")
+    program = model._backends.lowered(model.stream("T")._streamer.step.graph)
+    assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("precision", ["f16", "f64"])
+def test_nvrtc_compiles_the_kernels_for_lengths(precision, nvrtc):
+    source = """graph g(data: f32[S, 8], n: i64[N]) -> (y, h, c) {
+      y, h, c = unpack(data, n) |> flip([0]) |> lstm(8, bidirectional=true)
+      y = pack(y - mean(y, 0))
+    }"""
+    model = cgraph.compile_source(source, precision=precision, device="cpu")
+    assert nvrtc(model.dump("cuda"), 90).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
