@@ -10,14 +10,15 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import rounded
-from cgraph.compiler.ir.sizes import Dims, substitute, symbols
+from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
+from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
 from cgraph.grammar.diagnostics import Source
 from cgraph.runtime.binding import check_conditions, fails, located, on_host, where
 from cgraph.runtime.numpy_backend import interpreted
 
-_REMEMBERED_ROWS = 1 << 14
+_REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
 
 
 class LengthReader:
@@ -27,6 +28,7 @@ class LengthReader:
         self._graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
         self._positions = {value.node: position for position, value in enumerate(graph.inputs.values())}
         self.sources = {reading: graph.needed_for([reading.lengths]) for reading in checks.readings}
+        self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
@@ -47,6 +49,8 @@ class LengthReader:
     def _compute(
         self, lengths: Value, nodes: Sequence[Node], inputs: Sequence[Any], known: dict[Value, Array], dims: Dims
     ) -> Array:
+        if isinstance(given := lengths.node.op, Input):
+            return on_host(given.label, inputs[self._positions[lengths.node]], lengths.dtype)
         for value, op in ((Value(node), node.op) for node in nodes if Value(node) not in known):
             if isinstance(op, Input):
                 known[value] = rounded(on_host(op.label, inputs[self._positions[value.node]], value.dtype), value.dtype)
@@ -57,7 +61,7 @@ class LengthReader:
         return np.asarray(known[lengths])
 
     def _check(self, reading: Reading, lengths: list[int], dims: Dims) -> None:
-        most, total = (None if size is None else substitute(size, dims) for size in (reading.most, reading.total))
+        most, total = self._limits(reading, (*dims.items(),))
         if min(lengths, default=0) < 0:
             complaint = f"row {lengths.index(min(lengths))} has the negative length {min(lengths)}"
         elif isinstance(most, int) and max(lengths, default=0) > most:
@@ -77,6 +81,10 @@ class LengthReader:
                 condition = demand.condition
                 values = where(symbols(condition.slack), {**dims, **dict(zip(rows, row))})
                 raise located(self._source, condition.span, f"in row {number}, {condition.message}{values}")
+
+
+def _limits(reading: Reading, dims: tuple[tuple[str, int], ...]) -> tuple[Size | None, Size | None]:
+    return with_dims((reading.most, reading.total), dict(dims))
 
 
 def _first_unmet(demands: Sequence[Demand], *values: tuple[tuple[str, int], ...]) -> Demand | None:

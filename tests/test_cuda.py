@@ -188,3 +188,16 @@ def test_arrays_at_recurring_addresses_are_used_in_place(outputs, cupy, monkeypa
         x.fill(k)
         kept.append((model(x), reference(x.get())))
     assert all(np.array_equal(result.get(), wanted) for pair in kept for result, wanted in zip(*pair))
+
+
+def test_only_the_arrays_that_move_are_copied(cupy, monkeypatch):
+    model = one_line("x: f32[N], b: f32[N]", "x + b", device="cuda")
+    rows, b, copies = cupy.asarray(normal(60, 64)), cupy.asarray(normal(64, seed=1)), []
+    from cgraph.runtime.cuda import context
+
+    copy = context.copy_async
+    monkeypatch.setattr(context, "copy_async", lambda *arguments: copies.append(copy(*arguments)))
+    for row in [*rows, *rows[:9], *rows[:9], *rows]:  # the repeats use up the spare captures
+        copies.clear()
+        assert np.array_equal(model(row, b).get(), row.get() + b.get())
+    assert len(copies) == 1

@@ -258,3 +258,26 @@ def test_new_lengths_build_no_plan(rnn, monkeypatch):
     for lengths in rng.integers(0, 31, (12, 5), np.int32):
         results = model(cupy.asarray(x, np.float16), cupy.asarray(lengths) if lengths[0] % 2 else lengths)
         assert_agree([each.get() for each in results], reference(x, lengths), "f16")
+
+
+@gpu
+@pytest.mark.usefixtures("without_tiled")
+@pytest.mark.parametrize("precision", ["f16", None])
+def test_a_mask_leaves_cudnns_fusion_alone(precision):
+    net = Network(16, "x = x |> conv1d(16, 3) |> relu |> max_pool1d(3, 1, 1) |> conv1d(16, 3, 2, 1) |> relu", None)
+    check(net, 0, device="cuda", precision=precision)
+    report = net.compile(True, device="cuda", precision=precision).explain(N=7, T=30)
+    assert report.count("runs as    cuDNN conv_fprop, fused") == 2, report
+
+
+@gpu
+def test_tuning_and_profiling_take_lengths(tmp_path):
+    def run(model, inputs):
+        report = model.tune(N=7, T=inputs[0].shape[2])
+        assert "wrong" not in report and "could not" not in report, report
+        assert model.profile(*inputs).seconds > 0
+        return model(*inputs)
+
+    body = 'x = x |> conv1d(16, 3, 2, "same") |> relu |> rearrange("n c t -> t n c") |> lstm(16, reverse=true)'
+    net = Network(8, f'{body} |> rearrange("t n c -> n c t")', None)
+    check(net, 0, run, device="cuda", precision="f16", cache_dir=tmp_path)

@@ -7,7 +7,7 @@ from cgraph.compiler.ir.sizes import Size
 from cgraph.grammar.diagnostics import Span
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """Lengths, which give the ragged `symbol` its value in each row.
 

@@ -35,7 +35,7 @@ from cgraph.compiler.ops.shape import Cat, Permute, Reshape, Slice, permuted, re
 from cgraph.compiler.passes.rewrite import keep
 from cgraph.grammar.diagnostics import Code, Mistake
 
-_MIXES = "mixes the rows of the batch, so they cannot be as they would be alone"
+_MIXES = "mixes the rows of the batch, each of which must be as if run alone"
 
 
 def derive_lengths(graph: Graph) -> tuple[Graph, Checks]:

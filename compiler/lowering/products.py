@@ -56,7 +56,8 @@ def offer_product(
     tensor_cores = site.target.tensor_cores(dtype)
     if not tensor_cores:
         cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow in strict f32'}"
-    for view in tail.views.values():
+    front = tail.before_mask()  # cuDNN's best engines take no mask
+    for view in front.views.values():
         # cuDNN 9.19 accepts an operand of [N, C, 1, 1] after a convolution, and then reads it wrongly.
         if view.shape != output.shape and any(size != 1 for size in with_item(view.shape, channel_axis, 1)):
             cliff = f"cuDNN broadcasts reliably only a number or one for each channel, not {list(view.shape)}"
@@ -65,8 +66,10 @@ def offer_product(
         if cliff:
             raise Unfusable(cliff)
         recipe = Recipe()
-        result = tail.fuse(form.head(recipe), lambda view: recipe.dense(form.arrange(recipe, view), form.order))
+        result = front.fuse(form.head(recipe), lambda view: recipe.dense(form.arrange(recipe, view), form.order))
         recipe.add(to_graph(result, recipe.destination(form.arrange(recipe, output), form.order), tensor_cores))
+        if front is not tail:
+            recipe.add(tail.masking(output))
         return recipe.finish(f"{form.title}, fused", form.detour)
 
     def unfused(form: Form, family: str) -> Alternative:
@@ -84,7 +87,7 @@ def offer_product(
 
     alternatives = [unfused(form, algorithm) for form in forms if algorithm in ("winograd", "fft")]
     for form in forms:
-        if tail.names and form.fuses and not form.crop:
+        if front.names and form.fuses and not form.crop:
             try:
                 alternatives.append(fused(form))
             except Unfusable as reason:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Op, Order, Value
-from cgraph.compiler.lowering.loops import Element
+from cgraph.compiler.lowering.loops import Element, Job, jobs_kernel
+from cgraph.compiler.lowering.program import CudaKernel
 from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
 from cgraph.compiler.lowering.views import View
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 
 _MAX_FUSED = 32
 CHEAP = {"add", "sub", "mul", "neg", "relu", "abs", "where", "cast", "lt", "le", "gt", "ge", "eq", "ne"}
@@ -51,6 +52,30 @@ class Tail:
 
     def with_bias(self, bias: View | None) -> Tail:
         return replace(self, bias=bias)
+
+    def before_mask(self) -> Tail:
+        """Without a last `where` that only puts a number where a given mask is false."""
+        if not self.operations or (last := self.operations[-1][1]).name != "where":
+            return self
+        mask, kept, fill = last.arguments().values()
+        before = self.operations[-2][0] if self.operations[1:] else self.head
+        if mask not in self.views or kept != before or isinstance(fill, Value):
+            return self
+        read = {operand for _, op in self.operations[:-1] for operand in op.operands}
+        return replace(self, operations=self.operations[:-1], views={v: self.views[v] for v in self.views if v in read})
+
+    def masking(self, output: View) -> CudaKernel:
+        """Finishes an `output` that was stored `before_mask`. It reads none of it, and writes only what is masked."""
+        value, op = self.operations[-1]
+        condition, kept = op.operands
+        mask = self.views[condition]
+
+        def blank(writer: Writer, index: Index) -> None:
+            with writer.block(f"if (!*({writer.address(mask, index)}))"):
+                fill = op.cuda({condition: "false", kept: c_literal(0, value.dtype)})
+                writer.store(output, index, writer.variable(value.dtype, fill))
+
+        return jobs_kernel("mask", Job(output, blank, [axis for axis, size in enumerate(mask.shape) if size == 1]))
 
     def write(self, writer: Writer, index: Index, head: str | None) -> str:
         variables = {value: writer.load(view, index) for value, view in self.views.items()}

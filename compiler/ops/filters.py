@@ -108,7 +108,7 @@ class Filtering(Op):
         """`weight` and `axes` describe it to a tiled kernel, if one can run it."""
         rank, grouped = self.input.rank, self.groups > 1
         tail = site.tail.with_bias(site.views[self.bias].with_rank(rank, first=1) if self.bias else None)
-        precompiled = set(tail.names) <= {"bias", "add", "relu"}
+        precompiled = set(tail.before_mask().names) <= {"bias", "add", "relu"}
         if precompiled and grouped:
             cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:

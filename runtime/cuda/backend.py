@@ -177,7 +177,7 @@ class CudaBackend:
 
     def _schedule(self, dims: Dims) -> Schedule:
         recent = self._recent
-        if recent is None or recent[0] != dims:
+        if recent is None or (recent[0] is not dims and recent[0] != dims):
             schedule = self._schedules.get(frozenset(dims.items()), lambda: self._planner.schedule(dims))
             recent = self._recent = dims, schedule
         return recent[1]

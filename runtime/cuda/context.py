@@ -25,7 +25,7 @@ from cgraph.runtime.errors import OutOfMemory
 FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
 _MAX_GRAPHS = 64
 _CAPTURE_ATTEMPTS = 3
-_MAX_IN_PLACE_GRAPHS, _REMEMBERED_ADDRESSES = 4, 16
+_MAX_IN_PLACE_GRAPHS, _REMEMBERED_CALLS = 6, 16
 _BYTES_FOR_A_NODE, _FREE_NODES = 1 << 10, 256  # a graph of many nodes is captured again only to spare long copies
 _capturing = threading.Lock()
 
@@ -40,8 +40,8 @@ class _Placed:
         self.graph: Any = None
         self.direct_runs = 0
         self.spare_captures = 0
-        self.in_place: dict[tuple[int, ...], Any] = {}
-        self.recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_ADDRESSES)
+        self.in_place: dict[tuple[int, ...], tuple[Any, list[int]]] = {}  # a graph, and what is still copied
+        self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(views))
 
 
 class Context:
@@ -60,17 +60,17 @@ class Context:
         self._placed.move_to_end(schedule)
         if placed.graph is None and schedule.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
             self._try_capture(schedule, placed)
-        graph = self._in_place_graph(schedule, placed, on_card) if any(on_card) else None
-        copied = range(len(addresses)) if graph is None else [k for k, each in enumerate(on_card) if not each]
+        in_place = on_card if on_card in placed.in_place else self._in_place(schedule, placed, on_card)
+        graph, copied = placed.in_place.get(in_place) or (placed.graph, range(len(addresses)))
         with self.calls.turn(stream):
             for k in copied:
                 if k < placed.inputs:
                     copy_async(placed.addresses[k], addresses[k], placed.sizes[k], stream)
             if schedule.exclusive:
                 with self._whole_card.turn(stream):
-                    self._launch(schedule, placed, graph or placed.graph, stream)
+                    self._launch(schedule, placed, graph, stream)
             else:
-                self._launch(schedule, placed, graph or placed.graph, stream)
+                self._launch(schedule, placed, graph, stream)
             for k in copied:
                 if k >= placed.inputs:
                     copy_async(addresses[k], placed.addresses[k], placed.sizes[k], stream)
@@ -119,15 +119,23 @@ class Context:
             cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and schedule.can_run_in_place)
 
-    def _in_place_graph(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> Any:
-        """Allocators hand out the same few addresses again and again. A graph of their own spares the copies."""
-        if placed.spare_captures and addresses not in placed.in_place:
-            if addresses in placed.recent and not any(each % ALIGNMENT for each in addresses):
+    def _in_place(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> tuple[int, ...]:
+        """Allocators hand out the same few addresses again and again. A graph of their own spares their copies.
+
+        Gives those of the best graph, with 0 for any that it does not have.
+        """
+        if placed.spare_captures:
+            recurring = tuple([each if each in placed.recent and not each % ALIGNMENT else 0 for each in addresses])
+            placed.recent.extend(addresses)
+            if any(recurring) and recurring not in placed.in_place:
                 placed.spare_captures -= 1
                 with suppress(*FAILURES):  # the graph with copies does the same work
-                    placed.in_place[addresses] = self.capture(schedule, in_place=addresses)
-            placed.recent.append(addresses)
-        return placed.in_place.get(addresses)
+                    copied = [k for k, each in enumerate(recurring) if not each]
+                    placed.in_place[recurring] = self.capture(schedule, in_place=recurring), copied
+            if recurring in placed.in_place:
+                return recurring
+        fitting = (known for known in placed.in_place if all(a == b for a, b in zip(known, addresses) if a))
+        return min(fitting, key=lambda known: known.count(0), default=())
 
     def _launch(self, schedule: Schedule, placed: _Placed, graph: Any, stream: int) -> None:
         if graph is not None:
