@@ -28,7 +28,8 @@ def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], n
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:
     try:
-        return convert(library_of(array).to_host(array), dtype)
+        host = library_of(array).to_host(array)
+        return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
     except UNREADABLE as error:
         raise InputError(f"the input `{name}` has the wrong type: {error}") from None
 
@@ -39,13 +40,18 @@ def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
     return dims
 
 
-def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
+def named_dims(declared: Inputs, shapes: Shapes) -> dict[str, int]:
+    """Those that stand alone as the size of an axis."""
     dims: dict[str, int] = {}
-    inputs = list(zip(declared.items(), shapes))
-    for (_, value), shape in inputs:
+    for value, shape in zip(declared.values(), shapes):
         for size, found in zip(value.shape, shape) if value.rank == len(shape) else ():
             if symbols(size) == {str(size)}:
                 dims.setdefault(str(size), found)
+    return dims
+
+
+def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
+    dims, inputs = named_dims(declared, shapes), zip(declared.items(), shapes)
     for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):
         try:
             fits = with_dims(value.shape, dims) == shape

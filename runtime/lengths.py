@@ -42,8 +42,10 @@ class LengthReader:
             if name := reading.longest_name or reading.total_name:
                 dims = {**dims, name: max([1, *lengths]) if reading.longest_name else sum(lengths)}
                 check_conditions(self._graph, self._source, dims)
-        if self._has_demands:
-            self._check_rows(rows, dims)
+        for count in sorted({*map(len, rows.values())}) if self._has_demands else ():
+            # Batches of different sizes never meet, though a single row broadcasts.
+            batch = {name: each * count if len(each) == 1 else each for name, each in rows.items()}
+            self._check_rows({name: each for name, each in batch.items() if len(each) == count}, dims)
         return dims
 
     def _compute(

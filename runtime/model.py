@@ -16,6 +16,7 @@ from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lengths.derive import derive_lengths
+from cgraph.compiler.lengths.leaks import warn_of_leaks
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.passes.pipeline import optimize
@@ -42,6 +43,7 @@ class Model:
         self._source, self._parsed, self._weights, self._settings = source, graph, weights, settings
         with reported(source):
             padded, checks = derive_lengths(graph)
+        warn_of_leaks(graph, source)
         self._optimized, self._backends = optimize(padded), Backends(source, weights, settings)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights, source)
@@ -58,9 +60,11 @@ class Model:
 
     def stream(self, dim: str | None = None, /, **inputs: Any) -> Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
-        dim = dim or inputs.pop("dim", None)  # by name too, yet an input may be called `dim`
+        dim = inputs.pop("dim", None) if dim is None else dim  # by name too, yet an input may be called `dim`
+        if not isinstance(dim, str):
+            raise InputError(f"`stream` takes the name of a dimension, found {type(dim).__name__}")
         known = [name for name in self._parsed.symbols() if name not in self._parsed.measured]
-        if not isinstance(dim, str) or dim not in known:
+        if dim not in known:
             there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
             raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
         parts = self._optimized, dim, self._lengths, self._backends, self._outputs
@@ -97,8 +101,8 @@ class Model:
 
     def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
-        stage = stage or dims.pop("stage", None)  # by name too, yet a dimension may be called `stage`
-        if stage not in STAGES:
+        stage = dims.pop("stage", None) if stage is None else stage  # by name too, yet a dimension may be so called
+        if not isinstance(stage, str) or stage not in STAGES:
             raise InputError(f"there is no stage {stage!r}; the stages are {quoted(STAGES)}")
         dims = check_dims(self._optimized, self._source, dims)
         if stage in ("parsed", "optimized"):

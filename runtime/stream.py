@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.ir.sizes import Dims, all_fixed, symbols
-from cgraph.compiler.ir.trees import symbols_in, with_dims
+from cgraph.compiler.ir.growth import Growth
+from cgraph.compiler.ir.sizes import Dims, Symbolic, all_fixed, substitute, symbols, up
+from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.streams.derive import derive_step
-from cgraph.compiler.streams.step import LONG, Step
+from cgraph.compiler.streams.step import SETTLED, Step
 from cgraph.compiler.streams.timetable import Timetable
-from cgraph.grammar.diagnostics import Code, Mistake, reported
+from cgraph.grammar.diagnostics import Code, Mistake, Source, quoted, reported
 from cgraph.runtime.backends import Backends
-from cgraph.runtime.binding import Shapes, arguments_in_order, check_conditions, dims_of, fails, on_host, where
+from cgraph.runtime.binding import (
+    Shapes,
+    arguments_in_order,
+    check_conditions,
+    dims_of,
+    fails,
+    located,
+    named_dims,
+    on_host,
+    where,
+)
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.lengths import LengthReader
 
 _REMEMBERED_SIZES, _REMEMBERED_PUSHES = 16, 1024
+_MAX_LENGTHS_TRIED = 1 << 16
 
 
 class Streamer:
@@ -43,7 +56,7 @@ class Streamer:
         self._courses: Lru[_Course] = Lru(_REMEMBERED_SIZES)
 
     def course(self, dims: Dims) -> _Course:
-        return self._courses.get(frozenset(dims.items()), lambda: _Course(self.graph, self.step, dims))
+        return self._courses.get(frozenset(dims.items()), lambda: _Course(self.graph, self.source, self.step, dims))
 
     def first_state(self, others: Sequence[Array], dims: Dims) -> Any:
         """As the back end carries it."""
@@ -56,25 +69,27 @@ class Streamer:
 class _Course:
     """The pushes of streams whose other dimensions are `dims`."""
 
-    def __init__(self, graph: Graph, step: Step, dims: Dims) -> None:
+    def __init__(self, graph: Graph, source: Source, step: Step, dims: Dims) -> None:
         self.dims, self._graph, self._step = dims, graph, step
         self.timetable = Timetable(step.stages, step.holds, step.name, dims)
+        sizes = leaves(tuple((node.op, node.types) for node in step.graph), Symbolic)
+        self._by_length = tuple({size for size in sizes if step.name in symbols(size)})
         # What waits for the end is computed all along, so it needs some whole length that the program would take.
-        wholes = [{**dims, step.name: LONG + k} for k in range(min(self.timetable.period, LONG))]
-        self._meanwhile = next(
-            (w for w in wholes if not any(fails(c, w) for c in graph.conditions.values())), wholes[0]
-        )
+        self._meanwhile = _long_length(graph, source, step.name, dims) if self._by_length else 0
         self.push = functools.lru_cache(_REMEMBERED_PUSHES)(self._push)
 
     def ending(self, frames: int) -> Dims:
-        return {**self.dims, self._step.name: frames} | self.timetable.counts(frames, 0, ending=True)
+        """Lengths that give the same sizes share a plan."""
+        name, usual = self._step.name, self._meanwhile
+        alike = with_dims(self._by_length, {name: usual}) == with_dims(self._by_length, {name: frames})
+        return {**self.dims, name: usual if alike else frames} | self.timetable.counts(frames, 0, ending=True)
 
     def _push(self, position: int | None, shapes: Shapes) -> tuple[Dims, int, int | None]:
         """The step's dimensions, the frames in the chunks, and the next position."""
         step, found = self._step, dict(zip(self._step.chunks, shapes))
         name, axis = next((name, flow.axis) for name, flow in step.chunks.items() if str(flow.total) == step.name)
         frames = found[name][axis] if axis < len(found[name]) else 0
-        dims = {**self._meanwhile, **self.timetable.counts(position, frames, ending=False)}
+        dims = {**self.dims, step.name: self._meanwhile, **self.timetable.counts(position, frames, ending=False)}
         for name, flow in step.chunks.items():
             if (expected := with_dims(flow.piece.shape, dims)) != found[name]:
                 type = self._graph.inputs[name].type
@@ -84,6 +99,17 @@ class _Course:
                     f"found {list(found[name])}"
                 )
         return dims, frames, self.timetable.repeated((position or 0) + frames)
+
+
+def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
+    conditions = graph.conditions.values()
+    period = math.lcm(*(Growth(substitute(each.slack, dims), name).period for each in conditions))
+    first = up(SETTLED, period) * period
+    for length in range(first, first + min(period, _MAX_LENGTHS_TRIED)):
+        if not (unmet := next((each for each in conditions if fails(each, {**dims, name: length})), None)):
+            return length
+    assert unmet
+    raise located(source, unmet.span, f"cannot stream along `{name}`, which may not be large: {unmet.message}")
 
 
 class Stream:
@@ -103,11 +129,17 @@ class Stream:
         progress = "ended" if self._has_ended else f"after {self._frames} frames"
         return f"<cgraph stream of {self._streamer.graph.name} along {self._name}, {progress}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a stream cannot be copied or pickled; start another with `model.stream`")
+
     @property
     def latency(self) -> int:
         """How many more input frames an output frame may wait for, after the one at which it starts."""
-        unknown = dict.fromkeys((name for name in self._streamer.graph.symbols() if name != self._name), 1)
-        return (self._course or self._streamer.course(unknown)).timetable.latency(self._streamer.step.paces)
+        step, others = self._streamer.step, self._streamer.others
+        dims = self._course.dims if self._course else named_dims(others, tuple(each.shape for each in self._others))
+        if unknown := sorted({*symbols_in((*step.stages, *step.holds))} - {*dims, self._name}):
+            raise InputError(f"the latency depends on {quoted(unknown)}, which the first push fixes")
+        return Timetable(step.stages, step.holds, self._name, dims).latency(step.paces)
 
     def push(self, /, *inputs: Any, **named: Any) -> Any:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""

@@ -79,6 +79,30 @@ def network(seed, streams=False):
     return Network(first, "\n".join(lines), d.choice(endings))
 
 
+def resizing(seed):
+    """Stages whose amounts depend on the length. Not all of these can stream, or even compile."""
+    d, t = Draw(seed), "size(x, 2)"
+
+    def amount():
+        k, j = d.randint(1, 6), d.randint(2, 3)
+        bounded = [f"maximum({k} - {t}, 0)", f"minimum({t}, {k})", f"minimum({t} // {j}, {k})", f"-{t} % {j}"]
+        return d.choice([0, k, k, -k, *bounded, *bounded, f"{t} // {j}", f"{k} - {t}", f"{t} - {k}"])
+
+    def line():
+        lines = [
+            f"pad(x, [{amount()}, {amount()}], {d.choice(['value=0', 'value=0.5', 'mode=MODE'])})",
+            f"slice(x, dim=2, start={amount()}, step={d.randint(1, 2)})",
+            f"slice(x, dim=2, stop={amount()})",
+            f"cat([slice(x, dim=2, stop={amount()}), x], 2)",
+            f"cat([x, slice(x, dim=2, start={amount()})], 2)",
+            f"x - sum(slice(x, dim=2, start={amount()}, stop={amount()}), 2, keepdim=true)",
+            f"conv1d(x, 2, 3, {d.randint(1, 2)}, {d.randint(0, 2)})",
+        ]
+        return "x = " + d.choice(lines).replace("MODE", d.choice(['"reflect"', '"replicate"']))
+
+    return Network(2, "\n".join(line() for _ in range(d.randint(1, 3))), None)
+
+
 def stage(streams=True, times=1):
     """A stage takes the channels of `x`. It gives statements that rebind `x`, and the channels after them."""
 

@@ -1,6 +1,7 @@
 """Each row of a marked batch equals that sample run alone."""
 
 import contextlib
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -237,6 +238,53 @@ def test_what_cannot_keep_the_promise_is_refused(expression, text):
 def test_bad_lengths(expression, lengths, text, device):
     with pytest.raises(cgraph.InputError, match=text):
         one_line(MARKED, expression, device=device)(normal(2, 4, 6), lengths)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_every_row_of_every_batch_is_checked(rows):
+    source = f"""graph g({MARKED}, z: f32[M, 4, T], m: i32[M]) -> (y, pairs) {{
+      y = with_lengths(z, m, 2)
+      pairs = with_lengths(x, n, 2) |> rearrange("n c (t k) -> n c t k", k=2)
+    }}"""
+    with pytest.raises(cgraph.InputError, match="in row 2"):
+        cgraph.compile_source(source, device="cpu")(normal(3, 4, 6), [4, 2, 3], normal(rows, 4, 6), [5] * rows)
+
+
+def test_an_empty_batch(device):
+    assert one_line(MARKED, "with_lengths(x, n, 2) |> conv1d(2, 3)", device=device)(normal(0, 4, 6), []).shape == (
+        0,
+        2,
+        4,
+    )
+
+
+def test_any_sequence_of_a_cell_may_have_the_mark():
+    source = """cell mix(a, b) -> (h) { state h: [4]  h = tanh(a + 2 * b + h) }
+    graph g(a: f32[T, N, 4], b: f32[T, N, 4], n: i32[N]) -> (y) { y = mix(a, with_lengths(b, n, 0), reverse=true) }"""
+    model, a, b = cgraph.compile_source(source, device="cpu"), normal(6, 2, 4), normal(6, 2, 4, seed=1)
+    y = model(a, b, [6, 2])
+    assert_agree(y[:2, 1:], model(a[:2, 1:], b[:2, 1:], [2]), "f32")
+    assert not y[2:, 1].any()
+
+
+@pytest.mark.parametrize(
+    ("other", "leaks"),
+    [
+        ("conv1d(x, 4, 3, padding=1) |> relu", True),
+        ("mean(x, 2, keepdim=true)", True),
+        ("cast(arange(T), f32) |> flip([0])", True),
+        ("cast(arange(50), f32) |> slice(dim=0, start=50 - T)", True),
+        ("cast(arange(50), f32) |> slice(dim=0, stop=T)", False),
+        ("conv1d(x, 4, 1) + cast(arange(T), f32)", False),
+        ("conv1d(x, 4, 3, padding=1) |> with_lengths(n, 2)", False),
+    ],
+)
+def test_padding_that_comes_in_unmarked_is_warned_of(other, leaks):
+    source = f"graph g({MARKED}) -> (y) {{ m = with_lengths(x, n, 2)\nz = {other}\ny = m * z + z }}"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cgraph.compile_source(source, device="cpu")
+    assert [(each.lineno, "meets on line 3" in str(each.message)) for each in caught] == [(2, True)] * leaks
 
 
 def test_masks_cost_no_kernel_between_layers():

@@ -1,6 +1,7 @@
 """For any cutting into chunks, the pieces joined equal the whole run."""
 
 import contextlib
+import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from host_kernels import needs_compiler, stream_generated
-from random_networks import Network, assert_agree, gpu_options, lively, network, several
+from random_networks import Network, assert_agree, gpu_options, lively, network, resizing, several
 from support import EXAMPLES, normal, one_line
 
 import cgraph
@@ -28,6 +29,8 @@ def joined(stream, chunks, axis):
     """The first output's pieces joined, and then any others, which come only at the flush."""
     *pieces, last = [*(several(stream.push(chunk)) for chunk in chunks), several(stream.flush())]
     assert all(each is None for piece in pieces for each in piece[1:])
+    if all(piece[0] is None for piece in pieces):
+        return last
     return [np.concatenate([piece[0] for piece in (*pieces, last)], axis), *last[1:]]
 
 
@@ -54,6 +57,54 @@ def check(net, seed, runs, start=lambda model: model.stream("T"), **options):
 def test_the_pieces_equal_the_whole(seed):
     runs = [((0, 6), [0, 1, 2]), ((10, 30), [1]), ((40, 90), [0, 1, 2, 3, 7, 30])]
     check(network(seed, streams=True), seed, runs, precision="f64")
+
+
+def test_any_resizing_streams_or_is_refused():
+    streamed = 0
+    for seed in range(80):
+        with contextlib.suppress(cgraph.CompileError):
+            check(resizing(seed), seed, [((0, 4), [1]), ((4, 9), [0, 1, 2]), ((30, 50), [1, 1, 5])], precision="f64")
+            streamed += 1
+    assert streamed > 25
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "pad(x, [maximum(4 - T, 0), 0], value=0.5)",
+        'pad(x, [minimum(T - 1, 3), 0], mode="reflect")',
+        "cat([slice(x, dim=2, stop=3), x], 2)",
+        "slice(x, dim=2, start=minimum(3, T - 1))",
+        "x - mean(slice(x, dim=2, stop=5), 2, keepdim=true)",
+        "x - sum(slice(x, dim=2, stop=minimum(T // 2, 3)), 2, keepdim=true)",
+        "slice(x, dim=2, start=T // 4 * 4) |> conv1d(2, 2)",
+    ],
+)
+def test_sizes_that_depend_on_the_length(expression, device):
+    options = {"device": device, "precision": "f32"}
+    check(Network(4, f"x = {expression}", None), 0, [((n, n + 1), [1]) for n in (1, 2, 3, 6, 15)], **options)
+
+
+@pytest.mark.parametrize("ending", ["relu", "slice(dim=2, start=-1)", 'conv1d(2, 3, padding="same")'])
+@pytest.mark.parametrize("frames", [2, 5, 14])
+def test_padding_or_trimming_to_a_fixed_length(ending, frames):
+    model, x = one_line(SEQUENCE, f"pad(x, [0, 5 - T]) |> {ending}"), normal(1, 4, frames)
+    stream = model.stream("T")
+    assert all(stream.push(frame) is None for frame in np.split(x, frames, 2))
+    assert_agree(stream.flush(), model(x), "f32")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = conv1d(x, 2, 400, 160)  x = x - mean(slice(x, dim=2, stop=10), 2, keepdim=true)",
+        "x = conv1d(x, 2, 2048, 256) |> slice(dim=2, start=-10)",
+        'x = conv1d(x, 2, 3, dilation=5000, padding="same") |> slice(dim=2, stop=2000)',
+        'x = slice(x, dim=2, stop=2000) |> rearrange("n (c k) t -> n c (t k)", k=2) |> conv1d(2, 3, padding=1)',
+    ],
+)
+def test_limits_that_are_far_off(body):
+    check(Network(2, body, None), 0, [((9000, 12000), [0, 300, 441])], precision="f64")
 
 
 @needs_compiler
@@ -164,6 +215,26 @@ def test_a_long_stream_repeats_a_few_steps_and_holds_no_more(monkeypatch):
     assert len(seen) < 30 and max(held) == max(held[:30])
 
 
+def test_a_causal_network_plans_no_more_for_its_start_or_its_length(monkeypatch):
+    model = one_line(SEQUENCE, 'x |> for i in 0..7 { conv1d(4, 2, padding="causal", dilation=2 ** i) }')
+    backend, seen = model.stream("T")._streamer.backend, set()
+    run = backend.run
+    monkeypatch.setattr(backend, "run", lambda x, dims, carry: seen.add((*dims.items(),)) or run(x, dims, carry))
+    for frames in (1, 2, 30, 150):
+        joined(model.stream("T"), np.split(normal(1, 4, frames), frames, 2), 2)
+    assert len(seen) == 2  # a push and a flush
+
+
+def test_the_latency_may_depend_on_other_sizes():
+    skipping = one_line(f"{SEQUENCE}, k: f32[K]", "slice(x, dim=2, start=K)")
+    assert skipping.stream("T", k=normal(3)).latency == 3
+    stream = one_line("x: f32[1, 1, T, F]", 'x |> rearrange("n c t f -> n c (t f)") |> conv1d(2, 7)').stream("T")
+    with pytest.raises(cgraph.InputError, match="depends on `F`"):
+        stream.latency  # noqa: B018
+    stream.push(normal(1, 1, 0, 3))
+    assert stream.latency == 2
+
+
 def test_pieces_are_of_the_chunks_library():
     stream = one_line(SEQUENCE, "conv1d(x, 2, 3, padding=1)").stream("T")
     assert all(isinstance(each, torch.Tensor) for each in (stream.push(torch.ones(1, 4, 3)), stream.flush()))
@@ -197,6 +268,9 @@ def test_gpu_chunks_stay_there_and_in_order(keep):
         ("^flip(x, [2])", "reads the whole"),
         ('^conv1d(x, 4, 3, stride=2, padding="same")', 'a strided "same"'),
         ('^conv1d(x, 4, 3, padding=1, padding_mode="circular")', "circular padding"),
+        ("^slice(x, dim=2, stop=T // 2)", "another rate"),
+        ("^pad(x, [0, T]) + conv_transpose1d(x, 4, 2, 2)", "another rate"),
+        ("slice(x, dim=2, stop=2000) |> ^pad([0, maximum(T - 2000, 0)])", "another rate"),
         ("^cat([x, x], 2)", "hold all of one sequence"),
         ("^x - slice(x, dim=2, start=-1)", "waits for the end"),
         ("^matmul(permute(x, [0, 2, 1]), x)", "every frame with every other"),
@@ -211,6 +285,19 @@ def test_what_cannot_stream_is_refused(expression, text):
     assert (found.code, found.line, found.column) == ("E0209", 2, expression.index("^") + 5)
 
 
+def test_a_program_for_short_inputs_only_is_refused():
+    stream = one_line(SEQUENCE, "slice(x, dim=2, start=2 - T, stop=4)").stream("T")
+    with pytest.raises(cgraph.InputError, match="may not be large: `slice` needs"):
+        stream.push(normal(1, 4, 1))
+
+
+def test_a_rate_that_depends_on_another_size():
+    """At 12 it keeps up with its input, and at 6 frames pile up."""
+    model, x = one_line(f"{SEQUENCE}, k: f32[K]", "slice(x, dim=2, stop=T * K // 12)"), normal(1, 4, 90)
+    for k in (normal(12), normal(6)):
+        assert_agree(joined(model.stream("T", k=k), np.split(x, 90, 2), 2), model(x, k), "f32")
+
+
 def test_a_strided_same_streams_if_its_start_is_fixed():
     model, x = one_line(SEQUENCE, 'conv1d(x, 4, 2, stride=2, padding="same")'), normal(1, 4, 7)
     assert_agree(joined(model.stream("T"), np.split(x, 7, 2), 2), model(x), "f32")
@@ -223,6 +310,9 @@ def test_mistakes_lose_nothing(device):
         with pytest.raises(cgraph.InputError, match=text):
             start()
     stream = model.stream("T", b=b)
+    for misuse, text in [(lambda: model.stream(x), "name of a dimension"), (lambda: copy.copy(stream), "be copied")]:
+        with pytest.raises(cgraph.InputError, match=text):
+            misuse()
     with pytest.raises(cgraph.InputError, match="needs a `push`"):
         stream.flush()
     with pytest.raises(cgraph.InputError, match="N = 2"):

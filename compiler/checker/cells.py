@@ -8,7 +8,8 @@ from typing import Any
 from cgraph.compiler.checker.step import Keywords, Step, fitted
 from cgraph.compiler.ir.graph import Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.ir.sizes import is_ragged, product
+from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.recurrent import check_layers
@@ -40,6 +41,10 @@ def call_cell(
     assert isinstance(sequence, Value)
     layout = {name: options[name] for name in ("batch_first", "bidirectional", "reverse")}
     check_layers(call, sequence, options["num_layers"], **layout)
+    for other in leaves(tuple(arguments.values()), Value):
+        if other.rank == 3 and is_ragged(product(other.shape[:2])) and not is_ragged(product(sequence.shape)):
+            marked = TensorType(sequence.dtype, (*other.shape[:2], sequence.shape[2]))
+            sequence = fitted(call, sequence, marked, f"`{first}` of `{cell.name}`")
     layer, given = call.layer(options["name"], None, sequence.dtype), list(options["weight"] or ())
     finals = []
 

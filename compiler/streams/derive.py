@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value
-from cgraph.compiler.ir.growth import Growth, limit
+from cgraph.compiler.ir.growth import limit
 from cgraph.compiler.ir.sizes import Size, Symbolic, exact_quotient, symbol, symbols
 from cgraph.compiler.ir.trees import leaves, replace_leaves, symbols_in
 from cgraph.compiler.ir.types import TensorType
@@ -87,7 +87,8 @@ class _Deriver:
         if not flows:
             return self._whole(builder, operands)
         if isinstance(node.op, Reshape):
-            sizes = [size for size in node.op.shape if not builder.grows(size)]
+            frame_axes = rules.frame_axes(builder, node.op, flows[0])
+            sizes = [size for k, size in enumerate(node.op.shape) if k not in frame_axes]
             return [rules.reshape(builder, node.op, flows[0], self._needs(builder, [], sizes))]
         axes = {followed(node, position, flow.axis) for position, flow in flows.items()}
         if axes == {None}:
@@ -100,7 +101,7 @@ class _Deriver:
     def _whole(self, builder: StepBuilder, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         node, wholes = builder.node, [each for each in operands if isinstance(each, Whole)]
         sizes = list(leaves((node.op, node.types), Symbolic))
-        if isinstance(node.op, Arange) and builder.grows(node.op.end):
+        if isinstance(node.op, Arange) and builder.is_long(node.op.end):
             return [rules.arange(builder, node.op)]
         if any(map(builder.grows, leaves(node.types, Symbolic))):
             raise builder.refuse(f"`{node.op.name}` makes a sequence out of tensors that do not stream")
@@ -168,8 +169,6 @@ class _Deriver:
     ) -> tuple[Op, Pace]:
         """The node's operation on the frames that all of its operands have."""
         flows, op = [each for each in operands if isinstance(each, Flow)], builder.node.op
-        if len({Growth(size, self._name).rate for size in (total, *(flow.total for flow in flows))} - {0}) > 1:
-            raise builder.refuse(f"`{op.name}` combines tensors that grow at different rates")
         pace = flows[0].pace
         if needs or any(flow.pace != pace for flow in flows):
             pace = builder.stage(total, [Tap(flow.pace) for flow in flows], needs)
@@ -186,21 +185,23 @@ class _Deriver:
         if late := next((each.late for each in wholes if each.late), None):
             source = f"the `{late.op.name}` of line {late.span.line}"
             raise builder.refuse(f"every frame of `{name}` depends on {source}, which waits for the end of the stream")
-        waits = (need for size in sizes for need in builder.settled(size, f"a size in `{name}`")[1])
+        waits = (need for size in sizes for need in builder.settling(size, f"a size in `{name}`"))
         return tuple(dict.fromkeys([*(need for each in wholes for need in each.needs), *waits]))
 
     def _output(self, builder: StepBuilder, label: str, value: Value) -> Value:
         tensor = self._tensor(value)
         axes = [axis for axis, size in enumerate(value.shape) if self._name in symbols(size)]
         self._step.unstreamed.append(not axes)
-        if isinstance(tensor, Whole):
-            whole = tensor.value if axes else reshaped(builder, tensor.value, (1, *value.shape))
-            axis = min(axes, default=0)
-            return builder.emit(Splice((whole,), axis, 0, whole.shape[axis] * ENDING))
-        if tensor.outer != 1:
+        if isinstance(tensor, Flow) and tensor.outer != 1:
             help = "give the frames an axis of their own, or put them outermost"
             raise builder.refuse(
                 f"the frames of the output `{label}` are folded into an axis, and so not in order", help
             )
+        if isinstance(tensor, Flow) and not axes:
+            tensor = rules.gathered(builder, tensor)
+        if isinstance(tensor, Whole):
+            whole = tensor.value if axes else reshaped(builder, tensor.value, (1, *value.shape))
+            axis = min(axes, default=0)
+            return builder.emit(Splice((whole,), axis, 0, whole.shape[axis] * ENDING))
         self._step.paces.append(tensor.pace)
         return tensor.piece

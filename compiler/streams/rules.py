@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Op, Value
 from cgraph.compiler.ir.growth import limit
-from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient, fixed, maximum, minimum, product
+from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient, fixed, maximum, minimum, product, symbols
 from cgraph.compiler.ir.types import DType, Number, TensorType
 from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.ops.cast import converted
@@ -43,9 +43,8 @@ def convolution(builder: StepBuilder, op: Convolution, flow: Flow, needs: Needs)
 
 def pool(builder: StepBuilder, op: Pool, flow: Flow, needs: Needs) -> Flow:
     axis, window = flow.axis, op.windows[flow.axis - op.leading]
-    frames, pace, counts = _slide(
-        builder, flow, window, "constant", 0 if isinstance(op, AveragePool) else -math.inf, needs
-    )
+    fill = 0 if isinstance(op, AveragePool) else -math.inf
+    frames, pace, counts = _slide(builder, flow, window, "constant", fill, needs, counts_padding=True)
     result = _result(builder, replace(op.without_padding(axis), input=frames), axis, pace)
     if not isinstance(op, AveragePool) or (margin := op.margin(axis)) is None:
         return result
@@ -58,9 +57,8 @@ def pool(builder: StepBuilder, op: Pool, flow: Flow, needs: Needs) -> Flow:
 
 def pad(builder: StepBuilder, op: Pad, flow: Flow, needs: Needs) -> Flow:
     amounts = op.padding.amounts
-    before, waits = builder.settled(amounts[flow.axis][0], "the padding at its start")
-    window = Window(1, 1, 1, before, amounts[flow.axis][1])
-    frames, pace, _ = _slide(builder, flow, window, op.mode, op.value, needs + waits)
+    needs += builder.settling(amounts[flow.axis][0], "the padding at its start")
+    frames, pace, _ = _slide(builder, flow, Window(1, 1, 1, *amounts[flow.axis]), op.mode, op.value, needs)
     frames, op = (
         reshaped(builder, frames, with_item(frames.shape, flow.axis, pace.count)),
         op.without_padding(flow.axis),
@@ -79,7 +77,7 @@ def transposed(builder: StepBuilder, op: TransposedConvolution, flow: Flow, need
     overhang = window.reach - stride
     op = replace(
         op,
-        input=builder.window(flow, tap, pace)[0],
+        input=builder.window(flow, Hold(tap, pace, primed=True))[0],
         padding=with_item(op.padding, axis - 2, (earlier * stride, max(overhang, 0))),
         output_padding=with_item(op.output_padding, axis - 2, max(-overhang, 0)),
     )
@@ -92,15 +90,16 @@ def sliced(builder: StepBuilder, op: Slice, flow: Flow, needs: Needs) -> Flow | 
     whole = builder.node.op
     assert isinstance(whole, Slice)
     (start, count), name = whole.extent(), builder.step.name
-    if builder.grows(count):
-        start, waits = builder.settled(start, "the start of `slice`")
-        return _from(builder, flow, start, op.step, needs + waits)
+    if builder.is_long(count):
+        return _from(builder, flow, start, op.step, needs + builder.settling(start, "the start of `slice`"))
     length = maximum((count - 1) * op.step + 1, 0)
-    if not builder.grows(start):
-        cut, ends = builder.cut(flow, Hold(Tap(flow.pace), first=start + length)), limit(start + length, name)
-        late = None if ends and limit(start, name) else builder.node
-        if ends and not late:
-            needs += (Need(flow.pace, ends[0]), *builder.settled(start, "the start of `slice`")[1])
+    if not builder.is_long(start):
+        cut, late = builder.cut(flow, Hold(Tap(flow.pace), first=start + length)), None
+        if (ends := limit(start + length, name)) and limit(start, name) and limit(count, name):
+            waits = (need for size in (start, count) for need in builder.settling(size, "a bound of `slice`"))
+            needs += (Need(flow.pace, ends[0]), *waits)
+        else:
+            late = builder.node
     elif not builder.grows(flow.total - start):
         cut, late = builder.cut(flow, Hold(Tap(flow.pace), last=flow.total - start)), builder.node
         start = cut.counts.held + flow.pace.count - (flow.total - start)
@@ -116,17 +115,23 @@ def cat(builder: StepBuilder, op: Cat, tensors: Sequence[Flow | Whole], needs: N
     if others:
         raise builder.refuse("`cat` would have to hold all of one sequence until another has ended")
     heads, tails = op.tensors[:place], op.tensors[place + 1 :]
-    before, waits = builder.settled(sum(head.shape[op.dim] for head in heads), "the size of what `cat` puts first")
+    before = sum(head.shape[op.dim] for head in heads)
     tap, total = Tap(flow.pace, before=before), builder.node.types[0].shape[op.dim]
-    pace = builder.stage(total, [tap], needs + waits)
+    pace = builder.stage(total, [tap], needs + builder.settling(before, "the size of what `cat` puts first"))
     cut = builder.cut(flow, Hold(tap, pace))
-    start = cut.counts.start + sum(head.shape[op.dim] for head in heads)
+    start = cut.counts.start + before
     return Flow(builder.emit(Splice((*heads, *cut.pieces, *tails), op.dim, start, pace.count)), op.dim, pace, total)
+
+
+def frame_axes(builder: StepBuilder, op: Reshape, flow: Flow) -> list[int]:
+    """Those of the result that get longer with the flow."""
+    varying = [k for k, size in enumerate(op.shape) if builder.step.name in symbols(size)]
+    return [k for k in varying if builder.grows(op.shape[k]) == builder.grows(flow.total)]
 
 
 def reshape(builder: StepBuilder, op: Reshape, flow: Flow, needs: Needs) -> Flow:
     """Whatever lies outside the frames must stay there. Whatever lies within them may make more frames, or fewer."""
-    source, growing = flow.piece.shape, [k for k, size in enumerate(op.shape) if builder.grows(size)]
+    source, growing = flow.piece.shape, frame_axes(builder, op, flow)
     axis, around = min(growing, default=0), product(source[: flow.axis]) * flow.outer
     outer = exact_quotient(around, product(op.shape[:axis])) if len(growing) == 1 else None
     if outer is None or (total := exact_quotient(op.shape[axis], outer)) is None:
@@ -143,6 +148,12 @@ def reshape(builder: StepBuilder, op: Reshape, flow: Flow, needs: Needs) -> Flow
         flat = Flow(reshaped(builder, piece, (around, elements.count)), 1, elements, flow.total * given)
         piece = builder.emit(Splice(builder.cut(flat, Hold(tap, pace)).pieces, 1, 0, pace.count * wanted))
     return Flow(reshaped(builder, piece, with_item(op.shape, axis, outer * pace.count)), axis, pace, total, outer)
+
+
+def gathered(builder: StepBuilder, flow: Flow) -> Whole:
+    """A flow of a fixed length, at the flush."""
+    cut = builder.cut(flow, Hold(Tap(flow.pace), first=flow.total))
+    return Whole(builder.emit(Splice(cut.pieces, flow.axis, 0, flow.total)), late=builder.node)
 
 
 def arange(builder: StepBuilder, op: Arange) -> Flow:
@@ -186,7 +197,13 @@ def _remainders(size: Size, divisor: int) -> list[int]:
 
 
 def _slide(
-    builder: StepBuilder, flow: Flow, window: Window, mode: str, fill: Number, needs: Needs
+    builder: StepBuilder,
+    flow: Flow,
+    window: Window,
+    mode: str,
+    fill: Number,
+    needs: Needs,
+    counts_padding: bool = False,
 ) -> tuple[Value, Pace, Counts]:
     """The padded frames that this push's windows read, and the pace of their results."""
     last: Size = 0
@@ -199,7 +216,9 @@ def _slide(
         needs += (Need(flow.pace, window.before + 1 if mode == "reflect" else 1),) * (window.before != 0)
     tap = Tap(flow.pace, window.reach, window.stride, window.before)
     pace = builder.stage(builder.node.types[0].shape[flow.axis], [tap], needs)
-    frames, counts = builder.window(flow, tap, pace, "constant" if mode == "circular" else mode, fill, last)
+    primed = (mode, fill) == ("constant", 0) and isinstance(window.before, int) and not counts_padding
+    hold = Hold(tap, pace, last, primed=primed)
+    frames, counts = builder.window(flow, hold, "constant" if mode == "circular" else mode, fill)
     return frames, pace, counts
 
 
@@ -211,9 +230,8 @@ def _from(builder: StepBuilder, flow: Flow, start: Size, step: int, needs: Needs
     """Every `step`-th frame from `start` on, as far as the node's result goes."""
     tap, total = Tap(flow.pace, 1, step, -start), builder.node.types[0].shape[flow.axis]
     pace = builder.stage(total, [tap], needs)
-    return Flow(
-        _every(builder, builder.window(flow, tap, pace)[0], flow.axis, step, pace.count), flow.axis, pace, total
-    )
+    frames, _ = builder.window(flow, Hold(tap, pace))
+    return Flow(_every(builder, frames, flow.axis, step, pace.count), flow.axis, pace, total)
 
 
 def _every(builder: StepBuilder, frames: Value, axis: int, step: int, count: Size) -> Value:

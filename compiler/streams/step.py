@@ -17,8 +17,10 @@ from cgraph.compiler.streams.splice import Splice
 from cgraph.compiler.streams.timetable import Counts, Hold, Need, Pace, Stage, Tap
 from cgraph.grammar.diagnostics import Code, Mistake
 
-LONG = 1 << 10
-"""Frames. A size that still grows after so many belongs to a sequence, even if it has a limit."""
+SETTLED = 1 << 24
+"""A length of stream by which every size that a frame depends on must have reached its limit."""
+
+_FEW_FRAMES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -90,21 +92,27 @@ class StepBuilder(Builder):
         return self.typed(op, replace(whole, shape=with_item(whole.shape, axis, size)))[0]
 
     def grows(self, size: Size) -> bool:
-        if self.step.name not in symbols(size):
-            return False
-        found = limit(size, self.step.name)
-        return found[1] > LONG if found else Growth(size, self.step.name).rate != 0
+        return self.step.name in symbols(size) and Growth(size, self.step.name).rate != 0
 
-    def settled(self, size: Size, role: str) -> tuple[Size, tuple[Need, ...]]:
-        """What a size is in any stream that is long enough, and how long that is."""
-        if not (found := limit(size, self.step.name)):
+    def is_long(self, frames: Size) -> bool:
+        """Whether they had better come in pieces, even if their number has a limit."""
+        varies = self.step.name in symbols(frames)
+        return self.grows(frames) or (varies and max(Growth(frames, self.step.name).values()) > _FEW_FRAMES)
+
+    def settling(self, size: Size, role: str) -> tuple[Need, ...]:
+        """How long a stream must be for a size to stay as it is."""
+        if not (found := limit(size, self.step.name)) or found[1] > SETTLED:
             raise self.refuse(f"{role}, `{size}`, is not known until the stream ends")
-        return found[0], (Need(Pace(), found[1]),) * bool(found[1])
+        return (Need(Pace(), found[1]),) * bool(found[1])
 
     def stage(self, total: Size, taps: Sequence[Tap] = (), needs: Sequence[Need] = ()) -> Pace:
         """Tensors that keep in step have the same pace, and so can be combined without holding either."""
         if not Growth(total, self.step.name).seems_to_rise():
             raise self.refuse(f"the size `{total}` can fall as the stream gets longer")
+        drifts = (total * tap.stride - self.step.stages[tap.source.stage].total * tap.source.scale for tap in taps)
+        if self.grows(total) and any(map(self.grows, drifts)):
+            lag = "so its frames would wait ever longer"
+            raise self.refuse(f"the result of `{self.node.op.name}` grows at another rate than what it reads, {lag}")
         stage, stages = Stage(total, tuple(dict.fromkeys(taps)), tuple(dict.fromkeys(needs))), self.step.stages
         if len(stage.taps) == 1 and not needs:
             tap = stage.taps[0]
@@ -143,12 +151,10 @@ class StepBuilder(Builder):
         self.carry(held, Splice((held, new), axis, counts.dropped, counts.kept))
         return Cut((permuted(self, held, tuple(map(order.index, range(len(order))))), flow.piece), counts)
 
-    def window(
-        self, flow: Flow, tap: Tap, target: Pace, mode: str = "constant", fill: Number = 0, last: Size = 0
-    ) -> tuple[Value, Counts]:
-        """What the `target`'s frames of this push read, with any padding."""
+    def window(self, flow: Flow, hold: Hold, mode: str = "constant", fill: Number = 0) -> tuple[Value, Counts]:
+        """What the target's frames of this push read, with any padding."""
         order = self.node.op.operand_order(None)
-        cut = self.cut(flow, Hold(tap, target, last), order if order and len(order) == flow.piece.rank else None)
+        cut = self.cut(flow, hold, order if order and len(order) == flow.piece.rank else None)
         return self.emit(Splice(cut.pieces, flow.axis, cut.counts.start, cut.counts.length, mode, fill)), cut.counts
 
     def delayed(self, flow: Flow, target: Pace) -> Value:

@@ -14,10 +14,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from cgraph.compiler.ir.growth import Growth
-from cgraph.compiler.ir.sizes import Dims, Size, fixed, symbol
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, fixed, symbol
 from cgraph.compiler.ir.trees import with_dims
 
-_FAR, _MAX_SAMPLES = 1 << 40, 1 << 12
+_FAR, _NEVER, _MAX_SAMPLES = 1 << 40, 1 << 128, 1 << 12
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,10 @@ class Pace:
 
 @dataclass(frozen=True)
 class Tap:
-    """Frame `k` reads `reach` frames of the `source`, from `k * stride - before` on."""
+    """Frame `k` reads `reach` frames of the `source`, from `k * stride - before` on.
+
+    `before` may depend on the length of a short stream. The stage's needs then wait until it has settled.
+    """
 
     source: Pace
     reach: Size = 1
@@ -60,12 +63,16 @@ class Stage:
 
 @dataclass(frozen=True)
 class Hold:
-    """Keeps the frames that a tap has yet to read for its `target`, and the `last` ones. Or else just the `first`."""
+    """Keeps the frames that a tap has yet to read for its `target`, and the `last` ones. Or else just the `first`.
+
+    A `primed` hold starts with the zeros that pad the stream, so early pushes have the same counts as later ones.
+    """
 
     tap: Tap
     target: Pace | None = None
     last: Size = 0
     first: Size | None = None
+    primed: bool = False
 
 
 class Counts(NamedTuple):
@@ -105,7 +112,10 @@ class Timetable:
             fed = (self._rates[tap.source.stage] * fixed(tap.source.scale) / fixed(tap.stride) for tap in stage.taps)
             self._rates.append(next(fed, total.rate))
         self.period = math.lcm(*(total.period for total in self._totals), *(r.denominator for r in self._rates))
-        self.warm = max(self._first(self._is_warm), *(total.horizon for total in self._totals))
+        self._eventual = self._ready(_FAR)
+        warm = max(self._first(self._is_warm), *(total.horizon for total in self._totals))
+        # Pushes do not repeat if frames pile up.
+        self.warm = warm if self._backlog(warm) == self._backlog(warm + _FAR * self.period) else _NEVER
 
     def repeated(self, position: int | None) -> int | None:
         """The earliest position from which pushes go as they do from this one."""
@@ -123,7 +133,7 @@ class Timetable:
             (start, stop), (next_start, next_stop) = self._held(hold, before), self._held(hold, after)
             first, length, tap = 0, 0, hold.tap
             if hold.target and (count := _frames(hold.target, after) - _frames(hold.target, before)):
-                first, length = self._next_read(hold, before) - start, fixed((count - 1) * tap.stride + tap.reach)
+                first, length = self._next_read(hold, before, end) - start, fixed((count - 1) * tap.stride + tap.reach)
             values = stop - start, next_start - start, (next_stop - next_start) * (not ending)
             counts |= zip(map(str, Counts.of(number)), (*values, max(first, 0), max(-first, 0), length))
         assert min(counts.values()) >= 0, "a stream has given frames that its whole run does not have"
@@ -131,46 +141,52 @@ class Timetable:
 
     def latency(self, paces: Sequence[Pace]) -> int:
         """The most input frames that come after the one where an output frame starts, before that is given."""
-        stages = [k for k, rate in enumerate(self._rates) if rate]
+        stages = [k for k, rate in enumerate(self._rates) if rate and self._eventual[k]]
         starts = [self._first(lambda ready, k=k: ready[k] > 0) for k in stages]  # type: ignore[misc]
         steady = max(starts)
         positions = [*(max(t - 1, 0) for t in starts), *range(steady, steady + min(self.period, _MAX_SAMPLES))]
         wanted = {pace.stage for pace in paces}.intersection(stages)
-        return max([0, *(t - self._ready(t)[k] // self._rates[k] for t in positions for k in wanted)])
+        waiting = ((t, k) for t in positions for k in wanted if self._ready(t)[k] < self._eventual[k])
+        return max([0, *(t - self._ready(t)[k] // self._rates[k] for t, k in waiting)])
 
     def _count_ready(self, position: int) -> list[int]:
-        ready: list[int] = []
+        ready, now = list[int](), {self._name: position}
         for stage, total in zip(self._stages, self._totals):
-            fed = (fixed((_frames(t.source, ready) + t.before - t.reach) // t.stride + 1) for t in stage.taps)
-            waits = any(_frames(need.source, ready) < fixed(need.frames) for need in stage.needs)
+            fed = (evaluate((_frames(t.source, ready) + t.before - t.reach) // t.stride + 1, now) for t in stage.taps)
+            waits = any(_frames(need.source, ready) < evaluate(need.frames, now) for need in stage.needs)
             ready.append(0 if waits else max(min([total.at(position), *fed]), 0))
         return ready
 
-    def _next_read(self, hold: Hold, ready: Sequence[int]) -> int:
+    def _next_read(self, hold: Hold, ready: Sequence[int], position: int) -> int:
         if not hold.target:
-            return _FAR
+            return _NEVER
         total = self._totals[hold.target.stage]
-        has_ended = not total.rate and ready[hold.target.stage] == self._peak(total.size)
-        return _FAR if has_ended else fixed(_frames(hold.target, ready) * hold.tap.stride - hold.tap.before)
+        if not total.rate and ready[hold.target.stage] == self._peak(total.size):
+            return _NEVER
+        return evaluate(_frames(hold.target, ready) * hold.tap.stride - hold.tap.before, {self._name: position})
 
     def _held(self, hold: Hold, ready: Sequence[int]) -> tuple[int, int]:
         frames = _frames(hold.tap.source, ready)
         if hold.first is not None:
             return 0, min(frames, self._peak(hold.first))
-        return max(min(self._next_read(hold, ready), frames - self._peak(hold.last)), 0), frames
+        if hold.target and not ready[hold.target.stage] and not isinstance(hold.tap.before, int):
+            return 0, frames  # where the first read falls is not known yet
+        start = min(self._next_read(hold, ready, ready[0]), frames - self._peak(hold.last))
+        return start if hold.primed else max(start, 0), frames
+
+    def _backlog(self, position: int) -> list[int]:
+        return [stop - start for start, stop in (self._held(hold, self._ready(position)) for hold in self._holds)]
 
     def _is_warm(self, ready: Sequence[int]) -> bool:
-        """Whether the start of the stream is out of every window."""
-
-        def flows(pace: Pace) -> bool:
-            return bool(self._totals[pace.stage].rate and pace.scale)  # any other has stopped by its horizon
-
-        return all(ready[k] > 0 for k in range(len(ready)) if flows(Pace(k))) and all(
-            self._held(hold, ready)[0] > 0
+        """Whether every stage flows or has stopped for good, and the start of the stream is out of every window."""
+        flows = [bool(total.rate) for total in self._totals]
+        stages = zip(ready, flows, self._eventual)
+        return all(count > 0 if flowing else count == eventual for count, flowing, eventual in stages) and all(
+            hold.primed or self._held(hold, ready)[0] > 0
             if hold.first is None
             else self._held(hold, ready)[1] == self._peak(hold.first)
             for hold in self._holds
-            if flows(hold.tap.source)
+            if flows[hold.tap.source.stage] and hold.tap.source.scale
         )
 
     def _first(self, holds: Callable[[Sequence[int]], bool]) -> int:
