@@ -62,9 +62,12 @@ def test_the_pieces_equal_the_whole(seed):
 def test_any_resizing_streams_or_is_refused():
     streamed = 0
     for seed in range(80):
-        with contextlib.suppress(cgraph.CompileError):
+        try:
             check(resizing(seed), seed, [((0, 4), [1]), ((4, 9), [0, 1, 2]), ((30, 50), [1, 1, 5])], precision="f64")
             streamed += 1
+        except cgraph.Error as refusal:
+            if not (isinstance(refusal, cgraph.CompileError) or "cannot stream along" in str(refusal)):
+                raise
     assert streamed > 25
 
 
@@ -286,7 +289,7 @@ def test_what_cannot_stream_is_refused(expression, text):
 
 
 def test_a_program_for_short_inputs_only_is_refused():
-    stream = one_line(SEQUENCE, "slice(x, dim=2, start=2 - T, stop=4)").stream("T")
+    stream = one_line(SEQUENCE, "slice(x, dim=2, stop=5 - T)").stream("T")
     with pytest.raises(cgraph.InputError, match="may not be large: `slice` needs"):
         stream.push(normal(1, 4, 1))
 
