@@ -1,13 +1,13 @@
 """Matches the arguments of a call to a graph's inputs, and gives its symbolic dimensions their values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cgraph.compiler.ir.graph import Condition, Graph, Value
 from cgraph.compiler.ir.sizes import Dims, substitute, symbols
-from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import Source, Span, counted, quoted
 from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
@@ -58,7 +58,7 @@ def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
         except ZeroDivisionError:
             fits = False
         if not fits:
-            values = where(set().union(*map(symbols, value.shape)), dims) if value.rank == len(shape) else ""
+            values = where(symbols_in(value.shape), dims) if value.rank == len(shape) else ""
             raise InputError(f"the input `{name}` must be {value.type}{values}, found the shape {list(shape)}")
     return dims
 
@@ -122,6 +122,6 @@ def _signature(inputs: Inputs) -> str:
     return ", ".join(f"{name}: {value.type}" for name, value in inputs.items()) or "no inputs"
 
 
-def where(names: set[str], dims: Dims) -> str:
+def where(names: Container[str], dims: Dims) -> str:
     values = ", ".join(f"{name} = {value}" for name, value in dims.items() if name in names)
     return f" where {values}" if values else ""

@@ -33,7 +33,8 @@ class LengthReader:
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
         """Gives `dims` with the measured ones. A check that needs a missing dimension is left out."""
-        known, rows = dict[Value, Array](), dict[str, list[int]]()
+        known: dict[Value, Array] = {}
+        rows: dict[str, list[int]] = {}
         for reading, nodes in self.sources.items():
             lengths = self._compute(reading.lengths, nodes, inputs, known, dims).tolist()
             self._check(reading, lengths, dims)

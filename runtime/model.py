@@ -47,7 +47,8 @@ class Model:
         self._optimized, self._backends = optimize(padded), Backends(source, weights, settings)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights, source)
-        self._outputs: Any = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
+        several = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
+        self._outputs: Any = (lambda only: only) if len(graph.outputs) == 1 else several
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
         # A path that cannot be forced fails here on the CPU too, as it would on a GPU.
         lowers = settings.gpu is not None or settings.rnn != "auto"
@@ -55,8 +56,7 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""
-        results = self._backend.run(*self._arguments(inputs, named))
-        return results[0] if len(results) == 1 else self._outputs(*results)
+        return self._outputs(*self._backend.run(*self._arguments(inputs, named)))
 
     def stream(self, dim: str | None = None, /, **inputs: Any) -> Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""

@@ -93,7 +93,7 @@ class _Course:
         for name, flow in step.chunks.items():
             if (expected := with_dims(flow.piece.shape, dims)) != found[name]:
                 type = self._graph.inputs[name].type
-                values = where(set().union(*map(symbols, type.shape)), self.dims)
+                values = where(symbols_in(type.shape), self.dims)
                 raise InputError(
                     f"this chunk of `{name}`, which is {type}{values}, must have the shape {list(expected)}, "
                     f"found {list(found[name])}"
@@ -136,7 +136,9 @@ class Stream:
     def latency(self) -> int:
         """How many more input frames an output frame may wait for, after the one at which it starts."""
         step, others = self._streamer.step, self._streamer.others
-        dims = self._course.dims if self._course else named_dims(others, tuple(each.shape for each in self._others))
+        if self._course:
+            return self._course.timetable.latency(step.paces)
+        dims = named_dims(others, tuple(each.shape for each in self._others))
         if unknown := sorted({*symbols_in((*step.stages, *step.holds))} - {*dims, self._name}):
             raise InputError(f"the latency depends on {quoted(unknown)}, which the first push fixes")
         return Timetable(step.stages, step.holds, self._name, dims).latency(step.paces)
@@ -152,7 +154,8 @@ class Stream:
         results = self._streamer.backend.run(chunks, dims, carry)
         self._course, self._carry, self._last, self._position = course, carry, chunks, position
         self._frames += frames
-        return self._packed([None if whole else each for each, whole in zip(results, self._streamer.step.unstreamed)])
+        pairs = zip(results, self._streamer.step.unstreamed)
+        return self._streamer.outputs(*[None if whole else each for each, whole in pairs])
 
     def flush(self) -> Any:
         """End the stream, and give the rest. If it is too short for the program, that fails and it stays open."""
@@ -166,7 +169,7 @@ class Stream:
         results = streamer.backend.run(empty, course.ending(self._frames), self._carry)
         self._has_ended, self._carry, self._last = True, None, ()
         pairs = zip(results, streamer.step.unstreamed)
-        return self._packed([each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
+        return streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
 
     def _first_dims(self, shapes: Shapes) -> Dims:
         dims = dims_of(self._streamer.others | self._streamer.chunks, (*(each.shape for each in self._others), *shapes))
@@ -181,6 +184,3 @@ class Stream:
     def _expect_open(self) -> None:
         if self._has_ended:
             raise InputError("the stream has been flushed; start another with `model.stream`")
-
-    def _packed(self, results: list[Any]) -> Any:
-        return results[0] if len(results) == 1 else self._streamer.outputs(*results)

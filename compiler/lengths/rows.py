@@ -45,16 +45,14 @@ class Rows:
 
     def spread(self, listed: Value) -> Value:
         """A number for each row, shaped to broadcast."""
-        return along_axis(
-            self.builder, self.along_batch(listed), self.mark.batch.axis if self.mark.batch else 0, self._rank
-        )
+        return self._shaped(self.along_batch(listed), self.mark.batch.axis if self.mark.batch else 0)
 
     def size(self, size: Size) -> Value | int:
         """In each row, shaped to broadcast."""
         listed = self._listed(size)
         if isinstance(listed, int):
             return listed
-        return self.spread(listed) if is_ragged(size) else along_axis(self.builder, listed, 0, self._rank)
+        return self.spread(listed) if is_ragged(size) else self._shaped(listed, 0)
 
     def positions(self, axis: int, size: Size) -> Value:
         return self._shaped(self.builder.emit(Arange(padded(size), self._dtype)), axis)
@@ -104,7 +102,7 @@ class Rows:
         return as_tensor(self.builder, size, self._dtype, self._lengths)
 
     def _shaped(self, vector: Value, axis: int) -> Value:
-        return reshaped(self.builder, vector, (*vector.shape, *[1] * (self._rank - axis - 1)))
+        return along_axis(self.builder, vector, axis, self._rank)
 
     def _indices(self, place: Place) -> Value:
         size = padded(place.size)

@@ -95,7 +95,7 @@ class TakeAlongDim(Op):
     def compute(self, arrays: Arrays) -> Array:
         input, indices = arrays[self.input], arrays[self.indices]
         size = input.shape[self.dim]
-        spare = np.full((*input.shape[: self.dim], 1, *input.shape[self.dim + 1 :]), self.missing, input.dtype)
+        spare = np.full(with_item(input.shape, self.dim, 1), self.missing, input.dtype)
         places = np.where((indices >= -size) & (indices < size), indices + size * (indices < 0), size)
         return np.take_along_axis(np.concatenate([input, spare], self.dim), places, self.dim)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Input, Op, Order, Value
-from cgraph.compiler.ir.sizes import Size, Symbolic, fixed, is_ragged, padded, ragged_symbols, symbol, symbols
-from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.ir.sizes import Size, fixed, is_ragged, padded, ragged_symbols, symbol
+from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lowering.loops import Job, filling, jobs_kernel, map_kernel
 from cgraph.compiler.lowering.program import CudaKernel
@@ -198,14 +198,14 @@ def expect_lengths(callee: str, lengths: Value) -> None:
 def with_row_sizes(call: Call, arguments: dict[str, object]) -> dict[str, object]:
     """In a row that is run alone, the dimension of a marked axis is that row's length. So it is in these arguments."""
     given = tuple(arguments.values())
-    sizes = [size for value in leaves(given, Value) for size in value.shape]
+    sizes = tuple(size for value in leaves(given, Value) for size in value.shape)
     ragged = {name: bound for size in sizes for name, bound in ragged_symbols(size).items()}
     if not ragged:
         return arguments
-    hidden = set().union(*map(symbols, ragged.values())) - set().union(*map(symbols, sizes))
-    bounds = list(ragged.values())
+    bounds = tuple(ragged.values())
+    hidden = set(symbols_in(bounds)).difference(symbols_in(sizes))
     own = {str(b): symbol(name, b) for name, b in ragged.items() if str(b) in hidden and bounds.count(b) == 1}
-    used = (hidden - own.keys()) & set().union(*map(symbols, leaves(given, Symbolic)))
+    used = hidden.difference(own).intersection(symbols_in(given))
     complaint = f"cannot apply {quoted(sorted(used))}, which counts the padding, to a tensor with lengths"
     call.expect(not used, complaint, "`size(x, dim)` is each row's own size", Code.LENGTHS)
     return dict(zip(arguments, with_dims(given, own)))

@@ -17,7 +17,7 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.pooling import AveragePool, Pool
 from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.scan import Scan
-from cgraph.compiler.ops.shape import Cat, Reshape, Slice, reshaped
+from cgraph.compiler.ops.shape import Cat, Reshape, Slice, along_axis, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
 from cgraph.compiler.streams.splice import Splice
@@ -49,7 +49,7 @@ def pool(builder: StepBuilder, op: Pool, flow: Flow, needs: Needs) -> Flow:
     if not isinstance(op, AveragePool) or (margin := op.margin(axis)) is None:
         return result
     starts = apply(builder, "mul", builder.emit(Arange(pace.count)), window.stride)
-    starts = reshaped(builder, starts, (pace.count, *[1] * (frames.rank - axis - 1)))
+    starts = along_axis(builder, starts, axis, frames.rank)
     limits = -counts.start - margin, counts.held + flow.pace.count - counts.start + margin
     tensors = (as_tensor(builder, each, DType.I64, {}) for each in limits)
     return replace(result, piece=op.recounted(builder, result.piece, axis, starts, *tensors))

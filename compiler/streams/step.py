@@ -9,7 +9,7 @@ from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Order, Val
 from cgraph.compiler.ir.growth import Growth, limit
 from cgraph.compiler.ir.sizes import Size, symbols
 from cgraph.compiler.ir.types import DType, Number, TensorType
-from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.lowering.views import row_major, with_item
 from cgraph.compiler.ops.indexing import as_tensor
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import permuted, reshaped
@@ -145,7 +145,7 @@ class StepBuilder(Builder):
 
     def cut(self, flow: Flow, hold: Hold, order: Order | None = None) -> Cut:
         """Frames are stored in the `order` in which they will be read."""
-        counts, order = self.hold(hold), order or tuple(range(flow.piece.rank))
+        counts, order = self.hold(hold), order or row_major(flow.piece.rank)
         new, axis = permuted(self, flow.piece, order), order.index(flow.axis)
         held = self.state(replace(new.type, shape=with_item(new.shape, axis, counts.held)))
         self.carry(held, Splice((held, new), axis, counts.dropped, counts.kept))

@@ -97,7 +97,8 @@ class CudaBackend:
         wait: bool = False,
     ) -> list[Any]:
         schedule = schedule or self._schedule(dims)
-        holders, sources, on_card, on_gpu = [], list[int](), list[int](), list[Library]()
+        holders, sources, on_card = [], [], []
+        on_gpu: list[Library] = []
         for name, array, dtype in zip(self._names, inputs, schedule.input_types):
             library, borrowed = library_of(array), None
             if (gpu := library.gpu(array)) is not None:
