@@ -53,7 +53,7 @@ ONE_THREAD = """
 #define UNARY(f) template <typename T> T f(T x) { return __builtin_##f(x); }
 #define BINARY(f) template <typename T> T f(T a, T b) { return __builtin_##f(a, b); }
 UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(tanh) UNARY(erfc) UNARY(fabs) UNARY(rint)
-BINARY(pow) BINARY(fmod)
+UNARY(erf) UNARY(floor) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(atan2)
 constexpr struct { unsigned x, y; } threadIdx{0, 0}, blockIdx{0, 0}, blockDim{1, 1}, gridDim{1, 1};
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

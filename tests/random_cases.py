@@ -1,128 +1,10 @@
-"""For every operation, a generator of random calls with their meaning in PyTorch."""
+"""Random calls of the operations that compute. Importing it registers a generator for every operation."""
 
-import itertools
-import json
-import random
-from dataclasses import dataclass, field
-
-import numpy as np
+import random_moves  # noqa: F401
 import torch
 import torch.nn.functional as F
+from case_drawing import Case, Wrapped, generates, ranks, written
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from twins import lively
-
-import cgraph
-from cgraph.compiler.ir.types import DType
-
-GENERATORS = {}
-
-
-class Free(int):
-    """A size that the program knows only by name."""
-
-
-@dataclass
-class Case:
-    """`call` uses the inputs `a`, `b`, ... and `reference` takes them in order. A layer is named `l`."""
-
-    call: str
-    shapes: list
-    reference: object
-    results: int = 1
-    types: dict = field(default_factory=dict)
-    positive: bool = False
-
-    @property
-    def source(self):
-        shapes = [", ".join(f"S{n}" if isinstance(n, Free) else str(n) for n in shape) for shape in self.shapes]
-        inputs = ", ".join(f"{name}: {self.types.get(name, 'f32')}[{shape}]" for name, shape in zip("abcd", shapes))
-        outputs = ", ".join(f"y{k}" for k in range(self.results))
-        return f"graph g({inputs}) -> ({outputs}) {{ {outputs} = {self.call} }}"
-
-    def prepare(self, precision, device, seed=0):
-        """The model, its inputs and the expected results. Inputs and weights are exact at every precision."""
-        generator, inputs, weights = np.random.default_rng(seed), [], {}
-        for name, shape in zip("abcd", self.shapes):
-            values, dtype = 2 * generator.standard_normal(shape), DType(self.types.get(name, "f64"))
-            values = np.abs(values) + 0.25 if self.positive else values
-            values = values > 0 if dtype == "bool" else _coarse(values) if dtype.is_float else 4 * values
-            inputs.append(np.asarray(values).astype(dtype.numpy))
-        if isinstance(self.reference, nn.Module):
-            for name, tensor in lively(self.reference.double(), seed).state_dict().items():
-                weights[f"l.{name}"] = tensor.copy_(torch.from_numpy(_coarse(tensor.numpy())))
-        with torch.no_grad():
-            expected = self.reference(*map(torch.from_numpy, inputs))
-        model = cgraph.compile_source(self.source, weights=weights, precision=precision, device=device)
-        return model, inputs, [tensor.numpy() for tensor in _flatten(expected)]
-
-
-def _coarse(values):
-    return np.asarray(values).astype(DType.BF16.numpy).astype(np.float16).astype(np.float64)
-
-
-def _flatten(results):
-    return [results] if isinstance(results, torch.Tensor) else [t for part in results for t in _flatten(part)]
-
-
-class Wrapped(nn.Module):
-    """A layer, under its own weight names, with something done around it."""
-
-    def __init__(self, layer, forward):
-        super().__init__()
-        self.layer, self.forward = layer, forward
-
-    def state_dict(self):
-        return self.layer.state_dict()
-
-
-class Draw(random.Random):
-    def flag(self):
-        return self.random() < 0.5
-
-    def size(self, low=1, high=7):
-        size = self.randint(low, high)
-        return Free(size) if self.flag() else size
-
-    def width(self):
-        """Aligned and awkward numbers of channels take different kernels."""
-        return self.choice([1, 2, 3, 5, 8, 12, 16])
-
-    def shape(self, low=1, high=4):
-        return [self.choice([self.size(), self.width()]) for _ in range(self.randint(low, high))]
-
-    def ints(self, count, low, high):
-        return [self.randint(low, high) for _ in range(count)]
-
-    def axis(self, shape):
-        return self.randrange(-len(shape), len(shape))
-
-    def broadcasting(self, count):
-        shape = self.shape()
-        smaller = ([1 if self.flag() else n for n in shape][self.randint(0, len(shape)) :] for _ in range(count - 1))
-        return self.sample([shape, *smaller], count)
-
-
-def cases(operation, count, series=""):
-    return [GENERATORS[operation](Draw(f"{operation} {series} {seed}"), operation) for seed in range(count)]
-
-
-def generates(*names):
-    def register(function):
-        GENERATORS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
-
-
-def ranks(name):
-    return [f"{name}{axes}d" for axes in (1, 2, 3)]
-
-
-def written(operation, *arguments, **keywords):
-    texts = [*arguments, *(f"{key}={json.dumps(value).replace('null', 'none')}" for key, value in keywords.items())]
-    return f"{operation}({', '.join(texts)})"
-
 
 PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]
 OPTIONS = {
@@ -133,17 +15,18 @@ OPTIONS = {
     "clamp": lambda d: d.choice([{"min": -1}, {"max": 0.5}, {"min": -1, "max": 2}, {"min": 1, "max": -1}]),
 }
 UNARY = [*OPTIONS, "relu", "sigmoid", "tanh", "selu", "silu", "mish", "hardsigmoid", "hardswish", "softsign"]
-UNARY += ["exp", "log", "sqrt", "abs", "neg"]
+UNARY += ["exp", "log", "sqrt", "abs", "neg", "logsigmoid", "erf", "log1p", "expm1", "sin", "cos"]
+UNARY += ["floor", "ceil", "round"]
 BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minimum", "maximum"]
-BINARY += ["lt", "le", "gt", "ge", "eq", "ne"]
+BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2"]
 
 
 @generates(*UNARY)
 def unary(d, name):
     options, function = OPTIONS.get(name, lambda d: {})(d), getattr(F, name, None) or getattr(torch, name)
-    return Case(
-        written(name, "a", **options), [d.shape(0)], lambda a: function(a, **options), positive=name in ("log", "sqrt")
-    )
+    types = {"a": "i64"} if name in ("floor", "ceil", "round") and d.random() < 0.3 else {}
+    call, positive = written(name, "a", **options), name in ("log", "log1p", "sqrt")
+    return Case(call, [d.shape(0)], lambda a: function(a, **options), types=types, positive=positive)
 
 
 @generates(*BINARY)
@@ -152,7 +35,7 @@ def binary(d, name):
     if d.random() < 0.3:
         number = torch.tensor(d.choice([2.0, -1.5, 0.5]), dtype=torch.float64)
         return Case(f"{name}(a, {number.item()})", [d.shape()], lambda a: function(a, number), positive=positive)
-    if name not in ("div", "pow") and d.random() < 0.4:
+    if name not in ("div", "pow", "atan2") and d.random() < 0.4:
         types = {"a": d.choice(["i32", "i64"]), "b": "i32"}
         return Case(f"{name}(a, b * 2 + 1)", d.broadcasting(2), lambda a, b: function(a, b * 2 + 1), types=types)
     right = "minimum(b, 3)" if positive else "b"
@@ -302,6 +185,13 @@ def reduction(d, name):
     return Case(written(name, "a", dim=dim, keepdim=keep), [shape], lambda a: getattr(a, name)(axes, keep), types=types)
 
 
+@generates("argmax")
+def argmax(d, name):
+    (shape, dim), keep = _with_a_long_axis(d), d.flag()
+    dim, types = d.choice([dim, dim, None]), {"a": "i32"} if d.flag() else {}  # integers tie
+    return Case(written(name, "a", dim=dim, keepdim=keep), [shape], lambda a: a.argmax(dim, keep), types=types)
+
+
 @generates("batch_norm")
 def batch_norm(d, name):
     shape, options = d.shape(2, 4), {"eps": d.choice([1e-5, 0.1]), "affine": d.flag()}
@@ -351,123 +241,3 @@ def pooling(d, name):
     options |= {"divisor_override": 3} if "avg" in name and axes > 1 and d.random() < 0.2 else {}
     shape = [*[d.size(1, 3)] * d.flag(), d.width(), *(d.size(7, 12) for _ in range(axes))]
     return Case(written(name, "a", **options), [shape], lambda a: getattr(F, name)(a, **options))
-
-
-@generates("rearrange")
-def rearrange(d, name):
-    sizes = dict(zip("pqrs", d.ints(4, 1, 4)))
-    order, cut = d.sample("pqrs", 4), d.randint(0, 4)
-    pattern = f"p (q r) s -> ({' '.join(order[:cut])}) 1 {' '.join(order[cut:])}"
-
-    def forward(a):
-        moved = a.reshape(*sizes.values()).permute(["pqrs".index(axis) for axis in order])
-        return moved.reshape(-1, 1, *moved.shape[cut:])
-
-    known, shape = d.choice("qr"), [Free(sizes["p"]), d.choice([int, Free])(sizes["q"] * sizes["r"]), sizes["s"]]
-    return Case(written(name, "a", pattern=pattern, **{known: sizes[known]}), [shape], forward)
-
-
-@generates("reshape", "size")
-def reshape(d, name):
-    shape = d.shape(2)
-    order, dim = d.sample(range(len(shape)), len(shape)), d.axis(shape)
-    call = f"reshape(permute(a, {order}), [-1, size(a, {dim})])"
-    return Case(call, [shape], lambda a: a.permute(order).reshape(-1, a.size(dim)))
-
-
-@generates("permute", "flip")
-def reorder(d, name):
-    shape = d.shape()
-    dims = d.sample(range(-len(shape), 0), len(shape) if name == "permute" else d.randint(1, len(shape)))
-    return Case(written(name, "a", dims=dims), [shape], lambda a: getattr(a, name)(dims))
-
-
-@generates("squeeze", "unsqueeze")
-def squeeze(d, name):
-    shape = [d.choice([1, d.width()]) for _ in d.shape()]
-    dim = [d.axis(shape)] * (name == "unsqueeze" or d.flag())
-    return Case(written(name, "a", *map(str, dim)), [shape], lambda a: getattr(a, name)(*dim))
-
-
-@generates("cat")
-def cat(d, name):
-    shape = d.shape()
-    dim = d.axis(shape) % len(shape)
-    shapes = [[*shape[:dim], d.choice([d.size(0), 8]), *shape[dim + 1 :]] for _ in range(d.randint(1, 3))]
-    return Case(f"cat([{', '.join('abc'[: len(shapes)])}], {dim})", shapes, lambda *parts: torch.cat(parts, dim))
-
-
-@generates("chunk", "split")
-def pieces(d, name):
-    shape = d.shape()
-    dim, sections = d.axis(shape), d.ints(d.randint(1, 3), 0, 4)
-    how = sections if name == "split" and d.flag() else d.randint(1, 4)
-    shape[dim] = Free(sum(sections)) if how is sections else d.randint(1, 9)
-    if name == "chunk" and len(torch.zeros(shape[dim]).chunk(how)) == how:
-        shape[dim] = Free(shape[dim])
-    count = len(getattr(torch.zeros(shape), name)(how, dim))
-    return Case(f"{name}(a, {how}, {dim})", [shape], lambda a: getattr(a, name)(how, dim), results=count)
-
-
-@generates("pad")
-def pad(d, name):
-    mode, axes = d.choice(["constant", "constant", "reflect", "replicate", "circular"]), d.randint(1, 3)
-    amounts = d.ints(2 * axes, 0 if mode == "circular" else -1, 3)
-    options = {"mode": mode, "value": d.choice([None, -1.5]) if mode == "constant" else None}
-    shape = [d.size(), d.width(), *(d.size(4, 8) for _ in range(axes))]
-    return Case(written(name, "a", pad=amounts, **options), [shape], lambda a: F.pad(a, amounts, **options))
-
-
-@generates("arange")
-def arange(d, name):
-    dtype = d.choice(["i32", "i64"])
-    call = f"arange(size(a, 0) + 3, dtype={dtype})"
-    return Case(call, [[d.size(0, 40)]], lambda a: torch.arange(len(a) + 3, dtype=getattr(torch, f"int{dtype[1:]}")))
-
-
-@generates("take_along_dim")
-def take_along_dim(d, name):
-    shape = d.shape()
-    dim = d.axis(shape)
-    picks = [d.choice([1, size]) for size in shape]
-    picks[dim] = d.size()
-    call = f"take_along_dim(a, b % {shape[dim]} - {d.flag() * shape[dim]}, {dim})"
-    return Case(call, [shape, picks], lambda a, b: a.take_along_dim(b % a.size(dim), dim), types={"b": "i64"})
-
-
-@generates("with_lengths", "lengths_of")
-def with_lengths(d, name):
-    shape = d.shape(2)
-    dim, batch = d.sample(range(len(shape)), 2)
-    marked = f"with_lengths(a, b % {shape[dim] + 1}, {dim}, {batch})"
-
-    def forward(a, b):
-        lengths, moved = b % (a.size(dim) + 1), a.movedim((dim, batch), (-2, -1))
-        real = moved * (torch.arange(a.size(dim))[:, None] < lengths)
-        return real.movedim((-2, -1), (dim, batch)) if name == "with_lengths" else lengths
-
-    call = marked if name == "with_lengths" else f"lengths_of({marked})"
-    return Case(call, [shape, [shape[batch]]], forward, types={"b": d.choice(["i32", "i64"])})
-
-
-@generates("pack", "unpack")
-def pack(d, name):
-    shape = d.shape(2)
-    lengths = f"(b % {shape[0]} + 1)"
-
-    def forward(a, b):
-        order = (b % len(a)).argsort(descending=True, stable=True)
-        packed = pack_padded_sequence(a[:, order], b[order] % len(a) + 1)
-        return packed.data if name == "pack" else pad_packed_sequence(packed)[0][:, order.argsort()]
-
-    call = f"pack(a, {lengths})" if name == "pack" else f"unpack(pack(a, {lengths}), {lengths})"
-    return Case(call, [shape, [shape[1]]], forward, types={"b": d.choice(["i32", "i64"])})
-
-
-@generates("slice")
-def sliced(d, name):
-    shape = d.shape()
-    dim, step = d.axis(shape), d.randint(1, 3)
-    start, stop = (d.choice([None, d.randint(-9, 9)]) for _ in range(2))
-    index = (*itertools.repeat(slice(None), dim % len(shape)), slice(start, stop, step))
-    return Case(written(name, "a", dim=dim, start=start, stop=stop, step=step), [shape], lambda a: a[index])

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from case_drawing import Draw, written
 from cells import CELLS
-from random_cases import Draw, written
 from support import TOLERANCE
 
 import cgraph

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from random_cases import PRODUCTS, UNARY, Draw, cases
+from case_drawing import Draw, cases
+from random_cases import PRODUCTS, UNARY
 from support import TOLERANCE, assert_close, normal, one_line
 
 import cgraph

@@ -1,8 +1,9 @@
 """Every operation against PyTorch in float64, over random attributes and shapes."""
 
 import pytest
+from case_drawing import GENERATORS, cases
 from host_kernels import needs_compiler, run_generated
-from random_cases import GENERATORS, PRODUCTS, cases
+from random_cases import PRODUCTS
 from support import TOLERANCE, assert_close, skipping_alternatives
 
 import cgraph

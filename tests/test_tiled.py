@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from case_drawing import cases
 from host_kernels import needs_compiler, run_generated
-from random_cases import PRODUCTS, cases
+from random_cases import PRODUCTS
 from support import TOLERANCE, assert_close, kernels, normal, one_line
 
 import cgraph

@@ -15,6 +15,7 @@ from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.dense import Matmul
 from cgraph.compiler.ops.indexing import Arange
+from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import AveragePool, Pool
 from cgraph.compiler.ops.recurrent import Recurrent
@@ -62,6 +63,8 @@ def by_rows(work: Work) -> Value | tuple[Value, ...]:
             return _pool(work, op, ragged)
         case Pad(), Pad():
             return _pad(work, op, ragged)
+        case Interpolate(), Interpolate() if all(0 < (f := op.factor(a) or 0) < 1 or f >= 2 for a in work.axes):
+            return _interpolate(work, op, ragged)  # a factor just over 1 leaves a short row as it is
         case Slice(), Slice():
             return _slice(work, op, ragged)
         case Flip(), Flip():
@@ -119,6 +122,14 @@ def _pad(work: Work, op: Pad, ragged: Pad) -> Value:
     return work.emit(replace(op, input=input)) if any(op.pad) else input
 
 
+def _interpolate(work: Work, op: Interpolate, ragged: Interpolate) -> Value:
+    """Beyond a row's end it reads the row's last element."""
+    input = op.input
+    for axis in (axis for axis in sorted(work.axes) if not op.repeats(axis)):
+        input = work.rows.extended(input, axis, ragged.input.shape[axis], 0, input.shape[axis], "replicate", 0)
+    return work.emit(replace(op, input=input))
+
+
 def _slice(work: Work, op: Slice, ragged: Slice) -> Value:
     (start, count), rows = ragged.extent(), work.rows
     if not is_ragged(start):
@@ -151,7 +162,7 @@ def _cat(work: Work, op: Cat, ragged: Cat) -> Value:
 
 def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
     builder, dtype = work.rows.builder, op.input.dtype
-    input = work.rows.within(work.axes).filled(op.input, lowest(dtype) if op.kind == "amax" else False)
+    input = work.rows.within(work.axes).filled(op.input, lowest(dtype) if op.seeks_largest else False)
     if op.kind != "mean":
         return work.emit(replace(op, input=input))
     total = work.emit(replace(op, kind="sum", input=converted(builder, input, dtype.wide)))

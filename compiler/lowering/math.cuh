@@ -18,8 +18,15 @@ template <typename T> __device__ T softplus(T x, T beta, T threshold) {
   const T scaled = beta * x;
   return scaled > threshold ? x : (maximum(scaled, T(0)) + log1p(exp(-fabs(scaled)))) / beta;
 }
+template <typename T> __device__ T logsigmoid(T x) { return minimum(x, T(0)) - log1p(exp(-fabs(x))); }
+template <typename T> __device__ T cubic_weight(T d) {
+  return d <= 1 ? (T(1.25) * d - T(2.25)) * d * d + 1 : T(-0.75) * (d - 1) * (d - 2) * (d - 2);
+}
 
 template <typename T> constexpr bool is_integer = T(1) / 2 == 0;
+
+template <typename T> __device__ T whole_below(T x) { if constexpr (is_integer<T>) return x; else return floor(x); }
+template <typename T> __device__ T whole_nearest(T x) { if constexpr (is_integer<T>) return x; else return rint(x); }
 
 // Python's `%` and `//`. An integer divided by zero gives zero.
 template <typename T> __device__ T modulo(T a, T b) {

@@ -98,6 +98,12 @@ class Writer:
         self.line(f"const Index {i} = {expression};")
         return i
 
+    def real(self, expression: str) -> str:
+        """A position between elements. A float could not tell those of a long axis apart."""
+        name = self._fresh("r")
+        self.line(f"const double {name} = {expression};")
+        return name
+
     def integer(self, view: View, index: Index) -> str:
         """An element that is the same for every lane, and can be part of an index."""
         return self.index(f"*({self.address(view, index)})")

@@ -50,6 +50,12 @@ def sigmoid(input: Array) -> Array:
     return np.reciprocal(np.exp(-input) + 1)
 
 
+@pointwise("logsigmoid({input})", lambda input: apply("neg", _fused_softplus(apply("neg", input))))
+def logsigmoid(input: Array) -> Array:
+    """`log(sigmoid(input))`."""
+    return np.minimum(input, 0) - np.log1p(np.exp(-np.abs(input)))
+
+
 @pointwise("tanh({input})", partial(apply, "tanh"))
 def tanh(input: Array) -> Array:
     """The hyperbolic tangent."""
@@ -81,9 +87,20 @@ def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     """`input` times the normal distribution function of `input`."""
     if approximate == "tanh":
         return input * sigmoid(math.sqrt(8 / math.pi) * (input + 0.044715 * input * input * input))
-    distance = np.minimum(np.abs(input.astype(np.float64)) * math.sqrt(0.5), _ERFC_ZERO)
-    tail = np.exp(-np.square(input.astype(np.float64)) / 2) * _scaled_erfc()(2 / (2 + distance)) / 2
+    tail = _erfc(np.abs(input.astype(np.float64)) * math.sqrt(0.5)) / 2
     return np.multiply(input, np.where(input < 0, tail, 1 - tail))
+
+
+@pointwise("erf({input})")
+def erf(input: Array) -> Array:
+    """The error function."""
+    x = input.astype(np.float64)
+    series = 2 / math.sqrt(math.pi) * x * (1 - x * x / 3 + x**4 / 10)  # near zero, `1 - erfc` has few digits left
+    return np.where(np.abs(x) < 0.01, series, np.sign(x) * (1 - _erfc(np.abs(x))))
+
+
+def _erfc(distance: Array) -> Array:
+    return np.exp(-np.square(distance)) * _scaled_erfc()(2 / (2 + np.minimum(distance, _ERFC_ZERO)))
 
 
 @functools.cache

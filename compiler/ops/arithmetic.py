@@ -102,6 +102,54 @@ def sqrt(input: Array) -> Array:
     return np.sqrt(input)
 
 
+@pointwise("log1p({input})")
+def log1p(input: Array) -> Array:
+    """`log(1 + input)`, accurate near zero."""
+    return np.log1p(input)
+
+
+@pointwise("expm1({input})")
+def expm1(input: Array) -> Array:
+    """`exp(input) - 1`, accurate near zero."""
+    return np.expm1(input)
+
+
+@pointwise("sin({input})")
+def sin(input: Array) -> Array:
+    """The sine."""
+    return np.sin(input)
+
+
+@pointwise("cos({input})")
+def cos(input: Array) -> Array:
+    """The cosine."""
+    return np.cos(input)
+
+
+@pointwise("atan2({input}, {other})")
+def atan2(input: Array, other: Array) -> Array:
+    """The angle of the point (`other`, `input`)."""
+    return np.arctan2(input, other)
+
+
+@pointwise("whole_below({input})", domain=Domain.NUMBERS)
+def floor(input: Array) -> Array:
+    """Rounds down."""
+    return np.floor(input) if input.dtype.kind == "f" else input
+
+
+@pointwise("-whole_below(-{input})", domain=Domain.NUMBERS)
+def ceil(input: Array) -> Array:
+    """Rounds up."""
+    return np.ceil(input) if input.dtype.kind == "f" else input
+
+
+@pointwise("whole_nearest({input})", domain=Domain.NUMBERS)
+def round_(input: Array) -> Array:
+    """Rounds to the nearest integer, and a half to the even one."""
+    return np.rint(input) if input.dtype.kind == "f" else input
+
+
 def _keeping_nan(result: Term, *operands: Operand | None) -> Term:
     """cuDNN does not promise that `max` and `min` pass NaN on, so a NaN operand is put back."""
     for operand in operands:

@@ -4,8 +4,10 @@ from cgraph.compiler.ir.graph import Node, Op, Value
 from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.dense import Linear, Matmul
+from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.indexing import TakeAlongDim
+from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.normalization import BatchNorm, GroupNorm, LayerNorm
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import Pool
@@ -25,7 +27,7 @@ def followed(node: Node, position: int, axis: int) -> int | None:
     operand = op.operands[position]
     aligned = axis + rank - operand.rank
     match op:
-        case Elementwise():
+        case Elementwise() | Expand():
             return aligned
         case Matmul():
             return aligned if axis != operand.rank - 1 - position else None
@@ -65,6 +67,8 @@ def _leaves_alone(op: Op, axis: int) -> bool:
             return op.windows[axis - 2] == _POINT
         case Pool():
             return axis < op.leading or op.windows[axis - op.leading] == _POINT
+        case Interpolate():
+            return axis < 2 or op.repeats(axis) == 1
         case Linear():
             return axis < op.input.rank - 1
         case Softmax() | Slice() | BatchNorm():

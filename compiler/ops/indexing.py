@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lowering.loops import Element
@@ -22,7 +23,7 @@ from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.registry import operation
-from cgraph.compiler.ops.shape import Slice
+from cgraph.compiler.ops.shape import Slice, reshaped
 from cgraph.grammar.diagnostics import Code
 
 INTEGERS = (DType.I32, DType.I64)
@@ -95,9 +96,11 @@ class TakeAlongDim(Op):
     def compute(self, arrays: Arrays) -> Array:
         input, indices = arrays[self.input], arrays[self.indices]
         size = input.shape[self.dim]
-        spare = np.full(with_item(input.shape, self.dim, 1), self.missing, input.dtype)
-        places = np.where((indices >= -size) & (indices < size), indices + size * (indices < 0), size)
-        return np.take_along_axis(np.concatenate([input, spare], self.dim), places, self.dim)
+        inside = (indices >= -size) & (indices < size)
+        if not size:
+            input = np.zeros(with_item(input.shape, self.dim, 1), input.dtype)
+        taken = np.take_along_axis(input, np.where(inside, indices, 0), self.dim)
+        return np.where(inside, taken, input.dtype.type(self.missing))
 
     def lower(self, site: Site) -> None:
         input, indices = site.views[self.input], site.views[self.indices]
@@ -125,3 +128,40 @@ def take_along_dim(call: Call, input: Value, indices: Value, dim: int) -> Value:
         indices.rank == input.rank, f"needs `indices` of rank {input.rank}, found {indices.type}", code=Code.RANK
     )
     return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank)))
+
+
+@operation("Shape")
+def index_select(call: Call, input: Value, dim: int, index: Value) -> Value:
+    """The slices at `index`, whose axes take the place of `dim`. Indices mean what they do in `take_along_dim`."""
+    call.expect(index.dtype in INTEGERS, f"needs integer indices, found {index.type}", code=Code.DTYPE)
+    axis, picks = call.axis(dim, input.rank), index.shape or (1,)
+    after = input.shape[axis + 1 :]
+    spread = reshaped(call, input, (*input.shape[: axis + 1], *[1] * len(picks[1:]), *after))
+    return call.emit(TakeAlongDim(spread, reshaped(call, index, (*[1] * axis, *picks, *[1] * len(after))), axis))
+
+
+@operation("Dense")
+def embedding(
+    call: Call,
+    input: Value,
+    num_embeddings: int | None = None,
+    embedding_dim: int | None = None,
+    padding_idx: int | None = None,
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """For each integer its row of `weight`, or NaN if there is none. `padding_idx` matters only in training."""
+    call.expect(input.dtype in INTEGERS, f"needs integers, found {input.type}", code=Code.DTYPE)
+    given = weight.shape if weight and weight.rank == 2 else (None, None)
+    rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))
+    call.expect(None not in (rows, width), "needs `num_embeddings` and `embedding_dim`", code=Code.ARGUMENTS)
+    assert rows is not None and width is not None
+    for size in (rows, width):
+        call.require_at_least(size, 1, f"`embedding` needs a table with elements, found {[rows, width]}")
+    layer = call.layer(name, init, weight.dtype if weight else call.default_float)
+    table = layer.weight((rows, width), weight, Initializer("normal", (0.0, 1.0)))
+    # A negative integer would count from the end.
+    places = apply(call, "where", apply(call, "lt", input, 0), int(np.iinfo(input.dtype.numpy).max), input)
+    return reshaped(call, index_select(call, table, 0, places), (*input.shape, width))

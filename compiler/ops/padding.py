@@ -8,7 +8,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, fixed
-from cgraph.compiler.ir.types import Array, Number, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View
@@ -127,9 +127,13 @@ def pad(
     fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.rank
     call.expect(fits, f"needs two amounts for each padded axis of {input.type}, found {list(pad)}")
     call.expect(mode == "constant" or not value, f'takes no `value` in the mode "{mode}"')
-    value = value or 0
-    if not input.dtype.is_float:
-        limit = 1 << 8 * input.dtype.bytes - 1
-        call.expect(-limit <= value < limit, f"cannot fill {input.type} with {value}", code=Code.DTYPE)
-        value = input.dtype.numpy.type(value).item()
-    return call.emit(Pad(input, pad, mode, value))
+    return call.emit(Pad(input, pad, mode, fill_for(call, input.type, value or 0)))
+
+
+def fill_for(call: Call, type: TensorType, value: Number) -> Number:
+    """`value` as the kind of number that a tensor holds."""
+    if type.dtype.is_float:
+        return float(value)
+    limit = 1 << 8 * type.dtype.bytes - 1
+    call.expect(-limit <= value < limit, f"cannot fill {type} with {value}", code=Code.DTYPE)
+    return bool(value) if type.dtype == DType.BOOL else int(value)

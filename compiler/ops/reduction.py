@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.sizes import product
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.lowering.loops import Row, row_kernel
 from cgraph.compiler.lowering.site import Site, alone
@@ -13,6 +14,7 @@ from cgraph.compiler.lowering.writer import c_literal
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import reshaped
 
 
 @dataclass(frozen=True)
@@ -22,29 +24,40 @@ class Reduction(Op):
     dim: tuple[int, ...]
     keepdim: bool
 
-    takes_tail = takes_prologue = True
+    takes_tail = True
+
+    @property
+    def takes_prologue(self) -> bool:  # type: ignore[override]
+        return self.kind != "argmax"
 
     @property
     def name(self) -> str:
         return self.kind
 
     @property
+    def seeks_largest(self) -> bool:
+        return self.kind in ("amax", "argmax")
+
+    @property
     def kept(self) -> list[int]:
         return [axis for axis in range(self.input.rank) if self.keepdim or axis not in self.dim]
 
     def arguments(self) -> dict[str, object]:
-        return {"input": self.input, "dim": self.dim, "keepdim": self.keepdim}
+        return {"input": self.input, "dim": self.dim[0] if self.kind == "argmax" else self.dim, "keepdim": self.keepdim}
 
     def infer(self, builder: Builder) -> TensorType:
-        for axis in self.dim if self.kind == "amax" else ():
-            message = f"`amax` needs an element on axis {axis} of {self.input.type}"
+        for axis in self.dim if self.seeks_largest else ():
+            message = f"`{self.kind}` needs an element on axis {axis} of {self.input.type}"
             builder.require_at_least(self.input.shape[axis], 1, message)
-        return TensorType(self.input.dtype, tuple(1 if a in self.dim else self.input.shape[a] for a in self.kept))
+        dtype = DType.I64 if self.kind == "argmax" else self.input.dtype
+        return TensorType(dtype, tuple(1 if a in self.dim else self.input.shape[a] for a in self.kept))
 
     def compute(self, arrays: Arrays) -> Array:
         input = arrays[self.input]
         if self.kind == "amax":
             return np.asarray(input.max(self.dim, keepdims=self.keepdim))
+        if self.kind == "argmax":
+            return np.asarray(input.argmax(self.dim[0], keepdims=self.keepdim))
         # NumPy sums along an outer axis one element at a time, which drifts in f32.
         total = input.sum(self.dim, np.float64 if self.input.dtype.is_float else None, keepdims=self.keepdim)
         return np.asarray(total / math.prod(input.shape[axis] for axis in self.dim) if self.kind == "mean" else total)
@@ -55,7 +68,9 @@ class Reduction(Op):
 
         def body(row: Row) -> None:
             writer, index = row.writer, [row.index[axis] for axis in self.kept]
-            result = _largest(row, dtype) if self.kind == "amax" else row.reduce("add", dtype, "0")
+            result = _largest(row, dtype) if self.seeks_largest else row.reduce("add", dtype, "0")
+            if self.kind == "argmax":
+                result = _first_place(row, self.dim[0], result)
             if self.kind == "mean":
                 writer.assign(result, f"{result} / {writer.size(row.length)}")
             with writer.block("if (threadIdx.x == 0)"):
@@ -73,6 +88,15 @@ def reduction(call: Call, input: Value, dim: Ints | None = None, keepdim: bool =
         input = converted(call, input, DType.I64)
     axes = range(input.rank) if dim is None or dim == () else call.axes(dim, input.rank)
     return call.emit(Reduction(call.name, input, tuple(sorted(axes)), keepdim))
+
+
+@operation("Pooling")
+def argmax(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    """The first index of the largest element, or of a NaN, along an axis or among all elements."""
+    if dim is not None and input.rank:
+        return call.emit(Reduction("argmax", input, (call.axis(dim, input.rank),), keepdim))
+    place = call.emit(Reduction("argmax", reshaped(call, input, (product(input.shape),)), (0,), False))
+    return reshaped(call, place, (1,) * input.rank * keepdim)
 
 
 @dataclass(frozen=True)
@@ -127,3 +151,13 @@ def lowest(dtype: DType) -> Number:
 
 def _largest(row: Row, dtype: DType) -> str:
     return row.reduce("maximum", dtype, c_literal(lowest(dtype), dtype))
+
+
+def _first_place(row: Row, axis: int, wanted: str) -> str:
+    """Places are negated, so that the team's maximum finds the first."""
+    writer = row.writer
+    best = writer.variable(DType.I64, c_literal(lowest(DType.I64), DType.I64))
+    with row.elements() as (index, element):
+        found = f"{element} == {wanted} || {element} != {element}"
+        writer.assign(best, f"{found} ? maximum<int64>({best}, -{index[axis]}) : {best}")
+    return writer.variable(DType.I64, f"-team_maximum({best})")

@@ -30,6 +30,18 @@ def size(call: Call, input: Value, dim: int) -> Size:
     return input.shape[call.axis(dim, input.rank)]
 
 
+@operation("Shape")
+def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max: Size | None = None) -> Size:
+    """Gives `size`, and has each call check that it lies from `min` to `max`."""
+    bounds = [bound for bound in (size, min, max) if bound is not None]
+    call.expect(not any(map(is_ragged, bounds)), "cannot check a size that differs from row to row", code=Code.LENGTHS)
+    if min is not None:
+        call.require_at_least(size, min, f"`{size}` must be at least {min}")
+    if max is not None:
+        call.require_at_least(max, size, f"`{size}` must be at most {max}")
+    return size
+
+
 @dataclass(frozen=True)
 class Reshape(Positional):
     input: Value
@@ -212,6 +224,16 @@ def slice_(
 
 
 @operation("Shape")
+def select(call: Call, input: Value, dim: int, index: Size) -> Value:
+    """One index of an axis, which is dropped."""
+    axis, from_end = call.axis(dim, input.rank), nonnegative(-index - 1)
+    message = f"`select` finds no index {index} on axis {axis} of {input.type}"
+    call.require_at_least(input.shape[axis], -index if from_end else index + 1, message)
+    part = slice_(call, input, axis, index, None if index == -1 else index + 1)
+    return reshaped(call, part, (*input.shape[:axis], *input.shape[axis + 1 :]))
+
+
+@operation("Shape")
 def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     """Cuts an axis into pieces of `ceil(size / chunks)`. A symbolic size must give all `chunks` pieces."""
     call.expect_at_least(1, chunks=chunks)
@@ -285,3 +307,11 @@ def cat(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
     call.expect(bool(tensors), "needs at least one tensor")
     dtype = common_type(*(tensor.dtype for tensor in tensors))
     return call.emit(Cat(tuple(converted(call, each, dtype) for each in tensors), call.axis(dim, tensors[0].rank)))
+
+
+@operation("Shape")
+def stack(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
+    """Joins tensors of one shape along a new axis."""
+    for tensor in tensors[1:]:
+        call.require_shape(tensor, tensors[0].shape, f"a tensor that `stack` joins to {tensors[0].type}")
+    return cat(call, tuple(unsqueeze(call, tensor, dim) for tensor in tensors), dim)

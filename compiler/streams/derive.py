@@ -11,7 +11,9 @@ from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.ops.axes import followed, sequences_of
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.indexing import Arange
+from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import Pool
 from cgraph.compiler.ops.recurrent import Recurrent
@@ -103,9 +105,13 @@ class _Deriver:
         sizes = list(leaves((node.op, node.types), Symbolic))
         if isinstance(node.op, Arange) and builder.is_long(node.op.end):
             return [rules.arange(builder, node.op)]
+        late = next((each.late for each in wholes if each.late), None)
+        if isinstance(node.op, Expand) and len(long := list(filter(builder.grows, node.op.size))) == 1:
+            axis = node.op.size.index(long[0])
+            needs = self._needs(builder, wholes, with_item(node.types[0].shape, axis, 0))
+            return [rules.expand(builder, replace(node.op, input=wholes[0].value), axis, needs)]
         if any(map(builder.grows, leaves(node.types, Symbolic))):
             raise builder.refuse(f"`{node.op.name}` makes a sequence out of tensors that do not stream")
-        late = next((each.late for each in wholes if each.late), None)
         late = late or (None if all(limit(size, self._name) for size in sizes) else node)
         needs = () if late else self._needs(builder, wholes, sizes)
         return [Whole(value, needs, late) for value in builder.typed(self._on(node.op, operands), *node.types)]
@@ -144,6 +150,9 @@ class _Deriver:
             case Pad():
                 others += [size for k, pair in enumerate(op.padding.amounts) if k != flow.axis for size in pair]
                 return [rules.pad(builder, op, flow, self._needs(builder, operands, others))]
+            case Interpolate() if repeats := op.repeats(flow.axis):
+                op, pace = self._in_step(builder, operands, flow.total, self._needs(builder, operands, others))
+                return [rules.resulting(builder, op, flow.axis, replace(pace, scale=pace.scale * repeats))]
             case Slice():
                 return [rules.sliced(builder, op, flow, self._needs(builder, operands, others))]
             case Cat():

@@ -11,6 +11,7 @@ from cgraph.compiler.ir.types import DType, Number, TensorType
 from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.indexing import Arange, as_tensor
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import apply
@@ -38,14 +39,14 @@ def convolution(builder: StepBuilder, op: Convolution, flow: Flow, needs: Needs)
             raise builder.refuse('the padding that a strided "same" puts first depends on the whole length', help)
         window = replace(window, before=leads.pop())
     frames, pace, _ = _slide(builder, flow, window, mode, 0, needs)
-    return _result(builder, replace(op.without_padding(flow.axis), input=frames), flow.axis, pace)
+    return resulting(builder, replace(op.without_padding(flow.axis), input=frames), flow.axis, pace)
 
 
 def pool(builder: StepBuilder, op: Pool, flow: Flow, needs: Needs) -> Flow:
     axis, window = flow.axis, op.windows[flow.axis - op.leading]
     fill = 0 if isinstance(op, AveragePool) else -math.inf
     frames, pace, counts = _slide(builder, flow, window, "constant", fill, needs, counts_padding=True)
-    result = _result(builder, replace(op.without_padding(axis), input=frames), axis, pace)
+    result = resulting(builder, replace(op.without_padding(axis), input=frames), axis, pace)
     if not isinstance(op, AveragePool) or (margin := op.margin(axis)) is None:
         return result
     starts = apply(builder, "mul", builder.emit(Arange(pace.count)), window.stride)
@@ -64,7 +65,7 @@ def pad(builder: StepBuilder, op: Pad, flow: Flow, needs: Needs) -> Flow:
         op.without_padding(flow.axis),
     )
     if any(op.pad):
-        return _result(builder, replace(op, input=frames), flow.axis, pace)
+        return resulting(builder, replace(op, input=frames), flow.axis, pace)
     return Flow(frames, flow.axis, pace, builder.node.types[0].shape[flow.axis])
 
 
@@ -162,6 +163,11 @@ def arange(builder: StepBuilder, op: Arange) -> Flow:
     return Flow(converted(builder, positions, op.dtype), 0, pace, op.end)
 
 
+def expand(builder: StepBuilder, op: Expand, axis: int, needs: Needs) -> Flow:
+    pace = builder.stage(op.size[axis], (), needs)
+    return resulting(builder, replace(op, size=with_item(op.size, axis, pace.count)), axis, pace)
+
+
 def recurrent(builder: StepBuilder, op: Recurrent | Scan, pace: Pace) -> list[Flow | Whole]:
     """`op` has this push's frames. States are carried in full width, as they are from one step to the next."""
     (sequence, *finals), (time, batch, _) = builder.node.types, op.time_major
@@ -222,7 +228,7 @@ def _slide(
     return frames, pace, counts
 
 
-def _result(builder: StepBuilder, op: Op, axis: int, pace: Pace) -> Flow:
+def resulting(builder: StepBuilder, op: Op, axis: int, pace: Pace) -> Flow:
     return Flow(builder.sized(op, axis, pace.count), axis, pace, builder.node.types[0].shape[axis])
 
 

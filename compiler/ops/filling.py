@@ -1,0 +1,96 @@
+"""Tensors that repeat their elements. They take no memory: a repeated axis has a stride of zero."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, all_fixed, is_ragged
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.indexing import as_tensor
+from cgraph.compiler.ops.padding import fill_for
+from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import is_single, reshaped
+from cgraph.grammar.diagnostics import Code
+
+
+@dataclass(frozen=True)
+class Expand(Op):
+    """An axis that stays as it is has the `size` -1, so the operation serves any length of it."""
+
+    input: Value
+    size: Shape
+
+    def shape(self, input: Shape) -> Shape:
+        aligned = (1,) * (len(self.size) - len(input)) + input
+        return tuple(own if size == -1 else size for own, size in zip(aligned, self.size))
+
+    def infer(self, builder: Builder) -> TensorType:
+        shape = self.shape(self.input.shape)
+        for size in shape:
+            builder.require_at_least(size, 0, f"cannot expand {self.input.type} to {list(shape)}")
+        return TensorType(self.input.dtype, shape)
+
+    def compute(self, arrays: Arrays) -> Array:
+        return np.broadcast_to(arrays[self.input], all_fixed(self.shape(arrays[self.input].shape)))
+
+    def lower(self, site: Site) -> None:
+        site.define(site.views[self.input].broadcast(site.result.shape))
+
+
+@operation("Shape")
+def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
+    """Repeats axes that are fixed at 1, and adds leading ones. A size of -1 keeps an axis as it is."""
+    added = len(size) - input.rank
+    complaint = f"cannot stretch {input.type} to {list(size)}"
+    call.expect(added >= 0 and -1 not in size[:added], complaint, code=Code.RANK)
+    shape, sizes = list(input.shape), list(size)
+    for axis, (own, wanted) in enumerate(zip(input.shape, size[added:])):
+        if wanted not in (own, -1) and is_single(own):
+            shape[axis] = 1
+        elif own != 1 or wanted == 1:
+            call.require_equal(own, own if wanted == -1 else wanted, f"`{call.name}` {complaint}")
+            sizes[added + axis] = -1
+    input = reshaped(call, input, tuple(shape))
+    return input if all(each == -1 for each in sizes) else call.emit(Expand(input, tuple(sizes)))
+
+
+@dataclass(frozen=True)
+class Full(Op):
+    """Its size is fixed, so it is made at load and needs no lowering."""
+
+    size: tuple[int, ...]
+    fill_value: Number
+    dtype: DType = DType.F32
+
+    def infer(self, builder: Builder) -> TensorType:
+        return TensorType(self.dtype, self.size)
+
+    def compute(self, arrays: Arrays) -> Array:
+        return np.full(self.size, self.fill_value, self.dtype.wide.numpy)
+
+
+@operation("Shape")
+def full(
+    call: Call,
+    size: tuple[Size, ...],
+    fill_value: float | bool | Symbolic,
+    *,
+    dtype: DType | Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"] | None = None,
+) -> Value:
+    """A tensor of one value, whose kind gives the type. `full([], T)` makes a tensor of a symbolic size."""
+    kinds = {bool: DType.BOOL, float: call.default_float}
+    dtype = DType(dtype or kinds.get(type(fill_value), DType.I64))
+    if isinstance(fill_value, Symbolic):
+        help = "`lengths_of` gives each row's length"
+        call.expect(not is_ragged(fill_value), "cannot hold a size that differs from row to row", help, Code.LENGTHS)
+        counted = as_tensor(call, fill_value, DType.I64, {})
+        assert isinstance(counted, Value)
+        scalar = converted(call, reshaped(call, counted, ()), dtype)
+    else:
+        scalar = call.emit(Full((), fill_for(call, TensorType(dtype, size), fill_value), dtype))
+    return expand(call, scalar, size)

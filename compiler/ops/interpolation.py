@@ -1,0 +1,177 @@
+"""Resizing, by the nearest element or by a weighted few."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.writer import C_TYPES, Index, Writer
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.diagnostics import Code
+
+Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"]
+_RANKS = {"linear": 3, "bilinear": 4, "bicubic": 4, "trilinear": 5}
+_MAX_FACTOR, _TRIED_SIZES = 1 << 30, 1 << 16
+
+
+@dataclass(frozen=True)
+class Interpolate(Op):
+    """It has a `size` or a `scale_factor` for each axis after the second."""
+
+    input: Value
+    size: Shape | None = None
+    scale_factor: tuple[float, ...] | None = None
+    mode: str = "nearest"
+    align_corners: bool = False
+
+    takes_tail = True
+
+    @property
+    def taps(self) -> range:
+        """The elements that are read along an axis, counted from the one at or before a position."""
+        return range(-1, 3) if self.mode == "bicubic" else range(1 + (self.mode in _RANKS))
+
+    def factor(self, axis: int) -> float | None:
+        """What says where elements fall, unless the sizes do."""
+        return self.scale_factor[axis - 2] if self.scale_factor and not self.align_corners else None
+
+    def repeats(self, axis: int) -> int | None:
+        """How many times each element is given along an axis, if that is all that happens there."""
+        factor = self.scale_factor[axis - 2] if self.scale_factor else None
+        return int(factor) if factor and factor % 1 == 0 and (len(self.taps) == 1 or factor == 1) else None
+
+    def resized(self, axis: int, size: Size) -> Size:
+        if not self.scale_factor:
+            return (self.size or ())[axis - 2]
+        factor = self.scale_factor[axis - 2]
+        if isinstance(self.input.shape[axis], int):
+            return math.floor(fixed(size) * factor)
+        return size * _fraction(factor).numerator // _fraction(factor).denominator
+
+    def infer(self, builder: Builder) -> TensorType:
+        shape = list(self.input.shape)
+        for axis in range(2, len(shape)):
+            shape[axis] = self.resized(axis, shape[axis])
+            for size in (self.input.shape[axis], shape[axis]):
+                builder.require_at_least(size, 1, f"`interpolate` gives nothing on axis {axis} of {self.input.type}")
+        return TensorType(self.input.dtype, tuple(shape))
+
+    def compute(self, arrays: Arrays) -> Array:
+        result = arrays[self.input]
+        for axis in range(2, result.ndim):
+            size = result.shape[axis]
+            places = self._places(axis, size, fixed(self.resized(axis, size)))
+            if len(self.taps) == 1 or self.repeats(axis):
+                result = result.take(places.astype(int), axis, mode="clip")
+                continue
+            sources = [np.floor(places).astype(int) + tap for tap in self.taps]
+            weights = (self._weight(np.abs(places - each)).astype(result.dtype) for each in sources)
+            shaped = (weight.reshape(-1, *[1] * (result.ndim - axis - 1)) for weight in weights)
+            result = np.sum([result.take(each, axis, mode="clip") * weight for each, weight in zip(sources, shaped)], 0)
+        return result
+
+    def _places(self, axis: int, size: int, count: int) -> Array:
+        """Where each result lies in the input. `_place` is the same in CUDA."""
+        positions, factor = np.arange(count), self.factor(axis)
+        if repeats := self.repeats(axis):
+            return positions // repeats
+        if self.align_corners:
+            return positions * ((size - 1) / max(count - 1, 1))
+        step = 1 / factor if factor and count != size else size / count
+        if len(self.taps) > 1:
+            return (positions + 0.5) * step - 0.5
+        # PyTorch finds the nearest element in f32, and its rounding decides the ties.
+        return (positions + 0.5 * (self.mode == "nearest-exact")).astype(np.float32) * np.float32(step)
+
+    def _place(self, writer: Writer, axis: int, position: str, size: str, count: str) -> str:
+        factor, own = self.factor(axis), f"double({size}) / {count}"
+        if repeats := self.repeats(axis):
+            return f"{position} / {repeats}"
+        if self.align_corners:
+            return f"{position} * (({size} - 1.0) / maximum<Index>({count} - 1, 1))"
+        step = writer.real(f"{count} != {size} ? {1 / factor!r} : {own}" if factor else own)
+        if len(self.taps) > 1:
+            return f"({position} + 0.5) * {step} - 0.5"
+        return f"float({position} + {0.5 * (self.mode == 'nearest-exact')}) * float({step})"
+
+    def _weight(self, distance: Array) -> Array:
+        if self.mode != "bicubic":
+            return np.asarray(1 - distance)
+        near, far = (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
+        return np.where(distance <= 1, near, far)
+
+    def lower(self, site: Site) -> None:
+        view, dtype = site.views[self.input], self.input.dtype
+        counts = (1 if self.repeats(axis) else len(self.taps) for axis in range(2, view.rank))
+        taps = (1, 1, *counts)
+
+        def element(writer: Writer, index: Index) -> str:
+            sizes, source, weights = [writer.size(size) for size in view.shape], list(index), []
+            places = {
+                axis: self._place(writer, axis, index[axis], sizes[axis], writer.size(site.result.shape[axis]))
+                for axis in range(2, view.rank)
+            }
+            total = writer.variable(dtype, "0")
+            with writer.loops(taps) as tap:
+                for axis, place in places.items():
+                    if taps[axis] > 1:
+                        exact = writer.real(place)
+                        place = writer.index(f"Index(floor({exact})) + {tap[axis]} + {self.taps.start}")
+                        distance = f"{C_TYPES[dtype.wide]}(fabs({exact} - {place}))"
+                        weights.append(f"{'cubic_weight' if self.mode == 'bicubic' else '1 - '}({distance})")
+                    source[axis] = writer.index(f"pad_replicate(Index({place}), {sizes[axis]})")
+                term = " * ".join([*(f"({weight})" for weight in weights), writer.load(view, source)])
+                writer.assign(total, f"{total} + {term}" if weights else term)
+            return total
+
+        site.offer(site.generated(site.allocate_like(view), site.tail.after(element), [0, 1]))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@operation("Shape")
+def interpolate(
+    call: Call,
+    input: Value,
+    size: Size | tuple[Size, ...] | None = None,
+    scale_factor: float | tuple[float, ...] | None = None,
+    mode: Mode = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Value:
+    """Resizes the axes after the second, to a `size` or by a `scale_factor`."""
+    rank = _RANKS.get(mode)
+    call.expect_rank(input, rank or 3, rank, f'[batch, channels, ...] in the mode "{mode}"')
+    call.expect_float(input)
+    call.expect((size is None) != (scale_factor is None), "needs `size` or `scale_factor`", code=Code.ARGUMENTS)
+    call.expect(rank is not None or not align_corners, f'cannot align the corners in the mode "{mode}"')
+    axes = input.rank - 2
+    sizes = size if isinstance(size, tuple | None) else (size,) * axes
+    factors = scale_factor if isinstance(scale_factor, tuple | None) else (scale_factor,) * axes
+    call.expect(len(sizes or factors or ()) == axes, f"needs one value for each of the last {axes} axes")
+    for factor, extent in zip(factors or (), input.shape[2:]):
+        call.expect(0 < factor <= _MAX_FACTOR, f"cannot scale by {factor}")
+        complaint = f"cannot scale the symbolic size `{extent}` by {factor} exactly as PyTorch rounds it"
+        call.expect(isinstance(extent, int) or is_exact(factor), complaint, "give `size`", Code.SYMBOLIC)
+    op = Interpolate(input, sizes, factors, mode, bool(align_corners))
+    if recompute_scale_factor:
+        op = Interpolate(input, op.infer(call).shape[2:], None, mode, op.align_corners)
+    return call.emit(op)
+
+
+def is_exact(factor: float) -> bool:
+    """Whether a size times `factor`, rounded down, is what integer arithmetic gives. 100 * 0.29 is not."""
+    sizes, fraction = np.arange(_TRIED_SIZES), _fraction(factor)
+    return np.array_equal(np.floor(sizes * float(factor)), sizes * fraction.numerator // fraction.denominator)
+
+
+def _fraction(factor: float) -> Fraction:
+    return Fraction(factor).limit_denominator(_TRIED_SIZES // 4)
