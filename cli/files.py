@@ -1,14 +1,41 @@
-"""Arrays in `.npy` and `.npz` files."""
+"""The files that commands read and write: programs in any form, and arrays in `.npy` and `.npz` files."""
 
+import contextlib
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+import cgraph
 from cgraph import Error, InputError
 from cgraph.compiler.ir.types import Array, DType
+from cgraph.grammar.diagnostics import Source
+from cgraph.grammar.source import from_file
+from cgraph.runtime.files import replacing
+
+
+def model_of(program: Path, **options: Any) -> cgraph.Model:
+    return (cgraph.load if program.suffix.lower() == ".safetensors" else cgraph.compile)(program, **options)
+
+
+def source_of(program: Path) -> Source:
+    if program.suffix.lower() in (".onnx", ".safetensors"):
+        return Source(model_of(program, device="cpu").source, f"<{program}>")
+    return from_file(program)
+
+
+def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
+    """A file that differs may have been edited, so none is written unless that is forced."""
+    for path, data in contents.items():
+        unchanged = os.access(path, os.R_OK) and path.is_file() and path.read_bytes() == data
+        if os.path.lexists(path) and not (unchanged or force):
+            raise Error(f"`{path}` is there already; name another with --output, or replace it with --force")
+    with contextlib.ExitStack() as stack:
+        for path, data in contents.items():
+            stack.enter_context(replacing(path)).write(data)
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Array], dict[str, Array]]:
@@ -53,18 +80,12 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     arrays = {
         name: array.astype(np.float32) if array.dtype == DType.BF16.numpy else array for name, array in arrays.items()
     }
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as stream:
         if path.suffix == ".npy":
-            with partial.open("wb") as stream:
-                np.lib.format.write_array(stream, next(iter(arrays.values())))
-        else:
-            # Not `np.savez`, which would take an output called `file` for its own argument.
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise Error(f"cannot write `{path}`: {error.strerror}") from None
+            np.lib.format.write_array(stream, next(iter(arrays.values())))
+            return
+        # Not `np.savez`, which would take an output called `file` for its own argument.
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)

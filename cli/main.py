@@ -10,14 +10,15 @@ import cgraph
 from cgraph.cli import files
 from cgraph.compiler.checker.program import check as check_graph
 from cgraph.compiler.checker.program import graph_names
+from cgraph.compiler.importers.entry import import_onnx
 from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.lengths.derive import derive_lengths
-from cgraph.grammar.diagnostics import reported
-from cgraph.grammar.source import from_file
+from cgraph.grammar.diagnostics import Source, reported
 from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
-from cgraph.runtime.compiling import PRECISIONS, RNN_PATHS
 from cgraph.runtime.doctor import findings
 from cgraph.runtime.model import STAGES, made_up_inputs
+from cgraph.runtime.options import PRECISIONS, RNN_PATHS
+from cgraph.runtime.saved import encoded
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -65,14 +66,14 @@ def _takes_running(command: Callable[..., None]) -> Callable[..., None]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="cgraph-compiler")
 def main() -> None:
-    """Check, run, profile, tune and inspect .cgraph programs."""
+    """Check, run, profile, tune and inspect .cgraph programs. An .onnx file or a saved model serves as one too."""
 
 
 @main.command()
 @_takes_program
 def check(program: Path, graph: str | None) -> None:
     """Report a program's mistakes, or else the type of each graph."""
-    source = from_file(program)
+    source = files.source_of(program)
     names: list[str | None] = [graph] if graph else [*graph_names(source)] or [None]
     for name in names:
         with reported(source):
@@ -89,7 +90,7 @@ def run(program: Path, inputs: tuple[str, ...], output: Path | None, **options: 
 
     Each input is a .npy file, in order; NAME=FILE.npy; or a .npz file of arrays by name.
     """
-    model = cgraph.compile(program, **options)
+    model = files.model_of(program, **options)
     if output:
         files.check_destination(output, list(model.outputs))
     positional, named = files.read_inputs(inputs, list(model.inputs))
@@ -110,7 +111,7 @@ def profile(program: Path, inputs: tuple[str, ...], **options: Any) -> None:
 
     INPUTS are files, as for `run`, or else dimensions, such as N=8 W=256, at which inputs are made up.
     """
-    model = cgraph.compile(program, **options)
+    model = files.model_of(program, **options)
     names = [each.partition("=")[0] if "=" in each else "" for each in inputs]
     if all(name.isidentifier() and name not in model.inputs for name in names):
         click.echo(model.profile(**made_up_inputs(model, _sizes(inputs))), nl=False)
@@ -127,7 +128,7 @@ def profile(program: Path, inputs: tuple[str, ...], **options: Any) -> None:
 def dump(program: Path, dims: tuple[str, ...], stage: str, **options: Any) -> None:
     """Print one stage of compilation. DIMS, such as N=8 W=256, fill in symbolic dimensions."""
     sizes = _sizes(dims)
-    click.echo(cgraph.compile(program, device="cpu", **options).dump(stage, **sizes), nl=False)
+    click.echo(files.model_of(program, device="cpu", **options).dump(stage, **sizes), nl=False)
 
 
 @main.command()
@@ -140,7 +141,23 @@ def dump(program: Path, dims: tuple[str, ...], stage: str, **options: Any) -> No
 def tune(program: Path, dims: tuple[str, ...], **options: Any) -> None:
     """Time the candidates at DIMS, such as N=8 W=256, and keep the winners in the cache."""
     sizes = _sizes(dims)
-    click.echo(cgraph.compile(program, **options).tune(**sizes), nl=False)
+    click.echo(files.model_of(program, **options).tune(**sizes), nl=False)
+
+
+@main.command("import")
+@click.argument("model", type=_FILE)
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .cgraph file, or a folder for it.")
+@click.option("--force", is_flag=True, help="Replace files that are there already.")
+def import_(model: Path, output: Path | None, force: bool) -> None:
+    """Write an ONNX model as a .cgraph program, with its weights in a .safetensors beside it."""
+    program = output or model.parent
+    program = program / f"{model.stem}.cgraph" if program.is_dir() else program
+    if program.suffix != ".cgraph":
+        raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
+    imported, weights = import_onnx(model), program.with_suffix(".safetensors")
+    checked = signature(check_graph(Source(imported.text, f"<imported from {model}>")))
+    files.write_all({weights: encoded(imported.weights), program: imported.text.encode()}, force)
+    click.echo(f"{checked}\nwrote {program} and {weights}")
 
 
 @main.command()

@@ -31,6 +31,7 @@ class Code(StrEnum):
     CELL = "E0207"
     LENGTHS = "E0208"
     STREAM = "E0209"
+    IMPORT = "E0301"
 
 
 @dataclass(frozen=True, order=True)

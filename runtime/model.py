@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections import namedtuple
+import os
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
@@ -28,31 +30,81 @@ from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import explanation
 from cgraph.runtime.lengths import LengthReader
 from cgraph.runtime.numpy_backend import NumpyBackend
+from cgraph.runtime.options import Options, graph_for, settings_for
+from cgraph.runtime.outputs import packing
 from cgraph.runtime.profile import Profile
+from cgraph.runtime.saved import VERSION, Saved, check_version, write_saved
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.stream import Stream, Streamer
+from cgraph.runtime.weights import load_weights
 
 STAGES = ("parsed", "optimized", "kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES = 1024
 
 
 class Model:
-    """Made by `compile` and `compile_source`. Call it with its inputs, by position or by name."""
+    """Made by `compile`, `compile_source`, `from_torch` and `load`. Call it with its inputs, by position or by name."""
 
-    def __init__(self, source: Source, graph: Graph, weights: dict[str, Array], settings: Settings) -> None:
-        self._source, self._parsed, self._weights, self._settings = source, graph, weights, settings
+    def __init__(
+        self, source: Source, graph: Graph, weights: dict[str, Array], options: Options, settings: Settings | None
+    ) -> None:
+        """Without `settings` it takes a device when it first needs one."""
+        self._source, self._parsed, self._weights = source, graph, weights
+        self._options: Options = {**options, "weights": None, "graph": graph.name}
         with reported(source):
             padded, checks = derive_lengths(graph)
         warn_of_leaks(graph, source)
-        self._optimized, self._backends = optimize(padded), Backends(source, weights, settings)
+        self._optimized, self._outputs = optimize(padded), packing(tuple(graph.outputs))
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights, source)
-        several = namedtuple("Outputs", list(graph.outputs), rename=True)  # type: ignore[misc]
-        self._outputs: Any = (lambda only: only) if len(graph.outputs) == 1 else several
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
+        self._lock = threading.Lock()
+        if settings:
+            self._take_device(settings)
+
+    def _take_device(self, settings: Settings) -> None:
+        backends = Backends(self._source, self._weights, settings)
         # A path that cannot be forced fails here on the CPU too, as it would on a GPU.
-        lowers = settings.gpu is not None or settings.rnn != "auto"
-        self._backend = self._backends.running(self._optimized, self._program if lowers else None)
+        if settings.gpu is not None or settings.rnn != "auto":
+            self._program = backends.lowered(self._optimized)
+        backend = backends.running(self._optimized, self.__dict__.get("_program"))
+        self._settings, self._backends, self._backend = settings, backends, backend
+
+    if not TYPE_CHECKING:  # it would hide misspelt attributes
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ("_settings", "_backends", "_backend"):
+                raise AttributeError(f"a Model has no attribute {name!r}", name=name, obj=self)
+            with self._lock:
+                if name not in self.__dict__:
+                    self._take_device(settings_for(self._options))
+            return self.__dict__[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A GPU's number means nothing in another process."""
+        options = {**self._options, "device": str(self._options.get("device", "auto")).partition(":")[0]}
+        text, name = self._source.text, self._source.name
+        return {"version": VERSION, "source": text, "name": name, "weights": self._weights, "options": options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It leaves the GPU alone, since a scheduler may only be passing the model on."""
+        check_version(str(state["version"]), "the pickled model")
+        source, options = Source(state["source"], state["name"]), state["options"]
+        graph = graph_for(source, options)
+        Model.__init__(self, source, graph, load_weights(graph, state["weights"]), options, None)
+
+    def __copy__(self) -> Model:
+        """Nothing in it can be changed, and a copy should stay on its device."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program, its precision and its weights to one `.safetensors` file, for `cgraph.load`."""
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"`save` takes a path, found {type(path).__name__}")
+        write_saved(Path(path), Saved(self.source, self._parsed.name, self._options.get("precision"), self._weights))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""

@@ -1,22 +1,19 @@
 """Reads a program's weights from a checkpoint, or draws them."""
 
+import difflib
 import hashlib
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from cgraph.compiler.ir.graph import Graph, Weight
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.grammar.diagnostics import suggest
-from cgraph.runtime.arrays import UNREADABLE, convert, library_of
+from cgraph.grammar.diagnostics import quoted
+from cgraph.runtime.arrays import UNREADABLE, convert
+from cgraph.runtime.checkpoints import Checkpoint, assembled, locate, opened
 from cgraph.runtime.errors import WeightError
-
-Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
@@ -37,48 +34,36 @@ def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
 
 
 def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
-    stored = checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint)
-    keys = {name: _key(name, graph, stored) for name in graph.weights}
-    spare = [key for key in stored if isinstance(key, str) and key not in set(keys.values())]
+    stored = opened(checkpoint)
+    prefix, places = locate(graph.weights, stored)
+    used = {key for keys in places.values() for key in keys}
+    spare = [key for key in stored if isinstance(key, str) and key not in used]
     weights, problems = {}, []
-    for name, key in keys.items():
+    for name, keys in places.items():
         type = graph.weights[name].type
-        if key not in stored:
-            problems.append("; ".join(filter(None, [f"`{name}`, {type}, is missing", suggest(name, spare)])))
+        if not keys:
+            problems.append(f"`{name}`, {type}, is missing{_nearest(prefix + name, spare)}")
             continue
         try:
-            weights[name] = _owned(library_of(stored[key]).to_host(stored[key]), type)
+            weights[name] = _owned(assembled(*(stored[key] for key in keys)), type)
         except UNREADABLE as error:
-            problems.append(f"`{key}`: {error}")
-    problems += _forgotten(graph, spare)
+            fitting = [key for key in [*spare, *sorted(used)] if key not in keys and _shape(stored[key]) == type.shape]
+            problems.append(f"{quoted(keys)}: {error}{_nearest(keys[-1], fitting)}")
+    problems += _forgotten(graph, prefix, spare)
     if problems:
+        nested = [key for key in spare if isinstance(stored[key], Mapping)]
+        problems += [f"the checkpoint holds further mappings; pass one of {quoted(nested)}"] if nested else []
         raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`:", *problems]))
     return weights
 
 
-def _read(file: str | os.PathLike[str]) -> Mapping[str, Array]:
-    if not isinstance(file, str | os.PathLike):
-        raise WeightError(f"`weights` must be a mapping or a path, found {type(file).__name__}; pass a `state_dict()`")
-    path = Path(file)
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.numpy.load_file(path)
-        if path.suffix.lower() == ".npz":
-            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-                return dict(archive)
-    except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
-        raise WeightError(f"cannot read `{path}`: {error}") from None
-    raise WeightError(
-        f"cannot read `{path}`: weights come in a `.safetensors` or `.npz` file. "
-        "From PyTorch, pass the `state_dict`, or save it with `safetensors.torch.save_file`"
-    )
+def _shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "shape", ()))
 
 
-def _key(name: str, graph: Graph, stored: Mapping[str, Any]) -> str:
-    """A recurrent layer of one pass may have been saved as a cell, whose names have no `_l0`."""
-    stem = name.removesuffix("_l0")
-    single = f"{name}_reverse" not in graph.weights and f"{stem}_l1" not in graph.weights
-    return stem if name not in stored and stem in stored and single and stem not in graph.weights else name
+def _nearest(name: str, keys: list[str]) -> str:
+    near = difflib.get_close_matches(name, keys, cutoff=0.4)
+    return f"; did you mean `{near[0]}`?" + f" Also near: {quoted(near[1:])}" * bool(near[1:]) if near else ""
 
 
 def _owned(array: Array, type: TensorType) -> Array:
@@ -91,10 +76,10 @@ def _owned(array: Array, type: TensorType) -> Array:
     return weight
 
 
-def _forgotten(graph: Graph, spare: list[str]) -> Iterator[str]:
+def _forgotten(graph: Graph, prefix: str, spare: list[str]) -> Iterator[str]:
     """An unused weight of a used layer means that the program describes another network."""
     for key in spare:
-        parts = key.split(".")
+        parts = key.removeprefix(prefix).split(".")
         layer = next((name for n in range(1, len(parts)) if (name := ".".join(parts[:n])) in graph.layers), None)
         if layer and parts[-1] != "num_batches_tracked":
             yield f"`{key}` is not used by the layer `{layer}`; check the layer's options"

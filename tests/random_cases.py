@@ -1,5 +1,7 @@
 """Random calls of the operations that compute. Importing it registers a generator for every operation."""
 
+import math
+
 import random_moves  # noqa: F401
 import torch
 import torch.nn.functional as F
@@ -183,6 +185,22 @@ def reduction(d, name):
     types = {"a": d.choice(["i32", "bool"])} if name != "mean" and d.random() < 0.3 else {}
     axes = tuple(range(len(shape))) if dim is None else dim
     return Case(written(name, "a", dim=dim, keepdim=keep), [shape], lambda a: getattr(a, name)(axes, keep), types=types)
+
+
+@generates("norm", "logsumexp")
+def measure(d, name):
+    (shape, dim), keep, p = _with_a_long_axis(d), d.flag(), d.choice([1, 2, 2, 3, math.inf])
+    if name == "logsumexp":
+        return Case(written(name, "a * 20", dim=dim, keepdim=keep), [shape], lambda a: (a * 20).logsumexp(dim, keep))
+    return Case(written(name, "a", str(p), dim=dim, keepdim=keep), [shape], lambda a: a.norm(p, dim, keep))
+
+
+@generates("rms_norm")
+def rms_norm(d, name):
+    last, options = d.ints(d.randint(1, 2), 2, 40), {"eps": d.choice([None, 0.1]), "elementwise_affine": d.flag()}
+    call = written(name, "a * 128", str(last), **options, name="l")
+    layer = nn.RMSNorm(last, **options)
+    return Case(call, [[*d.shape(0, 2), *last]], Wrapped(layer, lambda a: layer(a * 128)))
 
 
 @generates("argmax")

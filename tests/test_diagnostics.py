@@ -88,7 +88,7 @@ def test_mistake(body, code, text):
 
 
 def test_every_code_is_covered():
-    elsewhere = {Code.UNREADABLE, Code.OPTION, Code.RECURSION, Code.STREAM}
+    elsewhere = {Code.UNREADABLE, Code.OPTION, Code.RECURSION, Code.STREAM, Code.IMPORT}
     assert {code for _, code, _ in MISTAKES} | elsewhere == set(Code)
 
 

@@ -8,6 +8,7 @@ from cgraph.compiler.ops import (  # noqa: F401 (importing a family registers it
     filling,
     indexing,
     interpolation,
+    measures,
     normalization,
     padding,
     pooling,

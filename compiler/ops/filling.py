@@ -83,8 +83,7 @@ def full(
     dtype: DType | Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"] | None = None,
 ) -> Value:
     """A tensor of one value, whose kind gives the type. `full([], T)` makes a tensor of a symbolic size."""
-    kinds = {bool: DType.BOOL, float: call.default_float}
-    dtype = DType(dtype or kinds.get(type(fill_value), DType.I64))
+    dtype = DType(dtype or dtype_for(fill_value, call.default_float))
     if isinstance(fill_value, Symbolic):
         help = "`lengths_of` gives each row's length"
         call.expect(not is_ragged(fill_value), "cannot hold a size that differs from row to row", help, Code.LENGTHS)
@@ -94,3 +93,7 @@ def full(
     else:
         scalar = call.emit(Full((), fill_for(call, TensorType(dtype, size), fill_value), dtype))
     return expand(call, scalar, size)
+
+
+def dtype_for(value: Number | Symbolic, default_float: DType = DType.F32) -> DType:
+    return DType.BOOL if isinstance(value, bool) else default_float if isinstance(value, float) else DType.I64

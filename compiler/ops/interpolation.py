@@ -88,7 +88,7 @@ class Interpolate(Op):
         if len(self.taps) > 1:
             return (positions + 0.5) * step - 0.5
         # PyTorch finds the nearest element in f32, and its rounding decides the ties.
-        return (positions + 0.5 * (self.mode == "nearest-exact")).astype(np.float32) * np.float32(step)
+        return np.multiply(positions + 0.5 * (self.mode == "nearest-exact"), step, dtype=np.float32)
 
     def _place(self, writer: Writer, axis: int, position: str, size: str, count: str) -> str:
         factor, own = self.factor(axis), f"double({size}) / {count}"

@@ -188,11 +188,7 @@ def layer_norm(
     init: Initializer | None = None,
 ) -> Value:
     """Normalises over the last axes, which have `normalized_shape`, or over the last one. Weights: `weight`, `bias`."""
-    if normalized_shape is None:
-        normalized_shape = input.shape[-(weight.rank if weight else 1) :]
-    shape = normalized_shape if isinstance(normalized_shape, tuple) else (normalized_shape,)
-    call.expect(0 < len(shape) <= input.rank, f"cannot normalise {input.type} over {list(shape)}", code=Code.RANK)
-    call.require_shape(input, (*input.shape[: -len(shape)], *shape), "the input of `layer_norm`")
+    shape = normalized_axes(call, input, normalized_shape, weight)
     weight, bias = _affine(call.layer(name, init, input.dtype), input, shape, eps, elementwise_affine, weight, bias)
     return call.emit(LayerNorm(input=input, weight=weight, bias=bias, eps=eps, normalized_shape=shape))
 
@@ -242,6 +238,15 @@ def instance_norm(
         return batch_norm(call, input, num_features, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
     channels, eps = _channels_and_eps(call, input, 1, num_features, eps)
     return group_norm(call, input, max(channels, 1), None, eps, affine, weight=weight, bias=bias, name=name, init=init)
+
+
+def normalized_axes(call: Call, input: Value, given: Size | Shape | None, weight: Value | None) -> Shape:
+    """The sizes of the last axes: those that are `given`, or as many as the `weight` has, or one."""
+    shape = input.shape[-(weight.rank if weight else 1) :] if given is None else given
+    shape = shape if isinstance(shape, tuple) else (shape,)
+    call.expect(0 < len(shape) <= input.rank, f"cannot normalise {input.type} over {list(shape)}", code=Code.RANK)
+    call.require_shape(input, (*input.shape[: -len(shape)], *shape), f"the input of `{call.name}`")
+    return shape
 
 
 def _channels_and_eps(call: Call, input: Value, axis: int, given: float | None, eps: float) -> tuple[int, float]:

@@ -86,8 +86,11 @@ def reduction(call: Call, input: Value, dim: Ints | None = None, keepdim: bool =
         call.expect_float(input)
     if call.name == "sum" and not input.dtype.is_float:
         input = converted(call, input, DType.I64)
-    axes = range(input.rank) if dim is None or dim == () else call.axes(dim, input.rank)
-    return call.emit(Reduction(call.name, input, tuple(sorted(axes)), keepdim))
+    return call.emit(Reduction(call.name, input, reduced_axes(call, input, dim), keepdim))
+
+
+def reduced_axes(call: Call, input: Value, dim: Ints | None) -> tuple[int, ...]:
+    return tuple(range(input.rank) if dim is None or dim == () else sorted(call.axes(dim, input.rank)))
 
 
 @operation("Pooling")

@@ -3,14 +3,32 @@
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.ops.pointwise import apply
-from cgraph.compiler.ops.shape import along_axis, reshaped
+from cgraph.compiler.ops.shape import Permute, Reshape, along_axis, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.rewrite import rewrite
+
+
+def hoist_batch_norms(graph: Graph) -> Graph:
+    """Ahead of the reshape or permutation that only brought the channels to axis 1, as PyTorch needs them."""
+
+    def hoist(builder: Builder, op: Op, node: Node) -> Value | None:
+        if not (isinstance(op, BatchNorm) and isinstance(move := op.input.node.op, Permute | Reshape)):
+            return None
+        source = move.input
+        can_join = source.node.op.takes_tail or isinstance(source.node.op, Elementwise)
+        has_axis = isinstance(move, Permute) or move.shape[op.dim :] == source.shape[-1:]
+        if not (can_join and has_axis and graph.has_one_use(node.op.operands[0])):
+            return None
+        dim = move.dims[op.dim] if isinstance(move, Permute) else source.rank - 1
+        return builder.emit(replace(move, input=builder.emit(replace(op, input=source, dim=dim))))
+
+    return rewrite(graph, hoist)
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

@@ -27,20 +27,21 @@ def order_features(graph: Graph) -> Graph:
     constants = graph.constants()
 
     def reorder(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-        if not (isinstance(op, Dense) and isinstance(merge := op.input.node.op, Reshape)):
+        if not (isinstance(op, Dense) and (merge := _merged_features(op.input))):
             return None
         if not (graph.has_one_use(node.op.operands[0]) and _has_constant_weights(node, constants)):
             return None
-        move, kept = merge.input.node.op, op.input.rank - 1
-        source, axes = (move.input, move.dims) if isinstance(move, Permute) else (merge.input, range(merge.input.rank))
-        merged, sizes = list(axes)[kept:], merge.input.shape[kept:]
-        if merge.input.shape[:kept] != merge.shape[:kept] or 1 not in merged[:-1] or not _is_channels_last(source):
+        (source, axes), kept = merge, op.input.rank - 1
+        merged, sizes = axes[kept:], tuple(source.shape[axis] for axis in axes[kept:])
+        if tuple(source.shape[axis] for axis in axes[:kept]) != op.input.shape[:kept]:
+            return None
+        if 1 not in merged[:-1] or not _is_channels_last(source):
             return None
         if sum(size != 1 for size in sizes) < 2 or not all(isinstance(size, int) for size in sizes):
             return None
         order = sorted(range(len(merged)), key=lambda k: merged[k] == 1)
         there = Builder(builder.graph, op.input.node.span)
-        input = reshaped(there, permuted(there, source, (*axes[:kept], *(merged[k] for k in order))), merge.shape)
+        input = reshaped(there, permuted(there, source, (*axes[:kept], *(merged[k] for k in order))), op.input.shape)
 
         def shuffled(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
             split = reshaped(builder, matrix, (matrix.shape[0], *sizes))
@@ -121,6 +122,20 @@ def _has_constant_weights(node: Node, constants: set[Node]) -> bool:
     op = node.op
     tensors = (*op.weight, *op.bias) if isinstance(op, Recurrent) else op.operands[1:]
     return all(tensor.node in constants for tensor in tensors)
+
+
+def _merged_features(value: Value) -> tuple[Value, tuple[int, ...]] | None:
+    """The tensor that it is a reshape of, once that has its axes in the given order."""
+    match value.node.op:
+        case Reshape(Value(Node(Permute(source, axes)))):
+            return source, axes
+        case Reshape(source):
+            return source, tuple(range(source.rank))
+        case Permute(Value(Node(Reshape(source, shape))), (*leading, first)) if source.rank > len(shape):
+            extra = source.rank - len(shape)
+            moved = (axis + extra * (axis > first) for axis in leading)
+            return source, (*moved, *range(first, first + extra + 1))
+    return None
 
 
 def _is_channels_last(value: Value) -> bool:

@@ -1,7 +1,7 @@
 """The passes, in order."""
 
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.passes.batch_norm import fold_batch_norms
+from cgraph.compiler.passes.batch_norm import fold_batch_norms, hoist_batch_norms
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
 from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
 from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
@@ -10,12 +10,15 @@ from cgraph.compiler.passes.verify import verify
 # Folding looks at how many users a value has, so dead code goes first.
 PIPELINE = (
     fold_constants,
+    hoist_batch_norms,
     merge_moves,
     remove_repeated_code,
     remove_dead_code,
     fold_crops,
     remove_dead_code,
     fold_batch_norms,
+    remove_dead_code,
+    fold_crops,
     remove_dead_code,
     fold_linears,
     remove_dead_code,

@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.shape import Flip, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.rewrite import rewrite
@@ -40,9 +44,12 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def merge_moves(graph: Graph) -> Graph:
-    """Makes one, or none, of two reshapes, permutations or flips in a row."""
+    """Makes one, or none, of two reshapes, permutations or flips in a row.
 
-    def merge(builder: Builder, op: Op, node: Node) -> Value | None:
+    A recurrent layer that reads a flipped sequence runs the other way instead, so that flips on both sides meet.
+    """
+
+    def merge(builder: Builder, op: Op, node: Node) -> Value | tuple[Value, ...] | None:
         match op:
             case Reshape(Value(Node(Reshape(source))), shape):
                 return reshaped(builder, source, shape)
@@ -51,25 +58,33 @@ def merge_moves(graph: Graph) -> Graph:
             case Flip(Value(Node(Flip(source, first))), second):
                 axes = tuple(sorted(set(first) ^ set(second)))
                 return builder.emit(Flip(source, axes)) if axes else source
+            case Recurrent(Value(Node(Flip(source, axes))), bidirectional=False, lengths=None) if (
+                axes == op.time_major[:1]
+            ):
+                sequence, *states = builder.emit_all(replace(op, input=source, reverse=not op.reverse))
+                return builder.emit(Flip(sequence, axes)), *states
         return None
 
     return rewrite(graph, merge)
 
 
 def fold_crops(graph: Graph) -> Graph:
-    """Turns a slice of a transposed convolution into its padding, so that what follows can fold and fuse into it."""
+    """Turns a slice of a convolution into its padding, so that what follows can fold and fuse into it."""
 
     def fold(builder: Builder, op: Op, node: Node) -> Value | None:
         match op:
-            case Slice(Value(Node(TransposedConvolution() as source)), axis, step=1) if axis >= 2:
+            case Slice(Value(Node(Convolution() | TransposedConvolution() as source)), axis, step=1) if axis >= 2:
                 before, length = op.extent()
-                after = op.input.shape[axis] - before - length
-                if isinstance(before, int) and isinstance(after, int) and length != 0:
-                    padding = list(source.padding)
-                    padding[axis - 2] = (padding[axis - 2][0] + before, padding[axis - 2][1] + after)
-                    if graph.has_one_use(node.op.operands[0]):
-                        line = Builder(builder.graph, op.input.node.span)
-                        return line.emit(replace(source, padding=tuple(padding)))
+                after, pair = op.input.shape[axis] - before - length, source.padding[axis - 2]
+                if not (isinstance(before, int) and isinstance(after, int)) or length == 0 or pair == "same":
+                    return None
+                # A transposed convolution's padding is what it cuts off.
+                each = 1 if isinstance(source, TransposedConvolution) else -source.stride[axis - 2]
+                pair = pair[0] + before * each, pair[1] + after * each
+                if min(pair) >= 0 and graph.has_one_use(node.op.operands[0]):
+                    line = Builder(builder.graph, op.input.node.span)
+                    padding: tuple[Any, ...] = with_item(source.padding, axis - 2, pair)
+                    return line.emit(replace(source, padding=padding))
         return None
 
     return rewrite(graph, fold)

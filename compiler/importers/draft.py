@@ -1,0 +1,268 @@
+"""A program that an importer is writing. The language's own operations check each call and give its type."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
+from cgraph.compiler.importers.names import Names
+from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative
+from cgraph.compiler.ir.trees import leaves, replace_leaves
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.ops import OPERATIONS
+from cgraph.compiler.ops.call import Call, Prefix
+from cgraph.compiler.ops.filling import dtype_for
+from cgraph.compiler.ops.pointwise import FORMULAS
+from cgraph.grammar.diagnostics import START, Mistake
+
+_MOVES = ("expand", "reshape", "squeeze", "unsqueeze", "permute", "slice", "select", "flip", "chunk", "split")
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """It is an input, the result of a `step`, a `parameter` that keeps its `label` as its name, or else `known`.
+
+    What is known is folded into the calls that use it. Its `label` says where in the model it came from.
+    """
+
+    draft: Draft
+    value: Value
+    step: Step | None = None
+    known: Array | None = None
+    parameter: Array | None = None
+    label: str = ""
+
+    def __repr__(self) -> str:
+        return str(self.value.type)
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return self.value.rank
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def numbers(self) -> Array | None:
+        """Its elements, if they are known and none is symbolic."""
+        return self.known if self.known is not None and self.known.dtype != object else None
+
+    @property
+    def fill(self) -> Item | None:
+        """The value of all of its elements, if they are known to have one."""
+        if self.known is not None:
+            first = self.known.flat[0] if self.known.size else None
+            same = first is not None and bool((self.known == first).all())
+            return (_shortest(first, self.dtype) if isinstance(first, np.generic) else first) if same else None
+        if self.step and self.step.operation == "full":
+            value: Item = self.step.arguments[1]
+            return value
+        return self.step.arguments[0].fill if self.step and self.step.operation in _MOVES else None
+
+    def pipe(self, operation: str, *arguments: Any, **keywords: Any) -> Tensor:
+        return self.draft.call(operation, self, *arguments, **keywords)
+
+    def __add__(self, other: Tensor | Number | Size) -> Tensor:
+        return self.pipe("add", other)
+
+    def __sub__(self, other: Tensor | Number | Size) -> Tensor:
+        return self.pipe("sub", other)
+
+    def __mul__(self, other: Tensor | Number | Size) -> Tensor:
+        return self.pipe("mul", other)
+
+    def __truediv__(self, other: Tensor | Number) -> Tensor:
+        return self.pipe("div", other)
+
+    def __neg__(self) -> Tensor:
+        return self.pipe("neg")
+
+
+Weights = Mapping[str, "Tensor | Mapping[str, Tensor] | None"]
+"""A layer's tensors by the keywords that take them. A keyword that takes a list has them by the ends of their names."""
+
+
+@dataclass(eq=False)
+class Step:
+    """One call. A layer's `weights` may become its own, under a name like `title`. A check's `title` is its reason."""
+
+    operation: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    weights: Weights = field(default_factory=dict)
+    title: str = ""
+    results: list[Tensor] = field(default_factory=list)
+
+    @property
+    def owned(self) -> dict[str, Tensor]:
+        parts = (each if isinstance(each, Mapping) else {key: each} for key, each in self.weights.items() if each)
+        return {suffix: tensor for part in parts for suffix, tensor in part.items()}
+
+    @property
+    def spelt_out(self) -> dict[str, Any]:
+        """Its keywords, with the weights among them."""
+        given = {key: (*each.values(),) if isinstance(each, Mapping) else each for key, each in self.weights.items()}
+        return self.keywords | {key: each for key, each in given.items() if each}
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return list(leaves((self.arguments, *self.spelt_out.values()), Tensor))
+
+
+class _Recorder(Call):
+    def __init__(self, name: str, graph: Graph) -> None:
+        super().__init__(name, graph, START, DType.F32, Prefix(), lambda name: None)
+        self.nodes: list[Node] = []
+
+    def emit_all(self, op: Op) -> tuple[Value, ...]:
+        results = super().emit_all(op)
+        self.nodes.append(results[0].node)
+        return results
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.names, self.inputs, self.steps = Names(), dict[str, Tensor](), list[Step]()
+        self.cells: dict[str, str] = {}
+        """Their names, by the text that follows the name."""
+        self._graph, self._done = Graph(""), dict[object, list[Tensor]]()
+
+    def input(self, name: str, type: TensorType) -> Tensor:
+        return self.inputs.setdefault(name, self._placeholder(type))
+
+    def parameter(self, name: str, array: Array, dtype: DType) -> Tensor:
+        return replace(self._placeholder(TensorType(dtype, array.shape)), parameter=array, label=name)
+
+    def constant(self, array: Array, dtype: DType, label: str = "") -> Tensor:
+        known = tidied(array, dtype) if array.dtype == object else array.astype(dtype.wide.numpy, copy=False)
+        return replace(self._placeholder(TensorType(dtype, array.shape)), known=known, label=label)
+
+    def sizes(self, sizes: Size | Shape) -> Tensor:
+        return self.constant(np.array(sizes, object), DType.I64)
+
+    def full(self, shape: Shape, value: Number | Symbolic, dtype: DType) -> Tensor:
+        """An f32 is left unsaid, so that it follows the option `precision`."""
+        if isinstance(value, Number):
+            value = float(value) if dtype.is_float else bool(value) if dtype == DType.BOOL else int(value)
+        return self.call("full", shape, value, dtype=None if dtype == dtype_for(value) else dtype)
+
+    def require(self, size: Size, least: Size | None = None, most: Size | None = None, reason: str = "") -> None:
+        """Has the program check a size at each call, unless that is certain."""
+        slacks = ([] if least is None else [size - least]) + ([] if most is None else [most - size])
+        if not all(map(nonnegative, slacks)) and (size, least, most) not in self._done:
+            self._done[size, least, most] = []
+            self._build(step := Step("sym_constrain_range", (size,), {"min": least, "max": most}, title=reason))
+            self.steps.append(_without_defaults(step))
+
+    def is_one(self, size: Size) -> bool:
+        """In every call that the program accepts."""
+        return size == 1 or any((slack, True) in self._graph.conditions for slack in (size - 1, 1 - size))
+
+    def call(self, operation: str, *arguments: Any, **keywords: Any) -> Tensor:
+        return self.results(Step(operation, arguments, keywords))[0]
+
+    def layer(self, operation: str, title: str, weights: Weights, *arguments: Any, **keywords: Any) -> list[Tensor]:
+        no_bias = {"bias": False} if "bias" in weights and not weights["bias"] else {}
+        return self.results(Step(operation, arguments, keywords | no_bias, weights, title))
+
+    def scan(self, step: Step, definition: str, types: Sequence[TensorType]) -> list[Tensor]:
+        """A call of a cell that the program is to define. Only the finished text is checked."""
+        if definition not in self.cells:
+            self.cells[definition] = self.names.fresh(step.operation)
+        step = self._at_run_time(replace(step, operation=self.cells[definition]))
+        return self._record(step, [self._placeholder(type).value for type in types])
+
+    def results(self, step: Step) -> list[Tensor]:
+        # The text tells 1 from 1.0.
+        parts = step.operation, step.arguments, *step.spelt_out.items()
+        if (key := (parts, repr(parts))) not in self._done:
+            self._done[key] = self._new_results(_without_defaults(step))
+        return self._done[key]
+
+    def computed(self, tensor: Tensor) -> Tensor:
+        """Symbolic sizes that the model uses as numbers have to be made at each call."""
+        if tensor.known is None or tensor.numbers is not None:
+            return tensor
+
+        def scalar(item: Item) -> Tensor:
+            if not isinstance(item, Ratio):
+                return self.full((), item, tensor.dtype)
+            whole = self.full((), item.numerator, tensor.dtype)
+            return whole if item.denominator == 1 else whole / item.denominator
+
+        if (fill := tensor.fill) is not None:
+            return self.call("expand", scalar(fill), tensor.shape)
+        return self.call("stack", (*map(scalar, tensor.known.flat),)).pipe("reshape", tensor.shape)
+
+    def _new_results(self, step: Step) -> list[Tensor]:
+        if step.operation in FORMULAS:
+            step = replace(step, arguments=replace_leaves(step.arguments, Symbolic, self.sizes))
+        builder, values = self._build(step)
+        operands = {tensor.value: tensor for tensor in step.operands}
+        if all(value in operands for value in values):
+            return [operands[value] for value in values]
+        known = {value: tensor.known for value, tensor in operands.items() if tensor.known is not None}
+        arrays = folded(builder, builder.nodes, known, values) if len(known) == len(operands) else None
+        if arrays is None:
+            step = self._with_literals(self._at_run_time(step), values)
+            return self._record(step, values)
+        if all(tensor.step for tensor in operands.values()):  # made from nothing, so it needs no weight
+            return self._record(step, values, arrays)
+        largest = max(operands.values(), key=lambda tensor: (bool(tensor.label), known[tensor.value].size))
+        return [Tensor(self, value, known=array, label=largest.label) for value, array in zip(values, arrays)]
+
+    def _build(self, step: Step) -> tuple[_Recorder, list[Value]]:
+        operation, builder = OPERATIONS[step.operation], _Recorder(step.operation, self._graph)
+        positional, keywords = replace_leaves((step.arguments, (*step.spelt_out.items(),)), Tensor, lambda t: t.value)
+        results = operation.build(builder, **operation.bind(positional, keywords))
+        return builder, results if isinstance(results, list) else [results]
+
+    def _at_run_time(self, step: Step) -> Step:
+        arguments, keywords = replace_leaves((step.arguments, (*step.keywords.items(),)), Tensor, self.computed)
+        weights: Weights = {key: replace_leaves(each, Tensor, self.computed) for key, each in step.weights.items()}
+        return replace(step, arguments=arguments, keywords=dict(keywords), weights=weights)
+
+    def _with_literals(self, step: Step, results: list[Value]) -> Step:
+        """Single numbers are written in place, where that leaves the result's type as it is."""
+
+        def literal(tensor: Tensor) -> object:
+            single = tensor.numbers is not None and tensor.numbers.size == 1 and tensor.fill is not None
+            return tensor.fill if single else tensor
+
+        if step.operation not in FORMULAS:
+            return step
+        plain = replace(step, arguments=replace_leaves(step.arguments, Tensor, literal))
+        try:
+            (result,) = self._build(plain)[1] if plain.arguments != step.arguments else results
+        except Mistake:
+            return step
+        return plain if result.type == results[0].type else step
+
+    def _record(self, step: Step, values: Sequence[Value], known: Sequence[Array] = ()) -> list[Tensor]:
+        step.results = [Tensor(self, value, step, known[k] if known else None) for k, value in enumerate(values)]
+        self.steps.append(step)
+        return step.results
+
+    def _placeholder(self, type: TensorType) -> Tensor:
+        return Tensor(self, _Recorder("", self._graph).emit(Input("", type)))
+
+
+def _without_defaults(step: Step) -> Step:
+    defaults = [(name, each.default) for name, each in OPERATIONS[step.operation].signature.parameters.items()]
+    return replace(step, keywords=dict(pair for pair in step.keywords.items() if pair not in defaults))
+
+
+def _shortest(number: np.generic, dtype: DType) -> Number:
+    """An f32 tenth is written 0.1."""
+    item: Number = float(str(number)) if dtype == DType.F32 else number.item()
+    return item

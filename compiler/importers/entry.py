@@ -1,0 +1,39 @@
+"""The importers, each loaded only when it is used, since it needs an extra."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cgraph.compiler.ir.types import Array
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
+
+
+@dataclass(frozen=True)
+class Imported:
+    text: str
+    weights: Mapping[str, Array]
+
+
+def import_onnx(path: Path) -> Imported:
+    _require("onnx", "reading an ONNX file")
+    from cgraph.compiler.importers.from_onnx.model import translate
+
+    return Imported(*translate(path))
+
+
+def import_torch(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:
+    _require("torch", "`from_torch`")
+    from cgraph.compiler.importers.from_torch.module import translate
+
+    return Imported(*translate(module, example_inputs, dynamic_shapes))
+
+
+def _require(extra: str, purpose: str) -> None:
+    """An extra has the name of its package."""
+    try:
+        importlib.import_module(extra)
+    except ImportError as error:
+        message, help = f"{purpose} needs the `{extra}` extra ({error})", f'pip install "cgraph-compiler[{extra}]"'
+        raise CompileError([Diagnostic(Code.IMPORT, message, help=help)]) from None

@@ -1,0 +1,1 @@
+"""Reads ONNX. Only this package imports `onnx`."""

@@ -1,0 +1,201 @@
+"""ONNX's pointwise operators and reductions."""
+
+import functools
+import math
+from dataclasses import replace
+
+from cgraph.compiler.importers import maths
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
+from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened, type_name
+from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, fitted, reshape, unsqueeze
+from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.types import DType
+
+_UNARY = {name: name.lower() for name in ("Abs", "Neg", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Erf", "Sin", "Cos")}
+_UNARY |= {name: name.lower() for name in ("Floor", "Ceil", "Round", "Relu", "Sigmoid", "Tanh", "Softsign", "Mish")}
+_UNARY |= {"HardSwish": "hardswish", "Not": "logical_not"}
+_BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "logical_and", "Or": "logical_or"}
+_BINARY |= {"Xor": "ne", "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
+_REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "LogSumExp": "logsumexp"}
+_SUMS = ("L1", "L2", "SumSquare", "LogSum")
+POINTWISE = {*_UNARY, *_BINARY, "Pow", "Clip", "Cast", "Identity", "Softplus", "LeakyRelu", "Elu", "Max", "Min"}
+_SELU = 1.6732632, 1.050701
+_MAX_FACTORS = 64
+
+
+@converts(*_UNARY)
+def unary(node: Node, x: Tensor) -> Tensor:
+    return x.pipe(_UNARY[node.kind])
+
+
+@converts(*_BINARY, "Pow")
+def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | None = None) -> Tensor:
+    if broadcast and axis is not None:  # opset 6
+        b = along(b, axis_of(axis, a.rank), a.rank)
+    if node.kind == "Pow":
+        working = DType.F64 if b.dtype.is_float and not a.dtype.is_float else a.dtype
+        return cast(cast(a, working).pipe("pow", cast(b, working)), a.dtype)
+    if node.kind == "Div" and not a.dtype.is_float:
+        return maths.truncated_quotient(a, b)
+    for result, bias, sole_reader in zip((a, b), (b, a), node.sole_reader):
+        step = result.step if node.kind == "Add" and sole_reader else None
+        if step and step.operation == "linear" and not step.weights["bias"] and bias.shape == result.shape[-1:]:
+            return node.draft.results(replace(step, keywords={}, weights={**step.weights, "bias": bias}))[0]
+    return a.pipe(_BINARY[node.kind], b)
+
+
+@converts("Mod")
+def modulo(node: Node, a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
+    return maths.truncated_remainder(a, b) if fmod else a.pipe("remainder", b)
+
+
+@converts("Sum", "Mean", "Max", "Min")
+def variadic(node: Node, *tensors: Tensor) -> Tensor:
+    name = {"Max": "maximum", "Min": "minimum"}.get(node.kind, "add")
+    result = functools.reduce(lambda a, b: a.pipe(name, b), tensors)
+    return result / len(tensors) if node.kind == "Mean" else result
+
+
+@converts("Where")
+def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return condition.pipe("where", a, b)
+
+
+@converts("Cast")
+def cast_to(node: Node, x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The two options concern only 8-bit floats."""
+    expect(not is_widened(to), f"the element type {type_name(to)} is supported only for inputs and constants")
+    return cast(x, dtype_of(to))
+
+
+@converts("CastLike")
+def cast_like(node: Node, x: Tensor, other: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, other.dtype)
+
+
+@converts("Reciprocal")
+def reciprocal(node: Node, x: Tensor) -> Tensor:
+    return node.draft.call("div", 1, x)
+
+
+@converts("Sign")
+def sign(node: Node, x: Tensor) -> Tensor:
+    return maths.sign(x)
+
+
+@converts("IsNaN")
+def is_nan(node: Node, x: Tensor) -> Tensor:
+    return x.pipe("ne", x)
+
+
+@converts("IsInf")
+def is_inf(node: Node, x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        return x.pipe("abs").pipe("eq", math.inf)
+    return x.pipe("eq", math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@converts("Clip")
+def clip(node: Node, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    bounds = [reshape(each, ()) if isinstance(each, Tensor) else each for each in (min, max)]
+    return x.pipe("clamp", *(bounds if max is not None else bounds[:1])) if bounds != [None, None] else x
+
+
+@converts("LeakyRelu")
+def leaky_relu(node: Node, x: Tensor, alpha: float = 0.01) -> Tensor:
+    return x.pipe("leaky_relu", negative_slope=alpha)
+
+
+@converts("Elu")
+def elu(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
+    return x.pipe("elu", alpha=alpha)
+
+
+@converts("Celu")
+def celu(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
+    return x.pipe("gt", 0).pipe("where", x, (x / alpha).pipe("expm1") * alpha)
+
+
+@converts("Selu")
+def selu(node: Node, x: Tensor, alpha: float = _SELU[0], gamma: float = _SELU[1]) -> Tensor:
+    return x.pipe("selu") if (alpha, gamma) == _SELU else x.pipe("elu", alpha=alpha) * gamma
+
+
+@converts("Gelu")
+def gelu(node: Node, x: Tensor, approximate: str = "none") -> Tensor:
+    return x.pipe("gelu", approximate=approximate)
+
+
+@converts("Swish")
+def swish(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
+    return x.pipe("silu") if alpha == 1 else x * (x * alpha).pipe("sigmoid")
+
+
+@converts("Softplus")
+def softplus(node: Node, x: Tensor) -> Tensor:
+    """Only f64 can tell the threshold from none."""
+    return x.pipe("softplus", threshold=math.inf if x.dtype == DType.F64 else 20)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(node: Node, x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    usual = math.isclose(alpha, 1 / 6, rel_tol=1e-7) and beta == 0.5
+    return x.pipe("hardsigmoid") if usual else (x * alpha + beta).pipe("clamp", 0, 1)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
+    return x.pipe("gt", alpha).pipe("where", x, 0)
+
+
+@converts("PRelu")
+def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    if node.opset < 7 and slope.rank == 1 and x.rank > 1:
+        slope = along(slope, 1, x.rank)
+    count, aligned = product(slope.shape), (*[1] * (x.rank - slope.rank), *slope.shape)
+    if not (x.dtype.is_float and isinstance(count, int) and (count == 1 or aligned[1:2] == (count,))):
+        return x.pipe("gt", 0).pipe("where", x, x * slope)
+    x = x if count == 1 else fitted(x, 1, count)
+    return node.draft.layer("prelu", node.title, {"weight": reshape(slope, [count])}, x, count)[0]
+
+
+@converts("Dropout")
+def dropout(
+    node: Node, x: Tensor, ratio: object = None, training_mode: Tensor | None = None, is_test: int = 1, seed: int = 0
+) -> Tensor:
+    expect(training_mode is None or training_mode.fill is False, "it is in training mode")
+    return x
+
+
+@converts(*(f"Reduce{kind}" for kind in (*_REDUCTIONS, *_SUMS, "Prod")))
+def reduction(
+    node: Node, x: Tensor, axes: Integers | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    kind = node.kind.removeprefix("Reduce")
+    over = sorted(set(axes_in(axes, x.rank))) or ([] if noop_with_empty_axes else [*range(x.rank)])
+    if kind == "Prod":
+        result = functools.reduce(_multiplied, reversed(over), x)
+        return unsqueeze(result, *over) if keepdims else result
+    if kind == "L2" and over and x.dtype.is_float:
+        return x.pipe("norm", dim=collapsed(over), keepdim=bool(keepdims))
+    terms = x.pipe("abs") if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
+    terms = cast(terms, x.dtype.wide) if kind == "LogSum" else terms
+    result = maths.reduced(terms, _REDUCTIONS.get(kind, "sum"), over, bool(keepdims))
+    return cast(result.pipe("sqrt") if kind == "L2" else result.pipe("log") if kind == "LogSum" else result, x.dtype)
+
+
+def _multiplied(x: Tensor, axis: int) -> Tensor:
+    """Models multiply the sizes in a shape, and little else."""
+    count = x.shape[axis]
+    expect(isinstance(count, int) and 0 < count <= _MAX_FACTORS, f"it takes 1 to {_MAX_FACTORS} factors, not {count}")
+    assert isinstance(count, int)
+    return functools.reduce(Tensor.__mul__, (x.pipe("select", axis, index) for index in range(count)))
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(node: Node, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    x = maths.reversed_order(x) if node.kind == "ArgMin" else x
+    place = (x.pipe("flip", axis) if select_last_index else x).pipe("argmax", axis, keepdim=bool(keepdims))
+    return node.draft.sizes(x.shape[axis] - 1) - place if select_last_index else place

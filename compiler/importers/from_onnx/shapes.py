@@ -1,0 +1,225 @@
+"""ONNX's operators that make, measure and move tensors. A sequence of tensors is a tuple."""
+
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.importers import moves
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
+from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
+from cgraph.compiler.importers.maths import progression, size_of, sizes_in
+from cgraph.compiler.importers.moves import ENDLESS, axis_of
+from cgraph.compiler.importers.refusals import expect, refusal
+from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, product
+from cgraph.compiler.ir.types import DType, Number
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_MAX_SCATTERED = 1 << 24
+
+
+@converts("Identity")
+def identity(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+@converts("Shape")
+def shape_of(node: Node, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    return node.draft.sizes(x.shape[start:end])
+
+
+@converts("Size")
+def size(node: Node, x: Tensor) -> Tensor:
+    return node.draft.sizes(product(x.shape))
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node, shape: Tensor, value: Any = None) -> Tensor:
+    expect(value is None or not is_widened(value.data_type), "it makes unsigned or small integers")
+    sizes = sizes_in(shape, "the shape")
+    if value is None:
+        return node.draft.full(sizes, 0, DType.F32)
+    scalar = constant(node.draft, value, "")
+    return node.draft.full(sizes, _number(scalar, "the value"), scalar.dtype)
+
+
+@converts("Range")
+def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+    first, last, step = (moves.cast(moves.reshape(each, ()), each.dtype.wide) for each in (start, limit, delta))
+    return progression(first, last, step, start.dtype)
+
+
+@converts("Reshape")
+def reshape(node: Node, x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+    sizes = sizes_in(shape, "the shape")
+    return moves.reshape(x, [x.shape[k] if each == 0 and not allowzero else each for k, each in enumerate(sizes)])
+
+
+@converts("Flatten")
+def flatten(node: Node, x: Tensor, axis: int = 1) -> Tensor:
+    return moves.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(node: Node, x: Tensor, axes: Integers | None = None) -> Tensor:
+    ones = [axis for axis, size in enumerate(x.shape) if node.draft.is_one(size)]
+    return moves.squeeze(x, axes_in(axes, x.rank) or ones)
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: Node, x: Tensor, axes: Integers) -> Tensor:
+    return moves.unsqueeze(x, *sizes_in(axes, "`axes`"))
+
+
+@converts("Transpose")
+def transpose(node: Node, x: Tensor, perm: tuple[int, ...] | None = None) -> Tensor:
+    return moves.permute(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@converts("Concat")
+def concat(node: Node, *tensors: Tensor, axis: int) -> Tensor:
+    return moves.cat(tensors, axis_of(axis, tensors[0].rank))
+
+
+@converts("Split")
+def split(
+    node: Node, x: Tensor, split: Integers | None = None, axis: int = 0, num_outputs: int | None = None
+) -> list[Tensor]:
+    axis, sections = axis_of(axis, x.rank), sizes_in(split or (), "`split`")
+    piece, count = ceil_divide(x.shape[axis], node.outputs), node.outputs
+    return moves.split(x, axis, sections or [*[piece] * (count - 1), x.shape[axis] - piece * (count - 1)])
+
+
+@converts("Slice")
+def slice_(
+    node: Node, x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
+) -> Tensor:
+    firsts, lasts = sizes_in(starts, "`starts`"), sizes_in(ends, "`ends`")
+    strides = sizes_in(steps or [1] * len(firsts), "`steps`")
+    for axis, start, stop, step in zip(
+        axes_in(axes, x.rank) or range(len(firsts)), firsts, lasts, strides, strict=True
+    ):
+        if not isinstance(step, int) or step == 0:
+            raise refusal(f"it cannot step by {step}")
+        if step < 0 and isinstance(start, int) and start < -1 and isinstance(x.shape[axis], int):
+            start = maximum(start, -x.shape[axis])  # unlike Python, it then still takes the first element
+        # ONNX Runtime reads the largest integer as "no end" in both directions, and exporters count on it.
+        x = moves.cut(x, axis, start, None if stop in (ENDLESS, (1 << 63) - 1) else stop, step)
+    return x
+
+
+@converts("Pad")
+def pad(
+    node: Node,
+    x: Tensor,
+    pads: Integers,
+    value: Tensor | float | None = None,
+    axes: Tensor | None = None,
+    mode: str = "constant",
+) -> Tensor:
+    amounts, over = sizes_in(pads, "`pads`"), axes_in(axes, x.rank) or range(x.rank)
+    expect(mode in _PAD_MODES and len(amounts) == 2 * len(over), f'it cannot pad {x} by {list(amounts)} as "{mode}"')
+    given = dict(zip(over, zip(amounts, amounts[len(over) :])))
+    pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode == "constant":
+        has_value = isinstance(value, Tensor) and product(value.shape) != 0
+        fill = _number(value, "the value") if has_value else value if isinstance(value, float) else 0
+        return moves.pad(x, pairs, value=fill)
+    # What is cropped goes first, and so is not reflected.
+    cropped = moves.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in pairs])
+    return moves.pad(cropped, [(maximum(before, 0), maximum(after, 0)) for before, after in pairs], _PAD_MODES[mode])
+
+
+@converts("Expand")
+def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return moves.broadcast(x, sizes_in(shape, "the shape"))
+
+
+@converts("Tile")
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    return moves.tile(x, sizes_in(repeats, "`repeats`"))
+
+
+@converts("Gather")
+def gather(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return moves.take(x, axis_of(axis, x.rank), indices)
+
+
+@converts("GatherElements")
+def gather_elements(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return moves.gather(x, axis_of(axis, x.rank), indices)
+
+
+@converts("ScatterND")
+def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    """How `x[a:b] = y` is exported. Each element is picked from one tensor or the other."""
+    count, places = product(x.shape), indices.numbers
+    if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
+        raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
+    depth = places.shape[-1]
+    sources = np.arange(product(x.shape[:depth])).reshape(x.shape[:depth])  # type: ignore[arg-type]
+    rows = places.reshape(-1, depth)
+    sources[tuple(rows.T)] = sources.size + np.arange(len(rows))
+    both = [moves.reshape(each, (n, *x.shape[depth:])) for each, n in ((x, sources.size), (updates, len(rows)))]
+    return moves.take(moves.cat(both, 0), 0, node.draft.constant(sources, DType.I64, node.title))
+
+
+@converts("Trilu")
+def triangle(node: Node, x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
+    return moves.triangle(x, moves.reshape(k, ()) if k else 0, bool(upper))
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    if lengths.fill == x.shape[time_axis]:
+        return x.pipe("flip", time_axis)
+    steps = moves.along(node.draft.call("arange", x.shape[time_axis]), time_axis, x.rank)
+    ends = moves.along(lengths, batch_axis, x.rank)
+    return x.pipe("take_along_dim", steps.pipe("lt", ends).pipe("where", ends - 1 - steps, steps), time_axis)
+
+
+@converts("DepthToSpace", "SpaceToDepth")
+def blocks(node: Node, x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    expect(mode in ("DCR", "CRD"), f'it has no mode "{mode}"')
+    sides = [f"n {'(i j c)' if mode == 'DCR' else '(c i j)'} h w", "n c (h i) (w j)"]
+    pattern = " -> ".join(sides if node.kind == "DepthToSpace" else sides[::-1])
+    return x.pipe("rearrange", pattern, i=blocksize, j=blocksize)
+
+
+@converts("SplitToSequence")
+def split_to_sequence(
+    node: Node, x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1
+) -> tuple[Tensor, ...]:
+    axis = axis_of(axis, x.rank)
+    if split and split.rank:
+        return tuple(moves.split(x, axis, sizes_in(split, "`split`")))
+    whole, piece = x.shape[axis], size_of(split, "`split`") if split else 1
+    if not isinstance(whole, int) or not isinstance(piece, int):
+        raise refusal("the number of its pieces is known only at the call")
+    pieces = moves.split(x, axis, [min(piece, whole - start) for start in range(0, whole, piece)])
+    return tuple(each if split or keepdims else moves.squeeze(each, [axis]) for each in pieces)
+
+
+@converts("SequenceConstruct")
+def sequence(node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
+
+
+@converts("SequenceAt")
+def sequence_at(node: Node, tensors: tuple[Tensor, ...], position: Tensor) -> Tensor:
+    index: Size = size_of(position, "the position")
+    expect(isinstance(index, int) and -len(tensors) <= index < len(tensors), f"the sequence has no position {index}")
+    assert isinstance(index, int)
+    return tensors[index]
+
+
+@converts("ConcatFromSequence")
+def concat_sequence(node: Node, tensors: tuple[Tensor, ...], axis: int, new_axis: int = 0) -> Tensor:
+    return node.draft.call("stack" if new_axis else "cat", tensors, dim=axis)
+
+
+def _number(x: Any, role: str) -> Number:
+    if x.numbers is None or x.numbers.size != 1:
+        raise refusal(f"{role} must be one constant")
+    number: Number = x.numbers.item() if x.fill is None else x.fill
+    return number

@@ -1,0 +1,180 @@
+"""Converts a graph's nodes in order, and goes on past those that are refused, so that one error can name them all."""
+
+import functools
+import inspect
+from collections import ChainMap, Counter
+from collections.abc import Iterator
+from typing import Any
+
+import networkx as nx
+import onnx
+
+from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.from_onnx import (  # noqa: F401 (importing a family registers it)
+    arithmetic,
+    dense,
+    recurrent,
+    resizing,
+    shapes,
+    windows,
+)
+from cgraph.compiler.importers.from_onnx.node import CONVERTERS, Node
+from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constant, is_widened, label
+from cgraph.compiler.importers.maths import sizes_in
+from cgraph.compiler.importers.refusals import BROKEN, MALFORMED, Refusals, expect, refusal
+from cgraph.compiler.importers.squeezes import Squeezes
+from cgraph.grammar.diagnostics import Mistake
+
+_MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
+_READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_signature = functools.cache(inspect.signature)
+
+
+class Walker:
+    def __init__(self, draft: Draft, opset: int) -> None:
+        self.refusals, self._draft, self._opset = Refusals(), draft, opset
+        self._values: ChainMap[str, Any] = ChainMap()
+        self._widened, self._squeezes = set[str](), Squeezes(draft)
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
+
+    def define(self, name: str, value: Any, widened: bool = False) -> None:
+        self._values[name] = value
+        (self._widened.add if widened else self._widened.discard)(name)
+
+    def run(self, graph: Any) -> list[Any]:
+        """The graph's outputs. Their declared types are not read, since exporters often get them wrong."""
+        self._values = self._values.new_child()
+        try:
+            for tensor in graph.initializer:
+                self.define(tensor.name, tensor, is_widened(tensor.data_type))
+            nodes = _needed(graph)
+            readers = Counter([*(each.name for each in graph.output), *(n for node in nodes for n in _reads(node))])
+            for node in nodes:
+                self._visit(node, readers)
+            return [self._value(each.name) for each in graph.output]
+        finally:
+            self._values = self._values.parents
+
+    def _value(self, name: str) -> Any:
+        """A constant is read when it is first used, so that a quantised model is refused for its operators."""
+        expect(name in self._values, f"nothing gives the tensor `{name}`")
+        if isinstance(self._values[name], onnx.TensorProto):
+            self._values[name] = constant(self._draft, self._values[name], name)
+        return self._values[name]
+
+    def _visit(self, node: Any, readers: Counter[str]) -> None:
+        kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        place, results = node.name or next(filter(None, node.output)), list[Any]()
+        widened = not self._widened.isdisjoint(node.input)
+        try:
+            if kind not in (*CONVERTERS, "If", "Constant"):
+                self.refusals.add(kind, place)
+            elif not any(self._values.get(name) is BROKEN for name in node.input):
+                expect(not widened or kind in _MOVING | _READING, "it works on unsigned or small integers")
+                results = self._convert(node, readers)
+                for position, name in enumerate(node.output[len(results) :], len(results)):
+                    expect(not readers[name] or not name, f"its output {position + 1} is not supported")
+        except Mistake as mistake:
+            self.refusals.add(kind, place, mistake.message)
+        except MALFORMED as error:
+            self.refusals.add(kind, place, f"the node is malformed ({error})")
+        for position, name in enumerate(node.output):
+            result: Any = results[position] if position < len(results) else BROKEN
+            is_constant = isinstance(result, onnx.TensorProto)
+            if name:
+                self.define(name, result, is_widened(result.data_type) if is_constant else widened and kind in _MOVING)
+
+    def _convert(self, node: Any, readers: Counter[str]) -> list[Any]:
+        inputs: list[Any] = [self._value(name) if name else None for name in node.input]
+        attributes = {each.name: attribute_value(each) for each in node.attribute}
+        if node.op_type == "If":
+            return self._choose(*inputs, **attributes)
+        if node.op_type == "Constant":
+            return [_constant_tensor(attributes)]
+        self._check(node)
+        converter = CONVERTERS[node.op_type]
+        for name in attributes:
+            expect(name in _signature(converter).parameters, f"its attribute `{name}` is not supported")
+        sole_reader = [readers[name] == 1 for name in node.input]
+        outputs = len([*filter(None, node.output)]) if node.op_type != "Split" else len(node.output)
+        view = Node(self._draft, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
+        results = converter(view, *inputs, **attributes)
+        if node.op_type != "Reshape" or 0 in sizes_in(inputs[1], "the shape"):
+            self._squeezes.read(dict(zip(node.input, inputs)), node.output, node.op_type in arithmetic.POINTWISE)
+        if node.op_type == "Squeeze" and not any(inputs[1:]) and not attributes:
+            self._squeezes.keep(node.output[0], results.shape)
+        return results if isinstance(results, list) else [results]
+
+    def _check(self, node: Any) -> None:
+        try:
+            onnx.checker.check_node(node, self._context)
+        except onnx.checker.ValidationError as error:
+            if "deprecated" not in str(error):  # exporters still write `Upsample`
+                raise refusal(f"the node is malformed ({str(error).splitlines()[0]})") from None
+
+    def _choose(self, condition: Tensor, then_branch: Any, else_branch: Any) -> list[Any]:
+        """If the condition is known only at the call, both branches run."""
+        # PyTorch writes `squeeze(dim)` of a dynamic axis as a choice. The program then demands the size 1.
+        squeezes = {node.op_type for node in then_branch.node} - {"Constant"} == {"Squeeze"}
+        if squeezes and {node.op_type for node in else_branch.node} == {"Identity"} and _tests_for_one(condition):
+            self._draft.require(_tests_for_one(condition), 1, 1)
+            return self.run(then_branch)
+        if condition.numbers is not None:
+            return self.run(then_branch if condition.numbers.item() else else_branch)
+        results = []
+        for then, otherwise in zip(self.run(then_branch), self.run(else_branch), strict=True):
+            if then is BROKEN or otherwise is BROKEN:
+                results.append(BROKEN)
+                continue
+            expect(then.rank == otherwise.rank, f"its branches give {then} and {otherwise}, as the call decides")
+            for size, other in zip(then.shape, otherwise.shape):
+                self._draft.require(size, other, other)
+            results.append(condition.pipe("reshape", ()).pipe("where", then, otherwise))
+        return results
+
+
+def _tests_for_one(condition: Tensor) -> Any:
+    """The symbolic size that it compares with 1, if it is such a test."""
+    if not condition.step or condition.step.operation != "eq":
+        return None
+    size, other = (each.fill if isinstance(each, Tensor) else each for each in condition.step.arguments)
+    return size if other == 1 else None
+
+
+def _constant_tensor(attributes: dict[str, Any]) -> Any:
+    ((name, value),) = attributes.items()
+    if name == "value":
+        return value
+    kinds = {"value_float": onnx.TensorProto.FLOAT, "value_int": onnx.TensorProto.INT64}
+    expect(name.removesuffix("s") in kinds, f"its attribute `{name}` is not supported")
+    shape, values = ([len(value)], value) if isinstance(value, tuple) else ([], [value])
+    return onnx.helper.make_tensor("", kinds[name.removesuffix("s")], shape, values)
+
+
+def _title(node: Any, inputs: list[Any]) -> str:
+    """From the name of its weight if PyTorch gave that, or else from the node's."""
+    labels = (each.label for each in inputs[1:] if isinstance(each, Tensor))
+    scope = node.name.rpartition("/")[0] if node.name.startswith("/") else node.name
+    named = next((each.removesuffix(".weight") for each in labels if each.endswith(".weight")), None)
+    return named or label(scope) or str(node.op_type).lower()
+
+
+def _reads(node: Any) -> Iterator[str]:
+    """With what its branches read."""
+    yield from filter(None, node.input)
+    for graph in (each.g for each in node.attribute if each.HasField("g")):
+        yield from (name for inner in graph.node for name in _reads(inner))
+        yield from (each.name for each in graph.output)
+
+
+def _needed(graph: Any) -> list[Any]:
+    """The nodes that the outputs depend on, in the file's order as far as they can run in it."""
+    nodes, order = list(graph.node), nx.DiGraph()  # type: ignore[var-annotated]
+    makers, end = {name: k for k, node in enumerate(nodes) for name in node.output if name}, len(nodes)
+    order.add_node(end)
+    order.add_edges_from((makers[name], k) for k, node in enumerate(nodes) for name in _reads(node) if name in makers)
+    order.add_edges_from((makers[each.name], end) for each in graph.output if each.name in makers)
+    order = order.subgraph(nx.ancestors(order, end))
+    expect(nx.is_directed_acyclic_graph(order), "its nodes form a cycle")
+    return [nodes[k] for k in nx.lexicographical_topological_sort(order)]

@@ -1,0 +1,195 @@
+"""ONNX's convolutions and pooling, whose padding is freer than PyTorch's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cgraph.compiler.importers import layers
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_onnx.node import Node, converts
+from cgraph.compiler.importers.maths import reduced, size_of
+from cgraph.compiler.importers.moves import along, collapsed, pad, permute, reshape
+from cgraph.compiler.importers.refusals import expect, refusal
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, minimum, nonnegative
+from cgraph.compiler.ops.windows import Window
+
+Ints = tuple[int, ...]
+_SAME = ("SAME_UPPER", "SAME_LOWER")
+
+
+def _windows(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> list[Window]:
+    """With the explicit padding only."""
+    expect(auto_pad in ("", "NOTSET", "VALID", *_SAME), f'it has no `auto_pad` "{auto_pad}"')
+    expect(all(isinstance(size, int) for size in kernel), "its filters have no fixed size")
+    ones, count = (1,) * len(kernel), len(kernel)
+    pads = pads if pads and auto_pad in ("", "NOTSET") else (0,) * 2 * count
+    columns = map(fixed, kernel), strides or ones, dilations or ones, pads[:count], pads[count:]
+    return [Window(*row) for row in zip(*columns, strict=True)]
+
+
+def _halved(window: Window, total: Size, upper: bool) -> Window:
+    less, more = total // 2, total - total // 2
+    return replace(window, before=less, after=more) if upper else replace(window, before=more, after=less)
+
+
+def _same(window: Window, size: Size, auto_pad: str) -> Window:
+    total = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.reach - size, 0)
+    return _halved(window, total, auto_pad == "SAME_UPPER") if auto_pad in _SAME else window
+
+
+def _pairs(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
+    return [(window.before, window.after) for window in windows]
+
+
+def _steps(windows: Sequence[Window]) -> dict[str, Sequence[object]]:
+    return {"stride": [window.stride for window in windows], "dilation": [window.dilation for window in windows]}
+
+
+def _padding(windows: Sequence[Window]) -> list[object]:
+    return [before if before == after else (before, after) for before, after in _pairs(windows)]
+
+
+@converts("Conv")
+def convolution(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    windows = _windows(weight.shape[2:], strides, dilations, pads, auto_pad)
+    windows = [_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
+    padding: Sequence[object] = _padding(windows)
+    if auto_pad == "SAME_UPPER":
+        padding = ["same"] * len(windows)
+    elif not all(isinstance(amount, int) and amount >= 0 for pair in _pairs(windows) for amount in pair):
+        x, padding = pad(x, _pairs(windows)), [0] * len(windows)
+    return layers.convolution(x, weight, bias, node.title, False, group, **_steps(windows), padding=padding)
+
+
+@converts("ConvTranspose")
+def transposed(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    windows = _windows(weight.shape[2:], strides, dilations, pads, auto_pad)
+    extras = list(output_padding or [0] * len(windows))
+    for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
+        if output_shape or auto_pad in _SAME:
+            wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
+            total = (size - 1) * window.stride + extras[axis] + window.reach - wanted
+            if not isinstance(total, int):
+                raise refusal("with an `output_shape`, its input needs fixed sizes")
+            expect(output_shape or total >= 0, "runtimes disagree on a SAME padding with filters under the stride")
+            windows[axis] = _halved(window, max(total, 0), auto_pad == "SAME_UPPER")
+            extras[axis] -= min(total, 0)
+    usual = all(extra < max(window.stride, window.dilation) for extra, window in zip(extras, windows, strict=True))
+    if usual:
+        options = _steps(windows) | {"padding": _padding(windows), "output_padding": extras}
+        return layers.convolution(x, weight, bias, node.title, True, group, **options)
+    uncut = layers.convolution(x, weight, None, node.title, True, group, **_steps(windows))
+    result = pad(uncut, [(-window.before, extra - window.after) for window, extra in zip(windows, extras)])
+    return result + along(bias, 1, x.rank) if bias else result
+
+
+@converts("MaxPool", "AveragePool")
+def pool(
+    node: Node,
+    x: Tensor,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Tensor:
+    expect(1 <= len(kernel_shape) == x.rank - 2 <= 3, f"only 1 to 3 axes can be pooled, found {x}")
+    windows = _windows(kernel_shape, strides, dilations, pads, auto_pad)
+    windows = [_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:])]
+    is_max, ceil = node.kind == "MaxPool", bool(ceil_mode) and auto_pad not in _SAME
+    plain = all(w.before == w.after and isinstance(w.before, int) and 0 <= 2 * w.before <= w.kernel for w in windows)
+    if plain and (is_max or all(window.dilation == 1 for window in windows)):
+        counts_all = bool(count_include_pad) or not any(window.before for window in windows)
+        options = {"padding": collapsed(_padding(windows)), "ceil_mode": ceil}
+        return _pooled(x, windows, is_max, options if is_max else options | {"count_include_pad": counts_all})
+    reached = [_reached(window, size, ceil) for window, size in zip(windows, x.shape[2:])]
+    if is_max:
+        return _pooled(pad(x, _pairs(reached), value=-math.inf), windows, True, {})
+    if count_include_pad and any(window.dilation > 1 for window in windows):
+        overhangs = (each.after - window.after for each, window in zip(reached, windows))
+        expect(all(nonnegative(-each) for each in overhangs), "runtimes disagree on a dilated window that overhangs")
+    # The same mean of ones gives the share of each window that counts.
+    counted = _pairs(windows) if count_include_pad else [(0, 0)] * len(windows)
+    ones = node.draft.full((1, 1, *(size + sum(pair) for size, pair in zip(x.shape[2:], counted))), 1, x.dtype)
+    margins = [(window.before - before, window.after - after) for window, (before, after) in zip(reached, counted)]
+    return _pooled(pad(x, _pairs(reached)), windows, False, {}) / _pooled(pad(ones, margins), windows, False, {})
+
+
+def _reached(window: Window, size: Size, ceil: bool) -> Window:
+    """With the padding that its last position reads. Rounding up, that must start before the trailing padding."""
+    if not ceil:
+        return window
+    count = minimum(window.positions(size + window.stride - 1), ceil_divide(size + window.before, window.stride))
+    return replace(window, after=maximum((count - 1) * window.stride + window.reach - size - window.before, 0))
+
+
+def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[str, object]) -> Tensor:
+    kernel, steps = [window.kernel for window in windows], _steps(windows)
+    stride = None if steps["stride"] == kernel else collapsed(steps["stride"])
+    if is_max:
+        options["dilation"] = collapsed(steps["dilation"])
+    elif set(steps["dilation"]) != {1}:  # only a convolution can skip elements
+        filters = x.draft.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
+        planes = reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
+        means = layers.convolution(planes, filters, None, "mean", False, 1, **steps)
+        return reshape(means, (*x.shape[:2], *means.shape[2:]))
+    return x.pipe(f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(kernel), stride=stride, **options)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: Node, x: Tensor) -> Tensor:
+    return reduced(x, "amax" if node.kind == "GlobalMaxPool" else "mean", range(2, x.rank), True)
+
+
+@converts("STFT")
+def short_time_fourier(
+    node: Node,
+    signal: Tensor,
+    hop: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    onesided: int = 1,
+) -> Tensor:
+    """A convolution by the Fourier basis, which runs on the tensor cores."""
+    count = window.shape[0] if window else size_of(length, "`frame_length`") if length else None
+    if not isinstance(count, int) or signal.shape[2:] not in ((), (1,)):
+        raise refusal("it needs a real signal and frames of a fixed length")
+    bins = count // 2 + 1 if onesided else count
+    angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count
+    basis = np.stack([np.cos(angles), np.sin(angles)], 1).reshape(-1, 1, count).astype(signal.dtype.numpy)
+    filters, samples = node.draft.constant(basis, signal.dtype), reshape(signal, (signal.shape[0], 1, signal.shape[1]))
+    stride = [size_of(hop, "`frame_step`")]
+    spectra = layers.convolution(
+        samples, filters * window if window else filters, None, node.title, False, 1, stride=stride
+    )
+    frames = permute(spectra, [0, 2, 1])
+    return reshape(frames, (*frames.shape[:2], bins, 2))

@@ -1,0 +1,1 @@
+"""Reads PyTorch modules. Only this package imports `torch`."""

@@ -1,0 +1,139 @@
+"""ATen's pointwise operators and reductions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph.compiler.importers import maths
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.moves import axis_of, cast, collapsed
+from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import maximum, product
+from cgraph.compiler.ir.types import DType
+
+_ACTIVATIONS = "relu sigmoid tanh selu silu mish hardsigmoid hardswish leaky_relu gelu softplus glu"
+_UNARY = "exp expm1 log log1p sqrt abs neg erf sin cos floor ceil round"
+_OTHERS = "mul pow floor_divide remainder minimum maximum atan2 where clamp lt le gt ge eq ne"
+_RENAMED = {name: name for name in f"{_ACTIVATIONS} {_UNARY} {_OTHERS}".split()}
+_RENAMED |= {"log_sigmoid": "logsigmoid", "clip": "clamp", "clamp_min": "maximum", "clamp_max": "minimum"}
+_LOGIC = {"and": "logical_and", "or": "logical_or", "xor": "ne", "not": "logical_not"}
+Dims = Sequence[int] | int | None
+
+
+@converts(*_RENAMED)
+def same(node: Node, *arguments: Any, **keywords: Any) -> Tensor:
+    return node.draft.call(_RENAMED[node.kind], *arguments, **keywords)
+
+
+@converts("add", "sub", "rsub")
+def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
+    a, b = (b, a) if node.kind == "rsub" else (a, b)
+    return node.draft.call(node.kind.removeprefix("r"), a, b if alpha == 1 else b * alpha)
+
+
+@converts("div", "fmod")
+def divide(node: Node, a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
+    if node.kind == "div" and rounding_mode != "trunc":
+        return a.pipe("floor_divide" if rounding_mode else "div", b)
+    b = b if isinstance(b, Tensor) else node.draft.full((), b, node.dtype)
+    return (maths.truncated_remainder if node.kind == "fmod" else maths.truncated_quotient)(a, b)
+
+
+@converts(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in _LOGIC))
+def logic(node: Node, *operands: Any) -> Tensor:
+    expect(node.dtype == DType.BOOL, "it works on the bits of integers")
+    truths = (cast(each, DType.BOOL) if isinstance(each, Tensor) else bool(each) for each in operands)
+    return node.draft.call(_LOGIC[node.kind.partition("_")[2]], *truths)
+
+
+@converts("reciprocal", "rsqrt")
+def reciprocal(node: Node, x: Tensor) -> Tensor:
+    return node.draft.call("div", 1, x.pipe("sqrt") if node.kind == "rsqrt" else x)
+
+
+@converts("log2", "log10")
+def logarithm(node: Node, x: Tensor) -> Tensor:
+    return x.pipe("log") / math.log(int(node.kind.removeprefix("log")))
+
+
+@converts("sign")
+def sign(node: Node, x: Tensor) -> Tensor:
+    return cast(x.pipe("gt", 0), DType.I32) - cast(x.pipe("lt", 0), DType.I32)
+
+
+@converts("isnan")
+def is_nan(node: Node, x: Tensor) -> Tensor:
+    return x.pipe("ne", x)
+
+
+@converts("hardtanh", "relu6")
+def hardtanh(node: Node, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return x.pipe("clamp", *((0, 6) if node.kind == "relu6" else (low, high)))
+
+
+@converts("elu")
+def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    if input_scale != 1:
+        return maths.scaled(x.pipe("gt", 0).pipe("where", x, (x * input_scale).pipe("expm1") * alpha), scale)
+    return maths.scaled(x.pipe("elu", alpha=alpha), scale)
+
+
+@converts("masked_fill")
+def masked_fill(node: Node, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return mask.pipe("where", value, x)
+
+
+@converts("softmax", "log_softmax", "_softmax", "_log_softmax")
+def softmax(node: Node, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+    return cast(x, node.dtype).pipe(node.kind.removeprefix("_"), dim=dim)
+
+
+@converts("sum", "mean", "amax", "amin", "logsumexp")
+def reduction(node: Node, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Tensor:
+    return maths.reduced(cast(x, node.dtype), node.kind, _axes(x, dim), keepdim)
+
+
+@converts("any", "all")
+def truth(node: Node, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    witnesses = x.pipe("ne" if node.kind == "any" else "eq", False)
+    count = maths.reduced(witnesses, "sum", [] if dim == [] else _axes(x, dim), keepdim)
+    return count.pipe("ne" if node.kind == "any" else "eq", 0)
+
+
+@converts("max", "min")
+def extreme(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | list[Tensor]:
+    if isinstance(dim, Tensor):
+        return x.pipe(f"{node.kind}imum", dim)
+    values = maths.reduced(x, f"a{node.kind}", _axes(x, dim), keepdim)
+    return values if dim is None else [values, arg_extreme(node, x, dim, keepdim)]
+
+
+@converts("argmax", "argmin")
+def arg_extreme(node: Node, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return (maths.reversed_order(x) if node.kind.endswith("min") else x).pipe("argmax", dim=dim, keepdim=keepdim)
+
+
+@converts("linalg_vector_norm")
+def norm(
+    node: Node, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Tensor:
+    return cast(x, node.dtype).pipe("norm", p=ord, dim=collapsed(_axes(x, dim)), keepdim=keepdim)
+
+
+@converts("var", "std")
+def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    """Its older forms take `unbiased`, which is the correction."""
+    named = dict(zip(["unbiased"] if node.overload == "default" else ["dim", "unbiased", "keepdim"], given))
+    axes, keepdim = _axes(x, named.get("dim")), named.get("keepdim", keepdim)
+    correction = int(named.get("unbiased", True)) if correction is None else correction
+    expect(correction % 1 == 0, "its correction is not whole")
+    count = node.draft.sizes(maximum(product(x.shape[axis] for axis in axes) - int(correction), 0))
+    length = (x - maths.reduced(x, "mean", axes, True)).pipe("norm", dim=collapsed(axes), keepdim=keepdim)
+    deviation = length / cast(count, DType.F64).pipe("sqrt")
+    return deviation if node.kind == "std" else deviation * deviation
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(axis_of(each, x.rank) for each in dims) if x.rank else []

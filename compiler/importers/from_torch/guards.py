@@ -1,0 +1,92 @@
+"""PyTorch's symbolic sizes in the program's own symbols, and what a trace assumed about them."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.folding import Ratio
+from cgraph.compiler.importers.maths import size_of
+from cgraph.compiler.importers.moves import cast
+from cgraph.compiler.importers.refusals import refusal
+from cgraph.compiler.ir.sizes import Size, maximum, minimum
+from cgraph.compiler.ir.types import DType
+
+_FOLDS = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "Mod": "remainder", "PythonMod": "remainder"}
+_FOLDS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide", "FloatPow": "pow"}
+_ROUNDINGS = {"FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil", "RoundToInt": "round"}
+TRACED = "the module was traced on this assumption"
+
+
+class Sizes:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.symbols: dict[Any, Size] = {}
+        self.tensor = functools.cache(self._tensor)
+
+    def size(self, size: Any) -> Size:
+        if isinstance(size, int):
+            return size
+        return size_of(self.tensor(size.node.expr), f"the size `{size}`")
+
+    def enforce(self, environment: Any) -> None:
+        """Python took one branch of each `if` on a size, and froze each size that it needed as a plain integer.
+
+        PyTorch's other guards only choose among its kernels, or else show in the sizes of results.
+        """
+        library = Path(torch.__file__).parent
+        for guard in environment.guards:
+            place = guard.sloc.framework_loc
+            if isinstance(guard.expr, sympy.Eq) or not Path(getattr(place, "filename", place)).is_relative_to(library):
+                self._require(environment.replace(guard.expr))
+
+    def _require(self, test: Any) -> None:
+        if isinstance(test, sympy.And):
+            for part in test.args:
+                self._require(part)
+        elif test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
+            left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
+            least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)
+            self._draft.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), TRACED)
+        elif test != sympy.true:
+            self._draft.require(self._slack(test), 0, reason=TRACED)
+
+    def _slack(self, test: Any) -> Size:
+        """A size that is negative just where the test fails."""
+        if isinstance(test, sympy.And | sympy.Or):
+            return (minimum if isinstance(test, sympy.And) else maximum)(*map(self._slack, test.args))
+        if isinstance(test, sympy.Not):
+            return -1 - self._slack(test.args[0])
+        gap = (self.tensor(test.lhs) - self.tensor(test.rhs)).fill if test.is_Relational else None
+        gap = gap.numerator if isinstance(gap, Ratio) else gap
+        if not isinstance(gap, Size):
+            raise refusal(f"it depends on `{test}`, which a program cannot check")
+        slacks = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+        return (slacks | {"==": minimum(gap, -gap), "!=": maximum(gap, -gap) - 1})[test.rel_op]
+
+    def _tensor(self, expression: Any) -> Tensor:
+        """A scalar: an i64, or an f64 for a float."""
+        kind = type(expression).__name__
+        if expression.is_Symbol and expression in self.symbols:
+            return self._draft.sizes(self.symbols[expression])
+        if expression.is_Integer:
+            return self._draft.sizes(int(expression))
+        if expression.is_Number:
+            return self._draft.constant(np.array(float(expression)), DType.F64)
+        parts = [self.tensor(part) for part in expression.args]
+        if kind in _FOLDS:
+            return functools.reduce(lambda a, b: a.pipe(_FOLDS[kind], b), parts)
+        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
+            return functools.reduce(Tensor.__mul__, parts[:1] * int(expression.args[1]))
+        if kind in _ROUNDINGS or kind == "TruncToInt":
+            return cast(parts[0].pipe(_ROUNDINGS[kind]) if kind in _ROUNDINGS else parts[0], DType.I64)
+        floats = [cast(part, DType.F64) for part in parts]
+        if kind in ("IntTrueDiv", "FloatTrueDiv", "ToFloat", "OpaqueUnaryFn_sqrt"):
+            return floats[0] / floats[1] if floats[1:] else floats[0].pipe("sqrt") if "sqrt" in kind else floats[0]
+        if kind == "Identity":
+            return parts[0]
+        raise refusal(f"the size `{expression}` does not follow from the inputs' shapes")

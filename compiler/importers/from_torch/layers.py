@@ -1,0 +1,260 @@
+"""ATen's layers: convolution, recurrence, products, normalisation, pooling and resizing."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.importers import layers
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.maths import reduced, scaled
+from cgraph.compiler.importers.moves import along, collapsed, reshape, squeeze, transpose, unsqueeze
+from cgraph.compiler.importers.refusals import expect, refusal
+from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient
+from cgraph.compiler.ops.registry import with_ranks
+
+Ints = Sequence[int]
+_UPSAMPLINGS = {f"upsample_{name}": "nearest" for name in with_ranks("nearest")}
+_UPSAMPLINGS |= {f"_upsample_{name}": "nearest-exact" for name in with_ranks("nearest_exact")}
+_UPSAMPLINGS |= {f"upsample_{name}": name[:-2] for name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")}
+
+
+@converts("convolution")
+def convolution(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    given = {"stride": stride, "padding": [padding] if isinstance(padding, str) else padding, "dilation": dilation}
+    given |= {"output_padding": output_padding} if transposed else {}
+    options = {name: [*values] * (weight.rank - 2 if len(values) == 1 else 1) for name, values in given.items()}
+    batch = x if x.rank == weight.rank else unsqueeze(x, 0)
+    result = layers.convolution(batch, weight, bias, node.title, transposed, groups, **options)
+    return result if batch is x else squeeze(result, [0])
+
+
+@converts(*with_ranks("conv"))
+def plain_convolution(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = (1,),
+    padding: Ints | str = (0,),
+    dilation: Ints = (1,),
+    groups: int = 1,
+) -> Tensor:
+    return convolution(node, x, weight, bias, stride, padding, dilation, False, (), groups)
+
+
+@converts(*with_ranks("conv_transpose"))
+def transposed_convolution(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = (1,),
+    padding: Ints = (0,),
+    output_padding: Ints = (0,),
+    groups: int = 1,
+    dilation: Ints = (1,),
+) -> Tensor:
+    return convolution(node, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
+@converts("cgraph::recurrent")
+def recurrent(
+    node: Node,
+    kind: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    bias: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    width, hidden = states[0].shape[2], states[-1].shape[2]
+    parts = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * bias, *["weight_hr"] * (width != hidden)]
+    places = itertools.product(range(num_layers), ["", "_reverse"][: 1 + bidirectional], parts)
+    named = dict(zip((f"{part}_l{layer}{end}" for layer, end, part in places), tensors, strict=True))
+    weights = {
+        role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
+    }
+    options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
+    keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
+    keywords |= {"proj_size": width} if width != hidden else {"nonlinearity": kind} if kind == "relu" else {}
+    return node.draft.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
+
+
+@converts("linear")
+def linear(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return layers.linear(x, weight, bias, node.title)
+
+
+@converts("matmul", "mm", "bmm", "mv", "dot")
+def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return a.pipe("matmul", b)
+
+
+@converts("addmm")
+def add_product(node: Node, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return layers.linear(scaled(a, alpha), transpose(b, 0, 1), scaled(bias, beta) if beta else None, node.title)
+
+
+@converts("embedding")
+def embedding(node: Node, weight: Tensor, indices: Tensor, *for_training: object) -> Tensor:
+    return node.draft.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape)[0]
+
+
+@converts("prelu")
+def prelu(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    slopes = reshape(weight, [-1])
+    return node.draft.layer("prelu", node.title, {"weight": slopes}, x, *slopes.shape)[0]
+
+
+@converts("_weight_norm")
+def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) -> Tensor:
+    """It becomes the one weight that the pair loads as."""
+    axes = tuple(axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank)
+    name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
+    if direction.parameter is None or magnitude.parameter is None or name == direction.label:
+        return direction * (magnitude / direction.pipe("norm", dim=axes, keepdim=True) if axes else 1)
+    length = np.sqrt(np.square(direction.parameter, dtype=float).sum(axes, keepdims=True))
+    return node.draft.parameter(name, direction.parameter * (magnitude.parameter / length), direction.dtype)
+
+
+@converts("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit_functional")
+def batch_norm(
+    node: Node,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    own_statistics: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> Tensor:
+    affine = {"weight": weight, "bias": bias}
+    if not own_statistics:
+        return layers.norm(
+            "batch_norm", x, node.title, affine | {"running_mean": mean, "running_var": variance}, eps=eps
+        )
+    expect(mean is None, "it is in training mode")
+    if node.kind == "instance_norm":
+        return layers.norm("instance_norm", x, node.title, affine, eps=eps)
+    channels_first = transpose(x, 0, 1)
+    plain = layers.norm("layer_norm", channels_first, "", dict.fromkeys(affine), channels_first.shape[1:], eps=eps)
+    result = transpose(plain, 0, 1) * along(weight, 1, x.rank) if weight else transpose(plain, 0, 1)
+    return result + along(bias, 1, x.rank) if bias else result
+
+
+@converts("_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+def functional_batch_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    if node.kind.endswith("no_training"):
+        rest = (*rest[:2], False, *rest[2:])
+    elif node.overload == "no_stats":
+        rest = (None, None, *rest)
+    return batch_norm(node, x, weight, bias, *rest)
+
+
+@converts("layer_norm", "native_layer_norm")
+def layer_norm(
+    node: Node,
+    x: Tensor,
+    shape: Sequence[Size],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return layers.norm("layer_norm", x, node.title, {"weight": weight, "bias": bias}, tuple(shape), eps=eps)
+
+
+@converts("rms_norm")
+def rms_norm(
+    node: Node, x: Tensor, shape: Sequence[Size], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    options = {"eps": eps, "elementwise_affine": weight is not None}
+    return node.draft.layer("rms_norm", node.title, {"weight": weight}, x, tuple(shape), **options)[0]
+
+
+@converts("group_norm")
+def group_norm(
+    node: Node,
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    return layers.norm("group_norm", x, node.title, {"weight": weight, "bias": bias}, groups, eps=eps)
+
+
+@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
+def dropout(node: Node, x: Tensor, p: float, train: bool | None) -> Tensor:
+    expect(train is False or p == 0, "it drops elements even in evaluation mode")
+    return x
+
+
+@converts(*with_ranks("max_pool"), *(f"{name}_with_indices" for name in with_ranks("max_pool")))
+def max_pool(
+    node: Node,
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    return _pooled(node, x, kernel, stride, padding, dilation=collapsed(dilation), ceil_mode=ceil_mode)
+
+
+@converts(*with_ranks("avg_pool"))
+def average_pool(node: Node, x: Tensor, kernel: Ints, stride: Ints = (), padding: Ints = (0,), *rest: Any) -> Tensor:
+    options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
+    return _pooled(node, x, kernel, stride, padding, **options)
+
+
+def _pooled(node: Node, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, **options: Any) -> Tensor:
+    steps = collapsed(stride) if stride and stride != kernel else None
+    name = node.kind.removesuffix("_with_indices")
+    return x.pipe(name, collapsed(kernel), stride=steps, padding=collapsed(padding), **options)
+
+
+@converts(*with_ranks("adaptive_avg_pool"), *with_ranks("_adaptive_avg_pool"), *with_ranks("adaptive_max_pool"))
+def adaptive_pool(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
+    kind, axes = "amax" if "max" in node.kind else "mean", range(x.rank - int(node.kind[-2]), x.rank)
+    x = reduced(x, kind, [axis for axis in axes if node.shape[axis] == 1 != x.shape[axis]], True)
+    for axis in (axis for axis in axes if x.shape[axis] != node.shape[axis]):
+        size, count = x.shape[axis], node.shape[axis]
+        if (window := exact_quotient(size, count)) is not None:
+            x = reduced(reshape(x, (*x.shape[:axis], count, window, *x.shape[axis + 1 :])), kind, [axis + 1], False)
+        elif isinstance(count, int):
+            bounds = ((k * size // count, ceil_divide((k + 1) * size, count)) for k in range(count))
+            windows = (x.pipe("slice", axis, start, stop) for start, stop in bounds)
+            x = node.draft.call("cat", tuple(reduced(window, kind, [axis], True) for window in windows), dim=axis)
+        else:
+            raise refusal(f"it cannot pool `{size}` elements to `{count}`")
+    return x
+
+
+@converts(*_UPSAMPLINGS)
+def upsample(node: Node, x: Tensor, size: Sequence[Size] | None, *rest: Any) -> Tensor:
+    expect(node.overload == "vec", "it is supported as `F.interpolate` calls it")
+    *corners, factors = rest
+    sizes = {"size": collapsed(size)} if size else {"scale_factor": collapsed(factors)}
+    return x.pipe("interpolate", **sizes, mode=_UPSAMPLINGS[node.kind], align_corners=any(corners) or None)

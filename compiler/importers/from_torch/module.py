@@ -1,0 +1,156 @@
+"""Converts an exported module's nodes in order, and checks each result's type against the one that PyTorch gave it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
+from cgraph.compiler.importers.from_torch.guards import TRACED, Sizes
+from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
+from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
+from cgraph.compiler.importers.moves import cast
+from cgraph.compiler.importers.names import identifier, is_identifier
+from cgraph.compiler.importers.refusals import BROKEN, MALFORMED, Refusals, expect, failure
+from cgraph.compiler.importers.squeezes import Squeezes
+from cgraph.compiler.importers.writing import written
+from cgraph.compiler.ir.sizes import Size, symbol
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.grammar.diagnostics import Mistake
+
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
+    module = unwrapped(module)
+    program, examples = exported(module, example_inputs, dynamic_shapes)
+    walker, name = _Walker(program), type(module).__name__
+    try:
+        outputs = walker.run(examples, f"`{name}`")
+    except Mistake as mistake:
+        raise failure(f"cannot import `{name}`: {mistake.message}") from None
+    return written(walker.draft, name, outputs, "PyTorch")
+
+
+class _Walker:
+    def __init__(self, program: Any) -> None:
+        self.draft, self._program, self._refusals = Draft(), program, Refusals()
+        self._sizes, self._squeezes, self._values = Sizes(self.draft), Squeezes(self.draft), dict[Any, Any]()
+        self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+
+    def run(self, examples: Sequence[Example], subject: str) -> dict[str, Tensor]:
+        *nodes, end = self._program.graph.nodes
+        given = (n for n in nodes if n.op == "placeholder" and self._specs[n.name].kind == InputKind.USER_INPUT)
+        inputs = [node for node in given if isinstance(node.meta["val"], torch.Tensor)]
+        self._declare(inputs, examples)
+        results = self._results(end)
+        names = {name: self.draft.names.fresh(identifier(name)) for name in results}
+        needed = set(results.values())
+        for node in reversed(nodes):
+            needed.update(node.all_input_nodes if node in needed and not _is_size(node) else ())
+        for node in (node for node in nodes if node in needed and node not in inputs and not _is_size(node)):
+            self._visit(node)
+        self._refusals.check(subject)
+        if inputs and (environment := inputs[0].meta["val"].fake_mode.shape_env):
+            self._sizes.enforce(environment)
+        values = {names[name]: self._argument(node) for name, node in results.items()}
+        return {name: each if isinstance(each, Tensor) else self.draft.sizes(each) for name, each in values.items()}
+
+    def _declare(self, inputs: Sequence[Any], examples: Sequence[Example]) -> None:
+        names, dims = self.draft.names.identifiers(example.name for example in examples), dict[str, Size]()
+        for node, example in zip(inputs, examples, strict=True):
+            for axis, size in enumerate(node.meta["val"].shape):
+                if not isinstance(size, int) and size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols:
+                    given = example.dims.get(axis, "")
+                    name = given if is_identifier(given) else f"{names[example.name]}_{axis}"
+                    dims[name] = dims[name] if name in dims else symbol(self.draft.names.fresh(name))
+                    self._sizes.symbols[size.node.expr] = dims[name]
+        for node, example in zip(inputs, examples):
+            self._values[node] = self.draft.input(names[example.name], self._type(node.meta["val"]))
+
+    def _results(self, end: Any) -> dict[str, Any]:
+        """The nodes of the module's results, by name. Any other result, such as `None`, is left out."""
+        specs, nodes = self._program.graph_signature.output_specs, []
+        for spec, node in zip(specs, end.args[0], strict=True):
+            harmless = spec.kind in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
+            expect(harmless, f"it changes `{spec.target}` as it runs; make that an input and an output")
+            nodes += [node] * (spec.kind == OutputKind.USER_OUTPUT)
+        places = pytree.tree_leaves_with_path(pytree.tree_unflatten(nodes, self._program.call_spec.out_spec))
+        named = ((path_name(path), node) for path, node in places if isinstance(node, torch.fx.Node))
+        results = {name if name[:1].isalpha() else f"output_{name}".rstrip("_"): node for name, node in named}
+        expect(results, "it gives no tensor")
+        return results
+
+    def _type(self, fake: Any) -> TensorType:
+        return TensorType(dtype_of(fake.dtype), tuple(map(self._sizes.size, fake.shape)))
+
+    def _argument(self, node: Any) -> Any:
+        if not _is_size(node):
+            return self._values[node]
+        value = node.meta["val"]
+        if isinstance(value, torch.SymInt):
+            return self._sizes.size(value)
+        return self._sizes.tensor(value.node.expr) if isinstance(value, _SYMBOLIC) else value
+
+    def _visit(self, node: Any) -> None:
+        kind, self._values[node] = name_of(node.target) or str(node.target), BROKEN
+        path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+        place = f"{node.name} in {path}" if path else node.name
+        try:
+            if node.op == "placeholder":
+                self._values[node] = self._stored(self._specs[node.name])
+            elif node.op == "get_attr" or kind in IGNORED:
+                return
+            elif kind not in CONVERTERS and node.target is not operator.getitem:
+                self._refusals.add(kind, place)
+            elif not any(self._values.get(each) is BROKEN for each in node.all_input_nodes):
+                self._values[node] = self._convert(node, kind, path or kind)
+        except Mistake as mistake:
+            self._refusals.add(kind, place, mistake.message)
+        except MALFORMED as error:
+            self._refusals.add(kind, place, f"this form of it is not supported ({error})")
+
+    def _stored(self, spec: Any) -> Tensor:
+        """What the `state_dict` holds keeps its name."""
+        saved = spec.target in self._program.state_dict
+        tensor = (self._program.state_dict if saved else self._program.constants)[spec.target]
+        dtype = dtype_of(tensor.dtype)
+        expect(not tensor.is_meta, "it has no values")
+        array = tensor.detach().to("cpu", getattr(torch, dtype.wide.numpy.name)).numpy()
+        label = "constant" if spec.target.rpartition(".")[2].startswith("lifted_tensor") else spec.target
+        return self.draft.parameter(label, array, dtype) if saved else self.draft.constant(array, dtype, label)
+
+    def _convert(self, node: Any, kind: str, title: str) -> Any:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._argument)
+        if node.target is operator.getitem:
+            expect(args[1] < len(args[0]), f"result {args[1] + 1} of `{name_of(node.args[0].target)}` is not supported")
+            return args[0][args[1]]
+        fakes = node.meta["val"]
+        types = [self._type(fake) for fake in (fakes if isinstance(fakes, tuple | list) else [fakes])]
+        if kind not in ("view", "reshape"):
+            operands = {each: self._values.get(each) for each in node.all_input_nodes}
+            self._squeezes.read(operands, [node], torch.Tag.pointwise in node.target.tags)
+        if kind == "squeeze":
+            dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
+            self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
+        view = Node(self.draft, kind, node.target._overloadname, title, types)
+        results = CONVERTERS[kind](view, *args, **{key: each for key, each in kwargs.items() if key not in _PLACEMENT})
+        typed = list(map(self._typed, results if isinstance(results, list) else [results], types))
+        return typed if isinstance(fakes, tuple | list) else typed[0]
+
+    def _typed(self, tensor: Tensor, type: TensorType) -> Tensor:
+        """PyTorch may have assumed, say, that `x[:50]` has 50 elements, and the module may have used that."""
+        expect(tensor.rank == len(type.shape), f"it gives {tensor}, where PyTorch gives {type}")
+        for size, assumed in zip(tensor.shape, type.shape):
+            self.draft.require(size, assumed, assumed, TRACED)
+        return cast(tensor.pipe("reshape", type.shape), type.dtype)
+
+
+def _is_size(node: Any) -> bool:
+    """Its expression says all that the nodes before it do."""
+    return isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))

@@ -1,0 +1,61 @@
+"""The table of ATen operators. A converter takes the node, and then the operator's own arguments.
+
+An operator that has none is left to PyTorch to decompose into those that do.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cgraph.compiler.importers.draft import Draft
+from cgraph.compiler.importers.refusals import refusal
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ops.registry import Function
+
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "sym_size", "sym_numel"}
+
+
+@dataclass(frozen=True)
+class Node:
+    """`types` are those that PyTorch gives to its results. A result is converted to its element type afterwards."""
+
+    draft: Draft
+    kind: str
+    overload: str
+    title: str
+    types: Sequence[TensorType]
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0].shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.types[0].dtype
+
+
+def converts(*kinds: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def name_of(target: Any) -> str | None:
+    """`None` for a Python function, as is used on sizes."""
+    if isinstance(target, torch._ops.OpOverload):
+        name: str = target.name().partition(".")[0]
+        return name.removeprefix("aten::")
+    return str(target) if isinstance(target, torch._ops.OperatorBase) else None
+
+
+def dtype_of(dtype: Any) -> DType:
+    for each in DType:
+        if str(dtype) == f"torch.{each.numpy.name}":
+            return each
+    raise refusal(f"the element type `{dtype}` is not supported")

@@ -1,0 +1,196 @@
+"""ATen's operators that make and move tensors. Most take their sizes from the type that PyTorch gave to the result."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph.compiler.importers import moves
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.maths import progression
+from cgraph.compiler.importers.moves import axis_of
+from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import Size, Symbolic
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ops.registry import with_ranks
+
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0}
+
+
+@converts("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "to", "_to_copy", "type_as")
+def same_values(node: Node, x: Tensor, *how: object, **options: object) -> Tensor:
+    return x
+
+
+@converts(*(form.format(name) for name in _FILLS for form in ("{}", "{}_like", "new_{}")), "empty_strided")
+def filled(node: Node, *sizes: object, dtype: object = None) -> Tensor:
+    return node.draft.full(node.shape, next(_FILLS[name] for name in _FILLS if name in node.kind), node.dtype)
+
+
+@converts("full", "full_like", "new_full", "fill", "scalar_tensor")
+def full(node: Node, *arguments: Any, dtype: object = None) -> Tensor:
+    value = arguments[-1]
+    if isinstance(value, Tensor):
+        return moves.broadcast(moves.cast(value, node.dtype), node.shape)
+    return node.draft.full(node.shape, value, node.dtype)
+
+
+@converts("copy")
+def copy(node: Node, destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return moves.reshape(moves.broadcast(source, node.shape), node.shape)
+
+
+@converts("arange")
+def arange(node: Node, *bounds: Any, dtype: object = None) -> Tensor:
+    given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    working = DType.I64 if all(isinstance(each, Size) for each in given) else DType.F64
+    scalars = (node.draft.sizes(each) if isinstance(each, Symbolic) else each for each in given)
+    start, stop, step = (
+        moves.cast(each, working) if isinstance(each, Tensor) else node.draft.full((), each, working)
+        for each in scalars
+    )
+    return progression(start, stop, step, node.dtype)
+
+
+@converts("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+def reshape(node: Node, x: Tensor, *sizes: object) -> Tensor:
+    return moves.reshape(x, node.shape)
+
+
+@converts("expand", "expand_as")
+def expand(node: Node, x: Tensor, sizes: object, implicit: bool = False) -> Tensor:
+    return x.pipe("expand", node.shape)
+
+
+@converts("repeat")
+def repeat(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
+    return moves.tile(x, counts)
+
+
+@converts("permute")
+def permute(node: Node, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return moves.permute(x, dims)
+
+
+@converts("transpose", "t")
+def transpose(node: Node, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    return moves.transpose(x, first, second) if x.rank else x
+
+
+@converts("flip")
+def flip(node: Node, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.pipe("flip", moves.collapsed(dims)) if dims else x
+
+
+@converts("slice")
+def slice_(
+    node: Node, x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+) -> Tensor:
+    return moves.cut(x, axis_of(dim, x.rank), start, end, step)
+
+
+@converts("select")
+def select(node: Node, x: Tensor, dim: int, index: Size) -> Tensor:
+    return x.pipe("select", dim, index)
+
+
+@converts("slice_scatter")
+def overwrite(
+    node: Node, x: Tensor, part: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+) -> Tensor:
+    """How `x[start:end] = part` is exported."""
+    axis = axis_of(dim, x.rank)
+    before = moves.cut(x, axis, None, start or 0)
+    first, count = before.shape[axis], part.shape[axis]
+    if step == 1:
+        return moves.cat([before, moves.cast(part, x.dtype), moves.cut(x, axis, first + count, None)], axis)
+    offsets = node.draft.call("arange", x.shape[axis]) - first
+    places = offsets.pipe("floor_divide", step)
+    inside = offsets.pipe("ge", 0).pipe("logical_and", places.pipe("lt", count))
+    hit = inside.pipe("logical_and", offsets.pipe("remainder", step).pipe("eq", 0))
+    return moves.along(hit, axis, x.rank).pipe("where", part.pipe("index_select", axis, places), x)
+
+
+@converts("select_scatter")
+def overwrite_one(node: Node, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
+    return overwrite(node, x, moves.unsqueeze(part, axis_of(dim, x.rank)), dim, index)
+
+
+@converts("chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split")
+def split(node: Node, x: Tensor, how: object, dim: int = 0) -> list[Tensor]:
+    return moves.split(x, axis_of(dim, x.rank), [type.shape[dim] for type in node.types])
+
+
+@converts("unbind")
+def unbind(node: Node, x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.pipe("select", dim, index) for index in range(len(node.types))]
+
+
+@converts("cat", "concat", "concatenate")
+def cat(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """PyTorch lets an empty vector join anything."""
+    return moves.cat([each for each in tensors if each.rank == len(node.shape)], axis_of(dim, len(node.shape)))
+
+
+@converts("stack")
+def stack(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return node.draft.call("stack", tuple(tensors), dim=dim)
+
+
+@converts("pad")
+def pad(node: Node, x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Tensor:
+    return moves.pad(x, [*zip(amounts[::2], amounts[1::2])][::-1], mode, value)
+
+
+@converts("constant_pad_nd", *with_ranks("reflection_pad"), *with_ranks("replication_pad"))
+def named_pad(node: Node, x: Tensor, amounts: Sequence[Size], value: float = 0) -> Tensor:
+    modes = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
+    return pad(node, x, amounts, modes[node.kind.partition("_")[0]], value)
+
+
+@converts("index_select")
+def index_select(node: Node, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return moves.take(x, axis_of(dim, x.rank), moves.reshape(index, [-1]))
+
+
+@converts("gather")
+def gather(node: Node, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return moves.gather(x, axis_of(dim, x.rank), index)
+
+
+@converts("index")
+def index(node: Node, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """The indexed axes become one, as in `x[arange(N), lengths - 1]`."""
+    given = {axis: each for axis, each in enumerate(indices) if each}
+    expect(all(each.dtype != DType.BOOL for each in given.values()), "a mask gives a size that depends on values")
+    if len(given) == 1:
+        return moves.take(x, *next(iter(given.items())))
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    others = [axis for axis in range(x.rank) if axis not in given]
+    moved = moves.permute(x, [*others[:first], *given, *others[first:]])
+    places, insides = [], []
+    for axis, each in given.items():
+        place = each.pipe("lt", 0).pipe("where", moves.cast(each, DType.I64) + x.shape[axis], each)
+        places.append((place, x.shape[axis]))
+        insides.append(place.pipe("ge", 0).pipe("logical_and", place.pipe("lt", x.shape[axis])))
+    flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], places[1:], places[0][0])
+    merged, inside = moves.flatten(moved, first, first + len(given) - 1), functools.reduce(_both, insides)
+    return moves.take(merged, first, inside.pipe("where", flat, merged.shape[first]))
+
+
+def _both(a: Tensor, b: Tensor) -> Tensor:
+    return a.pipe("logical_and", b)
+
+
+@converts("unfold")
+def unfold(node: Node, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    axis = axis_of(dim, x.rank)
+    node.draft.require(x.shape[axis], size)
+    starts = moves.unsqueeze(node.draft.call("arange", node.shape[axis]) * step, 1)
+    frames = x.pipe("index_select", axis, starts + node.draft.call("arange", size))
+    return moves.permute(frames, [*(k for k in range(frames.rank) if k != axis + 1), axis + 1])
+
+
+@converts("triu", "tril")
+def triangle(node: Node, x: Tensor, diagonal: int = 0) -> Tensor:
+    return moves.triangle(x, diagonal, node.kind == "triu")

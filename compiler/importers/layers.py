@@ -1,0 +1,54 @@
+"""Layers from their weights, with PyTorch's meaning. `title` is the name that a layer takes if it may choose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.moves import along, collapsed, fitted, transpose
+from cgraph.compiler.importers.refusals import expect
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor:
+    if weight.rank != 2 or not all(isinstance(size, int) and size for size in weight.shape):
+        product = x.pipe("matmul", transpose(weight, -1, -2) if weight.rank > 1 else weight)
+        return product + bias if bias else product
+    if bias and bias.shape != weight.shape[:1]:
+        return linear(x, weight, None, title) + bias
+    weights = {"weight": weight, "bias": bias}
+    return x.draft.layer("linear", title, weights, fitted(x, -1, weight.shape[1]), weight.shape[0])[0]
+
+
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, title: str, transposed: bool, groups: int, **per_axis: Sequence[Any]
+) -> Tensor:
+    """`per_axis` has the stride, padding and so on."""
+    expect(3 <= weight.rank == x.rank <= 5, f"only 1 to 3 axes can be convolved, found {x} and the filters {weight}")
+    first, second, *kernel = weight.shape
+    channels, out = (first, second * groups) if transposed else (second * groups, first)
+    operation = f"conv{'_transpose' * transposed}{len(kernel)}d"
+    for name, values in per_axis.items():
+        expect(len(values) == len(kernel), f"its {name} needs {len(kernel)} values, found {len(values)}")
+    keywords = {name: collapsed(values) for name, values in per_axis.items()}
+    arguments = fitted(x, 1, channels), out, collapsed(kernel)
+    return x.draft.layer(operation, title, {"weight": weight, "bias": bias}, *arguments, **keywords, groups=groups)[0]
+
+
+def norm(
+    operation: str, x: Tensor, title: str, tensors: dict[str, Tensor | None], *arguments: Any, **keywords: Any
+) -> Tensor:
+    """`tensors` has the `weight` and `bias`, either of which may be missing, and any statistics."""
+    weight, bias, by_channel = tensors["weight"], tensors["bias"], operation != "layer_norm"
+    if bias and not weight:  # the layer would own both or neither
+        result = norm(operation, x, title, tensors | {"bias": None}, *arguments, **keywords)
+        return result + (along(bias, 1, x.rank) if by_channel else bias)
+    if known := next(filter(None, tensors.values()), None):
+        for axis, size in enumerate(known.shape, 1 if by_channel else -known.rank):
+            x = fitted(x, axis, size)
+    keywords["affine" if by_channel else "elementwise_affine"] = weight is not None
+    weights = tensors if weight else {name: each for name, each in tensors.items() if each}
+    return x.draft.layer(operation, title, weights, x, *arguments, **keywords)[0]
+
+
+def initial_state(state: Tensor | None) -> Tensor | None:
+    """Exporters spell out the zeros that a layer starts from anyway."""
+    return None if state is None or state.fill == 0 else state

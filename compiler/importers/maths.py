@@ -1,0 +1,85 @@
+"""Arithmetic that ONNX and PyTorch both have, and that the language spells with several operations."""
+
+import math
+from collections.abc import Sequence
+
+from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.moves import cast, collapsed
+from cgraph.compiler.importers.refusals import expect, refusal
+from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.types import DType, Number
+from cgraph.compiler.lowering.views import with_item
+
+
+def size_of(x: Tensor, role: str) -> Size:
+    (size,) = sizes_in(x, role)
+    return size
+
+
+def sizes_in(given: Tensor | Sequence[int], role: str) -> tuple[Size, ...]:
+    """The integers in a tensor, which must not depend on the inputs' values."""
+    if not isinstance(given, Tensor):
+        return tuple(given)
+    if given.known is None:
+        raise refusal(f"{role} must follow from constants and shapes, but is computed from the inputs")
+    expect(given.dtype in (DType.I32, DType.I64), f"{role} must be integers, found {given}")
+    return tuple(given.known.reshape(-1).tolist())
+
+
+def scaled(x: Tensor, factor: Number) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def sign(x: Tensor) -> Tensor:
+    return x.pipe("gt", 0).pipe("where", 1, x.pipe("lt", 0).pipe("where", -1, x))
+
+
+def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Rounds towards zero, as C does."""
+    if a.dtype.is_float or b.dtype.is_float:
+        quotient = a / b
+        return quotient.pipe("lt", 0).pipe("where", quotient.pipe("ceil"), quotient.pipe("floor"))
+    if b.pipe("ge", 0).fill is not True:
+        a, b = a * sign(b), b.pipe("abs")
+    if a.pipe("ge", 0).fill is True:
+        return a.pipe("floor_divide", b)
+    return a.pipe("relu").pipe("floor_divide", b) - (-a).pipe("relu").pipe("floor_divide", b)
+
+
+def truncated_remainder(a: Tensor, b: Tensor) -> Tensor:
+    """It has the sign of `a`."""
+    rest = a.pipe("abs").pipe("remainder", b.pipe("abs"))
+    return a.pipe("lt", 0).pipe("where", -rest, rest)
+
+
+def reversed_order(x: Tensor) -> Tensor:
+    """Makes the smallest element the largest. It undoes itself, and no integer overflows."""
+    return -x if x.dtype.is_float else x.pipe("logical_not") if x.dtype == DType.BOOL else x.draft.call("sub", -1, x)
+
+
+def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
+    """`kind` is "sum", "mean", "amax", "amin" or "logsumexp". With no `axes`, nothing is reduced."""
+    if not axes:
+        return x
+    if kind == "amin":
+        return reversed_order(reduced(reversed_order(x), "amax", axes, keepdim))
+    if kind in ("amax", "logsumexp") and any(x.shape[axis] == 0 for axis in axes):
+        expect(x.dtype.is_float or x.dtype == DType.BOOL, "an empty set of integers has no largest")
+        shape = x.shape
+        for axis in axes:
+            shape = with_item(shape, axis, 1)
+        x = x.draft.full(shape, -math.inf if x.dtype.is_float else False, x.dtype)
+    return x.pipe(kind, dim=collapsed(axes), keepdim=keepdim)
+
+
+def progression(start: Tensor, stop: Tensor, step: Tensor, dtype: DType) -> Tensor:
+    """From `start` to before `stop`. The three are scalars of one type."""
+    if start.dtype.is_float:
+        count = cast(((stop - start) / step).pipe("ceil"), DType.I64)
+    else:
+        count = -(start - stop).pipe("floor_divide", step)
+    expect(step.fill != 0, "the step is zero")
+    positions = start.draft.call("arange", size_of(count.pipe("relu"), "the length of a range"))
+    positions = cast(positions, start.dtype)
+    positions = positions if step.fill == 1 else positions * step
+    return cast(positions if start.fill == 0 else positions + start, dtype)

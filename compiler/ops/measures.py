@@ -1,0 +1,67 @@
+"""Operations that sum squares or exponentials. They do it in full width, since a half would overflow on the way."""
+
+import math
+
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.initializers import ONES, Initializer
+from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.normalization import normalized_axes
+from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.reduction import Reduction, reduced_axes
+from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import reshaped
+
+
+@operation("Pooling")
+def norm(call: Call, input: Value, p: float = 2, dim: Ints | None = None, keepdim: bool = False) -> Value:
+    """The `p`-norm over the given axes, or over all. `p` is positive, or `inf`."""
+    call.expect(p > 0, f"needs a positive `p`, found {p}")
+    magnitudes, axes = apply(call, "abs", _wide(call, input)), reduced_axes(call, input, dim)
+    if p == math.inf:
+        return converted(call, call.emit(Reduction("amax", magnitudes, axes, keepdim)), input.dtype)
+    total = call.emit(Reduction("sum", apply(call, "pow", magnitudes, p), axes, keepdim))
+    return converted(call, apply(call, "sqrt", total) if p == 2 else apply(call, "pow", total, 1 / p), input.dtype)
+
+
+@operation("Pooling")
+def logsumexp(call: Call, input: Value, dim: Ints, keepdim: bool = False) -> Value:
+    """`log(sum(exp(input)))` over the given axes, with no overflow."""
+    wide, axes = _wide(call, input), reduced_axes(call, input, dim)
+    peak = call.emit(Reduction("amax", wide, axes, True))
+    peak = apply(call, "where", apply(call, "eq", apply(call, "abs", peak), math.inf), 0, peak)
+    total = call.emit(Reduction("sum", apply(call, "exp", apply(call, "sub", wide, peak)), axes, keepdim))
+    return converted(
+        call, apply(call, "add", apply(call, "log", total), reshaped(call, peak, total.shape)), input.dtype
+    )
+
+
+@operation("Normalisation")
+def rms_norm(
+    call: Call,
+    input: Value,
+    normalized_shape: Size | tuple[Size, ...] | None = None,
+    eps: float | None = None,
+    elementwise_affine: bool = True,
+    *,
+    weight: Value | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> Value:
+    """Divides by the root mean square of the last axes. `eps` defaults to that of f32, or of f64. Weights: `weight`."""
+    wide, shape = _wide(call, input), normalized_axes(call, input, normalized_shape, weight)
+    eps = 2.0 ** (-52 if wide.dtype.bytes == 8 else -23) if eps is None else eps
+    call.expect_at_least(0, eps=eps)
+    axes = tuple(range(input.rank - len(shape), input.rank))
+    power = call.emit(Reduction("mean", apply(call, "mul", wide, wide), axes, True))
+    result = apply(call, "div", wide, apply(call, "sqrt", apply(call, "add", power, eps)))
+    layer = call.layer(name, init, input.dtype)
+    if elementwise_affine or weight:
+        result = apply(call, "mul", result, layer.weight(shape, weight, ONES))
+    return converted(call, result, input.dtype)
+
+
+def _wide(call: Call, input: Value) -> Value:
+    call.expect_float(input)
+    return converted(call, input, input.dtype.wide)

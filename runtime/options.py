@@ -1,0 +1,73 @@
+"""The options of `compile`, `from_torch` and `load`, and what they may be."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from typing import Literal, TypedDict
+
+from cgraph.compiler.checker.program import check
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.types import DType
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source, quoted, suggest
+from cgraph.runtime.caches.disk import cache_folder
+from cgraph.runtime.checkpoints import Checkpoint
+from cgraph.runtime.devices import choose_gpu
+from cgraph.runtime.settings import Limits, Settings
+
+PRECISIONS = ("f16", "bf16", "f32", "f64")
+RNN_PATHS = ("auto", "cudnn", "resident")
+
+
+class Options(TypedDict, total=False):
+    weights: Checkpoint | None
+    seed: int
+    device: str
+    precision: Literal["f16", "bf16", "f32", "f64"] | None
+    rnn: Literal["auto", "cudnn", "resident"]
+    graph: str | None
+    cache_dir: str | os.PathLike[str] | None
+    deterministic: bool
+    workspace_limit: int | None
+
+
+def check_options(options: Options) -> None:
+    if mistakes := list(_option_mistakes(options)):
+        raise CompileError(mistakes)
+
+
+def graph_for(source: Source, options: Options) -> Graph:
+    precision = options.get("precision")
+    return check(source, options.get("graph"), DType(precision) if precision else None)
+
+
+def settings_for(options: Options) -> Settings:
+    """It opens the GPU, if one is to be used."""
+    gpu, workspace = choose_gpu(options.get("device", "auto")), options.get("workspace_limit")
+    limits = Limits(bool(options.get("deterministic")), None if workspace is None else int(workspace))
+    folder = cache_folder(options.get("cache_dir"))
+    return Settings(gpu, options.get("precision") == "f32", options.get("rnn", "auto"), limits, folder)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+_RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
+    "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
+    "rnn": (f"one of {quoted(RNN_PATHS)}", lambda value: value in RNN_PATHS),
+    "seed": ("an integer from 0 up", _is_count),
+    "graph": ("a name", lambda value: isinstance(value, str | None)),
+    "cache_dir": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),
+    "deterministic": ("`True` or `False`", lambda value: value in (True, False)),
+    "workspace_limit": ("a number of bytes", lambda value: value is None or _is_count(value)),
+}
+
+
+def _option_mistakes(options: Options) -> Iterator[Diagnostic]:
+    known = Options.__annotations__
+    for name, value in options.items():
+        if name not in known:
+            help = suggest(name, known) or f"there are {quoted(known)}"
+            yield Diagnostic(Code.OPTION, f"there is no option `{name}`", help=help)
+        elif name in _RULES and not _RULES[name][1](value):
+            yield Diagnostic(Code.OPTION, f"`{name}` must be {_RULES[name][0]}, found {value!r}")
