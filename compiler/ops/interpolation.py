@@ -53,7 +53,7 @@ class Interpolate(Op):
         factor = self.scale_factor[axis - 2]
         if isinstance(self.input.shape[axis], int):
             return math.floor(fixed(size) * factor)
-        return size * _fraction(factor).numerator // _fraction(factor).denominator
+        return size * as_fraction(factor).numerator // as_fraction(factor).denominator
 
     def infer(self, builder: Builder) -> TensorType:
         shape = list(self.input.shape)
@@ -169,9 +169,9 @@ def interpolate(
 
 def is_exact(factor: float) -> bool:
     """Whether a size times `factor`, rounded down, is what integer arithmetic gives. 100 * 0.29 is not."""
-    sizes, fraction = np.arange(_TRIED_SIZES), _fraction(factor)
+    sizes, fraction = np.arange(_TRIED_SIZES), as_fraction(factor)
     return np.array_equal(np.floor(sizes * float(factor)), sizes * fraction.numerator // fraction.denominator)
 
 
-def _fraction(factor: float) -> Fraction:
+def as_fraction(factor: float) -> Fraction:
     return Fraction(factor).limit_denominator(_TRIED_SIZES // 4)

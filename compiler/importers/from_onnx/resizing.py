@@ -13,6 +13,7 @@ from cgraph.compiler.ir.sizes import Size, exact_quotient, product
 from cgraph.compiler.ir.types import DType
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel")
+_TIE = 1e-6  # how near to a half a position must be to count as one
 
 
 @dataclass(frozen=True)
@@ -155,4 +156,5 @@ def _rounded(places: Tensor, axis: _Axis, rounding: str) -> Tensor:
     expect(rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"), f'it cannot round as "{rounding}"')
     if rounding in ("floor", "ceil"):
         return places.pipe(rounding)
-    return (places - 0.5).pipe("ceil") if rounding == "round_prefer_floor" else (places + 0.5).pipe("floor")
+    below = places.pipe("floor")
+    return below + (places - below).pipe("gt", 0.5 + (_TIE if rounding == "round_prefer_floor" else -_TIE))

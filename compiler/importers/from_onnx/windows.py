@@ -102,7 +102,7 @@ def transposed(
             extras[axis] -= min(total, 0)
     usual = all(extra < max(window.stride, window.dilation) for extra, window in zip(extras, windows, strict=True))
     if usual:
-        options = _steps(windows) | {"padding": _padding(windows), "output_padding": extras}
+        options = {**_steps(windows), "padding": _padding(windows), "output_padding": extras}
         return layers.convolution(x, weight, bias, node.title, True, group, **options)
     uncut = layers.convolution(x, weight, None, node.title, True, group, **_steps(windows))
     result = pad(uncut, [(-window.before, extra - window.after) for window, extra in zip(windows, extras)])

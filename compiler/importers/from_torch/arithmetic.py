@@ -121,8 +121,8 @@ def norm(
     return cast(x, node.dtype).pipe("norm", p=ord, dim=collapsed(_axes(x, dim)), keepdim=keepdim)
 
 
-@converts("var", "std")
-def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False) -> Tensor:
+@converts("var", "std", "var_mean", "std_mean")
+def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False) -> list[Tensor]:
     """Its older forms take `unbiased`, which is the correction."""
     named = dict(zip(["unbiased"] if node.overload == "default" else ["dim", "unbiased", "keepdim"], given))
     axes, keepdim = _axes(x, named.get("dim")), named.get("keepdim", keepdim)
@@ -131,7 +131,7 @@ def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, 
     count = node.draft.sizes(maximum(product(x.shape[axis] for axis in axes) - int(correction), 0))
     length = (x - maths.reduced(x, "mean", axes, True)).pipe("norm", dim=collapsed(axes), keepdim=keepdim)
     deviation = length / cast(count, DType.F64).pipe("sqrt")
-    return deviation if node.kind == "std" else deviation * deviation
+    return [deviation if "std" in node.kind else deviation * deviation, maths.reduced(x, "mean", axes, keepdim)]
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:

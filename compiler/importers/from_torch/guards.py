@@ -1,6 +1,7 @@
 """PyTorch's symbolic sizes in the program's own symbols, and what a trace assumed about them."""
 
 import functools
+import random
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,44 @@ from cgraph.compiler.importers.folding import Ratio
 from cgraph.compiler.importers.maths import size_of
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import refusal
-from cgraph.compiler.ir.sizes import Size, maximum, minimum
+from cgraph.compiler.ir.sizes import Size, maximum, minimum, substitute, symbols
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ops.interpolation import as_fraction, is_exact
 
 _FOLDS = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "Mod": "remainder", "PythonMod": "remainder"}
 _FOLDS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide", "FloatPow": "pow"}
 _ROUNDINGS = {"FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil", "RoundToInt": "round"}
-TRACED = "the module was traced on this assumption"
+_SAMPLES = [*range(1, 65), *(int(1.1**k) for k in range(44, 220))]
+_TRACED = "the module was traced on this assumption"
 
 
 class Sizes:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self.symbols: dict[Any, Size] = {}
-        self.tensor = functools.cache(self._tensor)
+        self._tensors: dict[Any, Tensor] = {}
 
     def size(self, size: Any) -> Size:
         if isinstance(size, int):
             return size
         return size_of(self.tensor(size.node.expr), f"the size `{size}`")
+
+    def tensor(self, expression: Any) -> Tensor:
+        """A scalar: an i64, or an f64 for a float."""
+        if expression not in self._tensors:
+            self._tensors[expression] = self._tensor(expression)
+        return self._tensors[expression]
+
+    def reconciled(self, own: Size, traced: Any) -> Size:
+        """PyTorch may have assumed, say, that `x[:50]` has 50 elements, and the module may have used that number."""
+        size = self.size(traced)
+        if size == own:
+            return own
+        if not isinstance(traced, int) and _agree(own, size):
+            self._tensors[traced.node.expr] = self._draft.sizes(own)
+            return own
+        self._draft.require(own, size, size, _TRACED)
+        return size
 
     def enforce(self, environment: Any) -> None:
         """Python took one branch of each `if` on a size, and froze each size that it needed as a plain integer.
@@ -51,9 +71,9 @@ class Sizes:
         elif test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)
-            self._draft.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), TRACED)
+            self._draft.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), _TRACED)
         elif test != sympy.true:
-            self._draft.require(self._slack(test), 0, reason=TRACED)
+            self._draft.require(self._slack(test), 0, reason=_TRACED)
 
     def _slack(self, test: Any) -> Size:
         """A size that is negative just where the test fails."""
@@ -69,7 +89,6 @@ class Sizes:
         return (slacks | {"==": minimum(gap, -gap), "!=": maximum(gap, -gap) - 1})[test.rel_op]
 
     def _tensor(self, expression: Any) -> Tensor:
-        """A scalar: an i64, or an f64 for a float."""
         kind = type(expression).__name__
         if expression.is_Symbol and expression in self.symbols:
             return self._draft.sizes(self.symbols[expression])
@@ -77,6 +96,8 @@ class Sizes:
             return self._draft.sizes(int(expression))
         if expression.is_Number:
             return self._draft.constant(np.array(float(expression)), DType.F64)
+        if kind == "TruncToInt" and (scaled := self._scaled(*expression.args[0].as_coeff_Mul())):
+            return scaled
         parts = [self.tensor(part) for part in expression.args]
         if kind in _FOLDS:
             return functools.reduce(lambda a, b: a.pipe(_FOLDS[kind], b), parts)
@@ -90,3 +111,21 @@ class Sizes:
         if kind == "Identity":
             return parts[0]
         raise refusal(f"the size `{expression}` does not follow from the inputs' shapes")
+
+    def _scaled(self, factor: Any, rest: Any) -> Tensor | None:
+        """`interpolate` multiplies a size by a float such as a third."""
+        if type(rest).__name__ != "ToFloat" or not (factor > 0 and is_exact(float(factor))):
+            return None
+        fraction = as_fraction(float(factor))
+        return (self.tensor(rest.args[0]) * fraction.numerator).pipe("floor_divide", fraction.denominator)
+
+
+def _agree(a: Size, b: Size) -> bool:
+    """Whether two spellings of a size are equal at all small sizes, and at others of every magnitude."""
+    names, draws = sorted(symbols(a - b)), random.Random(0)
+    samples = [dict.fromkeys(names, size) for size in _SAMPLES]
+    samples += [dict(zip(names, draws.choices(_SAMPLES, k=len(names)))) for _ in _SAMPLES if names[1:]]
+    try:
+        return all(substitute(a - b, dims) == 0 for dims in samples)
+    except ZeroDivisionError:
+        return False

@@ -72,7 +72,7 @@ def transposed_convolution(
     return convolution(node, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
-@converts("cgraph::recurrent")
+@converts("recurrent")
 def recurrent(
     node: Node,
     kind: str,

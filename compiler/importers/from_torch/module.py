@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
-from cgraph.compiler.importers.from_torch.guards import TRACED, Sizes
+from cgraph.compiler.importers.from_torch.guards import Sizes
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
 from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
 from cgraph.compiler.importers.moves import cast
@@ -131,24 +131,22 @@ class _Walker:
             expect(args[1] < len(args[0]), f"result {args[1] + 1} of `{name_of(node.args[0].target)}` is not supported")
             return args[0][args[1]]
         fakes = node.meta["val"]
-        types = [self._type(fake) for fake in (fakes if isinstance(fakes, tuple | list) else [fakes])]
+        each_fake = fakes if isinstance(fakes, tuple | list) else [fakes]
         if kind not in ("view", "reshape"):
             operands = {each: self._values.get(each) for each in node.all_input_nodes}
             self._squeezes.read(operands, [node], torch.Tag.pointwise in node.target.tags)
         if kind == "squeeze":
             dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
-        view = Node(self.draft, kind, node.target._overloadname, title, types)
+        view = Node(self.draft, kind, node.target._overloadname, title, list(map(self._type, each_fake)))
         results = CONVERTERS[kind](view, *args, **{key: each for key, each in kwargs.items() if key not in _PLACEMENT})
-        typed = list(map(self._typed, results if isinstance(results, list) else [results], types))
+        typed = list(map(self._typed, results if isinstance(results, list) else [results], each_fake))
         return typed if isinstance(fakes, tuple | list) else typed[0]
 
-    def _typed(self, tensor: Tensor, type: TensorType) -> Tensor:
-        """PyTorch may have assumed, say, that `x[:50]` has 50 elements, and the module may have used that."""
-        expect(tensor.rank == len(type.shape), f"it gives {tensor}, where PyTorch gives {type}")
-        for size, assumed in zip(tensor.shape, type.shape):
-            self.draft.require(size, assumed, assumed, TRACED)
-        return cast(tensor.pipe("reshape", type.shape), type.dtype)
+    def _typed(self, tensor: Tensor, fake: Any) -> Tensor:
+        expect(tensor.rank == fake.ndim, f"it gives {tensor}, where PyTorch gives the shape {list(fake.shape)}")
+        shape = tuple(map(self._sizes.reconciled, tensor.shape, fake.shape))
+        return cast(tensor.pipe("reshape", shape), dtype_of(fake.dtype))
 
 
 def _is_size(node: Any) -> bool:

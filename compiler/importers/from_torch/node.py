@@ -50,7 +50,7 @@ def name_of(target: Any) -> str | None:
     """`None` for a Python function, as is used on sizes."""
     if isinstance(target, torch._ops.OpOverload):
         name: str = target.name().partition(".")[0]
-        return name.removeprefix("aten::")
+        return name.removeprefix("aten::").removeprefix("cgraph::")
     return str(target) if isinstance(target, torch._ops.OperatorBase) else None
 
 

@@ -13,7 +13,7 @@ import torch.fx.experimental._config
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, name_of
-from cgraph.compiler.importers.from_torch.opaque import WholeRecurrence
+from cgraph.compiler.importers.from_torch.opaque import Opaque
 from cgraph.compiler.importers.refusals import failure
 
 
@@ -78,7 +78,7 @@ def _exporting(module: Any) -> Iterator[None]:
     modes = {each: each.training for each in module.modules()}
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
     try:
-        with torch.no_grad(), oblivious, WholeRecurrence(), warnings.catch_warnings():
+        with torch.no_grad(), oblivious, Opaque(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="The tensor attribute|.*LeafSpec")
             module.eval()
             yield
