@@ -95,6 +95,40 @@ def test_a_dual_path_network(options):
     check(DUAL_PATH, 0, **options)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'x = interpolate(x, scale_factor=3) |> interpolate(scale_factor=0.75, mode="nearest-exact")',
+        'x = interpolate(x, scale_factor=2.5, mode="linear")',
+        'x = unsqueeze(x, 2) |> interpolate(scale_factor=[2, 0.5], mode="bicubic") |> select(2, 1)',
+        "x = cat([x, mean(x, 2, true) |> expand([-1, -1, size(x, 2)]), full([N, 1, size(x, 2)], 2.0)], 1)",
+        "x = x - logsumexp(x, 2, true) + norm(x, dim=2, keepdim=true) + argmax(x, 2, true)",
+        "x = stack([x, -x], 1) |> index_select(2, arange(2) * 3) |> select(1, 1)",
+        "x = argmax(x, 1) |> embedding(4, 3) |> rms_norm |> permute([0, 2, 1])",
+    ],
+)
+def test_resizing_filling_and_picking(body, device):
+    check(Network(4, body, "summary = select(x, 2, -1)"), 0, device=device, precision="f64")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "interpolate(x, 9)",
+        "interpolate(x, scale_factor=1.25)",
+        'interpolate(x, scale_factor=2, mode="linear", align_corners=true)',
+        "x * full([], size(x, 2))",
+        "index_select(x, 2, arange(2))",
+        "slice(x, 2, 0, sym_constrain_range(size(x, 2), max=5))",
+    ],
+)
+def test_what_would_see_the_padded_size_is_refused(expression):
+    with pytest.raises(cgraph.CompileError, match="E0208"):
+        cgraph.compile_source(
+            f"graph g({MARKED}) -> (y) {{ x = with_lengths(x, n, 2) y = {expression} }}", device="cpu"
+        )
+
+
 @pytest.mark.parametrize("lengths", [[6, 5, 3], [3, 6, 5], [0, 0], [3, 0]], ids=str)
 @pytest.mark.parametrize(
     "layer",

@@ -1,10 +1,13 @@
 """Every operation against PyTorch in float64, over random attributes and shapes."""
 
+import shutil
+
+import numpy as np
 import pytest
 from case_drawing import GENERATORS, cases
 from host_kernels import needs_compiler, run_generated
 from random_cases import PRODUCTS
-from support import TOLERANCE, assert_close, skipping_alternatives
+from support import TOLERANCE, assert_close, one_line, skipping_alternatives
 
 import cgraph
 from cgraph.compiler.ops import OPERATIONS
@@ -76,3 +79,36 @@ def test_cudnn_agrees_with_pytorch(operation, precision):
     for case in cases(operation, 8, str(precision)):
         model, inputs, expected = case.prepare(precision, "cuda")
         check(case, model(*inputs), expected, precision)
+
+
+def repeating(case, seed):
+    """Its source, with each input cut to one element on an axis and expanded again, which gives strides of zero."""
+    lines = []
+    for name, shape in zip("abcd", case.shapes):
+        axis, sizes = seed % max(len(shape), 1), ", ".join(f"size({name}, {k})" for k in range(len(shape)))
+        lines += [f"{name} = {name} |> slice({axis}, 0, 1) |> expand([{sizes}])"] if shape and shape[axis] else []
+    return case.source.replace("{", "{ " + " ".join(lines), 1)
+
+
+@pytest.mark.parametrize("operation", [*PRODUCTS, *RECURRENT, "max_pool2d", "group_norm", "reshape", "cat", "softmax"])
+def test_operands_may_be_expanded(operation, product_device, tmp_path):
+    on_host = product_device == "cpu"
+    if on_host and (operation in RECURRENT or not shutil.which("g++")):
+        pytest.skip("it needs a GPU, or g++")
+    for seed, case in enumerate(cases(operation, 1 if on_host else 6, "expanded"), 1):
+        precision, source = ["f64", "f16", None][seed % 3], repeating(case, seed)
+        plain, inputs, _ = case.prepare("f64", "cpu")
+        model = cgraph.compile_source(source, weights=plain.weights, precision=precision, device=product_device)
+        expected = cgraph.compile_source(source, weights=plain.weights, precision="f64", device="cpu")(*inputs)
+        results = run_generated(model, inputs, tmp_path) if on_host else model(*inputs)
+        check(case, results, expected if isinstance(expected, tuple) else [expected], precision)
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_indices_that_are_out_of_range_and_ties(precision, device):
+    options = {"device": device, "precision": precision}
+    rows = one_line("i: i64[N]", "embedding(i, 3, 2, init=ones)", **options)([0, -1, 2, 3, 1 << 40])
+    np.testing.assert_array_equal(rows[:, 0], [1, np.nan, 1, np.nan, np.nan])
+    x = np.array([[1, 7, 7, 2], [-np.inf] * 4, [9, np.nan, 3, np.nan], [-0.0, 0, -1, 0]])
+    assert one_line("x: f32[N, T]", "argmax(x, 1)", **options)(x).tolist() == [1, 0, 1, 0]
+    np.testing.assert_array_equal(one_line("x: f32[2]", "logsigmoid(x)", **options)([-200, 200]), [-200, 0])

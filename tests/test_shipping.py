@@ -225,7 +225,7 @@ def test_threads_share_the_first_call_of_an_unpickled_model(device):
 @pytest.mark.parametrize(("device", "expected"), [("auto", "cpu"), ("cuda:0", "DeviceError")])
 def test_a_pickle_takes_the_workers_own_device(device, expected):
     """This worker sees no GPU. Passing the model on needs none."""
-    code = "import pickle, sys; model = pickle.load(sys.stdin.buffer); print(len(pickle.dumps(model))); print(model.device)"
+    code = "import pickle, sys; m = pickle.load(sys.stdin.buffer); print(len(pickle.dumps(m))); print(m.device)"
     environment, data = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, pickle.dumps(tagger(device=device))
     done = subprocess.run([sys.executable, "-c", code], input=data, env=environment, capture_output=True)
     assert int(done.stdout.split()[0]) and expected.encode() in done.stdout + done.stderr

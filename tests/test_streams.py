@@ -81,6 +81,10 @@ def test_any_resizing_streams_or_is_refused():
         "x - mean(slice(x, dim=2, stop=5), 2, keepdim=true)",
         "x - sum(slice(x, dim=2, stop=minimum(T // 2, 3)), 2, keepdim=true)",
         "slice(x, dim=2, start=T // 4 * 4) |> conv1d(2, 2)",
+        "conv1d(x, 2, 3, padding=1) |> interpolate(scale_factor=3) |> conv1d(2, 2)",
+        'unsqueeze(x, 3) |> interpolate(scale_factor=[1, 3], mode="bilinear") |> norm(dim=3)',
+        "cat([x, full([N, 2, T], 0.5), slice(x, dim=2, stop=1) |> expand([-1, -1, T])], 1)",
+        "argmax(x, 1) |> embedding(4, 3) |> permute([0, 2, 1])",
     ],
 )
 def test_sizes_that_depend_on_the_length(expression, device):
