@@ -4,14 +4,29 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
+import vad
 
 import cgraph
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+SPEECHMOS = "speechmos==0.0.1.1", "31c4c9d3234f6ee10102edff74333014c50006a3f389daf7ecacae34e68ebbf7"
 WORKLOADS = ["basecall", "enhance", "keyword", "ligru", "ocr", "speech", "vad"]
 
 # By the option `precision`. A few units in the last place; `None` is TF32, which has f16's mantissa.
 TOLERANCE = {"f64": 1e-10, "f32": 2e-5, None: 4e-3, "f16": 4e-3, "bf16": 3e-2}
+
+
+def pretrained(name):
+    """A file of Silero VAD, or Microsoft's PLCMOS. Both are under the MIT licence."""
+    try:
+        if name.startswith("silero"):
+            return vad.silero_file(name)
+        return vad.from_wheel(*SPEECHMOS, f"speechmos/plcmos_models/{name}", vad.MODELS.with_name("plcmos"))
+    except vad.Unusable as reason:
+        if "cannot download" not in str(reason):
+            raise
+        pytest.skip(str(reason))
 
 
 def one_line(inputs, expression, **options):

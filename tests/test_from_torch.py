@@ -254,6 +254,7 @@ def test_an_axis_that_is_not_dynamic_keeps_its_size():
         (lambda x: sum(x[..., k] for k in range(x.shape[2] // 10)), (2, 8, 29), (2, 8, 30)),
         (lambda x: F.avg_pool1d(x, x.shape[2] // 8), (2, 8, 31), (2, 8, 32)),
         (lambda x: x[..., :16].sum(2) / x[..., :16].shape[2], (2, 8, 16), (2, 8, 5)),
+        (lambda x: F.max_pool1d(x, x.shape[2] // 8).relu_(), (2, 8, 31), (2, 8, 32)),
         (lambda x: x.squeeze().mean(0), (3, 8, 5), (1, 8, 5)),
     ],
 )

@@ -13,6 +13,7 @@ TAILS = [case.call.replace("(a", "(c") for name in UNARY for case in cases(name,
 TAILS = [*dict.fromkeys(TAILS), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3", "2 / (1 + c * c)"]
 TAILS += ["1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)", "batch_norm(relu(c))"]
 TAILS += ["prelu(c, 16)", "clamp(c, -0.5, 0.5)", "c * mean(r)"]
+NOT_IN_CUDNN = ("log1p", "expm1", "sin", "cos", "floor", "ceil", "round")
 IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
 
 
@@ -32,6 +33,7 @@ def test_tail_is_fused_and_keeps_nan(tail, precision, algorithm, form):
     x, r = (np.round(16 * normal(2, 16, 5, 9, seed=seed)) / 8 for seed in (0, 1))
     x[0, 3, 2, 2] = np.nan
     assert_close(model(x, r), reference(x, r), TOLERANCE[precision])
+    form = form.removesuffix(", fused") if tail.startswith(NOT_IN_CUDNN) else form
     assert f"runs as    {form}" in model.explain(), model.explain()
 
 

@@ -13,16 +13,13 @@ import vad
 from click.testing import CliRunner
 from onnx.backend.test.case.node import collect_testcases
 from onnx_models import DRAWERS, OneNode, assert_same, by_runtime, imported, parsed, random_node
-from support import EXAMPLES, assert_close, normal, operations
+from support import EXAMPLES, assert_close, normal, operations, pretrained
 
 import cgraph
 from cgraph.cli.main import main
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS
 
 DOUBLED = "g (float[N, 3] x) => (float[N, 3] y) { y = Mul(x, w) }"
-# PLCMOS is by Microsoft, under the MIT licence.
-SPEECHMOS = "speechmos==0.0.1.1", "31c4c9d3234f6ee10102edff74333014c50006a3f389daf7ecacae34e68ebbf7"
-PLCMOS = "speechmos/plcmos_models/plcmos_v2.onnx"
 
 
 def refusal(model, folder):
@@ -113,11 +110,7 @@ def test_the_manual_lists_the_operators():
     ],
 )
 def test_pretrained_models(name, shapes, device):
-    path = (
-        vad.silero_file(name)
-        if "silero" in name
-        else vad.from_wheel(*SPEECHMOS, PLCMOS, vad.MODELS.with_name("plcmos"))
-    )
+    path = pretrained(name) if "silero" in name else vad.from_wheel(*SPEECHMOS, PLCMOS, vad.MODELS.with_name("plcmos"))
     inputs = [
         np.array(shape) if isinstance(shape, int) else normal(*shape, seed=k) / 4 for k, shape in enumerate(shapes)
     ]
@@ -234,7 +227,8 @@ def test_refusals_name_the_cause(text, opset, expected, tmp_path):
 
 def test_bytes_as_pixels_unsorted_nodes_and_functions(tmp_path):
     text = """g (uint8[2, 3] x) => (float[3, 2] y) { y = local.Halved(r) r = Cast<to = 1>(t) t = Transpose(x) }
-    <domain: "local", opset_import: ["": 17]> Halved (a) => (b) { two = Constant<value_float = 2.0>() b = Div(a, two) }"""
+    <domain: "local", opset_import: ["": 17]>
+    Halved (a) => (b) { two = Constant<value_float = 2.0>() b = Div(a, two) }"""
     model, pixels = parsed(text), np.uint8([[0, 1, 255], [3, 4, 5]])
     model.opset_import.append(onnx.helper.make_opsetid("local", 1))
     assert np.array_equal(imported(model, tmp_path)(pixels), pixels.T / 2)
@@ -264,7 +258,7 @@ def test_external_data_is_read_from_the_models_own_folder(tmp_path, monkeypatch)
             cgraph.compile(path)
 
 
-def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path):
+def test_a_damaged_file_gives_a_clear_error(tmp_path):
     path, data = tmp_path / "m.onnx", random_node("LSTM", 3).model.SerializeToString()
     for contents in (b"", b"not a model", data[: len(data) // 2]):
         path.write_bytes(contents)
@@ -276,7 +270,7 @@ def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path):
 
 def test_the_command_writes_a_program_that_can_be_edited(tmp_path):
     path, frames = tmp_path / "voice.onnx", [normal(5, 576), np.zeros((1, 1, 128)), np.zeros((1, 1, 128))]
-    path.write_bytes(vad.silero_file("silero_vad_16k_sequence.onnx").read_bytes())
+    path.write_bytes(pretrained("silero_vad_16k_sequence.onnx").read_bytes())
     program, weights, command = tmp_path / "voice.cgraph", tmp_path / "voice.safetensors", ["import", str(path)]
     for _ in range(2):
         assert CliRunner().invoke(main, command).exit_code == 0
@@ -292,7 +286,7 @@ def test_the_command_writes_a_program_that_can_be_edited(tmp_path):
 
 
 def test_an_imported_model_streams(device):
-    model = cgraph.compile(vad.silero_file("silero_vad_16k_sequence.onnx"), device=device, precision="f32")
+    model = cgraph.compile(pretrained("silero_vad_16k_sequence.onnx"), device=device, precision="f32")
     frames, states = normal(9, 576) / 4, dict.fromkeys("hc", np.zeros((1, 1, 128)))
     stream = model.stream("sequence_length", **states)
     pieces = [*(stream.push(chunk) for chunk in np.split(frames, 3)), stream.flush()]

@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 import vad
 from click.testing import CliRunner
-from support import EXAMPLES, assert_close, normal, one_line
+from support import EXAMPLES, assert_close, normal, one_line, pretrained
 from torch import nn
 from twins import lively
 
@@ -236,9 +236,7 @@ def test_no_result_is_lost_when_a_worker_is_killed(device, tmp_path):
     clip, paths = (EXAMPLES / "speech_16k.wav").read_bytes(), [tmp_path / f"{k}.wav" for k in range(60)]
     for k, path in enumerate(paths):
         path.write_bytes(clip[: 30_000 + 2_900 * k] if k != 7 else b"no recording")
-    model = cgraph.compile(
-        EXAMPLES / "vad.cgraph", weights=vad.silero_file(vad.WEIGHTS), precision="f32", device=device
-    )
+    model = cgraph.compile(EXAMPLES / "vad.cgraph", weights=pretrained(vad.WEIGHTS), precision="f32", device=device)
     results, options = [], {"n_workers": 2, "threads_per_worker": 1, **many_recordings.LOOPBACK}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         processes = client.run(os.getpid)

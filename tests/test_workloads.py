@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 import vad
-from support import EXAMPLES
+from support import EXAMPLES, pretrained
 from twins import CUSTOM_CELL, SUITE, error, lively
 
 import cgraph
@@ -50,12 +50,7 @@ def test_matches_its_twin(name, device):
 
 @pytest.fixture(scope="module")
 def silero():
-    try:
-        return [vad.silero_file(name) for name in (vad.WEIGHTS, "silero_vad_16k_sequence.onnx")]
-    except vad.Unusable as reason:
-        if "cannot download" not in str(reason):
-            raise
-        pytest.skip(str(reason))
+    return [pretrained(name) for name in (vad.WEIGHTS, "silero_vad_16k_sequence.onnx")]
 
 
 def test_silero_matches_onnx_runtime(silero, device):

@@ -91,7 +91,7 @@ def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     return np.multiply(input, np.where(input < 0, tail, 1 - tail))
 
 
-@pointwise("erf({input})")
+@pointwise("erf({input})", partial(apply, "erf"))
 def erf(input: Array) -> Array:
     """The error function."""
     x = input.astype(np.float64)

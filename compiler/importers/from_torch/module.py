@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
-from cgraph.compiler.importers.from_torch.guards import Sizes
+from cgraph.compiler.importers.from_torch.guards import Sizes, noting_frozen_sizes
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
 from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
 from cgraph.compiler.importers.moves import cast
@@ -28,10 +28,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
     module = unwrapped(module)
-    program, examples = exported(module, example_inputs, dynamic_shapes)
+    with noting_frozen_sizes() as frozen:
+        program, examples = exported(module, example_inputs, dynamic_shapes)
     walker, name = _Walker(program), type(module).__name__
     try:
-        outputs = walker.run(examples, f"`{name}`")
+        outputs = walker.run(examples, frozen, f"`{name}`")
     except Mistake as mistake:
         raise failure(f"cannot import `{name}`: {mistake.message}") from None
     return written(walker.draft, name, outputs, "PyTorch")
@@ -43,7 +44,7 @@ class _Walker:
         self._sizes, self._squeezes, self._values = Sizes(self.draft), Squeezes(self.draft), dict[Any, Any]()
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
 
-    def run(self, examples: Sequence[Example], subject: str) -> dict[str, Tensor]:
+    def run(self, examples: Sequence[Example], frozen: Sequence[Any], subject: str) -> dict[str, Tensor]:
         *nodes, end = self._program.graph.nodes
         given = (n for n in nodes if n.op == "placeholder" and self._specs[n.name].kind == InputKind.USER_INPUT)
         inputs = [node for node in given if isinstance(node.meta["val"], torch.Tensor)]
@@ -57,7 +58,7 @@ class _Walker:
             self._visit(node)
         self._refusals.check(subject)
         if inputs and (environment := inputs[0].meta["val"].fake_mode.shape_env):
-            self._sizes.enforce(environment)
+            self._sizes.enforce(environment, frozen)
         values = {names[name]: self._argument(node) for name, node in results.items()}
         return {name: each if isinstance(each, Tensor) else self.draft.sizes(each) for name, each in values.items()}
 
@@ -138,7 +139,7 @@ class _Walker:
         if kind == "squeeze":
             dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
-        view = Node(self.draft, kind, node.target._overloadname, title, list(map(self._type, each_fake)))
+        view = Node(self.draft, kind, node.target._overloadname, title, each_fake, self._sizes)
         results = CONVERTERS[kind](view, *args, **{key: each for key, each in kwargs.items() if key not in _PLACEMENT})
         typed = list(map(self._typed, results if isinstance(results, list) else [results], each_fake))
         return typed if isinstance(fakes, tuple | list) else typed[0]

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from cgraph.compiler.importers.draft import Draft
+from cgraph.compiler.importers.from_torch.guards import Sizes
 from cgraph.compiler.importers.refusals import refusal
 from cgraph.compiler.ir.sizes import Shape
-from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import Function
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -21,21 +22,22 @@ IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for
 
 @dataclass(frozen=True)
 class Node:
-    """`types` are those that PyTorch gives to its results. A result is converted to its element type afterwards."""
+    """`results` are the fake tensors of the trace. What a converter gives is converted to their element types."""
 
     draft: Draft
     kind: str
     overload: str
     title: str
-    types: Sequence[TensorType]
+    results: Sequence[Any]
+    sizes: Sizes
 
     @property
     def shape(self) -> Shape:
-        return self.types[0].shape
+        return tuple(map(self.sizes.size, self.results[0].shape))
 
     @property
     def dtype(self) -> DType:
-        return self.types[0].dtype
+        return dtype_of(self.results[0].dtype)
 
 
 def converts(*kinds: str) -> Callable[[Function], Function]:

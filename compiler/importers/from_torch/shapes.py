@@ -118,12 +118,12 @@ def overwrite_one(node: Node, x: Tensor, part: Tensor, dim: int, index: Size) ->
 
 @converts("chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split")
 def split(node: Node, x: Tensor, how: object, dim: int = 0) -> list[Tensor]:
-    return moves.split(x, axis_of(dim, x.rank), [type.shape[dim] for type in node.types])
+    return moves.split(x, axis_of(dim, x.rank), [node.sizes.size(each.shape[dim]) for each in node.results])
 
 
 @converts("unbind")
 def unbind(node: Node, x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [x.pipe("select", dim, index) for index in range(len(node.types))]
+    return [x.pipe("select", dim, index) for index in range(len(node.results))]
 
 
 @converts("cat", "concat", "concatenate")
