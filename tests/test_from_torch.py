@@ -133,6 +133,7 @@ def resizing(x):
         ),
         F.interpolate(image, (7, x.shape[2] + 3), mode="bilinear", align_corners=True),
         F.interpolate(image, scale_factor=(2, 0.5), mode="bicubic"),
+        *(F.max_pool1d(x, x.size(2)), F.avg_pool2d(image, image.shape[2:])),
     )
 
 

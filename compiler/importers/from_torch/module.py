@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.draft import Draft, Tensor
@@ -53,7 +54,9 @@ class _Walker:
         names = {name: self.draft.names.fresh(identifier(name)) for name in results}
         needed = set(results.values())
         for node in reversed(nodes):
-            needed.update(node.all_input_nodes if node in needed and not _is_size(node) else ())
+            # A size's expression says all that the nodes before it do, unless one of them made up a symbol.
+            if node in needed and (not _is_size(node) or free_unbacked_symbols(node.meta["val"])):
+                needed.update(node.all_input_nodes)
         for node in (node for node in nodes if node in needed and node not in inputs and not _is_size(node)):
             self._visit(node)
         self._refusals.check(subject)
@@ -151,5 +154,4 @@ class _Walker:
 
 
 def _is_size(node: Any) -> bool:
-    """Its expression says all that the nodes before it do."""
     return isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))
