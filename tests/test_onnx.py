@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import vad
 from click.testing import CliRunner
 from onnx.backend.test.case.node import collect_testcases
 from onnx_models import DRAWERS, OneNode, assert_same, by_runtime, imported, parsed, random_node
@@ -110,7 +109,7 @@ def test_the_manual_lists_the_operators():
     ],
 )
 def test_pretrained_models(name, shapes, device):
-    path = pretrained(name) if "silero" in name else vad.from_wheel(*SPEECHMOS, PLCMOS, vad.MODELS.with_name("plcmos"))
+    path = pretrained(name)
     inputs = [
         np.array(shape) if isinstance(shape, int) else normal(*shape, seed=k) / 4 for k, shape in enumerate(shapes)
     ]
