@@ -259,7 +259,7 @@ def test_external_data_is_read_from_the_models_own_folder(tmp_path, monkeypatch)
 
 def test_a_damaged_file_gives_a_clear_error(tmp_path):
     path, data = tmp_path / "m.onnx", random_node("LSTM", 3).model.SerializeToString()
-    for contents in (b"", b"not a model", data[: len(data) // 2]):
+    for contents in (b"", b"not a model", data[: len(data) // 2], data.replace(b"LSTM", b"LS\xffM")):
         path.write_bytes(contents)
         with pytest.raises(cgraph.CompileError, match="is damaged, or is not an ONNX file"):
             cgraph.compile(path)

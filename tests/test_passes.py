@@ -73,6 +73,7 @@ BODIES = [
     (f"y = {STEPS} |> tanh |> reshape([-1, 4]) |> batch_norm |> reshape([T, N, 4])", ["tanh+mul+add"]),
     (f"a, h = {STEPS} |> flip(0) |> gru(3) y = (a |> flip(0) |> flip(2)) + h", ["gru", "add"]),
     (f"y = {FEATURES} |> reshape([N, 9, 5]) |> permute([2, 0, 1]) |> linear(3)", ["conv2d+tanh", "reshape", "linear"]),
+    (f'y = {FEATURES} |> rearrange("n c f t -> n f (c t)") |> permute([1, 0, 2]) |> gru(2)', ["conv2d+tanh", "gru"]),
     # Features are put in the order in which a convolution writes them.
     (f"y = {IMAGE} |> linear(3)", ["conv2d+tanh", "reshape", "linear"]),
     (f"y = {IMAGE} |> lstm(3, 2, bidirectional=true, proj_size=2)", ["conv2d+tanh", "reshape", "lstm", "lstm"]),

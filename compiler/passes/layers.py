@@ -127,15 +127,17 @@ def _has_constant_weights(node: Node, constants: set[Node]) -> bool:
 def _merged_features(value: Value) -> tuple[Value, tuple[int, ...]] | None:
     """The tensor that it is a reshape of, once that has its axes in the given order."""
     match value.node.op:
-        case Reshape(Value(Node(Permute(source, axes)))):
-            return source, axes
         case Reshape(source):
-            return source, tuple(range(source.rank))
+            axes = tuple(range(source.rank))
         case Permute(Value(Node(Reshape(source, shape))), (*leading, first)) if source.rank > len(shape):
             extra = source.rank - len(shape)
-            moved = (axis + extra * (axis > first) for axis in leading)
-            return source, (*moved, *range(first, first + extra + 1))
-    return None
+            axes = (*(axis + extra * (axis > first) for axis in leading), *range(first, first + extra + 1))
+            if source.shape[:first] + source.shape[first + extra + 1 :] != shape[:first] + shape[first + 1 :]:
+                return None
+        case _:
+            return None
+    move = source.node.op
+    return (move.input, tuple(move.dims[axis] for axis in axes)) if isinstance(move, Permute) else (source, axes)
 
 
 def _is_channels_last(value: Value) -> bool:

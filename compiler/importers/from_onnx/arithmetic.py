@@ -39,6 +39,8 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
         return cast(cast(a, working).pipe("pow", cast(b, working)), a.dtype)
     if node.kind == "Div" and not a.dtype.is_float:
         return maths.truncated_quotient(a, b)
+    if node.kind == "Mul" and b.step and (b.step.operation, b.step.arguments) == ("sigmoid", (a,)):
+        return a.pipe("silu")
     for result, bias, sole_reader in zip((a, b), (b, a), node.sole_reader):
         step = result.step if node.kind == "Add" and sole_reader else None
         if step and step.operation == "linear" and not step.weights["bias"] and bias.shape == result.shape[-1:]:

@@ -52,14 +52,26 @@ def _read(path: Path) -> Any:
         raise failure(f"cannot read `{path}`: {error.strerror}") from None
     except Exception as error:  # damage surfaces from protobuf and from ONNX's C++
         raise failure(f"`{path}` is damaged, or is not an ONNX file: {error}") from None
-    if not model.graph.output:
-        raise failure(f"`{path}` is damaged, or is not an ONNX file: it has no graph with outputs")
+    if not model.graph.output or not _names_are_text(model.graph):
+        reason = "one of its names is not UTF-8" if model.graph.output else "it has no graph with outputs"
+        raise failure(f"`{path}` is damaged, or is not an ONNX file: {reason}")
     try:
         onnx.load_external_data_for_model(model, str(path.absolute().parent))
     except Exception as error:
         help = "its data must be in ordinary files in the model's own folder"
         raise failure(f"cannot read the external data of `{path}`: {error}", help) from None
     return model
+
+
+def _names_are_text(message: Any) -> bool:
+    """protobuf gives bytes for a string that it cannot decode."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            value = getattr(message, field.name)
+            items = value if hasattr(value, "extend") else [value] * message.HasField(field.name)
+            if not all(_names_are_text(item) if field.message_type else isinstance(item, str) for item in items):
+                return False
+    return True
 
 
 def _opset(model: Any, path: Path) -> int:
