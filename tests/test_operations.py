@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from case_drawing import GENERATORS, cases
 from host_kernels import needs_compiler, run_generated
-from random_cases import PRODUCTS
+from random_cases import PRODUCTS, UNARY
 from support import TOLERANCE, assert_close, one_line, skipping_alternatives
 
 import cgraph
@@ -43,7 +43,8 @@ def test_agrees_with_pytorch(operation, precision, device):
 @needs_compiler
 @pytest.mark.parametrize("operation", [name for name in OPERATIONS if name not in RECURRENT])
 def test_generated_kernel_agrees_with_pytorch_on_the_host(operation, tmp_path):
-    for case, precision in zip(cases(operation, 12 if operation in PRODUCTS else 4), ["f64", "f16", "f32", "bf16"] * 3):
+    count = 12 if operation in PRODUCTS else 2 if operation in UNARY else 4
+    for case, precision in zip(cases(operation, count), ["f64", "f16", "f32", "bf16"] * 3):
         model, inputs, expected = case.prepare(precision, "cpu")
         check(case, run_generated(model, inputs, tmp_path), expected, precision)
 

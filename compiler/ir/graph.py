@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -67,9 +68,9 @@ class Op:
     def name(self) -> str:
         return type(self).__name__.lower()
 
-    @property
-    def operands(self) -> list[Value]:
-        return list(leaves(self, Value))
+    @functools.cached_property
+    def operands(self) -> Sequence[Value]:
+        return tuple(leaves(self, Value))
 
     @property
     def identity(self) -> tuple[Op, str]:

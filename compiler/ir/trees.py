@@ -15,11 +15,14 @@ Leaf = TypeVar("Leaf")
 
 
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
-    if isinstance(tree, kind):
-        yield tree
-    else:
-        for child in tree if isinstance(tree, tuple) else _fields(tree).values():
-            yield from leaves(child, kind)
+    waiting = [tree]
+    while waiting:
+        if isinstance(part := waiting.pop(), kind):
+            yield part
+        elif isinstance(part, tuple):
+            waiting += reversed(part)
+        elif names := _field_names(part.__class__):  # type: ignore[arg-type]
+            waiting += [getattr(part, name) for name in reversed(names)]
 
 
 def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], object]) -> Tree:
@@ -28,8 +31,8 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
             return replacement(part)
         if isinstance(part, tuple):
             return tuple(map(walk, part))
-        fields = _fields(part)
-        return dataclasses.replace(part, **{name: walk(child) for name, child in fields.items()}) if fields else part
+        names = _field_names(part.__class__)
+        return part.__class__(**{name: walk(getattr(part, name)) for name in names}) if names else part
 
     result: Tree = walk(tree)
     return result
@@ -45,10 +48,6 @@ def as_padded(tree: Tree) -> Tree:
 
 def symbols_in(tree: object) -> list[str]:
     return sorted({name for size in leaves(tree, Symbolic) for name in symbols(size)})
-
-
-def _fields(tree: object) -> dict[str, Any]:
-    return {name: getattr(tree, name) for name in _field_names(type(tree))}  # type: ignore[arg-type]
 
 
 @functools.cache
