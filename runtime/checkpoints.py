@@ -11,17 +11,12 @@ import safetensors.numpy
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.runtime.arrays import convert, library_of
 from cgraph.runtime.errors import WeightError
+from cgraph.runtime.saved import CONVERSION, is_saved, read_saved
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 
 # What `DataParallel` and `torch.compile` put before every name.
 _PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.", "module.module.")
-CONVERSION = (
-    "cgraph never unpickles a file. Convert a PyTorch checkpoint with\n"
-    '  state = torch.load("model.pt", map_location="cpu", weights_only=True)\n'
-    '  safetensors.torch.save_file({k: v.contiguous().clone() for k, v in state.items()}, "model.safetensors")\n'
-    "or pass the `state_dict` itself"
-)
 
 
 def opened(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -31,6 +26,8 @@ def opened(checkpoint: Checkpoint) -> Mapping[str, Any]:
         found = type(checkpoint).__name__
         raise WeightError(f"`weights` must be a mapping or a path, found {found}; pass a `state_dict()`")
     path = Path(checkpoint)
+    if is_saved(path):
+        return read_saved(path).weights
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.numpy.load_file(path)

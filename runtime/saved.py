@@ -14,13 +14,18 @@ import safetensors
 import safetensors.numpy
 
 from cgraph.compiler.ir.types import Array
-from cgraph.runtime.checkpoints import CONVERSION
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.files import replacing
 
 VERSION = 1
 _FORMAT, _DEFAULT_PRECISION = "cgraph", "default"
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".bin")
+CONVERSION = (
+    "cgraph never unpickles a file. Convert a PyTorch checkpoint with\n"
+    '  state = torch.load("model.pt", map_location="cpu", weights_only=True)\n'
+    '  safetensors.torch.save_file({k: v.contiguous().clone() for k, v in state.items()}, "model.safetensors")\n'
+    "or pass the `state_dict` itself"
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,14 @@ def encoded(weights: Mapping[str, Array], metadata: dict[str, str] | None = None
         return safetensors.numpy.save({name: np.asarray(each, order="C") for name, each in weights.items()}, metadata)
     except (safetensors.SafetensorError, UnicodeError) as error:
         raise WeightError(f"a `.safetensors` file cannot hold this model: {error}") from None
+
+
+def is_saved(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return bool((file.metadata() or {}).get("format") == _FORMAT)
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return False
 
 
 def read_saved(path: Path) -> Saved:

@@ -74,6 +74,7 @@ def overwritten(x):
     y[:, 1:3] = x[:, 4:6] * 2
     y[:, -1] = 0.5
     y[:, :, 1::3] += 1
+    y[y > 1.5] = -1
     return y.relu_()
 
 
@@ -133,6 +134,7 @@ def resizing(x):
         ),
         F.interpolate(image, (7, x.shape[2] + 3), mode="bilinear", align_corners=True),
         F.interpolate(image, scale_factor=(2, 0.5), mode="bicubic"),
+        *(F.max_pool2d(image, 2, 2, 1, ceil_mode=True), x.new_ones(F.max_pool1d(x, 1, 2, ceil_mode=True).shape)),
         *(F.max_pool1d(x, x.size(2)), F.avg_pool2d(image, image.shape[2:])),
     )
 
@@ -257,6 +259,9 @@ def test_an_axis_that_is_not_dynamic_keeps_its_size():
         (lambda x: x[..., :16].sum(2) / x[..., :16].shape[2], (2, 8, 16), (2, 8, 5)),
         (lambda x: F.max_pool1d(x, x.shape[2] // 8).relu_(), (2, 8, 31), (2, 8, 32)),
         (lambda x: x.squeeze().mean(0), (3, 8, 5), (1, 8, 5)),
+        (lambda x: (y := x.squeeze().relu()).view(y.size(0), -1), (3, 8, 5), (1, 8, 5)),
+        (lambda x: x * x.squeeze(0).dim(), (3, 8, 5), (1, 8, 5)),
+        (lambda x: x.tensor_split(2, 2)[1].sum(2), (3, 8, 6), (3, 8, 7)),
     ],
 )
 def test_a_size_at_which_the_module_would_go_another_way_is_never_run_wrongly(function, same, different):
@@ -266,6 +271,25 @@ def test_a_size_at_which_the_module_would_go_another_way_is_never_run_wrongly(fu
         assert_agrees(model, module, randn(*different))
     except cgraph.InputError as refused:
         assert "traced on this assumption" in str(refused) or "squeezes this axis" in str(refused)
+
+
+def test_a_squeezed_batch_may_be_one_where_no_rank_matters():
+    model, module = of_function(lambda x, head: head(x.mean(2, True).squeeze()).sigmoid(), head=nn.Linear(8, 3))
+    assert_close(model(randn(1, 8, 5))[0], module(randn(1, 8, 5)).detach(), 1e-6)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 4e-3), ("f64", 1e-6)])
+def test_precision_reaches_past_casts_and_a_size_does_not_overflow(precision, tolerance, device):
+    def function(x, conv):
+        waves = torch.arange(x.shape[2]).float().sin()
+        return conv(x * (x > 0).to(x.dtype)) + conv(x.sign()), conv(x + waves.to(x.dtype)), x.sum(2) / x.shape[2], waves
+
+    module, x = lively(Function(function, conv=nn.Conv1d(2, 2, 3))), randn(1, 2, 70_000).half().float() + 0.25
+    model = cgraph.from_torch(module, randn(1, 2, 9), [{2: T}], precision=precision, device=device)
+    assert {type.dtype for type in model.outputs.values()} == {precision}
+    assert {weight.itemsize for weight in model.weights.values()} == {int(precision[1:]) // 8}
+    for result, expected in zip(model(x), module(x), strict=True):
+        assert_close(result, expected.detach(), tolerance)
 
 
 class Counting(nn.Module):

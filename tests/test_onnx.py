@@ -1,5 +1,6 @@
 """ONNX files against ONNX Runtime, ONNX's own node tests, and what users see of the program."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -150,6 +151,48 @@ def test_shape_arithmetic_folds_away_and_wrong_declared_outputs_are_ignored(devi
     assert operations(imported(original, tmp_path)) == ["pad", "reshape"]
 
 
+@pytest.mark.parametrize(
+    ("body", "same", "different"),
+    [
+        ("s = Shape(z) e = Expand(x, s) y = ReduceSum(e)", (3, 3), (1, 3)),
+        ("a = Add(x, z) s = Shape(a) y = ConstantOfShape(s)", (3, 3), (1, 3)),
+        ("t = Shape(x) e = Sub(t, five) c = Slice(x, zero, e) y = Shape(c)", (7, 1), (3, 1)),
+        ("t = Shape(x) e = Sub(t, five) y = Slice(x, e, zero, zero, back)", (9, 1), (3, 1)),
+        ("q = Neg(five) f = Mul(q, five) y = Slice(x, q, f, zero, back)", (3, 1), (0, 1)),
+    ],
+)
+def test_what_the_types_rest_on_is_checked_though_its_node_is_gone(body, same, different, tmp_path):
+    original = parsed(f"g (float[A] x, float[B] z) => (float[] y) {{ {body} }}", five=[5], zero=[0], back=[-1])
+    original.graph.output[0].ClearField("type")
+    model = imported(original, tmp_path)
+    assert_same(model(*map(normal, same)), by_runtime(original, *map(normal, same)))
+    with contextlib.suppress(cgraph.InputError):
+        assert_same(model(*map(normal, different)), by_runtime(original, *map(normal, different)))
+
+
+def test_an_exported_module_with_the_usual_idioms(tmp_path):
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.rnn = torch.nn.Conv1d(2, 4, 10, 5), torch.nn.LSTM(8, 3, 2, bidirectional=True)
+
+        def forward(self, x, lengths):
+            y = torch.nn.functional.silu(self.conv(x))
+            real = torch.arange(y.shape[2]).expand(y.shape[0], y.shape[2]) < lengths[:, None]
+            y = torch.cat([y * real[:, None].float(), y.mean(2, True).expand(-1, -1, y.shape[2])], 1)
+            return self.rnn(y.permute(2, 0, 1))[0].sum(0) / y.shape[2]
+
+    module, path, axes = Masked().eval(), tmp_path / "m.onnx", {"x": {0: "N", 2: "T"}, "n": {0: "N"}}
+    with warnings.catch_warnings(action="ignore"):
+        examples = torch.ones(1, 2, 40), torch.tensor([3])
+        torch.onnx.export(module, examples, path, dynamo=False, input_names=["x", "n"], dynamic_axes=axes)
+    inputs = torch.from_numpy(normal(3, 2, 57)), torch.tensor([10, 2, 7])
+    for precision, tolerance in (("f32", 1e-5), ("f16", 4e-3)):
+        model = cgraph.compile(path, device="cpu", precision=precision)
+        assert_close(model(*inputs), module(*inputs).detach(), tolerance)
+        assert [type.dtype for type in model.outputs.values()] == [precision] and "sym_constrain" not in model.source
+
+
 def test_opset_6(tmp_path):
     text = """g (float[2, 3, 4] x) => (float[] y) {
         shifted = Add<broadcast = 1, axis = 1>(x, bias)
@@ -193,10 +236,18 @@ def test_one_error_lists_every_operator_with_its_nodes(tmp_path):
         [foreign] t = com.example.Relu(s)
         [training] u = Dropout(x, scale, on)
         [unused] v = Det(x)
-        y = Add(t, u)
+        flag = IsNaN(t)
+        y = If(flag) <then_branch = a () => (float[] k) { [inner] k = Cosh(x) },
+                      else_branch = b () => (float[] o) { o = Neg(u) }>
     }"""
     message = refusal(parsed(text, scale=np.float32(0.5), w=np.ones((4, 4), np.int8), on=True), tmp_path)
-    for part in ("`QuantizeLinear` is not supported; at `first`, `second`", "`MatMulInteger`", "`product`", "`back`"):
+    for part in (
+        "`QuantizeLinear` is not supported; at `first`, `second`",
+        "`MatMulInteger`",
+        "`product`",
+        "`back`",
+        "`inner`",
+    ):
         assert part in message
     assert "`com.example.Relu`" in message and "training mode; at `training`" in message
     assert "before it was quantised" in message and "Det" not in message
@@ -209,7 +260,7 @@ def test_one_error_lists_every_operator_with_its_nodes(tmp_path):
         (
             "g (float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }",
             17,
-            "must follow from constants and shapes",
+            "must follow from constants",
         ),
         ("g (uint8[2] x) => (uint8[2] y) { y = Add(x, x) }", 17, "unsigned or small integers"),
         ("g (string[2] x) => (string[2] y) { y = Identity(x) }", 17, "element type STRING"),

@@ -1,5 +1,6 @@
 """Checkpoints as people have them, saved and pickled models, and a cluster."""
 
+import contextlib
 import copy
 import json
 import multiprocessing
@@ -160,6 +161,8 @@ def rewritten(path, **changes):
 def test_a_newer_or_changed_file_is_refused(changes, expected, tmp_path):
     with pytest.raises(cgraph.WeightError, match=expected):
         cgraph.load(rewritten(tmp_path / "m.safetensors", **changes))
+    with contextlib.nullcontext() if "format" in changes else pytest.raises(cgraph.WeightError, match=expected):
+        tagger(weights=tmp_path / "m.safetensors")
 
 
 def test_any_damage_is_noticed(tmp_path):

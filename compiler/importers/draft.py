@@ -28,6 +28,7 @@ class Tensor:
     """It is an input, the result of a `step`, a `parameter` that keeps its `label` as its name, or else `known`.
 
     What is known is folded into the calls that use it. Its `label` says where in the model it came from.
+    One that is `pinned` comes from a cast to f32, and so stays f32 whatever the option `precision` says.
     """
 
     draft: Draft
@@ -36,6 +37,7 @@ class Tensor:
     known: Array | None = None
     parameter: Array | None = None
     label: str = ""
+    pinned: bool = False
 
     def __repr__(self) -> str:
         return str(self.value.type)
@@ -63,6 +65,7 @@ class Tensor:
         if self.known is not None:
             first = self.known.flat[0] if self.known.size else None
             same = first is not None and bool((self.known == first).all())
+            same &= self.known.dtype.kind != "f" or len(np.unique(np.signbit(self.known))) == 1
             return (_shortest(first, self.dtype) if isinstance(first, np.generic) else first) if same else None
         if self.step and self.step.operation == "full":
             value: Item = self.step.arguments[1]
@@ -94,7 +97,7 @@ Weights = Mapping[str, "Tensor | Mapping[str, Tensor] | None"]
 
 @dataclass(eq=False)
 class Step:
-    """One call. A layer's `weights` may become its own, under a name like `title`. A check's `title` is its reason."""
+    """One call. A layer's `weights` may become its own, under a name like `title`."""
 
     operation: str
     arguments: tuple[Any, ...]
@@ -136,6 +139,8 @@ class Draft:
         self.cells: dict[str, str] = {}
         """Their names, by the text that follows the name."""
         self._graph, self._done = Graph(""), dict[object, list[Tensor]]()
+        self.conditions = self._graph.conditions
+        self._extents: set[Size] = set()
 
     def input(self, name: str, type: TensorType) -> Tensor:
         return self.inputs.setdefault(name, self._placeholder(type))
@@ -158,11 +163,13 @@ class Draft:
 
     def require(self, size: Size, least: Size | None = None, most: Size | None = None, reason: str = "") -> None:
         """Has the program check a size at each call, unless that is certain."""
-        slacks = ([] if least is None else [size - least]) + ([] if most is None else [most - size])
-        if not all(map(nonnegative, slacks)) and (size, least, most) not in self._done:
-            self._done[size, least, most] = []
-            self._build(step := Step("sym_constrain_range", (size,), {"min": least, "max": most}, title=reason))
-            self.steps.append(_without_defaults(step))
+        builder = _Recorder("", self._graph)
+        if least is not None and least == most:
+            builder.require_equal(size, least, reason or f"`{size}` must be {least}")
+            return
+        for larger, smaller in ((size, least), (most, size)):
+            if larger is not None and smaller is not None:
+                builder.require_at_least(larger, smaller, reason or f"`{larger}` must be at least {smaller}")
 
     def is_one(self, size: Size) -> bool:
         """In every call that the program accepts."""
@@ -171,15 +178,18 @@ class Draft:
     def call(self, operation: str, *arguments: Any, **keywords: Any) -> Tensor:
         return self.results(Step(operation, arguments, keywords))[0]
 
-    def layer(self, operation: str, title: str, weights: Weights, *arguments: Any, **keywords: Any) -> list[Tensor]:
+    def layer(
+        self, operation: str, title: str, weights: Weights, input: Tensor, *arguments: Any, **keywords: Any
+    ) -> list[Tensor]:
         no_bias = {"bias": False} if "bias" in weights and not weights["bias"] else {}
-        return self.results(Step(operation, arguments, keywords | no_bias, weights, title))
+        return self.results(Step(operation, (self.unpinned(input), *arguments), keywords | no_bias, weights, title))
 
     def scan(self, step: Step, definition: str, types: Sequence[TensorType]) -> list[Tensor]:
         """A call of a cell that the program is to define. Only the finished text is checked."""
         if definition not in self.cells:
             self.cells[definition] = self.names.fresh(step.operation)
-        step = self._at_run_time(replace(step, operation=self.cells[definition]))
+        arguments = replace_leaves(step.arguments, Tensor, self.unpinned)
+        step = self._at_run_time(replace(step, operation=self.cells[definition], arguments=arguments))
         return self._record(step, [self._placeholder(type).value for type in types])
 
     def results(self, step: Step) -> list[Tensor]:
@@ -188,6 +198,12 @@ class Draft:
         if (key := (parts, repr(parts))) not in self._done:
             self._done[key] = self._new_results(_without_defaults(step))
         return self._done[key]
+
+    def unpinned(self, tensor: Tensor) -> Tensor:
+        """Layers and outputs follow the option `precision`, whatever was worked out in f32 on the way to them."""
+        if not tensor.pinned:
+            return tensor
+        return self._record(Step("cast", (tensor, "float"), {}), [self._placeholder(tensor.value.type).value])[0]
 
     def computed(self, tensor: Tensor) -> Tensor:
         """Symbolic sizes that the model uses as numbers have to be made at each call."""
@@ -208,13 +224,14 @@ class Draft:
         if step.operation in FORMULAS:
             step = replace(step, arguments=replace_leaves(step.arguments, Symbolic, self.sizes))
         builder, values = self._build(step)
+        self._extents.update(size for value in values for size in value.shape if not isinstance(size, int))
         operands = {tensor.value: tensor for tensor in step.operands}
         if all(value in operands for value in values):
             return [operands[value] for value in values]
         known = {value: tensor.known for value, tensor in operands.items() if tensor.known is not None}
-        arrays = folded(builder, builder.nodes, known, values) if len(known) == len(operands) else None
+        arrays = folded(self._nonnegative, builder.nodes, known, values) if len(known) == len(operands) else None
         if arrays is None:
-            step = self._with_literals(self._at_run_time(step), values)
+            step = self._at_run_time(self._with_scalars(step, values))
             return self._record(step, values)
         if all(tensor.step for tensor in operands.values()):  # made from nothing, so it needs no weight
             return self._record(step, values, arrays)
@@ -232,12 +249,17 @@ class Draft:
         weights: Weights = {key: replace_leaves(each, Tensor, self.computed) for key, each in step.weights.items()}
         return replace(step, arguments=arguments, keywords=dict(keywords), weights=weights)
 
-    def _with_literals(self, step: Step, results: list[Value]) -> Step:
-        """Single numbers are written in place, where that leaves the result's type as it is."""
+    def _nonnegative(self, size: Size) -> bool:
+        facts = (0, *self._extents, *(slack for slack, _ in self.conditions))
+        return size >= 0 if isinstance(size, int) else any(nonnegative(size - fact) for fact in facts)
+
+    def _with_scalars(self, step: Step, results: list[Value]) -> Step:
+        """A single number is written in place, and a single size as a scalar, if the result's type stays the same."""
 
         def literal(tensor: Tensor) -> object:
-            single = tensor.numbers is not None and tensor.numbers.size == 1 and tensor.fill is not None
-            return tensor.fill if single else tensor
+            if tensor.known is None or tensor.known.size != 1 or tensor.fill is None:
+                return tensor
+            return tensor.pipe("reshape", ()) if tensor.numbers is None else tensor.fill
 
         if step.operation not in FORMULAS:
             return step
@@ -248,13 +270,22 @@ class Draft:
             return step
         return plain if result.type == results[0].type else step
 
-    def _record(self, step: Step, values: Sequence[Value], known: Sequence[Array] = ()) -> list[Tensor]:
-        step.results = [Tensor(self, value, step, known[k] if known else None) for k, value in enumerate(values)]
+    def _record(self, step: Step, values: Sequence[Value], known: Sequence[Array | None] = ()) -> list[Tensor]:
+        pinned, arrays = _pins(step, values[0]), known or [None] * len(values)
+        step.results = [Tensor(self, value, step, array, pinned=pinned) for value, array in zip(values, arrays)]
         self.steps.append(step)
         return step.results
 
     def _placeholder(self, type: TensorType) -> Tensor:
         return Tensor(self, _Recorder("", self._graph).emit(Input("", type)))
+
+
+def _pins(step: Step, result: Value) -> bool:
+    """A scalar does not decide the type of what it meets."""
+    if result.dtype != DType.F32 or step.owned or (step.operation, step.arguments[1:]) == ("cast", ("float",)):
+        return False
+    deciding = (each for each in step.operands if each.rank or step.operation not in FORMULAS or not result.rank)
+    return DType.F32 in (*step.arguments, *step.keywords.values()) or any(each.pinned for each in deciding)
 
 
 def _without_defaults(step: Step) -> Step:

@@ -4,12 +4,13 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Arrays, Builder, Node, Value
+from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.interpreter import interpret
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.trees import leaves
@@ -18,6 +19,7 @@ from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Cat, Flip, Permute, Reshape, Slice
 
 _FEW_ELEMENTS, _FEW_SIZES, _FINEST = 1 << 16, 1 << 8, 1 << 10
@@ -33,13 +35,15 @@ class Ratio:
 
 
 Item = Number | Symbolic | Ratio
+Prover = Callable[[Size], bool]
+"""Whether a size is known not to be negative."""
 
 
 class _Undecided(Exception):
     """It is known only when the model is called."""
 
 
-def folded(builder: Builder, nodes: Sequence[Node], operands: Arrays, wanted: Sequence[Value]) -> list[Array] | None:
+def folded(prover: Prover, nodes: Sequence[Node], operands: Arrays, wanted: Sequence[Value]) -> list[Array] | None:
     """The `wanted` values, unless they depend on the call, or would be far larger than what they are made from."""
     symbolic = any(array.dtype == object for array in operands.values())
     most = _FEW_SIZES if symbolic else _FEW_ELEMENTS + 4 * sum(array.size for array in operands.values())
@@ -52,7 +56,7 @@ def folded(builder: Builder, nodes: Sequence[Node], operands: Arrays, wanted: Se
     arrays = dict(operands)
     try:
         for node in nodes:
-            arrays[Value(node)] = tidied(_compute(builder, node, arrays), node.types[0].dtype)
+            arrays[Value(node)] = tidied(_compute(prover, node, arrays), node.types[0].dtype)
     except (_Undecided, ZeroDivisionError, OverflowError):
         return None
     return [arrays[value] for value in wanted]
@@ -64,7 +68,7 @@ def tidied(items: Any, dtype: DType) -> Array:
     return array if any(isinstance(item, Symbolic | Ratio) for item in array.flat) else array.astype(dtype.wide.numpy)
 
 
-def _compute(builder: Builder, node: Node, arrays: Arrays) -> Any:
+def _compute(prover: Prover, node: Node, arrays: Arrays) -> Any:
     op = node.op
     if all(arrays[operand].dtype != object for operand in op.operands):
         return interpret([node], arrays, node.results, {})[Value(node)]
@@ -72,19 +76,22 @@ def _compute(builder: Builder, node: Node, arrays: Arrays) -> Any:
         return op.compute(arrays)
     if isinstance(op, TakeAlongDim) and arrays[op.indices].dtype != object:
         return op.compute(arrays)
+    function = _Arithmetic(prover, node.types[0].dtype)
+    if isinstance(op, Reduction) and op.kind in ("sum", "amax") and len(op.dim) == 1:
+        combine = np.frompyfunc(partial(function.apply, "add" if op.kind == "sum" else "maximum"), 2, 1)
+        return combine.reduce(arrays[op.input], op.dim[0], keepdims=op.keepdim)
     if not isinstance(op, Cast | Pointwise):
         raise _Undecided
     given = [op.input] if isinstance(op, Cast) else [value for _, value in op.given]
-    function = _Arithmetic(builder.knows_nonnegative, node.types[0].dtype)
-    columns = [arrays[each].astype(object) if isinstance(each, Value) else each for each in given]
-    return np.frompyfunc(lambda *items: function.apply(op.name, *items), len(columns), 1)(*columns)
+    columns: list[Any] = [arrays[each].astype(object) if isinstance(each, Value) else each for each in given]
+    return np.frompyfunc(partial(function.apply, op.name), len(columns), 1)(*columns)
 
 
 @dataclass(frozen=True)
 class _Arithmetic:
     """On one element. It is exact, so it declines whatever floating point would round in a way that shows."""
 
-    nonnegative: Callable[[Size], bool]
+    nonnegative: Prover
     dtype: DType
 
     def apply(self, name: str, *items: Item | None) -> Item:

@@ -29,8 +29,8 @@ def convolution(
     for name, values in per_axis.items():
         expect(len(values) == len(kernel), f"its {name} needs {len(kernel)} values, found {len(values)}")
     keywords = {name: collapsed(values) for name, values in per_axis.items()}
-    arguments = fitted(x, 1, channels), out, collapsed(kernel)
-    return x.draft.layer(operation, title, {"weight": weight, "bias": bias}, *arguments, **keywords, groups=groups)[0]
+    x, weights = fitted(x, 1, channels), {"weight": weight, "bias": bias}
+    return x.draft.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
 
 
 def norm(

@@ -21,7 +21,7 @@ def sizes_in(given: Tensor | Sequence[int], role: str) -> tuple[Size, ...]:
     if not isinstance(given, Tensor):
         return tuple(given)
     if given.known is None:
-        raise refusal(f"{role} must follow from constants and shapes, but is computed from the inputs")
+        raise refusal(f"{role} must follow from constants and from plain arithmetic on shapes")
     expect(given.dtype in (DType.I32, DType.I64), f"{role} must be integers, found {given}")
     return tuple(given.known.reshape(-1).tolist())
 

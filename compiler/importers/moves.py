@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cgraph.compiler.importers.draft import Step, Tensor
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.views import with_item
 
@@ -21,7 +21,8 @@ def axis_of(dim: Size, rank: int) -> int:
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x.pipe("cast", dtype)
+    """Zeros and ones are exact at any precision."""
+    return x.pipe("cast", "float" if (x.dtype, dtype) == (DType.BOOL, DType.F32) else dtype)
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -90,9 +91,18 @@ def transpose(x: Tensor, first: int, second: int) -> Tensor:
 
 def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
     """Python's `start:stop:step`."""
+
+    def mirrored(bound: Size) -> Size:
+        if isinstance(bound, int) or nonnegative(-bound):
+            return -1 - bound
+        x.draft.require(bound, 0)
+        return maximum(x.shape[axis] - 1 - bound, 0)
+
     if step < 0:
-        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+        start, stop = (None if bound is None else mirrored(bound) for bound in (start, stop))
         x, step = x.pipe("flip", axis), -step
+    if (start is not None and nonnegative(start - ENDLESS)) or (stop is not None and nonnegative(-ENDLESS - stop)):
+        start, stop = None, 0
     if start is not None and (start == 0 or nonnegative(-ENDLESS - start)):
         start = None
     if stop is not None and (nonnegative(stop - x.shape[axis]) or nonnegative(stop - ENDLESS)):
@@ -158,6 +168,19 @@ def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     if (numbers := indices.numbers) is not None and numbers.size:
         x.draft.require(x.shape[axis], max(int(numbers.max()) + 1, -int(numbers.min())))
     return x.pipe("take_along_dim", indices, axis)
+
+
+def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
+    """As `x[:, i, j]`, with an index for each axis from `first` on. They broadcast."""
+    if len(indices) == 1:
+        return take(x, first, indices[0])
+    flat, inside = x.draft.sizes(0), x.draft.full((), True, DType.BOOL)
+    for index, size in zip(indices, x.shape[first:]):
+        place = index.pipe("lt", 0).pipe("where", cast(index, DType.I64) + size, index)
+        flat = flat * size + place
+        inside = inside.pipe("logical_and", place.pipe("ge", 0).pipe("logical_and", place.pipe("lt", size)))
+    merged = flatten(x, first, first + len(indices) - 1)
+    return take(merged, first, inside.pipe("where", flat, merged.shape[first]))
 
 
 def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:

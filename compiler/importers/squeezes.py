@@ -6,7 +6,8 @@ So the axis stays. That changes no element until some operation depends on the r
 from collections.abc import Hashable, Iterable, Sequence
 
 from cgraph.compiler.importers.draft import Draft, Tensor
-from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic
+from cgraph.compiler.ir.trees import leaves
 
 
 class Squeezes:
@@ -16,12 +17,19 @@ class Squeezes:
     def keep(self, name: Hashable, sizes: Iterable[Size]) -> None:
         self._kept[name] = [size for size in sizes if not isinstance(size, int)]
 
-    def read(self, operands: dict[Hashable, object], results: Iterable[Hashable], pointwise: bool) -> None:
-        """Not for a reshape, which forgets the old rank."""
+    def read(self, operands: dict[Hashable, object], results: Iterable[Hashable], from_the_end: bool) -> None:
+        """Not for a reshape, which forgets the old rank. Broadcasting and `linear` count axes `from_the_end`."""
         kept = [size for name in operands for size in self._kept.get(name, ())]
-        shapes = {each.shape for each in operands.values() if isinstance(each, Tensor) and each.rank}
-        if pointwise and len(shapes) <= 1:
+        tensors = [each for each in operands.values() if isinstance(each, Tensor) and each.rank]
+        varying = {each.shape for each in tensors if any(leaves(each.shape, Symbolic))}
+        alike = len({each.shape for each in tensors}) <= 1
+        if from_the_end and (alike or (len(varying) == 1 and _only_first_varies(*varying))):
             self._kept |= dict.fromkeys(results, kept)
             return
         for size in kept:
             self._draft.require(size, 2, reason="at 1, the original squeezes this axis away")
+
+
+def _only_first_varies(shape: Shape) -> bool:
+    """Then the axes of a tensor of fixed shape meet the same ones, whether or not that one is there."""
+    return not any(leaves(shape[1:], Symbolic))

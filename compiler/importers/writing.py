@@ -1,9 +1,10 @@
 """Writes a draft as someone would by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from cgraph.compiler.importers.checks import missing_checks
 from cgraph.compiler.importers.draft import Draft, Step, Tensor
 from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.printing import INFIX, literal
@@ -60,7 +61,8 @@ class _Expression:
 
 def written(draft: Draft, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
     """The program's text and its weights."""
-    return _Writer(draft).run(name, {output: draft.computed(tensor) for output, tensor in outputs.items()}, origin)
+    outputs = {output: draft.unpinned(draft.computed(tensor)) for output, tensor in outputs.items()}
+    return _Writer(draft).run(name, outputs, origin)
 
 
 class _Writer:
@@ -75,7 +77,7 @@ class _Writer:
         self._outputs = {tensor: output for output, tensor in reversed([*outputs.items()])}
         self._uses, steps = Counter(outputs.values()), list[Step]()
         for step in reversed(self._draft.steps):
-            if not step.results or any(self._uses[result] for result in step.results):
+            if any(self._uses[result] for result in step.results):
                 self._uses.update(step.operands)
                 steps.append(step)
         for tensor in (tensor for tensor in self._uses if tensor.parameter is not None):
@@ -89,9 +91,13 @@ class _Writer:
         name = identifier(name) + "_" * (identifier(name) in self._draft.cells.values())
         head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
         head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
-        graph = "\n  ".join([head, *self._lines]) + "\n}\n"
         cells = [f"cell {name}{definition}\n" for definition, name in self._draft.cells.items()]
-        return "\n".join([f"# Imported from {origin}.", *cells, graph]), self._weights
+
+        def program(checks: Iterable[str]) -> str:
+            graph = "\n  ".join([head, *checks, *self._lines]) + "\n}\n"
+            return "\n".join([f"# Imported from {origin}.", *cells, graph])
+
+        return program(missing_checks(self._draft.conditions.values(), program([]))), self._weights
 
     def _write(self, step: Step) -> None:
         expression = self._expression(step)
@@ -102,12 +108,11 @@ class _Writer:
             self._pending[targets[0]] = expression
         else:
             self._assign(targets, expression)
-            self._lines[-1] += f"  # {step.title}" if step.title and not targets else ""
 
     def _assign(self, targets: list[Tensor], expression: _Expression) -> None:
         for tensor in (tensor for tensor in targets if self._uses[tensor]):
             self._names[tensor] = self._outputs.get(tensor) or self._draft.names.fresh(identifier(expression.title))
-        self._lines.append(expression.assigned(", ".join(self._names.get(tensor, "_") for tensor in targets) or "_"))
+        self._lines.append(expression.assigned(", ".join(self._names.get(tensor, "_") for tensor in targets)))
 
     def _expression(self, step: Step) -> _Expression:
         if step.operation in INFIX:

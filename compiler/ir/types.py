@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +14,7 @@ from cgraph.compiler.ir.sizes import Shape
 
 Array = NDArray[Any]
 Number = bool | int | float
+TypeName = Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"]
 
 
 class DType(StrEnum):

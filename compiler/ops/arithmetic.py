@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from cgraph.compiler.ir.graph import Value
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array, DType, TypeName
 from cgraph.compiler.lowering.terms import Operand, Term, Unfusable, apply, select
 from cgraph.compiler.lowering.views import View
 from cgraph.compiler.ops.call import Call
@@ -16,9 +16,9 @@ from cgraph.compiler.ops.registry import operation
 
 
 @operation("Pointwise")
-def cast(call: Call, input: Value, dtype: DType | Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"]) -> Value:
-    """Converts to another element type. Floats become integers by truncation."""
-    return converted(call, input, DType(dtype))
+def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"]) -> Value:
+    """Converts to another element type. Floats become integers by truncation. "float" is `precision`, or else f32."""
+    return converted(call, input, call.default_float if dtype == "float" else DType(dtype))
 
 
 @pointwise("{input} + {other}", partial(apply, "add"), Domain.ANY)

@@ -1,13 +1,12 @@
 """Tensors that repeat their elements. They take no memory: a repeated axis has a stride of zero."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, all_fixed, is_ragged
-from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType, TypeName
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
@@ -80,7 +79,7 @@ def full(
     size: tuple[Size, ...],
     fill_value: float | bool | Symbolic,
     *,
-    dtype: DType | Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"] | None = None,
+    dtype: DType | TypeName | None = None,
 ) -> Value:
     """A tensor of one value, whose kind gives the type. `full([], T)` makes a tensor of a symbolic size."""
     dtype = DType(dtype or dtype_for(fill_value, call.default_float))

@@ -148,8 +148,10 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     tensors = [value for value in arguments.values() if isinstance(value, Value)]
     on_numbers = not tensors
     dtype = _promote(formula, list(promoted.values()), DType.F64 if on_numbers else builder.default_float)
-    # With no float to follow, work in full width and then narrow: large integers would overflow a half.
-    working = dtype if any(isinstance(v, Value) and v.dtype.is_float for v in promoted.values()) else dtype.wide
+    # Large integers would overflow a half, and so may a scalar such as a size. Then work in full width, and narrow.
+    operands = [value for value in promoted.values() if isinstance(value, Value)]
+    fits = any(each.dtype.is_float for each in operands) and all(each.rank or each.dtype == dtype for each in operands)
+    working = dtype if fits else dtype.wide
     for name, value in arguments.items():
         if isinstance(value, Value):
             value = _stretchable(builder, value, tensors)

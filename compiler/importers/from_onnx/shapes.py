@@ -96,13 +96,13 @@ def slice_(
 ) -> Tensor:
     firsts, lasts = sizes_in(starts, "`starts`"), sizes_in(ends, "`ends`")
     strides = sizes_in(steps or [1] * len(firsts), "`steps`")
-    for axis, start, stop, step in zip(
-        axes_in(axes, x.rank) or range(len(firsts)), firsts, lasts, strides, strict=True
-    ):
+    over = axes_in(axes, x.rank) or range(len(firsts))
+    for axis, start, stop, step in zip(over, firsts, lasts, strides, strict=True):
         if not isinstance(step, int) or step == 0:
             raise refusal(f"it cannot step by {step}")
-        if step < 0 and isinstance(start, int) and start < -1 and isinstance(x.shape[axis], int):
-            start = maximum(start, -x.shape[axis])  # unlike Python, it then still takes the first element
+        if step < 0 and isinstance(start, int) and start < -1:
+            # Unlike Python's, a start before the beginning still takes the first element.
+            start = maximum(x.shape[axis] + max(start, -ENDLESS), 0)
         # ONNX Runtime reads the largest integer as "no end" in both directions, and exporters count on it.
         x = moves.cut(x, axis, start, None if stop in (ENDLESS, (1 << 63) - 1) else stop, step)
     return x
@@ -148,6 +148,15 @@ def gather(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 @converts("GatherElements")
 def gather_elements(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return moves.gather(x, axis_of(axis, x.rank), indices)
+
+
+@converts("GatherND")
+def gather_together(node: Node, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        raise refusal("its indices need a fixed depth")
+    batch = [moves.along(node.draft.call("arange", x.shape[k]), k, indices.rank - 1) for k in range(batch_dims)]
+    return moves.take_together(x, 0, [*batch, *(indices.pipe("select", -1, k) for k in range(depth))])
 
 
 @converts("ScatterND")

@@ -70,7 +70,7 @@ class Walker:
         try:
             if kind not in (*CONVERTERS, "If", "Constant"):
                 self.refusals.add(kind, place)
-            elif not any(self._values.get(name) is BROKEN for name in node.input):
+            elif kind == "If" or not any(self._values.get(name) is BROKEN for name in node.input):
                 expect(not widened or kind in _MOVING | _READING, "it works on unsigned or small integers")
                 results = self._convert(node, readers)
                 for position, name in enumerate(node.output[len(results) :], len(results)):
@@ -101,7 +101,9 @@ class Walker:
         view = Node(self._draft, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
         results = converter(view, *inputs, **attributes)
         if node.op_type != "Reshape" or 0 in sizes_in(inputs[1], "the shape"):
-            self._squeezes.read(dict(zip(node.input, inputs)), node.output, node.op_type in arithmetic.POINTWISE)
+            by_weights = node.op_type in ("MatMul", "Gemm") and inputs[1].numbers is not None and inputs[1].rank == 2
+            from_the_end = by_weights or node.op_type in arithmetic.POINTWISE
+            self._squeezes.read(dict(zip(node.input, inputs)), node.output, from_the_end)
         if node.op_type == "Squeeze" and not any(inputs[1:]) and not attributes:
             self._squeezes.keep(node.output[0], results.shape)
         return results if isinstance(results, list) else [results]
@@ -115,15 +117,18 @@ class Walker:
 
     def _choose(self, condition: Tensor, then_branch: Any, else_branch: Any) -> list[Any]:
         """If the condition is known only at the call, both branches run."""
+        if condition is BROKEN:
+            self.run(then_branch)  # for the operators that it lacks
+            return [BROKEN for _ in self.run(else_branch)]
         # PyTorch writes `squeeze(dim)` of a dynamic axis as a choice. The program then demands the size 1.
         squeezes = {node.op_type for node in then_branch.node} - {"Constant"} == {"Squeeze"}
         if squeezes and {node.op_type for node in else_branch.node} == {"Identity"} and _tests_for_one(condition):
             self._draft.require(_tests_for_one(condition), 1, 1)
-            return self.run(then_branch)
+            return self._branch(then_branch)
         if condition.numbers is not None:
-            return self.run(then_branch if condition.numbers.item() else else_branch)
+            return self._branch(then_branch if condition.numbers.item() else else_branch)
         results = []
-        for then, otherwise in zip(self.run(then_branch), self.run(else_branch), strict=True):
+        for then, otherwise in zip(self._branch(then_branch), self._branch(else_branch), strict=True):
             if then is BROKEN or otherwise is BROKEN:
                 results.append(BROKEN)
                 continue
@@ -131,6 +136,13 @@ class Walker:
             for size, other in zip(then.shape, otherwise.shape):
                 self._draft.require(size, other, other)
             results.append(condition.pipe("reshape", ()).pipe("where", then, otherwise))
+        return results
+
+    def _branch(self, graph: Any) -> list[Any]:
+        """Its results are about to get other names, under which nothing more is known of them."""
+        results, names = self.run(graph), [each.name for each in graph.output]
+        expect(self._widened.isdisjoint(names), "it gives unsigned or small integers")
+        self._squeezes.read(dict(zip(names, results)), [], False)
         return results
 
 

@@ -59,7 +59,7 @@ def logarithm(node: Node, x: Tensor) -> Tensor:
 
 @converts("sign")
 def sign(node: Node, x: Tensor) -> Tensor:
-    return cast(x.pipe("gt", 0), DType.I32) - cast(x.pipe("lt", 0), DType.I32)
+    return x.pipe("eq", x).pipe("where", maths.sign(x), 0)
 
 
 @converts("isnan")

@@ -210,29 +210,20 @@ def dropout(node: Node, x: Tensor, p: float, train: bool | None) -> Tensor:
     return x
 
 
-@converts(*with_ranks("max_pool"), *(f"{name}_with_indices" for name in with_ranks("max_pool")))
-def max_pool(
-    node: Node,
-    x: Tensor,
-    kernel: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    dilation: Ints = (1,),
-    ceil_mode: bool = False,
+@converts("pool")
+def pool(
+    node: Node, x: Tensor, is_max: bool, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
 ) -> Tensor:
-    return _pooled(node, x, kernel, stride, padding, dilation=collapsed(dilation), ceil_mode=ceil_mode)
+    options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
+    options = {"dilation": collapsed(dilation), "ceil_mode": options["ceil_mode"]} if is_max else options
+    name, steps = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(stride) if stride != kernel else None
+    return x.pipe(name, collapsed(kernel), stride=steps, padding=collapsed(padding), **options)
 
 
 @converts(*with_ranks("avg_pool"))
 def average_pool(node: Node, x: Tensor, kernel: Ints, stride: Ints = (), padding: Ints = (0,), *rest: Any) -> Tensor:
-    options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
-    return _pooled(node, x, kernel, stride, padding, **options)
-
-
-def _pooled(node: Node, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, **options: Any) -> Tensor:
-    steps = collapsed(stride) if stride and stride != kernel else None
-    name = node.kind.removesuffix("_with_indices")
-    return x.pipe(name, collapsed(kernel), stride=steps, padding=collapsed(padding), **options)
+    """Those inside another function, such as `local_response_norm`, are not hidden from the trace."""
+    return pool(node, x, False, [*kernel] * (int(node.kind[-2]) // len(kernel)), stride or kernel, padding, (), *rest)
 
 
 @converts(*with_ranks("adaptive_avg_pool"), *with_ranks("_adaptive_avg_pool"), *with_ranks("adaptive_max_pool"))

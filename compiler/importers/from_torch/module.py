@@ -11,8 +11,9 @@ from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
-from cgraph.compiler.importers.from_torch.guards import Sizes, noting_frozen_sizes
+from cgraph.compiler.importers.from_torch.assumptions import Assumptions
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
+from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.names import identifier, is_identifier
@@ -24,16 +25,16 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import Mistake
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
-    module = unwrapped(module)
-    with noting_frozen_sizes() as frozen:
-        program, examples = exported(module, example_inputs, dynamic_shapes)
+    module, assumptions = unwrapped(module), Assumptions()
+    program, examples = exported(module, example_inputs, dynamic_shapes, assumptions)
     walker, name = _Walker(program), type(module).__name__
     try:
-        outputs = walker.run(examples, frozen, f"`{name}`")
+        outputs = walker.run(examples, assumptions.tests, f"`{name}`")
     except Mistake as mistake:
         raise failure(f"cannot import `{name}`: {mistake.message}") from None
     return written(walker.draft, name, outputs, "PyTorch")
@@ -45,7 +46,7 @@ class _Walker:
         self._sizes, self._squeezes, self._values = Sizes(self.draft), Squeezes(self.draft), dict[Any, Any]()
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
 
-    def run(self, examples: Sequence[Example], frozen: Sequence[Any], subject: str) -> dict[str, Tensor]:
+    def run(self, examples: Sequence[Example], assumed: Sequence[Any], subject: str) -> dict[str, Tensor]:
         *nodes, end = self._program.graph.nodes
         given = (n for n in nodes if n.op == "placeholder" and self._specs[n.name].kind == InputKind.USER_INPUT)
         inputs = [node for node in given if isinstance(node.meta["val"], torch.Tensor)]
@@ -60,8 +61,8 @@ class _Walker:
         for node in (node for node in nodes if node in needed and node not in inputs and not _is_size(node)):
             self._visit(node)
         self._refusals.check(subject)
-        if inputs and (environment := inputs[0].meta["val"].fake_mode.shape_env):
-            self._sizes.enforce(environment, frozen)
+        for test in assumed:
+            self._sizes.require(inputs[0].meta["val"].fake_mode.shape_env.replace(test))
         values = {names[name]: self._argument(node) for name, node in results.items()}
         return {name: each if isinstance(each, Tensor) else self.draft.sizes(each) for name, each in values.items()}
 
@@ -138,7 +139,7 @@ class _Walker:
         each_fake = fakes if isinstance(fakes, tuple | list) else [fakes]
         if kind not in ("view", "reshape"):
             operands = {each: self._values.get(each) for each in node.all_input_nodes}
-            self._squeezes.read(operands, [node], torch.Tag.pointwise in node.target.tags)
+            self._squeezes.read(operands, [node], kind in _BY_LAST_AXIS or torch.Tag.pointwise in node.target.tags)
         if kind == "squeeze":
             dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cgraph.compiler.importers.draft import Draft
-from cgraph.compiler.importers.from_torch.guards import Sizes
+from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.refusals import refusal
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import DType

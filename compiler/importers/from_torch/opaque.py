@@ -1,9 +1,10 @@
-"""Hides from `torch.export` the operators whose insides would freeze the length of a sequence.
+"""Hides from `torch.export` the operators whose insides would tie a trace to the length of its example.
 
-It would unroll a recurrent layer, and `max_pool1d` reads its sizes as plain integers. Each is swapped for an operator
-that only gives its results' types. That happens where it calls into ATen, so the module itself is not touched.
+It would unroll a recurrent layer, and its rules for pooling freeze a size or branch on it. Each is swapped for an
+operator that only gives its results' types. That happens where it calls into ATen, so the module is not touched.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,50 +12,76 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
+from cgraph.compiler.ops.registry import with_ranks
+
 _KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
-_POOLS = {F.max_pool1d: ("amax", 1), F.max_pool2d: ("amax", 2), F.avg_pool1d: ("mean", 1), F.avg_pool2d: ("mean", 2)}
 _RECURRENT = "str kind, Tensor x, Tensor[] states, Tensor[] weights, bool bias, int layers, bool both, bool batch_first"
-_POOL = "Tensor input, int[1] kernel_size, int[1] stride=[], int[1] padding=0, int[1] dilation=1, bool ceil_mode=False"
+_POOL_OPTIONS = {
+    "max": {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},
+    "avg": {"stride": None, "padding": 0, "ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+}
+_POOLS = {
+    getattr(owner, name): name
+    for owner in (F, torch)
+    for name in (*with_ranks("max_pool"), *with_ranks("avg_pool"))
+    if hasattr(owner, name)
+}
+_POOL = "Tensor x, bool is_max, int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil, bool all, int? by"
 
 
-def _recurrent_types(kind: str, input: Any, states: list[Any], *options: Any) -> list[Any]:
+def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> list[Any]:
     *_, bidirectional, _ = options
-    sequence = input.new_empty(*input.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    sequence = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + bidirectional))
     return [sequence, *(state.new_empty(state.shape) for state in states)]
 
 
-def _pool_type(input: Any, *options: Any) -> Any:
-    return torch.max_pool1d_with_indices(input, *options)[0]
+def _pool_type(x: Any, is_max: bool, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, *_: Any) -> Any:
+    def positions(size: Any, kernel: int, stride: int, padding: int, dilation: int) -> Any:
+        reach = dilation * (kernel - 1) + 1
+        count = (size + 2 * padding - reach + (stride - 1) * ceil) // stride + 1
+        can_start_outside = ceil and reach - padding < stride
+        return (size + padding - 1) // stride + 1 if can_start_outside else count
 
-
-def _over_everything(kind: str, axes: int, input: Any, kernel_size: Any, *rest: Any, **options: Any) -> Any:
-    """`max_pool1d(x, x.size(2))` as a reduction, since a kernel's size cannot be dynamic. Otherwise `None`."""
-    kernel = [*kernel_size] if isinstance(kernel_size, tuple | list) else [kernel_size] * axes
-    plain = not rest and all(not each or (key, each) == ("dilation", 1) for key, each in options.items())
-    whole = len(kernel) == axes and all(statically_known_true(a == b) for a, b in zip(kernel, input.shape[-axes:]))
-    return getattr(input, kind)([*range(-axes, 0)], True) if plain and whole else None
+    sizes = map(positions, x.shape[-len(kernel) :], kernel, stride, padding, dilation)
+    return x.new_empty(*x.shape[: -len(kernel)], *sizes)
 
 
 torch.library.define("cgraph::recurrent", f"({_RECURRENT}) -> Tensor[]")
 torch.library.register_fake("cgraph::recurrent", _recurrent_types)
-torch.library.define("cgraph::max_pool1d", f"({_POOL}) -> Tensor")
-torch.library.register_fake("cgraph::max_pool1d", _pool_type)
+torch.library.define("cgraph::pool", f"({_POOL}) -> Tensor")
+torch.library.register_fake("cgraph::pool", _pool_type)
 
 
 class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in _POOLS and (result := _over_everything(*_POOLS[function], *args, **kwargs)) is not None:
-            return result
-        if function in (F.max_pool1d, torch.max_pool1d) and not kwargs.get("return_indices"):
-            given = {key: each for key, each in kwargs.items() if key != "return_indices" and each is not None}
-            args, given = pytree.tree_map_only(torch.SymInt, int, (args, given))
-            return torch.ops.cgraph.max_pool1d(*args, **given)
-        if function not in _KINDS:
-            return function(*args, **kwargs)
-        if kwargs or not isinstance(args[3], bool):
-            raise NotImplementedError("a `PackedSequence` cannot be exported")
-        input, states, weights, bias, num_layers, _, _, bidirectional, batch_first = args
-        states = list(states) if function is torch.lstm else [states]
-        options = bias, num_layers, bidirectional, batch_first
-        return tuple(torch.ops.cgraph.recurrent(_KINDS[function], input, states, list(weights), *options))
+        if function in _POOLS:
+            function = functools.partial(_pool, _POOLS[function])
+        elif function in _KINDS:
+            function = functools.partial(_recurrent, _KINDS[function])
+        return function(*args, **(kwargs or {}))
+
+
+def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_layers: int, *rest: Any) -> Any:
+    if not isinstance(bias, bool):
+        raise NotImplementedError("a `PackedSequence` cannot be exported")
+    _dropout, _training, bidirectional, batch_first = rest
+    tensors = list(states) if kind == "lstm" else [states], list(weights)
+    return tuple(torch.ops.cgraph.recurrent(kind, x, *tensors, bias, num_layers, bidirectional, batch_first))
+
+
+def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **named: Any) -> Any:
+    axes, is_max, defaults = int(name[-2]), name.startswith("max"), _POOL_OPTIONS[name[:3]]
+    given = {"dilation": 1} | defaults | dict(zip(defaults, rest)) | named
+
+    def per_axis(value: Any) -> list[Any]:
+        values = [*value] if isinstance(value, tuple | list) else [value]
+        return values * axes if len(values) == 1 else values
+
+    stride = kernel_size if given["stride"] in (None, (), []) else given["stride"]
+    geometry = list(map(per_axis, (kernel_size, stride, given["padding"], given["dilation"])))
+    whole = all(statically_known_true(a == b) for a, b in zip(geometry[0], input.shape[-axes:]))
+    if whole and geometry[2:] == [[0] * axes, [1] * axes] and not given.get("divisor_override"):
+        # As in `max_pool1d(x, x.size(2))`. A kernel's size cannot be dynamic, but a reduction's can.
+        return (input.amax if is_max else input.mean)([*range(-axes, 0)], True)
+    options = given["ceil_mode"], given.get("count_include_pad", True), given.get("divisor_override")
+    return torch.ops.cgraph.pool(input, is_max, *pytree.tree_map_only(torch.SymInt, int, (*geometry, *options)))

@@ -1,6 +1,5 @@
 """ATen's operators that make and move tensors. Most take their sizes from the type that PyTorch gave to the result."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
 from cgraph.compiler.importers.maths import progression
 from cgraph.compiler.importers.moves import axis_of
-from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import with_ranks
@@ -160,26 +159,20 @@ def gather(node: Node, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = F
 
 @converts("index")
 def index(node: Node, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """The indexed axes become one, as in `x[arange(N), lengths - 1]`."""
+    """As in NumPy, indices that are not neighbours put their axes first."""
     given = {axis: each for axis, each in enumerate(indices) if each}
     expect(all(each.dtype != DType.BOOL for each in given.values()), "a mask gives a size that depends on values")
-    if len(given) == 1:
-        return moves.take(x, *next(iter(given.items())))
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [axis for axis in range(x.rank) if axis not in given]
-    moved = moves.permute(x, [*others[:first], *given, *others[first:]])
-    places, insides = [], []
-    for axis, each in given.items():
-        place = each.pipe("lt", 0).pipe("where", moves.cast(each, DType.I64) + x.shape[axis], each)
-        places.append((place, x.shape[axis]))
-        insides.append(place.pipe("ge", 0).pipe("logical_and", place.pipe("lt", x.shape[axis])))
-    flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], places[1:], places[0][0])
-    merged, inside = moves.flatten(moved, first, first + len(given) - 1), functools.reduce(_both, insides)
-    return moves.take(merged, first, inside.pipe("where", flat, merged.shape[first]))
+    return moves.take_together(moves.permute(x, [*others[:first], *given, *others[first:]]), first, [*given.values()])
 
 
-def _both(a: Tensor, b: Tensor) -> Tensor:
-    return a.pipe("logical_and", b)
+@converts("index_put")
+def put(node: Node, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
+    mask = indices[-1]
+    if accumulate or any(indices[:-1]) or not mask or mask.dtype != DType.BOOL or value.shape not in ((), (1,)):
+        raise refusal("it is supported only as `x[mask] = number`")
+    return moves.along(mask, len(indices) - 1, x.rank).pipe("where", moves.reshape(value, ()), x)
 
 
 @converts("unfold")

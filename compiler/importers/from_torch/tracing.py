@@ -12,6 +12,7 @@ import torch
 import torch.fx.experimental._config
 from torch.utils import _pytree as pytree
 
+from cgraph.compiler.importers.from_torch.assumptions import Assumptions
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, name_of
 from cgraph.compiler.importers.from_torch.opaque import Opaque
 from cgraph.compiler.importers.refusals import failure
@@ -35,24 +36,25 @@ def unwrapped(module: Any) -> Any:
     return module
 
 
-def exported(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Any, list[Example]]:
+def exported(
+    module: Any, example_inputs: Any, dynamic_shapes: Any, assumptions: Assumptions
+) -> tuple[Any, list[Example]]:
     """The program, in operators that have converters as far as can be, and its tensor inputs in order."""
     try:
         call = _bound(module, example_inputs)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection`
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, call.args, call.kwargs)
-        # With a named `Dim`, PyTorch fails unless it can prove all that its kernels assume. `guards.py` checks instead.
+        # With a named `Dim`, PyTorch fails unless it can prove all that its kernels assume. The program checks instead.
         relaxed = pytree.tree_map_only(torch.export.Dim, lambda dim: torch.export.Dim.DYNAMIC, dynamic_shapes)
         # An example that is given twice would become one input.
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (call.args, call.kwargs))
-        with _exporting(module):
+        with _exporting(module), assumptions.noting():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=relaxed, strict=False)
             names = (name_of(node.target) for node in program.graph.nodes if node.op == "call_function")
             if not all(name in CONVERTERS or name in IGNORED or name is None for name in names):
-                table = torch.export.default_decompositions()
-                for operator in [operator for operator in table if name_of(operator) in CONVERTERS]:
-                    del table[operator]
-                program = program.run_decompositions(table)
+                rules = torch.export.default_decompositions().items()
+                assumptions.decomposing = True
+                program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
         return program, list(_examples(call.arguments, dynamic_shapes))
     except Exception as error:  # it has run the module's own code
         reason = f"{type(error).__name__}: {error}".strip()

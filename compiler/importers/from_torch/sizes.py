@@ -1,17 +1,11 @@
 """PyTorch's symbolic sizes in the program's own symbols, and what a trace assumed about them."""
 
-import contextlib
 import functools
 import random
-from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import sympy
-import torch
-from torch.fx.experimental.sym_node import SymNode
 
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.folding import Ratio
@@ -25,27 +19,8 @@ from cgraph.compiler.ops.interpolation import as_fraction, is_exact
 _FOLDS = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "Mod": "remainder", "PythonMod": "remainder"}
 _FOLDS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide", "FloatPow": "pow"}
 _ROUNDINGS = {"FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil", "RoundToInt": "round"}
-_TORCH = Path(torch.__file__).parent
 _SAMPLES = [*range(1, 65), *(int(1.1**k) for k in range(44, 220))]
 _TRACED = "the module was traced on this assumption"
-
-
-@contextlib.contextmanager
-def noting_frozen_sizes() -> Iterator[list[Any]]:
-    """An equation for each size that is read as a plain number. PyTorch's guards do not tell these from its choices."""
-    equations: list[Any] = []
-
-    def noting(method: str) -> Any:
-        def read(node: Any, *place: Any) -> Any:
-            expression, value = node.expr, original(node, *place)
-            equations.append(sympy.Eq(expression, value))
-            return value
-
-        original = getattr(SymNode, method)
-        return mock.patch.object(SymNode, method, read)
-
-    with noting("guard_int"), noting("guard_float"):
-        yield equations
 
 
 class Sizes:
@@ -78,24 +53,10 @@ class Sizes:
         self._draft.require(own, size, size, _TRACED)
         return size
 
-    def enforce(self, environment: Any, frozen: Sequence[Any]) -> None:
-        """Python took one branch of each `if` on a size, and some sizes were `frozen` as plain numbers.
-
-        PyTorch's other guards only choose among kernels, or show in the sizes that are `reconciled`.
-        """
-        tests = list(frozen)
-        for guard in environment.guards:
-            file = Path(guard.sloc.framework_loc.filename)
-            is_users = not file.is_relative_to(_TORCH) and file.parent != Path(__file__).parent
-            if is_users or (isinstance(guard.expr, sympy.Eq) and file.is_relative_to(_TORCH / "_decomp")):
-                tests.append(guard.expr)
-        for test in tests:
-            self._require(environment.replace(test))
-
-    def _require(self, test: Any) -> None:
+    def require(self, test: Any) -> None:
         if isinstance(test, sympy.And):
             for part in test.args:
-                self._require(part)
+                self.require(part)
         elif test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)

@@ -1,0 +1,36 @@
+"""A draft's types may rest on a condition whose step is never written, as when only a result's shape is used."""
+
+from collections.abc import Iterable, Iterator
+
+from cgraph.compiler.checker.program import check
+from cgraph.compiler.ir.graph import Condition
+from cgraph.compiler.ir.growth import rises, threshold
+from cgraph.compiler.ir.sizes import Size, nonnegative, symbols, terms
+from cgraph.grammar.diagnostics import CompileError, Source
+
+
+def missing_checks(conditions: Iterable[Condition], text: str) -> Iterator[str]:
+    """A statement for each of the conditions that the program `text` does not enforce."""
+    try:
+        held = set(check(Source(text)).conditions)
+    except CompileError:  # it may need them in order to compile
+        held = set()
+    for condition in conditions:
+        slack, exact = condition.slack, condition.exact
+        facts = (fact for fact, _ in held if symbols(fact) <= symbols(slack))
+        if held & {(slack, True), (-slack, True)} or (not exact and any(_implies(fact, slack) for fact in facts)):
+            continue
+        held.add((slack, exact))
+        offset = sum(k for monomial, k in terms(slack) if not monomial)
+        falls = nonnegative(offset - slack)
+        size, bound = (offset - slack, offset) if falls else (slack - offset, -offset)
+        limits = ", ".join(f"{side}={bound}" for side in (["min", "max"] if exact else ["max" if falls else "min"]))
+        yield f"_ = sym_constrain_range({size}, {limits})  # {condition.message}"
+
+
+def _implies(fact: Size, slack: Size) -> bool:
+    """Whether `slack` is not negative wherever `fact` is not."""
+    name, *others = symbols(slack)
+    if not others and rises(fact, name) and rises(slack, name):
+        return threshold(fact, name) >= threshold(slack, name)
+    return nonnegative(slack - fact)

@@ -1,0 +1,90 @@
+"""Notes what a trace assumes about sizes, wherever the assumption may have changed what is computed.
+
+PyTorch's own guards also hold those that only chose a kernel or a layout, and would refuse sizes that are fine.
+"""
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
+_SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
+_FORWARDERS = ("__torch_function__", "handle_torch_function")
+_RANK_READERS = (torch.Tensor.dim, torch.Tensor.size, torch.Tensor.__len__)
+_RANK_READERS += (torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__)  # type: ignore[assignment]
+
+
+class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Its `tests` are SymPy conditions. As a mode, it sees the module read the rank of what it has squeezed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tests: list[Any] = []
+        self.decomposing, self._unsqueezed = False, WeakTensorKeyDictionary()
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Each size that is read as a plain number, and each branch of the module or of a decomposition."""
+        with self._reading("guard_int"), self._reading("guard_float"), self._reading("guard_bool"), self:
+            yield
+
+    def _reading(self, method: str) -> Any:
+        original = getattr(SymNode, method)
+
+        def read(node: Any, *place: Any) -> Any:
+            expression, value = node.expr, original(node, *place)
+            if not isinstance(value, bool):
+                self.tests.append(sympy.Eq(expression, value))
+            elif expression.free_symbols:
+                test = expression if value else sympy.Not(expression)
+                if _called_by_the_module("bool_", "__bool__") or (self.decomposing and _steers_a_decomposition(test)):
+                    self.tests.append(test)
+            return value
+
+        return mock.patch.object(SymNode, method, read)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
+        kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
+        if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):
+            self.tests += [sympy.Ne(size.node.expr, 1) for size in kept]
+        if name in ("squeeze", "squeeze_"):
+            dims = pytree.tree_leaves((args[1:], kwargs or {})) or range(args[0].ndim)
+            kept += [size for dim in dims if args[0].ndim and isinstance(size := args[0].shape[dim], torch.SymInt)]
+        if kept and isinstance(result, torch.Tensor) and name not in ("view", "reshape"):
+            self._unsqueezed[result] = kept
+        return result
+
+
+def _steers_a_decomposition(test: Any) -> bool:
+    """Not if it is in a shape rule. Nor if it asks whether a size is 1, as every question about strides does."""
+    test = test.canonical if test.is_Relational else test
+    about_one = (isinstance(test, sympy.Ne) and "Mod" not in str(test)) or (
+        isinstance(test, sympy.Ge) and test.rhs == 2
+    )
+    files = (Path(frame.f_code.co_filename).name for frame, _ in traceback.walk_stack(None))
+    return not about_one and _SHAPE_RULES.isdisjoint(files)
+
+
+def _called_by_the_module(*between: str) -> bool:
+    """Whether the caller's caller is the user's code, once the functions `between` are passed over."""
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back.f_back
+    while frame.f_code.co_name in between and _in_library(frame):
+        frame = frame.f_back
+    return not _in_library(frame)
+
+
+def _in_library(frame: Any) -> bool:
+    return any(map(Path(frame.f_code.co_filename).is_relative_to, _LIBRARIES))
