@@ -158,6 +158,7 @@ def test_shape_arithmetic_folds_away_and_wrong_declared_outputs_are_ignored(devi
         ("a = Add(x, z) s = Shape(a) y = ConstantOfShape(s)", (3, 3), (1, 3)),
         ("t = Shape(x) e = Sub(t, five) c = Slice(x, zero, e) y = Shape(c)", (7, 1), (3, 1)),
         ("t = Shape(x) e = Sub(t, five) y = Slice(x, e, zero, zero, back)", (9, 1), (3, 1)),
+        ("t = Shape(z) q = Neg(t) f = Mul(five, back) y = Slice(x, q, f, zero, back)", (2, 3), (2, 0)),
         ("q = Neg(five) f = Mul(q, five) y = Slice(x, q, f, zero, back)", (3, 1), (0, 1)),
     ],
 )

@@ -11,7 +11,7 @@ from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
 from cgraph.compiler.importers.maths import progression, size_of, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, product
+from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -100,9 +100,10 @@ def slice_(
     for axis, start, stop, step in zip(over, firsts, lasts, strides, strict=True):
         if not isinstance(step, int) or step == 0:
             raise refusal(f"it cannot step by {step}")
-        if step < 0 and isinstance(start, int) and start < -1:
+        if step < 0 and start not in (0, -1) and nonnegative(-start):
             # Unlike Python's, a start before the beginning still takes the first element.
-            start = maximum(x.shape[axis] + max(start, -ENDLESS), 0)
+            node.draft.require(start, most=-1)
+            start = 0 if nonnegative(-ENDLESS - start) else maximum(x.shape[axis] + start, 0)
         # ONNX Runtime reads the largest integer as "no end" in both directions, and exporters count on it.
         x = moves.cut(x, axis, start, None if stop in (ENDLESS, (1 << 63) - 1) else stop, step)
     return x

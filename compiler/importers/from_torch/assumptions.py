@@ -58,7 +58,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
         kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
         if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):
-            self.tests += [sympy.Ne(size.node.expr, 1) for size in kept]
+            self.tests += [sympy.Ge(size.node.expr, 2) for size in kept]
         if name in ("squeeze", "squeeze_"):
             dims = pytree.tree_leaves((args[1:], kwargs or {})) or range(args[0].ndim)
             kept += [size for dim in dims if args[0].ndim and isinstance(size := args[0].shape[dim], torch.SymInt)]
