@@ -158,7 +158,9 @@ class _Library:
         source = "\n".join([*parts, "}"])
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
-            subprocess.run([*COMPILER.split(), path], input=source, text=True, check=True)
+            # Linking the C++ library takes longer than compiling a plain kernel, which needs none of it.
+            libraries = [] if self._threaded else ["-nostdlib", "-lgcc"]
+            subprocess.run([*COMPILER.split(), path, *libraries], input=source, text=True, check=True)
         self._functions = ctypes.CDLL(str(path))
 
     def _plain_plan(self, step):

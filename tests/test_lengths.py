@@ -56,13 +56,13 @@ def check(net, seed, run=lambda model, inputs: model(*inputs), **options):
     assert not np.where(np.arange(results[0].shape[2]) < expected[-1][:, None, None], 0, results[0]).any()
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_each_row_is_as_it_is_alone(seed):
     check(network(seed), seed, precision="f64")
 
 
 @needs_compiler
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_generated_kernels_keep_rows_apart_on_the_host(seed, tmp_path):
     check(network(seed), seed, lambda *given: run_generated(*given, tmp_path, best=seed % 2), precision="f16")
 

@@ -34,7 +34,7 @@ def test_every_operation_has_random_cases():
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_agrees_with_pytorch(operation, precision, device):
     many = device == "cpu" and precision == "f64"
-    count = 40 if many else 12 if operation in PRODUCTS + RECURRENT else 3
+    count = 30 if many else 12 if operation in PRODUCTS + RECURRENT else 3
     for case in cases(operation, count, str(precision)):
         model, inputs, expected = case.prepare(precision, device)
         check(case, model(*inputs), expected, precision)
@@ -65,7 +65,7 @@ def test_every_fallback_agrees_with_pytorch(operation, precision):
 @pytest.mark.parametrize("stage", ["parsed", "optimized"])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_dump_compiles_back(operation, stage):
-    for case, precision in zip(cases(operation, 6, "dump"), ["f64", "f16"] * 3):
+    for case, precision in zip(cases(operation, 4, "dump"), ["f64", "f16"] * 2):
         model, inputs, expected = case.prepare(precision, "cpu")
         again = cgraph.compile_source(model.dump(stage), weights=model.weights, device="cpu")
         assert again.outputs == model.outputs

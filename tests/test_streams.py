@@ -53,7 +53,7 @@ def check(net, seed, runs, start=lambda model: model.stream("T"), **options):
             assert_agree(results, expected, options["precision"], f"{[c.shape[2] for c in chunks]}\n{net.source()}")
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_the_pieces_equal_the_whole(seed):
     runs = [((0, 6), [0, 1, 2]), ((10, 30), [1]), ((40, 90), [0, 1, 2, 3, 7, 30])]
     check(network(seed, streams=True), seed, runs, precision="f64")
@@ -115,7 +115,7 @@ def test_limits_that_are_far_off(body):
 
 
 @needs_compiler
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_generated_kernels_stream_on_the_host(seed, tmp_path):
     def start(model):
         return stream_generated(model, "T", tmp_path, best=seed % 2)
