@@ -1,4 +1,3 @@
-import gc
 import os
 
 # Workers that each start a thread for every core only slow one another down.
@@ -8,12 +7,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 
 from cgraph.runtime.cuda.libraries import gpu_present
-
-
-def pytest_collection_finish():
-    """Otherwise every full collection walks through all of PyTorch."""
-    gc.collect()
-    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -51,6 +51,7 @@ def of_function(function, device="cpu", **layers):
 
 
 @pytest.mark.parametrize("name", SUITE)
+@pytest.mark.filterwarnings("error:The tensor attribute")
 def test_a_twin_becomes_the_kernels_of_its_program(name, device):
     twin, (shape, _) = SUITE[name]
     module, axis = lively(twin()), 2 if name == "enhance" else len(shape) - 1
@@ -290,6 +291,24 @@ def test_precision_reaches_past_casts_and_a_size_does_not_overflow(precision, to
     assert {weight.itemsize for weight in model.weights.values()} == {int(precision[1:]) // 8}
     for result, expected in zip(model(x), module(x), strict=True):
         assert_close(result, expected.detach(), tolerance)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.last = nn.GRU(5, 3), None
+
+    def forward(self, x, x_0):
+        y, self.last = self.rnn(x[0] - x_0, self.last)
+        return {"y_0": y, "y": (-y,)}
+
+
+def test_names_that_collide_stay_apart_and_a_state_in_an_attribute_is_warned_of():
+    module, inputs = Remembering(), ((randn(4, 2, 5),), randn(4, 2, 5, seed=1))
+    with pytest.warns(UserWarning, match=r"self\.last"):
+        model = cgraph.from_torch(module, inputs, device="cpu")
+    assert (list(model.inputs), list(model.outputs)) == (["x_0", "x_0_2"], ["y_0", "y_0_2"])
+    assert_agrees(model, module, *inputs)
 
 
 class Counting(nn.Module):

@@ -20,8 +20,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")
-_RANK_READERS = (torch.Tensor.dim, torch.Tensor.size, torch.Tensor.__len__)
-_RANK_READERS += (torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__)  # type: ignore[assignment]
+_RANK_READERS = {getattr(torch.Tensor, name) for name in ("dim", "size", "__len__")}
+_RANK_READERS |= {torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__}
 
 
 class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -70,11 +70,10 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def _steers_a_decomposition(test: Any) -> bool:
     """Not if it is in a shape rule. Nor if it asks whether a size is 1, as every question about strides does."""
     test = test.canonical if test.is_Relational else test
-    about_one = (isinstance(test, sympy.Ne) and "Mod" not in str(test)) or (
-        isinstance(test, sympy.Ge) and test.rhs == 2
-    )
+    if (isinstance(test, sympy.Ne) and "Mod" not in str(test)) or (isinstance(test, sympy.Ge) and test.rhs == 2):
+        return False
     files = (Path(frame.f_code.co_filename).name for frame, _ in traceback.walk_stack(None))
-    return not about_one and _SHAPE_RULES.isdisjoint(files)
+    return _SHAPE_RULES.isdisjoint(files)
 
 
 def _called_by_the_module(*between: str) -> bool:

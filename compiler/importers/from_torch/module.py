@@ -52,7 +52,6 @@ class _Walker:
         inputs = [node for node in given if isinstance(node.meta["val"], torch.Tensor)]
         self._declare(inputs, examples)
         results = self._results(end)
-        names = {name: self.draft.names.fresh(identifier(name)) for name in results}
         needed = set(results.values())
         for node in reversed(nodes):
             # A size's expression says all that the nodes before it do, unless one of them made up a symbol.
@@ -63,20 +62,20 @@ class _Walker:
         self._refusals.check(subject)
         for test in assumed:
             self._sizes.require(inputs[0].meta["val"].fake_mode.shape_env.replace(test))
-        values = {names[name]: self._argument(node) for name, node in results.items()}
+        values = {name: self._argument(node) for name, node in results.items()}
         return {name: each if isinstance(each, Tensor) else self.draft.sizes(each) for name, each in values.items()}
 
     def _declare(self, inputs: Sequence[Any], examples: Sequence[Example]) -> None:
-        names, dims = self.draft.names.identifiers(example.name for example in examples), dict[str, Size]()
-        for node, example in zip(inputs, examples, strict=True):
+        names, dims = [self.draft.names.fresh(identifier(example.name)) for example in examples], dict[str, Size]()
+        for node, example, input in zip(inputs, examples, names, strict=True):
             for axis, size in enumerate(node.meta["val"].shape):
                 if not isinstance(size, int) and size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols:
                     given = example.dims.get(axis, "")
-                    name = given if is_identifier(given) else f"{names[example.name]}_{axis}"
+                    name = given if is_identifier(given) else f"{input}_{axis}"
                     dims[name] = dims[name] if name in dims else symbol(self.draft.names.fresh(name))
                     self._sizes.symbols[size.node.expr] = dims[name]
-        for node, example in zip(inputs, examples):
-            self._values[node] = self.draft.input(names[example.name], self._type(node.meta["val"]))
+        for node, input in zip(inputs, names):
+            self._values[node] = self.draft.input(input, self._type(node.meta["val"]))
 
     def _results(self, end: Any) -> dict[str, Any]:
         """The nodes of the module's results, by name. Any other result, such as `None`, is left out."""
@@ -87,7 +86,8 @@ class _Walker:
             nodes += [node] * (spec.kind == OutputKind.USER_OUTPUT)
         places = pytree.tree_leaves_with_path(pytree.tree_unflatten(nodes, self._program.call_spec.out_spec))
         named = ((path_name(path), node) for path, node in places if isinstance(node, torch.fx.Node))
-        results = {name if name[:1].isalpha() else f"output_{name}".rstrip("_"): node for name, node in named}
+        titled = ((name if name[:1].isalpha() else f"output_{name}".rstrip("_"), node) for name, node in named)
+        results = {self.draft.names.fresh(identifier(name)): node for name, node in titled}
         expect(results, "it gives no tensor")
         return results
 

@@ -17,6 +17,9 @@ from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, name_
 from cgraph.compiler.importers.from_torch.opaque import Opaque
 from cgraph.compiler.importers.refusals import failure
 
+# Recurrent layers and `weight_norm` assign to their weights at each call. Any other attribute may be a lost state.
+_HARMLESS_WARNINGS = r"The tensor attributes? (self\.\S*weight\S* )+(was|were) assigned|.*LeafSpec"
+
 
 @dataclass(frozen=True)
 class Example:
@@ -81,7 +84,7 @@ def _exporting(module: Any) -> Iterator[None]:
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
     try:
         with torch.no_grad(), oblivious, Opaque(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="The tensor attribute|.*LeafSpec")
+            warnings.filterwarnings("ignore", message=_HARMLESS_WARNINGS)
             module.eval()
             yield
     finally:
