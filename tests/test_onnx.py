@@ -17,7 +17,7 @@ from support import EXAMPLES, assert_close, normal, operations, pretrained
 
 import cgraph
 from cgraph.cli.main import main
-from cgraph.compiler.importers.from_onnx.node import CONVERTERS
+from cgraph.compiler.importers.from_onnx.walking import CONVERTERS
 
 DOUBLED = "g (float[N, 3] x) => (float[N, 3] y) { y = Mul(x, w) }"
 
@@ -169,6 +169,23 @@ def test_what_the_types_rest_on_is_checked_though_its_node_is_gone(body, same, d
     assert_same(model(*map(normal, same)), by_runtime(original, *map(normal, same)))
     with contextlib.suppress(cgraph.InputError):
         assert_same(model(*map(normal, different)), by_runtime(original, *map(normal, different)))
+
+
+def test_zeros_keep_their_signs(tmp_path):
+    model = imported(parsed("g (float[2] x) => (float[2] y) { y = Div(x, k) }", k=np.float32([0, -0.0])), tmp_path)
+    assert model([1.0, 1.0]).tolist() == [np.inf, -np.inf]
+
+
+def test_a_branch_does_not_hide_small_integers_or_a_squeeze(tmp_path):
+    text = """g ({0}[N, 1] x, bool c) => ({0}[] y) {{
+        s = Squeeze(x)
+        z = If(c) <then_branch = a () => ({0}[] p) {{ p = Identity(s) }},
+                   else_branch = b () => ({0}[] q) {{ q = Identity(s) }}>
+        y = Concat<axis = 0>(z, z)
+    }}"""
+    assert "unsigned or small integers" in refusal(parsed(text.format("uint8")), tmp_path)
+    with pytest.raises(cgraph.InputError, match="squeezes this axis away"):
+        imported(parsed(text.format("float")), tmp_path)(np.ones((1, 1)), True)
 
 
 def test_an_exported_module_with_the_usual_idioms(tmp_path):
