@@ -122,10 +122,7 @@ def _on_sizes(builder: Builder, spelling: str, left: object, right: object) -> o
 
 
 def _compare_sizes(spelling: str, left: Size, right: Size) -> bool:
-    difference = left - right
-    possible = {-1: not sizes.nonnegative(difference), 0: not sizes.never_equal(left, right)}
-    possible[1] = not sizes.nonnegative(-difference)
-    answers = {bool(_COMPARISONS[spelling](sign, 0)) for sign in possible if possible[sign]}
+    answers = {bool(_COMPARISONS[spelling](sign, 0)) for sign in sizes.possible_signs(left - right)}
     if len(answers) > 1:
         raise Mistake(Code.SYMBOLIC, f"`{left} {spelling} {right}` is not known until the model is called")
     return answers.pop()

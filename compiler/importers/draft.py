@@ -65,7 +65,7 @@ class Tensor:
         if self.known is not None:
             first = self.known.flat[0] if self.known.size else None
             same = first is not None and bool((self.known == first).all())
-            same &= self.known.dtype.kind != "f" or len(np.unique(np.signbit(self.known))) == 1
+            same = same and (self.known.dtype.kind != "f" or len(np.unique(np.signbit(self.known))) == 1)
             return (_shortest(first, self.dtype) if isinstance(first, np.generic) else first) if same else None
         if self.step and self.step.operation == "full":
             value: Item = self.step.arguments[1]

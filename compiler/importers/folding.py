@@ -143,12 +143,10 @@ class _Arithmetic:
         return a if self.nonnegative(a - b) else b if self.nonnegative(b - a) else sizes.maximum(a, b)
 
     def _compare(self, name: str, difference: Size) -> bool:
-        possible = {-1: not self.nonnegative(difference), 1: not self.nonnegative(-difference)}
-        possible[0] = not (self.nonnegative(difference - 1) or self.nonnegative(-difference - 1))
-        answer, *others = {bool(_COMPARISONS[name](sign, 0)) for sign in possible if possible[sign]} or [None]
-        if others or answer is None:
+        answers = {bool(_COMPARISONS[name](sign, 0)) for sign in sizes.possible_signs(difference, self.nonnegative)}
+        if len(answers) != 1:
             raise _Undecided
-        return answer
+        return answers.pop()
 
 
 def _as_ratio(item: Item | None) -> Ratio:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cgraph.compiler.importers.draft import Step, Tensor
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
-from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.views import with_item
 
 ENDLESS = (1 << 31) - 1
@@ -152,8 +152,7 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     if indices.rank == 0 and isinstance(index := indices.fill, Size):
         return x.pipe("select", axis, index)
     if (numbers := indices.numbers) is not None and numbers.size:
-        first, last = int(numbers.min()), int(numbers.max())
-        x.draft.require(x.shape[axis], max(last + 1, -first))
+        first, last = _required_range(x, axis, numbers)
         if indices.rank == 1 and (first >= 0 or last < 0) and numbers.tolist() == [*range(first, first + numbers.size)]:
             return cut(x, axis, first, last + 1 or None)
     taken = x.pipe("index_select", axis, indices)
@@ -166,8 +165,15 @@ def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     for other in set(range(x.rank)) - {axis}:
         x = cut(x, other, None, indices.shape[other])
     if (numbers := indices.numbers) is not None and numbers.size:
-        x.draft.require(x.shape[axis], max(int(numbers.max()) + 1, -int(numbers.min())))
+        _required_range(x, axis, numbers)
     return x.pipe("take_along_dim", indices, axis)
+
+
+def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:
+    """The least and the greatest of constant indices, which the axis is required to hold."""
+    first, last = int(indices.min()), int(indices.max())
+    x.draft.require(x.shape[axis], max(last + 1, -first))
+    return first, last
 
 
 def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:

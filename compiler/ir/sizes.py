@@ -199,6 +199,12 @@ def simplest(sizes: Iterable[Size]) -> Size:
     return min(sizes, key=lambda size: (not is_ragged(size), not isinstance(size, int), len(str(size))))
 
 
+def possible_signs(size: Size, prover: Callable[[Size], bool] = nonnegative) -> list[int]:
+    """Those of -1, 0 and 1 that are not ruled out by what `prover` knows not to be negative."""
+    ruled_out = {-1: prover(size), 0: prover(size - 1) or prover(-size - 1), 1: prover(-size)}
+    return [sign for sign in ruled_out if not ruled_out[sign]]
+
+
 def never_equal(a: Size, b: Size) -> bool:
     return nonnegative(a - b - 1) or nonnegative(b - a - 1)
 

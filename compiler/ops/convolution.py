@@ -9,7 +9,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, product
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.recipe import Recipe
@@ -44,8 +44,7 @@ class Convolution(Filtering):
         for axis, (size, padding) in enumerate(zip(input[2:], self.padding)):
             window = Window(self.kernel[axis], self.stride[axis], self.dilation[axis], 0, 0)
             if padding == "same":
-                total = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.reach - size, 0)
-                windows.append(replace(window, before=total // 2, after=total - total // 2))
+                windows.append(window.padded_by(window.same_padding(size)))
             else:
                 windows.append(replace(window, before=padding[0], after=padding[1]))
         return windows

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, minimum
+from cgraph.compiler.ir.sizes import Shape, Size, fixed
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Pooling
@@ -49,26 +49,17 @@ class Pool(Op):
         """How many axes are not pooled."""
         return self.input.rank - len(self.kernel_size)
 
-    def positions(self, window: Window, size: Size) -> Size:
-        if not self.ceil_mode:
-            return window.positions(size)
-        # The last window may hang over the end, but must start before the trailing padding.
-        return minimum(window.positions(size + window.stride - 1), ceil_divide(size + window.before, window.stride))
-
     def infer(self, builder: Builder) -> TensorType:
         shape = list(self.input.shape)
         for axis, window in enumerate(self.windows, start=self.leading):
             least = max(window.reach - 2 * fixed(window.before) - (window.stride - 1) * self.ceil_mode, 1)
             message = f"`{self.name}` needs at least {least} on axis {axis}, found {self.input.type}"
             builder.require_at_least(shape[axis], least, message)
-            shape[axis] = self.positions(window, shape[axis])
+            shape[axis] = window.positions(shape[axis], self.ceil_mode)
         return TensorType(self.input.dtype, tuple(shape))
 
     def fold(self, combine: np.ufunc, input: Array, fill: float) -> Array:
-        windows = [
-            replace(w, after=maximum((self.positions(w, size) - 1) * w.stride + w.reach - size - w.before, 0))
-            for w, size in zip(self.windows, input.shape[self.leading :])
-        ]
+        windows = [w.padded_to_end(size, self.ceil_mode) for w, size in zip(self.windows, input.shape[self.leading :])]
         views = slide(Padding(amounts(windows, input.ndim), value=fill).compute(input), windows)
         return functools.reduce(combine, (views[(..., *taps)] for taps in np.ndindex(self.kernel_size)))
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cgraph.compiler.ir.sizes import Shape, Size
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, maximum, minimum
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.writer import Index, Writer
 
@@ -25,8 +26,26 @@ class Window:
     def reach(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
 
-    def positions(self, size: Size) -> Size:
-        return (self.before + size + self.after - self.reach) // self.stride + 1
+    def positions(self, size: Size, ceil_mode: bool = False) -> Size:
+        if not ceil_mode:
+            return (self.before + size + self.after - self.reach) // self.stride + 1
+        # The last window may hang over the end, but must start before the trailing padding.
+        return minimum(self.positions(size + self.stride - 1), ceil_divide(size + self.before, self.stride))
+
+    def padded_to_end(self, size: Size, ceil_mode: bool) -> Self:
+        """With just the trailing padding that its last position reads."""
+        return replace(self, after=self._overhang(self.positions(size, ceil_mode), size + self.before))
+
+    def same_padding(self, size: Size) -> Size:
+        """How much padding in all gives a position for each stride of the input."""
+        return self._overhang(ceil_divide(size, self.stride), size)
+
+    def padded_by(self, total: Size, more_after: bool = True) -> Self:
+        less, more = total // 2, total - total // 2
+        return replace(self, before=less, after=more) if more_after else replace(self, before=more, after=less)
+
+    def _overhang(self, positions: Size, size: Size) -> Size:
+        return maximum((positions - 1) * self.stride + self.reach - size, 0)
 
 
 def amounts(windows: Sequence[Window], rank: int) -> list[tuple[Size, Size]]:

@@ -13,11 +13,11 @@ from cgraph.compiler.ir.types import DType
 _TYPES = {"FLOAT": DType.F32, "DOUBLE": DType.F64, "FLOAT16": DType.F16, "BFLOAT16": DType.BF16}
 _TYPES |= {"BOOL": DType.BOOL, "INT32": DType.I32, "INT64": DType.I64}
 _WIDENED = dict.fromkeys(("INT8", "UINT8", "INT16", "UINT16"), DType.I32) | {"UINT32": DType.I64, "UINT64": DType.I64}
+_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 
 
 def type_name(code: int) -> str:
-    names = {number: name for name, number in onnx.TensorProto.DataType.items()}
-    return str(names.get(code, code))
+    return str(_NAMES.get(code, code))
 
 
 def is_widened(code: int) -> bool:

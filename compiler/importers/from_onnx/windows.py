@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.maths import reduced, size_of
 from cgraph.compiler.importers.moves import along, collapsed, pad, permute, reshape
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, maximum, minimum, nonnegative
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative
 from cgraph.compiler.ops.windows import Window
 
 Ints = tuple[int, ...]
@@ -29,14 +28,8 @@ def _windows(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad
     return [Window(*row) for row in zip(*columns, strict=True)]
 
 
-def _halved(window: Window, total: Size, upper: bool) -> Window:
-    less, more = total // 2, total - total // 2
-    return replace(window, before=less, after=more) if upper else replace(window, before=more, after=less)
-
-
 def _same(window: Window, size: Size, auto_pad: str) -> Window:
-    total = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.reach - size, 0)
-    return _halved(window, total, auto_pad == "SAME_UPPER") if auto_pad in _SAME else window
+    return window.padded_by(window.same_padding(size), auto_pad == "SAME_UPPER") if auto_pad in _SAME else window
 
 
 def _pairs(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
@@ -98,7 +91,7 @@ def transposed(
             if not isinstance(total, int):
                 raise refusal("with an `output_shape`, its input needs fixed sizes")
             expect(output_shape or total >= 0, "runtimes disagree on a SAME padding with filters under the stride")
-            windows[axis] = _halved(window, max(total, 0), auto_pad == "SAME_UPPER")
+            windows[axis] = window.padded_by(max(total, 0), auto_pad == "SAME_UPPER")
             extras[axis] -= min(total, 0)
     usual = all(extra < max(window.stride, window.dilation) for extra, window in zip(extras, windows, strict=True))
     if usual:
@@ -131,7 +124,7 @@ def pool(
         counts_all = bool(count_include_pad) or not any(window.before for window in windows)
         options = {"padding": collapsed(_padding(windows)), "ceil_mode": ceil}
         return _pooled(x, windows, is_max, options if is_max else options | {"count_include_pad": counts_all})
-    reached = [_reached(window, size, ceil) for window, size in zip(windows, x.shape[2:])]
+    reached = [window.padded_to_end(size, ceil) if ceil else window for window, size in zip(windows, x.shape[2:])]
     if is_max:
         return _pooled(pad(x, _pairs(reached), value=-math.inf), windows, True, {})
     if count_include_pad and any(window.dilation > 1 for window in windows):
@@ -142,14 +135,6 @@ def pool(
     ones = node.draft.full((1, 1, *(size + sum(pair) for size, pair in zip(x.shape[2:], counted))), 1, x.dtype)
     margins = [(window.before - before, window.after - after) for window, (before, after) in zip(reached, counted)]
     return _pooled(pad(x, _pairs(reached)), windows, False, {}) / _pooled(pad(ones, margins), windows, False, {})
-
-
-def _reached(window: Window, size: Size, ceil: bool) -> Window:
-    """With the padding that its last position reads. Rounding up, that must start before the trailing padding."""
-    if not ceil:
-        return window
-    count = minimum(window.positions(size + window.stride - 1), ceil_divide(size + window.before, window.stride))
-    return replace(window, after=maximum((count - 1) * window.stride + window.reach - size - window.before, 0))
 
 
 def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[str, object]) -> Tensor:
