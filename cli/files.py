@@ -7,24 +7,48 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 import cgraph
 from cgraph import Error, InputError
-from cgraph.compiler.ir.types import Array, DType
-from cgraph.grammar.diagnostics import Source
-from cgraph.grammar.source import from_file
+from cgraph.cli.options import sizes
+from cgraph.compiler.checker.program import check
+from cgraph.compiler.importers.entry import import_onnx
+from cgraph.compiler.ir.printing import signature
+from cgraph.compiler.ir.types import Array, TensorType, is_bf16
+from cgraph.grammar.text import Source
 from cgraph.runtime.files import replacing
+from cgraph.runtime.model import made_up_inputs
+from cgraph.runtime.profile import Profile
+from cgraph.runtime.saved import encoded
 
 
 def model_of(program: Path, **options: Any) -> cgraph.Model:
     return (cgraph.load if program.suffix.lower() == ".safetensors" else cgraph.compile)(program, **options)
 
 
-def source_of(program: Path) -> Source:
-    if program.suffix.lower() in (".onnx", ".safetensors"):
-        return Source(model_of(program, device="cpu").source, f"<{program}>")
-    return from_file(program)
+def profiled(model: cgraph.Model, inputs: tuple[str, ...]) -> Profile:
+    """`inputs` are files, or else dimensions."""
+    names = [each.partition("=")[0] if "=" in each else "" for each in inputs]
+    if all(name.isidentifier() and name not in model.inputs for name in names):
+        return model.profile(**made_up_inputs(model, sizes(inputs)))
+    positional, named = read_inputs(inputs, list(model.inputs))
+    return model.profile(*positional, **named)
+
+
+def write_imported(model: Path, program: Path, weights: Path, force: bool) -> str:
+    """Gives the program's type."""
+    imported = import_onnx(model)
+    checked = signature(check(Source(imported.text, f"<imported from {model}>")))
+    write_all({weights: encoded(imported.weights), program: imported.text.encode()}, force)
+    return checked
+
+
+def protect(output: Path | None, sources: Sequence[Path | None]) -> None:
+    for source in filter(None, sources):
+        if output and os.path.exists(output) and os.path.exists(source) and output.samefile(source):
+            raise Error(f"`{output}` is also read by this command; name another with --output")
 
 
 def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
@@ -75,11 +99,17 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
         raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
 
 
-def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+def deliver(arrays: Mapping[str, Array], types: Mapping[str, TensorType], path: Path | None) -> None:
+    """To a file, or else to the screen."""
+    if path:
+        _write_outputs(path, arrays)
+    for name, array in arrays.items():
+        click.echo(f"{name}: {types[name].dtype}{list(array.shape)}" + ("" if path else f"\n{array}"))
+
+
+def _write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """An earlier file is replaced only by a whole one. NumPy's files have no bf16, so that is widened to f32."""
-    arrays = {
-        name: array.astype(np.float32) if array.dtype == DType.BF16.numpy else array for name, array in arrays.items()
-    }
+    arrays = {name: array.astype(np.float32) if is_bf16(array) else array for name, array in arrays.items()}
     with replacing(path) as stream:
         if path.suffix == ".npy":
             np.lib.format.write_array(stream, next(iter(arrays.values())))

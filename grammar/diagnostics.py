@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+
+from cgraph.grammar.text import START, Edit, Paint, Source, Span, plain, printable
+
+BROKEN = object()
+"""Stands for a value whose making had a mistake, so that no consequence of that is reported."""
 
 
 class Code(StrEnum):
@@ -32,45 +38,31 @@ class Code(StrEnum):
     LENGTHS = "E0208"
     STREAM = "E0209"
     IMPORT = "E0301"
-
-
-@dataclass(frozen=True, order=True)
-class Span:
-    """A stretch of source, counted from 1. The end is exclusive."""
-
-    line: int
-    column: int
-    end_line: int
-    end_column: int
-
-
-START = Span(1, 1, 1, 1)
+    SHARED_IN_LOOP = "W0001"
+    LEAK = "W0002"
+    INPUT_SIZE = "W0003"
 
 
 @dataclass(frozen=True)
-class Source:
-    text: str
-    name: str = "<source>"
+class Related:
+    """Another place that explains a mistake, such as the call of the block that it is in."""
 
-    def excerpt(self, span: Span) -> str:
-        """The span's location and its first line, underlined."""
-        margin = " " * len(str(span.line))
-        location = f"{margin}--> {self.name}:{span.line}:{span.column}"
-        line = self.text.split("\n")[span.line - 1].replace("\t", " ").rstrip()
-        if not line:
-            return location
-        end = span.end_column if span.end_line == span.line else len(line) + 1
-        underline = " " * (span.column - 1) + "^" * max(end - span.column, 1)
-        return f"{location}\n{margin} |\n{span.line} | {line}\n{margin} | {underline}"
+    message: str
+    span: Span
 
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """The `label` stands beside the underline, `notes` are facts, and the `fix` carries out the `help`."""
+
     code: Code
     message: str
     span: Span = START
     notes: tuple[str, ...] = ()
     help: str | None = None
+    label: str | None = None
+    related: tuple[Related, ...] = ()
+    fix: tuple[Edit, ...] = ()
 
     @property
     def line(self) -> int:
@@ -80,12 +72,21 @@ class Diagnostic:
     def column(self) -> int:
         return self.span.column
 
-    def render(self, source: Source | None) -> str:
+    @property
+    def severity(self) -> str:
+        return "warning" if self.code.startswith("W") else "error"
+
+    def render(self, source: Source | None, paint: Paint = plain) -> str:
         margin = " " * len(str(self.line))
-        lines = [f"error[{self.code}]: {self.message}"]
-        lines += [source.excerpt(self.span)] if source else []
-        lines += [f"{margin} = note: {note}" for note in self.notes]
-        lines += [f"{margin} = help: {self.help}"] if self.help else []
+        remarks = [("note", note) for note in (*self.notes, *(each.message for each in self.related))]
+        remarks += [("help", self.help)] if self.help else []
+        lines = [
+            paint(self.severity, f"{self.severity}[{self.code}]") + paint("strong", f": {printable(self.message)}")
+        ]
+        lines += [source.excerpt(self.span, self.label, paint, self.severity)] if source else []
+        lines += [
+            f"{margin} {paint('frame', '=')} {paint('strong', kind)}: {printable(text)}" for kind, text in remarks
+        ]
         return "\n".join(lines)
 
 
@@ -98,22 +99,68 @@ class CompileError(Error):
 
     def __init__(self, diagnostics: Iterable[Diagnostic], source: Source | None = None) -> None:
         self.diagnostics = list(diagnostics)
-        self._source = source
+        self.source = source
         super().__init__(self.diagnostics, source)
 
     def __str__(self) -> str:
-        return "\n\n".join(diagnostic.render(self._source) for diagnostic in self.diagnostics)
+        return "\n\n".join(diagnostic.render(self.source) for diagnostic in self.diagnostics)
+
+
+class ProgramWarning(UserWarning):
+    """The program compiles, but probably does not mean what its author did."""
+
+    def __init__(self, diagnostic: Diagnostic, source: Source) -> None:
+        self.diagnostic, self.source = diagnostic, source
+        super().__init__(diagnostic, source)
+
+    def __str__(self) -> str:
+        return f"{self.diagnostic.message}; {self.diagnostic.help}"
+
+
+def warn(diagnostic: Diagnostic, source: Source) -> None:
+    warnings.warn_explicit(ProgramWarning(diagnostic, source), ProgramWarning, source.name, diagnostic.line)
 
 
 class Mistake(Exception):
-    """A mistake found by code that may not know where it stands. The checker locates it."""
+    """A mistake found by code that may not know where it stands. The checker locates it.
 
-    def __init__(self, code: Code, message: str, help: str | None = None, span: Span | None = None) -> None:
+    It underlines the tensor that the mistake is `about`, or else the argument that the message names in backquotes.
+    From there it makes the `fix`: a `respelling` replaces that place, where "" removes an argument, and a `stage` goes
+    into the pipe before the call.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        message: str,
+        help: str | None = None,
+        span: Span | None = None,
+        *,
+        about: object = None,
+        notes: Sequence[str] = (),
+        respelling: str | None = None,
+        stage: str | None = None,
+        fix: Sequence[Edit] = (),
+    ) -> None:
         super().__init__(message)
-        self.code, self.message, self.help, self.span = code, message, help, span
+        self.code, self.message, self.help, self.span, self.notes = code, message, help, span, tuple(notes)
+        self.about, self.respelling, self.stage, self.fix = about, respelling, stage, tuple(fix)
+        self.label: str | None = None
+        self.companions: Sequence[Mistake] = ()
 
-    def diagnostic(self, span: Span = START, notes: tuple[str, ...] = ()) -> Diagnostic:
-        return Diagnostic(self.code, self.message, self.span or span, notes, self.help)
+    def __iter__(self) -> Iterator[Mistake]:
+        return iter((self, *self.companions))
+
+    def diagnostic(self, span: Span = START, related: tuple[Related, ...] = ()) -> Diagnostic:
+        span = self.span or span
+        fix = self.fix or ((Edit(span, self.respelling),) if self.respelling else ())
+        return Diagnostic(self.code, self.message, span, self.notes, self.help, self.label, related, fix)
+
+
+def raise_together(mistakes: Sequence[Mistake]) -> None:
+    if mistakes:
+        mistakes[0].companions = mistakes[1:]
+        raise mistakes[0]
 
 
 @contextmanager
@@ -125,11 +172,21 @@ def reported(source: Source) -> Iterator[None]:
         raise CompileError([mistake.diagnostic()], source) from None
 
 
-def suggest(word: str, known: Iterable[str]) -> str | None:
-    """A spelling suggestion, if one of `known` is close."""
+def nearest(word: str, known: Iterable[str]) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f"did you mean `{by_lower_case[close[0]]}`?" if close else None
+    return by_lower_case[close[0]] if close else None
+
+
+def suggest(word: str, known: Iterable[str]) -> str | None:
+    """A spelling suggestion, if one of `known` is close."""
+    return (close := nearest(word, known)) and f"did you mean `{close}`?"
+
+
+def misspelt(code: Code, message: str, word: str, known: Iterable[str], otherwise: str | None = None) -> Mistake:
+    """Its fix is the nearest of `known`. If none is near, its help is `otherwise`."""
+    close = nearest(word, known)
+    return Mistake(code, message, f"did you mean `{close}`?" if close else otherwise, respelling=close)
 
 
 def quoted(names: Iterable[object]) -> str:

@@ -1,27 +1,29 @@
 """Parses source text into the syntax tree."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
-from lark.exceptions import VisitError
+from lark import Lark, Token, Tree, UnexpectedToken
 from lark.visitors import Transformer_NonRecursive
 
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, CompileError, Mistake, Source, Span, suggest
+from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_together
+from cgraph.grammar.mishaps import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
+from cgraph.grammar.text import START, Source, Span
 
 _STRING_PART = re.compile(r"\\(?P<escape>.)|(?P<brace>\{\{|\}\})|\{(?P<field>[^{}]*)\}|(?P<text>[^\\{}]+)|.")
 _ESCAPES = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
-_MAX_DIGITS = 400
+_MAX_DIGITS, _MAX_MISHAPS = 400, 20
 
 
 def parse(source: Source) -> tuple[syntax.Definition, ...]:
     try:
         definitions: tuple[syntax.Definition, ...] = _parse(source.text, "start")
-    except Mistake as mistake:
-        raise CompileError([mistake.diagnostic()], source) from None
+    except Mistake as mistakes:
+        raise CompileError([each.diagnostic() for each in mistakes], source) from None
     return definitions
 
 
@@ -32,64 +34,78 @@ def _lark() -> Lark:
         rel_to=__file__,
         parser="lalr",
         lexer="basic",
-        start=["start", "expression"],
+        start=["start", "expression", "stray"],
         propagate_positions=True,
     )
 
 
-def _parse(text: str, start: str, within: Span | None = None) -> Any:
-    """`within` is the string that `text` is interpolated into, if any, and stands for all its positions."""
-    try:
-        return _TreeBuilder(within).transform(_lark().parse(text, start=start))
-    except UnexpectedCharacters as error:
-        span = Span(error.line, error.column, error.line, error.column + 1)
-        message = "this string never ends" if error.char in "\"'" else f"unexpected character {error.char!r}"
-        raise Mistake(Code.SYNTAX, message, span=within or span) from None
-    except UnexpectedToken as error:
-        for kind in [item for item in error.state.value_stack if isinstance(item, Token) and not within][:1]:
-            _expect_definition(kind)  # an unknown kind of definition explains whatever is odd inside it
-        found = "the end of the text" if error.token.type == "$END" else f"`{error.token}`"
-        message = f"expected {_expectation(set(error.accepts or error.expected))}, found {found}"
-        after_pipe = error.token in ("+", "-", "*", "/") and "NAME" in error.expected and "NUMBER" not in error.expected
-        help = "the pipe binds loosest, so put it in parentheses: `(x |> f) + y`" if after_pipe else None
-        raise Mistake(Code.SYNTAX, message, help, within or _span(error.token)) from None
-    except VisitError as error:
-        raise error.orig_exc from None
+def _parse(text: str, start: str, place: Span = START) -> Any:
+    """`place` is where the text begins, if it is a field of a string."""
+    builder = _TreeBuilder()
+    result = builder.transform(_tree(_tokens(text, place), start))
+    raise_together(builder.mistakes)
+    return result
 
 
-def _expectation(terminals: set[str]) -> str:
-    if "NUMBER" in terminals:
-        return "a value"
-    if "FOR" in terminals and "NAME" in terminals:
-        return "an operation or `for`"
-    words = {"NAME": "a name", "$END": "the end of the text"}
-    spellings = {terminal.name: terminal.pattern.value for terminal in _lark().terminals}
-    punctuation = {"(", ")", "]", "{", "}", ",", ":", "=", "->", "..", "|>", "in", "else"}
-    options = sorted(f"`{spellings[name]}`" for name in terminals if spellings.get(name) in punctuation)
-    options += [word for name, word in words.items() if name in terminals]
-    return " or ".join(options or ["`[`"])
+def _tokens(text: str, place: Span) -> list[Token]:
+    tokens = list(_lark().lex(text))
+    for token in tokens if place != START else ():
+        span, shift = span_of(token), place.column - 1
+        token.line = token.end_line = place.line
+        token.column, token.end_column = span.column + shift, span.end_column + shift
+    end = span_of(tokens[-1]).end if tokens else place
+    return [*tokens, Token("$END", "", len(text), end.line, end.column, end.line, end.column, len(text))]
 
 
-def _span(located: Any) -> Span:
-    line, column = located.line or 1, located.column or 1
-    return Span(line, column, located.end_line or line, located.end_column or column)
+def _tree(tokens: list[Token], start: str) -> Tree[Token]:
+    """After a mistake it parses on only to find the others."""
+    mistakes: list[Mistake] = []
+    while not isinstance(outcome := _attempt(tokens, start), Tree):
+        mistakes.append(outcome.mistake())
+        if len(mistakes) == _MAX_MISHAPS or not (resumption := outcome.resumption()):
+            break
+        index, lead = resumption
+        tokens = [*_lark().lex(lead), *tokens[index:]]
+    raise_together(mistakes)
+    assert isinstance(outcome, Tree)
+    return outcome
+
+
+def _attempt(tokens: list[Token], start: str) -> Tree[Token] | Mishap:
+    parser: Any = _lark().parse_interactive(start=start)
+    first = depth = 0
+    for index, token in enumerate(tokens):
+        try:
+            tree: Tree[Token] = parser.feed_token(token)
+        except UnexpectedToken:
+            spellings = {each.name: each.pattern.value for each in _lark().terminals if each.pattern.type == "str"}
+            expected = {spellings.get(name, name) for name in parser.accepts()}
+            return Mishap(tokens, index, expected, first if start == "start" else None)
+        depth += (token == "{") - (token == "}")
+        first = index + 1 if token == "}" and not depth else first
+    return tree
 
 
 class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     """Each rule's method takes the rule's span and then its children."""
 
-    def __init__(self, within: Span | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._within = within
+        self.mistakes: list[Mistake] = []
 
     def __default__(self, data: str, children: list[Any], meta: Any) -> Any:
         if data in ("start", "parameters", "results", "body", "stages"):
             return tuple(children)
-        return getattr(self, f"_{data}")(self._within or _span(meta), *children)
+        try:
+            return getattr(self, f"_{data}")(span_of(meta), *children)
+        except Mistake as mistakes:
+            self.mistakes += mistakes
+            return None
 
     def _definition(self, span: Span, kind: Token, name: Token, *parts: Any) -> syntax.Definition:
-        _expect_definition(kind)
-        return syntax.Definition(_span(name), str(kind), str(name), *parts)
+        if kind not in DEFINITIONS:
+            raise wrong_definition(kind)
+        return syntax.Definition(span_of(name), str(kind), str(name), *parts)
 
     def _target(self, span: Span, name: Token, *parts: Any) -> syntax.Target:
         return syntax.Target(span, str(name), *parts)
@@ -105,7 +121,8 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def _declaration(
         self, span: Span, kind: Token, name: Token, type: syntax.Annotation | syntax.List, *keywords: syntax.Keyword
     ) -> syntax.Statement:
-        _expect_word(kind, ("weight", "state"), "a declaration starts with `weight` or `state`")
+        if kind not in ("weight", "state"):
+            raise wrong_word(kind, ("weight", "state"), "a declaration starts with `weight` or `state`")
         if kind == "weight":
             if isinstance(type, syntax.List):
                 raise Mistake(Code.SYNTAX, "a weight needs an element type", f"write it like `{name}: f32[8]`", span)
@@ -121,8 +138,9 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def _call(self, span: Span, name: Token, *arguments: Any) -> syntax.Call:
         keywords = tuple(argument for argument in arguments if isinstance(argument, syntax.Keyword))
         positional = arguments[: len(arguments) - len(keywords)]
-        if any(isinstance(argument, syntax.Keyword) for argument in positional):
-            raise Mistake(Code.SYNTAX, "a positional argument follows a keyword argument", span=span)
+        for before, argument in itertools.pairwise(arguments):
+            if isinstance(before, syntax.Keyword) and argument and not isinstance(argument, syntax.Keyword):
+                raise Mistake(Code.SYNTAX, "a positional argument follows a keyword argument", span=argument.span)
         return syntax.Call(span, str(name), positional, keywords)
 
     _bare_call = _call
@@ -160,24 +178,17 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     _index = staticmethod(syntax.Index)
 
 
-def _expect_definition(kind: Token) -> None:
-    _expect_word(kind, ("graph", "block", "cell"), "a definition starts with `graph`, `block` or `cell`")
-
-
-def _expect_word(token: Token, words: tuple[str, ...], rule: str) -> None:
-    if token not in words:
-        raise Mistake(Code.SYNTAX, f"{rule}, found `{token}`", suggest(token, words), _span(token))
-
-
 def _string_parts(text: str, span: Span) -> Iterator[str | syntax.Expression]:
     for part in _STRING_PART.finditer(text):
+        column = span.column + 1 + part.start()
+        here = Span(span.line, column, span.line, column + len(part[0]))
         if part["field"] is not None:
-            yield _parse(part["field"], "expression", span)
+            yield _parse(part["field"], "expression", Span(span.line, column + 1, span.line, column + 1))
         elif part["escape"] in _ESCAPES:
             yield _ESCAPES[part["escape"]]
         elif part["brace"] or part["text"]:
             yield part["text"] or part["brace"][0]
         elif part["escape"]:
-            raise Mistake(Code.SYNTAX, f"unknown escape `{part[0]}`", r"write `\\` for a backslash", span)
+            raise Mistake(Code.SYNTAX, f"unknown escape `{part[0]}`", r"write `\\` for a backslash", here)
         else:
-            raise Mistake(Code.SYNTAX, f"unmatched `{part[0]}` in a string", "double a brace to keep it", span)
+            raise Mistake(Code.SYNTAX, f"unmatched `{part[0]}` in a string", "double a brace to keep it", here)

@@ -1,18 +1,20 @@
 """Reads program text however an editor saved it."""
 
 import codecs
+from collections.abc import Callable
 from pathlib import Path
 
-from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
+from cgraph.grammar.text import Source
 
 
 def from_text(text: str, name: str = "<source>") -> Source:
     return Source(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), name)
 
 
-def from_file(path: Path) -> Source:
+def from_file(path: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> Source:
     try:
-        return from_text(_decode(path.read_bytes()), str(path))
+        return from_text(_decode(read(path)), str(path))
     except OSError as error:
         reason = error.strerror
     except ValueError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cgraph.grammar.diagnostics import Span
+from cgraph.grammar.text import Span
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array, DType, is_bf16
 
 UNREADABLE = (ValueError, TypeError, NotImplementedError)
 """What `to_host` and `convert` raise for an array of the wrong type, or a sparse or meta tensor."""
@@ -19,7 +19,7 @@ def convert(array: Array, dtype: DType) -> Array:
     """Floats convert to any float type, and integers to any number type that holds them exactly."""
     if array.dtype == dtype.numpy:
         return array
-    kind = "f" if array.dtype == DType.BF16.numpy else array.dtype.kind
+    kind = "f" if is_bf16(array) else array.dtype.kind
     if kind not in ("fiu" if dtype.is_float else "b" if dtype == DType.BOOL else "iu"):
         raise ValueError(f"expected {dtype}, found {array.dtype}")
     with np.errstate(all="ignore"):
@@ -116,7 +116,7 @@ class _Torch(Library):
 
     def from_host(self, array: Array, like: Any) -> Any:
         torch = sys.modules["torch"]
-        if array.dtype == DType.BF16.numpy:
+        if is_bf16(array):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(like.device)
         return torch.from_numpy(array).to(like.device)
 
@@ -145,7 +145,7 @@ def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
     return maker
 
 
-_NAMES = {dtype: dtype.numpy.name for dtype in DType}
+_NAMES = {dtype: dtype.numpy_name for dtype in DType}
 _FLOAT_NAMES = ("float16", "float32", "float64")
 NUMPY = Library()
 _OTHERS = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))

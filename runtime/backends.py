@@ -12,7 +12,8 @@ from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.lower import lower
 from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.lowering.target import Target
-from cgraph.grammar.diagnostics import Source, reported
+from cgraph.grammar.diagnostics import reported
+from cgraph.grammar.text import Source
 from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
 from cgraph.runtime.settings import Settings
 

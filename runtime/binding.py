@@ -9,7 +9,8 @@ from cgraph.compiler.ir.graph import Condition, Graph, Value
 from cgraph.compiler.ir.sizes import Dims, substitute, symbols
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
-from cgraph.grammar.diagnostics import Source, Span, counted, quoted
+from cgraph.grammar.diagnostics import counted, quoted
+from cgraph.grammar.text import Source, Span
 from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
 from cgraph.runtime.errors import InputError
 

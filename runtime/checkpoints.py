@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.runtime.arrays import convert, library_of
 from cgraph.runtime.errors import WeightError
-from cgraph.runtime.saved import CONVERSION, is_saved, read_saved
+from cgraph.runtime.saved import CONVERSION, is_saved, read_saved, tensors_in
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -30,7 +30,8 @@ def opened(checkpoint: Checkpoint) -> Mapping[str, Any]:
         return read_saved(path).weights
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.numpy.load_file(path)
+            with safetensors.safe_open(path, "numpy") as file:
+                return tensors_in(file)
         if path.suffix.lower() == ".npz":
             with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
                 return dict(archive)

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from cgraph.compiler.importers.entry import Imported, import_onnx, import_torch
-from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source
+from cgraph.compiler.lengths.leaks import warn_of_leaks
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
 from cgraph.grammar.source import from_file, from_text
+from cgraph.grammar.text import Source
 from cgraph.runtime.model import Model
 from cgraph.runtime.options import Options, check_options, graph_for, settings_for
 from cgraph.runtime.saved import read_saved
@@ -76,4 +78,6 @@ def _compile(source: Source, options: Options) -> Model:
     check_options(options)
     graph, settings, checkpoint = graph_for(source, options), settings_for(options), options.get("weights")
     weights = initial_weights(graph, options.get("seed", 0)) if checkpoint is None else load_weights(graph, checkpoint)
-    return Model(source, graph, weights, options, settings)
+    model = Model(source, graph, weights, options, settings)
+    warn_of_leaks(graph, source)
+    return model

@@ -27,12 +27,12 @@ class Choice:
 def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
     lines = [title]
     for number, kernel in enumerate(program.kernels):
-        facts = _facts(kernel, choices[number] if choices else None)
+        facts = facts_of(kernel, choices[number] if choices else None)
         lines += ["", heading(number, kernel), *(f"  {label:<10} {text}" for label, text in facts)]
     return "\n".join(lines) + "\n"
 
 
-def _facts(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
+def facts_of(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
     alternative = choice.alternative if choice else kernel.alternatives[0]
     yield "runs as", f"{alternative.title}: {'; '.join(map(summary, alternative.steps))}"
     yield "engine", "; ".join(choice.engines) or "none, it is empty" if choice else "chosen on the GPU"

@@ -14,7 +14,7 @@ from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
-from cgraph.grammar.diagnostics import Source
+from cgraph.grammar.text import Source
 from cgraph.runtime.binding import check_conditions, fails, located, on_host, where
 from cgraph.runtime.numpy_backend import interpreted
 

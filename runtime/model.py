@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,31 +17,36 @@ import numpy as np
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_networkx, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
-from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lengths.derive import derive_lengths
-from cgraph.compiler.lengths.leaks import warn_of_leaks
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.program import Program
-from cgraph.compiler.passes.pipeline import optimize
-from cgraph.grammar.diagnostics import Source, quoted, reported
+from cgraph.compiler.passes.pipeline import optimize, passes
+from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
+from cgraph.grammar.text import Source
 from cgraph.runtime.backends import Backends
-from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims
+from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims, on_host
 from cgraph.runtime.caches.memory import Lru
+from cgraph.runtime.comparison import Comparison
 from cgraph.runtime.errors import DeviceError, InputError
-from cgraph.runtime.explain import explanation
+from cgraph.runtime.explain import Choice, explanation
+from cgraph.runtime.fetching import giving, named_values, values_called
 from cgraph.runtime.lengths import LengthReader
 from cgraph.runtime.numpy_backend import NumpyBackend
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
+from cgraph.runtime.pictures.diagram import Diagram
+from cgraph.runtime.pictures.formats import picture
 from cgraph.runtime.profile import Profile
+from cgraph.runtime.reference import Reference
 from cgraph.runtime.saved import VERSION, Saved, check_version, write_saved
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.stream import Stream, Streamer
 from cgraph.runtime.weights import load_weights
 
-STAGES = ("parsed", "optimized", "kernels", "cudnn", "cuda")
-_REMEMBERED_SHAPES = 1024
+_LENGTHS_PASS, _LOWERED_STAGES = derive_lengths.__name__, ("kernels", "cudnn", "cuda")
+_REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
 
 
 class Model:
@@ -53,11 +60,11 @@ class Model:
         self._options: Options = {**options, "weights": None, "graph": graph.name}
         with reported(source):
             padded, checks = derive_lengths(graph)
-        warn_of_leaks(graph, source)
-        self._optimized, self._outputs = optimize(padded), packing(tuple(graph.outputs))
+        self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
+        self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = threading.Lock()
         if settings:
             self._take_device(settings)
@@ -134,6 +141,16 @@ class Model:
         return {name: value.type for name, value in self._optimized.outputs.items()}
 
     @property
+    def values(self) -> Mapping[str, TensorType]:
+        """What `fetch` can give: each tensor that the program names, and the result of each layer and named block."""
+        return {name: as_padded(value.type) for name, value in named_values(self._parsed).items()}
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """What `dump` can show, in order. The IR after a pass has that pass's name."""
+        return ("parsed", _LENGTHS_PASS, *passes(), "optimized", *_LOWERED_STAGES)
+
+    @property
     def weights(self) -> Mapping[str, Array]:
         """Read-only NumPy arrays. To change one, compile again with new `weights`."""
         return dict(self._weights)
@@ -153,12 +170,14 @@ class Model:
 
     def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
-        stage = dims.pop("stage", None) if stage is None else stage  # by name too, yet a dimension may be so called
-        if not isinstance(stage, str) or stage not in STAGES:
-            raise InputError(f"there is no stage {stage!r}; the stages are {quoted(STAGES)}")
+        stage = self._option("stage", stage, dims)
+        if not isinstance(stage, str) or stage not in self.stages:
+            help = suggest(str(stage), self.stages) or f"the stages are {quoted(self.stages)}"
+            raise InputError(f"there is no stage {stage!r}; {help}")
         dims = check_dims(self._optimized, self._source, dims)
-        if stage in ("parsed", "optimized"):
-            return to_text(self._parsed if stage == "parsed" else self._optimized, dims)
+        if stage not in _LOWERED_STAGES:
+            kept = {"parsed": self._parsed, _LENGTHS_PASS: self._padded, "optimized": self._optimized}
+            return to_text(kept.get(stage) or optimize(self._padded, last=stage), dims)
         program = self._program.with_dims(dims)
         if stage == "cuda":
             return listing.cuda_source(program, self._backends.target)
@@ -178,7 +197,44 @@ class Model:
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Run on these inputs, and give each kernel's source lines, time, share, and distance from the card's limit."""
         arrays, dims = self._arguments(inputs, named)
-        return Profile.of(self._title(dims), self._backend.profile(arrays, dims))
+        return Profile.of(self._title(dims), self._backend.profile(arrays, dims), dims)
+
+    def fetch(self, names: str | Iterable[str], /, *inputs: Any, **named: Any) -> Any:
+        """Run on these inputs, and give one of the `values`, or a dict of several."""
+        wanted = values_called(self._parsed, [names] if isinstance(names, str) else names)
+
+        def fetcher() -> Model:
+            return Model(self._source, giving(self._parsed, wanted), self._weights, self._options, self._settings)
+
+        results = self._fetchers.get(tuple(wanted), fetcher)(*inputs, **named)
+        return results if isinstance(names, str) else dict(zip(wanted, results if len(wanted) > 1 else [results]))
+
+    def compare(self, /, *inputs: Any, **named: Any) -> Comparison:
+        """Run on these inputs, set each kernel's results against float64, and name the first that strays."""
+        arrays, dims = self._arguments(inputs, named)
+        arrays = [on_host(name, array, type.dtype) for (name, type), array in zip(self.inputs.items(), arrays)]
+        references = (Reference(graph, self._weights, arrays, dims) for graph in (self._optimized, self._padded))
+        return Comparison.of(self._title(dims), self._source, *self._backend.trace(arrays, dims), *references)
+
+    def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
+        """The optimised graph as "svg", "dot" or "html" text, coloured by a `profile` if one is given."""
+        format, profile = self._option("format", format, dims) or "svg", self._option("profile", profile, dims)
+        if not isinstance(profile, Profile | None):
+            raise InputError(f"`profile` must be what `model.profile` gives, found {type(profile).__name__}")
+        if profile and not dims.items() <= profile.dims.items():
+            raise InputError(f"the profile was taken at other sizes: {dict(profile.dims)}")
+        dims = check_dims(self._optimized, self._source, profile.dims if profile else dims)
+        program, choices = self._program.with_dims(dims), self._choices(dims) if profile else None
+        diagram = Diagram.of(self._title(dims, bool(profile)), self._parsed, self._optimized, program, dims, profile)
+        return picture(format, diagram, self._source, self._backends.target, choices)
+
+    def _repr_svg_(self) -> str | None:
+        """For notebooks."""
+        try:
+            return self.draw()
+        except Error as error:
+            warnings.warn(str(error), stacklevel=2)
+            return None
 
     def tune(self, /, **dims: int) -> str:
         """Time the candidates for a shape, and remember the winners for it and for shapes near it. Gives a report."""
@@ -197,8 +253,17 @@ class Model:
             raise InputError(f"{purpose} needs a value for {quoted(missing)}")
         return checked
 
-    def _title(self, dims: Dims) -> str:
-        return f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())}) on {self.device}"
+    def _option(self, name: str, by_position: Any, dims: dict[str, Any]) -> Any:
+        """It may come by name too, unless that is a dimension's."""
+        is_dimension = name in self._parsed.symbols() and isinstance(dims.get(name), numbers.Integral)
+        return dims.pop(name, None) if by_position is None and not is_dimension else by_position
+
+    def _choices(self, dims: Dims) -> Sequence[Choice] | None:
+        return None if isinstance(self._backend, NumpyBackend) else self._backend.choices(dims)
+
+    def _title(self, dims: Dims, with_device: bool = True) -> str:
+        call = f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())})"
+        return f"{call} on {self.device}" if with_device else call.removesuffix("()")
 
     @functools.cached_property
     def _program(self) -> Program:

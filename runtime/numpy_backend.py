@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,16 @@ from cgraph.runtime.arrays import like_inputs
 from cgraph.runtime.binding import on_host
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.profile import KernelTime
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What a group of kernels left in memory during a run. `tf32` says that its f32 products may be that coarse."""
+
+    numbers: range
+    nodes: Sequence[Node]
+    results: Arrays
+    tf32: bool = False
 
 
 def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
@@ -69,6 +80,16 @@ class NumpyBackend:
             work = 2 * evaluate(node.multiply_adds, dims), evaluate(size, dims)
             times.append(KernelTime((node.op.name,), (node.span.line,), (("NumPy", stop - start),), *work))
         return times
+
+    def trace(self, inputs: Sequence[Any], dims: Dims) -> tuple[list[Traced], list[Array]]:
+        """What each operation gives, and the outputs."""
+        wanted = {value for node in self._nodes for value in node.results}
+        arrays = (known := self._known(inputs)) | interpreted(self._nodes, known, wanted, dims)
+        traced = [
+            Traced(range(number, number + 1), (node,), {value: arrays[value] for value in node.results})
+            for number, node in enumerate(self._nodes)
+        ]
+        return traced, [arrays[value] for value in self._graph.outputs.values()]
 
     def _known(self, inputs: Sequence[Any]) -> dict[Value, Array]:
         known = dict(self._constants)

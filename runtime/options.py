@@ -8,14 +8,12 @@ from typing import Literal, TypedDict
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import DType
-from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source, quoted, suggest
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, quoted, suggest
+from cgraph.grammar.text import Source
 from cgraph.runtime.caches.disk import cache_folder
 from cgraph.runtime.checkpoints import Checkpoint
 from cgraph.runtime.devices import choose_gpu
-from cgraph.runtime.settings import Limits, Settings
-
-PRECISIONS = ("f16", "bf16", "f32", "f64")
-RNN_PATHS = ("auto", "cudnn", "resident")
+from cgraph.runtime.settings import PRECISIONS, RNN_PATHS, Limits, Settings
 
 
 class Options(TypedDict, total=False):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from cgraph.compiler.ir.sizes import Dims
+from cgraph.runtime.reports import Report, aligned
+
 
 @dataclass(frozen=True)
 class KernelTime:
@@ -28,23 +31,21 @@ class KernelTime:
         return sum(seconds for _, seconds in self.launches)
 
 
-class Profile(str):
+class Profile(Report):
     """A table, as text. Its numbers are in `kernels`, in the order of `explain`."""
 
     kernels: tuple[KernelTime, ...]
+    dims: Dims
 
     @staticmethod
-    def of(title: str, kernels: Sequence[KernelTime]) -> Profile:
-        profile = Profile("".join(f"{line.rstrip()}\n" for line in _lines(title, kernels)))
-        profile.kernels = tuple(kernels)
+    def of(title: str, kernels: Sequence[KernelTime], dims: Dims) -> Profile:
+        profile = Profile.from_lines(_lines(title, kernels))
+        profile.kernels, profile.dims = tuple(kernels), dict(dims)
         return profile
 
     @property
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _lines(title: str, kernels: Sequence[KernelTime]) -> Iterator[str]:
@@ -62,11 +63,9 @@ def _lines(title: str, kernels: Sequence[KernelTime]) -> Iterator[str]:
             rows.append(["", "", f"({_microseconds(seconds)})" * (len(kernel.launches) > 1), *[""] * 6, f"  {engine}"])
     if not any(kernel.limit for kernel in kernels):
         rows = [[*row[:6], row[-1]] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
     yield f"{title}: {_microseconds(total)} µs" + f", over a floor of {_microseconds(floor)}" * bool(floor)
     yield ""
-    for *cells, operations in rows:
-        yield "  ".join([*map(str.rjust, cells, widths), operations])
+    yield from aligned(rows, left=[len(rows[0]) - 1])
 
 
 def _microseconds(seconds: float) -> str:

@@ -4,10 +4,12 @@ Every release opens every earlier version. A change that an older release would 
 """
 
 import hashlib
+import importlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -68,6 +70,14 @@ def encoded(weights: Mapping[str, Array], metadata: dict[str, str] | None = None
         raise WeightError(f"a `.safetensors` file cannot hold this model: {error}") from None
 
 
+def tensors_in(file: Any) -> dict[str, Array]:
+    """Of an open `.safetensors` file."""
+    names = file.keys()
+    if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name that safetensors asks it for
+    return {name: file.get_tensor(name) for name in names}
+
+
 def is_saved(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -83,7 +93,7 @@ def read_saved(path: Path) -> Saved:
             if metadata.get("format") != _FORMAT:
                 raise WeightError(f"`{path}` holds weights but no program; give it to `compile` as `weights`")
             check_version(metadata.get("format_version", ""), f"`{path}`")
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a mapping)
+            weights = tensors_in(file)
     except OSError as error:
         raise WeightError(f"cannot read `{path}`: {'it is a folder' if path.is_dir() else error}") from None
     except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+PRECISIONS = ("f16", "bf16", "f32", "f64")
+RNN_PATHS = ("auto", "cudnn", "resident")
+
 
 @dataclass(frozen=True)
 class Limits:

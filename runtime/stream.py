@@ -17,7 +17,8 @@ from cgraph.compiler.ir.types import Array
 from cgraph.compiler.streams.derive import derive_step
 from cgraph.compiler.streams.step import SETTLED, Step
 from cgraph.compiler.streams.timetable import Timetable
-from cgraph.grammar.diagnostics import Code, Mistake, Source, quoted, reported
+from cgraph.grammar.diagnostics import Code, Mistake, quoted, reported
+from cgraph.grammar.text import Source
 from cgraph.runtime.backends import Backends
 from cgraph.runtime.binding import (
     Shapes,

@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,8 @@ WORKLOADS = ["basecall", "enhance", "keyword", "ligru", "ocr", "speech", "vad"]
 
 # By the option `precision`. A few units in the last place; `None` is TF32, which has f16's mantissa.
 TOLERANCE = {"f64": 1e-10, "f32": 2e-5, None: 4e-3, "f16": 4e-3, "bf16": 3e-2}
+
+needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
 
 def pretrained(name):

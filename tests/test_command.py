@@ -1,14 +1,20 @@
 """The `cgraph` command."""
 
+import json
 import re
+import shlex
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from click.testing import CliRunner
 
 from cgraph.cli.main import main
+from cgraph.compiler.ir.types import DType
 from cgraph.runtime.caches.disk import DiskCache
 
 
@@ -24,13 +30,119 @@ def folder(tmp_path, monkeypatch):
     np.savez("w.npz", w=3.0)
 
 
-def cgraph(line):
-    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+def cgraph(line, **options):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False, **options)
 
 
-def test_check_prints_the_type():
-    result = cgraph("check one.cgraph")
-    assert (result.exit_code, result.stdout) == (0, "one(x: f32[N]) -> (y: f32[N])\n")
+LAYERS = """graph net(x: f32[N, 4, T]) -> (y) {
+  a = x |> conv1d(8, 3, name="c") |> rearrange("n c t -> t n c")
+  y = a |> linear(8, name="l") |> linear(8, name="l") |> gru(2)
+}"""
+
+
+def test_check_prints_the_type_and_each_layer():
+    Path("net.cgraph").write_text(LAYERS)
+    result = cgraph("check net.cgraph N=2 T=12 --precision f16")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines() == [
+        "net(x: f16[2, 4, 12]) -> (y: f16[10, 2, 2])",
+        "",
+        "line  operation  name   output                    parameters  their bytes  output bytes   FLOPs",
+        "   2  conv1d     c      f16[2, 8, 10]                    104          208           320   3,840",
+        "   2  rearrange         f16[10, 2, 8]                                               320",
+        "   3  linear     l      f16[10, 2, 8]                     72          144           320   2,560",
+        "   3  linear     l      f16[10, 2, 8]                                               320   2,560",
+        "   3  gru        gru_0  f16[10, 2, 2] and 1 more          72          144            88   2,400",
+        "      total                                              248          496         1,368  11,360",
+    ]
+
+
+def test_check_gives_layers_as_json():
+    (graph,) = json.loads(cgraph("check - N=2 --json", input=LAYERS).stdout)["graphs"]
+    assert (graph["outputs"], graph["values"]["a"]) == ({"y": "f32[T - 2, 2, 2]"}, "f32[T - 2, 2, 8]")
+    assert graph["totals"]["parameters"] == 248
+    assert graph["layers"][0] == {
+        **{"line": 2, "column": 12, "operation": "conv1d", "name": "c", "outputs": ["f32[2, 8, T - 2]"]},
+        **{"parameters": 104, "parameter_bytes": 416, "output_bytes": "64 * T - 128", "flops": "384 * T - 768"},
+    }
+
+
+def test_check_gives_the_mistakes_of_every_graph_as_json():
+    source = """block b(x) -> (y) { y = rleu(x) }
+    graph first(x: f32[N, 4, T]) -> (y) { y = b(x) }
+    graph second(x: f32[N, 4, T]) -> (y) { y = x |> conv1d(4, 8, 3) }"""
+    result = cgraph("check - --json", input=source)
+    report = json.loads(result.stdout)
+    (error, warning), place = report["diagnostics"], {"line": 1, "column": 25, "end_line": 1, "end_column": 29}
+    assert (result.exit_code, result.stderr, [each["name"] for each in report["graphs"]]) == (1, "", ["second"])
+    assert error.items() >= {"severity": "error", "code": "E0102", "fix": [{"text": "relu", **place}], **place}.items()
+    assert [each["line"] for each in error["related"]] == [2] and "--> <stdin>:1:25" in error["rendered"]
+    assert (warning["severity"], warning["code"], warning["line"]) == ("warning", "W0003", 3)
+    assert json.loads(cgraph("check gone.cgraph --json").stdout)["diagnostics"][0]["code"] == "E0001"
+
+
+@pytest.mark.parametrize("line", ["check odd.cgraph", "dump odd.cgraph"])
+def test_a_warning_is_shown_as_a_diagnostic(line):
+    Path("odd.cgraph").write_text("graph g(x: f32[N, 4, T]) -> (y) { y = x |> conv1d(4, 8, 3) }")
+    result = cgraph(line)
+    assert result.exit_code == 0 and result.stderr.startswith("warning[W0003]: `conv1d` reads 4 as `out`")
+
+
+def test_colour_is_for_terminals(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b" not in cgraph("check bad.cgraph").stderr
+    assert "\x1b[31m" in cgraph("check bad.cgraph", color=True).stderr
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cgraph("check bad.cgraph", color=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "unwanted"),
+    [("run --help", "numpy networkx lark"), ("run one.cgraph a.npy --device cpu", "ml_dtypes cupy torch onnx")],
+)
+def test_it_loads_only_what_it_needs(line, unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "cgraph", *line.split()]
+    loaded = re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr)
+    assert "click" in loaded and not {*loaded} & {*unwanted.split()}
+
+
+def test_a_new_process_reads_bf16_weights():
+    safetensors.numpy.save_file({"w": np.array(3, DType.BF16.numpy)}, "w.safetensors")
+    command = [
+        sys.executable,
+        "-m",
+        "cgraph",
+        *shlex.split("run one.cgraph a.npy --device cpu --weights w.safetensors"),
+    ]
+    assert subprocess.check_output(command, text=True) == "y: f32[2]\n[15. 21.]\n"
+
+
+def test_an_interrupt_has_its_own_status(monkeypatch):
+    monkeypatch.setattr("cgraph.cli.files.model_of", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    assert cgraph("dump one.cgraph").exit_code == 130
+
+
+def test_run_fetches_values():
+    assert cgraph("run one.cgraph a.npy --weights w.npz --fetch x --fetch y -o out.npz --device cpu").exit_code == 0
+    assert {name: array.tolist() for name, array in np.load("out.npz").items()} == {"x": [5, 7], "y": [15, 21]}
+    assert cgraph("check one.cgraph --values").stdout.endswith("x  f32[N]\ny  f32[N]\n")
+
+
+def test_run_compares(device):
+    np.savez("huge.npz", w=1e4)
+    good, bad = (
+        cgraph(f"run one.cgraph a.npy --compare --precision f16 --device {device} --weights {name}.npz")
+        for name in ("w", "huge")
+    )
+    assert (good.exit_code, bad.exit_code) == (0, 1)
+    assert "The first to stray is kernel 0, mul (line 1)" in bad.stdout and "gives inf for 70000" in bad.stdout
+
+
+def test_draw_takes_its_format_from_the_name():
+    assert cgraph("draw one.cgraph N=3 -o one.dot").exit_code == 0
+    assert Path("one.dot").read_text() == cgraph("draw one.cgraph N=3 --format dot").stdout
+    assert "f32[3]" in Path("one.dot").read_text()
 
 
 def test_run_writes_one_result(device):
@@ -55,6 +167,8 @@ def test_run_prints_when_no_output_is_named():
         ("N=3 --stage parsed", "f32[3]"),
         ("--stage cuda", "__global__"),
         ("--stage cudnn", "[]"),
+        ("--after fold_crops:2", "f32[N] = x * w0"),
+        ("--list", "parsed\nderive_lengths\nfold_constants\n"),
     ],
 )
 def test_dump(options, text):
@@ -73,6 +187,11 @@ def test_dump(options, text):
         ("run two.cgraph both.npz -o a.npy", 1, "name a .npz file"),
         ("run one.cgraph a.npy -o gone/y.npy", 1, "cannot write"),
         ("dump one.cgraph N=x", 2, "needs a size"),
+        ("dump one.cgraph --after fold_crop", 2, "did you mean `fold_crops`"),
+        ("check one.cgraph M=2", 1, "no dimension `M`"),
+        ("run one.cgraph a.npy --fetch yy", 1, "did you mean `y`"),
+        ("draw one.cgraph -o a.npy", 2, "name a .svg"),
+        ("draw one.cgraph --format dot -o one.cgraph", 1, "is also read by this command"),
     ],
 )
 def test_failures(line, status, text):

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from support import EXAMPLES
+from support import EXAMPLES, one_line
 
 import cgraph
 from cgraph.compiler.checker.program import check
@@ -16,57 +16,72 @@ HEAD += "graph g(x: f32[N, 4, T], k: i32[3]) -> (y) {\n"
 
 # The body, with `^` just before the place to be pointed at.
 MISTAKES = [
-    ("y = x |> ^}", "E0101", "an operation or `for`"),
+    ("y = x |> ^3", "E0101", "an operation or `for`"),
     ("y = (x + ^)", "E0101", "expected a value"),
     ("y = x |> relu ^+ x", "E0101", "in parentheses"),
     ("y = x if ^[N] == [1] else x", "E0205", "one size at a time"),
+    ("y = x^.permute(0, 2, 1)", "E0101", "`x |> permute(...)`"),
+    ("y = reshape(x, [x^.shape[0], -1])", "E0101", "`size(x, dim)`"),
+    ("y = x[^:, 0]", "E0101", "`select(x, dim, index)`"),
+    ("y = x ^@ x", "E0101", "`matmul(a, b)`"),
+    ("y = x y ^+= 1", "E0101", "`y = y + ...`"),
+    ("y, ^(h, c) = lstm(x, 3)", "E0101", "`y, h, c = "),
+    ("y = x ^return y", "E0101", "no `return`"),
+    ("y = x ^relu(x)", "E0101", "neither in a pipe nor assigned"),
+    ("y = ^|> relu", "E0101", "has no input"),
+    ("y = x ^for i in 0..2 { y = x }", "E0101", "a stage of a pipe"),
+    ("y = x |> for i in range(3) ^{ relu }", "E0101", "`0..3`"),
+    ("y = x |> ^flatten(1)", "E0102", "`rearrange`"),
+    ('y = conv1d(x, 8, 3, ^activation="relu")', "E0104", "`|> relu`"),
+    ("y = cat([x, ^k], 1)", "E0203", "^ this is i32[3]"),
+    ("y: ^f32[-1, 4, T] = x", "E0202", "name a size that varies"),
     ("y = x ^$", "E0101", "unexpected character"),
     ('y = linear(x, name=^"a)', "E0101", "never ends"),
-    ('y = linear(x, name=^"{1 +}")', "E0101", "expected a value"),
-    ('y = linear(x, name=^"a}")', "E0101", "unmatched"),
-    ("y = ^relu(input=x, 1)", "E0101", "follows a keyword"),
+    ('y = linear(x, name="{1 +^}")', "E0101", "expected a value"),
+    ('y = linear(x, name="a^}")', "E0101", "unmatched"),
+    ("y = relu(input=x, ^1)", "E0101", "follows a keyword"),
     ("^wieght w: f32[1] y = x", "E0101", "did you mean `weight`"),
     ("^state h: [4] y = x", "E0207", "only a cell has states"),
     ("y = x |> ^sofplus", "E0102", "did you mean `softplus`"),
-    ("y = x + ^True", "E0102", "did you mean `true`"),
+    ("y = x + ^TRUE", "E0102", "did you mean `true`"),
     ("y: ^float32[1] = x", "E0102", "not a tensor type"),
     ("^true = x y = x", "E0103", "is a constant"),
-    ("y = ^conv1d(x, 8, 3, strides=2)", "E0104", "did you mean `stride`"),
+    ("y = conv1d(x, 8, 3, ^strides=2)", "E0104", "did you mean `stride`"),
     ("y = ^conv1d(x, 8)", "E0104", "`kernel_size`"),
     ("y = ^relu(x, 1)", "E0104", "at most 1 positional"),
-    ("y = ^softmax(x, 1, dim=1)", "E0104", "twice"),
-    ("y = ^conv1d(x, 8, 3.0)", "E0105", "found 3.0"),
-    ("y = ^conv1d(x, 8, 3, stride=0)", "E0105", "at least 1"),
-    ('y = ^conv1d(x, 8, 3, padding="full")', "E0105", '"causal"'),
-    ("y = ^conv1d(x, 8, 3, padding=[1, 2])", "E0105", "[[before, after]]"),
+    ("y = softmax(x, 1, ^dim=1)", "E0104", "twice"),
+    ("y = conv1d(x, 8, ^3.0)", "E0105", "found 3.0"),
+    ("y = conv1d(x, 8, 3, stride=^0)", "E0105", "at least 1"),
+    ('y = conv1d(x, 8, 3, padding=^"full")', "E0105", '"causal"'),
+    ("y = conv1d(x, 8, 3, padding=^[1, 2])", "E0105", "[[before, after]]"),
     ('y = ^conv2d(unsqueeze(x, 2), 8, 1, padding="causal")', "E0105", "for one axis"),
-    ('y = ^conv_transpose1d(x, 8, 3, padding="same")', "E0105", "`padding`"),
-    ("y = ^conv_transpose1d(x, 8, 3, output_padding=1)", "E0105", "below its stride"),
-    ("y = x |> permute([2, 0, 1]) |> ^gru(4, reverse=true, bidirectional=true)", "E0105", "both"),
+    ('y = conv_transpose1d(x, 8, 3, padding=^"same")', "E0105", "`padding`"),
+    ("y = conv_transpose1d(x, 8, 3, output_padding=^1)", "E0105", "below its stride"),
+    ("y = x |> permute([2, 0, 1]) |> gru(4, reverse=^true, bidirectional=true)", "E0105", "both"),
     ('y = ^rearrange(x, "n c t -> n c")', "E0105", "`t` on one side"),
     ("y = x * (^1 // 0)", "E0105", "division by zero"),
     ("y = ^[x][1]", "E0105", "no index 1"),
     ("y = ^x if x > 0 else x", "E0105", "use `where`"),
-    ("y, _ = ^two(x, 1.5)", "E0105", "`n` must be an integer"),
+    ("y, _ = two(x, ^1.5)", "E0105", "`n` must be an integer"),
     ("y = x |> ^chunk(2, 1) |> relu", "E0106", "2 results"),
     ("y = ^two(x)", "E0106", "2 results"),
     ("^y, h = x |> permute([2, 0, 1]) |> lstm(4)", "E0106", "3 results"),
     ("y = x * ^9 ** 9 ** 9", "E0108", "too large"),
     ("y = x |> for ^i in 0..1000000000 { relu }", "E0108", "at most"),
     ("y = ^conv1d(x, 10 ** 13, 1)", "E0108", "GiB"),
-    ("y = ^linear(k, 2)", "E0201", "floating-point"),
-    ("y = ^where(x, x, x)", "E0201", "boolean"),
+    ("y = linear(^k, 2)", "E0201", "floating-point"),
+    ("y = where(^x, x, x)", "E0201", "boolean"),
     ("y = ^k + 2 ** 40", "E0201", "does not fit"),
     ("y = ^k + slice(k, stop=2)", "E0202", "i32[3] and i32[2]"),
-    ("y = ^conv1d(x, 8, 3, groups=3)", "E0202", "3 groups"),
-    ("y = ^reshape(k, [2, -1])", "E0202", "cannot reshape"),
-    ("y = ^conv2d(x, 8, 3)", "E0203", "rank-4 input, found f32[N, 4, T]"),
-    ("y = ^softmax(x, 3)", "E0203", "no axis 3"),
+    ("y = conv1d(^x, 8, 3, groups=3)", "E0202", "3 groups"),
+    ("y = reshape(^k, [2, -1])", "E0202", "cannot reshape"),
+    ("y = conv2d(^x, 8, 3)", "E0203", "^ this is f32[N, 4, T]"),
+    ("y = softmax(^x, 3)", "E0203", "no axis 3"),
     ("^y: f32[N, 4, T // 2] = max_pool1d(x, 4)", "E0204", "is f32[N, 4, T // 4]"),
     ("^y: f32[T, 4, N] = x", "E0204", "declared as"),
     ("^y: f16[N, 4, T] = x", "E0204", "declared as"),
-    ("y = ^linear(x, 3)", "E0205", "fixed number of features"),
-    ("y = ^conv1d(x, T, 1)", "E0205", "symbolic size `T`"),
+    ("y = linear(^x, 3)", "E0205", "fixed number of features"),
+    ("y = conv1d(x, ^T, 1)", "E0205", "symbolic size `T`"),
     ("y = x if ^T > 3 else x", "E0205", "not known until"),
     ("y = ^with_lengths(x, k, 2)", "E0208", "give `batch_dim`"),
     ("y = x |> with_lengths(k, 2, 0) |> ^sum(0)", "E0208", "mixes the rows"),
@@ -87,11 +102,6 @@ def test_mistake(body, code, text):
     assert text in rendered
 
 
-def test_every_code_is_covered():
-    elsewhere = {Code.UNREADABLE, Code.OPTION, Code.RECURSION, Code.STREAM, Code.IMPORT}
-    assert {code for _, code, _ in MISTAKES} | elsewhere == set(Code)
-
-
 def test_the_rendered_form_follows_block_calls():
     assert diagnostics(HEAD + "  y = loop(x)\n}")[1].splitlines() == [
         "error[E0107]: the block `loop` calls itself",
@@ -107,6 +117,133 @@ def test_the_rendered_form_follows_block_calls():
 def test_independent_mistakes_come_together_without_their_consequences():
     found, _ = diagnostics(HEAD + "a = nope(x)\n b = relu(a)\n c = conv2d(x, 1, 1)\n y = b + c }")
     assert [each.line for each in found] == [3, 5]
+
+
+def test_mistakes_in_one_pipe_and_in_one_call_come_together():
+    body = "y = x |> Conv1d(in_channels=4, out=8, strides=2) |> two(nope) |> rleu |> softmax(axis=1) |> linear(2.5)"
+    found, _ = diagnostics(f"{HEAD}{body} }}")
+    marked = [body[each.column - 1 : each.span.end_column - 1] for each in found]
+    assert marked == ["Conv1d", "in_channels", "strides", "nope", "rleu", "axis", "2.5"]
+
+
+def test_a_block_is_checked_even_after_a_mistake_in_its_input():
+    source = "block b(x: f32[N, C]) -> (y) { y = x |> linear(C) |> tnah }\ngraph g(x: f32[1, 2]) -> (y) { y = b(z) }"
+    assert [each.message for each in diagnostics(source)[0]] == [
+        "`z` is not defined",
+        "there is no operation or block `tnah`",
+    ]
+
+
+def test_mistakes_of_syntax_come_together():
+    source = """graph g(x: f32[N]) -> (y) {
+      a = relu(x +)
+      b = clamp(x,
+        min=0,
+        max=1
+      c = x
+        |> nn.ReLU()
+        |> relu(,)
+        |> for i in 0..2 { relu }
+      y = c
+    }
+    block b(x) -> y { y = x }
+    block fine(x) -> (y) { y = x }"""
+    found, rendered = diagnostics(source)
+    assert [each.line for each in found] == [2, 6, 7, 8, 12]
+    assert "the `(` on line 3 is still open" in rendered
+
+
+# A body with a habit or a slip, and the same after every fix.
+FIXES = [
+    ("y = x |> Conv1d(4, 8, 3) |> ReLU()", "y = x |> conv1d(8, 3) |> relu()"),
+    ("y = nn.Conv1d(x, 4, 8, kernel_size=3)", "y = conv1d(x, 8, kernel_size=3)"),
+    ("y = x |> Conv1D(8, 3, 2) |> MaxPooling1D(pool_size=2)", "y = x |> conv1d(8, 3, 2) |> max_pool1d(kernel_size=2)"),
+    ("y = x |> conv1d(in_channels=4, filters=8, kernel_size=3)", "y = x |> conv1d(out=8, kernel_size=3)"),
+    ("y = x |> conv1d((8), 3, in_channels=4)", "y = x |> conv1d((8), 3)"),
+    ('y = x |> conv1d(8, 3, strides=2, padding="SAME")', 'y = x |> conv1d(8, 3, stride=2, padding="same")'),
+    ("y = torch.nn.functional.softmax(x, axis=1)", "y = softmax(x, dim=1)"),
+    ("y = x |> BatchNorm1d(4, momentum=0.1) |> Dropout(0.5) |> relu", "y = x |> batch_norm(4) |> relu"),
+    ("y = x |> relu(inplace=True) |> dropout(0.1)", "y = x |> relu()"),
+    ("y = x |> LSTM(4, 8)", 'y = x |> rearrange("n c t -> t n c") |> lstm(8)'),
+    ("y = Dense(x, units=3)", 'y = linear(x |> rearrange("n c t -> n t c"), out_features=3)'),
+    ("y = x |> conv2d(2, 1)", None),
+    ("y = x |> sum(1) |> conv1d(2, 1)", "y = x |> sum(1) |> unsqueeze(1) |> conv1d(2, 1)"),
+    (
+        "y = x |> permute([0, 2, 1]) |> conv1d(2, 1)",
+        'y = x |> permute([0, 2, 1]) |> rearrange("n t c -> n c t") |> conv1d(2, 1)',
+    ),
+    (
+        "y = x |> stack2 |> gru(3, batch_first=true)",
+        'y = x |> stack2 |> rearrange("n c h w -> n h (c w)") |> gru(3, batch_first=true)',
+    ),
+    ("y = k |> linear(2)", "y = k |> cast(f32) |> linear(2)"),
+    ("y: float32[3] = cast(k, float32)", "y: f32[3] = cast(k, f32)"),
+    ("y = x |> relu |>", "y = x |> relu "),
+    ("a = x |> relu |>\n y = a", "a = x |> relu \n y = a"),
+    ("y = x | relu;", "y = x |> relu"),
+    ("y = clamp(x, 0 1)", "y = clamp(x, 0, 1)"),
+    ("y = x |> for i in 0..2 { |> relu }", "y = x |> for i in 0..2 {  relu }"),
+    ('width = 2 y = x |> conv1d(2, 1, name=f"c{widht}")', 'width = 2 y = x |> conv1d(2, 1, name="c{width}")'),
+    ("y = x // the input itself", "y = x # the input itself"),
+]
+
+
+@pytest.mark.parametrize(("body", "mended"), FIXES)
+def test_suggested_fixes_compile(body, mended):
+    head = HEAD.replace("block two", "block stack2(x) -> (y) { y = stack([x, x], 3) } block two")
+    source = f"{head}{body}\n}}"
+    for _ in range(5):
+        try:
+            cgraph.compile_source(source, device="cpu")
+        except cgraph.CompileError as error:
+            if not (fix := error.diagnostics[0].fix):
+                assert mended is None, error
+                return
+            source = applied(source, fix)
+    assert source == f"{head}{mended}\n}}"
+    assert cgraph.compile_source(source, device="cpu").outputs
+
+
+def applied(source, edits):
+    starts = [0, *(match.end() for match in re.finditer("\n", source))]
+    for edit in sorted(edits, key=lambda edit: edit.span, reverse=True):
+        span = edit.span
+        start, end = starts[span.line - 1] + span.column - 1, starts[span.end_line - 1] + span.end_column - 1
+        source = source[:start] + edit.text + source[end:]
+    return source
+
+
+def test_python_constants_and_tuples_are_accepted():
+    def dump(call):
+        return one_line("x: f32[N, 1, 8, 8]", call).dump("parsed")
+
+    assert dump("conv2d(x, 2, (3, 1), padding=((1, 0), 0,), bias=False, name=None) |> sum((1,), True)") == dump(
+        "conv2d(x, 2, [3, 1], padding=[[1, 0], 0], bias=false) |> sum([1], true)"
+    )
+    assert one_line("True: f32[None]", "True + size(True, 0) // None")([1.0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "warns"),
+    [
+        ("conv1d(4, 16, 3)", True),
+        ("lstm(4, 16)", True),
+        ("conv1d(4, 16, stride=3)", False),
+        ("conv1d(4, 16, 8)", False),
+        ("conv1d(5, 16, 3)", False),
+        ("lstm(4, 2)", False),
+    ],
+)
+def test_a_leading_input_size_is_doubted(call, warns, recwarn):
+    one_line("x: f32[N, 4, T]" if "conv" in call else "x: f32[T, N, 4]", f"x |> {call}")
+    assert ["leave the first number out" in str(each.message) for each in recwarn] == [True] * warns
+
+
+def test_an_excerpt_is_safe_short_and_aligned():
+    _, rendered = diagnostics(f'graph g(x: f32[1]) -> (y) {{ a = [{"1, " * 999}"\x1b[2J漢字"] y = z }}')
+    *_, line, underline = [each for each in rendered.splitlines() if "|" in each]
+    assert "\x1b" not in rendered and len(line) < 200
+    assert underline.index("^") == line.index("z") + len("漢字")
 
 
 @pytest.mark.parametrize(

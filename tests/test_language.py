@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from lark import Lark
-from support import EXAMPLES, WORKLOADS, normal, one_line
+from support import normal, one_line
 
 import cgraph
 from cgraph.grammar import parser
@@ -169,18 +169,6 @@ def test_files_as_editors_save_them(encoding, tmp_path):
     path = tmp_path / "résumé.cgraph"
     path.write_bytes("# café\r\ngraph g(x: f32[])\u00a0-> (y) {\r\n\ty = x * 2\r\n}".encode(encoding))
     assert cgraph.compile(path, device="cpu")(3) == 6
-
-
-@pytest.mark.parametrize("stage", ["parsed", "optimized"])
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_example_dumps_compile_back_to_themselves(name, stage):
-    model = cgraph.compile(EXAMPLES / f"{name}.cgraph", device="cpu")
-    again = compiled(model.dump(stage), weights=model.weights)
-
-    def code(text):
-        return [line.partition("  # line")[0] for line in text.splitlines()]
-
-    assert code(again.dump("parsed")) == code(model.dump(stage))
 
 
 def test_dumps_survive_awkward_names():

@@ -240,11 +240,11 @@ def test_the_examples_take_lengths(name, axis, shape, device):
         ('m |> ^rearrange("n c t -> n (c t)")', "the output `y`"),
         ("m |> ^reshape([-1, 2, N])", "keep its rows apart"),
         ("m |> ^slice(dim=2, start=-4, stop=9)", "can fall"),
-        ("m |> ^gru(3)", "fixed number of features"),
+        ("^m |> gru(3)", "fixed number of features"),
         ('m |> rearrange("n c t -> n t c") |> ^gru(3)', "mixes the rows"),
         ("^lengths_of(x)", "use `with_lengths`"),
         ("^pack(x)", "needs `lengths`"),
-        ("^with_lengths(x, cast(n, f32), 2)", "`i32` or `i64`"),
+        ("with_lengths(x, ^cast(n, f32), 2)", "`i32` or `i64`"),
     ],
 )
 def test_what_cannot_keep_the_promise_is_refused(expression, text):

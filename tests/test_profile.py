@@ -45,7 +45,7 @@ def test_the_table():
         ("linear", "relu"), (3, 4), (("copy", 1e-5), ("engine", 2e-5)), 2 * 10**9, 10**6, 0, 3e-6, "arithmetic"
     )
     profile = Profile.of(
-        "g() on cuda:0", [product, KernelTime(("exp",), (5,), (("map", 1e-5),), 0, 10**7, 0, 5e-6, "memory")]
+        "g() on cuda:0", [product, KernelTime(("exp",), (5,), (("map", 1e-5),), 0, 10**7, 0, 5e-6, "memory")], {}
     )
     assert profile.splitlines() == [
         "g() on cuda:0: 40.0 µs, over a floor of 8.0",

@@ -9,7 +9,7 @@ from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.pointwise import Argument, apply
 from cgraph.compiler.ops.shape import Slice
-from cgraph.grammar.diagnostics import Span
+from cgraph.grammar.text import Span
 
 Pass = tuple[Sequence[Value], Sequence[Value]]
 """The matrices and biases of one direction of one layer."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from cgraph.compiler.checker.scope import Consequence
 from cgraph.compiler.checker.step import Keywords, Step, fitted
-from cgraph.compiler.ir.graph import Value, Weight
+from cgraph.compiler.ir.graph import Node, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import is_ragged, product
 from cgraph.compiler.ir.trees import leaves, replace_leaves
@@ -17,7 +19,7 @@ from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, counted
+from cgraph.grammar.diagnostics import BROKEN, Code, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
@@ -35,6 +37,8 @@ def call_cell(
     call: Call, cell: syntax.Definition, positional: list[object], keywords: Keywords, body: Body
 ) -> list[Value]:
     arguments, initial, options = _sorted_arguments(cell, positional, keywords)
+    if any(value is BROKEN for value in (*positional, *dict(keywords).values())):
+        raise Consequence
     first, directions = cell.parameters[0].name, 1 + options["bidirectional"]
     sequence = arguments[first]
     check_argument(f"`{first}` of `{cell.name}`", sequence, Value)
@@ -72,9 +76,9 @@ def call_cell(
             own_part(name, state, number) if name in initial else None for name, state in step.states.items()
         )
         sequences, shared = tuple(step.sequences.values()), tuple(step.shared.values())
-        sequence, *final = call.emit_all(
-            Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
-        )
+        scan = Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
+        sequence, *final = call.emit_all(scan)
+        _remember_inner_values(call, layer.name, scan)
         finals.append(final)
     call.expect(not given, f"is given {counted(len(given), 'tensor')} too many in `weight`", code=Code.ARGUMENTS)
     return [sequence, *(call.emit(Cat(each, 0)) if each[1:] else each[0] for each in zip(*finals))]
@@ -82,6 +86,14 @@ def call_cell(
 
 def state_names(cell: syntax.Definition) -> list[str]:
     return [statement.name for statement in cell.body if isinstance(statement, syntax.StateDeclaration)]
+
+
+def _remember_inner_values(call: Call, layer: str, scan: Scan) -> None:
+    """Each is the sequence of a layer that gives it as its output. That layer joins a graph only if it is fetched."""
+    for name, values in scan.cell.graph.named.items():
+        for value in values:
+            showing = replace(scan, cell=replace(scan.cell, output=(value,)))
+            call.graph.remember(f"{layer}.{name}", Value(Node(showing, showing.infer(call), call.span)))
 
 
 def _sorted_arguments(
@@ -92,10 +104,9 @@ def _sorted_arguments(
     states = state_names(cell)
     in_order = own | {name: False for name in _POSITIONAL_OPTIONS if name not in (*own, *states)}
     by_keyword = {name: False for name in (*states, *_KEYWORD_OPTIONS) if name not in own}
-    given = bind(cell.name, in_order | by_keyword, len(in_order), positional, keywords)
-    arguments = {name: given.pop(name) for name in own if name in given}
     kinds = {name: type(default) for name, default in _POSITIONAL_OPTIONS.items()} | _KEYWORD_OPTIONS
-    for name, value in given.items():
-        check_argument(f"`{name}` of `{cell.name}`", value, Value | None if name in states else kinds[name])
+    kinds = {name: kind for name, kind in (kinds | dict.fromkeys(states, Value | None)).items() if name not in own}
+    given = bind(cell.name, in_order | by_keyword, len(in_order), positional, keywords, kinds)
+    arguments = {name: given.pop(name) for name in own if name in given}
     initial = {name: value for name in states if isinstance(value := given.pop(name, None), Value)}
     return arguments, initial, _POSITIONAL_OPTIONS | dict.fromkeys(_KEYWORD_OPTIONS) | given

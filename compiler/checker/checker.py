@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from cgraph.compiler.checker import constants, operators
+from cgraph.compiler.checker.arguments import Arguments, Piped
 from cgraph.compiler.checker.cells import call_cell, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
-from cgraph.compiler.checker.scope import BROKEN, Consequence, Scope, SharingWatch
+from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch
 from cgraph.compiler.checker.step import Keywords, Step
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Graph, Input, Value
+from cgraph.compiler.ir.graph import Called, Graph, Input, Value
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
-from cgraph.compiler.ops import OPERATIONS
+from cgraph.compiler.ops import OPERATIONS, habits
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
 from cgraph.compiler.ops.sequences import with_row_sizes
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, Source, Span, counted, quoted, suggest
+from cgraph.grammar.diagnostics import (
+    BROKEN,
+    Code,
+    CompileError,
+    Diagnostic,
+    Mistake,
+    counted,
+    misspelt,
+    quoted,
+    suggest,
+    warn,
+)
+from cgraph.grammar.text import Source, Span
 
 _MAX_STEPS = 1_000_000
 
@@ -34,6 +46,8 @@ class Checker:
         self._source, self._definitions, self._precision = source, definitions, precision
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
         self._sharing = SharingWatch(source)
+        self._builders: list[Call] = []
+        self._warned: set[Span] = set()
         self._steps = 0
 
     def check(self, definition: syntax.Definition) -> Graph:
@@ -46,10 +60,13 @@ class Checker:
                         check_argument(f"the output `{target.name}`", value, Value)
                         assert isinstance(value, Value)
                         self._graph.outputs[target.name] = value
+                        self._graph.remember(target.name, value)
         except RecursionError:
             self._fail(Diagnostic(Code.LIMIT, f"`{definition.name}` is nested too deeply", definition.span))
         if self._diagnostics:
             raise CompileError(self._diagnostics.values(), self._source)
+        calls = (each for each in self._builders if each.nodes and each.graph is self._graph)
+        self._graph.calls = [Called(each.name or each.nodes[-1].op.name, each.layer_name, each.nodes) for each in calls]
         return self._graph
 
     def _fail(self, diagnostic: Diagnostic) -> None:
@@ -61,10 +78,13 @@ class Checker:
         try:
             yield
         except (Mistake, Consequence) as failure:
-            if isinstance(failure, Mistake):
-                diagnostic = failure.diagnostic(span, scope.trail())
-                self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
+            self._record(failure, span, scope)
             scope.names.update({name: BROKEN for name in defines if name not in constants.LITERALS})
+
+    def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None:
+        for mistake in failure if isinstance(failure, Mistake) else ():
+            diagnostic = mistake.diagnostic(span, scope.trail)
+            self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
 
     @contextmanager
     def _at(self, span: Span) -> Iterator[None]:
@@ -73,16 +93,22 @@ class Checker:
             self._fail(Diagnostic(Code.LIMIT, f"the program unrolls to more than {_MAX_STEPS:,} steps", span))
         try:
             yield
-        except Mistake as mistake:
-            mistake.span = mistake.span or span
+        except Mistake as mistakes:
+            for mistake in mistakes:
+                mistake.span = mistake.span or span
             raise
 
     def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
         def claim(full_name: str) -> None:
             self._sharing.claim(full_name, scope, span)
 
-        graph = scope.step.graph if scope.step else self._graph
-        return Call(name, graph, span, self._precision or DType.F32, scope.prefix, claim)
+        self._builders.append(
+            Call(name, self._graph_of(scope), span, self._precision or DType.F32, scope.prefix, claim)
+        )
+        return self._builders[-1]
+
+    def _graph_of(self, scope: Scope) -> Graph:
+        return scope.step.graph if scope.step else self._graph
 
     # Definitions and statements
 
@@ -102,6 +128,7 @@ class Checker:
                 declared = self._tensor_type(parameter.annotation, scope)
                 declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
                 scope.bind(parameter.name, self._builder(parameter.span, scope).emit(Input(parameter.name, declared)))
+                self._graph.remember(parameter.name, scope.names.get(parameter.name))
 
     def _run(self, definition: syntax.Definition, scope: Scope) -> list[object]:
         on_entry = replace(scope, names=scope.names.copy())
@@ -136,6 +163,8 @@ class Checker:
         values = [self._declared(target, value, scope) for target, value in zip(targets, values)]
         for target, value in zip(targets, values):
             scope.bind(target.name, value)
+            if target.name != "_":
+                self._graph_of(scope).remember(scope.path + target.name, value)
 
     def _weight(self, declaration: syntax.WeightDeclaration, scope: Scope) -> Value:
         declared = self._tensor_type(declaration.annotation, scope)
@@ -160,20 +189,24 @@ class Checker:
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
         with self._at(annotation.span):
             if annotation.name not in list(DType):
-                help = suggest(annotation.name, DType) or f"the element types are {quoted(DType)}"
-                raise Mistake(Code.UNKNOWN_NAME, f"`{annotation.name}` is not a tensor type", help)
+                message, word = f"`{annotation.name}` is not a tensor type", habits.TYPE_NAMES.get(annotation.name)
+                with self._at(annotation.span.first(len(annotation.name))):
+                    help = f"the element types are {quoted(DType)}"
+                    raise misspelt(Code.UNKNOWN_NAME, message, word or annotation.name, DType, help)
             if annotation.shape is None:
                 raise Mistake(Code.DECLARED_TYPE, "a tensor type needs a shape", f"a scalar is `{annotation.name}[]`")
             shape = self._evaluate(annotation.shape, scope)
             check_argument("a shape", shape, tuple[Size, ...])
             assert isinstance(shape, tuple)
+            if -1 in shape:
+                raise Mistake(Code.SHAPE, "the size `-1` is negative", "name a size that varies, as in `f32[N, 80]`")
             for size in shape:
                 self._builder(annotation.span, scope).require_at_least(size, 0, f"the size `{size}` is negative")
             return TensorType(DType(annotation.name), shape)
 
     def _declared(self, target: syntax.Target, value: object, scope: Scope) -> object:
         annotation = target.annotation
-        if annotation is None or (value is None and target.default is not None):
+        if annotation is None or value is BROKEN or (value is None and target.default is not None):
             return value
         if annotation.shape is None and annotation.name in PLAIN_TYPES:
             accepted = (
@@ -197,7 +230,7 @@ class Checker:
                 case syntax.String(_, parts):
                     return operators.within_limits("".join(self._text(part, scope) for part in parts))
                 case syntax.List(_, items):
-                    return tuple(self._evaluate(item, scope) for item in items)
+                    return tuple(_whole([self._attempt(item, scope) for item in items]))
                 case syntax.Comprehension(_, item, over):
                     return tuple(self._evaluate(item, inner) for inner in self._iterations(over, scope))
                 case syntax.Index(_, items, index):
@@ -214,16 +247,24 @@ class Checker:
                     return self._comparison(expression, scope)
             return self._results(expression, scope, one=True)[0]
 
+    def _attempt(self, expression: syntax.Expression, scope: Scope) -> object:
+        """Records a mistake and gives `BROKEN`, so that those in its neighbours are found too."""
+        try:
+            return self._evaluate(expression, scope)
+        except (Mistake, Consequence) as failure:
+            self._record(failure, expression.span, scope)
+            return BROKEN
+
     def _text(self, part: str | syntax.Expression, scope: Scope) -> str:
         value = part if isinstance(part, str) else self._evaluate(part, scope)
         check_argument("an interpolated value", value, str | float | bool | DType)
         return str(value) if isinstance(value, str) else literal(value)
 
     def _binary(self, expression: syntax.Binary, scope: Scope) -> object:
-        left, spelling = self._evaluate(expression.left, scope), expression.operator
-        if spelling in ("and", "or") and not isinstance(left, Value):
+        left, spelling = self._attempt(expression.left, scope), expression.operator
+        if spelling in ("and", "or") and not isinstance(_whole([left])[0], Value):
             return self._evaluate(expression.right, scope) if operators.truth(left) == (spelling == "and") else left
-        right = self._evaluate(expression.right, scope)
+        left, right = _whole([left, self._attempt(expression.right, scope)])
         return operators.binary(self._builder(expression.span, scope), spelling, left, right)
 
     def _comparison(self, expression: syntax.Comparison, scope: Scope) -> object:
@@ -247,43 +288,56 @@ class Checker:
         run = object()
         for index in range(start, stop):
             with self._at(over.span):
-                inner = scope.iteration(run, over.variable, index)
+                inner = scope.iteration(run, over, index)
             yield inner
 
     # Calls
 
     def _results(self, expression: syntax.Expression, scope: Scope, one: bool = False) -> list[object]:
         if isinstance(expression, syntax.Call):
-            return self._call(expression, [], scope, one)
+            return self._call(expression, None, scope, one)
         if isinstance(expression, syntax.Pipe):
-            return self._stages(expression.stages, self._evaluate(expression.source, scope), scope, one)
+            piped = Piped(self._attempt(expression.source, scope), expression.source)
+            return _whole(self._stages(expression.stages, piped, scope, one))
         return [self._evaluate(expression, scope)]
 
     def _stages(
-        self, stages: Sequence[syntax.Call | syntax.Loop], value: object, scope: Scope, one: bool
+        self, stages: Sequence[syntax.Call | syntax.Loop], piped: Piped, scope: Scope, one: bool
     ) -> list[object]:
-        results = [value]
+        """The stages after a mistake are given `BROKEN`, and are checked as far as they can be."""
+        results = [piped.value]
         for stage in stages:
-            single = one or stage is not stages[-1]
-            if isinstance(stage, syntax.Call):
-                results = self._call(stage, results, scope, single)
-                continue
-            turns = list(self._iterations(stage.range, scope))
-            for inner in turns:
-                results = self._stages(stage.stages, results[0], inner, single or inner is not turns[-1])
+            single, results = one or stage is not stages[-1], [BROKEN]
+            with self._reporting(stage.span, scope):
+                run = self._call if isinstance(stage, syntax.Call) else self._loop
+                results = run(stage, piped, scope, single)  # type: ignore[arg-type]
+            piped = Piped(results[0])
+        return results
+
+    def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
+        results, turns = [piped.value], list(self._iterations(loop.range, scope))
+        for inner in turns:
+            results = self._stages(loop.stages, Piped(results[0]), inner, one or inner is not turns[-1])
         return results
 
     def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> Keywords:
         return [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in keywords]
 
-    def _call(self, call: syntax.Call, piped: list[object], scope: Scope, one: bool) -> list[object]:
+    def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
         with self._at(call.span):
-            known = (self._definitions, OPERATIONS, constants.INITIALIZERS)
-            if not any(call.name in table for table in known):
-                help = suggest(call.name, itertools.chain(*known))
-                raise Mistake(Code.UNKNOWN_NAME, f"there is no operation or block `{call.name}`", help)
-            positional = [*piped, *(self._evaluate(argument, scope) for argument in call.arguments)]
-            results = self._dispatch(call, positional, self._keywords(call.keywords, scope), scope)
+            positional = [*([piped.value] if piped else []), *(self._attempt(each, scope) for each in call.arguments)]
+            keywords = [(keyword.name, self._attempt(keyword.value, scope)) for keyword in call.keywords]
+            given = Arguments(self._source, call, piped, positional, keywords)
+            if not any(call.name in table for table in (self._definitions, OPERATIONS, constants.INITIALIZERS)):
+                raise given.unknown([*self._definitions, *OPERATIONS, *constants.INITIALIZERS])
+            if call.name not in self._definitions and (doubt := given.input_size(scope.trail)):
+                self._doubt(doubt)
+            try:
+                results = self._dispatch(call, positional, keywords, scope)
+            except Mistake as mistakes:
+                for mistake in mistakes:
+                    given.locate(mistake, self._parameters(call.name))
+                raise
             if not one or len(results) == 1:
                 return results
             kind = self._kind(call.name)
@@ -291,6 +345,16 @@ class Checker:
                 message = f"`{call.name}` gives {len(results)} results where one is needed"
                 raise Mistake(Code.RESULTS, message, "assign them to as many names, as in `a, b = ...`")
             return results[:1]
+
+    def _doubt(self, warning: Diagnostic) -> None:
+        if warning.span not in self._warned:
+            self._warned.add(warning.span)
+            warn(warning, self._source)
+
+    def _parameters(self, callee: str) -> list[str]:
+        if callee in self._definitions:
+            return [parameter.name for parameter in self._definitions[callee].parameters]
+        return [*(OPERATIONS[callee].signature.parameters if callee in OPERATIONS else constants.INITIALIZERS[callee])]
 
     def _kind(self, name: str) -> str | None:
         return self._definitions[name].kind if name in self._definitions else None
@@ -301,6 +365,7 @@ class Checker:
         if self._kind(call.name) == "cell":
             return self._scan(call, positional, keywords, scope)
         if call.name in constants.INITIALIZERS:
+            _whole([*positional, *dict(keywords).values()])
             return [constants.initializer(call.name, positional, keywords)]
         if call.name not in OPERATIONS:
             raise Mistake(Code.UNKNOWN_NAME, f"`{call.name}` is a graph, and cannot be called", "make it a `block`")
@@ -310,9 +375,15 @@ class Checker:
         operation = OPERATIONS[call.name]
         bind_arguments = scope.step.bind if scope.step else Operation.bind
         arguments = bind_arguments(operation, positional, keywords)
+        _whole([*arguments.values()])
         builder = self._builder(call.span, scope, call.name)
         results = operation.build(builder, **with_row_sizes(builder, arguments))
-        return results if isinstance(results, list) else [results]
+        return self._of_layer(builder, results if isinstance(results, list) else [results])
+
+    def _of_layer(self, builder: Call, results: Sequence[object]) -> list[object]:
+        if builder.layer_name:
+            builder.graph.remember(builder.layer_name, results[0])
+        return [*results]
 
     def _inline(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         block = self._definitions[call.name]
@@ -324,9 +395,10 @@ class Checker:
         name = None if "name" in required else given.get("name")
         check_argument(f"`name` of `{call.name}`", name, str | None)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
-        return self._enter(
-            block, given, replace(scope, names=ChainMap(), prefix=prefix, callers=(*scope.callers, call))
-        )
+        path = prefix.text if isinstance(name, str) else scope.path + call.name
+        results = self._enter(block, given, replace(scope.entering(call), prefix=prefix, path=f"{path}."))
+        self._graph_of(scope).remember(path, results[0])
+        return results
 
     def _scan(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         cell = self._definitions[call.name]
@@ -337,11 +409,12 @@ class Checker:
             raise Mistake(Code.CELL, f"the cell `{call.name}` needs an input and exactly one result", help, cell.span)
 
         def body(step: Step, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
-            inner = Scope(callers=(*scope.callers, call), step=step)
+            inner = replace(scope.entering(call), prefix=Prefix(), loops=(), step=step, path="")
             (result,) = self._enter(cell, given, inner)
             return result, {name: inner.lookup(name) for name in state_names(cell)}
 
-        return [*call_cell(self._builder(call.span, scope, call.name), cell, positional, keywords, body)]
+        builder = self._builder(call.span, scope, call.name)
+        return self._of_layer(builder, call_cell(builder, cell, positional, keywords, body))
 
     def _enter(self, definition: syntax.Definition, given: dict[str, object], inner: Scope) -> list[object]:
         names = {parameter.name for parameter in definition.parameters}
@@ -351,14 +424,21 @@ class Checker:
             value = given[parameter.name]
             inner.bind(parameter.name, value)
             for axis, size in _named_sizes(parameter):
-                if isinstance(value, Value) and size.name not in inner.names and size.name not in names:
+                if size.name in inner.names or size.name in names:
+                    continue
+                if isinstance(value, Value):
                     inner.bind(size.name, value.shape[axis] if axis < value.rank else sizes.symbol(size.name))
+                elif value is BROKEN:
+                    inner.bind(size.name, BROKEN)
         for parameter in definition.parameters:
             inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
-        results = self._run(definition, inner)
-        if any(result is BROKEN for result in results):
-            raise Consequence
-        return results
+        return _whole(self._run(definition, inner))
+
+
+def _whole(values: list[object]) -> list[object]:
+    if any(value is BROKEN for value in values):
+        raise Consequence
+    return values
 
 
 def _named_sizes(parameter: syntax.Target) -> list[tuple[int, syntax.Name]]:

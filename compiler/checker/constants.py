@@ -13,6 +13,7 @@ LITERALS: dict[str, object] = {"true": True, "false": False, "none": None, "inf"
 
 _PLAIN_INITIALIZERS = {"zeros": ZEROS, "ones": ONES} | {kind: Initializer(kind) for kind in SCALED_BY_FAN}
 CONSTANTS: dict[str, object] = LITERALS | _PLAIN_INITIALIZERS | {dtype.value: dtype for dtype in DType}
+CONSTANTS |= {"True": True, "False": False, "None": None}
 
 INITIALIZERS: dict[str, dict[str, float | None]] = {
     "constant": {"v": None},

@@ -6,8 +6,9 @@ from cgraph.compiler.checker.checker import Checker
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Source, quoted, suggest
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, quoted, suggest
 from cgraph.grammar.parser import parse
+from cgraph.grammar.text import Source
 
 
 def check(source: Source, graph: str | None = None, precision: DType | None = None) -> Graph:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
 from cgraph.compiler.checker.constants import CONSTANTS, LITERALS
 from cgraph.compiler.checker.step import Step
 from cgraph.compiler.ops.call import Prefix
+from cgraph.compiler.ops.habits import TYPE_NAMES
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, Mistake, Source, Span, suggest
-
-BROKEN = object()
-"""Bound to a name whose definition had a mistake."""
+from cgraph.grammar.diagnostics import BROKEN, Code, Diagnostic, Mistake, Related, misspelt, warn
+from cgraph.grammar.text import Source, Span
 
 
 class Consequence(Exception):
@@ -24,7 +22,8 @@ class Consequence(Exception):
 class Scope:
     """`callers` are the calls that led here. `loops` has the current index of each run of a `for` around it.
 
-    `step` is that of the cell that it lies in, if any.
+    `step` is that of the cell that it lies in, if any. `path` qualifies its names for those who fetch their values,
+    and `trail` tells a diagnostic's reader of both the calls and the loops.
     """
 
     names: ChainMap[str, object] = field(default_factory=ChainMap)
@@ -32,10 +31,13 @@ class Scope:
     callers: tuple[syntax.Call, ...] = ()
     loops: tuple[tuple[object, int], ...] = ()
     step: Step | None = None
+    path: str = ""
+    trail: tuple[Related, ...] = ()
 
     def lookup(self, name: str) -> object:
         if name not in self.names and name not in CONSTANTS:
-            raise Mistake(Code.UNKNOWN_NAME, f"`{name}` is not defined", suggest(name, [*self.names, *CONSTANTS]))
+            known = {TYPE_NAMES[name]} if name in TYPE_NAMES else {*self.names, *CONSTANTS} - {"True", "False", "None"}
+            raise misspelt(Code.UNKNOWN_NAME, f"`{name}` is not defined", TYPE_NAMES.get(name, name), sorted(known))
         value = self.names[name] if name in self.names else CONSTANTS[name]
         if value is BROKEN:
             raise Consequence
@@ -47,13 +49,17 @@ class Scope:
         if name != "_":
             self.names[name] = value
 
-    def iteration(self, run: object, variable: str, index: int) -> Scope:
-        scope = replace(self, names=self.names.new_child(), loops=(*self.loops, (run, index)))
-        scope.bind(variable, index)
+    def iteration(self, run: object, over: syntax.Range, index: int) -> Scope:
+        turn = Related(f"where `{over.variable}` is {index}, in the `for` on line {over.span.line}", over.span)
+        scope = replace(
+            self, names=self.names.new_child(), loops=(*self.loops, (run, index)), trail=(turn, *self.trail)
+        )
+        scope.bind(over.variable, index)
         return scope
 
-    def trail(self) -> tuple[str, ...]:
-        return tuple(f"in `{call.name}`, called on line {call.span.line}" for call in reversed(self.callers))
+    def entering(self, call: syntax.Call) -> Scope:
+        entry = Related(f"in `{call.name}`, called on line {call.span.line}", call.span)
+        return replace(self, names=ChainMap(), callers=(*self.callers, call), trail=(entry, *self.trail))
 
 
 class SharingWatch:
@@ -69,5 +75,8 @@ class SharingWatch:
         first = self._first_use.setdefault((name, place), dict(scope.loops))
         if name not in self._warned and any(first.get(run, index) != index for run, index in scope.loops):
             self._warned.add(name)
-            message = f'every turn of a `for` shares the weights of `{name}`; put its index in the name, as in "{{i}}"'
-            warnings.warn_explicit(message, UserWarning, self._source.name, span.line)
+            message, help = (
+                f"every turn of a `for` shares the weights of `{name}`",
+                'put its index in the name, as in "{i}"',
+            )
+            warn(Diagnostic(Code.SHARED_IN_LOOP, message, span, help=help, related=scope.trail), self._source)

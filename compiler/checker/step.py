@@ -19,7 +19,8 @@ from cgraph.compiler.ops.normalization import LayerNorm
 from cgraph.compiler.ops.registry import Operation
 from cgraph.compiler.ops.shape import Cat, Slice, reshaped
 from cgraph.compiler.passes.rewrite import rewrite
-from cgraph.grammar.diagnostics import Code, Mistake, Span
+from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.text import Span
 
 Keywords = Sequence[tuple[str, object]]
 _ALLOWED = "a step may use `linear`, `layer_norm`, pointwise operations, and `chunk`, `split` and `cat` on its features"
@@ -91,6 +92,7 @@ class Step:
             self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, state.dtype)
         weights = [node.op for node in self.graph if isinstance(node.op, Weight)]
         graph = rewrite(self.graph, _weight_as_input)
+        moved = dict(zip(self.graph, graph, strict=True))
         cell = Cell(
             graph,
             tuple(graph.inputs[label] for label in self.sequences),
@@ -103,6 +105,8 @@ class Step:
         for node in cell.nodes():
             if complaint := _objection(node, stepwise, self._batch):
                 raise Mistake(Code.CELL, f"inside a cell, `{node.op.name}` {complaint}", _ALLOWED, node.span)
+        used, named = stepwise.intersection(cell.nodes()), self.graph.named.items()
+        graph.named = {name: [Value(moved[v.node]) for v in values if moved[v.node] in used] for name, values in named}
         return cell, weights
 
     def _misuse(self, operation: Operation, arguments: dict[str, object]) -> str | None:

@@ -6,7 +6,8 @@ from cgraph.compiler.checker.program import check
 from cgraph.compiler.ir.graph import Condition
 from cgraph.compiler.ir.growth import rises, threshold
 from cgraph.compiler.ir.sizes import Size, nonnegative, symbols, terms
-from cgraph.grammar.diagnostics import CompileError, Source
+from cgraph.grammar.diagnostics import CompileError
+from cgraph.grammar.text import Source
 
 
 def missing_checks(conditions: Iterable[Condition], text: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
 from cgraph.compiler.importers.names import Names
-from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative
 from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
@@ -18,7 +18,8 @@ from cgraph.compiler.ops import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.filling import dtype_for
 from cgraph.compiler.ops.pointwise import FORMULAS
-from cgraph.grammar.diagnostics import START, Mistake
+from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.text import START
 
 _MOVES = ("expand", "reshape", "squeeze", "unsqueeze", "permute", "slice", "select", "flip", "chunk", "split")
 
@@ -122,17 +123,6 @@ class Step:
         return list(leaves((self.arguments, *self.spelt_out.values()), Tensor))
 
 
-class _Recorder(Call):
-    def __init__(self, name: str, graph: Graph) -> None:
-        super().__init__(name, graph, START, DType.F32, Prefix(), lambda name: None)
-        self.nodes: list[Node] = []
-
-    def emit_all(self, op: Op) -> tuple[Value, ...]:
-        results = super().emit_all(op)
-        self.nodes.append(results[0].node)
-        return results
-
-
 class Draft:
     def __init__(self) -> None:
         self.names, self.inputs, self.steps = Names(), dict[str, Tensor](), list[Step]()
@@ -163,7 +153,7 @@ class Draft:
 
     def require(self, size: Size, least: Size | None = None, most: Size | None = None, reason: str = "") -> None:
         """Has the program check a size at each call, unless that is certain."""
-        builder = _Recorder("", self._graph)
+        builder = Builder(self._graph, START)
         if least is not None and least == most:
             builder.require_equal(size, least, reason or f"`{size}` must be {least}")
             return
@@ -238,8 +228,9 @@ class Draft:
         largest = max(operands.values(), key=lambda tensor: (bool(tensor.label), known[tensor.value].size))
         return [Tensor(self, value, known=array, label=largest.label) for value, array in zip(values, arrays)]
 
-    def _build(self, step: Step) -> tuple[_Recorder, list[Value]]:
-        operation, builder = OPERATIONS[step.operation], _Recorder(step.operation, self._graph)
+    def _build(self, step: Step) -> tuple[Call, list[Value]]:
+        operation = OPERATIONS[step.operation]
+        builder = Call(step.operation, self._graph, START, DType.F32, Prefix(), lambda name: None)
         positional, keywords = replace_leaves((step.arguments, (*step.spelt_out.items(),)), Tensor, lambda t: t.value)
         results = operation.build(builder, **operation.bind(positional, keywords))
         return builder, results if isinstance(results, list) else [results]
@@ -277,7 +268,7 @@ class Draft:
         return step.results
 
     def _placeholder(self, type: TensorType) -> Tensor:
-        return Tensor(self, _Recorder("", self._graph).emit(Input("", type)))
+        return Tensor(self, Builder(self._graph, START).emit(Input("", type)))
 
 
 def _pins(step: Step, result: Value) -> bool:

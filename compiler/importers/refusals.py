@@ -1,9 +1,7 @@
 """What a model has that cannot be imported, gathered into one error."""
 
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, counted, quoted
-
-BROKEN = object()
-"""Stands for the result of a node that was refused, or that depends on one."""
+from cgraph.grammar.text import printable
 
 MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError, OverflowError)
 """What a converter raises for arguments that its operator does not take."""
@@ -20,11 +18,6 @@ def expect(holds: object, reason: str) -> None:
 
 def failure(message: str, help: str | None = None) -> CompileError:
     return CompileError([Diagnostic(Code.IMPORT, printable(message), help=help)])
-
-
-def printable(text: str) -> str:
-    """A model's own names could otherwise steer a terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 class Refusals:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.graph import Graph, Node, Value
+from cgraph.compiler.ir.graph import Change, Graph, Node, Value
 from cgraph.compiler.ir.sizes import Size, Symbolic, fixed
 from cgraph.compiler.ir.trees import replace_leaves
 
@@ -46,11 +46,10 @@ class Cell:
 
     def with_batch(self, batch: Size) -> Cell:
         """The batch is a cell's only symbolic size."""
-        graph, moved = Graph(self.graph.name), dict[Value, Value]()
-        for node in self.graph:
-            op, types = replace_leaves((node.op, node.types), Symbolic, lambda size: batch)
-            graph.add(copy := Node(replace_leaves(op, Value, moved.__getitem__), types, node.span))
-            moved[Value(node)] = Value(copy)
+        return self.transformed(lambda node: replace_leaves(node, Symbolic, lambda size: batch))
+
+    def transformed(self, change: Change) -> Cell:
+        graph, moved = self.graph.transformed(change)
         parts = (self.sequences, self.shared, self.weights, self.states, self.output)
         return Cell(graph, *replace_leaves(parts, Value, moved.__getitem__))
 

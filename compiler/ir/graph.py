@@ -12,9 +12,10 @@ import networkx as nx
 
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, is_ragged, never_equal, nonnegative, padded, symbols
-from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.grammar.diagnostics import Code, Mistake, Span
+from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.text import Span
 
 if TYPE_CHECKING:
     from cgraph.compiler.lowering.site import Site
@@ -50,6 +51,8 @@ class Value:
 
 
 Arrays = Mapping[Value, Array]
+Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[TensorType, ...]]]
+"""Of a node's operation and types."""
 
 
 @dataclass(frozen=True)
@@ -149,10 +152,20 @@ class Condition:
     span: Span
 
 
+@dataclass(frozen=True)
+class Called:
+    """A call of an operation as the author wrote it, the name of its layer if it owns weights, and what it made."""
+
+    operation: str
+    layer: str | None
+    nodes: Sequence[Node]
+
+
 class Graph:
     """Nodes in an order in which they can run, with an edge for each use of a value.
 
     A dimension that is `measured` comes from the values of some lengths, and not from an input's shape.
+    Only the checker's graph has `calls`, and the values that were `named`, each name with all that it has stood for.
     """
 
     def __init__(self, name: str) -> None:
@@ -164,6 +177,8 @@ class Graph:
         self.layers: set[str] = set()
         self.conditions: dict[tuple[Size, bool], Condition] = {}
         self.measured: list[str] = []
+        self.calls: list[Called] = []
+        self.named: dict[str, list[Value]] = {}
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.network)
@@ -174,6 +189,21 @@ class Graph:
             self.network.add_edge(operand.node, node, operand=position, result=operand.index)
         if isinstance(node.op, Input | Weight):
             (self.inputs if isinstance(node.op, Input) else self.weights)[node.op.label] = Value(node)
+
+    def transformed(self, change: Change) -> tuple[Graph, dict[Value, Value]]:
+        """A copy, node for node, and where each value is in it."""
+        graph, moved = Graph(self.name), dict[Value, Value]()
+        for node in self:
+            op, types = change((node.op, node.types))
+            graph.add(copy := Node(replace_leaves(op, Value, moved.__getitem__), types, node.span))
+            moved |= zip(node.results, copy.results)
+        graph.outputs = {name: moved[value] for name, value in self.outputs.items()}
+        graph.conditions, graph.measured = self.conditions, self.measured
+        return graph, moved
+
+    def remember(self, name: str, value: object) -> None:
+        if isinstance(value, Value) and self.named.get(name, [])[-1:] != [value]:
+            self.named.setdefault(name, []).append(value)
 
     def users(self, value: Value) -> list[Node]:
         edges = self.network.out_edges(value.node, data=True)
@@ -212,6 +242,7 @@ class Builder:
 
     def __init__(self, graph: Graph, span: Span, default_float: DType = DType.F32) -> None:
         self.graph, self.span, self.default_float = graph, span, default_float
+        self.nodes: list[Node] = []
 
     def emit(self, op: Op) -> Value:
         return self.emit_all(op)[0]
@@ -222,6 +253,7 @@ class Builder:
         if len(node.types[0].shape) > _MAX_RANK:
             raise Mistake(Code.LIMIT, f"a tensor has at most {_MAX_RANK} axes")
         self.graph.add(node)
+        self.nodes.append(node)
         return node.results
 
     def knows_nonnegative(self, size: Size) -> bool:
@@ -229,11 +261,11 @@ class Builder:
         facts = (slack for slack, exact in self.graph.conditions if not exact)
         return nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
 
-    def require_equal(self, a: Size, b: Size, message: str) -> None:
+    def require_equal(self, a: Size, b: Size, message: str, about: Value | None = None) -> None:
         if is_ragged(a) != is_ragged(b):  # a tensor with no lengths serves each row as far as it goes
             a, b = padded(a), padded(b)
         if never_equal(a, b):
-            raise Mistake(Code.SHAPE, message)
+            raise Mistake(Code.SHAPE, message, about=about)
         if a != b:
             self._defer(a - b, True, message)
 
@@ -246,9 +278,9 @@ class Builder:
     def require_shape(self, value: Value, shape: Shape, role: str) -> None:
         message = f"{role} must have the shape {list(shape)}, found {value.type}"
         if value.rank != len(shape):
-            raise Mistake(Code.RANK, message)
+            raise Mistake(Code.RANK, message, about=value)
         for found, expected in zip(value.shape, shape):
-            self.require_equal(found, expected, message)
+            self.require_equal(found, expected, message, value)
 
     def _defer(self, slack: Size, exact: bool, message: str) -> None:
         self.graph.conditions.setdefault((slack, exact), Condition(slack, exact, message, self.span))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +32,12 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        return _numpy_type(self)
+
+    @property
+    def numpy_name(self) -> str:
+        """PyTorch's too."""
+        return _NUMPY_NAMES.get(self, "bfloat16")
 
     @property
     def bytes(self) -> int:
@@ -47,15 +53,19 @@ class DType(StrEnum):
         return DType.F32 if self in (DType.F16, DType.BF16) else self
 
 
-_NUMPY: dict[DType, np.dtype[Any]] = {
-    DType.BOOL: np.dtype(np.bool_),
-    DType.I32: np.dtype(np.int32),
-    DType.I64: np.dtype(np.int64),
-    DType.F16: np.dtype(np.float16),
-    DType.BF16: np.dtype(ml_dtypes.bfloat16),
-    DType.F32: np.dtype(np.float32),
-    DType.F64: np.dtype(np.float64),
-}
+_NUMPY_NAMES = {"bool": "bool", "i32": "int32", "i64": "int64", "f16": "float16", "f32": "float32", "f64": "float64"}
+
+
+@functools.cache
+def _numpy_type(dtype: DType) -> np.dtype[Any]:
+    if dtype == DType.BF16:
+        importlib.import_module("ml_dtypes")  # it takes longer to load than all the rest, so only bf16 waits for it
+    numpy_type: np.dtype[Any] = np.dtype(dtype.numpy_name)
+    return numpy_type
+
+
+def is_bf16(array: Array) -> bool:
+    return array.dtype.type.__name__ == DType.BF16.numpy_name
 
 
 @dataclass(frozen=True, repr=False)

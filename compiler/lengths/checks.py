@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Condition, Value
 from cgraph.compiler.ir.sizes import Size
-from cgraph.grammar.diagnostics import Span
+from cgraph.grammar.text import Span
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,13 @@
 """Finds padding that reaches a marked tensor by way of one that has no mark."""
 
-import warnings
-
 from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.sizes import is_ragged, padded, symbols
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ops.axes import followed
 from cgraph.compiler.ops.sequences import WithLengths
 from cgraph.compiler.ops.shape import Reshape, Slice
-from cgraph.grammar.diagnostics import Source
+from cgraph.grammar.diagnostics import Code, Diagnostic, warn
+from cgraph.grammar.text import Source
 
 
 def warn_of_leaks(graph: Graph, source: Source) -> None:
@@ -26,9 +25,9 @@ def warn_of_leaks(graph: Graph, source: Source) -> None:
         elif reader:
             message = (
                 f"`{reader.op.name}` works on the padded size here, so a row of the marked tensor that it meets on "
-                f"line {node.span.line} may not be as if run alone; use `with_lengths` before it"
+                f"line {node.span.line} may not be as if run alone"
             )
-            warnings.warn_explicit(message, UserWarning, source.name, reader.span.line)
+            warn(Diagnostic(Code.LEAK, message, reader.span, help="use `with_lengths` before it"), source)
             readers = {value: each for value, each in readers.items() if each is not reader}
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cgraph.compiler.ir.sizes import Size
@@ -33,8 +33,15 @@ def heading(number: int, kernel: Kernel) -> str:
 
 
 def describe(kernel: Kernel) -> str:
-    lines = ", ".join(map(str, kernel.lines))
-    return f"{' + '.join(kernel.operations)}  (line{'s' * (len(kernel.lines) > 1)} {lines})"
+    return f"{' + '.join(kernel.operations)}  ({lines_text(kernel.lines)})"
+
+
+def lines_text(lines: Sequence[int]) -> str:
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+
+
+def group_text(group: range) -> str:
+    return f"kernels {group[0]} to {group[-1]}" if group[1:] else f"kernel {group[0]}"
 
 
 def kernels_text(program: Program) -> str:
@@ -117,10 +124,36 @@ def cuda_source(program: Program, target: Target) -> str:
     return "\n".join(parts)
 
 
-def _sources(alternative: Alternative, target: Target) -> Iterator[tuple[str, str]]:
+def code_of(steps: Iterable[Step], target: Target) -> Iterator[tuple[str, str]]:
+    """Each cuDNN call and CUDA kernel, with a title. Helpers come later, and nested kernels' first forms last."""
+    for step in sorted(steps, key=lambda step: (isinstance(step, Kernel), isinstance(step, CudaKernel))):
+        match step:
+            case CudnnGraph() | CudnnRnn():
+                title = "cuDNN graph" if isinstance(step, CudnnGraph) else "cuDNN RNN"
+                yield title, _flat_json(next(_calls([step])))
+            case Loop():
+                yield from code_of(step.body, target)
+            case Kernel():
+                yield from code_of(step.alternatives[0].steps, target)
+            case _:
+                yield from ((f"CUDA source of {name}", source) for name, source in _sources(step, target))
+
+
+def _flat_json(call: dict[str, object]) -> str:
+    """With a line for each tensor and operation."""
+
+    def entry(value: object) -> str:
+        if not isinstance(value, list):
+            return json.dumps(value, default=str)
+        return "[" + ",".join(f"\n    {entry(item)}" for item in value) + "\n  ]"
+
+    return "{" + ",".join(f'\n  "{key}": {entry(value)}' for key, value in call.items()) + "\n}\n"
+
+
+def _sources(part: Alternative | Step, target: Target) -> Iterator[tuple[str, str]]:
     """Under the best schedule or tiling for the sizes. Where they are not known, for one sample of a middling size."""
     kinds: Any = CudaKernel | Tiled | Resident
-    for step in leaves(alternative, kinds):
+    for step in leaves(part, kinds):
         if isinstance(step, CudaKernel):
             yield step.name, step.source
         elif isinstance(step, Resident):

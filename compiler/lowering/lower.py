@@ -23,7 +23,7 @@ def lower(graph: Graph, target: Target) -> Program:
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
     kernels = _kernels(graph, constants, views, target)
     outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
-    return Program(inputs, tuple(kernels), outputs)
+    return Program(inputs, tuple(kernels), outputs, places=views)
 
 
 def lower_part(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 
+from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.sizes import Dims, Shape, Size, fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.lowering.tiled.stencil import Stencil
@@ -196,6 +199,7 @@ class Kernel:
     notes: tuple[str, ...] = ()
     preferred_algorithm: str = "auto"
     multiply_adds: Size = 0
+    nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
 
     @property
     def bytes(self) -> Size:
@@ -217,6 +221,18 @@ class Program:
     kernels: tuple[Kernel, ...]
     outputs: tuple[View, ...]
     states: int = 0
+    places: Mapping[Value, View] = field(default_factory=dict, repr=False, compare=False)
 
     def with_dims(self, dims: Dims) -> Program:
         return with_dims(self, dims)
+
+    def groups(self) -> list[range]:
+        """The numbers of the kernels that do the same nodes: one, or one for each layer of a recurrent call."""
+        runs = itertools.groupby(range(len(self.kernels)), lambda number: self.kernels[number].nodes)
+        return [range(numbers[0], numbers[-1] + 1) for numbers in (list(run) for _, run in runs)]
+
+    def written(self, group: range) -> dict[Value, View]:
+        """The values that a group of kernels leaves in memory."""
+        buffers = {view.buffer for number in group for view in self.kernels[number].outputs}
+        values = (value for node in self.kernels[group[0]].nodes for value in node.results if value in self.places)
+        return {value: self.places[value] for value in values if self.places[value].buffer in buffers}

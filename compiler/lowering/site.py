@@ -118,6 +118,7 @@ class Site:
             tuple(dict.fromkeys(notes)),
             preferred_algorithm,
             self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
+            tuple(nodes),
         )
         self.kernels.append(kernel)
 

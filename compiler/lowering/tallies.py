@@ -35,7 +35,8 @@ def lower_tallies(graph: Graph, constants: Container[Node], views: dict[Value, V
     views |= {value: allocate(value.dtype, value.shape) for value in wanted}
     steps = jobs_kernels("tally", [filling(views[value], elements[value], []) for value in wanted])
     names, lines = dict.fromkeys(node.op.name for node in nodes), sorted({node.span.line for node in nodes})
-    return done, [Kernel(tuple(names), tuple(lines), reads, tuple(map(views.__getitem__, wanted)), (alone(*steps),))]
+    writes = tuple(map(views.__getitem__, wanted))
+    return done, [Kernel(tuple(names), tuple(lines), reads, writes, (alone(*steps),), nodes=tuple(nodes))]
 
 
 def _elements(graph: Graph, constants: Container[Node], views: Mapping[Value, View]) -> dict[Value, Element]:

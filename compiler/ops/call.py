@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from cgraph.compiler.ir.graph import Builder, Graph, Value, Weight
 from cgraph.compiler.ir.initializers import SCALED_BY_FAN, ZEROS, Initializer
 from cgraph.compiler.ir.sizes import Shape, product
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.cast import converted
-from cgraph.grammar.diagnostics import Code, Mistake, Span, counted
+from cgraph.grammar.diagnostics import Code, Mistake, counted
+from cgraph.grammar.text import Span
 
 Ints = int | tuple[int, ...]
 _MAX_WEIGHT_BYTES = 1 << 37
@@ -38,6 +40,7 @@ class Call(Builder):
     ) -> None:
         super().__init__(graph, span, default_float)
         self.name, self._prefix, self._claim = name, prefix, claim
+        self.layer_name: str | None = None
 
     @property
     def spatial_rank(self) -> int:
@@ -53,13 +56,18 @@ class Call(Builder):
             self.expect(value >= least, f"needs `{name}` to be at least {least}, found {value}")
 
     def expect_float(self, input: Value) -> None:
-        help = "convert it with `cast(f32)`"
-        self.expect(input.dtype.is_float, f"needs a floating-point input, found {input.type}", help, Code.DTYPE)
+        if not input.dtype.is_float:
+            self._refuse(input, Code.DTYPE, f"a floating-point input, found {input.type}", "cast(f32)")
 
-    def expect_rank(self, input: Value, least: int, most: int | None, layout: str) -> None:
-        rank = f"a rank-{least} input" if least == most else f"an input of rank {least} or {most or 'more'}"
-        holds = least <= input.rank <= (input.rank if most is None else most)
-        self.expect(holds, f"needs {rank}, found {input.type}", f"`{self.name}` reads {layout}", Code.RANK)
+    def expect_rank(self, input: Value, least: int, most: int | None, layout: str, stage: str | None = None) -> None:
+        """`stage` would bring the input into that `layout`, if one is known."""
+        if not least <= input.rank <= (input.rank if most is None else most):
+            rank = f"a rank-{least} input" if least == most else f"an input of rank {least} or {most or 'more'}"
+            self._refuse(input, Code.RANK, f"{rank}, found rank {input.rank}", stage, layout)
+
+    def _refuse(self, input: Value, code: Code, need: str, stage: str | None, layout: str | None = None) -> NoReturn:
+        notes, help = [f"`{self.name}` reads {layout}"] if layout else [], stage and f"insert `{stage}`"
+        raise Mistake(code, f"`{self.name}` needs {need}", help, about=input, notes=notes, stage=stage)
 
     def axis(self, dim: int, rank: int) -> int:
         self.expect(-rank <= dim < rank, f"has no axis {dim} in a tensor of rank {rank}", code=Code.RANK)
@@ -77,11 +85,12 @@ class Call(Builder):
         self.expect_at_least(least, **{name: min(values)})
         return values
 
-    def fixed_size(self, input: Value, axis: int, role: str) -> int:
-        size = input.shape[axis]
-        if not isinstance(size, int):
-            message = f"`{self.name}` needs a fixed number of {role}, found `{size}` on axis {axis} of {input.type}"
-            raise Mistake(Code.SYMBOLIC, message)
+    def fixed_size(
+        self, input: Value, axis: int, role: str, layout: str | None = None, stage: str | None = None
+    ) -> int:
+        if not isinstance(size := input.shape[axis], int):
+            need = f"a fixed number of {role}, found `{size}` on axis {axis} of {input.type}"
+            self._refuse(input, Code.SYMBOLIC, need, stage, layout)
         return size
 
     def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> Layer:
@@ -92,11 +101,13 @@ class Call(Builder):
             self._prefix.unnamed[self.name] += 1
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
+        self.layer_name = full_name
         return Layer(self, full_name, init, dtype)
 
     def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
+        self.layer_name = full_name
         return self.weight(full_name, type, init)
 
     def weight(self, full_name: str, type: TensorType, init: Initializer) -> Value:

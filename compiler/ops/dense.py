@@ -18,6 +18,7 @@ from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_m
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
+from cgraph.compiler.ops.habits import as_sequence
 from cgraph.compiler.ops.pointwise import broadcast
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import permuted, reshaped
@@ -108,7 +109,10 @@ def linear(
     else:
         call.expect_at_least(1, out_features=out_features)
     out = weight.shape[0] if weight and out_features is None else out_features or 0
-    features = input.shape[-1] if weight else call.fixed_size(input, input.rank - 1, "features")
+    stage = as_sequence(input, batch_first=True)
+    features = (
+        input.shape[-1] if weight else call.fixed_size(input, input.rank - 1, "features", "[..., features]", stage)
+    )
     layer, default = call.layer(name, init, input.dtype), default_for(features if isinstance(features, int) else 1)
     return call.emit(Linear(input, layer.weight((out, features), weight, default), layer.bias((out,), bias, default)))
 

@@ -20,6 +20,7 @@ from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
 from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.ops.call import Call, Ints
+from cgraph.compiler.ops.habits import as_channels_first
 from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
@@ -154,10 +155,11 @@ def filter_and_bias(
     transposed: bool = False,
 ) -> tuple[Value, Value | None]:
     rank = call.spatial_rank + 2
-    layout = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
-    call.expect_rank(input, rank, rank, f"[batch, channels, {layout}]")
+    axes = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
+    layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank)
+    call.expect_rank(input, rank, rank, layout, stage)
     call.expect_float(input)
-    channels = call.fixed_size(input, 1, "channels")
+    channels = call.fixed_size(input, 1, "channels", layout, stage)
     if weight is not None:
         call.expect(weight.rank == rank, f"needs a rank-{rank} `weight`, found {weight.type}", code=Code.RANK)
         given = tuple(call.fixed_size(weight, axis, "weights") for axis in range(rank))

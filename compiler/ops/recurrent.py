@@ -23,6 +23,7 @@ from cgraph.compiler.ops.activations import sigmoid
 from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.call import Call, Layer
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.habits import as_sequence
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
 
@@ -266,9 +267,11 @@ def check_layers(
     call: Call, input: Value, num_layers: int, batch_first: bool, bidirectional: bool, reverse: bool
 ) -> int:
     """What every recurrent call must meet. Gives the number of features."""
-    call.expect_rank(input, 3, 3, "[batch, time, features]" if batch_first else "[time, batch, features]")
+    layout = "[batch, time, features]" if batch_first else "[time, batch, features]"
+    stage = as_sequence(input, batch_first)
+    call.expect_rank(input, 3, 3, layout, stage)
     call.expect_float(input)
-    features = call.fixed_size(input, 2, "features")
+    features = call.fixed_size(input, 2, "features", layout, stage)
     call.expect_at_least(1, num_layers=num_layers, features=features)
     call.expect(num_layers <= MAX_LAYERS, f"has at most {MAX_LAYERS} layers", code=Code.LIMIT)
     call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")

@@ -14,7 +14,8 @@ from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Symbolic
 from cgraph.compiler.ir.types import DType
-from cgraph.grammar.diagnostics import Code, Mistake, counted, quoted, suggest
+from cgraph.compiler.ops.habits import unknown_argument
+from cgraph.grammar.diagnostics import BROKEN, Code, Mistake, counted, misspelt, quoted, raise_together
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,9 +54,8 @@ class Operation:
             parameters |= {name: last for name, _ in keywords if name not in parameters}
         required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
         slots = sum(parameter.kind < parameter.KEYWORD_ONLY for parameter in parameters.values())
-        given = bind(self.name, required, slots, positional, keywords)
-        for name, value in given.items():
-            check_argument(f"`{name}` of `{self.name}`", value, parameters[name].annotation)
+        annotations = {name: parameter.annotation for name, parameter in parameters.items()}
+        given = bind(self.name, required, slots, positional, keywords, annotations)
         return {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
 
 
@@ -85,45 +85,61 @@ def bind(
     slots: int,
     positional: Sequence[object],
     keywords: Sequence[tuple[str, object]],
+    annotations: Mapping[str, object] | None = None,
 ) -> dict[str, object]:
     """The given arguments by name. `required` has every parameter; the first `slots` can be given by position."""
+    given, mistakes = dict(zip(required, positional[:slots])), []
     if len(positional) > slots:
         most = counted(slots, "positional argument")
-        raise Mistake(Code.ARGUMENTS, f"`{callee}` takes at most {most}, found {len(positional)}")
-    given = dict(zip(required, positional))
+        mistakes.append(Mistake(Code.ARGUMENTS, f"`{callee}` takes at most {most}, found {len(positional)}"))
     for name, value in keywords:
         if name not in required:
-            help = suggest(name, required) or f"it takes {quoted(required)}"
-            raise Mistake(Code.ARGUMENTS, f"`{callee}` has no argument `{name}`", help)
-        if name in given:
-            raise Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice")
-        given[name] = value
-    if missing := [name for name in required if required[name] and name not in given]:
-        raise Mistake(Code.ARGUMENTS, f"`{callee}` needs {quoted(missing)}")
+            mistakes.append(unknown_argument(callee, name, required))
+        elif name in given:
+            mistakes.append(Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice"))
+        else:
+            given[name] = value
+    if not mistakes and (missing := [name for name in required if required[name] and name not in given]):
+        mistakes.append(Mistake(Code.ARGUMENTS, f"`{callee}` needs {quoted(missing)}"))
+    for name, value in given.items():
+        if annotations and name in annotations and not _matches(value, annotations[name]):
+            mistakes.append(_misfit(f"`{name}` of `{callee}`", value, annotations[name]))
+    raise_together(mistakes)
     return given
 
 
 def check_argument(role: str, value: object, annotation: object) -> None:
     if not _matches(value, annotation):
-        symbolic = isinstance(value, Symbolic)
-        found = f"the symbolic size `{value}`" if symbolic else literal(value)
-        raise Mistake(
-            Code.SYMBOLIC if symbolic else Code.VALUE, f"{role} must be {describe(annotation)}, found {found}"
-        )
+        raise _misfit(role, value, annotation)
+
+
+def _misfit(role: str, value: object, annotation: object) -> Mistake:
+    message = f"{role} must be {describe(annotation)}, found "
+    if isinstance(value, Symbolic):
+        return Mistake(Code.SYMBOLIC, f"{message}the symbolic size `{value}`")
+    words = [kind for kind in _kinds(annotation, False) if kind.startswith('"') and isinstance(value, str)]
+    return misspelt(Code.VALUE, message + literal(value), literal(value), words)
 
 
 def describe(annotation: object, plural: bool = False) -> str:
+    *others, last = _kinds(annotation, plural)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _kinds(annotation: object, plural: bool) -> list[str]:
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, UnionType):
-        return " or ".join(describe(each, plural) for each in options if not (each is int and float in options))
+        return [kind for each in options if not (each is int and float in options) for kind in _kinds(each, plural)]
     if origin is Literal:
-        return " or ".join(map(literal, options))
+        return [*map(literal, options)]
     if origin is tuple:
-        return f"{'lists' if plural else 'a list'} of {describe(options[0], plural=True)}"
-    return _NOUNS[annotation][plural]
+        return [f"{'lists' if plural else 'a list'} of {describe(options[0], plural=True)}"]
+    return [_NOUNS[annotation][plural]]
 
 
 def _matches(value: object, annotation: Any) -> bool:
+    if value is BROKEN:
+        return True
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, UnionType):
         return any(_matches(value, option) for option in options)

@@ -1,5 +1,8 @@
 """The passes, in order."""
 
+from collections import Counter
+from collections.abc import Callable
+
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.passes.batch_norm import fold_batch_norms, hoist_batch_norms
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
@@ -30,9 +33,21 @@ PIPELINE = (
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def passes() -> dict[str, Callable[[Graph], Graph]]:
+    """By name. One that runs again is `name:2`, and so on."""
+    named, runs = dict[str, Callable[[Graph], Graph]](), Counter[str]()
     for run in PIPELINE:
+        runs[run.__name__] += 1
+        named[run.__name__ + f":{runs[run.__name__]}" * (runs[run.__name__] > 1)] = run
+    return named
+
+
+def optimize(graph: Graph, last: str | None = None) -> Graph:
+    """Runs all the passes, or those up to the `last`."""
+    for name, run in passes().items():
         graph, before = run(graph), graph
         if graph is not before:
-            verify(graph, before, run.__name__)
+            verify(graph, before, name)
+        if name == last:
+            break
     return graph

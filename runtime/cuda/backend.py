@@ -28,9 +28,11 @@ from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.profiler import profile
 from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.cuda.tracer import trace
 from cgraph.runtime.cuda.tuner import tune
 from cgraph.runtime.errors import DeviceError, InputError, OutOfMemory
 from cgraph.runtime.explain import Choice
+from cgraph.runtime.numpy_backend import Traced
 from cgraph.runtime.profile import KernelTime
 from cgraph.runtime.settings import Settings
 
@@ -72,6 +74,9 @@ class CudaBackend:
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         return self._on_device(self._profile, dims, inputs)
 
+    def trace(self, inputs: Sequence[Array], dims: Dims) -> tuple[list[Traced], list[Array]]:
+        return self._on_device(self._trace, dims, inputs)
+
     def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
         try:
             if cupy.cuda.runtime.getDevice() == self._gpu:
@@ -87,6 +92,12 @@ class CudaBackend:
             self._run(dims, inputs, None, schedule, wait=True)
 
         return profile(self._planner.program.with_dims(dims), self._schedule(dims), self._strict, run)
+
+    def _trace(self, dims: Dims, inputs: Sequence[Array]) -> tuple[list[Traced], list[Array]]:
+        def run(schedule: Schedule) -> list[Array]:
+            return self._run(dims, inputs, None, schedule, wait=True)
+
+        return trace(self._planner.program, dims, self._schedule(dims), self._strict, run)
 
     def _run(
         self,

@@ -21,9 +21,9 @@ from cgraph.compiler.importers.from_onnx import (  # noqa: F401 (importing a fam
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS, Node
 from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constant, is_widened, label
 from cgraph.compiler.importers.maths import sizes_in
-from cgraph.compiler.importers.refusals import BROKEN, MALFORMED, Refusals, expect, refusal
+from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, refusal
 from cgraph.compiler.importers.squeezes import Squeezes
-from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.diagnostics import BROKEN, Mistake
 
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
 _READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}

@@ -17,12 +17,12 @@ from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.names import identifier, is_identifier
-from cgraph.compiler.importers.refusals import BROKEN, MALFORMED, Refusals, expect, failure
+from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, failure
 from cgraph.compiler.importers.squeezes import Squeezes
 from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.diagnostics import BROKEN, Mistake
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")

@@ -37,6 +37,7 @@ def offer_pooled(site: Site, input: Value, pooling: Pooling) -> None:
                 second.outputs,
                 (both, Alternative("one by one", apart)),
                 multiply_adds=first.multiply_adds,
+                nodes=first.nodes + second.nodes,
             )
         ]
 

@@ -1,0 +1,63 @@
+"""The commands that bring a model in, and look after the machine."""
+
+from pathlib import Path
+
+import click
+
+from cgraph.cli import options
+from cgraph.grammar.diagnostics import Error
+from cgraph.runtime.errors import DeviceError
+
+
+@click.command(
+    "import",
+    epilog=options.examples("""
+        cgraph import model.onnx
+        cgraph import model.onnx -o edited.cgraph --force
+    """),
+)
+@click.argument("model", type=options.FILE)
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .cgraph file, or a folder for it.")
+@click.option("--force", is_flag=True, help="Replace files that are there already.")
+def import_(model: Path, output: Path | None, force: bool) -> None:
+    """Write an ONNX model as a .cgraph program and a .safetensors file."""
+    from cgraph.cli import files
+
+    program = output or model.parent
+    program = program / f"{model.stem}.cgraph" if program.is_dir() else program
+    if program.suffix != ".cgraph":
+        raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
+    weights = program.with_suffix(".safetensors")
+    click.echo(f"{files.write_imported(model, program, weights, force)}\nwrote {program} and {weights}")
+
+
+@click.command(epilog=options.examples("cgraph cache\ncgraph cache clear"))
+@click.argument("action", type=click.Choice(["show", "clear"]), default="show")
+@options.cache
+def cache(action: str, cache_dir: Path | None) -> None:
+    """Show or clear the plans, kernels and tuning results on disk."""
+    from cgraph.runtime.caches.disk import LIMITS, DiskCache, cache_folder
+
+    disk = DiskCache(cache_folder(cache_dir))
+    try:
+        if action == "clear":
+            disk.clear()
+        usage = {kind: disk.usage(kind) for kind in LIMITS}
+    except OSError as error:
+        raise Error(f"cannot {action} `{disk.folder}`: {error.strerror}") from None
+    click.echo(disk.folder)
+    for kind, (count, size) in usage.items():
+        click.echo(f"  {kind:<8}{count:>6} files{size / 2**20:>8.1f} of {LIMITS[kind] >> 20} MiB")
+
+
+@click.command(epilog=options.examples("cgraph doctor"))
+def doctor() -> None:
+    """Check the driver, the card and the libraries."""
+    from cgraph.runtime.doctor import findings
+
+    faults = 0
+    for subject, healthy, text in findings():
+        click.echo(f"{'ok' if healthy else 'FAULT':<6}{subject:<16}{text}")
+        faults += not healthy
+    if faults:
+        raise DeviceError('models cannot run on a GPU here; they still run with device="cpu"')

@@ -1,0 +1,148 @@
+"""A call as its author wrote it, so that a mistake can underline the argument at fault, and be mended there."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.checker.step import Keywords
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.trees import as_padded
+from cgraph.compiler.ops import OPERATIONS, habits
+from cgraph.compiler.ops.cast import Cast
+from cgraph.compiler.ops.registry import Operation
+from cgraph.grammar import syntax
+from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake, Related
+from cgraph.grammar.text import Edit, Source, Span
+
+
+@dataclass(frozen=True)
+class Piped:
+    """What a pipe gives to a stage. Only the first stage has an `expression` for it."""
+
+    value: object
+    expression: syntax.Expression | None = None
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """`positional` starts with the piped value, if there is one."""
+
+    source: Source
+    call: syntax.Call
+    piped: Piped | None
+    positional: list[object]
+    keywords: Keywords
+
+    @property
+    def values(self) -> list[object]:
+        return [*self.positional, *(value for _, value in self.keywords)]
+
+    def locate(self, mistake: Mistake, parameters: Sequence[str]) -> None:
+        """`parameters` are the callee's, in order."""
+        if mistake.span:
+            return
+        mistake.span = self.call.span
+        if mistake.stage and [mistake.about] == self.positional[:1]:
+            mistake.fix = self._before_the_call(mistake.stage)
+        if isinstance(mistake.about, Value):
+            self._point_at_tensor(mistake, mistake.about)
+        elif named := self._named(mistake, parameters):
+            self._point_at_argument(mistake, named)
+        elif mistake.code in (Code.SHAPE, Code.RANK) and isinstance(input := next(iter(self.values), None), Value):
+            self._point_at_tensor(mistake, input)
+
+    def unknown(self, known: Collection[str]) -> Mistake:
+        """For a callee that does not exist. If it is an operation by another name, its keywords are checked too."""
+        mistake = habits.unknown_operation(self.call.name, known)
+        mistake.span = self.call.span.first(len(self.call.name))
+        if mistake.respelling == "" and self.piped:
+            mistake.fix = self._removal(self.call.span, "|>")
+        if operation := OPERATIONS.get(habits.our_name(self.call.name, known) or ""):
+            if self._has_class_arguments(operation.name):
+                mistake.help = f"write `{operation.name}`, without the input size, which is inferred"
+                mistake.fix = (Edit(mistake.span, operation.name), *self._removal(self._first_number(), ","))
+            parameters = [*operation.signature.parameters, *operation.aliases]
+            unknown = (keyword for keyword in self.call.keywords if keyword.name not in parameters)
+            mistake.companions = [self._unknown_keyword(keyword, operation) for keyword in unknown]
+        return mistake
+
+    def input_size(self, related: tuple[Related, ...]) -> Diagnostic | None:
+        """A warning, if the first number looks like the input size that PyTorch's constructors start with."""
+        if not habits.leads_with_input_size(self.call.name, self.positional):
+            return None
+        _, first, second = list(OPERATIONS[self.call.name].signature.parameters)[:3]
+        message = f"`{self.call.name}` reads {self.positional[1]} as `{first}`, and {self.positional[2]} as `{second}`"
+        help = f"input sizes are inferred, so leave the first number out, or else write `{second}=`"
+        span = self._first_number()
+        return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=self._removal(span, ","))
+
+    def _has_class_arguments(self, operation: str) -> bool:
+        """As in `Conv1d(80, 128, 5)`. Keras, whose names end in `D`, starts with the output size."""
+        needed = 4 if "conv" in operation else 3 if operation in ("linear", "lstm", "gru", "rnn") else math.inf
+        numbers = len(self.positional) + ("kernel_size" in dict(self.keywords))
+        is_keras = self.call.name.startswith("Dense") or "D" in self.call.name[1:]
+        return numbers >= needed and self.call.name[0].isupper() and not is_keras and type(self.positional[1]) is int
+
+    def _first_number(self) -> Span:
+        return self.call.arguments[self.piped is None].span
+
+    def _unknown_keyword(self, keyword: syntax.Keyword, operation: Operation) -> Mistake:
+        mistake = habits.unknown_argument(operation.name, keyword.name, operation.signature.parameters)
+        self._point_at_argument(mistake, keyword)
+        return mistake
+
+    def _named(self, mistake: Mistake, parameters: Sequence[str]) -> syntax.Keyword | syntax.Expression | None:
+        """The first argument that the message names, unless it also names one that is missing."""
+        given: dict[str, syntax.Keyword | syntax.Expression | None] = dict(zip(parameters, self._expressions()))
+        given |= {keyword.name: keyword for keyword in self.call.keywords}
+        words = re.findall(r"`(\w+)`", mistake.message.replace(f"`{self.call.name}`", "", 1))
+        found = [given.get(word) for word in words if word in given or word in parameters]
+        return found[0] if found and all(found) else None
+
+    def _point_at_argument(self, mistake: Mistake, argument: syntax.Keyword | syntax.Expression) -> None:
+        if not isinstance(argument, syntax.Keyword):
+            mistake.span = argument.span
+        elif mistake.code != Code.ARGUMENTS:
+            mistake.span = argument.value.span
+        else:
+            mistake.span = argument.span.first(len(argument.name))
+            mistake.fix = self._removal(argument.span, ",") if mistake.respelling == "" else ()
+
+    def _point_at_tensor(self, mistake: Mistake, tensor: Value) -> None:
+        """A piped tensor from an earlier line is shown at the call, since that is the line to change."""
+        if isinstance(cast := tensor.node.op, Cast) and tensor.node.span == self.call.span:
+            tensor = cast.input  # the call itself converted it
+        expressions = [*self._expressions(), *(keyword.value for keyword in self.call.keywords)]
+        places = (place for pair in zip(expressions, self.values) for place in _places(*pair, tensor))
+        place, type = next(places, None), as_padded(tensor.type)
+        if place and place.line >= self.call.span.line:
+            mistake.span, mistake.label = place, f"this is {type}"
+        elif self.piped and self.piped.value == tensor:
+            mistake.label = f"its input is {type}"
+
+    def _expressions(self) -> list[syntax.Expression | None]:
+        return [*([self.piped.expression] if self.piped else []), *self.call.arguments]
+
+    def _before_the_call(self, stage: str) -> tuple[Edit, ...]:
+        if self.piped:
+            return (Edit(self.call.span.first(0), f"{stage} |> "),)
+        first = self.call.arguments[0].span
+        return (Edit(first.end, f" |> {stage}"),)
+
+    def _removal(self, span: Span, separator: str) -> tuple[Edit, ...]:
+        """With the separator after it or before it. There is none if both are on other lines."""
+        pattern = rf"\s*{re.escape(separator)}\s*"
+        if after := re.match(pattern, self.source.line(span.end_line)[span.end_column - 1 :]):
+            return (Edit(span.to(span.end.first(after.end())), ""),)
+        if before := re.search(f"{pattern}$", self.source.line(span.line)[: span.column - 1]):
+            return (Edit(Span(span.line, before.start() + 1, span.end_line, span.end_column), ""),)
+        return (Edit(span, ""),) if separator == "," else ()
+
+
+def _places(expression: syntax.Expression | None, value: object, tensor: Value) -> Iterator[Span]:
+    if isinstance(expression, syntax.List) and isinstance(value, tuple):
+        for pair in zip(expression.items, value):
+            yield from _places(*pair, tensor)
+    elif expression and value == tensor:
+        yield expression.span

@@ -1,0 +1,153 @@
+"""What people write from habit in PyTorch or Keras, and what it is here."""
+
+import re
+from collections.abc import Collection
+
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.types import DType
+from cgraph.grammar.diagnostics import Code, Mistake, misspelt, quoted
+
+_INFERRED, _INFERENCE = "input sizes are inferred, so leave it out", "cgraph does inference only, so leave it out"
+
+# Keys are in lower case, with no underscores. `{}` is the `2d` of a name.
+_OPERATIONS = {
+    "conv{}": ("convolution{}",),
+    "conv_transpose{}": ("conv{}transpose", "deconv{}"),
+    "max_pool{}": ("maxpooling{}",),
+    "avg_pool{}": ("averagepooling{}", "averagepool{}"),
+    "batch_norm": ("batchnorm{}", "batchnormalization"),
+    "instance_norm": ("instancenorm{}",),
+    "layer_norm": ("layernormalization",),
+    "group_norm": ("groupnormalization",),
+    "linear": ("dense",),
+    "rnn": ("simplernn",),
+    "cat": ("concat", "concatenate"),
+    "reshape": ("view",),
+    "unsqueeze": ("expanddims",),
+    "clamp": ("clip",),
+    "silu": ("swish",),
+    "matmul": ("mm", "bmm"),
+    "interpolate": ("upsample",),
+}
+_SPELLINGS = {other: ours for ours, others in _OPERATIONS.items() for other in others}
+_INSTEAD = {
+    ("dropout", "dropout{}", "spatialdropout{}", "detach"): _INFERENCE,
+    ("identity", "contiguous", "clone"): "it would do nothing, so leave it out",
+    ("flatten",): 'merge axes with `rearrange`, as in `rearrange("n c h w -> n (c h w)")`',
+    ("transpose",): "reorder axes with `permute`, or with `rearrange`",
+    ("bidirectional",): "give the layer `bidirectional=true`",
+    ("sequential",): "join layers with `|>`",
+    ("timedistributed",): "`linear` works on the last axis at every step",
+    ("adaptiveavgpool{}", "globalaveragepooling{}"): "pool whole axes with `mean`",
+    ("adaptivemaxpool{}", "globalmaxpooling{}"): "pool whole axes with `amax`",
+    ("zeropad{}", "zeropadding{}"): "use `pad`",
+    ("max",): "use `amax` along axes, or `maximum` of two tensors",
+    ("relu6",): "use `clamp(0, 6)`",
+    ("len",): "use `size(x, 0)`",
+    ("to", "float", "half", "astype"): "use `cast`, as in `cast(f16)`",
+}
+_ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names}
+
+_ARGUMENTS = {
+    "strides": ("stride",),
+    "axis": ("dim", "dims"),
+    "axes": ("dims", "dim"),
+    "filters": ("out",),
+    "units": ("hidden_size", "out_features"),
+    "dilation_rate": ("dilation",),
+    "pool_size": ("kernel_size",),
+    "use_bias": ("bias",),
+    "keepdims": ("keepdim",),
+    "epsilon": ("eps",),
+    "alpha": ("negative_slope",),
+}
+_UNNEEDED = dict.fromkeys(("in_channels", "in_features", "input_size", "input_shape"), _INFERRED)
+_UNNEEDED |= dict.fromkeys(("dropout", "recurrent_dropout", "momentum", "training"), _INFERENCE)
+_UNNEEDED |= {"inplace": "the compiler reuses memory by itself, so leave it out"}
+_OTHERWISE = {
+    "activation": "pipe the result into it, as in `|> relu`",
+    "data_format": "channels are on axis 1; reorder the input with `rearrange`",
+    "return_sequences": "a recurrent layer always gives the sequence; `_, h = ...` takes a GRU's last state",
+    "return_state": "name the states, as in `y, h, c = lstm(x, 64)`",
+    "go_backwards": "`reverse=true` runs backwards, and keeps the order of its output",
+    "kernel_initializer": "use `init`, as in `init=xavier_uniform`",
+    "hx": "give the initial states as `h=` and `c=`",
+    "initial_state": "give the initial states as `h=` and `c=`",
+    "device": "the option `device` chooses it for the whole model",
+    "dtype": "a layer has the type of its input; use `cast`, or the option `precision`",
+}
+
+_AXES = {3: "nct", 4: "nchw", 5: "ncdhw"}
+
+TYPE_NAMES = {"float16": DType.F16, "half": DType.F16, "bfloat16": DType.BF16, "float32": DType.F32}
+TYPE_NAMES |= {"float64": DType.F64, "double": DType.F64, "int32": DType.I32, "int64": DType.I64, "long": DType.I64}
+
+
+def our_name(name: str, known: Collection[str]) -> str | None:
+    """Of the operation that `name` surely stands for."""
+    key, axes = _key(name)
+    by_key = {each.lower().replace("_", ""): each for each in known}
+    ours = by_key.get(key.replace("{}", axes)) or _SPELLINGS.get(key, "").format(axes)
+    return ours if ours in known else None
+
+
+def unknown_operation(name: str, known: Collection[str]) -> Mistake:
+    message, advice = f"there is no operation or block `{name}`", _ADVICE.get(_key(name)[0])
+    if ours := our_name(name, known):
+        return Mistake(Code.UNKNOWN_NAME, message, f"did you mean `{ours}`?", respelling=ours)
+    if advice:
+        return Mistake(Code.UNKNOWN_NAME, message, advice, respelling="" if advice.endswith("leave it out") else None)
+    return misspelt(Code.UNKNOWN_NAME, message, name, known)
+
+
+def unknown_argument(callee: str, name: str, known: Collection[str]) -> Mistake:
+    message = f"`{callee}` has no argument `{name}`"
+    if ours := next((each for each in _ARGUMENTS.get(name, ()) if each in known), None):
+        return Mistake(Code.ARGUMENTS, message, f"did you mean `{ours}`?", respelling=ours)
+    if name in _UNNEEDED:
+        return Mistake(Code.ARGUMENTS, message, _UNNEEDED[name], respelling="")
+    if name in _OTHERWISE:
+        return Mistake(Code.ARGUMENTS, message, _OTHERWISE[name])
+    return misspelt(Code.ARGUMENTS, message, name, known, f"it takes {quoted(known)}")
+
+
+def leads_with_input_size(operation: str, positional: list[object]) -> bool:
+    """Whether a call looks like PyTorch's `Conv1d(80, 128, 5)`. The language reads each number as the next one."""
+    match positional:
+        case [_, int(), int(second), *_] if operation == "linear":
+            return type(second) is int
+        case [Value(shape=(*_, features)), first, int(layers), *_] if operation in ("lstm", "gru", "rnn"):
+            return first == features and layers > 12
+        case [Value(shape=(_, channels, *_)), first, int(kernel), stride, *_] if operation.startswith("conv"):
+            like_kernels = all(each in (1, 3, 5, 7) for each in (stride if isinstance(stride, tuple) else [stride]))
+            return first == channels and kernel in range(8, 4097, 8) and like_kernels
+    return False
+
+
+def as_sequence(input: Value, batch_first: bool) -> str | None:
+    """The stage that makes a convolution's result a recurrent layer's input. Time is the axis that varies."""
+    if input.rank not in _AXES or not isinstance(input.shape[1], int):
+        return None
+    names, varying = _AXES[input.rank], [k for k, size in enumerate(input.shape) if k and not isinstance(size, int)]
+    if varying[1:]:
+        return None
+    time = names[varying[0] if varying else -1]
+    features = " ".join(name for name in names[1:] if name != time)
+    leading = f"n {time}" if batch_first else f"{time} n"
+    return f'rearrange("{" ".join(names)} -> {leading} {f"({features})" if input.rank > 3 else features}")'
+
+
+def as_channels_first(input: Value, rank: int) -> str | None:
+    """The stage that gives a convolution its channels, if they are missing, or last as in Keras."""
+    if input.rank == rank - 1:
+        return "unsqueeze(1)" if rank == 3 or not isinstance(input.shape[1], int) else None
+    if input.rank != rank or not isinstance(input.shape[-1], int):
+        return None
+    batch, channels, *others = list(_AXES[rank])
+    return f'rearrange("{" ".join([batch, *others, channels])} -> {" ".join(_AXES[rank])}")'
+
+
+def _key(name: str) -> tuple[str, str]:
+    plain = name.lower().replace("_", "")
+    axes = re.search("[123]d", plain)
+    return (plain.replace(axes[0], "{}", 1), axes[0]) if axes else (plain, "")

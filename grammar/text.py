@@ -1,0 +1,83 @@
+"""Source text, places in it, and how they are shown."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Paint = Callable[[str, str], str]
+"""Styles a text for its role: "error", "warning", "strong" or "frame"."""
+
+_SHOWN_COLUMNS = 160
+
+
+def plain(role: str, text: str) -> str:
+    return text
+
+
+def printable(text: str) -> str:
+    """With escapes for the characters that a terminal would obey, or that XML cannot hold."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    """A stretch of source, counted from 1. The end is exclusive."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+
+    def first(self, length: int) -> Span:
+        return Span(self.line, self.column, self.line, self.column + length)
+
+    @property
+    def end(self) -> Span:
+        return Span(self.end_line, self.end_column, self.end_line, self.end_column)
+
+    def to(self, other: Span) -> Span:
+        return Span(self.line, self.column, other.end_line, other.end_column)
+
+
+START = Span(1, 1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Puts `text` in the place of a span."""
+
+    span: Span
+    text: str
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    name: str = "<source>"
+
+    def line(self, number: int) -> str:
+        return self.text.split("\n", number)[number - 1]
+
+    def excerpt(self, span: Span, label: str | None = None, paint: Paint = plain, role: str = "error") -> str:
+        """The span's location and its first line, underlined."""
+        margin = " " * len(str(span.line))
+        location = f"{margin}{paint('frame', '-->')} {printable(self.name)}:{span.line}:{span.column}"
+        line = "".join(" " if each.isspace() else each for each in self.line(span.line)).rstrip()
+        if not line:
+            return location
+        start, end = span.column - 1, span.end_column - 1 if span.end_line == span.line else len(line)
+        before, marked, after = line[:start].ljust(start), line[start:end], line[end:]
+        before = "..." + before[-_SHOWN_COLUMNS // 2 :] if len(before) > _SHOWN_COLUMNS else before
+        if len(marked + after) > _SHOWN_COLUMNS:
+            marked, after = marked[:_SHOWN_COLUMNS], after[: max(_SHOWN_COLUMNS - len(marked), 0)] + "..."
+        before, marked, after = map(printable, (before, marked, after))
+        underline = paint(role, "^" * max(_width(marked), 1) + (f" {label}" if label else ""))
+        bar, number = paint("frame", f"{margin} |"), paint("frame", f"{span.line} |")
+        return f"{location}\n{bar}\n{number} {before}{marked}{after}\n{bar} {' ' * _width(before)}{underline}"
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))

@@ -1,0 +1,1 @@
+"""Pictures of a compiled program: DOT, SVG, and a page to explore."""
