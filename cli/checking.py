@@ -6,7 +6,7 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,32 +14,79 @@ import click
 
 from cgraph.cli import terminal
 from cgraph.compiler.checker.program import check, graph_names
-from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.graph import Condition, Graph, Value
 from cgraph.compiler.ir.printing import signature
+from cgraph.compiler.ir.sizes import Symbolic, positive_part, substitute, symbols
 from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lengths.leaks import warn_of_leaks
-from cgraph.grammar.diagnostics import CompileError, Diagnostic, ProgramWarning, reported
+from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
 from cgraph.grammar.text import Source, printable
 from cgraph.runtime import summary
-from cgraph.runtime.binding import check_dims
+from cgraph.runtime.binding import fails, where
+from cgraph.runtime.errors import WeightError
 from cgraph.runtime.fetching import named_values
 from cgraph.runtime.reports import aligned
 
 
 @dataclass
-class Checked:
-    """Each of the `graphs` that has no mistake, with those of the given dimensions that are its own."""
+class _Passed:
+    """A graph that has no mistake, its own of the given dimensions, and what the checkpoint has `unused`."""
 
+    graph: Graph
+    dims: dict[str, int]
+    conditions: list[Condition]
+    unused: Sequence[str] = ()
+
+    def lines(self, values: bool) -> Iterator[str]:
+        yield signature(self.graph, self.dims)
+        yield ""
+        if values:
+            types = self._types(named_values(self.graph))
+            yield from aligned([[printable(name), type] for name, type in types.items()], left=[0, 1])
+        else:
+            yield from summary.table(summary.layers(self.graph, self.dims))
+        # A size that has to equal another is often a slip in broadcasting. One that has to be large enough is not.
+        remarks = [f"line {line} needs {text} at each call" for line, text in self._conditions() if "==" in text]
+        remarks += [printable(f"the checkpoint also has {quoted(self.unused)}")] * bool(self.unused)
+        yield from ["", *remarks] if remarks else ()
+
+    def record(self) -> dict[str, object]:
+        graph, layers = self.graph, summary.layers(self.graph, self.dims)
+        return {
+            "name": graph.name,
+            "inputs": self._types(graph.inputs),
+            "outputs": self._types(graph.outputs),
+            "values": self._types(named_values(graph)),
+            "layers": [*map(vars, layers)],
+            "totals": summary.totals(layers),
+            "conditions": [{"line": line, "text": text} for line, text in self._conditions()],
+            "unused_weights": self.unused,
+        }
+
+    def _types(self, values: Mapping[str, Value]) -> dict[str, str]:
+        return {name: str(with_dims(as_padded(value.type), self.dims)) for name, value in values.items()}
+
+    def _conditions(self) -> Iterator[tuple[int, str]]:
+        for each in self.conditions:
+            if isinstance(slack := substitute(each.slack, self.dims), Symbolic):
+                sides = [positive_part(slack), positive_part(-slack)]
+                sides.sort(key=lambda side: each.exact and isinstance(side, int))
+                yield each.span.line, f"{sides[0]} {'==' if each.exact else '>='} {sides[1]}"
+
+
+@dataclass
+class Checked:
     path: Path
     source: Source | None = None
     diagnostics: list[Diagnostic] = dataclasses.field(default_factory=list)
-    graphs: dict[Graph, dict[str, int]] = dataclasses.field(default_factory=dict)
+    graphs: list[_Passed] = dataclasses.field(default_factory=list)
+    weight_error: WeightError | None = None
 
     @staticmethod
-    def of(path: Path, graph: str | None, dims: dict[str, int], precision: str | None) -> Checked:
+    def of(path: Path, graph: str | None, dims: dict[str, int], precision: str | None, weights: Path | None) -> Checked:
         checked = Checked(path)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ProgramWarning)
@@ -51,22 +98,26 @@ class Checked:
             warnings.showwarning(other.message, other.category, other.filename, other.lineno)
         doubts = [each.message.diagnostic for each in caught if isinstance(each.message, ProgramWarning)]
         checked.diagnostics = sorted(dict.fromkeys([*doubts, *checked.diagnostics]), key=lambda each: each.span)
+        if weights:
+            checked._check_weights(weights)
         return checked
 
     @property
     def failed(self) -> bool:
-        return any(each.severity == "error" for each in self.diagnostics)
+        return bool(self.weight_error) or any(each.severity == "error" for each in self.diagnostics)
 
     def show(self, values: bool) -> None:
         for diagnostic in self.diagnostics:
             terminal.show(diagnostic, self.source)
         if self.graphs:
-            click.echo("\n\n".join("\n".join(_lines(graph, dims, values)) for graph, dims in self.graphs.items()))
+            click.echo("\n\n".join("\n".join(each.lines(values)) for each in self.graphs))
+        if self.weight_error:
+            terminal.show_error(self.weight_error)
 
     def json(self) -> str:
         diagnostics = [_diagnostic(each, self.source) for each in self.diagnostics]
-        graphs = [_graph(graph, dims) for graph, dims in self.graphs.items()]
-        return json.dumps({"file": str(self.path), "diagnostics": diagnostics, "graphs": graphs}, indent=2, default=str)
+        report = {"file": self.path, "diagnostics": diagnostics, "graphs": [each.record() for each in self.graphs]}
+        return json.dumps(report | {"weight_error": self.weight_error}, indent=2, default=str)
 
     def _check(self, chosen: str | None, dims: dict[str, int], precision: str | None) -> None:
         self.source, saved_precision = _read(self.path)
@@ -80,11 +131,28 @@ class Checked:
                 warn_of_leaks(graph, self.source)
             except CompileError as error:
                 self.diagnostics += error.diagnostics
-        known = {name for graph, _ in graphs for name in graph.symbols()}
+        if not self.failed and (unknown := dims.keys() - {name for graph, _ in graphs for name in graph.symbols()}):
+            self.diagnostics.append(Diagnostic(Code.OPTION, f"the program has no dimension {quoted(sorted(unknown))}"))
+            return
         for graph, padded in graphs:
-            # One that no graph has is passed on, to be refused.
-            own = {n: size for n, size in dims.items() if n in graph.symbols() or not (n in known or self.failed)}
-            self.graphs[graph] = check_dims(padded, self.source, own)
+            own = {name: size for name, size in dims.items() if name in graph.symbols()}
+            if unmet := next((each for each in padded.conditions.values() if fails(each, own)), None):
+                message = unmet.message + where(symbols(unmet.slack), own)
+                self.diagnostics.append(Diagnostic(Code.SHAPE, message, unmet.span))
+            else:
+                self.graphs.append(_Passed(graph, own, [*padded.conditions.values()]))
+
+    def _check_weights(self, path: Path) -> None:
+        from cgraph.runtime.checkpoints import opened
+        from cgraph.runtime.weights import load_weights, unused_keys
+
+        try:
+            stored = opened(path)
+            for each in self.graphs:
+                load_weights(each.graph, stored)
+                each.unused = unused_keys(each.graph, stored)
+        except WeightError as error:
+            self.weight_error = error
 
 
 def _read(path: Path) -> tuple[Source, str | None]:
@@ -99,29 +167,6 @@ def _read(path: Path) -> tuple[Source, str | None]:
         saved = read_saved(path)
         return Source(saved.source, f"<saved in {path}>"), saved.precision
     return from_file(Path("<stdin>"), lambda _: sys.stdin.buffer.read()) if str(path) == "-" else from_file(path), None
-
-
-def _lines(graph: Graph, dims: dict[str, int], values: bool) -> Iterator[str]:
-    yield signature(graph, dims)
-    yield ""
-    if values:
-        yield from aligned([[printable(name), type] for name, type in _values(graph, dims).items()], left=[0, 1])
-    else:
-        yield from summary.table(summary.layers(graph, dims))
-
-
-def _values(graph: Graph, dims: dict[str, int]) -> dict[str, str]:
-    return {name: str(with_dims(as_padded(value.type), dims)) for name, value in named_values(graph).items()}
-
-
-def _graph(graph: Graph, dims: dict[str, int]) -> dict[str, object]:
-    layers, values = summary.layers(graph, dims), _values(graph, dims)
-    inputs, outputs = (
-        {name: with_dims(as_padded(value.type), dims) for name, value in side.items()}
-        for side in (graph.inputs, graph.outputs)
-    )
-    head = {"name": graph.name, "inputs": inputs, "outputs": outputs, "values": values}
-    return head | {"layers": [*map(vars, layers)], "totals": summary.totals(layers)}
 
 
 def _diagnostic(diagnostic: Diagnostic, source: Source | None) -> dict[str, object]:

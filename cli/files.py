@@ -84,6 +84,10 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Ar
 
 def _read(path: str) -> dict[str, Array]:
     """The one array of a `.npy` file has the name ""."""
+    if path.isdecimal() and not os.path.exists(path):
+        raise InputError(f"the inputs here are .npy or .npz files, found the size {path}")
+    if path.lower().endswith(".safetensors"):
+        raise InputError(f"the inputs are .npy or .npz files; give `{path}` as --weights")
     try:
         with open(path, "rb") as stream:
             is_archive = stream.read(2) == b"PK"

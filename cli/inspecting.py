@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from cgraph.cli import options
-from cgraph.grammar.diagnostics import quoted, suggest
+from cgraph.grammar.diagnostics import suggest
 
 _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 
@@ -21,6 +21,7 @@ _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm"
 @options.program
 @options.dims
 @options.precision
+@click.option("--weights", type=options.FILE, help="Check a checkpoint too, and name the tensors that it has to spare.")
 @click.option("--values", is_flag=True, help="List the names that `run --fetch` takes, instead of the layers.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with the mistakes in it.")
 def check(program: Path, values: bool, as_json: bool, **choices: Any) -> None:
@@ -66,8 +67,8 @@ def dump(program: Path, dims: dict[str, int], stage: str, lists: bool, **choices
 
     model = files.model_of(program, device="cpu", **choices)
     if stage not in model.stages:
-        help = suggest(stage, model.stages) or f"there are {quoted(model.stages)}"
-        raise click.BadParameter(f"there is no stage {stage!r}; {help}", param_hint="--stage")
+        help = f"{suggest(stage, model.stages) or ''} --list names them all".lstrip()
+        raise click.BadParameter(f"there is no stage {stage!r}; {help}", param_hint="--stage or --after")
     click.echo("\n".join(model.stages) if lists else model.dump(stage, **dims), nl=lists)
 
 

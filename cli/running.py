@@ -1,5 +1,6 @@
 """The commands that run a program."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def run(
     if output:
         files.check_destination(output, list(dict.fromkeys(fetch or model.outputs)))
     positional, named = files.read_inputs(inputs, list(model.inputs))
+    if model.weights and not choices["weights"] and program.suffix.lower() not in (".onnx", ".safetensors"):
+        warnings.warn("there are no --weights, so the initializers draw them", stacklevel=1)
     if fetch:
         files.deliver(model.fetch(fetch, *positional, **named), model.values, output)
     elif output or not compare:

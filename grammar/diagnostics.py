@@ -83,7 +83,7 @@ class Diagnostic:
         lines = [
             paint(self.severity, f"{self.severity}[{self.code}]") + paint("strong", f": {printable(self.message)}")
         ]
-        lines += [source.excerpt(self.span, self.label, paint, self.severity)] if source else []
+        lines += [source.excerpt(self.span, self.label, paint, self.severity)] if source and self.span != START else []
         lines += [
             f"{margin} {paint('frame', '=')} {paint('strong', kind)}: {printable(text)}" for kind, text in remarks
         ]

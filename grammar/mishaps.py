@@ -109,9 +109,9 @@ class Mishap:
             while self[last + 1] in _MODULES and self[last + 2] == ".":
                 last += 2
             prefix = span_of(self[-1]).to(span_of(self[last]))
-            return self._mistake("the language has no modules", f"write `{self[last + 1]}` alone", prefix, "")
+            return self._mistake("the language has no modules", "leave the prefix out", prefix, "")
         if found == "." and self[1].type == "NAME":
-            help = "write `size(x, dim)`" if self[1] in ("shape", "size") else f"write `x |> {self[1]}(...)`"
+            help = "write `size(x, dim)`" if self[1] in ("shape", "size") else f"call it, as in `{self[1]}(x)`"
             return self._mistake("a tensor has no attributes or methods", help, span_of(found).to(span_of(self[1])))
         message = f"unexpected character `{found}`"
         if found == "|":
@@ -145,6 +145,8 @@ class Mishap:
             return self._mistake("`for` is a stage of a pipe", "write it like `y = x |> for i in 0..3 { relu }`")
         if ".." in self.expected and before == ")":
             return self._mistake(f"expected `..`, found `{found}`", "a range looks like `0..3`, and excludes its end")
+        if found == "(" and before == ")" and "->" not in self.expected:
+            return self._mistake("a layer is not called twice", "pipe its input into it, as in `x |> linear(10)`")
         if found == "(" and before == "," and in_body:
             return self._mistake("results are not nested", "name them in a row, as in `y, h, c = lstm(x, 64)`")
         if not (in_body and before.type == "NAME" and {"=", ":"} <= {*self.expected}):

@@ -12,12 +12,13 @@ from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.listing import group_text, lines_text
-from cgraph.grammar.text import Source, Span
+from cgraph.grammar.text import Source
 from cgraph.runtime.numpy_backend import Traced
 from cgraph.runtime.reference import Reference
 from cgraph.runtime.reports import Report, aligned
 
 _BOUNDS = {DType.F64: 1e-10, DType.F32: 1e-4, DType.F16: 1e-2, DType.BF16: 8e-2}
+_SHOWN_LINES = 3
 _DRIFT = 5  # how many times the bound the rounding of all the kernels so far may add up to
 
 
@@ -87,17 +88,18 @@ def _measured(
         kernels.append(kernel := KernelError(traced.numbers, names, lines, own.error, total.error, bound))
         if own.error > bound:
             reason = f"Even on the inputs that it was given, {own.detail}."
-            wrong.append((kernel, _accusation(kernel, source, nodes[0].span, reason)))
+            wrong.append((kernel, _accusation(kernel, source, nodes, reason)))
         elif total.error > _DRIFT * loosest:
             reason = f"It is right for its inputs, but the rounding in those has grown: {total.detail}."
-            drifted.append((kernel, _accusation(kernel, source, nodes[0].span, reason)))
+            drifted.append((kernel, _accusation(kernel, source, nodes, reason)))
         seen |= traced.results
     return kernels, wrong + drifted
 
 
-def _accusation(kernel: KernelError, source: Source, span: Span, reason: str) -> str:
+def _accusation(kernel: KernelError, source: Source, nodes: Sequence[Node], reason: str) -> str:
     place = f"{group_text(kernel.numbers)}, {' + '.join(kernel.operations)} ({lines_text(kernel.lines)})"
-    return f"The first to stray is {place}.\n{source.excerpt(span)}\n{reason}"
+    spans = sorted({node.span.line: node.span for node in reversed(nodes)}.values())[:_SHOWN_LINES]
+    return "\n".join([f"The first to stray is {place}.", *map(source.excerpt, spans), reason])
 
 
 def _bound(nodes: Iterable[Node], tf32: bool) -> float:

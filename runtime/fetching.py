@@ -10,10 +10,17 @@ from cgraph.runtime.errors import InputError
 
 
 def named_values(graph: Graph) -> dict[str, Value]:
-    """A name stands for its last value. If it has had several, they are also `name:0`, `name:1` and so on."""
+    """In running order. A name stands for its last value. If it has had several, they are also `name:0` and so on."""
     found = {name: values[-1] for name, values in graph.named.items()}
     earlier = ((f"{name}:{k}", value) for name, each in graph.named.items() if each[1:] for k, value in enumerate(each))
-    return found | {name: value for name, value in earlier if name not in found}
+    found |= {name: value for name, value in earlier if name not in found}
+    places = {node: place for place, node in enumerate(graph)}
+
+    def place(value: Value) -> float:
+        """What is inside a cell comes just after what the layer reads."""
+        return places[value.node] if value.node in places else max(map(place, value.node.op.operands)) + 0.5
+
+    return dict(sorted(found.items(), key=lambda item: place(item[1])))
 
 
 def values_called(graph: Graph, names: object) -> dict[str, Value]:

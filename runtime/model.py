@@ -170,7 +170,7 @@ class Model:
 
     def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
-        stage = self._option("stage", stage, dims)
+        stage = self._option("stage", stage, dims, "optimized")
         if not isinstance(stage, str) or stage not in self.stages:
             help = suggest(str(stage), self.stages) or f"the stages are {quoted(self.stages)}"
             raise InputError(f"there is no stage {stage!r}; {help}")
@@ -218,7 +218,7 @@ class Model:
 
     def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
         """The optimised graph as "svg", "dot" or "html" text, coloured by a `profile` if one is given."""
-        format, profile = self._option("format", format, dims) or "svg", self._option("profile", profile, dims)
+        format, profile = self._option("format", format, dims, "svg"), self._option("profile", profile, dims)
         if not isinstance(profile, Profile | None):
             raise InputError(f"`profile` must be what `model.profile` gives, found {type(profile).__name__}")
         if profile and not dims.items() <= profile.dims.items():
@@ -253,10 +253,11 @@ class Model:
             raise InputError(f"{purpose} needs a value for {quoted(missing)}")
         return checked
 
-    def _option(self, name: str, by_position: Any, dims: dict[str, Any]) -> Any:
+    def _option(self, name: str, by_position: Any, dims: dict[str, Any], default: str | None = None) -> Any:
         """It may come by name too, unless that is a dimension's."""
         is_dimension = name in self._parsed.symbols() and isinstance(dims.get(name), numbers.Integral)
-        return dims.pop(name, None) if by_position is None and not is_dimension else by_position
+        given = dims.pop(name, None) if by_position is None and not is_dimension else by_position
+        return default if given is None else given
 
     def _choices(self, dims: Dims) -> Sequence[Choice] | None:
         return None if isinstance(self._backend, NumpyBackend) else self._backend.choices(dims)

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,10 @@ from cgraph.grammar.diagnostics import quoted
 from cgraph.runtime.arrays import UNREADABLE, convert
 from cgraph.runtime.checkpoints import Checkpoint, assembled, locate, opened
 from cgraph.runtime.errors import WeightError
+
+_COUNTER = "num_batches_tracked"
+_OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
+"""By the names of the weights that each one adds."""
 
 
 def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
@@ -36,25 +41,40 @@ def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
 def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
     stored = opened(checkpoint)
     prefix, places = locate(graph.weights, stored)
-    used = {key for keys in places.values() for key in keys}
-    spare = [key for key in stored if isinstance(key, str) and key not in used]
-    weights, problems = {}, []
+    used, spare = sorted({key for keys in places.values() for key in keys}), _spare(stored, places)
+    weights, problems = {}, [*_forgotten(graph, prefix, spare)]
     for name, keys in places.items():
         type = graph.weights[name].type
         if not keys:
-            problems.append(f"`{name}`, {type}, is missing{_nearest(prefix + name, spare)}")
+            unbiased = "bias" in (own := name.rpartition(".")[2]) and places.get(
+                name.removesuffix(own) + own.replace("bias", "weight")
+            )
+            advice = _nearest(
+                prefix + name, [key for key in spare if not unbiased or _shape(stored[key]) == type.shape]
+            )
+            advice += "; if the layer has no bias, give it `bias=false`" * bool(unbiased and not advice)
+            problems.append(f"`{name}`, {type}, is missing{advice}")
             continue
         try:
             weights[name] = _owned(assembled(*(stored[key] for key in keys)), type)
         except UNREADABLE as error:
-            fitting = [key for key in [*spare, *sorted(used)] if key not in keys and _shape(stored[key]) == type.shape]
+            fitting = [key for key in [*spare, *used] if key not in keys and _shape(stored[key]) == type.shape]
             problems.append(f"{quoted(keys)}: {error}{_nearest(keys[-1], fitting)}")
-    problems += _forgotten(graph, prefix, spare)
     if problems:
         nested = [key for key in spare if isinstance(stored[key], Mapping)]
-        problems += [f"the checkpoint holds further mappings; pass one of {quoted(nested)}"] if nested else []
-        raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`:", *problems]))
+        advice = f"; the checkpoint holds further mappings, so pass one of {quoted(nested)}" if nested else ""
+        raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`{advice}:", *problems]))
     return weights
+
+
+def unused_keys(graph: Graph, stored: Mapping[str, Any]) -> list[str]:
+    """Loading ignores those outside the program's layers, though one may be a layer that the program forgot."""
+    return _spare(stored, locate(graph.weights, stored)[1])
+
+
+def _spare(stored: Mapping[str, Any], places: Mapping[str, tuple[str, ...]]) -> list[str]:
+    used = {key for keys in places.values() for key in keys}
+    return [key for key in stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
@@ -81,5 +101,6 @@ def _forgotten(graph: Graph, prefix: str, spare: list[str]) -> Iterator[str]:
     for key in spare:
         parts = key.removeprefix(prefix).split(".")
         layer = next((name for n in range(1, len(parts)) if (name := ".".join(parts[:n])) in graph.layers), None)
-        if layer and parts[-1] != "num_batches_tracked":
-            yield f"`{key}` is not used by the layer `{layer}`; check the layer's options"
+        if layer:
+            option = next((f"`{option}`" for sign, option in _OPTIONS.items() if re.search(sign, parts[-1])), "options")
+            yield f"`{key}` is not used by the layer `{layer}`; check the layer's {option}"

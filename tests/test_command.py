@@ -81,6 +81,29 @@ def test_check_gives_the_mistakes_of_every_graph_as_json():
     assert json.loads(cgraph("check gone.cgraph --json").stdout)["diagnostics"][0]["code"] == "E0001"
 
 
+def test_check_shows_what_it_leaves_to_the_call():
+    source = "graph g(h: f32[N, T, 64], a: f32[N, T]) -> (y) {\n y = h * a |> max_pool1d(2) }"
+    assert cgraph("check -", input=source).stdout.endswith(
+        "line 2 needs T == N at each call\nline 2 needs T == 64 at each call\n"
+    )
+    for dims, code, line in (("N=2 T=3", "E0202", 2), ("n=2", "E0002", 1)):
+        (found,) = json.loads(cgraph(f"check - {dims} --json", input=source).stdout)["diagnostics"]
+        assert (found["code"], found["line"]) == (code, line)
+
+
+def test_check_names_what_a_checkpoint_lacks_or_has_to_spare():
+    np.savez("more.npz", w=3.0, **{"norm.weight": [1.0], "norm.num_batches_tracked": 5})
+    result = cgraph("check one.cgraph --weights more.npz")
+    assert result.exit_code == 0 and result.stdout.endswith("the checkpoint also has `norm.weight`\n")
+    result = cgraph("check one.cgraph --weights both.npz --json")
+    assert result.exit_code == 1 and "`w`, f32[], is missing" in json.loads(result.stdout)["weight_error"]
+
+
+def test_run_says_when_it_makes_the_weights_up():
+    assert "no --weights" in cgraph("run one.cgraph a.npy --device cpu").stderr
+    assert not cgraph("run one.cgraph a.npy --device cpu --weights w.npz").stderr
+
+
 @pytest.mark.parametrize("line", ["check odd.cgraph", "dump odd.cgraph"])
 def test_a_warning_is_shown_as_a_diagnostic(line):
     Path("odd.cgraph").write_text("graph g(x: f32[N, 4, T]) -> (y) { y = x |> conv1d(4, 8, 3) }")
@@ -188,6 +211,8 @@ def test_dump(options, text):
         ("run one.cgraph a.npy -o gone/y.npy", 1, "cannot write"),
         ("dump one.cgraph N=x", 2, "needs a size"),
         ("dump one.cgraph --after fold_crop", 2, "did you mean `fold_crops`"),
+        ("run one.cgraph N=2", 1, "found the size 2"),
+        ("run one.cgraph w.safetensors", 1, "as --weights"),
         ("check one.cgraph M=2", 1, "no dimension `M`"),
         ("run one.cgraph a.npy --fetch yy", 1, "did you mean `y`"),
         ("draw one.cgraph -o a.npy", 2, "name a .svg"),

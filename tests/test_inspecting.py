@@ -100,6 +100,8 @@ def test_every_named_value_can_be_fetched(device):
         **{name: [133, 133, 279, 279] for name in ("rnn.h", "rnn", "y")},
     }
     assert model.values.keys() == expected.keys()
+    in_order = ["x:0", "x", "first.inner", "first", "unit.inner", "dead", "mix", "rnn.keep", "y"]
+    assert [name for name in model.values if name in in_order] == in_order
     assert {name: array.ravel().tolist() for name, array in model.fetch(model.values, x).items()} == expected
     assert model.fetch("mix", x=torch.tensor(x)).tolist() == [[[133, 133]], [[13, 13]]]
     assert model.fetch(["y"], x)["y"].tolist() == model(x).tolist()
@@ -143,14 +145,14 @@ def test_a_wrong_kernel_is_named_and_those_after_it_are_not(precision, device, m
     wrong = replace(FORMULAS["softsign"], cuda="{input} / (2 + 2 * {input})", numpy=halved_unless_f64, cudnn=None)
     monkeypatch.setitem(FORMULAS, "softsign", wrong)
     comparison = lively(CHAIN, precision=precision, device=device).compare(normal(2, 8, 30))
-    assert not comparison.agrees and "softsign" in comparison.stray.operations and comparison.stray.lines == (3,)
+    assert not comparison.agrees and "softsign" in comparison.stray.operations and 3 in comparison.stray.lines
     assert comparison.stray.own == pytest.approx(0.5, abs=0.01)
     assert [kernel for kernel in comparison.kernels if kernel.own > kernel.bound] == [comparison.stray]
     assert "b = a |> softsign" in comparison
 
 
 def test_rounding_that_grows_is_told_from_a_fault(device):
-    source = "graph g(x: f16[N, 64]) -> (y) {\n a = softmax(x, 1)\n y = softmax(sin(cast(a, f32) * 1e5), 1) }"
+    source = "graph g(x: f16[N, 64]) -> (a, y) {\n a = softmax(x, 1)\n y = softmax(sin(cast(a, f32) * 1e5), 1) }"
     comparison = cgraph.compile_source(source, device=device).compare(normal(2, 64))
     assert comparison.stray.lines == (3,) and "It is right for its inputs" in comparison, comparison
 

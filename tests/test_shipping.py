@@ -260,3 +260,17 @@ def test_the_cluster_example_names_its_extra(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["many_recordings.py", str(EXAMPLES)])
     with pytest.raises(SystemExit, match=r'pip install "cgraph-compiler\[dask\]"'):
         many_recordings.main()
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"bias": False}, "if the layer has no bias, give it `bias=false`"),
+        ({"bidirectional": True}, "check the layer's `bidirectional`"),
+        ({"num_layers": 2}, "check the layer's `num_layers`"),
+    ],
+)
+def test_a_forgotten_option_is_named(options, advice):
+    weights = {f"rnn.{name}": tensor for name, tensor in torch.nn.GRU(2, 3, **options).state_dict().items()}
+    with pytest.raises(cgraph.WeightError, match=advice):
+        one_line("x: f32[T, N, 2]", 'gru(x, 3, name="rnn")', weights=weights)

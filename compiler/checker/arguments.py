@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cgraph.compiler.checker.step import Keywords
 from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import as_padded
 from cgraph.compiler.ops import OPERATIONS, habits
 from cgraph.compiler.ops.cast import Cast
@@ -14,6 +15,8 @@ from cgraph.compiler.ops.registry import Operation
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake, Related
 from cgraph.grammar.text import Edit, Source, Span
+
+_TAKE_A_LIST = ("permute", "reshape", "expand", "flip")
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,18 @@ class Arguments:
             return None
         _, first, second = list(OPERATIONS[self.call.name].signature.parameters)[:3]
         message = f"`{self.call.name}` reads {self.positional[1]} as `{first}`, and {self.positional[2]} as `{second}`"
-        help = f"input sizes are inferred, so leave the first number out, or else write `{second}=`"
+        help = "input sizes are inferred, so leave the first number out"
+        help += f", or else write `{second}=`" * (second != "bias")
         span = self._first_number()
         return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=self._removal(span, ","))
+
+    def expect_no_spread_list(self) -> None:
+        """PyTorch's methods take `permute(0, 2, 1)` for `permute([0, 2, 1])`."""
+        items, written = self.positional[1:], self.call.arguments[self.piped is None :]
+        if self.call.name in _TAKE_A_LIST and items[1:] and all(isinstance(item, Size) for item in items):
+            span, message = written[0].span.to(written[-1].span), f"`{self.call.name}` takes one list, found its items"
+            fix = Edit(span.first(0), "["), Edit(span.end, "]")
+            raise Mistake(Code.ARGUMENTS, message, "put them in square brackets", span, fix=fix)
 
     def _has_class_arguments(self, operation: str) -> bool:
         """As in `Conv1d(80, 128, 5)`. Keras, whose names end in `D`, starts with the output size."""

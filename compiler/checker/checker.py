@@ -330,8 +330,9 @@ class Checker:
             given = Arguments(self._source, call, piped, positional, keywords)
             if not any(call.name in table for table in (self._definitions, OPERATIONS, constants.INITIALIZERS)):
                 raise given.unknown([*self._definitions, *OPERATIONS, *constants.INITIALIZERS])
-            if call.name not in self._definitions and (doubt := given.input_size(scope.trail)):
-                self._doubt(doubt)
+            if call.name not in self._definitions:
+                given.expect_no_spread_list()
+                self._doubt(given.input_size(scope.trail))
             try:
                 results = self._dispatch(call, positional, keywords, scope)
             except Mistake as mistakes:
@@ -346,8 +347,8 @@ class Checker:
                 raise Mistake(Code.RESULTS, message, "assign them to as many names, as in `a, b = ...`")
             return results[:1]
 
-    def _doubt(self, warning: Diagnostic) -> None:
-        if warning.span not in self._warned:
+    def _doubt(self, warning: Diagnostic | None) -> None:
+        if warning and warning.span not in self._warned:
             self._warned.add(warning.span)
             warn(warning, self._source)
 

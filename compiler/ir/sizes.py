@@ -215,6 +215,11 @@ def terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
     return (((), size),) if size else ()
 
 
+def positive_part(size: Size) -> Size:
+    """The terms that are added."""
+    return _polynomial((monomial, k) for monomial, k in terms(size) if k > 0)
+
+
 def _from_atom(atom: Atom) -> Symbolic:
     return Symbolic((((atom,), 1),))
 

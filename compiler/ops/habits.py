@@ -33,7 +33,7 @@ _SPELLINGS = {other: ours for ours, others in _OPERATIONS.items() for other in o
 _INSTEAD = {
     ("dropout", "dropout{}", "spatialdropout{}", "detach"): _INFERENCE,
     ("identity", "contiguous", "clone"): "it would do nothing, so leave it out",
-    ("flatten",): 'merge axes with `rearrange`, as in `rearrange("n c h w -> n (c h w)")`',
+    ("flatten",): 'merge axes with `rearrange`, whose pattern puts them in parentheses: "n c h w -> n c (h w)"',
     ("transpose",): "reorder axes with `permute`, or with `rearrange`",
     ("bidirectional",): "give the layer `bidirectional=true`",
     ("sequential",): "join layers with `|>`",
@@ -41,12 +41,30 @@ _INSTEAD = {
     ("adaptiveavgpool{}", "globalaveragepooling{}"): "pool whole axes with `mean`",
     ("adaptivemaxpool{}", "globalmaxpooling{}"): "pool whole axes with `amax`",
     ("zeropad{}", "zeropadding{}"): "use `pad`",
+    ("activation",): "name the function itself, as in `|> relu`",
+    (
+        "separableconv{}",
+        "depthwiseconv{}",
+    ): "depthwise is `groups` equal to the channels, and separable is that, then a 1×1",
+    ("upsampling{}",): "use `interpolate`",
     ("max",): "use `amax` along axes, or `maximum` of two tensors",
     ("relu6",): "use `clamp(0, 6)`",
     ("len",): "use `size(x, 0)`",
     ("to", "float", "half", "astype"): "use `cast`, as in `cast(f16)`",
 }
 _ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names}
+
+# Keras means something else by these, so their names alone are not mended.
+_KERAS_DIFFERS = {
+    "BatchNormalization": "Keras's defaults are `dim=-1, eps=1e-3`",
+    "LayerNormalization": "Keras's default is `eps=1e-3`",
+    "GroupNormalization": "Keras's has its channels last, and the default `eps=1e-3`",
+    "Reshape": "unlike Keras's, its shape includes the batch",
+    "Permute": "unlike Keras's, its list includes the batch, as axis 0",
+    "Concatenate": "Keras's default is `dim=-1`",
+    "LeakyReLU": "its default slope is PyTorch's 0.01, where Keras's is 0.3",
+    **dict.fromkeys(("LSTM", "GRU", "SimpleRNN"), "it reads [time, batch, features]; Keras's is `batch_first=true`"),
+}
 
 _ARGUMENTS = {
     "strides": ("stride",),
@@ -65,7 +83,7 @@ _UNNEEDED = dict.fromkeys(("in_channels", "in_features", "input_size", "input_sh
 _UNNEEDED |= dict.fromkeys(("dropout", "recurrent_dropout", "momentum", "training"), _INFERENCE)
 _UNNEEDED |= {"inplace": "the compiler reuses memory by itself, so leave it out"}
 _OTHERWISE = {
-    "activation": "pipe the result into it, as in `|> relu`",
+    "activation": 'put it after the layer as a stage of its own, such as `|> relu`; "linear" needs none',
     "data_format": "channels are on axis 1; reorder the input with `rearrange`",
     "return_sequences": "a recurrent layer always gives the sequence; `_, h = ...` takes a GRU's last state",
     "return_state": "name the states, as in `y, h, c = lstm(x, 64)`",
@@ -94,7 +112,10 @@ def our_name(name: str, known: Collection[str]) -> str | None:
 def unknown_operation(name: str, known: Collection[str]) -> Mistake:
     message, advice = f"there is no operation or block `{name}`", _ADVICE.get(_key(name)[0])
     if ours := our_name(name, known):
-        return Mistake(Code.UNKNOWN_NAME, message, f"did you mean `{ours}`?", respelling=ours)
+        notes = [_KERAS_DIFFERS[name]] if name in _KERAS_DIFFERS else []
+        return Mistake(
+            Code.UNKNOWN_NAME, message, f"did you mean `{ours}`?", notes=notes, respelling=None if notes else ours
+        )
     if advice:
         return Mistake(Code.UNKNOWN_NAME, message, advice, respelling="" if advice.endswith("leave it out") else None)
     return misspelt(Code.UNKNOWN_NAME, message, name, known)
@@ -106,9 +127,18 @@ def unknown_argument(callee: str, name: str, known: Collection[str]) -> Mistake:
         return Mistake(Code.ARGUMENTS, message, f"did you mean `{ours}`?", respelling=ours)
     if name in _UNNEEDED:
         return Mistake(Code.ARGUMENTS, message, _UNNEEDED[name], respelling="")
+    if name.endswith("activation") and "num_layers" in known:
+        help = "`lstm` and `gru` use tanh and sigmoid, and `rnn` takes `nonlinearity`; for any other, write a `cell`"
+        return Mistake(Code.ARGUMENTS, message, help)
     if name in _OTHERWISE:
         return Mistake(Code.ARGUMENTS, message, _OTHERWISE[name])
     return misspelt(Code.ARGUMENTS, message, name, known, f"it takes {quoted(known)}")
+
+
+def given_twice(callee: str, name: str) -> Mistake:
+    shifted = name in ("kernel_size", "num_layers", "hidden_size", "out", "out_features")
+    help = "if the first number is the input's size, leave it out, since that is inferred" if shifted else None
+    return Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice", help)
 
 
 def leads_with_input_size(operation: str, positional: list[object]) -> bool:
@@ -119,8 +149,9 @@ def leads_with_input_size(operation: str, positional: list[object]) -> bool:
         case [Value(shape=(*_, features)), first, int(layers), *_] if operation in ("lstm", "gru", "rnn"):
             return first == features and layers > 12
         case [Value(shape=(_, channels, *_)), first, int(kernel), stride, *_] if operation.startswith("conv"):
-            like_kernels = all(each in (1, 3, 5, 7) for each in (stride if isinstance(stride, tuple) else [stride]))
-            return first == channels and kernel in range(8, 4097, 8) and like_kernels
+            strides = [each for each in (stride if isinstance(stride, tuple) else [stride]) if isinstance(each, int)]
+            like_kernels = all(each % 2 or 8 * each <= kernel for each in strides)
+            return first == channels and kernel >= 8 and kernel % 2 == 0 and like_kernels
     return False
 
 

@@ -14,7 +14,7 @@ from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Symbolic
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.ops.habits import unknown_argument
+from cgraph.compiler.ops.habits import given_twice, unknown_argument
 from cgraph.grammar.diagnostics import BROKEN, Code, Mistake, counted, misspelt, quoted, raise_together
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -96,7 +96,7 @@ def bind(
         if name not in required:
             mistakes.append(unknown_argument(callee, name, required))
         elif name in given:
-            mistakes.append(Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice"))
+            mistakes.append(given_twice(callee, name))
         else:
             given[name] = value
     if not mistakes and (missing := [name for name in required if required[name] and name not in given]):

@@ -13,11 +13,12 @@ from cgraph.runtime.pictures.explorer import to_html
 
 def picture(format: object, diagram: Diagram, source: Source, target: Target, choices: Sequence[Choice] | None) -> str:
     """`choices` say how each kernel ran, if it has been timed on a GPU."""
-    match format:
+    match format if isinstance(format, str) else type(format).__name__:
         case "dot":
             return to_dot(diagram)
         case "svg":
             return to_svg(diagram)
         case "html":
             return to_html(diagram, source, target, choices)
-    raise InputError(f'a picture\'s format is "svg", "dot" or "html", found {format!r}')
+        case other:
+            raise InputError(f'a picture\'s format is "svg", "dot" or "html", found {other}')
