@@ -17,7 +17,7 @@ else:  # the compiler is loaded when it is first asked for, so that the command 
         return getattr(importlib.import_module("cgraph.runtime.compiling"), name)
 
     def __dir__():
-        return __all__
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -23,7 +23,7 @@ from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lengths.leaks import warn_of_leaks
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
-from cgraph.grammar.text import Source, printable
+from cgraph.grammar.text import Source, one_line
 from cgraph.runtime import summary
 from cgraph.runtime.binding import fails, where
 from cgraph.runtime.errors import WeightError
@@ -45,12 +45,12 @@ class _Passed:
         yield ""
         if values:
             types = self._types(named_values(self.graph))
-            yield from aligned([[printable(name), type] for name, type in types.items()], left=[0, 1])
+            yield from aligned([[one_line(name), type] for name, type in types.items()], left=[0, 1])
         else:
             yield from summary.table(summary.layers(self.graph, self.dims))
         # A size that has to equal another is often a slip in broadcasting. One that has to be large enough is not.
         remarks = [f"line {line} needs {text} at each call" for line, text in self._conditions() if "==" in text]
-        remarks += [printable(f"the checkpoint also has {quoted(self.unused)}")] * bool(self.unused)
+        remarks += [one_line(f"the checkpoint also has {quoted(self.unused)}")] * bool(self.unused)
         yield from ["", *remarks] if remarks else ()
 
     def record(self) -> dict[str, object]:
@@ -94,6 +94,8 @@ class Checked:
                 checked._check(graph, dims, precision)
             except CompileError as error:
                 checked.diagnostics += error.diagnostics
+            except WeightError as error:  # from a saved model
+                checked.diagnostics.append(Diagnostic(Code.UNREADABLE, str(error)))
         for other in (each for each in caught if not isinstance(each.message, ProgramWarning)):
             warnings.showwarning(other.message, other.category, other.filename, other.lineno)
         doubts = [each.message.diagnostic for each in caught if isinstance(each.message, ProgramWarning)]
@@ -180,5 +182,6 @@ def _diagnostic(diagnostic: Diagnostic, source: Source | None) -> dict[str, obje
         "related": [{"message": each.message, **vars(each.span)} for each in diagnostic.related],
         "help": diagnostic.help,
         "fix": [{"text": each.text, **vars(each.span)} for each in diagnostic.fix],
+        "fix_is_a_guess": diagnostic.guess,
         "rendered": diagnostic.render(source),
     }

@@ -17,7 +17,7 @@ from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.entry import import_onnx
 from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.ir.types import Array, TensorType, is_bf16
-from cgraph.grammar.text import Source
+from cgraph.grammar.text import Source, one_line
 from cgraph.runtime.files import replacing
 from cgraph.runtime.model import made_up_inputs
 from cgraph.runtime.profile import Profile
@@ -45,7 +45,7 @@ def write_imported(model: Path, program: Path, weights: Path, force: bool) -> st
     return checked
 
 
-def protect(output: Path | None, sources: Sequence[Path | None]) -> None:
+def protect(output: Path | None, sources: Sequence[str | Path | None]) -> None:
     for source in filter(None, sources):
         if output and os.path.exists(output) and os.path.exists(source) and output.samefile(source):
             raise Error(f"`{output}` is also read by this command; name another with --output")
@@ -108,7 +108,7 @@ def deliver(arrays: Mapping[str, Array], types: Mapping[str, TensorType], path: 
     if path:
         _write_outputs(path, arrays)
     for name, array in arrays.items():
-        click.echo(f"{name}: {types[name].dtype}{list(array.shape)}" + ("" if path else f"\n{array}"))
+        click.echo(f"{one_line(name)}: {types[name].dtype}{list(array.shape)}" + ("" if path else f"\n{array}"))
 
 
 def _write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

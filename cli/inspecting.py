@@ -99,7 +99,7 @@ def draw(
     format = format or (_PICTURES.get(output.suffix.lower()) if output else "svg")
     if format is None:
         raise click.BadParameter("name a .svg, .dot or .html file, or give --format", param_hint="--output")
-    files.protect(output, [program, choices["weights"]])
+    files.protect(output, [program, choices["weights"], *inputs, *(each.partition("=")[2] for each in inputs)])
     if profile:
         model = files.model_of(program, **choices)
         picture = model.draw(format, files.profiled(model, inputs))

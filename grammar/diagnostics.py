@@ -53,7 +53,10 @@ class Related:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """The `label` stands beside the underline, `notes` are facts, and the `fix` carries out the `help`."""
+    """The `label` stands beside the underline, `notes` are facts, and the `fix` carries out the `help`.
+
+    A fix that is a `guess` may not be what the author meant.
+    """
 
     code: Code
     message: str
@@ -63,6 +66,7 @@ class Diagnostic:
     label: str | None = None
     related: tuple[Related, ...] = ()
     fix: tuple[Edit, ...] = ()
+    guess: bool = False
 
     @property
     def line(self) -> int:
@@ -146,6 +150,7 @@ class Mistake(Exception):
         self.code, self.message, self.help, self.span, self.notes = code, message, help, span, tuple(notes)
         self.about, self.respelling, self.stage, self.fix = about, respelling, stage, tuple(fix)
         self.label: str | None = None
+        self.guess = stage is not None
         self.companions: Sequence[Mistake] = ()
 
     def __iter__(self) -> Iterator[Mistake]:
@@ -154,7 +159,7 @@ class Mistake(Exception):
     def diagnostic(self, span: Span = START, related: tuple[Related, ...] = ()) -> Diagnostic:
         span = self.span or span
         fix = self.fix or ((Edit(span, self.respelling),) if self.respelling else ())
-        return Diagnostic(self.code, self.message, span, self.notes, self.help, self.label, related, fix)
+        return Diagnostic(self.code, self.message, span, self.notes, self.help, self.label, related, fix, self.guess)
 
 
 def raise_together(mistakes: Sequence[Mistake]) -> None:
@@ -186,7 +191,9 @@ def suggest(word: str, known: Iterable[str]) -> str | None:
 def misspelt(code: Code, message: str, word: str, known: Iterable[str], otherwise: str | None = None) -> Mistake:
     """Its fix is the nearest of `known`. If none is near, its help is `otherwise`."""
     close = nearest(word, known)
-    return Mistake(code, message, f"did you mean `{close}`?" if close else otherwise, respelling=close)
+    mistake = Mistake(code, message, f"did you mean `{close}`?" if close else otherwise, respelling=close)
+    mistake.guess = close is not None and close.lower() != word.lower()
+    return mistake
 
 
 def quoted(names: Iterable[object]) -> str:

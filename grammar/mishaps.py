@@ -12,6 +12,7 @@ DEFINITIONS = ("graph", "block", "cell")
 _MODULES = ("nn", "F", "torch", "functional", "keras", "layers", "tf", "np")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _PUNCTUATION = ("(", ")", "]", "{", "}", ",", ":", "=", "->", "..", "|>", "in", "else")
+_COMMENT_WORDS = 12
 _HEAD = "graph _() -> (_) {"
 _NOTHING = Token("NOTHING", "", 0, 0, 0, 0, 0, 0)
 _STRAYS = {
@@ -19,6 +20,7 @@ _STRAYS = {
     "@": "multiply matrices with `matmul(a, b)`",
     "?": "give the dimension a name, as in `f32[N, 80]`",
     "!": "write `not`",
+    "|": "the pipe is `|>`, and conditions are joined with `or`",
     "&": "write `and`",
     "^": "raise to a power with `**`",
     **dict.fromkeys("“”‘’", 'write a string in straight quotes: "..."'),
@@ -72,7 +74,8 @@ class Mishap:
             if index >= self.index and index > self.first and self._starts_line(index):
                 if token in DEFINITIONS and following.type == "NAME" and self.tokens[index + 2] == "(":
                     return index, ""
-                if token.type == "NAME" and following == "=" and braces == 1 and token.column == indent:
+                assigns = token.type == "NAME" and following == "=" and self.tokens[index - 1] not in (",", "(")
+                if assigns and braces == 1 and token.column == indent:
                     return index, _HEAD
                 if token == "|>" and opened == ["{"] and index > self.index:
                     return index, _HEAD + "\n".ljust(indent) + "_ = _"
@@ -89,12 +92,13 @@ class Mishap:
         return Mistake(Code.SYNTAX, message, help, span, fix=[] if fix is None else [Edit(span, fix)])
 
     def _comment(self) -> Mistake | None:
-        """`//` divides, so the words after it are found wrong later."""
-        lines = self[-1].line, self[0].line
-        for index in (k for k in range(max(self.index - 8, 0), self.index + 1) if self.tokens[k].line in lines):
-            token, words = self.tokens[index], self.tokens[index + 1 : index + 3]
-            in_prose = [word.type == "NAME" and word.line == token.line for word in words] == [True, True]
-            if token == "//" and (in_prose or (self._starts_line(index) and token.line == self[0].line)):
+        """`//` divides, so it may be the words after it that are found wrong."""
+        for back in range(-_COMMENT_WORDS, 1) if self._opener() in ("{", None) else ():
+            token, words = self[back], [self[back + 1], self[back + 2]]
+            if token != "//" or span_of(token).line < span_of(self[0]).line - 1:
+                continue
+            in_prose = all(word.type == "NAME" and word.line == token.line for word in words)
+            if back == 0 or (in_prose and (self[back + 3] not in ("=", ",", ":") or self[back + 3].line != token.line)):
                 return self._mistake("`//` does not start a comment", "a comment starts with `#`", span_of(token), "#")
         return None
 
@@ -114,10 +118,13 @@ class Mishap:
             help = "write `size(x, dim)`" if self[1] in ("shape", "size") else f"call it, as in `{self[1]}(x)`"
             return self._mistake("a tensor has no attributes or methods", help, span_of(found).to(span_of(self[1])))
         message = f"unexpected character `{found}`"
-        if found == "|":
-            pipe = span_of(found).to(span_of(self[self[1] == ">"]))
-            return self._mistake(message, "the pipe is `|>`", pipe, "|>")
-        return self._mistake(message, _STRAYS.get(found), fix="" if found == ";" else None)
+        if found == "|" and self[1] == ">":
+            return self._mistake(message, "the pipe is `|>`, with no space", span_of(found).to(span_of(self[1])), "|>")
+        if found.isdigit():  # no number ends in a letter
+            return self._mistake("this is neither a number nor a name", "a size on two axes is `[3, 3]`, or just `3`")
+        return self._mistake(
+            message, _STRAYS.get(found), fix=" " * (self[1].line == found.line) if found == ";" else None
+        )
 
     def _pipe(self) -> Mistake | None:
         # A pipe at the end of a statement takes the first name of the next one for its stage.
@@ -164,7 +171,11 @@ class Mishap:
         shown = "the end of the text" if found.type == "$END" else f"`{found}`"
         mistake = self._mistake(f"expected {self._expectation()}{self._construct()}, found {shown}", None)
         closable = opener is not None and _CLOSERS[opener] in expected
-        if opener is not None and closable and (found.line != opener.line or found.type == "$END"):
+        if (
+            opener is not None
+            and closable
+            and (found.line not in (opener.line, self[-1].line) or found.type in ("$END", "RBRACE"))
+        ):
             mistake.notes = (f"the `{opener}` on line {opener.line} is still open",)
         elif closable and "," in expected and found.type in ("NAME", "NUMBER", "STRING"):
             mistake.help, mistake.fix = "put a comma before it", (Edit(span_of(self[-1]).end, ","),)
@@ -185,7 +196,7 @@ class Mishap:
         options = [each for each in _PUNCTUATION if each in self.expected]
         options = [each for each in options if each not in ("(", "|>")] or options
         words = [f"`{each}`" for each in options] + ["a name"] * ("NAME" in self.expected)
-        return " or ".join(words or ["`[`"])
+        return " or ".join(words or ["`[`"]) if self.first is not None or self._opener() else "the end of the field"
 
     def _construct(self) -> str:
         opener = self._opener()

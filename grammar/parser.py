@@ -14,7 +14,10 @@ from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_togeth
 from cgraph.grammar.mishaps import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
 from cgraph.grammar.text import START, Source, Span
 
-_STRING_PART = re.compile(r"\\(?P<escape>.)|(?P<brace>\{\{|\}\})|\{(?P<field>[^{}]*)\}|(?P<text>[^\\{}]+)|.")
+_CODE_POINT = r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}"
+_STRING_PART = re.compile(
+    rf"\\(?P<code>{_CODE_POINT})|" r"\\(?P<escape>.)|(?P<brace>\{\{|\}\})|\{(?P<field>[^{}]*)\}|(?P<text>[^\\{}]+)|."
+)
 _ESCAPES = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 _MAX_DIGITS, _MAX_MISHAPS = 400, 20
 
@@ -184,6 +187,8 @@ def _string_parts(text: str, span: Span) -> Iterator[str | syntax.Expression]:
         here = Span(span.line, column, span.line, column + len(part[0]))
         if part["field"] is not None:
             yield _parse(part["field"], "expression", Span(span.line, column + 1, span.line, column + 1))
+        elif part["code"]:
+            yield chr(int(part["code"][1:], 16))
         elif part["escape"] in _ESCAPES:
             yield _ESCAPES[part["escape"]]
         elif part["brace"] or part["text"]:

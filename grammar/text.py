@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
 @dataclass(frozen=True, order=True)
 class Span:
     """A stretch of source, counted from 1. The end is exclusive."""

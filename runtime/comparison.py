@@ -40,6 +40,9 @@ class KernelError:
     bound: float
 
 
+_Fault = tuple[KernelError, str]
+
+
 class Comparison(Report):
     """A table and a verdict, as text. `stray` is the first of the `kernels` to stray, if one does."""
 
@@ -58,12 +61,14 @@ class Comparison(Report):
         written: Reference,
     ) -> Comparison:
         """The outputs are set against the program as it was `written`, so that a wrong pass shows too."""
-        kernels, faults = _measured(trace, optimized, source)
+        kernels, wrong, drifted = _measured(trace, optimized, source)
         outputs, allowed = written.graph.outputs, _DRIFT * _bound(written.graph, any(each.tf32 for each in trace))
         expected = written.values(outputs.values(), {})
         gaps = {name: _gap(result, expected[value], allowed) for (name, value), result in zip(outputs.items(), results)}
+        name = next((name for name, gap in gaps.items() if gap.error > allowed), None)
+        faults = wrong + drifted if name else wrong  # rounding is no fault unless it reaches an output
         stray, verdict = faults[0] if faults else (None, "")
-        if not faults and (name := next((name for name, gap in gaps.items() if gap.error > allowed), None)):
+        if name and not faults:
             verdict = f"No kernel strays from the optimised IR, but `{name}` does from the program as written: "
             verdict += f"{gaps[name].detail}.\nDump the IR after each pass, to find the one that changes it."
         errors = {name: gap.error for name, gap in gaps.items()}
@@ -75,8 +80,8 @@ class Comparison(Report):
 
 def _measured(
     trace: Sequence[Traced], reference: Reference, source: Source
-) -> tuple[list[KernelError], list[tuple[KernelError, str]]]:
-    """Each kernel's errors, and then those that stray, with why. One that is wrong by itself goes first."""
+) -> tuple[list[KernelError], list[_Fault], list[_Fault]]:
+    """Each kernel's errors, those that are wrong by themselves, and those that have drifted."""
     whole = reference.values([value for traced in trace for value in traced.results], {})
     kernels, wrong, drifted, seen, loosest = [], [], [], dict[Value, Array](), 0.0
     for traced in trace:
@@ -93,7 +98,7 @@ def _measured(
             reason = f"It is right for its inputs, but the rounding in those has grown: {total.detail}."
             drifted.append((kernel, _accusation(kernel, source, nodes, reason)))
         seen |= traced.results
-    return kernels, wrong + drifted
+    return kernels, wrong, drifted
 
 
 def _accusation(kernel: KernelError, source: Source, nodes: Sequence[Node], reason: str) -> str:
@@ -126,7 +131,8 @@ def _gap(found: Array, expected: Array, bound: float) -> _Gap:
         errors = np.where(differs, np.where(np.isnan(errors), np.inf, errors), 0)
         error = float(errors.max())
     place = np.unravel_index(errors.argmax(), errors.shape)
-    worst = f"at {list(map(int, place))} it gives {found[place]:.6g} for {expected[place]:.6g}"
+    style = f".{6 if error > 1e-4 else 17}g" if expected.dtype.kind == "f" else ""
+    worst = f"at {list(map(int, place))} it gives {found[place]:{style}} for {expected[place]:{style}}"
     return _Gap(error, f"{(errors > bound).sum():,} of {errors.size:,} elements are off; {worst}")
 
 

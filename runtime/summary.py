@@ -7,7 +7,7 @@ from cgraph.compiler.ir.graph import Called, Graph, Input, Weight
 from cgraph.compiler.ir.sizes import Dims, Size, product
 from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import TensorType
-from cgraph.grammar.text import printable
+from cgraph.grammar.text import one_line
 from cgraph.runtime.reports import aligned
 
 COUNTS = ("parameters", "parameter_bytes", "output_bytes", "flops")
@@ -42,7 +42,7 @@ def table(layers: Sequence[Layer]) -> Iterator[str]:
     for layer in layers:
         output = f"{layer.outputs[0]}" + f" and {len(layer.outputs) - 1} more" * (len(layer.outputs) > 1)
         counts = (_shown(getattr(layer, count)) for count in COUNTS)
-        rows.append([str(layer.line), layer.operation, printable(layer.name or ""), output, *counts])
+        rows.append([str(layer.line), layer.operation, one_line(layer.name or ""), output, *counts])
     # A sum of symbolic sizes is too long to tell anything.
     sums = [_shown(total) if isinstance(total, int) else "" for total in totals(layers).values()]
     return aligned([*rows, ["", "total", "", "", *sums]], left=[1, 2, 3])
@@ -53,9 +53,10 @@ def _layer(call: Called) -> Layer:
     used = {operand for node in call.nodes for operand in node.op.operands}
     outputs = [value.type for node in call.nodes for value in node.results if value not in used]
     parameters, span = sum(product(type.shape) for type in weights), call.nodes[0].span
-    computed = [] if call.operation == "weight" else outputs
+    operation = call.operation or call.nodes[-1].op.name
+    computed = [] if operation == "weight" else outputs
     counts = parameters, _bytes(weights), _bytes(computed), 2 * sum(node.multiply_adds for node in call.nodes)
-    return Layer(span.line, span.column, call.operation, call.layer, tuple(outputs), *counts)
+    return Layer(span.line, span.column, operation, call.layer, tuple(outputs), *counts)
 
 
 def _bytes(types: Sequence[TensorType]) -> Size:

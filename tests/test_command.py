@@ -78,7 +78,9 @@ def test_check_gives_the_mistakes_of_every_graph_as_json():
     assert error.items() >= {"severity": "error", "code": "E0102", "fix": [{"text": "relu", **place}], **place}.items()
     assert [each["line"] for each in error["related"]] == [2] and "--> <stdin>:1:25" in error["rendered"]
     assert (warning["severity"], warning["code"], warning["line"]) == ("warning", "W0003", 3)
-    assert json.loads(cgraph("check gone.cgraph --json").stdout)["diagnostics"][0]["code"] == "E0001"
+    assert error["fix_is_a_guess"]
+    for path in ("gone.cgraph", "gone.safetensors"):
+        assert json.loads(cgraph(f"check {path} --json").stdout)["diagnostics"][0]["code"] == "E0001"
 
 
 def test_check_shows_what_it_leaves_to_the_call():
@@ -215,6 +217,7 @@ def test_dump(options, text):
         ("run one.cgraph w.safetensors", 1, "as --weights"),
         ("check one.cgraph M=2", 1, "no dimension `M`"),
         ("run one.cgraph a.npy --fetch yy", 1, "did you mean `y`"),
+        ("draw one.cgraph x=a.npy --profile --format dot -o a.npy", 1, "is also read by this command"),
         ("draw one.cgraph -o a.npy", 2, "name a .svg"),
         ("draw one.cgraph --format dot -o one.cgraph", 1, "is also read by this command"),
     ],

@@ -37,6 +37,10 @@ MISTAKES = [
     ("y = conv1d(x, 4, 5, ^kernel_size=3)", "E0104", "if the first number is the input's size"),
     ("y = Dense(10)^(x)", "E0101", "`x |> linear(10)`"),
     ("y = x |> ^GRU(10)", "E0102", "Keras's is `batch_first=true`"),
+    ("y = pad(x, [minimum(^q, T), 0])", "E0102", "`q` is not defined"),
+    ("y = conv1d(x, ^3x3)", "E0101", "`[3, 3]`"),
+    ('y = linear(x, name="{a ^b}")', "E0101", "expected the end of the field"),
+    ("y = x |> for i in 0..1000 { for j in 0..1000 { ^reluu } }", "E0102", "did you mean `relu`"),
     ("y = cat([x, ^k], 1)", "E0203", "^ this is i32[3]"),
     ("y: ^f32[-1, 4, T] = x", "E0202", "name a size that varies"),
     ("y = x ^$", "E0101", "unexpected character"),
@@ -138,6 +142,22 @@ def test_a_block_is_checked_even_after_a_mistake_in_its_input():
     ]
 
 
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ('a = b(x, 3, name="{q}") y = b(x, 4, name="{r}")', 2),
+        ("y = conv1d(x, 4, 3,\nstride=2 padding=1,\nname='a')", 1),
+    ],
+)
+def test_going_on_after_a_mistake_invents_none(body, count):
+    block = 'block b(x, n) -> (y) { y = conv1d(x, n, 3, name="c") }'
+    assert len(diagnostics(f"{block}\n{HEAD}{body} }}")[0]) == count
+
+
+def test_a_long_sum_compiles():
+    assert one_line("x: f32[]", " + ".join("x" * 400))(1) == 400
+
+
 def test_mistakes_of_syntax_come_together():
     source = """graph g(x: f32[N]) -> (y) {
       a = relu(x +)
@@ -187,7 +207,19 @@ FIXES = [
     ("y: float32[3] = cast(k, float32)", "y: f32[3] = cast(k, f32)"),
     ("y = x |> relu |>", "y = x |> relu "),
     ("a = x |> relu |>\n y = a", "a = x |> relu \n y = a"),
-    ("y = x | relu;", "y = x |> relu"),
+    ("a = x | > relu;y = a;", "a = x |> relu y = a"),
+    ("y = (x > 0) | (x < 1)", None),
+    ("y = x |> Conv1d(16, 3, 2)", "y = x |> conv1d(16, 3, 2)"),
+    ("y = x |> Conv1d(4, out_channels=8, kernel_size=3)", "y = x |> conv1d(out_channels=8, kernel_size=3)"),
+    ("y = x |> Conv1d((4), 8, 3)", None),
+    ("y = x |> log10", None),
+    (
+        "y = x |> permute([2, 0, 1]) |> conv1d(2, 1)",
+        'y = x |> permute([2, 0, 1]) |> rearrange("t n c -> n c t") |> conv1d(2, 1)',
+    ),
+    ("a = relu(x) // first layer\n y = a", "a = relu(x) # first layer\n y = a"),
+    ("y = x |> relu // comment", "y = x |> relu # comment"),
+    ("y = clamp(x,\n min=0 max=1)", "y = clamp(x,\n min=0, max=1)"),
     ("y = clamp(x, 0 1)", "y = clamp(x, 0, 1)"),
     ("y = x |> for i in 0..2 { |> relu }", "y = x |> for i in 0..2 {  relu }"),
     ('width = 2 y = x |> conv1d(2, 1, name=f"c{widht}")', 'width = 2 y = x |> conv1d(2, 1, name="c{width}")'),

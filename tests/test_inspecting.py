@@ -57,6 +57,20 @@ def test_a_random_program_compiles_back_after_every_pass(seed):
         assert_agree(compiled_back(model, stage)(*inputs), model(*inputs), "f64", stage)
 
 
+@pytest.mark.parametrize("stage", ["parsed", "optimized"])
+@pytest.mark.parametrize("ending", ["gru(3, reverse=true)", "gru(3, reverse=true) |> pack"])
+@pytest.mark.parametrize("start", ["unpack(data, n)", "unpack(data, n, mark=false) |> with_lengths(n, 0)"])
+def test_packed_data_compiles_back(start, ending, stage):
+    model, inputs = one_line("data: f32[S, 4], n: i32[N]", f"{start} |> {ending}"), (normal(5, 4), [3, 2])
+    np.testing.assert_equal(compiled_back(model, stage)(*inputs), model(*inputs))
+
+
+def test_a_dump_escapes_what_a_terminal_would_obey():
+    model = one_line("x: f32[1]", 'linear(x, 1, name="a\x1b\u2028\U000e0001é")')
+    assert r'"a\x1b\u2028\U000e0001é.bias"' in model.dump()
+    assert list(compiled_back(model, "parsed").weights) == list(model.weights)
+
+
 def test_a_dump_stops_after_its_pass():
     model = one_line("x: f32[N, 2, T]", "x * 1 |> conv1d(2, 1) |> batch_norm")
     stages = model.stages[: model.stages.index("optimized")]
@@ -155,6 +169,10 @@ def test_rounding_that_grows_is_told_from_a_fault(device):
     source = "graph g(x: f16[N, 64]) -> (a, y) {\n a = softmax(x, 1)\n y = softmax(sin(cast(a, f32) * 1e5), 1) }"
     comparison = cgraph.compile_source(source, device=device).compare(normal(2, 64))
     assert comparison.stray.lines == (3,) and "It is right for its inputs" in comparison, comparison
+
+
+def test_rounding_that_reaches_no_output_is_no_fault():
+    assert one_line("x: f32[N, 3]", "logsumexp(x, 1)").compare([[25.0, 5, 0]]).agrees
 
 
 def test_a_wrong_pass_shows_in_the_outputs(monkeypatch):

@@ -1,10 +1,12 @@
 """A call as its author wrote it, so that a mistake can underline the argument at fault, and be mended there."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from cgraph.compiler.checker.scope import Scope
 from cgraph.compiler.checker.step import Keywords
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Size
@@ -13,9 +15,10 @@ from cgraph.compiler.ops import OPERATIONS, habits
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.registry import Operation
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake, Related
+from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake
 from cgraph.grammar.text import Edit, Source, Span
 
+_SIZE_KEYWORDS = {"out_channels", "kernel_size", "out_features", "hidden_size"}
 _TAKE_A_LIST = ("permute", "reshape", "expand", "flip")
 
 
@@ -64,22 +67,28 @@ class Arguments:
         if operation := OPERATIONS.get(habits.our_name(self.call.name, known) or ""):
             if self._has_class_arguments(operation.name):
                 mistake.help = f"write `{operation.name}`, without the input size, which is inferred"
-                mistake.fix = (Edit(mistake.span, operation.name), *self._removal(self._first_number(), ","))
+                # Until the input is known, so that the number can be checked, the name is not mended either.
+                removal = self._removal(self._first_number(), ",") if isinstance(self.positional[0], Value) else ()
+                mistake.fix, mistake.respelling = (
+                    (Edit(mistake.span, operation.name), *removal) if removal else (),
+                    None,
+                )
             parameters = [*operation.signature.parameters, *operation.aliases]
             unknown = (keyword for keyword in self.call.keywords if keyword.name not in parameters)
             mistake.companions = [self._unknown_keyword(keyword, operation) for keyword in unknown]
         return mistake
 
-    def input_size(self, related: tuple[Related, ...]) -> Diagnostic | None:
+    def input_size(self, scope: Scope) -> Diagnostic | None:
         """A warning, if the first number looks like the input size that PyTorch's constructors start with."""
-        if not habits.leads_with_input_size(self.call.name, self.positional):
+        if "groups" in dict(self.keywords) or not habits.leads_with_input_size(self.call.name, self.positional):
             return None
         _, first, second = list(OPERATIONS[self.call.name].signature.parameters)[:3]
         message = f"`{self.call.name}` reads {self.positional[1]} as `{first}`, and {self.positional[2]} as `{second}`"
         help = "input sizes are inferred, so leave the first number out"
         help += f", or else write `{second}=`" * (second != "bias")
-        span = self._first_number()
-        return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=self._removal(span, ","))
+        span, related = self._first_number(), scope.related()
+        fix = self._removal(span, ",")
+        return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=fix, guess=True)
 
     def expect_no_spread_list(self) -> None:
         """PyTorch's methods take `permute(0, 2, 1)` for `permute([0, 2, 1])`."""
@@ -91,10 +100,14 @@ class Arguments:
 
     def _has_class_arguments(self, operation: str) -> bool:
         """As in `Conv1d(80, 128, 5)`. Keras, whose names end in `D`, starts with the output size."""
-        needed = 4 if "conv" in operation else 3 if operation in ("linear", "lstm", "gru", "rnn") else math.inf
-        numbers = len(self.positional) + ("kernel_size" in dict(self.keywords))
-        is_keras = self.call.name.startswith("Dense") or "D" in self.call.name[1:]
-        return numbers >= needed and self.call.name[0].isupper() and not is_keras and type(self.positional[1]) is int
+        needed = 2 if "conv" in operation else 1 if operation in ("linear", "lstm", "gru", "rnn") else math.inf
+        input, *others = self.positional or [None]
+        numbers = [*itertools.takewhile(lambda each: type(each) in (int, tuple), others)]
+        named = _SIZE_KEYWORDS.intersection(dict(self.keywords))
+        is_pytorch = self.call.name[0].isupper() and "D" not in self.call.name
+        if not (is_pytorch and numbers and len(numbers) + len(named) > needed):
+            return False
+        return not isinstance(input, Value) or numbers[0] in input.shape[1:]
 
     def _first_number(self) -> Span:
         return self.call.arguments[self.piped is None].span
@@ -143,13 +156,13 @@ class Arguments:
         return (Edit(first.end, f" |> {stage}"),)
 
     def _removal(self, span: Span, separator: str) -> tuple[Edit, ...]:
-        """With the separator after it or before it. There is none if both are on other lines."""
+        """With the separator after it or before it. There is none unless that stands right beside it."""
         pattern = rf"\s*{re.escape(separator)}\s*"
         if after := re.match(pattern, self.source.line(span.end_line)[span.end_column - 1 :]):
             return (Edit(span.to(span.end.first(after.end())), ""),)
         if before := re.search(f"{pattern}$", self.source.line(span.line)[: span.column - 1]):
             return (Edit(Span(span.line, before.start() + 1, span.end_line, span.end_column), ""),)
-        return (Edit(span, ""),) if separator == "," else ()
+        return (Edit(span, ""),) if separator == "," and len(self.call.arguments + self.call.keywords) == 1 else ()
 
 
 def _places(expression: syntax.Expression | None, value: object, tensor: Value) -> Iterator[Span]:

@@ -14,7 +14,7 @@ from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_te
 from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch
 from cgraph.compiler.checker.step import Keywords, Step
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Called, Graph, Input, Value
+from cgraph.compiler.ir.graph import Graph, Input, Value
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Size, Symbolic
@@ -46,7 +46,7 @@ class Checker:
         self._source, self._definitions, self._precision = source, definitions, precision
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
         self._sharing = SharingWatch(source)
-        self._builders: list[Call] = []
+        self._surveyed: set[str] = set()
         self._warned: set[Span] = set()
         self._steps = 0
 
@@ -65,8 +65,6 @@ class Checker:
             self._fail(Diagnostic(Code.LIMIT, f"`{definition.name}` is nested too deeply", definition.span))
         if self._diagnostics:
             raise CompileError(self._diagnostics.values(), self._source)
-        calls = (each for each in self._builders if each.nodes and each.graph is self._graph)
-        self._graph.calls = [Called(each.name or each.nodes[-1].op.name, each.layer_name, each.nodes) for each in calls]
         return self._graph
 
     def _fail(self, diagnostic: Diagnostic) -> None:
@@ -83,7 +81,7 @@ class Checker:
 
     def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None:
         for mistake in failure if isinstance(failure, Mistake) else ():
-            diagnostic = mistake.diagnostic(span, scope.trail)
+            diagnostic = mistake.diagnostic(span, scope.related())
             self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
 
     @contextmanager
@@ -102,10 +100,7 @@ class Checker:
         def claim(full_name: str) -> None:
             self._sharing.claim(full_name, scope, span)
 
-        self._builders.append(
-            Call(name, self._graph_of(scope), span, self._precision or DType.F32, scope.prefix, claim)
-        )
-        return self._builders[-1]
+        return Call(name, self._graph_of(scope), span, self._precision or DType.F32, scope.prefix, claim)
 
     def _graph_of(self, scope: Scope) -> Graph:
         return scope.step.graph if scope.step else self._graph
@@ -219,39 +214,38 @@ class Checker:
 
     # Expressions
 
-    def _evaluate(self, expression: syntax.Expression, scope: Scope) -> object:
-        with self._at(expression.span):
-            match expression:
-                case syntax.Number(_, value):
-                    return operators.within_limits(value)
-                case syntax.Name(_, name):
-                    measured = name in self._graph.measured and name not in scope.names
-                    return sizes.symbol(name) if measured else scope.lookup(name)
-                case syntax.String(_, parts):
-                    return operators.within_limits("".join(self._text(part, scope) for part in parts))
-                case syntax.List(_, items):
-                    return tuple(_whole([self._attempt(item, scope) for item in items]))
-                case syntax.Comprehension(_, item, over):
-                    return tuple(self._evaluate(item, inner) for inner in self._iterations(over, scope))
-                case syntax.Index(_, items, index):
-                    return _item(self._evaluate(items, scope), self._evaluate(index, scope))
-                case syntax.Conditional(_, then, condition, otherwise):
-                    return self._evaluate(
-                        then if operators.truth(self._evaluate(condition, scope)) else otherwise, scope
-                    )
-                case syntax.Unary(span, spelling, operand):
-                    return operators.unary(self._builder(span, scope), spelling, self._evaluate(operand, scope))
-                case syntax.Binary():
-                    return self._binary(expression, scope)
-                case syntax.Comparison():
-                    return self._comparison(expression, scope)
-            return self._results(expression, scope, one=True)[0]
-
-    def _attempt(self, expression: syntax.Expression, scope: Scope) -> object:
-        """Records a mistake and gives `BROKEN`, so that those in its neighbours are found too."""
+    def _evaluate(self, expression: syntax.Expression, scope: Scope, lenient: bool = False) -> object:
+        """If it is `lenient`, it records a mistake and gives `BROKEN`, so that those beside it are found too."""
         try:
-            return self._evaluate(expression, scope)
+            with self._at(expression.span):
+                match expression:
+                    case syntax.Number(_, value):
+                        return operators.within_limits(value)
+                    case syntax.Name(_, name):
+                        measured = name in self._graph.measured and name not in scope.names
+                        return sizes.symbol(name) if measured else scope.lookup(name)
+                    case syntax.String(_, parts):
+                        return operators.within_limits("".join(self._text(part, scope) for part in parts))
+                    case syntax.List(_, items):
+                        return tuple(_whole([self._evaluate(item, scope, lenient=True) for item in items]))
+                    case syntax.Comprehension(_, item, over):
+                        return tuple(self._evaluate(item, inner) for inner in self._iterations(over, scope))
+                    case syntax.Index(_, items, index):
+                        return _item(self._evaluate(items, scope), self._evaluate(index, scope))
+                    case syntax.Conditional(_, then, condition, otherwise):
+                        return self._evaluate(
+                            then if operators.truth(self._evaluate(condition, scope)) else otherwise, scope
+                        )
+                    case syntax.Unary(span, spelling, operand):
+                        return operators.unary(self._builder(span, scope), spelling, self._evaluate(operand, scope))
+                    case syntax.Binary():
+                        return self._binary(expression, scope)
+                    case syntax.Comparison():
+                        return self._comparison(expression, scope)
+                return self._results(expression, scope, one=True)[0]
         except (Mistake, Consequence) as failure:
+            if not lenient:
+                raise
             self._record(failure, expression.span, scope)
             return BROKEN
 
@@ -261,10 +255,10 @@ class Checker:
         return str(value) if isinstance(value, str) else literal(value)
 
     def _binary(self, expression: syntax.Binary, scope: Scope) -> object:
-        left, spelling = self._attempt(expression.left, scope), expression.operator
+        left, spelling = self._evaluate(expression.left, scope, lenient=True), expression.operator
         if spelling in ("and", "or") and not isinstance(_whole([left])[0], Value):
             return self._evaluate(expression.right, scope) if operators.truth(left) == (spelling == "and") else left
-        left, right = _whole([left, self._attempt(expression.right, scope)])
+        left, right = _whole([left, self._evaluate(expression.right, scope, lenient=True)])
         return operators.binary(self._builder(expression.span, scope), spelling, left, right)
 
     def _comparison(self, expression: syntax.Comparison, scope: Scope) -> object:
@@ -297,7 +291,7 @@ class Checker:
         if isinstance(expression, syntax.Call):
             return self._call(expression, None, scope, one)
         if isinstance(expression, syntax.Pipe):
-            piped = Piped(self._attempt(expression.source, scope), expression.source)
+            piped = Piped(self._evaluate(expression.source, scope, lenient=True), expression.source)
             return _whole(self._stages(expression.stages, piped, scope, one))
         return [self._evaluate(expression, scope)]
 
@@ -318,6 +312,8 @@ class Checker:
         results, turns = [piped.value], list(self._iterations(loop.range, scope))
         for inner in turns:
             results = self._stages(loop.stages, Piped(results[0]), inner, one or inner is not turns[-1])
+            if results[0] is BROKEN:  # every further turn would find the same
+                break
         return results
 
     def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> Keywords:
@@ -325,14 +321,17 @@ class Checker:
 
     def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
         with self._at(call.span):
-            positional = [*([piped.value] if piped else []), *(self._attempt(each, scope) for each in call.arguments)]
-            keywords = [(keyword.name, self._attempt(keyword.value, scope)) for keyword in call.keywords]
+            positional = [
+                *([piped.value] if piped else []),
+                *(self._evaluate(each, scope, lenient=True) for each in call.arguments),
+            ]
+            keywords = [(keyword.name, self._evaluate(keyword.value, scope, lenient=True)) for keyword in call.keywords]
             given = Arguments(self._source, call, piped, positional, keywords)
             if not any(call.name in table for table in (self._definitions, OPERATIONS, constants.INITIALIZERS)):
                 raise given.unknown([*self._definitions, *OPERATIONS, *constants.INITIALIZERS])
             if call.name not in self._definitions:
                 given.expect_no_spread_list()
-                self._doubt(given.input_size(scope.trail))
+                self._doubt(given.input_size(scope))
             try:
                 results = self._dispatch(call, positional, keywords, scope)
             except Mistake as mistakes:
@@ -370,6 +369,8 @@ class Checker:
             return [constants.initializer(call.name, positional, keywords)]
         if call.name not in OPERATIONS:
             raise Mistake(Code.UNKNOWN_NAME, f"`{call.name}` is a graph, and cannot be called", "make it a `block`")
+        if call.name in ("minimum", "maximum"):  # which of their two meanings it has is not known
+            _whole(positional)
         extents = [size for size in positional if isinstance(size, Size)]
         if call.name in ("minimum", "maximum") and len(extents) == len(positional) == 2 and not keywords:
             return [(sizes.minimum if call.name == "minimum" else sizes.maximum)(*extents)]
@@ -382,8 +383,8 @@ class Checker:
         return self._of_layer(builder, results if isinstance(results, list) else [results])
 
     def _of_layer(self, builder: Call, results: Sequence[object]) -> list[object]:
-        if builder.layer_name:
-            builder.graph.remember(builder.layer_name, results[0])
+        if builder.called.layer:
+            builder.graph.remember(builder.called.layer, results[0])
         return [*results]
 
     def _inline(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
@@ -394,7 +395,11 @@ class Checker:
         given = bind(call.name, required | {"name": required.get("name", False)}, len(required), positional, keywords)
         # A block with a parameter called `name` takes over the naming of its layers.
         name = None if "name" in required else given.get("name")
-        check_argument(f"`name` of `{call.name}`", name, str | None)
+        check_argument(f"`name` of `{call.name}`", _whole([name])[0], str | None)
+        if any(value is BROKEN for value in given.values()):
+            if call.name in self._surveyed:
+                raise Consequence
+            self._surveyed.add(call.name)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
         path = prefix.text if isinstance(name, str) else scope.path + call.name
         results = self._enter(block, given, replace(scope.entering(call), prefix=prefix, path=f"{path}."))

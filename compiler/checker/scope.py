@@ -32,7 +32,7 @@ class Scope:
     loops: tuple[tuple[object, int], ...] = ()
     step: Step | None = None
     path: str = ""
-    trail: tuple[Related, ...] = ()
+    trail: tuple[syntax.Call | tuple[syntax.Range, int], ...] = ()
 
     def lookup(self, name: str) -> object:
         if name not in self.names and name not in CONSTANTS:
@@ -50,16 +50,23 @@ class Scope:
             self.names[name] = value
 
     def iteration(self, run: object, over: syntax.Range, index: int) -> Scope:
-        turn = Related(f"where `{over.variable}` is {index}, in the `for` on line {over.span.line}", over.span)
-        scope = replace(
-            self, names=self.names.new_child(), loops=(*self.loops, (run, index)), trail=(turn, *self.trail)
-        )
+        loops, trail = (*self.loops, (run, index)), ((over, index), *self.trail)
+        scope = replace(self, names=self.names.new_child(), loops=loops, trail=trail)
         scope.bind(over.variable, index)
         return scope
 
     def entering(self, call: syntax.Call) -> Scope:
-        entry = Related(f"in `{call.name}`, called on line {call.span.line}", call.span)
-        return replace(self, names=ChainMap(), callers=(*self.callers, call), trail=(entry, *self.trail))
+        return replace(self, names=ChainMap(), callers=(*self.callers, call), trail=(call, *self.trail))
+
+    def related(self) -> tuple[Related, ...]:
+        return tuple(map(_related, self.trail))
+
+
+def _related(step: syntax.Call | tuple[syntax.Range, int]) -> Related:
+    if isinstance(step, syntax.Call):
+        return Related(f"in `{step.name}`, called on line {step.span.line}", step.span)
+    over, index = step
+    return Related(f"where `{over.variable}` is {index}, in the `for` on line {over.span.line}", over.span)
 
 
 class SharingWatch:
@@ -79,4 +86,4 @@ class SharingWatch:
                 f"every turn of a `for` shares the weights of `{name}`",
                 'put its index in the name, as in "{i}"',
             )
-            warn(Diagnostic(Code.SHARED_IN_LOOP, message, span, help=help, related=scope.trail), self._source)
+            warn(Diagnostic(Code.SHARED_IN_LOOP, message, span, help=help, related=scope.related()), self._source)

@@ -152,13 +152,13 @@ class Condition:
     span: Span
 
 
-@dataclass(frozen=True)
+@dataclass
 class Called:
-    """A call of an operation as the author wrote it, the name of its layer if it owns weights, and what it made."""
+    """A call as its author wrote it, what it made, and the name of its layer. An operator has no `operation`."""
 
     operation: str
-    layer: str | None
     nodes: Sequence[Node]
+    layer: str | None = None
 
 
 class Graph:

@@ -11,6 +11,7 @@ from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, ragged_symbols, symbol
 from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, with_dims
+from cgraph.grammar.text import printable
 
 INFIX = {
     "add": "+",
@@ -130,7 +131,7 @@ def literal(value: object, names: Mapping[Value, str] | None = None) -> str:
         case tuple():
             return f"[{', '.join(literal(item, names) for item in value)}]"
         case str():
-            return f'"{value.translate(_ESCAPES)}"'
+            return f'"{printable(value.translate(_ESCAPES))}"'
         case bool() | None:
             return str(value).lower()
         case int() if value == -(1 << 63):  # its magnitude is too large to be written

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from cgraph.compiler.ir.graph import Builder, Graph, Value, Weight
+from cgraph.compiler.ir.graph import Builder, Called, Graph, Op, Value, Weight
 from cgraph.compiler.ir.initializers import SCALED_BY_FAN, ZEROS, Initializer
 from cgraph.compiler.ir.sizes import Shape, product
 from cgraph.compiler.ir.types import DType, TensorType
@@ -40,7 +40,13 @@ class Call(Builder):
     ) -> None:
         super().__init__(graph, span, default_float)
         self.name, self._prefix, self._claim = name, prefix, claim
-        self.layer_name: str | None = None
+        self.called = Called(name, self.nodes)
+
+    def emit_all(self, op: Op) -> tuple[Value, ...]:
+        results = super().emit_all(op)
+        if len(self.nodes) == 1:
+            self.graph.calls.append(self.called)
+        return results
 
     @property
     def spatial_rank(self) -> int:
@@ -101,13 +107,13 @@ class Call(Builder):
             self._prefix.unnamed[self.name] += 1
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
-        self.layer_name = full_name
+        self.called.layer = full_name
         return Layer(self, full_name, init, dtype)
 
     def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
-        self.layer_name = full_name
+        self.called.layer = full_name
         return self.weight(full_name, type, init)
 
     def weight(self, full_name: str, type: TensorType, init: Initializer) -> Value:

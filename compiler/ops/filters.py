@@ -156,7 +156,7 @@ def filter_and_bias(
 ) -> tuple[Value, Value | None]:
     rank = call.spatial_rank + 2
     axes = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
-    layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank)
+    layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank, call.graph)
     call.expect_rank(input, rank, rank, layout, stage)
     call.expect_float(input)
     channels = call.fixed_size(input, 1, "channels", layout, stage)

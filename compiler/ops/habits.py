@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.graph import Graph, Value
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Code, Mistake, misspelt, quoted
 
@@ -48,6 +48,12 @@ _INSTEAD = {
     ): "depthwise is `groups` equal to the channels, and separable is that, then a 1×1",
     ("upsampling{}",): "use `interpolate`",
     ("max",): "use `amax` along axes, or `maximum` of two tensors",
+    ("min", "amin"): "use `-amax(-x, dim)` along axes, or `minimum` of two tensors",
+    ("argmin",): "use `argmax(-x, dim)`",
+    ("log2", "log10"): "divide `log(x)` by the `log` of the base",
+    ("rsqrt",): "use `1 / sqrt(x)`",
+    ("tan",): "use `sin(x) / cos(x)`",
+    ("celu",): "use `alpha * elu(x / alpha)`",
     ("relu6",): "use `clamp(0, 6)`",
     ("len",): "use `size(x, 0)`",
     ("to", "float", "half", "astype"): "use `cast`, as in `cast(f16)`",
@@ -168,13 +174,16 @@ def as_sequence(input: Value, batch_first: bool) -> str | None:
     return f'rearrange("{" ".join(names)} -> {leading} {f"({features})" if input.rank > 3 else features}")'
 
 
-def as_channels_first(input: Value, rank: int) -> str | None:
-    """The stage that gives a convolution its channels, if they are missing, or last as in Keras."""
+def as_channels_first(input: Value, rank: int, graph: Graph) -> str | None:
+    """The stage that gives a convolution its channels, if they are missing, or last as in Keras or after an RNN."""
     if input.rank == rank - 1:
         return "unsqueeze(1)" if rank == 3 or not isinstance(input.shape[1], int) else None
     if input.rank != rank or not isinstance(input.shape[-1], int):
         return None
     batch, channels, *others = list(_AXES[rank])
+    leading = [size for value in graph.inputs.values() for size in value.shape[:1]]
+    if rank == 3 and (input.shape[1] in leading or str(input.shape[1]).lower() in ("n", "b", "batch")):
+        return 'rearrange("t n c -> n c t")'
     return f'rearrange("{" ".join([batch, *others, channels])} -> {" ".join(_AXES[rank])}")'
 
 

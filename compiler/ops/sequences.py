@@ -98,7 +98,8 @@ class Unpack(Op):
     size_name: str
 
     def arguments(self) -> dict[str, object]:
-        unmarked = {} if is_ragged(self.size) else {"mark": False}
+        """A dump spells a ragged size by an ordinary symbol, so it is told by its name."""
+        unmarked = {"mark": False} if isinstance(self.size, int) or self.size == symbol(self.size_name) else {}
         return {"data": self.data, "lengths": self.lengths, "size_name": self.size_name} | unmarked
 
     def infer(self, builder: Builder) -> TensorType:

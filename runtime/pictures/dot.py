@@ -10,7 +10,7 @@ import networkx as nx
 
 from cgraph.compiler.lowering.listing import lines_text
 from cgraph.grammar.diagnostics import Error
-from cgraph.grammar.text import printable
+from cgraph.grammar.text import one_line
 from cgraph.runtime.pictures.diagram import Box, Diagram, Group
 
 _INK, _FAINT, _EDGE, _COOL = "#1f2933", "#3e4c59", "#9aa5b1", "#e8eff7"
@@ -86,6 +86,6 @@ def _colour(group: Group) -> str:
 
 def _text(text: str, width: int = _LABEL_WIDTH) -> str:
     r"""For an HTML-like label, where Graphviz still expands `\N` and the like."""
-    text = printable(text).replace("\n", r"\n")
+    text = one_line(text)
     lines = textwrap.wrap(text if len(text) <= _LONGEST_LABEL else f"{text[:_LONGEST_LABEL]}…", width) or [" "]
     return "<br/>".join(html.escape(line.replace("\\", r"\\")) for line in lines)
