@@ -90,7 +90,7 @@ def _owned(array: Array, type: TensorType) -> Array:
     if array.shape != type.shape:
         raise ValueError(f"expected the shape {list(type.shape)}, found {list(array.shape)}")
     weight = np.array(convert(array, type.dtype), order="C")
-    if type.dtype.is_float and np.isinf(weight).sum() > np.isinf(array).sum():
+    if type.dtype.is_float and np.isinf(weight).any() and np.isinf(weight).sum() > np.isinf(array).sum():
         raise ValueError(f"it holds values too large for {type.dtype}")
     weight.flags.writeable = False
     return weight

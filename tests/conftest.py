@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Workers that each start a thread for every core only slow one another down.
@@ -7,6 +8,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 
 from cgraph.runtime.cuda.libraries import gpu_present
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of PyTorch and all the test cases
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ def rewrite(graph: Graph, rule: Rule, nodes: Iterable[Node] | None = None) -> Gr
     rebuilt, changed = Graph(graph.name), nodes is not None
     replacements: dict[Value, Value] = {}
     for node in graph if nodes is None else nodes:
-        op = replace_leaves(node.op, Value, replacements.__getitem__)
+        op = replace_leaves(node.op, Value, replacements.__getitem__) if node.op.operands else node.op
         results = rule(Builder(rebuilt, node.span), op, node)
         changed |= results is not None
         if results is None:
