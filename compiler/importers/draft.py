@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.importers.budget import READS_PER_COPY, Budget, recurrence_work, work_of
 from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
 from cgraph.compiler.importers.names import Names
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
@@ -22,6 +23,7 @@ from cgraph.grammar.diagnostics import Mistake
 from cgraph.grammar.text import START
 
 _MOVES = ("expand", "reshape", "squeeze", "unsqueeze", "permute", "slice", "select", "flip", "chunk", "split")
+_OPERANDS_PER_OPERATION = 8
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +32,7 @@ class Tensor:
 
     What is known is folded into the calls that use it. Its `label` says where in the model it came from.
     One that is `pinned` comes from a cast to f32, and so stays f32 whatever the option `precision` says.
+    One that `varies` depends on the call. Any other is worked out before the first one.
     """
 
     draft: Draft
@@ -39,6 +42,10 @@ class Tensor:
     parameter: Array | None = None
     label: str = ""
     pinned: bool = False
+    varies: bool = False
+
+    def __post_init__(self) -> None:
+        self.varies = self.varies if self.known is None else self.numbers is None
 
     def __repr__(self) -> str:
         return str(self.value.type)
@@ -63,15 +70,16 @@ class Tensor:
     @property
     def fill(self) -> Item | None:
         """The value of all of its elements, if they are known to have one."""
-        if self.known is not None:
-            first = self.known.flat[0] if self.known.size else None
-            same = first is not None and bool((self.known == first).all())
-            same = same and (self.known.dtype.kind != "f" or len(np.unique(np.signbit(self.known))) == 1)
-            return (_shortest(first, self.dtype) if isinstance(first, np.generic) else first) if same else None
-        if self.step and self.step.operation == "full":
-            value: Item = self.step.arguments[1]
-            return value
-        return self.step.arguments[0].fill if self.step and self.step.operation in _MOVES else None
+        tensor = self
+        while tensor.known is None and tensor.step and tensor.step.operation in _MOVES:
+            tensor = tensor.step.arguments[0]
+        if (known := tensor.known) is None:
+            return tensor.step.arguments[1] if tensor.step and tensor.step.operation == "full" else None
+        self.draft.budget.spend(work=known.size // READS_PER_COPY)
+        first = known.flat[0] if known.size else None
+        same = first is not None and bool((known == first).all())
+        same = same and (known.dtype.kind != "f" or bool((np.signbit(known) == np.signbit(known.flat[0])).all()))
+        return (_shortest(first, self.dtype) if isinstance(first, np.generic) else first) if same else None
 
     def pipe(self, operation: str, *arguments: Any, **keywords: Any) -> Tensor:
         return self.draft.call(operation, self, *arguments, **keywords)
@@ -122,9 +130,15 @@ class Step:
     def operands(self) -> list[Tensor]:
         return list(leaves((self.arguments, *self.spelt_out.values()), Tensor))
 
+    @property
+    def varies(self) -> bool:
+        parts = leaves((self.arguments, *self.keywords.values()), Symbolic)
+        return any(tensor.varies for tensor in self.operands) or any(parts)
+
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget | None = None) -> None:
+        self.budget = budget or Budget()
         self.names, self.inputs, self.steps = Names(), dict[str, Tensor](), list[Step]()
         self.cells: dict[str, str] = {}
         """Their names, by the text that follows the name."""
@@ -133,7 +147,7 @@ class Draft:
         self._extents: set[Size] = set()
 
     def input(self, name: str, type: TensorType) -> Tensor:
-        return self.inputs.setdefault(name, self._placeholder(type))
+        return self.inputs.setdefault(name, replace(self._placeholder(type), varies=True))
 
     def parameter(self, name: str, array: Array, dtype: DType) -> Tensor:
         return replace(self._placeholder(TensorType(dtype, array.shape)), parameter=array, label=name)
@@ -180,9 +194,12 @@ class Draft:
             self.cells[definition] = self.names.fresh(step.operation)
         arguments = replace_leaves(step.arguments, Tensor, self.unpinned)
         step = self._at_run_time(replace(step, operation=self.cells[definition], arguments=arguments))
+        if not step.varies:
+            self.budget.spend(work=recurrence_work(types[0].shape, step.keywords.get("batch_first", False)))
         return self._record(step, [self._placeholder(type).value for type in types])
 
     def results(self, step: Step) -> list[Tensor]:
+        self.budget.spend(1 + len(step.operands) // _OPERANDS_PER_OPERATION)
         # The text tells 1 from 1.0.
         parts = step.operation, step.arguments, *step.spelt_out.items()
         if (key := (parts, repr(parts))) not in self._done:
@@ -214,15 +231,19 @@ class Draft:
         if step.operation in FORMULAS:
             step = replace(step, arguments=replace_leaves(step.arguments, Symbolic, self.sizes))
         builder, values = self._build(step)
-        self._extents.update(size for value in values for size in value.shape if not isinstance(size, int))
+        extents = {size for value in values for size in value.shape if not isinstance(size, int)}
+        self.budget.spend_on_sizes(extents - self._extents)
+        self._extents |= extents
         operands = {tensor.value: tensor for tensor in step.operands}
         if all(value in operands for value in values):
             return [operands[value] for value in values]
+        self.budget.spend(max(len(builder.nodes) - 1, 0), 0 if step.varies else sum(map(work_of, builder.nodes)))
         known = {value: tensor.known for value, tensor in operands.items() if tensor.known is not None}
         arrays = folded(self._nonnegative, builder.nodes, known, values) if len(known) == len(operands) else None
         if arrays is None:
             step = self._at_run_time(self._with_scalars(step, values))
             return self._record(step, values)
+        self.budget.spend_on_sizes(item for array in arrays if array.dtype == object for item in array.flat)
         if all(tensor.step for tensor in operands.values()):  # made from nothing, so it needs no weight
             return self._record(step, values, arrays)
         largest = max(operands.values(), key=lambda tensor: (bool(tensor.label), known[tensor.value].size))
@@ -262,8 +283,8 @@ class Draft:
         return plain if result.type == results[0].type else step
 
     def _record(self, step: Step, values: Sequence[Value], known: Sequence[Array | None] = ()) -> list[Tensor]:
-        pinned, arrays = _pins(step, values[0]), known or [None] * len(values)
-        step.results = [Tensor(self, value, step, array, pinned=pinned) for value, array in zip(values, arrays)]
+        pinned, varies, arrays = _pins(step, values[0]), step.varies, known or [None] * len(values)
+        step.results = [Tensor(self, v, step, array, pinned=pinned, varies=varies) for v, array in zip(values, arrays)]
         self.steps.append(step)
         return step.results
 

@@ -10,6 +10,8 @@ from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import DType, Number
 from cgraph.compiler.lowering.views import with_item
 
+_MAX_SIZES = 1 << 12
+
 
 def size_of(x: Tensor, role: str) -> Size:
     (size,) = sizes_in(x, role)
@@ -23,6 +25,7 @@ def sizes_in(given: Tensor | Sequence[int], role: str) -> tuple[Size, ...]:
     if given.known is None:
         raise refusal(f"{role} must follow from constants and from plain arithmetic on shapes")
     expect(given.dtype in (DType.I32, DType.I64), f"{role} must be integers, found {given}")
+    expect(given.known.size <= _MAX_SIZES, f"{role} may have {_MAX_SIZES} elements at most, found {given}")
     return tuple(given.known.reshape(-1).tolist())
 
 

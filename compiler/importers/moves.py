@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cgraph.compiler.importers.budget import READS_PER_COPY
 from cgraph.compiler.importers.draft import Step, Tensor
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
@@ -153,7 +154,8 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
         return x.pipe("select", axis, index)
     if (numbers := indices.numbers) is not None and numbers.size:
         first, last = _required_range(x, axis, numbers)
-        if indices.rank == 1 and (first >= 0 or last < 0) and numbers.tolist() == [*range(first, first + numbers.size)]:
+        adjacent = indices.rank == 1 and last - first + 1 == numbers.size and (numbers[:-1] < numbers[1:]).all()
+        if adjacent and (first >= 0 or last < 0):
             return cut(x, axis, first, last + 1 or None)
     taken = x.pipe("index_select", axis, indices)
     return taken if indices.rank else squeeze(taken, [axis])
@@ -171,6 +173,7 @@ def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
 
 def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:
     """The least and the greatest of constant indices, which the axis is required to hold."""
+    x.draft.budget.spend(work=indices.size // READS_PER_COPY)
     first, last = int(indices.min()), int(indices.max())
     x.draft.require(x.shape[axis], max(last + 1, -first))
     return first, last

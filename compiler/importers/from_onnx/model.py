@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import onnx
-import onnx.inliner
-
+from cgraph.compiler.importers.budget import Overspent
 from cgraph.compiler.importers.draft import Draft
+from cgraph.compiler.importers.from_onnx.reading import read
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened
 from cgraph.compiler.importers.from_onnx.walking import Walker
 from cgraph.compiler.importers.names import identifier
@@ -21,57 +20,32 @@ _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
 
 
 def translate(path: Path) -> tuple[str, dict[str, Array]]:
-    model, draft = _read(path), Draft()
-    graph, opset = model.graph, _opset(model, path)
+    model, budget = read(path)
+    draft, opset = Draft(budget), _opset(model, path)
+    walker = Walker(draft, opset)
+    try:
+        outputs = _outputs(draft, walker, model.graph)
+        walker.refusals.check(f"`{path}`")
+        return written(draft, path.stem, outputs, f"ONNX, opset {opset}")
+    except Mistake as mistake:
+        raise failure(f"cannot import `{path}`: {mistake.message}") from None
+    except Overspent as error:
+        raise failure(f"cannot import `{path}`: at `{walker.place}`, {error}") from None
+
+
+def _outputs(draft: Draft, walker: Walker, graph: Any) -> dict[str, Any]:
     constants = {tensor.name for tensor in graph.initializer}  # before IR version 4 they are listed as inputs too
     inputs = [each for each in graph.input if each.name not in constants]
     names = draft.names.identifiers(each.name for each in (*inputs, *graph.output))
-    walker, dims = Walker(draft, opset), dict[str, Size]()
-    try:
-        for each in inputs:
-            tensor = draft.input(names[each.name], _declared(draft, each, names[each.name], dims))
-            walker.define(each.name, tensor, is_widened(each.type.tensor_type.elem_type))
-        results = walker.run(graph)
-    except Mistake as mistake:
-        raise failure(f"cannot import `{path}`: {mistake.message}") from None
-    walker.refusals.check(f"`{path}`")
-    outputs: dict[str, Any] = {}
-    for each, result in zip(graph.output, results):
-        if isinstance(result, tuple):
-            raise failure(f"cannot import `{path}`: its output `{each.name}` is a sequence, and not a tensor")
+    dims, outputs = dict[str, Size](), dict[str, Any]()
+    for each in inputs:
+        expect(names[each.name] not in draft.inputs, f"it has two inputs called `{each.name}`")
+        tensor = draft.input(names[each.name], _declared(draft, each, names[each.name], dims))
+        walker.define(each.name, tensor, is_widened(each.type.tensor_type.elem_type))
+    for each, result in zip(graph.output, walker.run(graph)):
+        expect(not isinstance(result, tuple), f"its output `{each.name}` is a sequence, and not a tensor")
         outputs[draft.names.fresh(names[each.name]) if names[each.name] in outputs else names[each.name]] = result
-    return written(draft, path.stem, outputs, f"ONNX, opset {opset}")
-
-
-def _read(path: Path) -> Any:
-    """The library keeps external data inside the model's folder."""
-    try:
-        model = onnx.load_model(str(path), format="protobuf", load_external_data=False)
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    except OSError as error:
-        raise failure(f"cannot read `{path}`: {error.strerror}") from None
-    except Exception as error:  # damage surfaces from protobuf and from ONNX's C++
-        raise failure(f"`{path}` is damaged, or is not an ONNX file: {error}") from None
-    if not model.graph.output or not _names_are_text(model.graph):
-        reason = "one of its names is not UTF-8" if model.graph.output else "it has no graph with outputs"
-        raise failure(f"`{path}` is damaged, or is not an ONNX file: {reason}")
-    try:
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
-    except Exception as error:
-        help = "its data must be in ordinary files in the model's own folder"
-        raise failure(f"cannot read the external data of `{path}`: {error}", help) from None
-    return model
-
-
-def _names_are_text(message: Any) -> bool:
-    """protobuf gives bytes for a string that it cannot decode."""
-    for field in message.DESCRIPTOR.fields:
-        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
-            value = getattr(message, field.name)
-            items = value if hasattr(value, "extend") else [value] * message.HasField(field.name)
-            if not all(_names_are_text(item) if field.message_type else isinstance(item, str) for item in items):
-                return False
-    return True
+    return outputs
 
 
 def _opset(model: Any, path: Path) -> int:

@@ -4,17 +4,17 @@ A converter takes the node, then its inputs in order, then its attributes by nam
 an input, one parameter takes both. An attribute that a converter does not name is refused, never ignored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from cgraph.compiler.importers.converters import Converters
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.moves import axis_of
-from cgraph.compiler.ops.registry import Function
 
 Integers = Tensor | Sequence[int]
-CONVERTERS: dict[str, Callable[..., Any]] = {}
+CONVERTERS = Converters()
+converts = CONVERTERS.converts
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,6 @@ class Node:
     title: str
     outputs: int
     sole_reader: Sequence[bool]
-
-
-def converts(*kinds: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 def axes_in(axes: Integers | None, rank: int) -> list[int]:

@@ -11,7 +11,7 @@ from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
 from cgraph.compiler.importers.maths import progression, size_of, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, nonnegative, product
+from cgraph.compiler.ir.sizes import Size, ceil_divide, fixed, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -167,6 +167,7 @@ def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: 
     if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
         raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
     depth = places.shape[-1]
+    node.draft.budget.spend(work=fixed(product(x.shape[:depth])) + places.size)
     sources = np.arange(product(x.shape[:depth])).reshape(x.shape[:depth])  # type: ignore[arg-type]
     rows = places.reshape(-1, depth)
     sources[tuple(rows.T)] = sources.size + np.arange(len(rows))
@@ -206,7 +207,8 @@ def split_to_sequence(
     whole, piece = x.shape[axis], size_of(split, "`split`") if split else 1
     if not isinstance(whole, int) or not isinstance(piece, int):
         raise refusal("the number of its pieces is known only at the call")
-    pieces = moves.split(x, axis, [min(piece, whole - start) for start in range(0, whole, piece)])
+    node.draft.budget.spend(len(starts := range(0, whole, piece)))
+    pieces = moves.split(x, axis, [min(piece, whole - start) for start in starts])
     return tuple(each if split or keepdims else moves.squeeze(each, [axis]) for each in pieces)
 
 

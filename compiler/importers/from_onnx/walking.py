@@ -27,12 +27,15 @@ from cgraph.grammar.diagnostics import BROKEN, Mistake
 
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
 _READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_ON_SEQUENCES = {"Identity", "SequenceAt", "ConcatFromSequence"}
 _signature = functools.cache(inspect.signature)
 
 
 class Walker:
     def __init__(self, draft: Draft, opset: int) -> None:
         self.refusals, self._draft, self._opset = Refusals(), draft, opset
+        self.place = ""
+        """The node that it has reached."""
         self._values: ChainMap[str, Any] = ChainMap()
         self._widened, self._squeezes = set[str](), Squeezes(draft)
         self._context = onnx.checker.C.CheckerContext()
@@ -66,7 +69,7 @@ class Walker:
     def _visit(self, node: Any, readers: Counter[str]) -> None:
         kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
         place, results = node.name or next(filter(None, node.output)), list[Any]()
-        widened = not self._widened.isdisjoint(node.input)
+        self.place, widened = place, not self._widened.isdisjoint(node.input)
         try:
             if kind not in (*CONVERTERS, "If", "Constant"):
                 self.refusals.add(kind, place)
@@ -88,6 +91,8 @@ class Walker:
     def _convert(self, node: Any, readers: Counter[str]) -> list[Any]:
         inputs: list[Any] = [self._value(name) if name else None for name in node.input]
         attributes = {each.name: attribute_value(each) for each in node.attribute}
+        sequences = [each for each in inputs if isinstance(each, tuple)]
+        expect(not sequences or node.op_type in _ON_SEQUENCES, "it is given a sequence, and not a tensor")
         if node.op_type == "If":
             return self._choose(*inputs, **attributes)
         if node.op_type == "Constant":
@@ -157,6 +162,7 @@ def _tests_for_one(condition: Tensor) -> Any:
 def _constant_tensor(attributes: dict[str, Any]) -> Any:
     ((name, value),) = attributes.items()
     if name == "value":
+        expect(isinstance(value, onnx.TensorProto), "its `value` is not a tensor")
         return value
     kinds = {"value_float": onnx.TensorProto.FLOAT, "value_int": onnx.TensorProto.INT64}
     expect(name.removesuffix("s") in kinds, f"its attribute `{name}` is not supported")
@@ -173,17 +179,26 @@ def _title(node: Any, inputs: list[Any]) -> str:
 
 
 def _reads(node: Any) -> Iterator[str]:
-    """With what its branches read."""
+    """With what its branches read from outside."""
     yield from filter(None, node.input)
     for graph in (each.g for each in node.attribute if each.HasField("g")):
-        yield from (name for inner in graph.node for name in _reads(inner))
-        yield from (each.name for each in graph.output)
+        own = _names_given(graph)
+        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+        yield from (each.name for each in graph.output if each.name not in own)
+
+
+def _names_given(graph: Any) -> Counter[str]:
+    """An input may also have an initializer."""
+    outputs = (name for node in graph.node for name in node.output if name)
+    return Counter([*{each.name: None for each in (*graph.input, *graph.initializer)}, *outputs])
 
 
 def _needed(graph: Any) -> list[Any]:
     """The nodes that the outputs depend on, in the file's order as far as they can run in it."""
     nodes, order = list(graph.node), nx.DiGraph()  # type: ignore[var-annotated]
     makers, end = {name: k for k, node in enumerate(nodes) for name in node.output if name}, len(nodes)
+    for name, count in _names_given(graph).items():
+        expect(count == 1, f"it gives two tensors the name `{name}`")
     order.add_node(end)
     order.add_edges_from((makers[name], k) for k, node in enumerate(nodes) for name in _reads(node) if name in makers)
     order.add_edges_from((makers[each.name], end) for each in graph.output if each.name in makers)

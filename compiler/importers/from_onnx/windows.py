@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cgraph.compiler.importers import layers
+from cgraph.compiler.importers.budget import ARITHMETIC
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.maths import reduced, size_of
@@ -166,9 +167,10 @@ def short_time_fourier(
 ) -> Tensor:
     """A convolution by the Fourier basis, which runs on the tensor cores."""
     count = window.shape[0] if window else size_of(length, "`frame_length`") if length else None
-    if not isinstance(count, int) or signal.shape[2:] not in ((), (1,)):
+    if not isinstance(count, int) or count < 1 or signal.shape[2:] not in ((), (1,)):
         raise refusal("it needs a real signal and frames of a fixed length")
     bins = count // 2 + 1 if onesided else count
+    node.draft.budget.spend(work=ARITHMETIC * 2 * bins * count)
     angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count
     basis = np.stack([np.cos(angles), np.sin(angles)], 1).reshape(-1, 1, count).astype(signal.dtype.numpy)
     filters, samples = node.draft.constant(basis, signal.dtype), reshape(signal, (signal.shape[0], 1, signal.shape[1]))

@@ -3,20 +3,21 @@
 An operator that has none is left to PyTorch to decompose into those that do.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from cgraph.compiler.importers.converters import Converters
 from cgraph.compiler.importers.draft import Draft
 from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.refusals import refusal
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.ops.registry import Function
 
-CONVERTERS: dict[str, Callable[..., Any]] = {}
+CONVERTERS = Converters()
+converts = CONVERTERS.converts
 IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "sym_size", "sym_numel"}
 
 
@@ -38,14 +39,6 @@ class Node:
     @property
     def dtype(self) -> DType:
         return dtype_of(self.results[0].dtype)
-
-
-def converts(*kinds: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 def name_of(target: Any) -> str | None:

@@ -1,0 +1,89 @@
+"""Inlines a model's local functions, once it is known that they do not multiply without bound."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import onnx.inliner
+
+from cgraph.compiler.importers.budget import Budget
+from cgraph.compiler.importers.refusals import expect
+
+_MAX_DEPTH = 100
+
+Key = tuple[str, str, str]
+
+
+def inlined(model: Any, budget: Budget) -> Any:
+    functions = {_key(each.domain, each.name, each.overload): each for each in model.functions}
+    expect(len(functions) == len(model.functions), "it defines a function twice")
+    nodes = [node for body in (model.graph, *model.functions) for node in _nodes(body.node)]
+    longest = max((len(name) for node in nodes for name in (*node.input, *node.output)), default=0)
+
+    def bytes_of(node: Any) -> int:
+        """Its names give way to the caller's."""
+        return int(node.ByteSize()) + longest * (len(node.input) + len(node.output))
+
+    for node in nodes:
+        _give_defaults(node, functions, budget)
+    budget.spend(_grown(model.graph, functions, lambda node: 1), _grown(model.graph, functions, bytes_of))
+    _check_defaults(model.graph, set(), functions)
+    return onnx.inliner.inline_local_functions(model)
+
+
+def _grown(graph: Any, functions: dict[Key, Any], weigh: Callable[[Any], int]) -> int:
+    """An upper bound on the weight of all the nodes after inlining."""
+
+    @functools.cache
+    def called(key: Key, depth: int) -> tuple[int, int]:
+        expect(depth < _MAX_DEPTH, f"its function `{key[1]}` calls itself, or lies over {_MAX_DEPTH} calls deep")
+        return measure(functions[key].node, depth + 1)
+
+    def measure(nodes: Iterable[Any], depth: int) -> tuple[int, int]:
+        """Their weight, and how many copies they hold of the attributes of their function."""
+        weight = copies = 0
+        for node in nodes:
+            own, references = measure(_inner(node), depth + 1)
+            own, references = own + weigh(node), references + sum(bool(each.ref_attr_name) for each in node.attribute)
+            body, uses = called(key, depth) if (key := _callee(node)) in functions else (0, 1)
+            weight, copies = weight + body + own * max(uses, 1), copies + references * uses
+        return weight, copies
+
+    return measure(graph.node, 0)[0]
+
+
+def _give_defaults(node: Any, functions: dict[Key, Any], budget: Budget) -> None:
+    """The library's inliner drops a function's defaults, and so would leave each operator with its own."""
+    if function := functions.get(_callee(node)):
+        given = {each.name for each in node.attribute}
+        defaults = [each for each in function.attribute_proto if each.name not in given]
+        budget.spend(len(defaults), sum(each.ByteSize() for each in defaults))
+        node.attribute.extend(defaults)
+
+
+def _check_defaults(body: Any, given: set[str], functions: dict[Key, Any]) -> None:
+    """A call may pass on an attribute that its own function was not `given`, and no default can be put there."""
+    for node in _nodes(body.node):
+        if function := functions.get(_callee(node)):
+            passed = {each.name for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in given}
+            for name in (each.name for each in function.attribute_proto):
+                expect(name in passed, f"its function `{function.name}` is passed a missing attribute as `{name}`")
+            _check_defaults(function, passed, functions)
+
+
+def _callee(node: Any) -> Key:
+    return _key(node.domain, node.op_type, node.overload)
+
+
+def _key(domain: str, name: str, overload: str) -> Key:
+    return "" if domain == "ai.onnx" else domain, name, overload
+
+
+def _inner(node: Any) -> list[Any]:
+    return [inner for each in node.attribute for graph in (each.g, *each.graphs) for inner in graph.node]
+
+
+def _nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    for node in nodes:
+        yield node
+        yield from _nodes(_inner(node))
