@@ -4,7 +4,7 @@ import contextlib
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import click
@@ -20,6 +20,7 @@ from cgraph.compiler.ir.types import Array, TensorType, is_bf16
 from cgraph.grammar.text import Source, one_line
 from cgraph.runtime.files import replacing
 from cgraph.runtime.model import made_up_inputs
+from cgraph.runtime.numpy_files import read_npy, read_npz
 from cgraph.runtime.profile import Profile
 from cgraph.runtime.saved import encoded
 
@@ -92,7 +93,7 @@ def _read(path: str) -> dict[str, Array]:
         with open(path, "rb") as stream:
             is_archive = stream.read(2) == b"PK"
             stream.seek(0)
-            return dict(np.lib.npyio.NpzFile(stream)) if is_archive else {"": np.lib.format.read_array(stream)}
+            return read_npz(stream) if is_archive else {"": read_npy(stream)}
     except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise InputError(f"cannot read `{path}` as a .npy or .npz file: {error}") from None
 
@@ -101,6 +102,10 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
     if path.suffix != ".npz" and (path.suffix != ".npy" or len(names) > 1):
         kinds = "a .npz file" if len(names) > 1 else "a .npy or .npz file"
         raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
+    for name in names if path.suffix == ".npz" else ():
+        member = PureWindowsPath(f"{name}.npy")  # which knows both kinds of slash
+        if member.anchor or ".." in member.parts or "\0" in name:
+            raise Error(f"`{name}` cannot name a member of an archive; fetch it alone, into a .npy file")
 
 
 def deliver(arrays: Mapping[str, Array], types: Mapping[str, TensorType], path: Path | None) -> None:

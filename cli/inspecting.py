@@ -7,6 +7,7 @@ import click
 
 from cgraph.cli import options
 from cgraph.grammar.diagnostics import suggest
+from cgraph.grammar.text import printable
 
 _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 
@@ -108,4 +109,4 @@ def draw(
         picture = files.model_of(program, **choices | {"device": "cpu"}).draw(format, **dims)
     if output:
         files.write_all({output: picture.encode()}, force=True)
-    click.echo(f"wrote {output}" if output else picture.encode(), nl=bool(output))
+    click.echo(printable(f"wrote {output}") if output else picture.encode(), nl=bool(output))

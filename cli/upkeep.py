@@ -6,6 +6,7 @@ import click
 
 from cgraph.cli import options
 from cgraph.grammar.diagnostics import Error
+from cgraph.grammar.text import printable
 from cgraph.runtime.errors import DeviceError
 
 
@@ -28,7 +29,8 @@ def import_(model: Path, output: Path | None, force: bool) -> None:
     if program.suffix != ".cgraph":
         raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
     weights = program.with_suffix(".safetensors")
-    click.echo(f"{files.write_imported(model, program, weights, force)}\nwrote {program} and {weights}")
+    click.echo(files.write_imported(model, program, weights, force))
+    click.echo(printable(f"wrote {program} and {weights}"))
 
 
 @click.command(epilog=options.examples("cgraph cache\ncgraph cache clear"))

@@ -11,6 +11,7 @@ import safetensors
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.runtime.arrays import convert, library_of
 from cgraph.runtime.errors import WeightError
+from cgraph.runtime.numpy_files import read_npz
 from cgraph.runtime.saved import CONVERSION, is_saved, read_saved, tensors_in
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
@@ -33,8 +34,8 @@ def opened(checkpoint: Checkpoint) -> Mapping[str, Any]:
             with safetensors.safe_open(path, "numpy") as file:
                 return tensors_in(file)
         if path.suffix.lower() == ".npz":
-            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-                return dict(archive)
+            with path.open("rb") as stream:
+                return read_npz(stream)
     except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise WeightError(f"cannot read `{path}`: {error}") from None
     raise WeightError(f"cannot read `{path}`: weights come in a `.safetensors` or `.npz` file, and {CONVERSION}")

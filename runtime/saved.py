@@ -18,6 +18,7 @@ import safetensors.numpy
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.files import replacing
+from cgraph.runtime.settings import PRECISIONS
 
 VERSION = 1
 _FORMAT, _DEFAULT_PRECISION = "cgraph", "default"
@@ -103,6 +104,8 @@ def read_saved(path: Path) -> Saved:
     saved = Saved(source, graph, None if precision == _DEFAULT_PRECISION else precision, weights)
     if saved.checksum != metadata.get("sha256"):
         raise WeightError(f"`{path}` is damaged: its contents do not match its checksum")
+    if saved.precision not in (None, *PRECISIONS):
+        raise WeightError(f"`{path}` is damaged: its precision is {precision!r}")
     return saved
 
 

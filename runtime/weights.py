@@ -12,11 +12,12 @@ from cgraph.compiler.ir.graph import Graph, Weight
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import quoted
-from cgraph.runtime.arrays import UNREADABLE, convert
+from cgraph.runtime.arrays import convert
 from cgraph.runtime.checkpoints import Checkpoint, assembled, locate, opened
 from cgraph.runtime.errors import WeightError
 
 _COUNTER = "num_batches_tracked"
+_ADVISED = 20  # each piece of advice searches every name, which adds up when the whole checkpoint is the wrong one
 _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
 """By the names of the weights that each one adds."""
 
@@ -41,25 +42,20 @@ def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
 def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
     stored = opened(checkpoint)
     prefix, places = locate(graph.weights, stored)
-    used, spare = sorted({key for keys in places.values() for key in keys}), _spare(stored, places)
+    spare = _spare(stored, places)
     weights, problems = {}, [*_forgotten(graph, prefix, spare)]
     for name, keys in places.items():
         type = graph.weights[name].type
-        if not keys:
-            unbiased = "bias" in (own := name.rpartition(".")[2]) and places.get(
-                name.removesuffix(own) + own.replace("bias", "weight")
-            )
-            advice = _nearest(
-                prefix + name, [key for key in spare if not unbiased or _shape(stored[key]) == type.shape]
-            )
-            advice += "; if the layer has no bias, give it `bias=false`" * bool(unbiased and not advice)
-            problems.append(f"`{name}`, {type}, is missing{advice}")
-            continue
-        try:
-            weights[name] = _owned(assembled(*(stored[key] for key in keys)), type)
-        except UNREADABLE as error:
-            fitting = [key for key in [*spare, *used] if key not in keys and _shape(stored[key]) == type.shape]
-            problems.append(f"{quoted(keys)}: {error}{_nearest(keys[-1], fitting)}")
+        if keys:
+            try:
+                weights[name] = _owned(assembled(*(stored[key] for key in keys)), type)
+                continue
+            except Exception as error:  # a mapping may hold anything, and converting that runs its own code
+                problem = f"{quoted(keys)}: {error}"
+        else:
+            problem = f"`{name}`, {type}, is missing"
+        advised = len(problems) < _ADVISED
+        problems.append(problem + (_advice(name, type, prefix, places, stored) if advised else ""))
     if problems:
         nested = [key for key in spare if isinstance(stored[key], Mapping)]
         advice = f"; the checkpoint holds further mappings, so pass one of {quoted(nested)}" if nested else ""
@@ -77,8 +73,21 @@ def _spare(stored: Mapping[str, Any], places: Mapping[str, tuple[str, ...]]) -> 
     return [key for key in stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
 
 
-def _shape(tensor: Any) -> tuple[int, ...]:
-    return tuple(getattr(tensor, "shape", ()))
+def _advice(
+    name: str, type: TensorType, prefix: str, places: Mapping[str, tuple[str, ...]], stored: Mapping[str, Any]
+) -> str:
+    """For a weight that is missing, or that does not fit."""
+
+    def fitting(keys: list[str]) -> list[str]:
+        return [key for key in keys if getattr(stored[key], "shape", ()) == type.shape]
+
+    spare, own = _spare(stored, places), name.rpartition(".")[2]
+    if keys := places[name]:
+        others = sorted({key for each in places.values() for key in each} - {*keys})
+        return _nearest(keys[-1], fitting([*spare, *others]))
+    if "bias" in own and places.get(name.removesuffix(own) + own.replace("bias", "weight")):
+        return _nearest(prefix + name, fitting(spare)) or "; if the layer has no bias, give it `bias=false`"
+    return _nearest(prefix + name, spare)
 
 
 def _nearest(name: str, keys: list[str]) -> str:
@@ -90,7 +99,8 @@ def _owned(array: Array, type: TensorType) -> Array:
     if array.shape != type.shape:
         raise ValueError(f"expected the shape {list(type.shape)}, found {list(array.shape)}")
     weight = np.array(convert(array, type.dtype), order="C")
-    if type.dtype.is_float and np.isinf(weight).any() and np.isinf(weight).sum() > np.isinf(array).sum():
+    infinite = np.count_nonzero(np.isinf(weight)) if type.dtype.is_float else 0
+    if infinite and infinite > np.count_nonzero(np.isinf(array)):
         raise ValueError(f"it holds values too large for {type.dtype}")
     weight.flags.writeable = False
     return weight
@@ -99,8 +109,8 @@ def _owned(array: Array, type: TensorType) -> Array:
 def _forgotten(graph: Graph, prefix: str, spare: list[str]) -> Iterator[str]:
     """An unused weight of a used layer means that the program describes another network."""
     for key in spare:
-        parts = key.removeprefix(prefix).split(".")
-        layer = next((name for n in range(1, len(parts)) if (name := ".".join(parts[:n])) in graph.layers), None)
-        if layer:
-            option = next((f"`{option}`" for sign, option in _OPTIONS.items() if re.search(sign, parts[-1])), "options")
+        name = key.removeprefix(prefix)
+        if layer := min((each for each in graph.layers if name.startswith(f"{each}.")), key=len, default=None):
+            own = name.rpartition(".")[2]
+            option = next((f"`{option}`" for sign, option in _OPTIONS.items() if re.search(sign, own)), "options")
             yield f"`{key}` is not used by the layer `{layer}`; check the layer's {option}"
