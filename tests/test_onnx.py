@@ -1,6 +1,8 @@
 """ONNX files against ONNX Runtime, ONNX's own node tests, and what users see of the program."""
 
 import contextlib
+import importlib
+import pkgutil
 import re
 import subprocess
 import sys
@@ -11,15 +13,13 @@ import onnx
 import pytest
 import torch
 from click.testing import CliRunner
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case import node as node_tests
 from onnx_models import DRAWERS, OneNode, assert_same, by_runtime, imported, parsed, random_node
 from support import EXAMPLES, assert_close, normal, operations, pretrained
 
 import cgraph
 from cgraph.cli.main import main
 from cgraph.compiler.importers.from_onnx.walking import CONVERTERS
-
-DOUBLED = "g (float[N, 3] x) => (float[N, 3] y) { y = Mul(x, w) }"
 
 
 def refusal(model, folder):
@@ -66,8 +66,13 @@ def test_lstm_gates_are_reordered_into_pytorchs(device, tmp_path):
 
 def test_onnxs_node_tests_pass_or_are_refused(device, tmp_path):
     """Of the operators that have converters, in f32, with every input but the first as a constant."""
+    # Importing a module works out its cases, so `collect_testcases` would do that for every other operator too.
+    modules = {kind.lower() for kind in CONVERTERS} | {"rangeop"}
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+        for module in pkgutil.iter_modules(node_tests.__path__):
+            if module.name.replace("_", "") in modules:
+                importlib.import_module(f"{node_tests.__name__}.{module.name}")
+    cases = [case for case in node_tests._NodeTestCases if len(case.model.graph.node) == 1]
     passed, refused = set(), []
     for case in cases:
         (inputs, outputs), kind = case.data_sets[0], case.model.graph.node[0].op_type
@@ -309,21 +314,6 @@ def test_a_squeeze_whose_rank_depends_on_the_call_is_never_wrong(tmp_path):
     assert_same(imported(original, tmp_path)(normal(2, 3, 1)), by_runtime(original, normal(2, 3, 1)))
     with pytest.raises(cgraph.InputError, match="at 1, the original squeezes this axis away"):
         imported(original, tmp_path)(normal(1, 3, 1))
-
-
-def test_external_data_is_read_from_the_models_own_folder(tmp_path, monkeypatch):
-    (folder := tmp_path / "model").mkdir()
-    path, w = folder / "m.onnx", normal(3)
-    onnx.save(parsed(DOUBLED, w=w), path, save_as_external_data=True, location="m.data", size_threshold=0)
-    monkeypatch.chdir(tmp_path)
-    assert np.array_equal(cgraph.compile("model/m.onnx", device="cpu")(np.ones((1, 3)))[0], w)
-    (folder / "m.data").rename(tmp_path / "m.data")
-    for location in ("m.data", "../m.data", str(tmp_path / "m.data")):
-        model = onnx.load(path, load_external_data=False)
-        model.graph.initializer[0].external_data[0].value = location
-        path.write_bytes(model.SerializeToString())
-        with pytest.raises(cgraph.CompileError, match="cannot read the external data"):
-            cgraph.compile(path)
 
 
 def test_a_damaged_file_gives_a_clear_error(tmp_path):

@@ -5,7 +5,10 @@ import struct
 import subprocess
 import sys
 import wave
+from functools import partial
 
+import live_vad
+import many_recordings
 import mixed_widths
 import numpy as np
 import onnxruntime
@@ -25,7 +28,7 @@ SHAPES = {
     "enhance": (2, 1, 7, 161),
     "ligru": (3, 40, 30),
 }
-HALVES = {"f16": torch.float16, "bf16": torch.bfloat16, None: torch.float16}
+HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -33,12 +36,13 @@ HALVES = {"f16": torch.float16, "bf16": torch.bfloat16, None: torch.float16}
 def test_matches_its_twin(name, device):
     twin = lively((SUITE | CUSTOM_CELL)[name][0]())
     x, other = torch.randn(2, *SHAPES[name], generator=torch.Generator().manual_seed(0))
-    reference, moved = (copy.deepcopy(twin).double()(each.double()) for each in (x, other))
+    reference, moved = map(copy.deepcopy(twin).double(), (x.double(), other.double()))
     bounds = {"f64": 1e-10, "f32": 1e-4}
     peer_device = device if torch.cuda.is_available() else "cpu"
     for precision, dtype in HALVES.items():
         peer = copy.deepcopy(twin).to(peer_device, dtype)
         bounds[precision] = 2 * error(peer(x.to(peer_device, dtype)).cpu(), reference, moved)
+    bounds[None] = bounds["f16"]  # TF32 has f16's mantissa
     for precision, bound in bounds.items():
         model = cgraph.compile(
             EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), precision=precision, device=device
@@ -100,13 +104,28 @@ def test_the_example_reads_stereo_of_any_width(width, tmp_path):
     assert vad.read_wav(path).tolist() == [0.375, -0.75]
 
 
-def test_the_example_says_which_rate_it_needs(tmp_path):
-    with pytest.raises(vad.Unusable, match=r"44100 Hz.*16000 Hz"):
-        vad.read_wav(write_wav(tmp_path / "a.wav", np.zeros((9, 1)), rate=44100))
+def test_the_examples_say_which_rate_they_need(tmp_path):
+    path = write_wav(tmp_path / "à 44,1 kHz.wav", np.zeros((9, 1)), rate=44100)
+    for read in (
+        vad.read_wav,
+        lambda path: [*live_vad.blocks_of(path)],
+        partial(many_recordings.speech_in, model=repr),
+    ):
+        with pytest.raises(vad.Unusable, match=r"à 44,1 kHz\.wav is at 44100 Hz.*16000 Hz.*ffmpeg"):
+            read(path)
 
 
-def test_the_example_reads_floats_under_an_extensible_header(tmp_path):
-    header = struct.pack("<HHIIHHHHIH14x", 0xFFFE, 1, 16000, 64000, 4, 32, 22, 32, 0, 3)
-    chunks = b"fmt (\0\0\0" + header + b"LIST\1\0\0\0?\0" + b"data\x08\0\0\0" + struct.pack("<2f", 0.5, -1)
-    (tmp_path / "a.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + chunks)
-    assert vad.read_wav(tmp_path / "a.wav").tolist() == [0.5, -1]
+@pytest.mark.parametrize("extensible", [False, True])
+@pytest.mark.parametrize(
+    ("encoding", "data"),
+    [(1, b"\0\0\x40\0\0\x80"), (3, struct.pack("<2f", 0.5, -1)), (3, struct.pack("<2d", 0.5, -1))],
+    ids=["i24", "f32", "f64"],
+)
+def test_the_example_reads_either_header(encoding, data, extensible, tmp_path):
+    width = len(data) // 2
+    header = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, 1, 16000, 16000 * width, width, 8 * width)
+    header += struct.pack("<HHIH14x", 22, 8 * width, 0, encoding) * extensible
+    chunks = {b"fmt ": header, b"LIST": b"odd", b"data": data}
+    body = b"".join(name + struct.pack("<I", len(each)) + each + bytes(len(each) % 2) for name, each in chunks.items())
+    (path := tmp_path / "prise n° 1.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + body)
+    assert vad.read_wav(path).tolist() == [0.5, -1]
