@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.sizes import Shape, Size, nonnegative, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Rows
 from cgraph.compiler.lowering.views import ALIGNMENT, View, with_item
@@ -14,6 +14,7 @@ Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
 _FIRST_THREAD, _THREADS = "Index(blockIdx.x) * blockDim.x + threadIdx.x", "gridDim.x * blockDim.x"
 _MAX_JOBS = 24  # a launch has 4 KB of arguments
+_SHORT_ROW = 1 << 18  # beyond it, a thread adds so many elements that a sum in f32 would drift
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,13 @@ class Row:
 
     def reduce(self, combine: str, dtype: DType, start: str, term: Callable[[str], str] = str) -> str:
         """Fold a term of each element with `add` or `maximum`. Every thread of the team gets the result."""
-        total = self.writer.variable(dtype, start)
+        drifts = combine == "add" and dtype.is_float and not nonnegative(_SHORT_ROW - self.length)
+        kept = DType.F64 if drifts else dtype
+        total = self.writer.variable(kept, start)
         with self.elements() as (_, element):
-            self.writer.assign(total, f"{combine}({total}, {self.writer.variable(dtype, term(element))})")
+            self.writer.assign(total, f"{combine}({total}, {self.writer.variable(kept, term(element))})")
         self.writer.assign(total, f"team_{combine}({total})")
-        return total
+        return self.writer.variable(dtype, total) if drifts else total
 
 
 def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row], None]) -> CudaKernel:

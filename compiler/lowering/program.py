@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from cgraph.compiler.ir.graph import Node, Value
-from cgraph.compiler.ir.sizes import Dims, Shape, Size, fixed
+from cgraph.compiler.ir.sizes import Dims, Shape, Size, evaluate, fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.lowering.tiled.stencil import Stencil
 from cgraph.compiler.lowering.views import Buffer, View
+
+_NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """A generated function of `buffers` and then `sizes`. It has `work` items: one for each thread, or row."""
+    """A generated function of `buffers` and then `sizes`. It has `work` items: one for each thread, or row.
+
+    `largest_fixed` is the largest of the sizes that are written into its source.
+    """
 
     name: str
     source: str
@@ -70,6 +75,12 @@ class CudaKernel:
     sizes: tuple[Size, ...]
     work: Size
     rows: Rows | None = None
+    largest_fixed: int = 0
+
+    def needs_wide_index(self, dims: Dims) -> bool:
+        """A tensor that is expanded, or computed as it is read, may be far larger than any buffer."""
+        sizes = (self.work, self.largest_fixed, *self.sizes, *(buffer.elements for buffer in self.buffers))
+        return any(abs(evaluate(size, dims)) > _NARROW_INDEX_LIMIT for size in sizes)
 
 
 class Rival(IntEnum):

@@ -59,6 +59,7 @@ class Writer:
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
+        self._largest = 0
         self.set_lanes(lanes, lane_axis)
 
     def set_lanes(self, lanes: int, axis: int | None) -> None:
@@ -90,6 +91,7 @@ class Writer:
 
     def size(self, size: Size) -> str:
         if isinstance(size, int):
+            self._largest = max(self._largest, abs(size))
             return str(size) if size >= 0 else f"({size})"
         return self._sizes.setdefault(size, f"n{len(self._sizes)}")
 
@@ -165,7 +167,7 @@ class Writer:
         ] + [f"Index {size}" for size in self._sizes.values()]
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}_kernel({", ".join(parameters)}) {{'
         source = "\n".join([head, *self._lines, "}\n"])
-        return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows)
+        return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows, self._largest)
 
     def _fresh(self, letter: str) -> str:
         return f"{letter}{next(self._numbers)}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed, up
+from cgraph.compiler.ir.sizes import Dims, all_fixed, fixed, up
 from cgraph.compiler.lowering.headers import prelude
 from cgraph.compiler.lowering.program import CudaKernel
 from cgraph.runtime.cuda import driver
@@ -11,14 +11,11 @@ from cgraph.runtime.cuda.nvrtc import load_function
 from cgraph.runtime.cuda.plan import Launch, Plan, Workshop
 
 _BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
-_NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 
 def load_kernel(kernel: CudaKernel, source: str, headers: Sequence[str], dims: Dims, workshop: Workshop) -> Any:
-    """With indices as wide as the kernel's sizes need."""
-    elements = (evaluate(buffer.elements, dims) for buffer in kernel.buffers)
-    wide_index = max(map(abs, [fixed(kernel.work), *all_fixed(kernel.sizes), *elements])) > _NARROW_INDEX_LIMIT
-    return load_function(prelude(wide_index, headers) + source, kernel.name, workshop.gpu, workshop.cache)
+    whole = prelude(kernel.needs_wide_index(dims), headers) + source
+    return load_function(whole, kernel.name, workshop.gpu, workshop.cache)
 
 
 class KernelPlan(Plan):
