@@ -6,10 +6,10 @@ import itertools
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from soak import memory_in_use
 from suite import captured, compile_workload, prepared, print_table
 from twins import error
 
@@ -97,12 +97,6 @@ def measure(name):
     }
 
 
-def usage():
-    free, total = torch.cuda.mem_get_info()
-    (resident,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    return {"GPU, MiB": (total - free) / 2**20, "Host, MiB": int(resident.split()[1]) / 2**10}
-
-
 @torch.no_grad()
 def follow(name, frames):
     """The input repeats, and the network forgets, so the end of the stream must equal that of a short whole run."""
@@ -111,12 +105,13 @@ def follow(name, frames):
     model = compile_workload(name, twin, precision="f16", device="cuda")
     stream, chunks = model.stream("T"), chunks_of(x, chunk[2])
     fresh, pushes, done = itertools.cycle(chunks), frames // chunk[2], 0
-    print(f"\n| {name}: frames so far | Push, µs | GPU, MiB | Host, MiB |\n|---|---|---|---|")
+    print(f"\n| {name}: frames so far | Push, µs | Host, MiB | GPU, MiB |\n|---|---|---|---|")
     for goal in (pushes // 100, pushes // 10, pushes):
         for _ in range(goal - done - PUSHES - 50):
             stream.push(next(fresh))
         median, done = statistics.median(microseconds(lambda: stream.push(next(fresh)))), max(goal, done + PUSHES + 50)
-        print(f"| {done * chunk[2]:,} | {median:.0f} | {' | '.join(f'{size:,.1f}' for size in usage().values())} |")
+        host, card = memory_in_use()
+        print(f"| {done * chunk[2]:,} | {median:.0f} | {host / 2**20:,.1f} | {card / 2**20:,.1f} |")
     for _ in range(-done % len(chunks)):
         stream.push(next(fresh))
     ending = torch.cat([*map(stream.push, chunks), stream.flush()], axis)

@@ -1,7 +1,6 @@
 """Plans are built once, tuning is safe, and memory stays bounded."""
 
 import gc
-import os
 import random
 import re
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from soak import memory_in_use, soak
 from support import EXAMPLES, TOLERANCE, assert_close, normal, one_line
 
 import cgraph
@@ -73,18 +73,7 @@ def test_a_new_length_goes_through_the_kernel_cache_on_disk(tmp_path):
 
 
 def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
-    import cupy
-
     from cgraph.runtime.cuda.memory import Memory
-
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    def on_the_card():
-        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-        used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
-        free, total = cupy.cuda.runtime.memGetInfo()  # counts other processes too, but a container hides our pid
-        return int(used[str(os.getpid())]) << 20 if str(os.getpid()) in used else total - free
 
     call = 'x |> conv1d(8, 3, padding="causal", algorithm="gemm") |> relu |> conv1d(8, 1)'
     model, reference = pair("x: f16[1, 8, T]", call)
@@ -99,10 +88,16 @@ def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
     at_start = Memory.peak = Memory.held
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, lengths[:1500]))  # fills every cache
-        settled = resident(), on_the_card()
+        settled = memory_in_use()
         list(pool.map(run, lengths[1500:]))
-    assert resident() - settled[0] < 100 << 20 and on_the_card() - settled[1] < 32 << 20
+    host, card = np.subtract(memory_in_use(), settled)
+    assert host < 100 << 20 and card < 32 << 20
     assert Memory.peak - at_start < 16 << 20
+
+
+def test_eight_threads_at_mixed_shapes_get_only_right_results():
+    *_, (calls, wrong, _, _) = soak(4000, 8)
+    assert (calls, wrong) == (4000, 0)
 
 
 SECOND_PROCESS = """
