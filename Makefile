@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: cuda-extra demo test test-gpu test-planner lint
+.PHONY: cuda-extra demo test test-gpu test-planner test-faults lint
 
 demo: cuda-extra
 	$(BIN)/python examples/vad.py
@@ -17,6 +17,9 @@ test-gpu: build/mypy/cgraph
 test-planner:
 	PYTHON="$(PYTHON)" .ci/planner cuda12
 	PYTHON="$(PYTHON)" .ci/planner cuda13
+
+test-faults: $(VENV)/installed-test cuda-extra
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m planted
 
 lint: $(VENV)/installed-lint build/mypy/cgraph
 	$(BIN)/ruff check .

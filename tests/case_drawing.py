@@ -21,7 +21,10 @@ class Free(int):
 
 @dataclass
 class Case:
-    """`call` uses the inputs `a`, `b`, ... and `reference` takes them in order. A layer is named `l`."""
+    """`call` uses the inputs `a`, `b`, ... and `reference` takes them in order. A layer is named `l`.
+
+    Its weights are the reference's, unless it has `weights`. `definitions` is source text that the call needs.
+    """
 
     call: str
     shapes: list
@@ -29,29 +32,49 @@ class Case:
     results: int = 1
     types: dict = field(default_factory=dict)
     positive: bool = False
+    weights: dict = field(default_factory=dict)
+    definitions: str = ""
+
+    @property
+    def operands(self):
+        """The name, element type and shape of each."""
+        return [(name, self.types.get(name, "f32"), shape) for name, shape in zip("abcd", self.shapes)]
 
     @property
     def source(self):
-        shapes = [", ".join(f"S{n}" if isinstance(n, Free) else str(n) for n in shape) for shape in self.shapes]
-        inputs = ", ".join(f"{name}: {self.types.get(name, 'f32')}[{shape}]" for name, shape in zip("abcd", shapes))
+        inputs = ", ".join(f"{name}: {type_text(dtype, shape)}" for name, dtype, shape in self.operands)
         outputs = ", ".join(f"y{k}" for k in range(self.results))
-        return f"graph g({inputs}) -> ({outputs}) {{ {outputs} = {self.call} }}"
+        return f"{self.definitions}graph g({inputs}) -> ({outputs}) {{ {outputs} = {self.call} }}"
 
     def prepare(self, precision, device, seed=0):
         """The model, its inputs and the expected results. Inputs and weights are exact at every precision."""
-        generator, inputs, weights = np.random.default_rng(seed), [], {}
-        for name, shape in zip("abcd", self.shapes):
-            values, dtype = 2 * generator.standard_normal(shape), DType(self.types.get(name, "f64"))
-            values = np.abs(values) + 0.25 if self.positive else values
-            values = values > 0 if dtype == "bool" else _coarse(values) if dtype.is_float else 4 * values
-            inputs.append(np.asarray(values).astype(dtype.numpy))
-        if isinstance(self.reference, nn.Module):
-            for name, tensor in lively(self.reference.double(), seed).state_dict().items():
-                weights[f"l.{name}"] = tensor.copy_(torch.from_numpy(_coarse(tensor.numpy())))
-        with torch.no_grad():
-            expected = self.reference(*map(torch.from_numpy, inputs))
+        generator, weights = np.random.default_rng(seed), self.draw_weights("l", seed)
+        inputs = [draw_array(generator, dtype, shape, self.positive) for _, dtype, shape in self.operands]
         model = cgraph.compile_source(self.source, weights=weights, precision=precision, device=device)
-        return model, inputs, [tensor.numpy() for tensor in _flatten(expected)]
+        return model, inputs, [tensor.numpy() for tensor in self.expected(map(torch.from_numpy, inputs))]
+
+    def draw_weights(self, layer, seed):
+        """The reference keeps them."""
+        own = lively(self.reference.double(), seed).state_dict() if isinstance(self.reference, nn.Module) else {}
+        drawn = {name: each.copy_(torch.from_numpy(_coarse(each.numpy()))) for name, each in own.items()}
+        return {f"{layer}.{name}": tensor for name, tensor in (drawn | self.weights).items()}
+
+    @torch.no_grad()
+    def expected(self, tensors):
+        return _flatten(self.reference(*tensors))
+
+
+def type_text(dtype, shape):
+    return f"{dtype}[{', '.join(f'S{n}' if isinstance(n, Free) else str(n) for n in shape)}]"
+
+
+def draw_array(generator, dtype, shape, positive=False):
+    """Floats come as f64."""
+    values, dtype = 2 * generator.standard_normal(shape), DType(dtype)
+    values = np.abs(values) + 0.25 if positive else values
+    if dtype.is_float:
+        return _coarse(values)
+    return np.asarray(values > 0 if dtype == "bool" else 4 * values).astype(dtype.numpy)
 
 
 def _coarse(values):
@@ -87,6 +110,10 @@ class Draw(random.Random):
 
     def shape(self, low=1, high=4):
         return [self.choice([self.size(), self.width()]) for _ in range(self.randint(low, high))]
+
+    def operand(self, shape):
+        """That of the main operand. Within a program, it is that of some earlier result of the same rank."""
+        return shape
 
     def ints(self, count, low, high):
         return [self.randint(low, high) for _ in range(count)]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from case_drawing import Case
 
 import cgraph
 
@@ -175,13 +177,24 @@ class Layer:
         inputs = [f"x: f32[{'N, T' if self.batch_first else 'T, N'}, {self.features}]"]
         inputs += [f"{state}0: f32[{self.passes}, N, {width}]" for state, width in given.items()]
         inputs += ["lengths: i32[N]"] * self.lengths
-        options = [f"{flag}=true" for flag in ("bidirectional", "reverse", "batch_first") if getattr(self, flag)]
-        options += [*(f"{state}={state}0" for state in given), 'name="rnn"', self.more]
         results = ", ".join(["out", *(f"{state}1" for state in self.states)])
         x = f"with_lengths(x, lengths, {self.batch_first:d})" if self.lengths else "x"
-        call = f"{self.name}({x}, {self.hidden}, {self.layers}, {', '.join(options)})"
+        call = self.call(x, [f"{state}0" for state in given], "rnn")
         definition = CELLS[self.name].source(self.name) if self.name in CELLS else ""
         return f"{definition}graph g({', '.join(inputs)}) -> ({results}) {{ {results} = {call} }}"
+
+    def call(self, x, initial, name):
+        options = [f"{flag}=true" for flag in ("bidirectional", "reverse", "batch_first") if getattr(self, flag)]
+        options += [*map("{}={}".format, self.states, initial), f'name="{name}"', self.more]
+        return f"{self.name}({x}, {self.hidden}, {self.layers}, {', '.join(options)})"
+
+    def case(self, shape):
+        """For one of `CELLS`, on an input of this shape."""
+        weights, batch = _in_pytorch(self.compile()), shape[not self.batch_first]
+        shapes = [shape, *([self.passes, batch, width] for width in self.states.values() if self.initial)]
+        call, reference = self.call("a", "bc"[: len(shapes) - 1], "l"), partial(self._forward, weights)
+        definition = CELLS[self.name].source(self.name)
+        return Case(call, shapes, reference, 1 + len(self.states), weights=weights, definitions=definition)
 
     def compile(self, **options):
         """With weights that every precision holds exactly, and that make the output depend on the input."""
@@ -201,20 +214,22 @@ class Layer:
         """In float64: by PyTorch, or for a built-in layer by the NumPy back end, which is tested against PyTorch."""
         if self.name not in CELLS:
             return cgraph.compile_source(self.source, weights=model.weights, device="cpu", precision="f64")(*inputs)
-        weights = {name: torch.from_numpy(array.astype(np.float64)) for name, array in model.weights.items()}
-        x, *initial = (torch.from_numpy(array).double() for array in inputs)
+        results = self._forward(_in_pytorch(model), *(torch.from_numpy(array).double() for array in inputs))
+        return [tensor.numpy() for tensor in results]
+
+    def _forward(self, weights, x, *initial):
         x, finals = x.transpose(0, 1) if self.batch_first else x, []
         initial = initial or [x.new_zeros(self.passes, x.shape[1], width) for width in self.states.values()]
         for layer in range(self.layers):
             outputs = []
             for suffix in [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]:
                 flips = [0] * (self.reverse or suffix.endswith("reverse"))
-                own = {name[4:].removesuffix(suffix): w for name, w in weights.items() if name.endswith(suffix)}
+                own = {name.removesuffix(suffix): w for name, w in weights.items() if name.endswith(suffix)}
                 output, states = self._pass(own, x.flip(flips), [state[len(finals)] for state in initial])
                 outputs.append(output.flip(flips))
                 finals.append(states)
             x = torch.cat(outputs, 2)
-        return [t.numpy() for t in (x.transpose(0, 1) if self.batch_first else x, *map(torch.stack, zip(*finals)))]
+        return x.transpose(0, 1) if self.batch_first else x, *map(torch.stack, zip(*finals))
 
     def _pass(self, weights, sequence, states):
         def linear(name, x):
@@ -225,6 +240,10 @@ class Layer:
             output, *states = CELLS[self.name].step(linear, weights.__getitem__, x, *states)
             outputs.append(output)
         return torch.stack(outputs), states
+
+
+def _in_pytorch(model):
+    return {name.removeprefix("rnn."): torch.from_numpy(each.astype(float)) for name, each in model.weights.items()}
 
 
 def _exact(array):

@@ -6,8 +6,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
 from cgraph.runtime.cuda.libraries import gpu_present
+
+settings.register_profile(
+    "seeded", database=None, deadline=None, suppress_health_check=HealthCheck, phases=[Phase.generate, Phase.shrink]
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--longer", type=int, default=1, metavar="N", help="run N times as many random programs and files")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("rounds"):
+        metafunc.parametrize("round", range(marker.args[0] * metafunc.config.getoption("longer")))
 
 
 def pytest_collection_finish():

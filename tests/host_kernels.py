@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
+from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.headers import header, prelude
 from cgraph.compiler.lowering.program import Kernel, Loop, Resident, Tiled
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
@@ -76,6 +77,11 @@ def run_generated(model, inputs, folder, program=None, schedule=None, best=False
     _, dims = model._arguments(inputs, {})
     folded = fold_weights(model._optimized, model.weights)
     return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best))
+
+
+def runs_without_cudnn(part):
+    kernels = leaves(part, Kernel)
+    return all(any(not each.calls_cudnn and runs_without_cudnn(each) for each in k.alternatives) for k in kernels)
 
 
 def stream_generated(model, dim, folder, best=False):

@@ -23,6 +23,10 @@ BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minim
 BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2"]
 
 
+def _fixed(shape, *axes):
+    return [int(size) if {axis, axis - len(shape)} & {*axes} else size for axis, size in enumerate(shape)]
+
+
 @generates(*UNARY)
 def unary(d, name):
     options, function = OPTIONS.get(name, lambda d: {})(d), getattr(F, name, None) or getattr(torch, name)
@@ -68,26 +72,35 @@ def cast(d, name):
 
 @generates("prelu")
 def prelu(d, name):
-    channels = d.width()
-    slopes = d.choice([1, channels])
-    return Case(f'prelu(a, {slopes}, name="l")', [[d.size(), channels, *d.shape(0, 2)]], nn.PReLU(slopes))
+    shape = _fixed(d.shape(2), 1)
+    slopes = d.choice([1, shape[1]])
+    return Case(f'prelu(a, {slopes}, name="l")', [shape], nn.PReLU(slopes))
 
 
 @generates("glu")
 def glu(d, name):
     shape = d.shape()
     dim = d.axis(shape)
-    shape[dim] = type(shape[dim])(2 * shape[dim])
+    shape[dim] = type(shape[dim])(shape[dim] + shape[dim] % 2)
     return Case(written(name, "a", dim=dim), [shape], lambda a: F.glu(a, dim))
 
 
-def _filter_options(d, axes):
+def _filter_options(d, axes, sizes):
+    """`sizes` gives the input's spatial sizes, from how far the filter reaches."""
     groups = d.choice([1, 1, 2, 8])
     channels, out = (groups * (d.choice([1, 1, 4]) if groups > 1 else d.width()) for _ in range(2))
     options = {"kernel_size": d.ints(axes, 1, 4), "stride": d.ints(axes, 1, 3), "dilation": d.ints(axes, 1, 2)}
     reach = [step * (kernel - 1) + 1 for kernel, step in zip(options["kernel_size"], options["dilation"])]
     extras = {"mode": d.choice(["cross_correlation", "convolution"]), "name": "l"}
-    return channels, out, options | {"groups": groups, "bias": d.flag()}, reach, extras
+    shape = _fixed(d.operand([d.size(1, 3), channels, *map(sizes, reach)]), 1)
+    return shape, out, options | {"groups": math.gcd(groups, shape[1]), "bias": d.flag()}, reach, extras
+
+
+def _with_positions(x):
+    """PyTorch would refuse this too, if it did the padding itself."""
+    if 0 in x.shape[2:]:
+        raise ValueError("a spatial axis is empty")
+    return x
 
 
 def _filtered(layer, x, mode):
@@ -98,40 +111,46 @@ def _filtered(layer, x, mode):
 @generates(*ranks("conv"))
 def convolution(d, name):
     axes = int(name[-2])
-    channels, out, options, reach, extras = _filter_options(d, axes)
-    sizes = [d.size(max(r, 3), r + 6) for r in reach]
+    shape, out, options, reach, extras = _filter_options(d, axes, lambda r: d.size(max(r, 3), r + 6))
     padding = [d.choice([d.randint(0, 2), "valid", "same", "causal", d.ints(2, 0, 2)]) for _ in range(axes)]
     mode, amounts = d.choice(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]), []
-    for each, size, r, stride in zip(padding, sizes, reach, options["stride"]):
+    for each, size, r, stride in zip(padding, shape[2:], reach, options["stride"]):
         same = max((-(-size // stride) - 1) * stride + r - size, 0)
         named = {"valid": [0, 0], "same": [same // 2, same - same // 2], "causal": [r - 1, 0]}
         amounts[:0] = each if isinstance(each, list) else named.get(each, [each, each])
-    layer = getattr(nn, f"Conv{axes}d")(channels, out, **options)
+    layer = getattr(nn, f"Conv{axes}d")(shape[1], out, **options)
 
     def forward(a):
-        return _filtered(layer, F.pad(a, amounts, "constant" if mode == "zeros" else mode), extras["mode"])
+        padded = F.pad(_with_positions(a), amounts, "constant" if mode == "zeros" else mode)
+        return _filtered(layer, padded, extras["mode"])
 
     call = written(name, "a", str(out), **options, padding=padding, padding_mode=mode, **extras)
-    return Case(call, [[d.size(1, 3), channels, *sizes]], Wrapped(layer, forward))
+    return Case(call, [shape], Wrapped(layer, forward))
 
 
 @generates(*ranks("conv_transpose"))
 def transposed(d, name):
     axes = int(name[-2])
-    channels, out, options, _, extras = _filter_options(d, axes)
+    shape, out, options, _, extras = _filter_options(d, axes, lambda r: d.size(5, 8))
     options["output_padding"] = [d.randrange(max(steps)) for steps in zip(options["stride"], options["dilation"])]
     padding = [d.choice([d.randint(0, 2), d.ints(2, 0, 2)]) for _ in range(axes)]
     cuts = [-n for each in padding[::-1] for n in (each if isinstance(each, list) else [each, each])]
-    layer = getattr(nn, f"ConvTranspose{axes}d")(channels, out, **options)
-    reference = Wrapped(layer, lambda a: F.pad(_filtered(layer, a, extras["mode"]), cuts))
+    layer = getattr(nn, f"ConvTranspose{axes}d")(shape[1], out, **options)
+
+    def forward(a):
+        return _with_positions(F.pad(_filtered(layer, a, extras["mode"]), cuts))
+
     call = written(name, "a", str(out), **options, padding=padding, **extras)
-    return Case(call, [[d.size(1, 3), channels, *(d.size(5, 8) for _ in range(axes))]], reference)
+    return Case(call, [shape], Wrapped(layer, forward))
 
 
 @generates("lstm", "gru", "rnn")
 def recurrent(d, name):
     features, hidden, batch, steps = d.width(), d.choice([2, 5, 8, 37, 64]), d.size(1, 5), d.size(1, 9)
     options = {"num_layers": d.randint(1, 3), "bias": d.flag(), "batch_first": d.flag(), "bidirectional": d.flag()}
+    leading = [batch, steps] if options["batch_first"] else [steps, batch]
+    shape = _fixed(d.operand([*leading, features]), 2)
+    batch, features = shape[not options["batch_first"]], shape[2]
     options |= {"proj_size": d.randrange(hidden)} if name == "lstm" and d.flag() else {}
     options |= {"nonlinearity": d.choice(["tanh", "relu"])} if name == "rnn" else {}
     layer, reverse = getattr(nn, name.upper())(features, hidden, **options), not options["bidirectional"] and d.flag()
@@ -145,22 +164,21 @@ def recurrent(d, name):
 
     given = ["h=b", "c=c"][: len(states)]
     call = written(name, "a", str(hidden), *given, **options, reverse=reverse, name="l")
-    shape = [batch, steps, features] if options["batch_first"] else [steps, batch, features]
     return Case(call, [shape, *states], Wrapped(layer, forward), results=1 + len(widths))
 
 
 @generates("linear")
 def linear(d, name):
-    features, out, bias = d.width(), d.width(), d.flag()
+    shape, out, bias = _fixed(d.shape(), -1), d.width(), d.flag()
     call = written(name, "a", str(out), bias=bias, name="l")
-    return Case(call, [[*d.shape(0, 3), features]], nn.Linear(features, out, bias))
+    return Case(call, [shape], nn.Linear(shape[-1], out, bias))
 
 
 @generates("matmul")
 def matmul(d, name):
-    (left, right), inner = d.broadcasting(2), d.choice([d.size(), d.width()])
-    left = [*left[-2:], d.width(), inner] if d.random() < 0.8 else [inner]
-    right = d.choice([[*right[-2:], inner, d.width()]] * 3 + [[inner], [inner, d.width()]])
+    left = [1 if size == 1 else size for size in d.shape()]  # a symbolic size does not broadcast
+    batch = [d.choice([size, 1 if size != 1 else d.size()]) for size in [*[1] * d.flag(), *left[:-2]]]
+    right = d.choice([[*batch[d.randint(0, 1) :], left[-1], d.width()]] * 3 + [left[-1:], [left[-1], d.width()]])
     return Case("matmul(a, b)", [left, right], torch.matmul)
 
 
@@ -195,12 +213,19 @@ def measure(d, name):
     return Case(written(name, "a", str(p), dim=dim, keepdim=keep), [shape], lambda a: a.norm(p, dim, keep))
 
 
+def _ending_like(d, last):
+    """A shape, and its fixed last sizes."""
+    shape = _fixed(d.operand([*(d.size() for _ in range(d.randint(0, 2))), *last]), *range(-len(last), 0))
+    return shape, shape[-len(last) :]
+
+
 @generates("rms_norm")
 def rms_norm(d, name):
     last, options = d.ints(d.randint(1, 2), 2, 40), {"eps": d.choice([None, 0.1]), "elementwise_affine": d.flag()}
+    shape, last = _ending_like(d, last)
     call = written(name, "a * 128", str(last), **options, name="l")
     layer = nn.RMSNorm(last, **options)
-    return Case(call, [[*d.shape(0, 2), *last]], Wrapped(layer, lambda a: layer(a * 128)))
+    return Case(call, [shape], Wrapped(layer, lambda a: layer(a * 128)))
 
 
 @generates("argmax")
@@ -213,8 +238,8 @@ def argmax(d, name):
 @generates("batch_norm")
 def batch_norm(d, name):
     shape, options = d.shape(2, 4), {"eps": d.choice([1e-5, 0.1]), "affine": d.flag()}
-    dim = d.axis(shape)
-    shape[dim] = d.width()
+    dim = d.choice([1, -1, d.axis(shape)])
+    shape = _fixed(shape, dim)
     layer = nn.BatchNorm1d(shape[dim], **options)
 
     def forward(a):
@@ -226,26 +251,27 @@ def batch_norm(d, name):
 
 @generates("layer_norm")
 def layer_norm(d, name):
-    last = [*d.ints(d.randint(0, 1), 1, 4), d.choice([3, 8, 40, 1100])]
+    shape, last = _ending_like(d, [*d.ints(d.randint(0, 1), 1, 4), d.choice([3, 8, 40, 1100])])
     options = {"eps": d.choice([1e-5, 0.1]), "elementwise_affine": d.flag(), "bias": d.flag()}
     call = written(name, "a", *[str(last)] * (len(last) > 1), **options, name="l")
-    return Case(call, [[*d.shape(0, 2), *last]], nn.LayerNorm(last, **options))
+    return Case(call, [shape], nn.LayerNorm(last, **options))
 
 
 @generates("group_norm")
 def group_norm(d, name):
     groups, affine = d.randint(1, 3), d.flag()
-    channels = groups * d.randint(3, 8)
+    shape = _fixed(d.operand([d.size(), groups * d.randint(3, 8), *(d.size() for _ in range(d.randint(0, 2)))]), 1)
+    groups = math.gcd(groups, shape[1])
     call = written(name, "a", str(groups), affine=affine, name="l")
-    return Case(call, [[d.size(), channels, *d.shape(0, 2)]], nn.GroupNorm(groups, channels, affine=affine))
+    return Case(call, [shape], nn.GroupNorm(groups, shape[1], affine=affine))
 
 
 @generates("instance_norm")
 def instance_norm(d, name):
-    axes, channels, options = d.randint(1, 3), d.width(), {"affine": d.flag(), "track_running_stats": d.random() < 0.3}
-    shape = [d.size(), channels, *(d.size(3, 9) for _ in range(axes))]
+    axes, options = d.randint(1, 3), {"affine": d.flag(), "track_running_stats": d.random() < 0.3}
+    shape = _fixed(d.operand([d.size(), d.width(), *(d.size(3, 9) for _ in range(axes))]), 1)
     return Case(
-        written(name, "a", **options, name="l"), [shape], getattr(nn, f"InstanceNorm{axes}d")(channels, **options)
+        written(name, "a", **options, name="l"), [shape], getattr(nn, f"InstanceNorm{axes}d")(shape[1], **options)
     )
 
 
@@ -257,5 +283,5 @@ def pooling(d, name):
     options |= {"stride": d.ints(axes, 1, 3)} if d.flag() else {}
     options |= {"dilation": d.ints(axes, 1, 2)} if "max" in name else {"count_include_pad": d.flag()}
     options |= {"divisor_override": 3} if "avg" in name and axes > 1 and d.random() < 0.2 else {}
-    shape = [*[d.size(1, 3)] * d.flag(), d.width(), *(d.size(7, 12) for _ in range(axes))]
+    shape = d.operand([*[d.size(1, 3)] * d.flag(), d.width(), *(d.size(7, 12) for _ in range(axes))])
     return Case(written(name, "a", **options), [shape], lambda a: getattr(F, name)(a, **options))

@@ -1,6 +1,7 @@
 """Random calls of the operations that move, pick and repeat elements."""
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 @generates("rearrange")
 def rearrange(d, name):
-    sizes = dict(zip("pqrs", d.ints(4, 1, 4)))
+    q, r = d.ints(2, 1, 4)
+    shape = d.operand([Free(d.randint(1, 4)), d.choice([int, Free])(q * r), d.randint(1, 4)])
+    q = math.gcd(q, shape[1] or 1)
+    sizes = dict(zip("pqrs", [shape[0], q, shape[1] // q, shape[2]]))
     order, cut = d.sample("pqrs", 4), d.randint(0, 4)
     pattern = f"p (q r) s -> ({' '.join(order[:cut])}) 1 {' '.join(order[cut:])}"
 
@@ -19,7 +23,7 @@ def rearrange(d, name):
         moved = a.reshape(*sizes.values()).permute(["pqrs".index(axis) for axis in order])
         return moved.reshape(-1, 1, *moved.shape[cut:])
 
-    known, shape = d.choice("qr"), [Free(sizes["p"]), d.choice([int, Free])(sizes["q"] * sizes["r"]), sizes["s"]]
+    known = d.choice("qr" if shape[1] else "q")
     return Case(written(name, "a", pattern=pattern, **{known: sizes[known]}), [shape], forward)
 
 
@@ -40,7 +44,7 @@ def reorder(d, name):
 
 @generates("squeeze", "unsqueeze")
 def squeeze(d, name):
-    shape = [d.choice([1, d.width()]) for _ in d.shape()]
+    shape = [d.choice([1, int(size)]) for size in d.shape()]
     dim = [d.axis(shape)] * (name == "unsqueeze" or d.flag())
     return Case(written(name, "a", *map(str, dim)), [shape], lambda a: getattr(a, name)(*dim))
 
@@ -49,7 +53,8 @@ def squeeze(d, name):
 def cat(d, name):
     shape = d.shape()
     dim = d.axis(shape) % len(shape)
-    shapes = [[*shape[:dim], d.choice([d.size(0), 8]), *shape[dim + 1 :]] for _ in range(d.randint(1, 3))]
+    sizes = [shape[dim], *(d.choice([d.size(0), 8, shape[dim]]) for _ in range(d.randint(0, 2)))]
+    shapes = [[*shape[:dim], size, *shape[dim + 1 :]] for size in d.sample(sizes, len(sizes))]
     return Case(f"cat([{', '.join('abc'[: len(shapes)])}], {dim})", shapes, lambda *parts: torch.cat(parts, dim))
 
 
@@ -70,7 +75,7 @@ def pad(d, name):
     mode, axes = d.choice(["constant", "constant", "reflect", "replicate", "circular"]), d.randint(1, 3)
     amounts = d.ints(2 * axes, 0 if mode == "circular" else -1, 3)
     options = {"mode": mode, "value": d.choice([None, -1.5]) if mode == "constant" else None}
-    shape = [d.size(), d.width(), *(d.size(4, 8) for _ in range(axes))]
+    shape = d.operand([d.size(), d.width(), *(d.size(4, 8) for _ in range(axes))])
     return Case(written(name, "a", pad=amounts, **options), [shape], lambda a: F.pad(a, amounts, **options))
 
 
@@ -99,7 +104,7 @@ def with_lengths(d, name):
 
     def forward(a, b):
         lengths, moved = b % (a.size(dim) + 1), a.movedim((dim, batch), (-2, -1))
-        real = moved * (torch.arange(a.size(dim))[:, None] < lengths)
+        real = moved.where(torch.arange(a.size(dim))[:, None] < lengths, 0)
         return real.movedim((-2, -1), (dim, batch)) if name == "with_lengths" else lengths
 
     call = marked if name == "with_lengths" else f"lengths_of({marked})"
@@ -136,7 +141,7 @@ def select(d, name):
     index = d.randrange(-shape[dim], shape[dim])
     if name == "select":
         return Case(written(name, "a", dim=dim, index=index), [shape], lambda a: a.select(dim, index))
-    call = f"select(a, {dim}, sym_constrain_range(size(a, {dim}), min=1, max=16) - 1)"
+    call = f"select(a, {dim}, sym_constrain_range(size(a, {dim}), min=1, max={shape[dim]}) - 1)"
     return Case(call, [shape], lambda a: a.select(dim, -1))
 
 
@@ -192,5 +197,5 @@ def interpolate(d, name):
     else:
         options["scale_factor"] = [d.choice([0.5, 1, 1.5, 2, 3, 1 / 3, 2.75]) for _ in range(axes)]
         options["recompute_scale_factor"] = d.random() < 0.2
-    shape = [d.size(1, 2), d.width(), *(d.size(3, 8) for _ in range(axes))]
+    shape = d.operand([d.size(1, 2), d.width(), *(d.size(3, 8) for _ in range(axes))])
     return Case(written(name, "a", **options), [shape], lambda a: F.interpolate(a, **options))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from case_drawing import Draw, written
 from cells import CELLS
-from support import TOLERANCE
+from support import TOLERANCE, several
 
 import cgraph
 
@@ -59,10 +59,6 @@ def assert_agree(results, expected, precision, context=""):
         assert result.shape == wanted.shape, context
         bound = 5 * TOLERANCE[precision] * np.abs(wanted).max(initial=1) * (wanted.dtype.kind == "f")
         np.testing.assert_allclose(result.astype(float), wanted, 0, bound, equal_nan=False, err_msg=context)
-
-
-def several(results):
-    return results if isinstance(results, tuple | list) else (results,)
 
 
 def network(seed, streams=False):

@@ -49,6 +49,10 @@ def assert_close(result, expected, tolerance, context=""):
     np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * scale, err_msg=context)
 
 
+def several(results):
+    return results if isinstance(results, tuple | list) else (results,)
+
+
 def operations(model):
     """Those of the optimised IR, in order."""
     return [op for _, op in model.ir.nodes(data="op") if op not in ("input", "weight")]

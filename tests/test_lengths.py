@@ -9,8 +9,8 @@ import pytest
 import torch
 from cells import Layer
 from host_kernels import needs_compiler, run_generated
-from random_networks import Network, assert_agree, gpu_options, lively, network, several
-from support import EXAMPLES, TOLERANCE, assert_close, kernels, normal, one_line
+from random_networks import Network, assert_agree, gpu_options, lively, network
+from support import EXAMPLES, TOLERANCE, assert_close, kernels, normal, one_line, several
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import cgraph

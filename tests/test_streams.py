@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from host_kernels import needs_compiler, stream_generated
-from random_networks import Network, assert_agree, gpu_options, lively, network, resizing, several
-from support import EXAMPLES, normal, one_line
+from random_networks import Network, assert_agree, gpu_options, lively, network, resizing
+from support import EXAMPLES, normal, one_line, several
 
 import cgraph
 

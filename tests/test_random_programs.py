@@ -1,0 +1,59 @@
+"""The IR before and after the passes, generated CUDA and the GPU all agree with PyTorch in float64."""
+
+import pytest
+from host_kernels import needs_compiler, run_generated, runs_without_cudnn
+from hypothesis import Phase, assume, given, seed, settings
+from random_programs import programs
+
+import cgraph
+from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::cgraph.grammar.diagnostics.ProgramWarning")
+
+
+def on_programs(check, count, series, **options):
+    seed(series)(settings(max_examples=count, **options)(given(programs())(check)))()
+
+
+def compiled(program, source=None, **options):
+    options = {"weights": program.weights, "precision": program.precision, "device": "cpu"} | options
+    return cgraph.compile_source(source or program.source, **options)
+
+
+@pytest.mark.rounds(2)
+def test_the_ir_before_and_after_the_passes(round):
+    def check(program):
+        model = compiled(program)
+        unoptimised = NumpyBackend(model._padded, fold_weights(model._padded, model.weights))
+        program.check(unoptimised.run(*model._arguments(program.arrays, {})), "before the passes")
+        program.check(model(*program.arrays), "after the passes")
+
+    on_programs(check, 100, f"ir {round}")
+
+
+@needs_compiler
+@pytest.mark.rounds(1)
+def test_the_dump_and_its_generated_cuda_on_the_host(round, tmp_path):
+    def check(program):
+        model = compiled(program, compiled(program).dump("optimized"))
+        assume(runs_without_cudnn(model._program))
+        program.check(run_generated(model, program.arrays, tmp_path))
+
+    on_programs(check, 20, f"host {round}")
+
+
+@pytest.mark.gpu
+@pytest.mark.rounds(7)
+@pytest.mark.parametrize("favouring", ["nothing", "cudnn"])
+def test_the_gpu(round, favouring, request):
+    if favouring == "cudnn":
+        request.getfixturevalue("without_tiled")
+
+    def check(program):
+        rnn = "cudnn" if favouring == "cudnn" and not any(program.definitions) else "auto"
+        model = compiled(program, device="cuda", rnn=rnn)
+        for run in ("launched", "captured"):
+            program.check(model(*program.arrays), run)
+
+    # Shrinking would build plans for minutes.
+    on_programs(check, 20, f"{favouring} {round}", phases=[Phase.generate])
