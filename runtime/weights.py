@@ -98,7 +98,8 @@ def _nearest(name: str, keys: list[str]) -> str:
 def _owned(array: Array, type: TensorType) -> Array:
     if array.shape != type.shape:
         raise ValueError(f"expected the shape {list(type.shape)}, found {list(array.shape)}")
-    weight = np.array(convert(array, type.dtype), order="C")
+    converted = convert(array, type.dtype)
+    weight = np.array(converted, order="C", copy=True if converted is array else None)
     infinite = np.count_nonzero(np.isinf(weight)) if type.dtype.is_float else 0
     if infinite and infinite > np.count_nonzero(np.isinf(array)):
         raise ValueError(f"it holds values too large for {type.dtype}")

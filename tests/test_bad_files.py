@@ -168,6 +168,7 @@ def test_the_limits_grow_with_the_file_and_spare_what_depends_on_the_call(tmp_pa
     [
         ("a = Neg(x) y = Relu(a) a = Abs(x)", "two tensors the name `a`"),
         ("y = Relu(x) x = Constant<value_float = 1.0>()", "two tensors the name `x`"),
+        ("y = ReduceSum<keepdims = 2>(x)", "`keepdims` must be 0 or 1, found 2"),
         ("y = Constant<value = 1.5>()", "`value` is not a tensor"),
     ],
 )

@@ -1,6 +1,6 @@
 """A draft's types may rest on a condition whose step is never written, as when only a result's shape is used."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.ir.graph import Condition
@@ -10,8 +10,10 @@ from cgraph.grammar.diagnostics import CompileError
 from cgraph.grammar.text import Source
 
 
-def missing_checks(conditions: Iterable[Condition], text: str) -> Iterator[str]:
+def missing_checks(conditions: Collection[Condition], text: str) -> Iterator[str]:
     """A statement for each of the conditions that the program `text` does not enforce."""
+    if not conditions:
+        return
     try:
         held = set(check(Source(text)).conditions)
     except CompileError:  # it may need them in order to compile

@@ -28,6 +28,9 @@ from cgraph.grammar.diagnostics import BROKEN, Mistake
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
 _READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _ON_SEQUENCES = {"Identity", "SequenceAt", "ConcatFromSequence"}
+# Runtimes disagree on what any value but 0 and 1 means.
+_FLAGS = {"keepdims", "noop_with_empty_axes", "select_last_index", "allowzero", "new_axis", "fmod", "onesided"}
+_FLAGS |= {"ceil_mode", "count_include_pad", "layout", "input_forget"}
 _signature = functools.cache(inspect.signature)
 
 
@@ -99,8 +102,10 @@ class Walker:
             return [_constant_tensor(attributes)]
         self._check(node)
         converter = CONVERTERS[node.op_type]
-        for name in attributes:
+        for name, value in attributes.items():
             expect(name in _signature(converter).parameters, f"its attribute `{name}` is not supported")
+            if name in _FLAGS:
+                expect(value in (0, 1), f"its attribute `{name}` must be 0 or 1, found {value}")
         sole_reader = [readers[name] == 1 for name in node.input]
         outputs = len([*filter(None, node.output)]) if node.op_type != "Split" else len(node.output)
         view = Node(self._draft, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
