@@ -156,6 +156,11 @@ class Mistake(Exception):
     def __iter__(self) -> Iterator[Mistake]:
         return iter((self, *self.companions))
 
+    def place_at(self, span: Span) -> None:
+        """Unless a narrower place is known."""
+        for mistake in self:
+            mistake.span = mistake.span or span
+
     def diagnostic(self, span: Span = START, related: tuple[Related, ...] = ()) -> Diagnostic:
         span = self.span or span
         fix = self.fix or ((Edit(span, self.respelling),) if self.respelling else ())
@@ -166,6 +171,15 @@ def raise_together(mistakes: Sequence[Mistake]) -> None:
     if mistakes:
         mistakes[0].companions = mistakes[1:]
         raise mistakes[0]
+
+
+@contextmanager
+def located(span: Span) -> Iterator[None]:
+    try:
+        yield
+    except Mistake as mistake:
+        mistake.place_at(span)
+        raise
 
 
 @contextmanager

@@ -70,12 +70,12 @@ class Mishap:
             return None
         opened, indent = list[Token](), 0
         for index, token in enumerate(self.tokens[self.first : -2], self.first):
-            following, braces = self.tokens[index + 1], sum(each == "{" for each in opened)
+            following = self.tokens[index + 1]
             if index >= self.index and index > self.first and self._starts_line(index):
                 if token in DEFINITIONS and following.type == "NAME" and self.tokens[index + 2] == "(":
                     return index, ""
                 assigns = token.type == "NAME" and following == "=" and self.tokens[index - 1] not in (",", "(")
-                if assigns and braces == 1 and token.column == indent:
+                if assigns and token.column == indent and sum(each == "{" for each in opened) == 1:
                     return index, _HEAD
                 if token == "|>" and opened == ["{"] and index > self.index:
                     return index, _HEAD + "\n".ljust(indent) + "_ = _"
@@ -106,8 +106,8 @@ class Mishap:
         found = self[0]
         if found.type != "STRAY":
             return None
-        if found in ('"', "'"):
-            return self._mistake("this string never ends", None)
+        if found[0] in "\"'":
+            return self._mistake("this string never ends", None, span_of(found).first(1))
         if found == "." and self[-1] in _MODULES:
             last = 0
             while self[last + 1] in _MODULES and self[last + 2] == ".":
@@ -120,7 +120,7 @@ class Mishap:
         message = f"unexpected character `{found}`"
         if found == "|" and self[1] == ">":
             return self._mistake(message, "the pipe is `|>`, with no space", span_of(found).to(span_of(self[1])), "|>")
-        if found.isdigit():  # no number ends in a letter
+        if found[0].isdigit():  # no number ends in a letter
             return self._mistake("this is neither a number nor a name", "a size on two axes is `[3, 3]`, or just `3`")
         return self._mistake(
             message, _STRAYS.get(found), fix=" " * (self[1].line == found.line) if found == ";" else None

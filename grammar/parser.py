@@ -9,9 +9,10 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedToken
 from lark.visitors import Transformer_NonRecursive
 
-from cgraph.grammar import syntax
+from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_together
 from cgraph.grammar.mishaps import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
+from cgraph.grammar.source import too_long
 from cgraph.grammar.text import START, Source, Span
 
 _CODE_POINT = r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}"
@@ -19,10 +20,11 @@ _STRING_PART = re.compile(
     rf"\\(?P<code>{_CODE_POINT})|" r"\\(?P<escape>.)|(?P<brace>\{\{|\}\})|\{(?P<field>[^{}]*)\}|(?P<text>[^\\{}]+)|."
 )
 _ESCAPES = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
-_MAX_DIGITS, _MAX_MISHAPS = 400, 20
 
 
 def parse(source: Source) -> tuple[syntax.Definition, ...]:
+    if len(source.text) > limits.SOURCE_CHARACTERS:
+        raise too_long(source.name)
     try:
         definitions: tuple[syntax.Definition, ...] = _parse(source.text, "start")
     except Mistake as mistakes:
@@ -46,12 +48,18 @@ def _parse(text: str, start: str, place: Span = START) -> Any:
     """`place` is where the text begins, if it is a field of a string."""
     builder = _TreeBuilder()
     result = builder.transform(_tree(_tokens(text, place), start))
-    raise_together(builder.mistakes)
+    raise_together(builder.mistakes[: limits.SYNTAX_MISTAKES])
     return result
 
 
+def _lex(text: str) -> list[Token]:
+    """`Lark.lex` would build a new lexer for every field of every string."""
+    parser: Any = _lark().parse_interactive(text, "start")
+    return list(parser.lexer_thread.lex(parser.parser_state))
+
+
 def _tokens(text: str, place: Span) -> list[Token]:
-    tokens = list(_lark().lex(text))
+    tokens = _lex(text)
     for token in tokens if place != START else ():
         span, shift = span_of(token), place.column - 1
         token.line = token.end_line = place.line
@@ -65,10 +73,10 @@ def _tree(tokens: list[Token], start: str) -> Tree[Token]:
     mistakes: list[Mistake] = []
     while not isinstance(outcome := _attempt(tokens, start), Tree):
         mistakes.append(outcome.mistake())
-        if len(mistakes) == _MAX_MISHAPS or not (resumption := outcome.resumption()):
+        if len(mistakes) == limits.SYNTAX_MISTAKES or not (resumption := outcome.resumption()):
             break
         index, lead = resumption
-        tokens = [*_lark().lex(lead), *tokens[index:]]
+        tokens = [*_lex(lead), *tokens[index:]]
     raise_together(mistakes)
     assert isinstance(outcome, Tree)
     return outcome
@@ -167,8 +175,8 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
         return syntax.Name(span, str(name))
 
     def _number(self, span: Span, text: Token) -> syntax.Number:
-        if len(text) > _MAX_DIGITS:
-            raise Mistake(Code.LIMIT, f"this number has more than {_MAX_DIGITS} digits", span=span)
+        if len(text) > limits.NUMBER_DIGITS:
+            raise Mistake(Code.LIMIT, f"this number has more than {limits.NUMBER_DIGITS} digits", span=span)
         return syntax.Number(span, int(text) if text.isdigit() else float(text))
 
     def _string(self, span: Span, text: Token) -> syntax.String:

@@ -120,6 +120,12 @@ class Target(Located):
     annotation: Annotation | None
     default: Expression | None = None
 
+    @property
+    def named_sizes(self) -> list[tuple[int, Name]]:
+        """The axes of its shape that are a bare name, which a parameter binds."""
+        shape = self.annotation and self.annotation.shape
+        return [(axis, item) for axis, item in enumerate(shape.items if shape else ()) if isinstance(item, Name)]
+
 
 @dataclass(frozen=True)
 class Assignment(Located):

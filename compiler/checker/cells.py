@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cgraph.compiler.checker.scope import Consequence
+from cgraph.compiler.checker.scope import whole
 from cgraph.compiler.checker.step import Keywords, Step, fitted
 from cgraph.compiler.ir.graph import Node, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
@@ -19,7 +19,7 @@ from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import BROKEN, Code, counted
+from cgraph.grammar.diagnostics import Code, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
@@ -37,8 +37,7 @@ def call_cell(
     call: Call, cell: syntax.Definition, positional: list[object], keywords: Keywords, body: Body
 ) -> list[Value]:
     arguments, initial, options = _sorted_arguments(cell, positional, keywords)
-    if any(value is BROKEN for value in (*positional, *dict(keywords).values())):
-        raise Consequence
+    whole([*positional, *dict(keywords).values()])
     first, directions = cell.parameters[0].name, 1 + options["bidirectional"]
     sequence = arguments[first]
     check_argument(f"`{first}` of `{cell.name}`", sequence, Value)

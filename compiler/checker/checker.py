@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from cgraph.compiler.checker import constants, operators
+from cgraph.compiler.checker import constants
 from cgraph.compiler.checker.arguments import Arguments, Piped
+from cgraph.compiler.checker.budget import Budget, Excess
 from cgraph.compiler.checker.cells import call_cell, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
-from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch
+from cgraph.compiler.checker.evaluator import Evaluator
+from cgraph.compiler.checker.forecast import Forecast
+from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, whole
 from cgraph.compiler.checker.step import Keywords, Step
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Graph, Input, Value
+from cgraph.compiler.ir.graph import Graph, Input, Value, expect_few_axes
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
-from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops import OPERATIONS, habits
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
 from cgraph.compiler.ops.sequences import with_row_sizes
-from cgraph.grammar import syntax
+from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import (
     BROKEN,
     Code,
@@ -31,6 +32,7 @@ from cgraph.grammar.diagnostics import (
     Diagnostic,
     Mistake,
     counted,
+    located,
     misspelt,
     quoted,
     suggest,
@@ -38,37 +40,29 @@ from cgraph.grammar.diagnostics import (
 )
 from cgraph.grammar.text import Source, Span
 
-_MAX_STEPS = 1_000_000
 
-
-class Checker:
+class Checker(Evaluator):
     def __init__(self, source: Source, definitions: Mapping[str, syntax.Definition], precision: DType | None) -> None:
-        self._source, self._definitions, self._precision = source, definitions, precision
+        super().__init__(definitions, Budget())
+        self._source, self._precision = source, precision
+        self._forecast = Forecast(definitions, self._budget)
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
+        self._mistakes = 0
         self._sharing = SharingWatch(source)
         self._surveyed: set[str] = set()
         self._warned: set[Span] = set()
-        self._steps = 0
 
     def check(self, definition: syntax.Definition) -> Graph:
         self._graph, scope = Graph(definition.name), Scope()
         try:
-            self._declare_inputs(definition, scope)
-            for target, value in zip(definition.results, self._run(definition, scope)):
-                with self._reporting(target.span, scope):
-                    if value is not BROKEN:
-                        check_argument(f"the output `{target.name}`", value, Value)
-                        assert isinstance(value, Value)
-                        self._graph.outputs[target.name] = value
-                        self._graph.remember(target.name, value)
-        except RecursionError:
-            self._fail(Diagnostic(Code.LIMIT, f"`{definition.name}` is nested too deeply", definition.span))
+            with closing(self._budget):
+                self._declare_inputs(definition, scope)
+                self._declare_outputs(definition, self._run(definition, scope), scope)
+        except Excess as excess:
+            self._diagnostics[excess.span, Code.LIMIT] = Diagnostic(Code.LIMIT, excess.message, excess.span)
         if self._diagnostics:
             raise CompileError(self._diagnostics.values(), self._source)
         return self._graph
-
-    def _fail(self, diagnostic: Diagnostic) -> None:
-        raise CompileError([*self._diagnostics.values(), diagnostic], self._source) from None
 
     @contextmanager
     def _reporting(self, span: Span, scope: Scope, defines: Sequence[str] = ()) -> Iterator[None]:
@@ -83,24 +77,20 @@ class Checker:
         for mistake in failure if isinstance(failure, Mistake) else ():
             diagnostic = mistake.diagnostic(span, scope.related())
             self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
-
-    @contextmanager
-    def _at(self, span: Span) -> Iterator[None]:
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
-            self._fail(Diagnostic(Code.LIMIT, f"the program unrolls to more than {_MAX_STEPS:,} steps", span))
-        try:
-            yield
-        except Mistake as mistakes:
-            for mistake in mistakes:
-                mistake.span = mistake.span or span
-            raise
+            self._mistakes += 1
+            if self._mistakes == limits.MISTAKES:
+                raise CompileError(self._diagnostics.values(), self._source) from None
 
     def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
         def claim(full_name: str) -> None:
+            self._budget.handle(span, full_name)
             self._sharing.claim(full_name, scope, span)
 
-        return Call(name, self._graph_of(scope), span, self._precision or DType.F32, scope.prefix, claim)
+        default_float = self._precision or DType.F32
+        return Call(name, self._graph_of(scope), span, default_float, scope.prefix, claim, self._budget.operation)
+
+    def _lookup(self, name: str, scope: Scope) -> object:
+        return sizes.symbol(name) if name in self._graph.measured and name not in scope.names else scope.lookup(name)
 
     def _graph_of(self, scope: Scope) -> Graph:
         return scope.step.graph if scope.step else self._graph
@@ -110,7 +100,7 @@ class Checker:
     def _declare_inputs(self, definition: syntax.Definition, scope: Scope) -> None:
         inputs = {parameter.name for parameter in definition.parameters}
         for parameter in definition.parameters:
-            for _, name in _named_sizes(parameter):
+            for _, name in parameter.named_sizes:
                 with self._reporting(name.span, scope):
                     if name.name in inputs:
                         raise Mistake(Code.DUPLICATE, f"`{name.name}` names both an input and a dimension")
@@ -124,6 +114,15 @@ class Checker:
                 declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
                 scope.bind(parameter.name, self._builder(parameter.span, scope).emit(Input(parameter.name, declared)))
                 self._graph.remember(parameter.name, scope.names.get(parameter.name))
+
+    def _declare_outputs(self, definition: syntax.Definition, values: list[object], scope: Scope) -> None:
+        for target, value in zip(definition.results, values):
+            with self._reporting(target.span, scope):
+                if value is not BROKEN:
+                    check_argument(f"the output `{target.name}`", value, Value)
+                    assert isinstance(value, Value)
+                    self._graph.outputs[target.name] = value
+                    self._graph.remember(target.name, value)
 
     def _run(self, definition: syntax.Definition, scope: Scope) -> list[object]:
         on_entry = replace(scope, names=scope.names.copy())
@@ -150,8 +149,8 @@ class Checker:
         if len(targets) == 1:
             values = [self._evaluate(expression, scope)]
         else:
-            with self._at(expression.span):
-                values = self._results(expression, scope)
+            with located(expression.span):
+                values = self._budget.deeper(expression.span, self._results, expression, scope, False)
             if len(values) != len(targets):
                 message = f"{len(targets)} names are assigned {counted(len(values), 'result')}"
                 raise Mistake(Code.RESULTS, message, "name every result, with `_` for those that you do not need")
@@ -159,12 +158,14 @@ class Checker:
         for target, value in zip(targets, values):
             scope.bind(target.name, value)
             if target.name != "_":
+                self._budget.handle(target.span, scope.path)
                 self._graph_of(scope).remember(scope.path + target.name, value)
 
     def _weight(self, declaration: syntax.WeightDeclaration, scope: Scope) -> Value:
         declared = self._tensor_type(declaration.annotation, scope)
         declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
-        options = bind("weight", {"init": False, "name": False}, 0, (), self._keywords(declaration.keywords, scope))
+        keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
+        options = bind("weight", {"init": False, "name": False}, 0, (), keywords)
         fan_in = sizes.product(declared.shape[1:] or declared.shape)
         default = default_for(fan_in) if isinstance(fan_in, int) and declared.dtype.is_float else ZEROS
         name, init = options.get("name", declaration.name), options.get("init", default)
@@ -182,10 +183,10 @@ class Checker:
         return scope.step.declare(self._builder(declaration.span, scope), declaration.name, shape)
 
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
-        with self._at(annotation.span):
+        with located(annotation.span):
             if annotation.name not in list(DType):
                 message, word = f"`{annotation.name}` is not a tensor type", habits.TYPE_NAMES.get(annotation.name)
-                with self._at(annotation.span.first(len(annotation.name))):
+                with located(annotation.span.first(len(annotation.name))):
                     help = f"the element types are {quoted(DType)}"
                     raise misspelt(Code.UNKNOWN_NAME, message, word or annotation.name, DType, help)
             if annotation.shape is None:
@@ -193,6 +194,7 @@ class Checker:
             shape = self._evaluate(annotation.shape, scope)
             check_argument("a shape", shape, tuple[Size, ...])
             assert isinstance(shape, tuple)
+            expect_few_axes(shape)
             if -1 in shape:
                 raise Mistake(Code.SHAPE, "the size `-1` is negative", "name a size that varies, as in `f32[N, 80]`")
             for size in shape:
@@ -212,120 +214,25 @@ class Checker:
         declared = self._tensor_type(annotation, scope)
         return check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
 
-    # Expressions
+    # Loops and calls
 
-    def _evaluate(self, expression: syntax.Expression, scope: Scope, lenient: bool = False) -> object:
-        """If it is `lenient`, it records a mistake and gives `BROKEN`, so that those beside it are found too."""
-        try:
-            with self._at(expression.span):
-                match expression:
-                    case syntax.Number(_, value):
-                        return operators.within_limits(value)
-                    case syntax.Name(_, name):
-                        measured = name in self._graph.measured and name not in scope.names
-                        return sizes.symbol(name) if measured else scope.lookup(name)
-                    case syntax.String(_, parts):
-                        return operators.within_limits("".join(self._text(part, scope) for part in parts))
-                    case syntax.List(_, items):
-                        return tuple(_whole([self._evaluate(item, scope, lenient=True) for item in items]))
-                    case syntax.Comprehension(_, item, over):
-                        return tuple(self._evaluate(item, inner) for inner in self._iterations(over, scope))
-                    case syntax.Index(_, items, index):
-                        return _item(self._evaluate(items, scope), self._evaluate(index, scope))
-                    case syntax.Conditional(_, then, condition, otherwise):
-                        return self._evaluate(
-                            then if operators.truth(self._evaluate(condition, scope)) else otherwise, scope
-                        )
-                    case syntax.Unary(span, spelling, operand):
-                        return operators.unary(self._builder(span, scope), spelling, self._evaluate(operand, scope))
-                    case syntax.Binary():
-                        return self._binary(expression, scope)
-                    case syntax.Comparison():
-                        return self._comparison(expression, scope)
-                return self._results(expression, scope, one=True)[0]
-        except (Mistake, Consequence) as failure:
-            if not lenient:
-                raise
-            self._record(failure, expression.span, scope)
-            return BROKEN
-
-    def _text(self, part: str | syntax.Expression, scope: Scope) -> str:
-        value = part if isinstance(part, str) else self._evaluate(part, scope)
-        check_argument("an interpolated value", value, str | float | bool | DType)
-        return str(value) if isinstance(value, str) else literal(value)
-
-    def _binary(self, expression: syntax.Binary, scope: Scope) -> object:
-        left, spelling = self._evaluate(expression.left, scope, lenient=True), expression.operator
-        if spelling in ("and", "or") and not isinstance(_whole([left])[0], Value):
-            return self._evaluate(expression.right, scope) if operators.truth(left) == (spelling == "and") else left
-        left, right = _whole([left, self._evaluate(expression.right, scope, lenient=True)])
-        return operators.binary(self._builder(expression.span, scope), spelling, left, right)
-
-    def _comparison(self, expression: syntax.Comparison, scope: Scope) -> object:
-        builder, result = self._builder(expression.span, scope), object()
-        pairs = itertools.pairwise(self._evaluate(operand, scope) for operand in expression.operands)
-        for spelling, (left, right) in zip(expression.operators, pairs):
-            link = operators.binary(builder, spelling, left, right)
-            result = operators.binary(builder, "and", result, link) if isinstance(result, Value) else link
-            if result is False:
-                break
-        return result
-
-    def _iterations(self, over: syntax.Range, scope: Scope) -> Iterator[Scope]:
-        start, stop = self._evaluate(over.start, scope), self._evaluate(over.stop, scope)
-        with self._at(over.span):
-            for bound in (start, stop):
-                check_argument("the bound of a range", bound, int)
-            assert isinstance(start, int) and isinstance(stop, int)
-            if stop - start > operators.MAX_LENGTH:
-                raise Mistake(Code.LIMIT, f"a range has at most {operators.MAX_LENGTH} steps, found {stop - start}")
-        run = object()
-        for index in range(start, stop):
-            with self._at(over.span):
-                inner = scope.iteration(run, over, index)
-            yield inner
-
-    # Calls
-
-    def _results(self, expression: syntax.Expression, scope: Scope, one: bool = False) -> list[object]:
-        if isinstance(expression, syntax.Call):
-            return self._call(expression, None, scope, one)
-        if isinstance(expression, syntax.Pipe):
-            piped = Piped(self._evaluate(expression.source, scope, lenient=True), expression.source)
-            return _whole(self._stages(expression.stages, piped, scope, one))
-        return [self._evaluate(expression, scope)]
-
-    def _stages(
-        self, stages: Sequence[syntax.Call | syntax.Loop], piped: Piped, scope: Scope, one: bool
-    ) -> list[object]:
-        """The stages after a mistake are given `BROKEN`, and are checked as far as they can be."""
-        results = [piped.value]
-        for stage in stages:
-            single, results = one or stage is not stages[-1], [BROKEN]
-            with self._reporting(stage.span, scope):
-                run = self._call if isinstance(stage, syntax.Call) else self._loop
-                results = run(stage, piped, scope, single)  # type: ignore[arg-type]
-            piped = Piped(results[0])
-        return results
+    def _is_uncounted(self, scope: Scope) -> bool:
+        """Counting ahead covers all that lies in a loop, but only as far as the first mistake."""
+        return not scope.loops or bool(self._diagnostics)
 
     def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
-        results, turns = [piped.value], list(self._iterations(loop.range, scope))
-        for inner in turns:
-            results = self._stages(loop.stages, Piped(results[0]), inner, one or inner is not turns[-1])
-            if results[0] is BROKEN:  # every further turn would find the same
-                break
-        return results
+        if piped.value is not BROKEN and self._is_uncounted(scope):
+            self._forecast.check_loop(loop, scope)
+        return super()._loop(loop, piped, scope, one)
 
-    def _keywords(self, keywords: Sequence[syntax.Keyword], scope: Scope) -> Keywords:
-        return [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in keywords]
+    def _comprehension(self, comprehension: syntax.Comprehension, scope: Scope) -> object:
+        if self._is_uncounted(scope):
+            self._forecast.check_loop(comprehension, scope)
+        return super()._comprehension(comprehension, scope)
 
     def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
-        with self._at(call.span):
-            positional = [
-                *([piped.value] if piped else []),
-                *(self._evaluate(each, scope, lenient=True) for each in call.arguments),
-            ]
-            keywords = [(keyword.name, self._evaluate(keyword.value, scope, lenient=True)) for keyword in call.keywords]
+        with located(call.span):
+            positional, keywords = self._arguments(call, piped, scope)
             given = Arguments(self._source, call, piped, positional, keywords)
             if not any(call.name in table for table in (self._definitions, OPERATIONS, constants.INITIALIZERS)):
                 raise given.unknown([*self._definitions, *OPERATIONS, *constants.INITIALIZERS])
@@ -365,19 +272,19 @@ class Checker:
         if self._kind(call.name) == "cell":
             return self._scan(call, positional, keywords, scope)
         if call.name in constants.INITIALIZERS:
-            _whole([*positional, *dict(keywords).values()])
+            whole([*positional, *dict(keywords).values()])
             return [constants.initializer(call.name, positional, keywords)]
         if call.name not in OPERATIONS:
             raise Mistake(Code.UNKNOWN_NAME, f"`{call.name}` is a graph, and cannot be called", "make it a `block`")
         if call.name in ("minimum", "maximum"):  # which of their two meanings it has is not known
-            _whole(positional)
+            whole(positional)
         extents = [size for size in positional if isinstance(size, Size)]
         if call.name in ("minimum", "maximum") and len(extents) == len(positional) == 2 and not keywords:
             return [(sizes.minimum if call.name == "minimum" else sizes.maximum)(*extents)]
         operation = OPERATIONS[call.name]
         bind_arguments = scope.step.bind if scope.step else Operation.bind
         arguments = bind_arguments(operation, positional, keywords)
-        _whole([*arguments.values()])
+        whole([*arguments.values()])
         builder = self._builder(call.span, scope, call.name)
         results = operation.build(builder, **with_row_sizes(builder, arguments))
         return self._of_layer(builder, results if isinstance(results, list) else [results])
@@ -395,11 +302,13 @@ class Checker:
         given = bind(call.name, required | {"name": required.get("name", False)}, len(required), positional, keywords)
         # A block with a parameter called `name` takes over the naming of its layers.
         name = None if "name" in required else given.get("name")
-        check_argument(f"`name` of `{call.name}`", _whole([name])[0], str | None)
+        check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None)
         if any(value is BROKEN for value in given.values()):
             if call.name in self._surveyed:
                 raise Consequence
             self._surveyed.add(call.name)
+        elif self._is_uncounted(scope):
+            self._forecast.check_block(call, given, scope)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
         path = prefix.text if isinstance(name, str) else scope.path + call.name
         results = self._enter(block, given, replace(scope.entering(call), prefix=prefix, path=f"{path}."))
@@ -429,7 +338,7 @@ class Checker:
                 given[parameter.name] = self._evaluate(parameter.default, inner)
             value = given[parameter.name]
             inner.bind(parameter.name, value)
-            for axis, size in _named_sizes(parameter):
+            for axis, size in parameter.named_sizes:
                 if size.name in inner.names or size.name in names:
                     continue
                 if isinstance(value, Value):
@@ -438,19 +347,7 @@ class Checker:
                     inner.bind(size.name, BROKEN)
         for parameter in definition.parameters:
             inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
-        return _whole(self._run(definition, inner))
-
-
-def _whole(values: list[object]) -> list[object]:
-    if any(value is BROKEN for value in values):
-        raise Consequence
-    return values
-
-
-def _named_sizes(parameter: syntax.Target) -> list[tuple[int, syntax.Name]]:
-    """The axes of a parameter's shape that are a bare name, which binds it."""
-    shape = parameter.annotation and parameter.annotation.shape
-    return [(axis, item) for axis, item in enumerate(shape.items if shape else ()) if isinstance(item, syntax.Name)]
+        return whole(self._run(definition, inner))
 
 
 def _with_trailing_init(body: Sequence[syntax.Statement], scope: Scope) -> Iterator[syntax.Statement]:
@@ -467,14 +364,3 @@ def _with_trailing_init(body: Sequence[syntax.Statement], scope: Scope) -> Itera
                 statements[-1] = replace(statement, keywords=(*statement.keywords, syntax.Keyword(span, "init", value)))
             case _:
                 yield statement
-
-
-def _item(items: object, index: object) -> object:
-    if not isinstance(items, tuple):
-        help = "take part of a tensor with `slice`" if isinstance(items, Value) else None
-        raise Mistake(Code.VALUE, f"only a list can be indexed, found {literal(items)}", help)
-    check_argument("an index", index, int)
-    assert isinstance(index, int)
-    if not -len(items) <= index < len(items):
-        raise Mistake(Code.VALUE, f"a list of {counted(len(items), 'item')} has no index {index}")
-    return items[index]

@@ -1,7 +1,7 @@
 """Compares the types that an author declared with those that were inferred."""
 
 from cgraph.compiler.ir.graph import Builder, Value
-from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.printing import shown
 from cgraph.compiler.ir.sizes import Size, simplest, substitute, symbols
 from cgraph.compiler.ir.trees import as_padded
 from cgraph.compiler.ir.types import DType, TensorType
@@ -18,7 +18,7 @@ def check_tensor(builder: Builder, name: str, value: object, declared: TensorTyp
     """Gives the value with the declared sizes, where they are simpler. A marked axis is declared by its padded size."""
     declared, sizes = as_padded((declared, value.shape if isinstance(value, Value) else ()))
     found = TensorType(value.dtype, sizes) if isinstance(value, Value) else value
-    message = f"`{name}` is declared as {declared}, but is {literal(found)}"
+    message = f"`{name}` is declared as {declared}, but is {shown(found)}"
     if not (
         isinstance(value, Value)
         and value.dtype in (declared.dtype, at_precision(declared.dtype, precision))

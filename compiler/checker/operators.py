@@ -6,15 +6,13 @@ from typing import Any
 
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Builder, Value
-from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.printing import INFIX, shown
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.registry import check_argument
-from cgraph.grammar.diagnostics import Code, Mistake
-
-MAX_LENGTH = 1 << 16
-"""Of a list, a string or a range."""
+from cgraph.grammar import limits
+from cgraph.grammar.diagnostics import Code, Mistake, counted
 
 _ON_TENSORS = {spelling: name for name, spelling in INFIX.items()}
 _ON_TENSORS |= {"**": "pow", "and": "logical_and", "or": "logical_or"}
@@ -35,6 +33,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+_ON_CONSTANTS = _ARITHMETIC | _COMPARISONS
 
 
 def unary(builder: Builder, spelling: str, operand: Any) -> object:
@@ -43,7 +42,7 @@ def unary(builder: Builder, spelling: str, operand: Any) -> object:
     if spelling == "not":
         return not truth(operand)
     if not isinstance(operand, int | float | Symbolic):
-        raise Mistake(Code.VALUE, f"`{spelling}` needs a number, found {literal(operand)}")
+        raise Mistake(Code.VALUE, f"`{spelling}` needs a number, found {shown(operand)}")
     return within_limits(operand * (-1 if spelling == "-" else 1))
 
 
@@ -57,7 +56,7 @@ def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
         return apply(builder, _ON_TENSORS[spelling], left, right)
     try:
         if isinstance(left, Symbolic) or isinstance(right, Symbolic):
-            return _on_sizes(builder, spelling, left, right)
+            return within_limits(_on_sizes(builder, spelling, left, right))
         if (
             spelling in _COMPARISONS
             and left != right
@@ -66,13 +65,24 @@ def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
         ):
             raise Mistake(Code.SYMBOLIC, "lists of symbolic sizes cannot be compared", "compare one size at a time")
         _refuse_huge(spelling, left, right)
-        return within_limits((_ARITHMETIC | _COMPARISONS)[spelling](left, right))
+        return within_limits(_ON_CONSTANTS[spelling](left, right))
     except TypeError:
-        raise Mistake(Code.VALUE, f"cannot apply `{spelling}` to {literal(left)} and {literal(right)}") from None
+        raise Mistake(Code.VALUE, f"cannot apply `{spelling}` to {shown(left)} and {shown(right)}") from None
     except ZeroDivisionError:
         raise Mistake(Code.VALUE, "division by zero") from None
     except OverflowError:
         raise Mistake(Code.LIMIT, f"the result of `{spelling}` is too large") from None
+
+
+def item(items: object, index: object) -> object:
+    if not isinstance(items, tuple):
+        help = "take part of a tensor with `slice`" if isinstance(items, Value) else None
+        raise Mistake(Code.VALUE, f"only a list can be indexed, found {shown(items)}", help)
+    check_argument("an index", index, int)
+    assert isinstance(index, int)
+    if not -len(items) <= index < len(items):
+        raise Mistake(Code.VALUE, f"a list of {counted(len(items), 'item')} has no index {index}")
+    return items[index]
 
 
 def truth(value: object) -> bool:
@@ -86,9 +96,16 @@ def within_limits(value: object) -> object:
         raise Mistake(Code.VALUE, "the result is not a real number")
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
         raise Mistake(Code.LIMIT, "this integer does not fit in 64 bits")
-    if isinstance(value, str | tuple) and len(value) > MAX_LENGTH:
-        raise Mistake(Code.LIMIT, f"a list or string holds at most {MAX_LENGTH} items")
+    if isinstance(value, Symbolic) and not sizes.fits_64_bits(value):
+        raise Mistake(Code.LIMIT, "a number in this symbolic size does not fit in 64 bits")
+    if isinstance(value, str | tuple):
+        expect_short(len(value))
     return value
+
+
+def expect_short(length: int) -> None:
+    if length > limits.LENGTH:
+        raise Mistake(Code.LIMIT, f"a list or string holds at most {limits.LENGTH} items")
 
 
 def _refuse_huge(spelling: str, left: object, right: object) -> None:
@@ -98,7 +115,7 @@ def _refuse_huge(spelling: str, left: object, right: object) -> None:
     if spelling == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1 and right > 64:
         raise OverflowError
     for items, count in ((left, right), (right, left)) if spelling == "*" else ():
-        if isinstance(items, str | tuple) and isinstance(count, int) and len(items) * count > MAX_LENGTH:
+        if isinstance(items, str | tuple) and isinstance(count, int) and len(items) * count > limits.LENGTH:
             raise OverflowError
 
 
@@ -107,7 +124,7 @@ def _on_sizes(builder: Builder, spelling: str, left: object, right: object) -> o
         if spelling in ("==", "!=") and not isinstance(left, float) and not isinstance(right, float):
             return spelling == "!="
         raise Mistake(
-            Code.SYMBOLIC, f"a symbolic size combines only with integers: `{literal(left)} {spelling} {literal(right)}`"
+            Code.SYMBOLIC, f"a symbolic size combines only with integers: `{shown(left)} {spelling} {shown(right)}`"
         )
     if spelling in _COMPARISONS:
         return _compare_sizes(spelling, left, right)

@@ -1,11 +1,12 @@
 """From source text to typed IR."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from cgraph.compiler.checker.checker import Checker
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import DType
-from cgraph.grammar import syntax
+from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, quoted, suggest
 from cgraph.grammar.parser import parse
 from cgraph.grammar.text import Source
@@ -15,7 +16,7 @@ def check(source: Source, graph: str | None = None, precision: DType | None = No
     """Check the named graph, or the only one. `precision` replaces the float types of its inputs and weights."""
     definitions = parse(source)
     graphs = {definition.name: definition for definition in definitions if definition.kind == "graph"}
-    if mistakes := [*_repeated_names(definitions), *_choice_mistakes(graphs, graph)]:
+    if mistakes := [*itertools.islice(_repeated_names(definitions), limits.MISTAKES), *_choice_mistakes(graphs, graph)]:
         raise CompileError(mistakes, source)
     chosen = graphs[graph] if graph is not None else next(iter(graphs.values()))
     return Checker(source, {definition.name: definition for definition in definitions}, precision).check(chosen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from cgraph.compiler.checker.constants import CONSTANTS, LITERALS
 from cgraph.compiler.checker.step import Step
@@ -16,6 +17,12 @@ from cgraph.grammar.text import Source, Span
 
 class Consequence(Exception):
     """Something failed only because of a mistake that has been reported."""
+
+
+def whole(values: list[object]) -> list[object]:
+    if any(value is BROKEN for value in values):
+        raise Consequence
+    return values
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,17 @@ class Scope:
     trail: tuple[syntax.Call | tuple[syntax.Range, int], ...] = ()
 
     def lookup(self, name: str) -> object:
-        if name not in self.names and name not in CONSTANTS:
-            known = {TYPE_NAMES[name]} if name in TYPE_NAMES else {*self.names, *CONSTANTS} - {"True", "False", "None"}
-            raise misspelt(Code.UNKNOWN_NAME, f"`{name}` is not defined", TYPE_NAMES.get(name, name), sorted(known))
-        value = self.names[name] if name in self.names else CONSTANTS[name]
+        try:
+            value = self.names[name]
+        except KeyError:
+            value = CONSTANTS[name] if name in CONSTANTS else self._refuse(name)
         if value is BROKEN:
             raise Consequence
         return value
+
+    def _refuse(self, name: str) -> NoReturn:
+        known = {TYPE_NAMES[name]} if name in TYPE_NAMES else {*self.names, *CONSTANTS} - {"True", "False", "None"}
+        raise misspelt(Code.UNKNOWN_NAME, f"`{name}` is not defined", TYPE_NAMES.get(name, name), sorted(known))
 
     def bind(self, name: str, value: object) -> None:
         if name in LITERALS:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from cgraph.compiler.ir.cell import Cell, State
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.printing import shown
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import TensorType
@@ -40,6 +40,7 @@ class Step:
         self.shared: dict[str, Value] = {}
         """The caller's tensors, by the names of the inputs that stand for them."""
         self._entered: dict[Value, Value] = {}
+        self._stepwise: dict[Node, bool] = {}
         self.enter(input)
 
     def enter(self, value: Value) -> Value:
@@ -63,7 +64,7 @@ class Step:
             case (int(width),) if width > 0 and type(width) is int:
                 type_ = TensorType(self._dtype, (self._batch, width))
                 return self.states.setdefault(name, builder.emit(Input(f"state {name}", type_)))
-        message = f"the state `{name}` needs one fixed width from 1 up, found {literal(shape)}"
+        message = f"the state `{name}` needs one fixed width from 1 up, found {shown(shape)}"
         raise Mistake(Code.VALUE, message, f"write it like `state {name}: [64]`, without the batch")
 
     def bind(self, operation: Operation, positional: Sequence[object], keywords: Keywords) -> dict[str, object]:
@@ -81,13 +82,13 @@ class Step:
     def finish(self, result: object, span: Span, states: Mapping[str, object]) -> tuple[Cell, list[Weight]]:
         """The checked step with its weights as inputs, and those weights."""
         if not isinstance(result, Value) or result.rank != 2 or result.shape[0] != self._batch:
-            message = f"the result of `{self.graph.name}` must be [{self._batch}, width], found {literal(result)}"
+            message = f"the result of `{self.graph.name}` must be [{self._batch}, width], found {shown(result)}"
             raise Mistake(Code.CELL, message, span=span)
         self.graph.outputs["output"] = result
         for name, state in self.states.items():
             after, span = states[name], state.node.span
             if not isinstance(after, Value) or after.shape != state.shape or not after.dtype.is_float:
-                message = f"the state `{name}` is {state.type}, but the step leaves it as {literal(after)}"
+                message = f"the state `{name}` is {state.type}, but the step leaves it as {shown(after)}"
                 raise Mistake(Code.CELL, message, span=span)
             self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, state.dtype)
         weights = [node.op for node in self.graph if isinstance(node.op, Weight)]
@@ -123,8 +124,13 @@ class Step:
         return None
 
     def _varies(self, values: object) -> bool:
+        tensors, known = list(leaves(values, Value)), self._stepwise
         sources = (*(self.graph.inputs[label] for label in self.sequences), *self.states.values())
-        return not {source.node for source in sources}.isdisjoint(self.graph.needed_for(leaves(values, Value)))
+        known |= {source.node: True for source in sources}
+        for node in self.graph.needed_for(tensors, past=lambda node: node not in known):
+            if node not in known:
+                known[node] = any(known[operand.node] for operand in node.op.operands)
+        return any(known[tensor.node] for tensor in tensors)
 
 
 def fitted(call: Call, value: Value, type: TensorType, role: str) -> Value:

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import networkx as nx
 
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, is_ragged, never_equal, nonnegative, padded, symbols
+from cgraph.compiler.ir.sizes import (
+    Shape,
+    Size,
+    Symbolic,
+    fixed,
+    is_ragged,
+    never_equal,
+    nonnegative,
+    padded,
+    product,
+    symbols,
+    terms,
+)
 from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.text import Span
 
 if TYPE_CHECKING:
     from cgraph.compiler.lowering.site import Site
-
-_MAX_RANK = 32
 
 Order = tuple[int, ...]
 """A memory layout: the axes from outermost to innermost."""
@@ -161,8 +174,36 @@ class Called:
     layer: str | None = None
 
 
+class Outputs(MutableMapping[str, Value]):
+    """Values by name, which can say at once whether a value is among them."""
+
+    def __init__(self, values: Mapping[str, Value]) -> None:
+        self._values, self.counts = dict(values), Counter(values.values())
+
+    def __getitem__(self, name: str) -> Value:
+        return self._values[name]
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        if name in self._values:
+            self.counts[self._values[name]] -= 1
+        self._values[name] = value
+        self.counts[value] += 1
+
+    def __delitem__(self, name: str) -> None:
+        self.counts[self._values.pop(name)] -= 1
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def values(self) -> ValuesView[Value]:
+        return self._values.values()
+
+
 class Graph:
-    """Nodes in an order in which they can run, with an edge for each use of a value.
+    """Nodes in an order in which they can run, with an edge for each use of a value. Graphs may share nodes.
 
     A dimension that is `measured` comes from the values of some lengths, and not from an input's shape.
     Only the checker's graph has `calls`, and the values that were `named`, each name with all that it has stood for.
@@ -172,23 +213,38 @@ class Graph:
         self.name = name
         self.network: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
         self.inputs: dict[str, Value] = {}
-        self.outputs: dict[str, Value] = {}
+        self.outputs = {}
         self.weights: dict[str, Value] = {}
+        self.weight_bytes = 0
         self.layers: set[str] = set()
         self.conditions: dict[tuple[Size, bool], Condition] = {}
         self.measured: list[str] = []
         self.calls: list[Called] = []
         self.named: dict[str, list[Value]] = {}
+        self._places: dict[Node, int] = {}
+        self._facts: dict[Size, Size] = {}
+        self._conditions_read = 0
+
+    @property
+    def outputs(self) -> Outputs:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, values: Mapping[str, Value]) -> None:
+        self._outputs = Outputs(values)
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.network)
 
     def add(self, node: Node) -> None:
         self.network.add_node(node)
+        self._places[node] = len(self._places)
         for position, operand in enumerate(node.op.operands):
             self.network.add_edge(operand.node, node, operand=position, result=operand.index)
         if isinstance(node.op, Input | Weight):
             (self.inputs if isinstance(node.op, Input) else self.weights)[node.op.label] = Value(node)
+        if isinstance(node.op, Weight):
+            self.weight_bytes += fixed(product(node.op.type.shape)) * node.op.type.dtype.bytes
 
     def transformed(self, change: Change) -> tuple[Graph, dict[Value, Value]]:
         """A copy, node for node, and where each value is in it."""
@@ -206,14 +262,27 @@ class Graph:
             self.named.setdefault(name, []).append(value)
 
     def users(self, value: Value) -> list[Node]:
-        edges = self.network.out_edges(value.node, data=True)
-        return list(dict.fromkeys(user for _, user, edge in edges if edge["result"] == value.index))
+        return list(self._users(value))
+
+    def _users(self, value: Value) -> Iterator[Node]:
+        uses = self.network.succ[value.node].items()
+        return (user for user, edges in uses if any(edge["result"] == value.index for edge in edges.values()))
 
     def is_output(self, value: Value) -> bool:
-        return value in self.outputs.values()
+        return self.outputs.counts[value] > 0
 
     def has_one_use(self, value: Value) -> bool:
-        return len(self.users(value)) == 1 and not self.is_output(value)
+        return len(list(itertools.islice(self._users(value), 2))) == 1 and not self.is_output(value)
+
+    def facts(self) -> Iterable[Size]:
+        """Sizes that the conditions keep from being negative. Of those that differ by a constant, only the least."""
+        unread = itertools.islice(reversed(self.conditions), len(self.conditions) - self._conditions_read)
+        for slack in (slack for slack, exact in unread if not exact):
+            varying = slack - dict(terms(slack)).get((), 0)
+            if nonnegative(self._facts.get(varying, slack) - slack):
+                self._facts[varying] = slack
+        self._conditions_read = len(self.conditions)
+        return self._facts.values()
 
     def symbols(self) -> list[str]:
         names = (name for value in self.inputs.values() for size in value.shape for name in sorted(symbols(size)))
@@ -221,20 +290,28 @@ class Graph:
 
     def needed_for(self, values: Iterable[Value], past: Callable[[Node], bool] = lambda node: True) -> list[Node]:
         """The nodes of `values` and those that they depend on, in order, looking no further than `past` allows."""
-        nodes, found = list(self), {value.node for value in values}
-        for node in reversed(nodes):
-            if node in found and past(node):
-                found.update(self.network.predecessors(node))
-        return [node for node in nodes if node in found]
+        waiting, found = [value.node for value in values], set[Node]()
+        while waiting:
+            if (node := waiting.pop()) not in found and node in self._places:
+                found.add(node)
+                waiting += self.network.predecessors(node) if past(node) else ()
+        return sorted(found, key=self._places.__getitem__)
 
     def constants(self, given: Iterable[Value] = ()) -> set[Node]:
         """The nodes that depend on weights and the `given` inputs alone, and so run once, at load."""
         found = {value.node for value in given}
         for node in self:
-            varies = isinstance(node.op, Input) or any(leaves(node.op, Symbolic))
-            if not varies and found.issuperset(self.network.predecessors(node)):
+            if isinstance(node.op, Input) or not found.issuperset(self.network.predecessors(node)):
+                continue
+            if not any(leaves(node.op, Symbolic)):
                 found.add(node)
         return found
+
+
+def expect_few_axes(axes: Sized) -> None:
+    """Whatever takes a shape from a program calls this first, before it multiplies the sizes together."""
+    if len(axes) > limits.RANK:
+        raise Mistake(Code.LIMIT, f"a tensor has at most {limits.RANK} axes")
 
 
 class Builder:
@@ -250,18 +327,18 @@ class Builder:
     def emit_all(self, op: Op) -> tuple[Value, ...]:
         types = op.infer(self)
         node = Node(op, types if isinstance(types, tuple) else (types,), self.span)
-        if len(node.types[0].shape) > _MAX_RANK:
-            raise Mistake(Code.LIMIT, f"a tensor has at most {_MAX_RANK} axes")
+        expect_few_axes(node.types[0].shape)
         self.graph.add(node)
         self.nodes.append(node)
         return node.results
 
     def knows_nonnegative(self, size: Size) -> bool:
         """Whether it can be proved, perhaps from one of the conditions that every call has to meet."""
-        facts = (slack for slack, exact in self.graph.conditions if not exact)
-        return nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
+        return nonnegative(size) or any(nonnegative(size - fact) for fact in self.graph.facts())
 
     def require_equal(self, a: Size, b: Size, message: str, about: Value | None = None) -> None:
+        if a == b:
+            return
         if is_ragged(a) != is_ragged(b):  # a tensor with no lengths serves each row as far as it goes
             a, b = padded(a), padded(b)
         if never_equal(a, b):

@@ -43,7 +43,7 @@ def constant(value: float) -> Initializer:
 
 def default_for(fan_in: int) -> Initializer:
     """PyTorch's default for convolutions, linear layers and RNNs."""
-    bound = max(fan_in, 1) ** -0.5
+    bound = min(max(fan_in, 1), 1 << 63) ** -0.5  # one too large for a float is refused later, with its name
     return Initializer("uniform", (-bound, bound))
 
 

@@ -1,6 +1,5 @@
 """Gives each operation its NumPy meaning, in order."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array, DType, expect_allocatable
 
 
 def rounded(array: Array, dtype: DType) -> Array:
@@ -37,10 +36,10 @@ def interpret(nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], d
 
 def _compute(node: Node, arrays: Arrays, dims: Dims) -> Sequence[Array]:
     shapes = [all_fixed(with_dims(type.shape, dims)) for type in node.types]
+    for shape in shapes:
+        expect_allocatable(shape)
     if all(0 in shape for shape in shapes):
         return [np.empty(shape) for shape in shapes]
-    if any(math.prod(shape) >> 58 for shape in shapes):  # NumPy would call this a ValueError
-        raise MemoryError(f"no array can have the shape {list(max(shapes, key=math.prod))}")
     results = with_dims(node.op, dims).compute(arrays)
     results = results if isinstance(results, tuple) else (results,)
     assert [np.shape(result) for result in results] == shapes, f"`{node.op.name}` broke its shape rule"

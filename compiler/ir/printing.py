@@ -27,6 +27,7 @@ INFIX = {
     "eq": "==",
     "ne": "!=",
 }
+_SHOWN_CHARACTERS = 200
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t", "{": "{{", "}": "}}"})
 
 
@@ -139,6 +140,20 @@ def literal(value: object, names: Mapping[Value, str] | None = None) -> str:
         case float() if math.isnan(value):
             return "(inf - inf)"
     return repr(value)
+
+
+def shown(value: object) -> str:
+    """A `literal` for a message. A long list or string is cut short."""
+    if isinstance(value, str):
+        return literal(value[:_SHOWN_CHARACTERS] + "..." if value[_SHOWN_CHARACTERS:] else value)
+    if not isinstance(value, tuple):
+        return literal(value)
+    text = ""
+    for item in value:
+        text += ", " * bool(text) + shown(item)
+        if len(text) > _SHOWN_CHARACTERS:
+            return f"[{text[:_SHOWN_CHARACTERS]}...]"
+    return f"[{text}]"
 
 
 def to_networkx(graph: Graph) -> "nx.MultiDiGraph[str]":

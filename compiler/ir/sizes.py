@@ -14,6 +14,13 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NoReturn
+
+from cgraph.grammar import limits
+from cgraph.grammar.diagnostics import Code, Mistake
+
+_REMEMBERED = 1 << 12
+_PROOF_STEPS, _PROOF_DEPTH, _CHARACTERS_IN_A_STEP = 1 << 10, 1 << 6, 1 << 8
 
 
 @dataclass(frozen=True, order=True)
@@ -24,6 +31,7 @@ class Atom:
     kind: str = field(default="symbol", compare=False)
     operands: tuple[Size, ...] = field(default=(), compare=False)
     padded: Size | None = field(default=None, compare=False)
+    depth: int = field(default=0, compare=False)
 
 
 _Monomial = tuple[Atom, ...]
@@ -33,11 +41,14 @@ _Monomial = tuple[Atom, ...]
 class Symbolic:
     terms: tuple[tuple[_Monomial, int], ...]
 
+    def __hash__(self) -> int:
+        return hash(self._text)
+
     def __add__(self, other: Size) -> Size:
-        return _polynomial([*self.terms, *terms(other)])
+        return _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        return _polynomial((tuple(sorted(a + b)), i * j) for a, i in self.terms for b, j in terms(other))
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -64,6 +75,18 @@ class Symbolic:
         return other - other // self * self
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _ragged(self) -> tuple[tuple[str, Size], ...]:
+        found: dict[str, Size] = {}
+        for atom in (atom for monomial, _ in self.terms for atom in monomial):
+            found |= {} if atom.padded is None else {atom.text: atom.padded}
+            found.update(pair for operand in atom.operands for pair in _ragged(operand))
+        return tuple(found.items())
+
+    @functools.cached_property
+    def _text(self) -> str:
         text = ""
         for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
             alone = len(monomial) == 1 and (coefficient == 1 or (coefficient == -1 and text))
@@ -98,11 +121,11 @@ def symbols(size: Size) -> set[str]:
 
 def ragged_symbols(size: Size) -> dict[str, Size]:
     """Each with its padded size."""
-    return {atom.text: atom.padded for atom in atoms(size) if atom.padded is not None}
+    return dict(_ragged(size))
 
 
 def is_ragged(size: Size) -> bool:
-    return bool(ragged_symbols(size))
+    return bool(_ragged(size))
 
 
 def padded(size: Size) -> Size:
@@ -159,22 +182,41 @@ def all_fixed(sizes: Iterable[Size]) -> tuple[int, ...]:
     return tuple(map(fixed, sizes))
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(_REMEMBERED)
 def nonnegative(size: Size) -> bool:
-    """Whether `size >= 0` can be proved for all values of its symbols."""
-    if isinstance(size, int):
-        return size >= 0
-    if all(k > 0 and all(map(_atom_nonnegative, monomial)) for monomial, k in size.terms):
-        return True
-    for atom, k, rest in _linear_atoms(size):
-        if atom.kind == "//" and isinstance(divisor := atom.operands[1], int):
-            # An integer is nonnegative if it is above -1, so each side may lose just under one unit.
-            dividend = atom.operands[0] - (divisor - 1 if k > 0 else 0)
-            return nonnegative(k * dividend + divisor * rest + divisor - 1)
-        if atom.kind in ("minimum", "maximum"):
-            one_suffices = (atom.kind == "maximum") == (k > 0)
-            return (any if one_suffices else all)(nonnegative(k * operand + rest) for operand in atom.operands)
-    return False
+    """Whether `size >= 0` can be proved for all values of its symbols.
+
+    Each minimum or maximum in a sum doubles the cases, so a proof that grows too long is given up.
+    """
+    steps = 0
+
+    def proved(size: Size, depth: int) -> bool:
+        nonlocal steps
+        if isinstance(size, int):
+            return size >= 0
+        if all(k > 0 and all(map(_atom_nonnegative, monomial)) for monomial, k in size.terms):
+            return True
+        steps += up(len(str(size)), _CHARACTERS_IN_A_STEP)
+        if steps > _PROOF_STEPS or depth > _PROOF_DEPTH:
+            return False
+        for atom, k, rest in _linear_atoms(size):
+            if atom.kind == "//" and isinstance(divisor := atom.operands[1], int):
+                # An integer is nonnegative if it is above -1, so each side may lose just under one unit.
+                dividend = atom.operands[0] - (divisor - 1 if k > 0 else 0)
+                return proved(k * dividend + divisor * rest + divisor - 1, depth + 1)
+            if atom.kind in ("minimum", "maximum"):
+                one_suffices = (atom.kind == "maximum") == (k > 0)
+                return (any if one_suffices else all)(proved(k * each + rest, depth + 1) for each in atom.operands)
+        return False
+
+    return proved(size, 0)
+
+
+@functools.lru_cache(_REMEMBERED)
+def fits_64_bits(size: Size) -> bool:
+    """Whether each number in it can be written in a program."""
+    parts = (size, *(operand for atom in atoms(size) for operand in atom.operands))
+    return all(abs(k) < 1 << 63 for part in parts for _, k in terms(part))
 
 
 def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
@@ -224,17 +266,63 @@ def _from_atom(atom: Atom) -> Symbolic:
     return Symbolic((((atom,), 1),))
 
 
+def _ragged(size: Size) -> tuple[tuple[str, Size], ...]:
+    return size._ragged if isinstance(size, Symbolic) else ()
+
+
+def _remembered(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
+    """A program has few sizes, and does the same sums on them at every layer.
+
+    Ragged symbols of two programs may be equal and yet be padded differently, so the padding is part of the key.
+    """
+    cached = functools.lru_cache(_REMEMBERED, typed=True)(lambda a, b, *padding: operation(a, b))
+    return lambda a, b: cached(a, b, _ragged(a), _ragged(b))
+
+
+@_remembered
+def _add(a: Size, b: Size) -> Size:
+    return _polynomial([*terms(a), *terms(b)])
+
+
+@_remembered
+def _multiply(a: Size, b: Size) -> Size:
+    if math.prod(sum(len(monomial) for monomial, _ in terms(size)) for size in (a, b)) > limits.SIZE_PRODUCTS:
+        _refuse(f"{limits.SIZE_PRODUCTS:,} products to multiply out")
+    return _polynomial((tuple(sorted(m + n)), i * j) for m, i in terms(a) for n, j in terms(b))
+
+
 def _polynomial(summands: Iterable[tuple[_Monomial, int]]) -> Size:
     totals: Counter[_Monomial] = Counter()
     for monomial, k in summands:
         totals[monomial] += k
     kept = sorted(((monomial, k) for monomial, k in totals.items() if k), key=lambda term: (-len(term[0]), term[0]))
-    return Symbolic(tuple(kept)) if kept and kept[0][0] else totals[()]
+    if not (kept and kept[0][0]):
+        return totals[()]
+    if max(abs(k) for _, k in kept) >> limits.SIZE_COEFFICIENT_BITS:
+        _refuse(f"{limits.SIZE_COEFFICIENT_BITS:,} bits in a coefficient")
+    return _if_short(Symbolic(tuple(kept)))
 
 
-def _linear_atoms(size: Size) -> list[tuple[Atom, int, Size]]:
-    """Each way to write `size` as `k * atom + rest`."""
-    return [(m[0], k, size - k * _from_atom(m[0])) for m, k in terms(size) if len(m) == 1]
+def _compound(text: str, kind: str, operands: tuple[Size, ...]) -> Size:
+    depth = 1 + max(atom.depth for operand in operands for monomial, _ in terms(operand) for atom in monomial)
+    if depth > limits.SIZE_DEPTH:
+        _refuse(f"{limits.SIZE_DEPTH} levels of `//`, `minimum` and `maximum`")
+    return _if_short(_from_atom(Atom(text, kind, operands, depth=depth)))
+
+
+def _if_short(size: Symbolic) -> Symbolic:
+    if len(str(size)) > limits.SIZE_CHARACTERS:
+        _refuse(f"{limits.SIZE_CHARACTERS:,} characters")
+    return size
+
+
+def _refuse(amount: str) -> NoReturn:
+    raise Mistake(Code.LIMIT, f"a symbolic size grows to more than {amount}", "declare a simpler size on the way")
+
+
+def _linear_atoms(size: Size) -> Iterator[tuple[Atom, int, Size]]:
+    """Each way to write `size` as `k * atom + rest`, where the atom is no symbol."""
+    return ((m[0], k, size - k * _from_atom(m[0])) for m, k in terms(size) if len(m) == 1 and m[0].operands)
 
 
 def _atom_nonnegative(atom: Atom) -> bool:
@@ -243,10 +331,11 @@ def _atom_nonnegative(atom: Atom) -> bool:
 
 def _substitute_atom(atom: Atom, dims: Mapping[str, Size]) -> Size:
     if atom.kind == "symbol":
-        return dims.get(atom.text, _from_atom(atom))
+        return dims[atom.text] if atom.text in dims else _from_atom(atom)
     return _FUNCTIONS[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
 
 
+@_remembered
 def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if isinstance(divisor, Symbolic):
         quotient = _divide_exactly(dividend, divisor)
@@ -281,10 +370,12 @@ def _divide_exactly(dividend: Size, divisor: Symbolic) -> Size | None:
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
     texts = [str(size) if str(size).isalnum() else f"({size})" for size in (dividend, divisor)]
-    return _from_atom(Atom(" // ".join(texts), "//", (dividend, divisor)))
+    return _compound(" // ".join(texts), "//", (dividend, divisor))
 
 
-def _extreme(kind: str, sign: int, sizes: Iterable[Size]) -> Size:
+def _extreme(kind: str, sign: int, sizes: tuple[Size, ...]) -> Size:
+    if len(numbers := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+        return max(numbers) if sign > 0 else min(numbers)
     kept: list[Size] = []
     for size in (each for outer in sizes for each in _unnest(kind, outer)):
         if not any(nonnegative(sign * (other - size)) for other in kept):
@@ -293,7 +384,7 @@ def _extreme(kind: str, sign: int, sizes: Iterable[Size]) -> Size:
         return kept[0]
     kept.sort(key=str, reverse=True)
     text = functools.reduce(lambda a, b: f"{kind}({a}, {b})", map(str, kept))
-    return _from_atom(Atom(text, kind, tuple(kept)))
+    return _compound(text, kind, tuple(kept))
 
 
 def _unnest(kind: str, size: Size) -> list[Size]:

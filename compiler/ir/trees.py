@@ -39,7 +39,7 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
 
 
 def with_dims(tree: Tree, dims: Mapping[str, Size]) -> Tree:
-    return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims))
+    return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims)) if dims else tree
 
 
 def as_padded(tree: Tree) -> Tree:

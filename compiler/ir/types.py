@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal
@@ -62,6 +64,12 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
         importlib.import_module("ml_dtypes")  # it takes longer to load than all the rest, so only bf16 waits for it
     numpy_type: np.dtype[Any] = np.dtype(dtype.numpy_name)
     return numpy_type
+
+
+def expect_allocatable(shape: Sequence[int]) -> None:
+    """NumPy would raise a `ValueError` for such a shape, even with a 0 in it."""
+    if math.prod(filter(None, shape)) >> 58:
+        raise MemoryError(f"no array can have the shape {list(shape)}")
 
 
 def is_bf16(array: Array) -> bool:

@@ -9,14 +9,14 @@ from typing import NoReturn
 
 from cgraph.compiler.ir.graph import Builder, Called, Graph, Op, Value, Weight
 from cgraph.compiler.ir.initializers import SCALED_BY_FAN, ZEROS, Initializer
-from cgraph.compiler.ir.sizes import Shape, product
+from cgraph.compiler.ir.sizes import Shape, fits_64_bits, product
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.cast import converted
+from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake, counted
 from cgraph.grammar.text import Span
 
 Ints = int | tuple[int, ...]
-_MAX_WEIGHT_BYTES = 1 << 37
 
 
 @dataclass
@@ -33,17 +33,27 @@ class Prefix:
 
 
 class Call(Builder):
-    """`claim` is told the full name of every layer or weight that the call uses."""
+    """`claim` is told the full name of every layer or weight that the call uses, and `count` of every node."""
 
     def __init__(
-        self, name: str, graph: Graph, span: Span, default_float: DType, prefix: Prefix, claim: Callable[[str], None]
+        self,
+        name: str,
+        graph: Graph,
+        span: Span,
+        default_float: DType,
+        prefix: Prefix,
+        claim: Callable[[str], None],
+        count: Callable[[Span], None] = lambda span: None,
     ) -> None:
         super().__init__(graph, span, default_float)
-        self.name, self._prefix, self._claim = name, prefix, claim
+        self.name, self._prefix, self._claim, self._count = name, prefix, claim, count
         self.called = Called(name, self.nodes)
 
     def emit_all(self, op: Op) -> tuple[Value, ...]:
         results = super().emit_all(op)
+        self._count(self.span)
+        if not all(fits_64_bits(size) for result in results for size in result.shape):
+            raise Mistake(Code.LIMIT, f"a size of the result of `{op.name}` does not fit in 64 bits")
         if len(self.nodes) == 1:
             self.graph.calls.append(self.called)
         return results
@@ -125,8 +135,11 @@ class Call(Builder):
         size = product(type.shape)
         if not all(isinstance(each, int) for each in type.shape) or not isinstance(size, int):
             raise Mistake(Code.SYMBOLIC, f"the weight `{full_name}` needs a fixed shape, found {type}")
-        if size * type.dtype.bytes > _MAX_WEIGHT_BYTES:
-            raise Mistake(Code.LIMIT, f"the weight `{full_name}`, {type}, is over {_MAX_WEIGHT_BYTES >> 30} GiB")
+        if size * type.dtype.bytes > limits.WEIGHT_BYTES:
+            raise Mistake(Code.LIMIT, f"the weight `{full_name}`, {type}, is over {limits.WEIGHT_BYTES >> 30} GiB")
+        if size * type.dtype.bytes + self.graph.weight_bytes > limits.MODEL_BYTES:
+            total = f"{limits.MODEL_BYTES >> 30} GiB"
+            raise Mistake(Code.LIMIT, f"with `{full_name}`, {type}, the model's weights are over {total}")
         if init.kind in SCALED_BY_FAN and len(type.shape) < 2:
             raise Mistake(Code.VALUE, f"`{init.kind}` needs a weight of rank 2 or more, but `{full_name}` is {type}")
         return self.emit(Weight(full_name, type, init))

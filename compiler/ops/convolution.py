@@ -118,7 +118,11 @@ class Convolution(Filtering):
         if windows != unpadded:
             forms += self.form(site, "conv_fprop", pad_first, unpadded, " after generated padding")
         taps = (Taps(w.stride, (tuple((tap, tap * w.dilation) for tap in range(w.kernel)),)) for w in windows)
-        axes = [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
+        axes = (
+            [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
+            if self.has_few_taps
+            else None
+        )
         self.offer(site, forms, direct, weight, axes)
 
 

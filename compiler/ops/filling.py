@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, all_fixed, is_ragged
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, TypeName
 from cgraph.compiler.lowering.site import Site
@@ -44,6 +44,7 @@ class Expand(Op):
 @operation("Shape")
 def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
     """Repeats axes that are fixed at 1, and adds leading ones. A size of -1 keeps an axis as it is."""
+    expect_few_axes(size)
     added = len(size) - input.rank
     complaint = f"cannot stretch {input.type} to {list(size)}"
     call.expect(added >= 0 and -1 not in size[:added], complaint, code=Code.RANK)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, fixed
-from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType, expect_allocatable
 from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.views import View
@@ -48,6 +48,7 @@ class Padding:
     def compute(self, array: Array) -> Array:
         pairs = [(fixed(before), fixed(after)) for before, after in self.amounts]
         if widths := [(max(before, 0), max(after, 0)) for before, after in pairs if any(map(any, pairs))]:
+            expect_allocatable([size + sum(pair) for size, pair in zip(array.shape, widths)])
             modes: dict[str, Literal["reflect", "edge", "wrap"]]
             modes = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
             if self.mode == "constant":

@@ -2,7 +2,7 @@
 
 import re
 
-from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.graph import Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Size, product
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
@@ -19,6 +19,7 @@ def rearrange(call: Call, /, input: Value, pattern: str, **lengths: Size) -> Val
     """Splits, reorders and merges axes by an einops pattern. Keywords give the sizes of split axes."""
     left, right = _parse(call, pattern, input)
     axes, wanted = ([axis for group in side for axis in group] for side in (left, right))
+    expect_few_axes(axes)
     call.expect(len(set(axes)) == len(axes) and len(set(wanted)) == len(wanted), f'names an axis twice in "{pattern}"')
     call.expect(set(axes) == set(wanted), f"has {quoted(sorted(set(axes) ^ set(wanted)))} on one side only")
     call.expect(set(lengths) <= set(axes), f"has no axis {quoted(sorted(set(lengths) - set(axes)))} in its pattern")

@@ -25,11 +25,11 @@ from cgraph.compiler.ops.call import Call, Layer
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.habits import as_sequence
 from cgraph.compiler.ops.registry import operation
+from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-MAX_LAYERS = 1 << 10
 _MAX_STACK, _SMALL_LAYER = 3, 1 << 18
 
 
@@ -273,7 +273,7 @@ def check_layers(
     call.expect_float(input)
     features = call.fixed_size(input, 2, "features", layout, stage)
     call.expect_at_least(1, num_layers=num_layers, features=features)
-    call.expect(num_layers <= MAX_LAYERS, f"has at most {MAX_LAYERS} layers", code=Code.LIMIT)
+    call.expect(num_layers <= limits.LAYERS, f"has at most {limits.LAYERS} layers", code=Code.LIMIT)
     call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")
     return features
 

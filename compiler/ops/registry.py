@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.printing import literal
+from cgraph.compiler.ir.printing import literal, shown
 from cgraph.compiler.ir.sizes import Symbolic
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.habits import given_twice, unknown_argument
@@ -118,7 +118,7 @@ def _misfit(role: str, value: object, annotation: object) -> Mistake:
     if isinstance(value, Symbolic):
         return Mistake(Code.SYMBOLIC, f"{message}the symbolic size `{value}`")
     words = [kind for kind in _kinds(annotation, False) if kind.startswith('"') and isinstance(value, str)]
-    return misspelt(Code.VALUE, message + literal(value), literal(value), words)
+    return misspelt(Code.VALUE, message + shown(value), shown(value), words)
 
 
 def describe(annotation: object, plural: bool = False) -> str:

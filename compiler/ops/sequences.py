@@ -5,6 +5,7 @@ so those two have no NumPy meaning and no lowering.
 """
 
 import itertools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -232,6 +233,7 @@ def _measured(call: Call, name: str | None, letter: str) -> str:
     taken = {*call.graph.symbols(), *call.graph.inputs}
     name = name or next(each for k in itertools.count() if (each := f"{letter}{k or ''}") not in taken)
     call.expect(name.isidentifier() and name[0].isupper(), f'needs `size_name` to start with a capital, found "{name}"')
+    call.expect(bool(re.fullmatch(r"\w+", name)), f'needs `size_name` to be letters, digits and `_`, found "{name}"')
     call.expect(name not in taken, f"cannot call a dimension `{name}`, since that name is taken", code=Code.DUPLICATE)
     call.graph.measured.append(name)
     return name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, is_ragged, nonnegative, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import Element, copy_kernels
@@ -19,9 +19,10 @@ from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.registry import operation
+from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 
-_MAX_PIECES = 1 << 12
+_FAR = 1 << 62  # beyond any axis, and yet sums with it fit in 64 bits
 
 
 @operation("Shape")
@@ -96,6 +97,7 @@ def along_axis(builder: Builder, vector: Value, axis: int, rank: int) -> Value:
 @operation("Shape")
 def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
     """The same elements in a new shape. One size may be -1, to be inferred."""
+    expect_few_axes(shape)
     if -1 in shape:
         known = product(each for each in shape if each != -1)
         call.expect(shape.count(-1) == 1 and known != 0, f"cannot infer the -1 in {list(shape)}")
@@ -216,6 +218,7 @@ def slice_(
 ) -> Value:
     """Python's `start:stop:step` on one axis, with a positive step. A symbolic bound may not change sign."""
     call.expect(step > 0, f"needs a positive `step`, found {step}", "reverse an axis with `flip`")
+    start, stop = (max(each, -_FAR) if isinstance(each, int) else each for each in (start, stop))
     part = call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
     # The last step of `T` is `T - maximum(T - 1, 0)` long, which is 1 if an earlier layer needed a step.
     return reshaped(
@@ -265,7 +268,7 @@ def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ..
 
 
 def _even_pieces(call: Call, input: Value, axis: int, piece: Size, count: int) -> list[Value]:
-    call.expect(count <= _MAX_PIECES, f"gives at most {_MAX_PIECES} pieces, not {count}", code=Code.LIMIT)
+    call.expect(count <= limits.PIECES, f"gives at most {limits.PIECES} pieces, not {count}", code=Code.LIMIT)
     return [call.emit(Slice(input, axis, piece * k, piece * (k + 1))) for k in range(count)]
 
 
@@ -290,7 +293,7 @@ class Cat(Op):
         pieces = [site.views[tensor] for tensor in self.tensors]
         output = site.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]
-        places = (output.slice(self.dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
+        places = (output.slice(self.dim, *extent) for extent in zip([0, *itertools.accumulate(lengths)], lengths))
         copies, user = copy_kernels(list(zip(pieces, places))), site.only_user
         if user and self.dim == 1 and user.op.reads_in_parts(site.result, self.dim):
             site.prologues[user] = Prologue(site.nodes, pieces, copies)

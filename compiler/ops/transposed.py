@@ -10,7 +10,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed, product
-from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.ir.types import Array, TensorType, expect_allocatable
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Axis
 from cgraph.compiler.lowering.tiled.stencil import Taps
@@ -63,6 +63,7 @@ class TransposedConvolution(Filtering):
         input, weight, windows = arrays[self.input], arrays[self.weight], self.windows
         batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], input.shape))
         columns = input.swapaxes(0, 1).reshape(self.groups, len(weight) // self.groups, -1)
+        expect_allocatable((out, batch, *sizes))
         full = np.zeros((out, batch, *sizes), input.dtype)
         for taps in np.ndindex(self.kernel):
             filters = np.ascontiguousarray(weight[(..., *taps)]).reshape(self.groups, -1, out // self.groups)
@@ -115,7 +116,7 @@ class TransposedConvolution(Filtering):
                 forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
         cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
         flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
-        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES else None
+        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES and self.has_few_taps else None
         self.offer(site, forms, direct, flipped, axes, cliff if max(self.stride) > 1 else None)
 
 

@@ -12,9 +12,10 @@ from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.pooling import Pool
-from cgraph.compiler.ops.recurrent import MAX_LAYERS, Recurrent
+from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.shape import Permute, Reshape, permuted, reshaped
 from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.grammar import limits
 
 Dense = Linear | Recurrent
 
@@ -92,30 +93,42 @@ def fold_linears(graph: Graph) -> Graph:
 
 def stack_layers(graph: Graph) -> Graph:
     """Makes one call of like recurrent layers in a row, so that lowering can overlap their steps."""
+    layers: dict[Node, int] = {}  # of each stack, as far as this node
+    joined: set[Node] = set()  # to the layer after them
+    for node in graph:
+        if isinstance(op := node.op, Recurrent):
+            below = op.input.node
+            layers[node] = op.num_layers
+            if _can_stack(graph, node) and layers[below] + op.num_layers <= limits.LAYERS:
+                layers[node] += layers[below]
+                joined.add(below)
 
     def stack(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-        if not (isinstance(op, Recurrent) and isinstance(first := op.input.node.op, Recurrent)) or op.bidirectional:
+        if not isinstance(op, Recurrent) or node in joined or layers[node] == op.num_layers:
             return None
-        old_input = node.op.operands[0]
-        states = (*node.results[1:], *old_input.node.results[1:])
-        if (
-            old_input.index
-            or not graph.has_one_use(old_input)
-            or any(graph.users(v) or graph.is_output(v) for v in states)
-        ):
-            return None
-        like = replace(first, input=op.input, num_layers=op.num_layers, weight=op.weight, bias=op.bias)
-        if like != op or any(op.initial) or bool(first.bias) != bool(op.bias):
-            return None
-        layers, weight, bias = first.num_layers + op.num_layers, first.weight + op.weight, first.bias + op.bias
-        there = Builder(builder.graph, op.input.node.span)
-        return (
-            there.emit_all(replace(first, num_layers=layers, weight=weight, bias=bias))
-            if layers <= MAX_LAYERS
-            else None
-        )
+        parts, old = [op], node
+        while (old := old.op.operands[0].node) in joined:
+            first = parts[-1].input.node
+            assert isinstance(first.op, Recurrent)
+            parts.append(first.op)
+        weight = tuple(matrix for part in reversed(parts) for matrix in part.weight)
+        bias = tuple(vector for part in reversed(parts) for vector in part.bias)
+        there = Builder(builder.graph, first.span)
+        return there.emit_all(replace(parts[-1], num_layers=layers[node], weight=weight, bias=bias))
 
     return rewrite(graph, stack)
+
+
+def _can_stack(graph: Graph, node: Node) -> bool:
+    """Whether a recurrent layer goes on as the one before it would, and no state of either is given or used."""
+    op = node.op
+    if not (isinstance(op, Recurrent) and isinstance(first := op.input.node.op, Recurrent)) or op.bidirectional:
+        return False
+    states = (*node.results[1:], *op.input.node.results[1:])
+    if op.input.index or not graph.has_one_use(op.input) or any(graph.users(v) or graph.is_output(v) for v in states):
+        return False
+    like = replace(first, input=op.input, num_layers=op.num_layers, weight=op.weight, bias=op.bias)
+    return like == op and not any(op.initial) and bool(first.bias) == bool(op.bias)
 
 
 def _has_constant_weights(node: Node, constants: set[Node]) -> bool:

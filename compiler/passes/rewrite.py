@@ -1,6 +1,6 @@
 """Passes build a new graph from the old one, a node at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.trees import replace_leaves
@@ -9,21 +9,45 @@ Rule = Callable[[Builder, Op, Node], Value | tuple[Value, ...] | None]
 """Takes an operation on the new graph's values, and its old node. Gives what replaces it, or `None` to keep it."""
 
 
-def rewrite(graph: Graph, rule: Rule, nodes: Iterable[Node] | None = None) -> Graph:
-    """Gives the same graph if nothing changes."""
-    rebuilt, changed = Graph(graph.name), nodes is not None
-    replacements: dict[Value, Value] = {}
-    for node in graph if nodes is None else nodes:
-        op = replace_leaves(node.op, Value, replacements.__getitem__) if node.op.operands else node.op
-        results = rule(Builder(rebuilt, node.span), op, node)
-        changed |= results is not None
-        if results is None:
-            results = keep(rebuilt, op, node)
+class _Tentative(Graph):
+    """Only lists what is added. Most passes change nothing, and then the edges would be made in vain."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.nodes: list[Node] = []
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Gives the same graph if nothing changes. Otherwise the two share the nodes that no change reaches."""
+    tentative, replacements = _Tentative(graph.name), dict[Value, Value]()
+
+    def current(value: Value) -> Value:
+        return replacements.get(value, value)
+
+    for node in graph:
+        op, reached = node.op, bool(replacements) and any(operand in replacements for operand in node.op.operands)
+        if reached:
+            op = replace_leaves(op, Value, current)
+        results = rule(Builder(tentative, node.span), op, node)
+        if results is None and not reached:
+            tentative.add(node)
+            continue
+        results = keep(tentative, op, node) if results is None else results
         replacements |= zip(node.results, results if isinstance(results, tuple) else (results,), strict=True)
-    rebuilt.outputs = {name: replacements[value] for name, value in graph.outputs.items()}
+    return rebuilt(graph, tentative.nodes, replacements) if replacements else graph
+
+
+def rebuilt(old: Graph, nodes: Iterable[Node], replacements: Mapping[Value, Value]) -> Graph:
+    graph = Graph(old.name)
+    for node in nodes:
+        graph.add(node)
+    graph.outputs = {name: replacements.get(value, value) for name, value in old.outputs.items()}
     # What a program demands of its inputs does not depend on how it is optimised.
-    rebuilt.conditions, rebuilt.measured = graph.conditions, graph.measured
-    return rebuilt if changed else graph
+    graph.conditions, graph.measured = old.conditions, old.measured
+    return graph
 
 
 def keep(graph: Graph, op: Op, old: Node) -> tuple[Value, ...]:

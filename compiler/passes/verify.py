@@ -18,16 +18,20 @@ def _faults(graph: Graph, before: Graph) -> Iterator[str]:
         place = f"`{node.op.name}` of line {node.span.line}"
         if not all(operand.node in defined for operand in node.op.operands):
             yield f"{place} uses a value that is not defined before it"
-        try:
-            types = node.op.infer(Builder(scratch, node.span))
-        except Mistake as mistake:
-            yield f"{place} is invalid: {mistake}"
-            return
-        if (types if isinstance(types, tuple) else (types,)) != node.types:
-            yield f"{place} is recorded as {node.types}, but gives {types}"
+        if node not in before.network and (fault := _type_fault(node, scratch)):  # a node never changes
+            yield f"{place} {fault}"
         defined.add(node)
     for now, then in ((graph.inputs, before.inputs), (graph.outputs, before.outputs)):
         if [(name, value.type) for name, value in now.items()] != [(name, value.type) for name, value in then.items()]:
             yield "the graph's inputs or outputs changed"
         if not all(value.node in defined for value in now.values()):
             yield "an input or output is not in the graph"
+
+
+def _type_fault(node: Node, scratch: Graph) -> str | None:
+    try:
+        types = node.op.infer(Builder(scratch, node.span))
+    except Mistake as mistake:
+        return f"is invalid: {mistake}"
+    agree = (types if isinstance(types, tuple) else (types,)) == node.types
+    return None if agree else f"is recorded as {node.types}, but gives {types}"

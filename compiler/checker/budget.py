@@ -1,0 +1,78 @@
+"""Keeps the running of a program's compile-time parts within the limits, and within Python's stack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from cgraph.grammar import limits
+from cgraph.grammar.text import Span
+
+Result = TypeVar("Result")
+Given = TypeVarTuple("Given")
+
+_LEVELS_ON_A_STACK = 20
+_CHARACTERS_IN_AN_ITEM = 16
+
+
+class Excess(Exception):
+    """A limit on the whole program is passed. Unlike a `Mistake`, it ends the check."""
+
+    def __init__(self, message: str, span: Span) -> None:
+        super().__init__(message)
+        self.message, self.span = message, span
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.steps = self.items = self._operations = self._depth = 0
+        self._threads: list[ThreadPoolExecutor] = []
+
+    def close(self) -> None:
+        self.steps = limits.STEPS  # after an interrupt, this stops a thread that is still at work
+        for thread in self._threads:
+            thread.shutdown()
+
+    def step(self, span: Span, count: int = 1) -> None:
+        self.steps += count
+        if self.steps > limits.STEPS:
+            raise Excess(f"the program unrolls to more than {limits.STEPS:,} steps", span)
+
+    def operation(self, span: Span) -> None:
+        self._operations += 1
+        if self._operations > limits.OPERATIONS:
+            raise Excess(f"the program unrolls to more than {limits.OPERATIONS:,} operations and weights", span)
+
+    def handle(self, span: Span, *values: object) -> None:
+        """Counts the items of lists and strings, at every depth, since a short list may hold another many times."""
+        level: Sequence[object] = values
+        for _ in range(limits.LIST_DEPTH + 1):
+            lists = [each for each in level if type(each) is tuple]
+            characters = sum([len(each) for each in level if type(each) is str])
+            self.items += sum(map(len, lists)) + characters // _CHARACTERS_IN_AN_ITEM
+            if self.items > limits.ITEMS:
+                raise Excess(f"the program's lists and strings come to more than {limits.ITEMS:,} items", span)
+            if not lists:
+                return
+            level = [item for each in lists for item in each]
+        raise Excess(f"lists are nested more than {limits.LIST_DEPTH} deep", span)
+
+    def deeper(self, span: Span, function: Callable[[*Given], Result], *arguments: *Given) -> Result:
+        """Calls the function, one level down.
+
+        Python's recursion limit is the application's to set, and counts the caller's frames too. So deep levels run
+        on further threads, each with a stack of its own, while this one waits.
+        """
+        if self._depth == limits.NESTING:
+            raise Excess(f"this is nested too deeply: more than {limits.NESTING} levels", span)
+        self._depth += 1
+        try:
+            stack, level = divmod(self._depth, _LEVELS_ON_A_STACK)
+            if level:
+                return function(*arguments)
+            if stack > len(self._threads):
+                self._threads.append(ThreadPoolExecutor(1))
+            return self._threads[stack - 1].submit(function, *arguments).result()
+        finally:
+            self._depth -= 1
