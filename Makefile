@@ -25,6 +25,7 @@ lint: $(VENV)/installed-lint build/mypy/cgraph
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	cd build/mypy && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 # The one that fits the driver, if there is a card.
 cuda-extra: $(VENV)/installed

@@ -19,7 +19,7 @@ import pytest
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.headers import header, prelude
-from cgraph.compiler.lowering.program import Kernel, Loop, Resident, Tiled
+from cgraph.compiler.lowering.program import CudaKernel, Kernel, Loop, Resident, Tiled
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.launches import Launches
 from cgraph.compiler.lowering.resident.schedules import Scope
@@ -103,6 +103,7 @@ def stream_generated(model, dim, folder, best=False):
 
 def _run(program, folded, inputs, dims, library):
     program = program.with_dims(dims)
+    library.wide_index = any(kernel.needs_wide_index(dims) for kernel in leaves(program.kernels, CudaKernel))
     plans = library.plans([kernel for kernel in program.kernels if not kernel.is_empty(dims)])
     library.build()
 
@@ -153,7 +154,7 @@ class _Library:
         return plans
 
     def build(self):
-        common = prelude()
+        common = prelude(self.wide_index)
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
@@ -175,7 +176,7 @@ class _Library:
 
         def run(at):
             pointers = (ctypes.c_void_p(at.base(buffer)) for buffer in step.buffers)
-            getattr(self._functions, name)(*pointers, *all_fixed(step.sizes))
+            getattr(self._functions, name)(*pointers, *map(ctypes.c_int64, all_fixed(step.sizes)))
 
         return _HostPlan(list(step.buffers), run)
 

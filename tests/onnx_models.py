@@ -181,3 +181,12 @@ def _pad(d, kind, tensor):
 
 DRAWERS = {"Conv": _convolution, "ConvTranspose": _convolution, "MaxPool": _pool, "AveragePool": _pool}
 DRAWERS |= {"LSTM": _recurrent, "GRU": _recurrent, "RNN": _recurrent, "Resize": _resize, "Slice": _slice, "Pad": _pad}
+
+
+def small_model(body, functions="", **constants):
+    """Its input is `x`, and its output `y`."""
+    head = '<domain: "local", opset_import: ["": 19, "local": 1]>'
+    model = parsed(f"g (float[N] x) => (float[] y) {{ {body} }} {functions.replace('def', head)}", 19, **constants)
+    model.opset_import.add(domain="local", version=1)
+    model.graph.output[0].ClearField("type")
+    return model

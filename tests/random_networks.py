@@ -9,6 +9,8 @@ from cells import CELLS
 from support import TOLERANCE, several
 
 import cgraph
+from cgraph.compiler.checker.program import check
+from cgraph.grammar.source import from_text
 
 STAGES = []
 CELL_NAMES = ["ligru", "minimal", "delay", "normed"]
@@ -39,11 +41,11 @@ class Network:
 def lively(source, **options):
     """A model whose output depends strongly on its input, with the same weights at every precision."""
     rng, weights = np.random.default_rng(0), {}
-    for name, array in cgraph.compile_source(source, device="cpu").weights.items():
-        noise = rng.standard_normal(array.shape)
-        scale = (0.5 if "hh" in name or "wh" in name else 1.2) * array[0].size ** -0.5 if array.ndim > 1 else 0.2
+    for name, value in check(from_text(source)).weights.items():
+        noise = rng.standard_normal(value.shape)
+        scale = (0.5 if "hh" in name or "wh" in name else 1.2) * noise[0].size ** -0.5 if noise.ndim > 1 else 0.2
         weights[name] = np.exp(scale * noise) if name.endswith("running_var") else scale * noise
-        weights[name] = np.round((weights[name] + (array.ndim == 1 and name.endswith("weight"))) * 64) / 64
+        weights[name] = np.round((weights[name] + (noise.ndim == 1 and name.endswith("weight"))) * 64) / 64
     return cgraph.compile_source(source, weights=weights, **{"device": "cpu"} | options)
 
 

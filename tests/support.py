@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -7,15 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import vad
+from click.testing import CliRunner
+from hypothesis import given, seed, settings, strategies
 
 import cgraph
+from cgraph.cli.main import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SPEECHMOS = "speechmos==0.0.1.1", "31c4c9d3234f6ee10102edff74333014c50006a3f389daf7ecacae34e68ebbf7"
-WORKLOADS = ["basecall", "enhance", "keyword", "ligru", "ocr", "speech", "vad"]
 
 # By the option `precision`. A few units in the last place; `None` is TF32, which has f16's mantissa.
 TOLERANCE = {"f64": 1e-10, "f32": 2e-5, None: 4e-3, "f16": 4e-3, "bf16": 3e-2}
+
+RANDOMS = strategies.integers(0, 1 << 64).map(random.Random)
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
@@ -30,6 +35,15 @@ def pretrained(name):
         if "cannot download" not in str(reason):
             raise
         pytest.skip(str(reason))
+
+
+def search(check, count, series, *drawn, **options):
+    """Hypothesis calls `check` on `count` draws. The same `series` gives the same draws."""
+    seed(series)(settings(max_examples=count, **options)(given(*drawn)(check)))()
+
+
+def command(*words):
+    return CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
 
 
 def one_line(inputs, expression, **options):

@@ -1,18 +1,12 @@
-"""Whatever the text, the outcome is a result or a `cgraph.Error`.
-
-To search for longer, and from a new seed: `CGRAPH_FUZZ=20000 pytest tests/test_bad_programs.py`.
-"""
+"""Whatever the text, the outcome is a result or a `cgraph.Error`."""
 
 import contextlib
 import math
-import os
 import re
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from support import EXAMPLES, one_line
+from support import EXAMPLES, RANDOMS, one_line, search
 
 import cgraph
 from cgraph.compiler.checker.program import check
@@ -22,8 +16,6 @@ from cgraph.compiler.ops.registry import _matches
 from cgraph.grammar.source import from_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::cgraph.grammar.diagnostics.ProgramWarning")
-
-COUNT = int(os.environ.get("CGRAPH_FUZZ", 0))
 
 INPUTS = {
     "s": "f32[]",
@@ -152,7 +144,7 @@ def outcome(source):
             return "compiled"
         model = cgraph.compile_source(source, device="cpu")
     except cgraph.Error as error:
-        assert str(error)
+        assert all(each.line for each in getattr(error, "diagnostics", ())), "a mistake has no place"
         return "refused"
     for stage in ("parsed", "optimized"):
         assert check(from_text(model.dump(stage))).weights.keys() <= graph.weights.keys()
@@ -171,22 +163,15 @@ def outcome(source):
     return "ran"
 
 
-@pytest.mark.parametrize(("make", "count"), [(odd_call, 100), (odd_expression, 60), (damaged_program, 15)])
-def test_any_program_gives_a_result_or_an_error(make, count):
+@pytest.mark.rounds(1)
+@pytest.mark.parametrize("make", [odd_call, odd_expression, damaged_program])
+def test_any_program_gives_a_result_or_an_error(make, round):
     outcomes = set()
 
-    @settings(
-        max_examples=COUNT or count,
-        derandomize=not COUNT,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True).map(make))
     def attempt(source):
         outcomes.add(outcome(source))
 
-    attempt()
+    search(attempt, 100, round, RANDOMS.map(make))
     assert "refused" in outcomes and len(outcomes) > 1
 
 

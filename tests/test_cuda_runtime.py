@@ -10,12 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from soak import memory_in_use, soak
-from support import EXAMPLES, TOLERANCE, assert_close, normal, one_line
+from support import EXAMPLES, TOLERANCE, assert_close, command, normal, one_line
 
 import cgraph
-from cgraph.cli.main import main
 from cgraph.runtime.caches.cache import BUILDS
 
 pytestmark = pytest.mark.gpu
@@ -282,7 +280,7 @@ def test_deterministic_runs_give_the_same_bits(precision, tmp_path):
 
 def test_the_commands(tmp_path):
     def run(*words):
-        result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+        result = command(*words)
         assert result.exit_code == 0, result.output
         return result.stdout
 

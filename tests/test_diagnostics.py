@@ -1,15 +1,12 @@
 """Mistakes in a program give located errors."""
 
-import random
 import re
 
 import pytest
 from support import EXAMPLES, one_line
 
 import cgraph
-from cgraph.compiler.checker.program import check
 from cgraph.grammar.diagnostics import Code
-from cgraph.grammar.source import from_text
 
 HEAD = "block two(x, n: int = 1) -> (a, b) { a = x b = x } block loop(x) -> (y) { y = loop(x) }\n"
 HEAD += "graph g(x: f32[N, 4, T], k: i32[3]) -> (y) {\n"
@@ -316,19 +313,3 @@ def test_bad_options(options, text):
 def test_a_missing_file(tmp_path):
     with pytest.raises(cgraph.CompileError, match=r"E0001.*gone\.cgraph.*No such file"):
         cgraph.compile(tmp_path / "gone.cgraph")
-
-
-@pytest.mark.filterwarnings("ignore:every turn")
-@pytest.mark.parametrize("name", ["keyword", "vad", "enhance", "ligru"])
-def test_damaged_programs_give_only_compile_errors(name):
-    tokens = re.findall(r'#.*\n|"[^"]*"|\w+|\|>|->|\S', (EXAMPLES / f"{name}.cgraph").read_text())
-    spare = [*tokens, "0", "-1", "none", "[]", "inf", "T", "true", '""', "1.5"]
-    draw, refused = random.Random(name), 0
-    for _ in range(300):
-        damaged = list(tokens)
-        damaged[draw.randrange(len(tokens))] = draw.choice(spare)
-        try:
-            check(from_text(" ".join(damaged)))
-        except cgraph.CompileError as error:
-            refused += f":{error.diagnostics[0].line}:" in str(error)
-    assert refused > 200

@@ -16,8 +16,7 @@ import pytest
 import safetensors.numpy
 import vad
 import write_operations
-from click.testing import CliRunner
-from support import EXAMPLES, needs_graphviz, normal, pretrained
+from support import EXAMPLES, command, needs_graphviz, normal, pretrained
 
 import cgraph
 from cgraph.cli.main import main
@@ -81,7 +80,7 @@ def test_the_code_of_a_page_runs(name, reader, capsys):
                 assert_shows(printed, text)
             case "console":
                 line, _, shown = text.removeprefix("$ ").partition("\n")
-                result = command(shlex.split(line)[1:])
+                result = with_its_files(shlex.split(line)[1:])
                 assert_shows(result.output, shown)
                 assert result.exit_code == shown.startswith("error")
             case "sh":
@@ -94,7 +93,7 @@ def test_the_code_of_a_page_runs(name, reader, capsys):
 @needs_graphviz
 @pytest.mark.parametrize("name", main.commands)
 def test_the_examples_of_a_command_run(name, reader):
-    lines = re.findall(r"^ +(cgraph .*)", command([name, "--help"]).output, re.M)
+    lines = re.findall(r"^ +(cgraph .*)", command(name, "--help").output, re.M)
     assert lines
     for line in lines:
         shell(line, reader)
@@ -104,10 +103,10 @@ def assert_shows(printed, shown):
     assert doctest.OutputChecker().check_output(shown.strip(), printed.strip(), doctest.ELLIPSIS), printed
 
 
-def command(arguments):
+def with_its_files(arguments):
     for file in {*arguments} & FILES.keys():
         FILES[file](file)
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+    return command(*arguments)
 
 
 def shell(line, device):
@@ -115,7 +114,7 @@ def shell(line, device):
         case ["cgraph", name, *_] if name in NEED_A_GPU and device == "cpu":
             assert main.commands[name].make_context(name, shlex.split(line, comments=True)[2:])
         case ["cgraph", *arguments]:
-            result = command(arguments)
+            result = with_its_files(arguments)
             assert result.exit_code == 0, result.output
         case ["python", "examples/vad.py"]:
             pretrained(vad.WEIGHTS)

@@ -1,6 +1,5 @@
 """What programs mean."""
 
-import re
 import warnings
 
 import numpy as np
@@ -163,61 +162,6 @@ def test_a_graph_is_chosen_by_name():
     assert compiled(source, graph="b")(0) == 2
     with pytest.raises(cgraph.CompileError, match="several graphs"):
         compiled(source)
-
-
-CLEAN = '# café’s model\ngraph g(x: f32[2]) -> (y) {\n  y = linear(x, 2, name="tête") # the head\n}\n'
-SAVED = {
-    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "windows-1252")},
-    "utf-16-be": f"\ufeff{CLEAN}".encode("utf-16-be"),
-    "crlf": CLEAN.replace("\n", "\r\n").encode(),
-    "cr": CLEAN.replace("\n", "\r").encode(),
-    "tabs": CLEAN.replace(" ", "\t").encode(),
-    "non-breaking spaces": CLEAN.replace(" ", "\u00a0").encode(),
-    "single quotes": CLEAN.replace('"', "'").encode(),
-    "no final newline": CLEAN.rstrip().encode(),
-}
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_files_as_editors_save_them(form, tmp_path):
-    (path := tmp_path / "résumé 模型.cgraph").write_bytes(SAVED[form])
-    model, clean = cgraph.compile(path, device="cpu"), compiled(CLEAN)
-    assert model.dump("parsed") == clean.dump("parsed")
-    assert np.array_equal(model([1, 2]), clean([1, 2]))
-
-
-NAMED = """
-cell {cell}(x) -> ({state}) {{
-  state {state}: [4] weight {weight}: f32[4]
-  {state} = tanh(linear(x, 4, name={layer}) + {state} * {weight})
-}}
-graph {graph}({input}: f32[{batch}, 4, {time}], {lengths}: i32[{batch}]) -> ({output}) {{
-  weight {weight}: f32[4], name={layer}
-  {output} = with_lengths({input}, {lengths}, 2) |> conv1d(4, 3, name={layer}) |> permute([2, 0, 1]) |> mul({weight})
-    |> {cell}(name={layer}) |> pack(size_name="{measured}")
-}}"""
-ROLES = ["cell", "state", "weight", "graph", "input", "batch", "time", "lengths", "output", "measured"]
-
-
-@pytest.mark.parametrize(
-    ("names", "layer"),
-    [
-        ("int float __global__ return threadIdx n0 p0 Index LANES NULL", r'"*/ #error \" \n // \\"'),
-        ("名 é ß² ǅ Ω ñ_ ａ x٣ _y Éa", r'"\u2028\x00\ud800 {{0}} %s \x85\r"'),
-        ("pack_0 s0 w0 pack_0_0 size minimum v0 maximum f32 True", """'"'"""),
-    ],
-    ids=["C", "Unicode", "the dump's own"],
-)
-def test_names_never_reach_cuda_and_always_compile_back(names, layer):
-    plain = compiled(NAMED.format(layer='"layer"', **{role: f"My_{role}" for role in ROLES}))
-    model = compiled(NAMED.format(layer=layer, **dict(zip(ROLES, names.split(), strict=True))))
-    # A cell's name, which is one word, stands in the comment above its kernels.
-    assert model.dump("cuda") == re.sub(
-        r"(?m)^(// kernel \d+: )My_cell", rf"\g<1>{names.split()[0]}", plain.dump("cuda")
-    )
-    inputs = normal(2, 4, 6), [6, 4]
-    for stage in ("parsed", "optimized"):
-        assert np.array_equal(compiled(model.dump(stage), weights=model.weights)(*inputs), model(*inputs))
 
 
 def test_dumps_survive_awkward_names():

@@ -78,3 +78,19 @@ def test_a_huge_tensor_that_is_never_stored():
 def test_a_long_sum_does_not_drift(size, device, tmp_path):
     model, x = one_line(f"x: f32[{size}]", "mean(x)", device=device), np.full(1 << 22, 0.1, np.float32)
     assert_close(run_generated(model, [x], tmp_path)[0] if device == "cpu" else model(x), 0.1, 1e-6)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("conv1d(x, weight=w, bias=false, stride=2 ** 30, dilation=2 ** 30, padding=[[0, 2 ** 33]])", [1, 0, 0, 0, 0]),
+        ("conv_transpose1d(x, weight=w, bias=false, dilation=2 ** 30, padding=[[0, 2 ** 32]])", [1, 2, 3]),
+        ("conv_transpose1d(x, weight=w, bias=false, stride=2 ** 32, padding=[[2 ** 33, 0]])", [3, 6, 9, 12, 15]),
+    ],
+)
+def test_far_places_do_not_wrap_round(call, expected, device, tmp_path):
+    """NumPy could not hold the padded tensors."""
+    model, x = one_line("x: f32[1, 1, T], w: f32[1, 1, 5]", call, device=device), np.float32([[[1, 2, 3]]])
+    w = np.float32([[[1, 2, 3, 4, 5]]])
+    assert (run_generated(model, [x, w], tmp_path)[0] if device == "cpu" else model(x, w)).tolist() == [[expected]]

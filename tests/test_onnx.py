@@ -12,13 +12,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from click.testing import CliRunner
 from onnx.backend.test.case import node as node_tests
 from onnx_models import DRAWERS, OneNode, assert_same, by_runtime, imported, parsed, random_node
-from support import EXAMPLES, assert_close, normal, operations, pretrained
+from support import EXAMPLES, assert_close, command, normal, operations, pretrained
 
 import cgraph
-from cgraph.cli.main import main
 from cgraph.compiler.importers.from_onnx.walking import CONVERTERS
 
 
@@ -329,18 +327,18 @@ def test_a_damaged_file_gives_a_clear_error(tmp_path):
 def test_the_command_writes_a_program_that_can_be_edited(tmp_path):
     path, frames = tmp_path / "voice.onnx", [normal(5, 576), np.zeros((1, 1, 128)), np.zeros((1, 1, 128))]
     path.write_bytes(pretrained("silero_vad_16k_sequence.onnx").read_bytes())
-    program, weights, command = tmp_path / "voice.cgraph", tmp_path / "voice.safetensors", ["import", str(path)]
+    program, weights = tmp_path / "voice.cgraph", tmp_path / "voice.safetensors"
     for _ in range(2):
-        assert CliRunner().invoke(main, command).exit_code == 0
+        assert command("import", path).exit_code == 0
     assert '|> conv1d(64, 3, stride=2, padding=1, name="encoder.1") |> relu\n' in program.read_text()
     whole = cgraph.compile(path, device="cpu")(*frames).speech_probs
     assert np.array_equal(cgraph.compile(program, weights=weights, device="cpu")(*frames).speech_probs, whole)
     program.write_text(edited := program.read_text().replace("|> sigmoid", "|> logsigmoid"))
     assert_close(cgraph.compile(program, weights=weights, device="cpu")(*frames).speech_probs, np.log(whole), 1e-5)
-    again = CliRunner().invoke(main, command)
+    again = command("import", path)
     assert again.exit_code == 1 and "--force" in again.output and program.read_text() == edited
-    assert CliRunner().invoke(main, [*command, "--force"]).exit_code == 0 and program.read_text() != edited
-    assert CliRunner().invoke(main, ["check", str(path)]).output.startswith("voice(input: f32[sequence_length, 576]")
+    assert command("import", path, "--force").exit_code == 0 and program.read_text() != edited
+    assert command("check", path).output.startswith("voice(input: f32[sequence_length, 576]")
 
 
 def test_an_imported_model_streams(device):

@@ -1,23 +1,43 @@
-"""Arrays and paths as people have them give the same result as clean ones."""
+"""Programs, arrays and paths as people have them give the same result as clean ones."""
 
 import os
 import zipfile
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from onnx_models import parsed
+from support import command
 
 import cgraph
-from cgraph.cli.main import main
 
 PROGRAM = "graph g(x: f32[N, 3], k: i64[2, 1]) -> (y) { weight w: f32[3, 2] y = matmul(x, w) + k }"
 X, K, W, Y = [[1, 2, 3], [4, 5, 6]], [[1], [256]], [[1, 2], [3, 4], [5, 6]], [[23, 29], [305, 320]]
 
 
 def run(*words):
-    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    result = command(*words)
     assert result.exit_code == 0, result.stderr
+
+
+CLEAN = '# café’s model\ngraph g(x: f32[2]) -> (y) {\n  y = linear(x, 2, name="tête") # the head\n}\n'
+SAVED = {
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "windows-1252")},
+    "utf-16-be": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "tabs": CLEAN.replace(" ", "\t").encode(),
+    "non-breaking spaces": CLEAN.replace(" ", "\u00a0").encode(),
+    "single quotes": CLEAN.replace('"', "'").encode(),
+    "no final newline": CLEAN.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_editors_save_them(form, tmp_path):
+    (path := tmp_path / "résumé 模型.cgraph").write_bytes(SAVED[form])
+    model, clean = cgraph.compile(path, device="cpu"), cgraph.compile_source(CLEAN, device="cpu")
+    assert model.dump("parsed") == clean.dump("parsed")
+    assert np.array_equal(model([1, 2]), clean([1, 2]))
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -241,3 +241,11 @@ def test_the_arena_never_overlaps_living_buffers(seed):
         extents = sorted((offsets[key], offsets[key] + sizes[key]) for key in alive)
         assert all(a[1] <= b[0] for a, b in zip(extents, [*extents[1:], (total,)]))
     assert total < sum(sizes.values()) / 3
+
+
+def test_dead_code_stays_if_it_measures_a_dimension_that_is_used():
+    source = "graph g(x: f32[T, N], n: i32[N]) -> (y) { a = pack(x, n) b = unpack(a, n) y = full([%s], 2.0) }"
+    model = cgraph.compile_source(source % "size(a, 0)", device="cpu")
+    again = cgraph.compile_source(model.dump("optimized"), device="cpu")
+    assert again(np.ones((3, 2)), [3, 1]).tolist() == [2] * 4 and "unpack" not in operations(model)
+    assert "pack" not in operations(cgraph.compile_source(source % "N", device="cpu"))

@@ -136,6 +136,9 @@ FAULTS = {
     "narrow indices": Fault(
         "compiler/lowering/program.py", "self.work, self.largest_fixed,", "self.work,", "test_large.py"
     ),
+    "narrow indices, vast window": Fault(
+        "compiler/ops/transposed.py", "writer.allow_for(", "max(0, ", "test_large.py -k far"
+    ),
     "the caller's stream ignored": Fault(
         "runtime/cuda/backend.py",
         "= streams or [context.stream.ptr]",

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import torch
 from cells import Layer
-from click.testing import CliRunner
-from support import EXAMPLES, normal, one_line
+from support import EXAMPLES, command, normal, one_line
 from torch.utils.flop_counter import FlopCounterMode
 from twins import SUITE
 
 import cgraph
-from cgraph.cli.main import main
 from cgraph.compiler.ir.sizes import evaluate
 from cgraph.runtime.profile import KernelTime, Profile
 
@@ -84,7 +82,7 @@ def test_flops_of_a_cell_and_a_transpose():
 
 def test_the_command_takes_files_or_dimensions(tmp_path):
     def run(*inputs):
-        return CliRunner().invoke(main, ["profile", str(tmp_path / "g.cgraph"), *inputs, "--device", "cpu"])
+        return command("profile", tmp_path / "g.cgraph", *inputs, "--device", "cpu")
 
     (tmp_path / "g.cgraph").write_text(NETWORK)
     np.save(tmp_path / "x.npy", normal(3, 8, 4))

@@ -2,17 +2,14 @@
 
 import pytest
 from host_kernels import needs_compiler, run_generated, runs_without_cudnn
-from hypothesis import Phase, assume, given, seed, settings
+from hypothesis import Phase, assume
 from random_programs import programs
+from support import search
 
 import cgraph
 from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::cgraph.grammar.diagnostics.ProgramWarning")
-
-
-def on_programs(check, count, series, **options):
-    seed(series)(settings(max_examples=count, **options)(given(programs())(check)))()
 
 
 def compiled(program, source=None, **options):
@@ -28,7 +25,7 @@ def test_the_ir_before_and_after_the_passes(round):
         program.check(unoptimised.run(*model._arguments(program.arrays, {})), "before the passes")
         program.check(model(*program.arrays), "after the passes")
 
-    on_programs(check, 100, f"ir {round}")
+    search(check, 100, f"ir {round}", programs())
 
 
 @needs_compiler
@@ -39,7 +36,7 @@ def test_the_dump_and_its_generated_cuda_on_the_host(round, tmp_path):
         assume(runs_without_cudnn(model._program))
         program.check(run_generated(model, program.arrays, tmp_path))
 
-    on_programs(check, 20, f"host {round}")
+    search(check, 20, f"host {round}", programs())
 
 
 @pytest.mark.gpu
@@ -56,4 +53,4 @@ def test_the_gpu(round, favouring, request):
             program.check(model(*program.arrays), run)
 
     # Shrinking would build plans for minutes.
-    on_programs(check, 20, f"{favouring} {round}", phases=[Phase.generate])
+    search(check, 20, f"{favouring} {round}", programs(), phases=[Phase.generate])

@@ -20,13 +20,11 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import vad
-from click.testing import CliRunner
-from support import EXAMPLES, assert_close, normal, one_line, pretrained
+from support import EXAMPLES, assert_close, command, normal, one_line, pretrained
 from torch import nn
 from twins import lively
 
 import cgraph
-from cgraph.cli.main import main
 
 FIXTURE = Path(__file__).with_name("saved") / "version_1.safetensors"
 TWO_GRAPHS = """
@@ -194,7 +192,7 @@ model.save({str(path)!r})"""
 
 def test_the_command_runs_a_saved_model(tmp_path):
     np.save(tmp_path / "x.npy", normal(4, 2, 3))
-    result = CliRunner().invoke(main, ["run", str(FIXTURE), str(tmp_path / "x.npy"), "--device", "cpu"])
+    result = command("run", FIXTURE, tmp_path / "x.npy", "--device", "cpu")
     assert result.exit_code == 0 and "scores: f32[4, 2, 2]" in result.output
 
 

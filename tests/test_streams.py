@@ -105,7 +105,7 @@ def test_padding_or_trimming_to_a_fixed_length(ending, frames):
     "body",
     [
         "x = conv1d(x, 2, 400, 160)  x = x - mean(slice(x, dim=2, stop=10), 2, keepdim=true)",
-        "x = conv1d(x, 2, 2048, 256) |> slice(dim=2, start=-10)",
+        "x = conv1d(x, 2, kernel_size=2048, stride=256) |> slice(dim=2, start=-10)",
         'x = conv1d(x, 2, 3, dilation=5000, padding="same") |> slice(dim=2, stop=2000)',
         'x = slice(x, dim=2, stop=2000) |> rearrange("n (c k) t -> n c (t k)", k=2) |> conv1d(2, 3, padding=1)',
     ],

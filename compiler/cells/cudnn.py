@@ -11,11 +11,12 @@ from functools import partial
 from cgraph.compiler.cells.lifting import OCTET
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.program import Alternative, CudnnRnn
 from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.views import View, allocate, with_item
+from cgraph.compiler.lowering.views import View, allocate
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 
 _States = list[View | None]

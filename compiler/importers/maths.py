@@ -7,8 +7,8 @@ from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, Number
-from cgraph.compiler.lowering.views import with_item
 
 _MAX_SIZES = 1 << 12
 

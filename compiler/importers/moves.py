@@ -6,8 +6,8 @@ from cgraph.compiler.importers.budget import READS_PER_COPY
 from cgraph.compiler.importers.draft import Step, Tensor
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType
-from cgraph.compiler.lowering.views import with_item
 
 ENDLESS = (1 << 31) - 1
 """Exporters write a slice with no end as one that ends here, or later."""

@@ -246,6 +246,15 @@ class Graph:
         if isinstance(node.op, Weight):
             self.weight_bytes += fixed(product(node.op.type.shape)) * node.op.type.dtype.bytes
 
+    def made_of(self, nodes: Iterable[Node], replacements: Mapping[Value, Value]) -> Graph:
+        """The same program from other nodes. What it demands of its inputs does not depend on them."""
+        graph = Graph(self.name)
+        for node in nodes:
+            graph.add(node)
+        graph.outputs = {name: replacements.get(value, value) for name, value in self.outputs.items()}
+        graph.conditions, graph.measured = self.conditions, self.measured
+        return graph
+
     def transformed(self, change: Change) -> tuple[Graph, dict[Value, Value]]:
         """A copy, node for node, and where each value is in it."""
         graph, moved = Graph(self.name), dict[Value, Value]()

@@ -38,6 +38,10 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
     return result
 
 
+def with_item(items: tuple[Leaf, ...], place: int, item: Leaf) -> tuple[Leaf, ...]:
+    return (*items[:place], item, *items[place + 1 :])
+
+
 def with_dims(tree: Tree, dims: Mapping[str, Size]) -> Tree:
     return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims)) if dims else tree
 

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Shape, Size, nonnegative, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Rows
-from cgraph.compiler.lowering.views import ALIGNMENT, View, with_item
+from cgraph.compiler.lowering.views import ALIGNMENT, View
 from cgraph.compiler.lowering.writer import Computed, Index, Writer
 
 Element = Callable[[Writer, Index], str]

@@ -13,7 +13,6 @@ from cgraph.compiler.lowering.tallies import lower_tallies
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
 from cgraph.compiler.lowering.writer import Computed
-from cgraph.compiler.passes.cleanup import remove_dead_code
 
 
 def lower(graph: Graph, target: Target) -> Program:
@@ -31,14 +30,14 @@ def lower_part(
 ) -> tuple[list[Kernel], dict[Value, View]]:
     """For a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
     graph.outputs = {str(number): value for number, value in enumerate(wanted)}
-    graph = remove_dead_code(graph)
+    graph = graph.made_of(graph.needed_for([*graph.inputs.values(), *wanted]), {})
     views = dict(zip(graph.inputs.values(), inputs, strict=True))
     sources = {value: view for value, view in views.items() if view.is_fixed_constant}
     constants = graph.constants(sources)
     for value in {Value(node) for node in constants} - sources.keys():
         views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
     kernels = _kernels(graph, constants, views, target)
-    return kernels, {value: views[kept] for value, kept in zip(wanted, graph.outputs.values())}
+    return kernels, {value: views[value] for value in wanted}
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import Element, map_kernel
 from cgraph.compiler.lowering.program import Alternative, Rival
@@ -14,7 +15,7 @@ from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
 from cgraph.compiler.lowering.tiled.kernel import Gathering
 from cgraph.compiler.lowering.tiled.offering import tiled
-from cgraph.compiler.lowering.views import View, allocate, with_item
+from cgraph.compiler.lowering.views import View, allocate
 
 
 @dataclass(frozen=True)

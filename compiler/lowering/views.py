@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from cgraph.compiler.ir.graph import Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, evaluate, product, symbols
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
-
-Item = TypeVar("Item")
 
 ALIGNMENT = 16
 """Bytes. cuDNN assumes it of every pointer without checking, and it is the widest load."""
@@ -146,10 +144,6 @@ def row_major(rank: int) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
-
-
-def with_item(items: tuple[Item, ...], place: int, item: Item) -> tuple[Item, ...]:
-    return (*items[:place], item, *items[place + 1 :])
 
 
 def _typical(size: Size) -> int:

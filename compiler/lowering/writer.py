@@ -91,9 +91,13 @@ class Writer:
 
     def size(self, size: Size) -> str:
         if isinstance(size, int):
-            self._largest = max(self._largest, abs(size))
+            self.allow_for(size)
             return str(size) if size >= 0 else f"({size})"
         return self._sizes.setdefault(size, f"n{len(self._sizes)}")
+
+    def allow_for(self, *numbers: int) -> None:
+        """Indices have to be wide enough for these."""
+        self._largest = max([self._largest, *map(abs, numbers)])
 
     def index(self, expression: str) -> str:
         i = self._fresh("i")

@@ -10,13 +10,14 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Axis
 from cgraph.compiler.lowering.tiled.stencil import Taps
-from cgraph.compiler.lowering.views import View, allocate, channels_last, with_item
+from cgraph.compiler.lowering.views import View, allocate, channels_last
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
@@ -112,17 +113,15 @@ class Convolution(Filtering):
                     writer.assign(total, f"{total} + {value} * {writer.load(weight, [index[1], channel, *taps])}")
             return total
 
+        if any(window.is_vast for window in windows):
+            return self.offer(site, [], direct, weight, None)
         forms = []
         if self.padding_mode == "zeros" or windows == unpadded:
             forms += self.form(site, "conv_fprop", lambda recipe: input, windows)
         if windows != unpadded:
             forms += self.form(site, "conv_fprop", pad_first, unpadded, " after generated padding")
         taps = (Taps(w.stride, (tuple((tap, tap * w.dilation) for tap in range(w.kernel)),)) for w in windows)
-        axes = (
-            [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
-            if self.has_few_taps
-            else None
-        )
+        axes = [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
         self.offer(site, forms, direct, weight, axes)
 
 

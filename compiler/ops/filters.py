@@ -26,7 +26,6 @@ from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
 _DEEP_FILTER, _MANY_CHANNELS, _LONG_RUN = 4096, 64, 64
-_MAX_TAPS = 1 << 16
 
 Mode = Literal["cross_correlation", "convolution"]
 Algorithm = Literal["auto", "gemm", "winograd", "fft"]
@@ -47,11 +46,6 @@ class Filtering(Op):
     @property
     def kernel(self) -> tuple[int, ...]:
         return all_fixed(self.weight.shape[2:])
-
-    @property
-    def has_few_taps(self) -> bool:
-        """Few enough to be listed, as a tiled kernel needs them."""
-        return max(self.kernel) <= _MAX_TAPS
 
     def arguments(self) -> dict[str, object]:
         defaults = dict.fromkeys(("stride", "dilation"), (1,) * len(self.kernel))

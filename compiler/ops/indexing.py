@@ -13,11 +13,11 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lowering.loops import Element
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tallies import Positional
-from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted

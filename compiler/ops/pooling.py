@@ -9,11 +9,12 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tiled.kernel import Pooling
 from cgraph.compiler.lowering.tiled.offering import offer_pooled
-from cgraph.compiler.lowering.views import View, with_item
+from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted

@@ -12,12 +12,12 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Input, Op, Order, Value
 from cgraph.compiler.ir.sizes import Size, fixed, is_ragged, padded, ragged_symbols, symbol
-from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
+from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims, with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lowering.loops import Job, filling, jobs_kernel, map_kernel
 from cgraph.compiler.lowering.program import CudaKernel
 from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.views import View, allocate, row_major, with_item
+from cgraph.compiler.lowering.views import View, allocate, row_major
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.indexing import INTEGERS

@@ -9,12 +9,13 @@ import numpy as np
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, is_ragged, nonnegative, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.lowering.loops import Element, copy_kernels
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Prologue, Site, alone
 from cgraph.compiler.lowering.tallies import Positional
-from cgraph.compiler.lowering.views import row_major, with_item
+from cgraph.compiler.lowering.views import row_major
 from cgraph.compiler.lowering.writer import Index, Writer
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted

@@ -85,6 +85,7 @@ class TransposedConvolution(Filtering):
             first = "0" if self.groups == 1 else writer.index(f"{index[1]} / {filters} * {channels}")
             filter = index[1] if self.groups == 1 else writer.index(f"{index[1]} % {filters}")
             total = writer.variable(input.dtype, "0")
+            writer.allow_for(*(window.extent for window in windows))
             with writer.loops(self.kernel) as taps:
                 at = [
                     writer.index(f"{i} + {w.before} - {tap} * {w.dilation}")
@@ -104,6 +105,9 @@ class TransposedConvolution(Filtering):
                 full = full.slice(axis, window.before, site.result.shape[axis])
             return full
 
+        flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
+        if any(window.is_vast for window in windows):
+            return self.offer(site, [], direct, flipped, None)
         forms = []
         # The convolution whose gradient this is ignores a last, partial stride of its input, but no more.
         if all(-fixed(window.after) < window.stride for window in windows):
@@ -115,8 +119,7 @@ class TransposedConvolution(Filtering):
                 crop = self.shape(uncut, input.shape), cropped
                 forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
         cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
-        flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
-        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES and self.has_few_taps else None
+        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES else None
         self.offer(site, forms, direct, flipped, axes, cliff if max(self.stride) > 1 else None)
 
 

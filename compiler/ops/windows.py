@@ -11,6 +11,8 @@ from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, maximum, minimum
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.writer import Index, Writer
 
+_MOST_TAPS, _FARTHEST = 1 << 16, 1 << 22
+
 
 @dataclass(frozen=True)
 class Window:
@@ -25,6 +27,16 @@ class Window:
     @property
     def reach(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def extent(self) -> int:
+        """The largest of its numbers. A padding that varies is less than its reach."""
+        return max(self.stride, self.reach, *(abs(each) for each in (self.before, self.after) if isinstance(each, int)))
+
+    @property
+    def is_vast(self) -> bool:
+        """cuDNN and the tiled kernels keep a window's numbers in 32 bits, and the latter list its taps."""
+        return self.kernel > _MOST_TAPS or self.extent > _FARTHEST
 
     def positions(self, size: Size, ceil_mode: bool = False) -> Size:
         if not ceil_mode:
@@ -63,6 +75,7 @@ def slide(padded: Array, windows: Sequence[Window]) -> Array:
 @contextmanager
 def each_tap(writer: Writer, windows: Sequence[Window], at: Index, sizes: Shape) -> Iterator[tuple[Index, Index]]:
     """Visit the taps of the window `at` a position that fall inside the input, and where they fall."""
+    writer.allow_for(*(window.extent for window in windows))
     with writer.loops(tuple(window.kernel for window in windows)) as taps:
         sources = [
             writer.index(f"{i} * {window.stride} + {tap} * {window.dilation} - {writer.size(window.before)}")

@@ -1,12 +1,19 @@
 """Removes work that is unused, or done twice."""
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
-from cgraph.compiler.passes.rewrite import keep, rebuilt, rewrite
+from cgraph.compiler.ir.trees import symbols_in
+from cgraph.compiler.ops.sequences import Pack, Unpack
+from cgraph.compiler.passes.rewrite import keep, rewrite
 
 
 def remove_dead_code(graph: Graph) -> Graph:
     live = graph.needed_for([*graph.inputs.values(), *graph.outputs.values()])
-    return graph if len(live) == len(graph.network) else rebuilt(graph, live, {})
+    for node in reversed([*graph]) if graph.measured else ():
+        # A dump has to define a measured dimension, even if nothing uses the tensor that it comes with.
+        if isinstance(node.op, Pack | Unpack) and node not in live:
+            used = symbols_in(tuple(each.op for each in live))
+            live = graph.needed_for(map(Value, [*live, node])) if node.op.size_name in used else live
+    return graph if len(live) == len(graph.network) else graph.made_of(live, {})
 
 
 def remove_repeated_code(graph: Graph) -> Graph:

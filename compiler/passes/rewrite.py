@@ -1,6 +1,6 @@
 """Passes build a new graph from the old one, a node at a time."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.trees import replace_leaves
@@ -37,17 +37,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
             continue
         results = keep(tentative, op, node) if results is None else results
         replacements |= zip(node.results, results if isinstance(results, tuple) else (results,), strict=True)
-    return rebuilt(graph, tentative.nodes, replacements) if replacements else graph
-
-
-def rebuilt(old: Graph, nodes: Iterable[Node], replacements: Mapping[Value, Value]) -> Graph:
-    graph = Graph(old.name)
-    for node in nodes:
-        graph.add(node)
-    graph.outputs = {name: replacements.get(value, value) for name, value in old.outputs.items()}
-    # What a program demands of its inputs does not depend on how it is optimised.
-    graph.conditions, graph.measured = old.conditions, old.measured
-    return graph
+    return graph.made_of(tentative.nodes, replacements) if replacements else graph
 
 
 def keep(graph: Graph, op: Op, old: Node) -> tuple[Value, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
-from cgraph.compiler.lowering.views import with_item
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import Pointwise

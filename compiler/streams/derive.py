@@ -6,9 +6,8 @@ from dataclasses import replace
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.growth import limit
 from cgraph.compiler.ir.sizes import Size, Symbolic, exact_quotient, symbol, symbols
-from cgraph.compiler.ir.trees import leaves, replace_leaves, symbols_in
+from cgraph.compiler.ir.trees import leaves, replace_leaves, symbols_in, with_item
 from cgraph.compiler.ir.types import TensorType
-from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.ops.axes import followed, sequences_of
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filling import Expand

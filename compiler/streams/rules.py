@@ -7,8 +7,8 @@ from dataclasses import replace
 from cgraph.compiler.ir.graph import Op, Value
 from cgraph.compiler.ir.growth import limit
 from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient, fixed, maximum, minimum, product, symbols
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, Number, TensorType
-from cgraph.compiler.lowering.views import with_item
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filling import Expand

@@ -7,10 +7,11 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
 from cgraph.compiler.ir.sizes import Size, fixed
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, Number, TensorType
 from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.site import Prologue, Seam, Site, alone
-from cgraph.compiler.lowering.views import View, with_item
+from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import Computed, Index, Writer, c_literal
 from cgraph.compiler.ops.padding import Padding
 

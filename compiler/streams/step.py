@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Order, Value
 from cgraph.compiler.ir.growth import Growth, limit
 from cgraph.compiler.ir.sizes import Size, symbols
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, Number, TensorType
-from cgraph.compiler.lowering.views import row_major, with_item
+from cgraph.compiler.lowering.views import row_major
 from cgraph.compiler.ops.indexing import as_tensor
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import permuted, reshaped

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Rival
 from cgraph.compiler.lowering.tail import Tail
 from cgraph.compiler.lowering.tiled.stencil import Stencil, Taps
-from cgraph.compiler.lowering.views import View, with_item
+from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import C_TYPES, Index, Writer
 
 
