@@ -89,6 +89,15 @@ def test_keys_tell_apart_whatever_changes_a_plan():
     assert len(set(variants)) == len(variants)
 
 
+@pytest.mark.parametrize("call", ["relu(conv1d(x, 8, 3))", "linear(x, 8)", "lstm(x, 8)", "x * 2"])
+def test_no_step_has_the_key_of_one_in_another_type(call):
+    def keys(dtype):
+        kernels = one_line(f"x: {dtype}[2, 8, 16]", call)._program.kernels
+        return {fingerprint(step) for kernel in kernels for each in kernel.alternatives for step in each.steps}
+
+    assert keys("f16") and keys("f16").isdisjoint(keys("bf16"))
+
+
 @pytest.mark.parametrize(
     "damage", [lambda d: d[:-1], lambda d: d[:9], lambda d: b"", lambda d: d[:-1] + b"?", bytes.upper]
 )
