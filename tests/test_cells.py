@@ -230,3 +230,11 @@ def test_no_name_from_a_program_reaches_the_cuda():
     cell = "cell größe(eingang) -> (zustand) { state zustand: [4]  zustand = eingang + linear(zustand, 4, name='*/') }"
     code = [line.partition("//")[0] for line in program(cell, "größe(x)").dump("cuda").splitlines()]
     assert not any(word in line for line in code for word in ("größe", "eingang", "zustand", "*/"))
+
+
+def test_the_final_states_keep_the_inputs_type_when_later_layers_are_wider(device):
+    cell = "cell c(x) -> (y) { state h: [4]  h = h + x  y = cast(h, f32) }"
+    source = f"{cell} graph g(x: f16[T, N, 4]) -> (h) {{ _, h = c(x, num_layers=2) }}"
+    for text in (source, cgraph.compile_source(source, device="cpu").dump("parsed")):
+        h = cgraph.compile_source(text, device=device)(np.ones((3, 1, 4)))
+        assert h.dtype == np.float16 and h[:, 0, 0].tolist() == [3, 6]

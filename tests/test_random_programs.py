@@ -18,21 +18,22 @@ def compiled(program, source=None, **options):
 
 
 @pytest.mark.rounds(2)
-def test_the_ir_before_and_after_the_passes(round):
+def test_the_ir_before_and_after_the_passes_and_its_dump(round):
     def check(program):
         model = compiled(program)
         unoptimised = NumpyBackend(model._padded, fold_weights(model._padded, model.weights))
         program.check(unoptimised.run(*model._arguments(program.arrays, {})), "before the passes")
         program.check(model(*program.arrays), "after the passes")
+        program.check(compiled(program, model.dump("optimized"))(*program.arrays), "from the dump")
 
-    search(check, 100, f"ir {round}", programs())
+    search(check, 75, f"ir {round}", programs())
 
 
 @needs_compiler
 @pytest.mark.rounds(1)
-def test_the_dump_and_its_generated_cuda_on_the_host(round, tmp_path):
+def test_generated_cuda_on_the_host(round, tmp_path):
     def check(program):
-        model = compiled(program, compiled(program).dump("optimized"))
+        model = compiled(program)
         assume(runs_without_cudnn(model._program))
         program.check(run_generated(model, program.arrays, tmp_path))
 

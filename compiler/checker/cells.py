@@ -14,6 +14,7 @@ from cgraph.compiler.ir.sizes import is_ragged, product
 from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.recurrent import check_layers
 from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.scan import Scan
@@ -78,7 +79,8 @@ def call_cell(
         scan = Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
         sequence, *final = call.emit_all(scan)
         _remember_inner_values(call, layer.name, scan)
-        finals.append(final)
+        # A cell may give a wider type than it is given, and so widen the later layers.
+        finals.append([converted(call, each, layer.dtype) for each in final])
     call.expect(not given, f"is given {counted(len(given), 'tensor')} too many in `weight`", code=Code.ARGUMENTS)
     return [sequence, *(call.emit(Cat(each, 0)) if each[1:] else each[0] for each in zip(*finals))]
 
