@@ -1,12 +1,11 @@
 """Times each twin as `from_torch` imports it, with a dynamic batch and length, beside its written program."""
 
 import statistics
-import sys
 import time
 
 import torch
 from lengths import TIME_AXES
-from suite import checker, compile_workload, milliseconds, prepared, print_table
+from measuring import checker, compile_workload, exit_if_wrong, milliseconds, prepared, print_card, print_table
 from torch.export import Dim
 from twins import SUITE
 
@@ -35,13 +34,12 @@ def measure(name, precision):
 
 
 def main():
-    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print_card()
     for title, precision in (("In f16", "f16"), ("With default options", None)):
         cases, rows = zip(*(each for name in SUITE for each in measure(name, precision)))
         print(f"\n{title}")
         print_table(cases, rows)
-        if wrong := [case for case, row in zip(cases, rows) if not row["Error"] <= row["Bound"]]:
-            sys.exit(f"outside the error bound: {wrong}")
+        exit_if_wrong(cases, rows)
 
 
 if __name__ == "__main__":

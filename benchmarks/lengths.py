@@ -5,11 +5,19 @@ The peer is PyTorch on the padded batch with no masks, which is less work, and g
 
 import copy
 import re
-import sys
 
 import numpy as np
 import torch
-from suite import EXAMPLES, captured, compile_workload, milliseconds, prepared, print_table
+from measuring import (
+    EXAMPLES,
+    captured,
+    compile_workload,
+    exit_if_wrong,
+    milliseconds,
+    prepared,
+    print_card,
+    print_table,
+)
 from twins import SUITE, error
 
 import cgraph
@@ -52,12 +60,11 @@ def measure(name, shape):
 
 
 def main():
-    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print_card()
     cases = [(name, shapes[1]) for name, (_, shapes) in SUITE.items()]
     rows = [measure(*case) for case in cases]
     print_table(cases, rows)
-    if wrong := [case for case, row in zip(cases, rows) if not row["Error"] <= row["Bound"]]:
-        sys.exit(f"outside the error bound: {wrong}")
+    exit_if_wrong(cases, rows)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,11 @@
 The peer is the better of eager and CUDA-graph PyTorch, channels-last with `cudnn.benchmark`.
 """
 
-import copy
-import statistics
-import sys
-
 import torch
 import torch.nn.functional as F
-from suite import EXAMPLES, captured, milliseconds, print_table
+from measuring import EXAMPLES, captured, exit_if_wrong, milliseconds, prepared, print_card, print_ratios, print_table
 from torch import nn
-from twins import SUITE, error, lively
+from twins import SUITE, error
 
 import cgraph
 
@@ -85,15 +81,10 @@ CASES = [
 
 @torch.no_grad()
 def measure(name, shape):
-    twin = lively(NETWORKS[name]())
+    twin, peer, laid_out = prepared(name, shape, "cuda", half=True, network=NETWORKS[name])
     source = getattr(twin, "source", None) or (EXAMPLES / f"{name}.cgraph").read_text()
     model = cgraph.compile_source(source, weights=twin.state_dict(), precision="f16", device="cuda")
-    peer, exact = copy.deepcopy(twin).cuda().half().to(memory_format=torch.channels_last), twin.cuda().double()
-    for layer in peer.modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.flatten_parameters()
-    x = torch.randn(shape, device="cuda").half()
-    laid_out = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+    exact, x = twin.cuda().double(), laid_out.contiguous()
     runs = {"cgraph, ms": lambda: model(x), "PyTorch eager, ms": lambda: peer(laid_out)}
     row = {title: milliseconds(run, "cuda") for title, run in runs.items()}
     row["CUDA graph, ms"] = milliseconds(captured(peer, laid_out), "cuda")
@@ -104,14 +95,11 @@ def measure(name, shape):
 
 
 def main():
-    torch.backends.cudnn.benchmark = True
-    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print_card()
     rows = [measure(*case) for case in CASES]
     print_table(CASES, rows)
-    ratios = [row["Ratio"] for row in rows]
-    print(f"Ratio: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    if wrong := [case for case, row in zip(CASES, rows) if not row["Error"] <= row["Bound"]]:
-        sys.exit(f"outside the error bound: {wrong}")
+    print_ratios(rows)
+    exit_if_wrong(CASES, rows)
 
 
 if __name__ == "__main__":

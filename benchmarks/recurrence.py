@@ -17,7 +17,7 @@ from pathlib import Path
 
 import cupy
 import torch
-from suite import REPEATS, captured, compile_workload, milliseconds
+from measuring import REPEATS, captured, compile_workload, milliseconds, print_card
 from twins import CUSTOM_CELL, error, lively
 
 import cgraph
@@ -185,7 +185,7 @@ def main():
         parser.error(f"there is no part {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("it needs a CUDA build of PyTorch and a GPU")
-    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print_card()
     grids, shares = [grid for grid in GRIDS if grid in chosen], []
     with tempfile.TemporaryDirectory() as cache:
         # Compiling does not need the card to itself. Timing does, so what these processes measure is thrown away.

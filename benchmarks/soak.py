@@ -26,7 +26,7 @@ MODELS += [({"precision": "f32"}, 1e-4)]
 ROWS, FRAMES = 32, 96
 # More than an arena keeps graphs for, so that some are dropped and captured again all along.
 SHAPES = [(batch, frames) for frames in range(FRAMES, 0, -5) for batch in (8, 5, 3, 1)]
-STAGES = 5
+STAGES = 10
 
 
 def memory_in_use():
@@ -49,10 +49,10 @@ def soak(calls, threads):
     expected = cgraph.compile_source(SOURCE, weights=weights, device="cpu", precision="f64")(x)
     models = [(cgraph.compile_source(SOURCE, weights=weights, device="cuda", **each), bound) for each, bound in MODELS]
     on_card, streams = cupy.asarray(x), [cupy.cuda.Stream(non_blocking=True) for _ in range(threads)]
-    odds, share = [1 / rank for rank in range(1, len(SHAPES) + 1)], calls // STAGES // threads
+    share = calls // STAGES // threads
 
     def is_wrong(draw):
-        (model, bound), ((batch, frames),) = draw.choice(models), draw.choices(SHAPES, odds)
+        (model, bound), (batch, frames) = draw.choice(models), draw.choice(SHAPES)
         rows = slice(first := draw.randint(0, ROWS - batch), first + batch)
         y = model(on_card[rows, :, :frames]).get() if draw.random() < 0.5 else model(x[rows, :, :frames])
         return y.shape != (frames, batch, 8) or not np.abs(y - expected[:frames, rows]).max() <= bound

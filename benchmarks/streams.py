@@ -9,8 +9,8 @@ import time
 
 import torch
 import torch.nn.functional as F
+from measuring import captured, compile_workload, prepared, print_card, print_table
 from soak import memory_in_use
-from suite import captured, compile_workload, prepared, print_table
 from twins import error
 
 PUSHES, CHECKED_FRAMES = 1000, 400
@@ -125,7 +125,7 @@ def main():
     parser.add_argument("--follow", choices=list(CASES), default="keyword", help="the workload of the long stream")
     parser.add_argument("--frames", type=int, default=1_000_000, help="its length")
     arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print_card()
     rows = {name: measure(name) for name in CASES}
     print_table([(name, chunk) for name, (chunk, _) in CASES.items()], list(rows.values()))
     drift = follow(arguments.follow, arguments.frames)

@@ -6,70 +6,31 @@ On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
 import argparse
-import copy
 import functools
 import gc
 import multiprocessing
 import os
 import platform
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 
 import torch
+from measuring import (
+    REPEATS,
+    captured,
+    checker,
+    compile_workload,
+    exit_if_wrong,
+    milliseconds,
+    prepared,
+    print_card,
+    print_ratios,
+    print_table,
+)
 from tqdm import tqdm
-from twins import SUITE, error, lively
-
-import cgraph
-
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-REPEATS = 9
-CHECKED_ROWS = 4
-
-
-def milliseconds(run, device):
-    """The median synchronised wall time, after warming up."""
-    times = []
-    for _ in range(3 + REPEATS):
-        start = time.perf_counter()
-        run()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[3:])
-
-
-def captured(module, x):
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            module(x)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        module(x)
-    return graph.replay
-
-
-def prepared(name, shape, device, half=False):
-    """The twin in float32, the peer as it is timed, and the peer's input."""
-    twin = lively(SUITE[name][0]())
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-    if device == "cpu":
-        return twin, twin, x
-    torch.backends.cudnn.benchmark = half
-    peer, x = copy.deepcopy(twin).cuda(), x.half().cuda()
-    if half:
-        peer = peer.half().to(memory_format=torch.channels_last)
-        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-    for layer in peer.modules():
-        if isinstance(layer, torch.nn.RNNBase):
-            layer.flatten_parameters()
-    return twin, peer, x if half else x.float()
+from twins import SUITE
 
 
 def compiled(peer):
@@ -96,18 +57,6 @@ def host_microseconds(run, idle):
         times.append(1e6 * (time.perf_counter() - start))
     torch.cuda.synchronize()
     return statistics.median(times)
-
-
-def checker(name, twin, x):
-    """A function that gives an output's error. Rows are independent, so a few from across the batch are checked."""
-    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), device=x.device).long()
-    exact, sample = copy.deepcopy(twin).to(x.device).double(), x[rows].double()
-    reference, other = exact(sample), exact(torch.randn_like(sample))
-    return lambda y: error(y.index_select(0 if name == "enhance" else 1, rows), reference, other)
-
-
-def compile_workload(name, twin, **options):
-    return cgraph.compile(EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), **options)
 
 
 @torch.no_grad()
@@ -203,18 +152,6 @@ def with_defaults(name, shape, check, rnn):
         return {"f32, ms": ours} | peers | {"f32 ratio": min(peers.values()) / ours, "Error": check(model(x))}
 
 
-def print_table(cases, rows):
-    def cell(column, value):
-        if column in ("Error", "Bound"):
-            return f"{value:.1e}"
-        digits = 0 if column.endswith(("µs", "MiB")) else 4 if value < 0.01 else 3 if value < 1 else 2
-        return f"{value:,.{digits}f}"
-
-    print(f"\n| Workload | Batch | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 2)}|")
-    for (name, shape), row in zip(cases, rows):
-        print(f"| {name} | {shape[0]} | {' | '.join(cell(*item) for item in row.items())} |")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(SUITE)}; by default all")
@@ -229,23 +166,19 @@ def main():
     cases = [(name, shape) for name in names for shape in SUITE[name][1][: 2 if device == "cuda" else 1]]
 
     if device == "cuda":
-        print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+        print_card()
         # torch.compile takes most of the run, and does not need the card to itself.
         with ProcessPoolExecutor(max(os.cpu_count() * 2 // 3, 1), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(fill_compile_cache, *zip(*((*case, half) for case in cases for half in (True, False)))))
     else:
         print(f"{platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}, f32")
     measure = functools.partial(measure_on_gpu, rnn=arguments.rnn) if device == "cuda" else measure_on_cpu
-    tables, wrong = list(zip(*(measure(*case) for case in tqdm(cases, leave=False)))), []
+    tables = list(zip(*(measure(*case) for case in tqdm(cases, leave=False))))
     print("A ratio is PyTorch's best time over cgraph's.")
     for rows in tables:
         print_table(cases, rows)
-        for column in (column for column in rows[0] if column.lower().endswith("ratio")):
-            ratios = [row[column] for row in rows]
-            print(f"{column}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-        wrong += [case for case, row in zip(cases, rows) if "Error" in row and not row["Error"] <= row["Bound"]]
-    if wrong:
-        sys.exit(f"outside the error bound: {wrong}")
+        print_ratios(rows)
+    exit_if_wrong(cases, *tables)
 
 
 if __name__ == "__main__":
