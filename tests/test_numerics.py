@@ -210,3 +210,10 @@ def test_two_linear_layers_keep_the_range_of_f16(scale, x, device):
     weights = dict.fromkeys(["linear_0.weight", "linear_1.weight"], scale * np.eye(8))
     model = one_line("x: f16[2, 8]", "x |> linear(8, false) |> linear(8, false)", weights=weights, device=device)
     assert_close(model(np.full((2, 8), x)), np.full((2, 8), x * scale**2), TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_a_half_equals_the_number_that_it_was_given(precision, device):
+    call = "stack([x == 0.1, x >= 0.1, x <= 0.1, x != -10001, x < 1e-10])"
+    model = one_line("x: f32[3]", call, precision=precision, device=device)
+    assert model([0.1, -10001, 0]).tolist() == [[1, 0, 0], [1, 0, 0], [1, 1, 1], [1, 0, 1], [0, 1, 1]]

@@ -158,6 +158,8 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
             arguments[name] = converted(builder, value, working) if name in promoted else value
         elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
             raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
+        elif formula.predicate and working != working.wide and isinstance(value, Number):
+            arguments[name] = _as_stored(value, working)
     if working == DType.F64 and tensors == [condition]:
         # A choice between two numbers would read back from a dump as f32, so one becomes a tensor.
         zeros = apply(builder, "mul", converted(builder, tensors[0], working), 0)
@@ -168,6 +170,13 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     with np.errstate(all="ignore"):
         number: Number = op.compute({}).item()
     return number
+
+
+def _as_stored(number: Number, half: DType) -> Number:
+    """A tensor that was given a number must compare equal to it. One beyond the type's range stays as it is."""
+    with np.errstate(over="ignore"):
+        stored = float(np.float64(number).astype(half.numpy))
+    return stored if stored and np.isfinite(stored) and stored != number else number
 
 
 def _stretchable(builder: Builder, value: Value, partners: Sequence[Value]) -> Value:
