@@ -20,7 +20,7 @@ from cgraph.compiler.ir.types import Array, TensorType, is_bf16
 from cgraph.grammar.text import Source, one_line
 from cgraph.runtime.files import replacing
 from cgraph.runtime.model import made_up_inputs
-from cgraph.runtime.numpy_files import read_npy, read_npz
+from cgraph.runtime.numpy_files import open_npz, read_npy
 from cgraph.runtime.profile import Profile
 from cgraph.runtime.saved import encoded
 
@@ -93,7 +93,7 @@ def _read(path: str) -> dict[str, Array]:
         with open(path, "rb") as stream:
             is_archive = stream.read(2) == b"PK"
             stream.seek(0)
-            return read_npz(stream) if is_archive else {"": read_npy(stream)}
+            return dict(open_npz(Path(path))) if is_archive else {"": read_npy(stream)}
     except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise InputError(f"cannot read `{path}` as a .npy or .npz file: {error}") from None
 

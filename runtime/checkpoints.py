@@ -1,17 +1,20 @@
 """Opens a checkpoint, and finds a weight in it under the names that PyTorch may have given it."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 
+from cgraph.compiler.importers.names import weight_norm_pairs
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.runtime.arrays import convert, library_of
 from cgraph.runtime.errors import WeightError
-from cgraph.runtime.numpy_files import read_npz
+from cgraph.runtime.lazy import LazyTensors
+from cgraph.runtime.numpy_files import open_npz
 from cgraph.runtime.saved import CONVERSION, is_saved, read_saved, tensors_in
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
@@ -26,19 +29,22 @@ def opened(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if not isinstance(checkpoint, str | os.PathLike):
         found = type(checkpoint).__name__
         raise WeightError(f"`weights` must be a mapping or a path, found {found}; pass a `state_dict()`")
-    path = Path(checkpoint)
+    path = Path(os.fsdecode(checkpoint))
     if is_saved(path):
         return read_saved(path).weights
+    if (suffix := path.suffix.lower()) not in (".safetensors", ".npz"):
+        raise WeightError(f"cannot read `{path}`: weights come in a `.safetensors` or `.npz` file, and {CONVERSION}")
+    with _reading(path):
+        tensors = open_npz(path) if suffix == ".npz" else tensors_in(safetensors.safe_open(path, "numpy"))
+    return LazyTensors(tensors, _reading(path)(tensors.__getitem__))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        if path.suffix.lower() == ".safetensors":
-            with safetensors.safe_open(path, "numpy") as file:
-                return tensors_in(file)
-        if path.suffix.lower() == ".npz":
-            with path.open("rb") as stream:
-                return read_npz(stream)
+        yield
     except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
         raise WeightError(f"cannot read `{path}`: {error}") from None
-    raise WeightError(f"cannot read `{path}`: weights come in a `.safetensors` or `.npz` file, and {CONVERSION}")
 
 
 def locate(names: Collection[str], stored: Mapping[str, Any]) -> tuple[str, dict[str, tuple[str, ...]]]:
@@ -53,13 +59,6 @@ def locate(names: Collection[str], stored: Mapping[str, Any]) -> tuple[str, dict
 
     found = ((prefix, {name: keys(prefix, name) for name in names}) for prefix in _PREFIXES)
     return max(found, key=lambda each: sum(map(bool, each[1].values())))
-
-
-def weight_norm_pairs(name: str) -> list[tuple[str, str]]:
-    """The magnitude and the direction, as the old and the new `weight_norm` name them."""
-    layer, dot, own = name.rpartition(".")
-    parametrized = f"{layer}{dot}parametrizations.{own}"
-    return [(f"{name}_g", f"{name}_v"), (f"{parametrized}.original0", f"{parametrized}.original1")]
 
 
 def assembled(*parts: Any) -> Array:

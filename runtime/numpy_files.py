@@ -1,12 +1,13 @@
 """Reads NumPy's `.npy` and `.npz` files, and never unpickles one."""
 
-import os
 import zipfile
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from cgraph.compiler.ir.types import Array
+from cgraph.runtime.lazy import LazyTensors
 
 _INFLATED_BYTES, _INFLATED_TIMES = 256 << 20, 100
 
@@ -19,21 +20,22 @@ def read_npy(stream: IO[bytes]) -> Array:
     return array
 
 
-def read_npz(stream: IO[bytes]) -> dict[str, Array]:
-    most = _INFLATED_BYTES + _INFLATED_TIMES * stream.seek(0, os.SEEK_END)
-    with zipfile.ZipFile(stream) as archive:
-        # zipfile holds only these two methods to the size that a member declares.
-        if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
-            raise ValueError("it is not compressed as NumPy does it; write it with `numpy.savez`")
-        if (size := sum(each.file_size for each in archive.infolist())) > most:
-            raise ValueError(f"it inflates to {size:,} bytes, over the limit of {most:,}; write it with `numpy.savez`")
-        arrays = {}
-        for name in filter(_is_array, dict.fromkeys(archive.namelist())):
-            with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = read_npy(member)
-        if archive.namelist() and not arrays:
-            raise ValueError("it holds no .npy file")
-        return arrays
+def open_npz(path: Path) -> LazyTensors:
+    archive, most = zipfile.ZipFile(path), _INFLATED_BYTES + _INFLATED_TIMES * path.stat().st_size
+    # zipfile holds only these two methods to the size that a member declares.
+    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
+        raise ValueError("it is not compressed as NumPy does it; write it with `numpy.savez`")
+    if (size := sum(each.file_size for each in archive.infolist())) > most:
+        raise ValueError(f"it inflates to {size:,} bytes, over the limit of {most:,}; write it with `numpy.savez`")
+    names = [name.removesuffix(".npy") for name in archive.namelist() if _is_array(name)]
+    if archive.namelist() and not names:
+        raise ValueError("it holds no .npy file")
+
+    def read(name: str) -> Array:
+        with archive.open(f"{name}.npy") as member:
+            return read_npy(member)
+
+    return LazyTensors(names, read)
 
 
 def _is_array(name: str) -> bool:

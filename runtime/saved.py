@@ -6,6 +6,7 @@ Every release opens every earlier version. A change that an older release would 
 import hashlib
 import importlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ import safetensors.numpy
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.files import replacing
+from cgraph.runtime.lazy import LazyTensors
 from cgraph.runtime.settings import PRECISIONS
 
 VERSION = 1
@@ -71,12 +73,19 @@ def encoded(weights: Mapping[str, Array], metadata: dict[str, str] | None = None
         raise WeightError(f"a `.safetensors` file cannot hold this model: {error}") from None
 
 
-def tensors_in(file: Any) -> dict[str, Array]:
+def tensors_in(file: Any) -> LazyTensors:
     """Of an open `.safetensors` file."""
-    names = file.keys()
-    if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name that safetensors asks it for
-    return {name: file.get_tensor(name) for name in names}
+
+    def read(name: str) -> Any:
+        stored = file.get_slice(name).get_dtype()
+        if stored == "BF16":
+            importlib.import_module("ml_dtypes")  # teaches NumPy the name that safetensors asks it for
+        try:
+            return file.get_tensor(name)
+        except AttributeError:
+            raise TypeError(f"its type, {stored}, is not supported") from None
+
+    return LazyTensors(file.keys(), read)
 
 
 def is_saved(path: Path) -> bool:
@@ -94,10 +103,10 @@ def read_saved(path: Path) -> Saved:
             if metadata.get("format") != _FORMAT:
                 raise WeightError(f"`{path}` holds weights but no program; give it to `compile` as `weights`")
             check_version(metadata.get("format_version", ""), f"`{path}`")
-            weights = tensors_in(file)
+            weights = dict(tensors_in(file))
     except OSError as error:
-        raise WeightError(f"cannot read `{path}`: {'it is a folder' if path.is_dir() else error}") from None
-    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        raise WeightError(f"cannot read `{path}`: {'it is a folder' if os.path.isdir(path) else error}") from None
+    except (safetensors.SafetensorError, TypeError, ValueError) as error:
         advice = f"; {CONVERSION}" if path.suffix.lower() in _PICKLES else ""
         raise WeightError(f"`{path}` is damaged, or is not a saved model ({error}){advice}") from None
     source, graph, precision = (metadata.get(key, "") for key in ("source", "graph", "precision"))

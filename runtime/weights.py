@@ -1,5 +1,6 @@
 """Reads a program's weights from a checkpoint, or draws them."""
 
+import contextlib
 import difflib
 import hashlib
 import re
@@ -57,7 +58,7 @@ def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
         advised = len(problems) < _ADVISED
         problems.append(problem + (_advice(name, type, prefix, places, stored) if advised else ""))
     if problems:
-        nested = [key for key in spare if isinstance(stored[key], Mapping)]
+        nested = [key for key in spare if isinstance(_glimpse(stored, key), Mapping)]
         advice = f"; the checkpoint holds further mappings, so pass one of {quoted(nested)}" if nested else ""
         raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`{advice}:", *problems]))
     return weights
@@ -79,7 +80,7 @@ def _advice(
     """For a weight that is missing, or that does not fit."""
 
     def fitting(keys: list[str]) -> list[str]:
-        return [key for key in keys if getattr(stored[key], "shape", ()) == type.shape]
+        return [key for key in keys if getattr(_glimpse(stored, key), "shape", ()) == type.shape]
 
     spare, own = _spare(stored, places), name.rpartition(".")[2]
     if keys := places[name]:
@@ -88,6 +89,13 @@ def _advice(
     if "bias" in own and places.get(name.removesuffix(own) + own.replace("bias", "weight")):
         return _nearest(prefix + name, fitting(spare)) or "; if the layer has no bias, give it `bias=false`"
     return _nearest(prefix + name, spare)
+
+
+def _glimpse(stored: Mapping[str, Any], key: str) -> object:
+    """Advice can do without a tensor that cannot be read."""
+    with contextlib.suppress(Exception):
+        return stored[key]
+    return None
 
 
 def _nearest(name: str, keys: list[str]) -> str:

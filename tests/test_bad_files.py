@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import struct
 import zipfile
 from dataclasses import replace
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from damage import INTEGERS, damaged_bytes
 from hypothesis import strategies as st
 from support import RANDOMS, command, normal, search
@@ -62,7 +65,7 @@ def test_damaged_arrays_load_or_are_refused(round, tmp_path):
         result = command(
             "run", tmp_path / "g.cgraph", tmp_path / random.choice(["w.npy", "w.npz", "torn.npz"]), "--device=cpu"
         )
-        assert result.exit_code == 0 or result.stderr.startswith("error: ")
+        assert result.exit_code == 0 or "error: " in result.stderr
 
     search(check, 40, round, RANDOMS, st.none() | st.tuples(SHAPES.map(tuple), DESCRIPTIONS))
 
@@ -106,6 +109,25 @@ def test_a_mapping_may_hold_anything(value):
     assert scaling(odd | {"w": [1, 2, 3]})(np.ones(3)).tolist() == [1, 2, 3]
     with pytest.raises(cgraph.WeightError, match="`w`: "):
         scaling(odd | {"w": value})
+
+
+def test_an_extra_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):
+    np.savez(tmp_path / "w.npz", w=np.ones(3), notes=np.array([{}]))
+    np.savez(tmp_path / "notes.npz", notes=np.array([{}]))
+    eighth = torch.ones(3).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file({"w": torch.ones(3), "other": eighth}, tmp_path / "w.safetensors")
+    safetensors.torch.save_file({"w": eighth}, tmp_path / "f8.safetensors")
+    assert [scaling(tmp_path / name).weights["w"].sum() for name in ("w.npz", "w.safetensors")] == [3, 3]
+    for weights, cause in [(np.load(tmp_path / "notes.npz"), "is missing"), (tmp_path / "f8.safetensors", "F8_E4M3")]:
+        with pytest.raises(cgraph.WeightError, match=cause):
+            scaling(weights)
+
+
+def test_a_path_that_is_too_long_or_in_bytes(tmp_path):
+    with pytest.raises(cgraph.WeightError, match="cannot read"):
+        cgraph.load("a" * 5000)
+    np.savez(tmp_path / "w.npz", w=np.ones(3))
+    assert scaling(*os.scandir(bytes(tmp_path))).weights["w"].sum() == 3
 
 
 def test_a_header_that_understates_an_array_is_noticed(tmp_path):

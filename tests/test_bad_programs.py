@@ -157,7 +157,11 @@ def outcome(source):
         if any(1 << 22 < count < 1 << 40 for count in counts):
             return "compiled"
     try:
-        model(*(np.ones(with_dims(type.shape, dims), type.dtype.numpy) for type in model.inputs.values()))
+        inputs = [np.ones(with_dims(type.shape, dims), type.dtype.numpy) for type in model.inputs.values()]
+    except ZeroDivisionError:  # no input has these dimensions
+        return "compiled"
+    try:
+        model(*inputs)
     except cgraph.Error:
         return "compiled"
     return "ran"

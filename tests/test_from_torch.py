@@ -311,6 +311,46 @@ def test_names_that_collide_stay_apart_and_a_state_in_an_attribute_is_warned_of(
     assert_agrees(model, module, *inputs)
 
 
+def into_a_view(x):
+    y = torch.zeros(2, 10)
+    torch.tanh(x, out=y[:, :5])
+    return y
+
+
+def under_a_view(x):
+    row = (y := x + 1)[0]
+    torch.mul(y, 2, out=y)
+    return row
+
+
+class TwoMagnitudes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w_v, self.w_g, self.other = (nn.Parameter(randn(3, width, seed=k)) for k, width in enumerate((5, 1, 1)))
+
+    def forward(self, x):
+        first, second = (F.linear(x, torch._weight_norm(self.w_v, each, 0)) for each in (self.w_g, self.other))
+        return first - second, torch._weight_norm(x[0], x[1], 0)
+
+
+@pytest.mark.parametrize("module", [Function(into_a_view), Function(under_a_view), TwoMagnitudes()])
+def test_writes_through_out_and_weight_norm_by_hand(module):
+    assert_agrees(cgraph.from_torch(module, randn(2, 5), device="cpu"), module, randn(2, 5, seed=1))
+
+
+def test_large_integers_do_not_pass_through_a_narrower_type():
+    def function(x):
+        filled, lifted = x.masked_fill(x < 0, -1e4), F.threshold(x, 2, 0.5)
+        return filled, lifted, torch.add(x, x.int(), alpha=1 << 20)
+
+    x = torch.tensor([123456789, -5, 2])
+    assert np.array_equal(cgraph.from_torch(Function(function), x, device="cpu")(x.numpy()), np.stack(function(x)))
+
+
+def dropping_between_layers(x, rnn):
+    return torch.gru(x[None], torch.zeros(2, 2, 3), rnn._flat_weights, True, 2, 0.5, True, False, False)[0]
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -330,6 +370,9 @@ class Counting(nn.Module):
         ),
         (Function(lambda x: x if x.sum() > 0 else -x), ["cannot trace `Function`"]),
         (Function(lambda x: F.dropout(x, training=True)), ["drops elements"]),
+        (Function(lambda x: x.view(torch.int32)), ["reads the bits"]),
+        (Function(lambda x: setattr(x, "data", x * 2) or x + 1), ["assignment to `.data`"]),
+        (Function(dropping_between_layers, rnn=nn.GRU(5, 3, 2)), ["drops elements"]),
         (Counting(), ["changes `calls`"]),
         (torch.relu, ["takes an `nn.Module`"]),
     ],

@@ -174,6 +174,12 @@ def test_what_the_types_rest_on_is_checked_though_its_node_is_gone(body, same, d
         assert_same(model(*map(normal, different)), by_runtime(original, *map(normal, different)))
 
 
+def test_an_exponent_is_not_rounded_to_the_type_of_its_base(tmp_path):
+    model = parsed("g (float16[1] x) => (float16[1] y) { y = Pow(x, k) }", k=[2049])
+    assert imported(model, tmp_path, precision=None)([-1]) == -1
+    assert "cast" not in imported(parsed("g (float[1] x) => (float[1] y) { y = Pow(x, k) }", k=[2]), tmp_path).source
+
+
 def test_zeros_keep_their_signs(tmp_path):
     model = imported(parsed("g (float[2] x) => (float[2] y) { y = Div(x, k) }", k=np.float32([0, -0.0])), tmp_path)
     assert model([1.0, 1.0]).tolist() == [np.inf, -np.inf]
@@ -288,6 +294,19 @@ def test_one_error_lists_every_operator_with_its_nodes(tmp_path):
         ("g (float[] x) => (float[2] y) { y = Relu(x) }", 17, "no declared rank"),
         ("g (float[2] x) => (float[2] y) { y = Add(x, z) }", 17, "nothing gives the tensor `z`"),
         ("g (float[2] x) => (float[2] y) { y = Add(x, z) z = Relu(y) }", 17, "cycle"),
+        ("g (float[2] x) => (float[] y) { y = Flatten<axis = 5>(x) }", 17, "no axis 5"),
+        ("g (float[8] x) => (float[] y) { y, z = Split<num_outputs = 4>(x) }", 18, "`num_outputs` is 4"),
+        ("g (float[1, 1, 3] x) => (float[] y) { y = Conv<kernel_shape = [2]>(x, x) }", 17, "`kernel_shape` is [2]"),
+        (
+            "g (float[1, 8, 1] x, float[4] w) => (float[] y) <int64 n = {2}> { y = STFT(x, n, w, n) }",
+            17,
+            "`frame_length` is not",
+        ),
+        (
+            'g (int32[4] x) => (int32[] y) <float[1] s = {2}> { y = Resize<mode = "linear">(x, , s) }',
+            17,
+            "interpolating integers",
+        ),
         ("g (float[2] x) => (float[2] y) { y = Relu(x) }", 5, "has opset 5"),
         ("g (float[2] x) => (float[2] y) { y = Relu(x) }", 99, "has opset 99"),
     ],

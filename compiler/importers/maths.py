@@ -33,6 +33,13 @@ def scaled(x: Tensor, factor: Number) -> Tensor:
     return x if factor == 1 else x * factor
 
 
+def element_for(x: Tensor, value: Tensor | Number | Size) -> Tensor | Number | Size:
+    """A float among integers would make floats of them all, and so round them."""
+    if x.dtype.is_float or not isinstance(value, Tensor | Number):
+        return value
+    return cast(value, x.dtype) if isinstance(value, Tensor) else bool(value) if x.dtype == DType.BOOL else int(value)
+
+
 def sign(x: Tensor) -> Tensor:
     return x.pipe("gt", 0).pipe("where", 1, x.pipe("lt", 0).pipe("where", -1, x))
 

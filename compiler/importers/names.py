@@ -1,4 +1,4 @@
-"""Turns a model's names into identifiers, by the rule in docs/importing.md."""
+"""A model's names: those of its weights, and the identifiers that docs/importing.md makes of the others."""
 
 import re
 from collections import Counter
@@ -19,6 +19,13 @@ def identifier(name: str) -> str:
         return name
     text = re.sub(r"\W+", "_", name).strip("_") or "x"
     return f"{text}_" if text in _RESERVED else text if is_identifier(text) else f"x{text}"
+
+
+def weight_norm_pairs(name: str) -> list[tuple[str, str]]:
+    """The magnitude and the direction, as the old and the new `weight_norm` name them."""
+    layer, dot, own = name.rpartition(".")
+    parametrized = f"{layer}{dot}parametrizations.{own}"
+    return [(f"{name}_g", f"{name}_v"), (f"{parametrized}.original0", f"{parametrized}.original1")]
 
 
 class Names:

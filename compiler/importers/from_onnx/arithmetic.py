@@ -4,6 +4,8 @@ import functools
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from cgraph.compiler.importers import maths
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
@@ -35,7 +37,7 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
     if broadcast and axis is not None:  # opset 6
         b = along(b, axis_of(axis, a.rank), a.rank)
     if node.kind == "Pow":
-        working = DType.F64 if b.dtype.is_float and not a.dtype.is_float else a.dtype
+        working = a.dtype if _is_exact_in(a.dtype, b) else DType.F64
         return cast(cast(a, working).pipe("pow", cast(b, working)), a.dtype)
     if node.kind == "Div" and not a.dtype.is_float:
         return maths.truncated_quotient(a, b)
@@ -46,6 +48,14 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
         if step and step.operation == "linear" and not step.weights["bias"] and bias.shape == result.shape[-1:]:
             return node.draft.results(replace(step, keywords={}, weights={**step.weights, "bias": bias}))[0]
     return a.pipe(_BINARY[node.kind], b)
+
+
+def _is_exact_in(dtype: DType, exponent: Tensor) -> bool:
+    if dtype == exponent.dtype or not dtype.is_float:
+        return dtype.is_float == exponent.dtype.is_float
+    numbers = exponent.numbers
+    with np.errstate(over="ignore"):
+        return numbers is not None and bool((numbers.astype(dtype.numpy).astype(float) == numbers).all())
 
 
 @converts("Mod")

@@ -88,6 +88,7 @@ def _resized(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding
     known = coordinates in (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn")
     expect(known and mode in ("nearest", "linear", "cubic"), f'it has no mode "{mode}" with "{coordinates}"')
     changed = {k: axis for k, axis in enumerate(axes) if axis.whole_scale != 1}
+    expect(mode == "nearest" or x.dtype.is_float or not changed, "runtimes disagree on interpolating integers")
     for axis in changed.values():
         if coordinates == "align_corners" and axis.scale and axis.scale % 1:
             top, bottom = axis.scale.as_integer_ratio()

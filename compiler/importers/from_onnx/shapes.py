@@ -57,6 +57,7 @@ def reshape(node: Node, x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
 
 @converts("Flatten")
 def flatten(node: Node, x: Tensor, axis: int = 1) -> Tensor:
+    expect(abs(axis) <= x.rank, f"{x} has no axis {axis}")
     return moves.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
@@ -85,6 +86,7 @@ def concat(node: Node, *tensors: Tensor, axis: int) -> Tensor:
 def split(
     node: Node, x: Tensor, split: Integers | None = None, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
+    expect(num_outputs in (None, node.outputs), f"its `num_outputs` is {num_outputs}, but it has {node.outputs}")
     axis, sections = axis_of(axis, x.rank), sizes_in(split or (), "`split`")
     piece, count = ceil_divide(x.shape[axis], node.outputs), node.outputs
     return moves.split(x, axis, sections or [*[piece] * (count - 1), x.shape[axis] - piece * (count - 1)])

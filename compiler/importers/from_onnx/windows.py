@@ -29,6 +29,11 @@ def _windows(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad
     return [Window(*row) for row in zip(*columns, strict=True)]
 
 
+def _kernel(weight: Tensor, declared: Ints) -> Shape:
+    expect(declared in ((), weight.shape[2:]), f"its `kernel_shape` is {list(declared)}, but its filters are {weight}")
+    return weight.shape[2:]
+
+
 def _same(window: Window, size: Size, auto_pad: str) -> Window:
     return window.padded_by(window.same_padding(size), auto_pad == "SAME_UPPER") if auto_pad in _SAME else window
 
@@ -58,7 +63,7 @@ def convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    windows = _windows(weight.shape[2:], strides, dilations, pads, auto_pad)
+    windows = _windows(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     windows = [_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
     padding: Sequence[object] = _padding(windows)
     if auto_pad == "SAME_UPPER":
@@ -83,7 +88,7 @@ def transposed(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    windows = _windows(weight.shape[2:], strides, dilations, pads, auto_pad)
+    windows = _windows(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     extras = list(output_padding or [0] * len(windows))
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
         if output_shape or auto_pad in _SAME:
@@ -169,6 +174,7 @@ def short_time_fourier(
     count = window.shape[0] if window else size_of(length, "`frame_length`") if length else None
     if not isinstance(count, int) or count < 1 or signal.shape[2:] not in ((), (1,)):
         raise refusal("it needs a real signal and frames of a fixed length")
+    expect(not length or size_of(length, "`frame_length`") == count, "its `frame_length` is not that of its window")
     bins = count // 2 + 1 if onesided else count
     node.draft.budget.spend(work=ARITHMETIC * 2 * bins * count)
     angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count

@@ -29,7 +29,9 @@ def same(node: Node, *arguments: Any, **keywords: Any) -> Tensor:
 @converts("add", "sub", "rsub")
 def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
     a, b = (b, a) if node.kind == "rsub" else (a, b)
-    return node.draft.call(node.kind.removeprefix("r"), a, b if alpha == 1 else b * alpha)
+    if alpha != 1:
+        b = (cast(b, node.dtype) if isinstance(b, Tensor) else b) * alpha
+    return node.draft.call(node.kind.removeprefix("r"), a, b)
 
 
 @converts("div", "fmod")
@@ -81,7 +83,12 @@ def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: 
 
 @converts("masked_fill")
 def masked_fill(node: Node, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return mask.pipe("where", value, x)
+    return mask.pipe("where", maths.element_for(x, value), x)
+
+
+@converts("threshold")
+def threshold(node: Node, x: Tensor, least: float, value: float) -> Tensor:
+    return masked_fill(node, x, x.pipe("le", maths.element_for(x, least)), value)
 
 
 @converts("softmax", "log_softmax", "_softmax", "_log_softmax")

@@ -12,6 +12,7 @@ from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
 from cgraph.compiler.importers.maths import reduced, scaled
 from cgraph.compiler.importers.moves import along, collapsed, reshape, squeeze, transpose, unsqueeze
+from cgraph.compiler.importers.names import weight_norm_pairs
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient
 from cgraph.compiler.ops.registry import with_ranks
@@ -128,8 +129,10 @@ def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) 
     """It becomes the one weight that the pair loads as."""
     axes = tuple(axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank)
     name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
-    if direction.parameter is None or magnitude.parameter is None or name == direction.label:
-        return direction * (magnitude / direction.pipe("norm", dim=axes, keepdim=True) if axes else 1)
+    is_pair = (magnitude.label, direction.label) in weight_norm_pairs(name)
+    if direction.parameter is None or magnitude.parameter is None or not is_pair:
+        norm = direction.pipe("norm", dim=axes, keepdim=True) if axes else direction.pipe("abs")
+        return direction * (magnitude / norm)
     length = np.sqrt(np.square(direction.parameter, dtype=float).sum(axes, keepdims=True))
     return node.draft.parameter(name, direction.parameter * (magnitude.parameter / length), direction.dtype)
 

@@ -54,6 +54,8 @@ torch.library.register_fake("cgraph::pool", _pool_type)
 
 class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.data.__set__:
+            raise NotImplementedError("it would lose the assignment to `.data`; assign to the tensor's name instead")
         if function in _POOLS:
             function = functools.partial(_pool, _POOLS[function])
         elif function in _KINDS:
@@ -64,7 +66,9 @@ class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_layers: int, *rest: Any) -> Any:
     if not isinstance(bias, bool):
         raise NotImplementedError("a `PackedSequence` cannot be exported")
-    _dropout, _training, bidirectional, batch_first = rest
+    dropout, training, bidirectional, batch_first = rest
+    if dropout and training and num_layers > 1:
+        raise NotImplementedError("a recurrent layer drops elements even in evaluation mode")
     tensors = list(states) if kind == "lstm" else [states], list(weights)
     return tuple(torch.ops.cgraph.recurrent(kind, x, *tensors, bias, num_layers, bidirectional, batch_first))
 

@@ -6,7 +6,7 @@ from typing import Any
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
-from cgraph.compiler.importers.maths import progression
+from cgraph.compiler.importers.maths import element_for, progression
 from cgraph.compiler.importers.moves import axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, Symbolic
@@ -53,6 +53,7 @@ def arange(node: Node, *bounds: Any, dtype: object = None) -> Tensor:
 
 @converts("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 def reshape(node: Node, x: Tensor, *sizes: object) -> Tensor:
+    expect(x.dtype == node.dtype, "it reads the bits of one type as another")
     return moves.reshape(x, node.shape)
 
 
@@ -172,7 +173,7 @@ def put(node: Node, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, 
     mask = indices[-1]
     if accumulate or any(indices[:-1]) or not mask or mask.dtype != DType.BOOL or value.shape not in ((), (1,)):
         raise refusal("it is supported only as `x[mask] = number`")
-    return moves.along(mask, len(indices) - 1, x.rank).pipe("where", moves.reshape(value, ()), x)
+    return moves.along(mask, len(indices) - 1, x.rank).pipe("where", element_for(x, moves.reshape(value, ())), x)
 
 
 @converts("unfold")

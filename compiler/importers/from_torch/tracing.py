@@ -53,8 +53,7 @@ def exported(
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (call.args, call.kwargs))
         with _exporting(module), assumptions.noting():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=relaxed, strict=False)
-            names = (name_of(node.target) for node in program.graph.nodes if node.op == "call_function")
-            if not all(name in CONVERTERS or name in IGNORED or name is None for name in names):
+            if not all(_is_ready(node.target) for node in program.graph.nodes if node.op == "call_function"):
                 rules = torch.export.default_decompositions().items()
                 assumptions.decomposing = True
                 program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
@@ -67,6 +66,12 @@ def exported(
 def path_name(path: Any) -> str:
     """Of a place in nested tuples and dictionaries."""
     return "_".join(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", "")))) for key in path)
+
+
+def _is_ready(target: Any) -> bool:
+    """An operator that writes to a tensor, as with `out=`, has first to be replaced by ones that do not."""
+    name = name_of(target)
+    return name is None or name in IGNORED or (name in CONVERTERS and not target._schema.is_mutable)
 
 
 def _bound(module: Any, examples: Any) -> inspect.BoundArguments:
