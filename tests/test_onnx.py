@@ -180,6 +180,11 @@ def test_an_exponent_is_not_rounded_to_the_type_of_its_base(tmp_path):
     assert "cast" not in imported(parsed("g (float[1] x) => (float[1] y) { y = Pow(x, k) }", k=[2]), tmp_path).source
 
 
+def test_the_norm_of_integers_does_not_overflow(tmp_path):
+    model = imported(parsed("g (int32[2] x) => (int32[1] y) { y = ReduceL2(x) }"), tmp_path)
+    assert [model([300_000, 400_000]), model([3, 4])] == [500_000, 5]
+
+
 def test_zeros_keep_their_signs(tmp_path):
     model = imported(parsed("g (float[2] x) => (float[2] y) { y = Div(x, k) }", k=np.float32([0, -0.0])), tmp_path)
     assert model([1.0, 1.0]).tolist() == [np.inf, -np.inf]

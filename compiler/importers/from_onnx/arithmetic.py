@@ -190,12 +190,13 @@ def reduction(
     if kind == "Prod":
         result = functools.reduce(_multiplied, reversed(over), x)
         return unsqueeze(result, *over) if keepdims else result
-    if kind == "L2" and over and x.dtype.is_float:
-        return x.pipe("norm", dim=collapsed(over), keepdim=bool(keepdims))
-    terms = x.pipe("abs") if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
+    if kind == "L2" and over:
+        real = x if x.dtype.is_float else cast(x, DType.F64)  # the squares of integers may overflow
+        return cast(real.pipe("norm", dim=collapsed(over), keepdim=bool(keepdims)), x.dtype)
+    terms = x.pipe("abs") if kind in ("L1", "L2") else x * x if kind == "SumSquare" else x
     terms = cast(terms, x.dtype.wide) if kind == "LogSum" else terms
     result = maths.reduced(terms, _REDUCTIONS.get(kind, "sum"), over, bool(keepdims))
-    return cast(result.pipe("sqrt") if kind == "L2" else result.pipe("log") if kind == "LogSum" else result, x.dtype)
+    return cast(result.pipe("log") if kind == "LogSum" else result, x.dtype)
 
 
 def _multiplied(x: Tensor, axis: int) -> Tensor:
