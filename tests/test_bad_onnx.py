@@ -10,6 +10,7 @@ from onnx_models import imported, small_model
 from support import RANDOMS, normal, search
 
 import cgraph
+from cgraph.compiler.importers.entry import import_onnx
 
 
 def repeated(step, count):
@@ -26,7 +27,9 @@ def test_the_models_that_get_damaged_are_valid(tmp_path):
 
 
 @pytest.mark.rounds(1)
-def test_a_damaged_model_imports_or_is_refused(round, tmp_path):
+def test_a_damaged_model_imports_or_is_refused(round, tmp_path, monkeypatch):
+    monkeypatch.setattr("cgraph.compiler.importers.budget._WORK", 1 << 26)  # or some would fill gigabytes
+
     def check(random):
         model = valid_model(random)
         if random.random() < 0.2:
@@ -102,6 +105,11 @@ def test_a_small_model_cannot_ask_for_much(name, tmp_path, monkeypatch):
     cause, model = EXTRAVAGANT[name]
     with pytest.raises(cgraph.CompileError, match=cause):
         imported(model(), tmp_path)
+
+
+def test_a_small_model_may_have_a_constant_as_large_as_a_batch_of_images(tmp_path):
+    onnx.save(small_model("a = ConstantOfShape(s) y = Exp(a)", s=[1, 64, 1080, 1920]), tmp_path / "m.onnx")
+    assert "[1, 64, 1080, 1920]" in import_onnx(tmp_path / "m.onnx").text
 
 
 def test_the_limits_grow_with_the_file_and_spare_what_depends_on_the_call(tmp_path, monkeypatch):

@@ -18,10 +18,11 @@ from cgraph.compiler.ops.windows import Window
 
 _OPERATIONS, _BYTES_PER_OPERATION = 1 << 14, 4
 _CHARACTERS_PER_OPERATION = 8
-_WORK, _WORK_PER_BYTE = 1 << 26, 16
+_WORK, _WORK_PER_BYTE = 1 << 32, 64
 
 # Work is counted in elements that are copied. These are the rough prices of other things.
 ARITHMETIC, READS_PER_COPY = 8, 16
+HELD = 16  # for each element that stays in memory until the import ends
 _TAP, _TIME_STEP = 1 << 8, 1 << 12
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.importers.budget import READS_PER_COPY, Budget, recurrence_work, work_of
+from cgraph.compiler.importers.budget import HELD, READS_PER_COPY, Budget, recurrence_work, work_of
 from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
 from cgraph.compiler.importers.names import Names
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Value
@@ -243,6 +243,7 @@ class Draft:
         if arrays is None:
             step = self._at_run_time(self._with_scalars(step, values))
             return self._record(step, values)
+        self.budget.spend(work=HELD * sum(array.size for array in arrays))
         self.budget.spend_on_sizes(item for array in arrays if array.dtype == object for item in array.flat)
         if all(tensor.step for tensor in operands.values()):  # made from nothing, so it needs no weight
             return self._record(step, values, arrays)

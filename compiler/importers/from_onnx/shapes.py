@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cgraph.compiler.importers import moves
+from cgraph.compiler.importers.budget import HELD
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
@@ -169,7 +170,7 @@ def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: 
     if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
         raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
     depth = places.shape[-1]
-    node.draft.budget.spend(work=fixed(product(x.shape[:depth])) + places.size)
+    node.draft.budget.spend(work=HELD * (fixed(product(x.shape[:depth])) + places.size))
     sources = np.arange(product(x.shape[:depth])).reshape(x.shape[:depth])  # type: ignore[arg-type]
     rows = places.reshape(-1, depth)
     sources[tuple(rows.T)] = sources.size + np.arange(len(rows))

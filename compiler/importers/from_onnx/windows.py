@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cgraph.compiler.importers import layers
-from cgraph.compiler.importers.budget import ARITHMETIC
+from cgraph.compiler.importers.budget import ARITHMETIC, HELD
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.maths import reduced, size_of
@@ -176,7 +176,7 @@ def short_time_fourier(
         raise refusal("it needs a real signal and frames of a fixed length")
     expect(not length or size_of(length, "`frame_length`") == count, "its `frame_length` is not that of its window")
     bins = count // 2 + 1 if onesided else count
-    node.draft.budget.spend(work=ARITHMETIC * 2 * bins * count)
+    node.draft.budget.spend(work=(ARITHMETIC + HELD) * 2 * bins * count)
     angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count
     basis = np.stack([np.cos(angles), np.sin(angles)], 1).reshape(-1, 1, count).astype(signal.dtype.numpy)
     filters, samples = node.draft.constant(basis, signal.dtype), reshape(signal, (signal.shape[0], 1, signal.shape[1]))
