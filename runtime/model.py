@@ -18,10 +18,12 @@ from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_networkx, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import as_padded, with_dims
-from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.ops.normalization import BatchNorm
+from cgraph.compiler.passes.batch_norm import fold_batch_norms
 from cgraph.compiler.passes.pipeline import optimize, passes
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
@@ -32,6 +34,7 @@ from cgraph.runtime.comparison import Comparison
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import Choice, explanation
 from cgraph.runtime.fetching import giving, named_values, values_called
+from cgraph.runtime.half_range import f16_holds
 from cgraph.runtime.lengths import LengthReader
 from cgraph.runtime.numpy_backend import NumpyBackend
 from cgraph.runtime.options import Options, graph_for, settings_for
@@ -61,6 +64,10 @@ class Model:
         with reported(source):
             padded, checks = derive_lengths(graph)
         self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
+        has_half_norms = any(isinstance(n.op, BatchNorm) and n.op.input.dtype == DType.F16 for n in padded)
+        if has_half_norms and not f16_holds(self._optimized, weights):
+            self._padded = fold_batch_norms(padded, into_layers=False)
+            self._optimized = optimize(self._padded)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))

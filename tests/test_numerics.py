@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from case_drawing import Draw, cases
+from host_kernels import needs_compiler, run_generated
 from random_cases import PRODUCTS, UNARY
 from support import TOLERANCE, assert_close, normal, one_line
 
@@ -217,3 +218,27 @@ def test_a_half_equals_the_number_that_it_was_given(precision, device):
     call = "stack([x == 0.1, x >= 0.1, x <= 0.1, x != -10001, x < 1e-10])"
     model = one_line("x: f32[3]", call, precision=precision, device=device)
     assert model([0.1, -10001, 0]).tolist() == [[1, 0, 0], [1, 0, 0], [1, 1, 1], [1, 0, 1], [0, 1, 1]]
+
+
+@needs_compiler
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_so_does_one_that_is_never_stored(precision, product_device, tmp_path):
+    call = "linear(x, 8, bias=false, init=ones) |> clamp(max=0.1) |> eq(0.1) |> where(1, x)"
+    model = one_line("x: f32[2, 8]", call, precision=precision, device=product_device)
+    x = np.array([[2] * 8, [-2] * 8], model.inputs["x"].dtype.numpy)
+    for result in [model(x), *(run_generated(model, [x], tmp_path) if product_device == "cpu" else ())]:
+        assert result[:, 0].tolist() == [1, -2]
+
+
+@pytest.mark.parametrize(("weight", "gain", "variance", "x"), [(256, 1, 0, 2**-7), (2**-10, 2**-10, 4096, 2**15)])
+def test_a_batch_norm_is_not_folded_out_of_the_range_of_f16(weight, gain, variance, x, device):
+    weights = {
+        "a.weight": [[weight]],
+        "b.weight": [gain],
+        "b.running_var": [variance],
+        "b.running_mean": [0],
+        "b.bias": [0],
+    }
+    call = 'linear(x, 1, bias=false, name="a") |> batch_norm(name="b")'
+    model = one_line("x: f16[1, 1]", call, weights=weights, device=device)
+    assert_close(model([[x]]), [[x * weight * gain / (variance + 1e-5) ** 0.5]], TOLERANCE["f16"])

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.printing import INFIX
 from cgraph.compiler.ir.sizes import Shape, Size, simplest
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
-from cgraph.compiler.lowering.writer import c_literal
+from cgraph.compiler.lowering.writer import C_TYPES, c_literal
 from cgraph.compiler.ops.cast import Map, common_type, converted
 from cgraph.compiler.ops.registry import OPERATIONS, Function, Operation
 from cgraph.compiler.ops.shape import is_single, reshaped
@@ -100,9 +101,13 @@ class Pointwise(Map):
         return TensorType(DType.BOOL if self.formula.predicate else self.dtype, shape)
 
     def compute(self, arrays: Arrays) -> Array:
+        if self._rounds:
+            arrays = {operand: rounded(arrays[operand], self.dtype) for operand in self.operands}
         return self.formula.numpy(**self._with(arrays, self.dtype.wide.numpy.type))
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
+        if self._rounds:
+            operands = {value: f"float({C_TYPES[self.dtype]}({text}))" for value, text in operands.items()}
         arguments = self._with(operands, lambda number: c_literal(number, self.dtype))
         template = self.formula.cuda if isinstance(self.formula.cuda, str) else self.formula.cuda(**arguments)
         return template.format(**arguments)
@@ -110,15 +115,28 @@ class Pointwise(Map):
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
         if self.formula.cudnn is None or not self.dtype.is_float:
             raise Unfusable(f"cuDNN has no `{self.name}` of {self.dtype}")
+        if self._rounds:
+            raise Unfusable(f"cuDNN would not round to {self.dtype} before `{self.name}`")
         if not any(isinstance(operands[operand], Term) for operand in self.operands):
             raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
         return self.formula.cudnn(*self._with(operands, float).values())
 
+    @property
+    def _rounds(self) -> bool:
+        """Whether its number is rounded. A fused operand then has to be too, since it may hold that very number."""
+        return any(self._as_stored(value) is not value for _, value in self.given if isinstance(value, Number))
+
+    def _as_stored(self, number: Number) -> Number:
+        """A half that was given a number must compare equal to it. One beyond the type's range stays as it is."""
+        if not self.formula.predicate or self.dtype == self.dtype.wide:
+            return number
+        with np.errstate(over="ignore"):
+            stored = float(np.float64(number).astype(self.dtype.numpy))
+        return stored if stored and np.isfinite(stored) and stored != number else number
+
     def _with(self, tensors: Mapping[Value, Any], number: Callable[[Number], Any]) -> dict[str, Any]:
-        return {
-            name: tensors[value] if isinstance(value, Value) else number(value) if isinstance(value, Number) else value
-            for name, value in self.given
-        }
+        numbers = {name: number(self._as_stored(value)) for name, value in self.given if isinstance(value, Number)}
+        return {name: tensors[value] if isinstance(value, Value) else value for name, value in self.given} | numbers
 
 
 def apply(builder: Builder, name: str, *arguments: Argument) -> Value:
@@ -158,8 +176,6 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
             arguments[name] = converted(builder, value, working) if name in promoted else value
         elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
             raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
-        elif formula.predicate and working != working.wide and isinstance(value, Number):
-            arguments[name] = _as_stored(value, working)
     if working == DType.F64 and tensors == [condition]:
         # A choice between two numbers would read back from a dump as f32, so one becomes a tensor.
         zeros = apply(builder, "mul", converted(builder, tensors[0], working), 0)
@@ -170,13 +186,6 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     with np.errstate(all="ignore"):
         number: Number = op.compute({}).item()
     return number
-
-
-def _as_stored(number: Number, half: DType) -> Number:
-    """A tensor that was given a number must compare equal to it. One beyond the type's range stays as it is."""
-    with np.errstate(over="ignore"):
-        stored = float(np.float64(number).astype(half.numpy))
-    return stored if stored and np.isfinite(stored) and stored != number else number
 
 
 def _stretchable(builder: Builder, value: Value, partners: Sequence[Value]) -> Value:

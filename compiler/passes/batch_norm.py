@@ -31,7 +31,7 @@ def hoist_batch_norms(graph: Graph) -> Graph:
     return rewrite(graph, hoist)
 
 
-def fold_batch_norms(graph: Graph) -> Graph:
+def fold_batch_norms(graph: Graph, into_layers: bool = True) -> Graph:
     """Into the weights of the layer just before, if nothing else uses that layer. Otherwise into a scale and shift."""
     constants = graph.constants()
 
@@ -42,7 +42,8 @@ def fold_batch_norms(graph: Graph) -> Graph:
         parameters = {operand.node for each in (node, old_input.node) for operand in each.op.operands[1:]}
         on_outputs = op.dim == (op.input.rank - 1 if isinstance(layer, Linear) else 1)
         if (
-            isinstance(layer, Filtering | Linear)
+            into_layers
+            and isinstance(layer, Filtering | Linear)
             and on_outputs
             and graph.has_one_use(old_input)
             and parameters <= constants
