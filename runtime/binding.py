@@ -12,7 +12,7 @@ from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import counted, quoted
 from cgraph.grammar.text import Source, Span
 from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
-from cgraph.runtime.errors import InputError
+from cgraph.runtime.errors import DeviceError, InputError
 
 Shapes = tuple[tuple[int, ...], ...]
 Inputs = Mapping[str, Value]
@@ -33,6 +33,8 @@ def on_host(name: str, array: Any, dtype: DType) -> Array:
         return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
     except UNREADABLE as error:
         raise InputError(f"the input `{name}` has the wrong type: {error}") from None
+    except MemoryError:
+        raise DeviceError(f"the host has no memory for a copy of the input `{name}`") from None
 
 
 def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
@@ -101,8 +103,8 @@ def _as_array(name: str, argument: Any) -> Any:
         return argument
     try:
         array = np.asarray(argument)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"the input `{name}` is not an array: {error}") from None
+    except (ValueError, TypeError, MemoryError) as error:
+        raise InputError(f"the input `{name}` is not an array: {str(error) or 'it is too long'}") from None
     if array.dtype.kind in "OUS":
         raise InputError(f"the input `{name}` must be an array, found {type(argument).__name__}")
     return array

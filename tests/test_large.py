@@ -7,6 +7,8 @@ import pytest
 from host_kernels import needs_compiler, run_generated
 from support import TOLERANCE, assert_close, normal, one_line
 
+import cgraph
+
 ROW = (16, 4096)
 ROWS, KINDS_OF_ROW = (1 << 15) + 3, 7  # an index that wraps round finds a row of another kind
 BY_ROW = [
@@ -94,3 +96,9 @@ def test_far_places_do_not_wrap_round(call, expected, device, tmp_path):
     model, x = one_line("x: f32[1, 1, T], w: f32[1, 1, 5]", call, device=device), np.float32([[[1, 2, 3]]])
     w = np.float32([[[1, 2, 3, 4, 5]]])
     assert (run_generated(model, [x, w], tmp_path)[0] if device == "cpu" else model(x, w)).tolist() == [[expected]]
+
+
+def test_an_input_that_no_memory_could_hold_is_named():
+    for x in (range(10**18), np.broadcast_to(1.0, [10**17])):
+        with pytest.raises(cgraph.Error, match="the input `x`"):
+            one_line("x: f32[N]", "x * 2")(x)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import subprocess
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from support import EXAMPLES, operations
 
 import cgraph
 from cgraph.compiler.checker.budget import Budget
+from cgraph.compiler.checker.forecast import Forecast
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.passes.pipeline import PIPELINE
 from cgraph.grammar import limits
@@ -53,6 +55,7 @@ REPEAT = "block r(x, n = 1000) -> (y) { m = n - 1 y = x |> for i in 0..m { relu 
     ("source", "text"),
     [
         *(pytest.param(source, VAST[name], id=name) for name, source in scaling.REFUSALS.items()),
+        (graph("y = x |> for i in 0..500 { for j in 0..500 { relu } }"), STEPS),
         (graph("y = x |> for i in 0..60000 { for j in 0..i { relu } }"), STEPS),
         (graph("y = x |> for i in 0..size(x, 1) { for j in 0..1000 { for k in 0..1000 { relu } } }"), STEPS),
         (REPEAT + graph("y = x |> for i in 0..1000 { r }"), STEPS),
@@ -137,6 +140,22 @@ def test_nesting_is_limited_whatever_the_callers_stack(nested):
     finally:
         sys.setrecursionlimit(usual)
     assert threading.active_count() <= threads
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile_and_run(device):
+    script = f"""import cgraph, threading
+def serve():
+    threading.main_thread().join()
+    print(cgraph.compile_source({nested_blocks(50)!r}, device={device!r})([[[-1.0, 2.0]] * 8]).sum())
+threading.Thread(target=serve).start()"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "16.0\n"
+
+
+def test_nested_blocks_are_counted_ahead_once(monkeypatch):
+    counted, check = [], Forecast.check_block
+    monkeypatch.setattr(Forecast, "check_block", lambda *given: counted.append(given) or check(*given))
+    compiled(nested_blocks(30))
+    assert len(counted) == 1
 
 
 def test_a_chain_of_operators_is_not_nested():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from cgraph.compiler.threads import in_threads
 from cgraph.grammar import limits
 from cgraph.grammar.text import Span
 
@@ -27,12 +27,9 @@ class Excess(Exception):
 class Budget:
     def __init__(self) -> None:
         self.steps = self.items = self._operations = self._depth = 0
-        self._threads: list[ThreadPoolExecutor] = []
 
     def close(self) -> None:
         self.steps = limits.STEPS  # after an interrupt, this stops a thread that is still at work
-        for thread in self._threads:
-            thread.shutdown()
 
     def step(self, span: Span, count: int = 1) -> None:
         self.steps += count
@@ -68,11 +65,8 @@ class Budget:
             raise Excess(f"this is nested too deeply: more than {limits.NESTING} levels", span)
         self._depth += 1
         try:
-            stack, level = divmod(self._depth, _LEVELS_ON_A_STACK)
-            if level:
+            if self._depth % _LEVELS_ON_A_STACK:
                 return function(*arguments)
-            if stack > len(self._threads):
-                self._threads.append(ThreadPoolExecutor(1))
-            return self._threads[stack - 1].submit(function, *arguments).result()
+            return in_threads(lambda given: function(*given), [arguments], 1)[0]
         finally:
             self._depth -= 1

@@ -217,8 +217,8 @@ class Checker(Evaluator):
     # Loops and calls
 
     def _is_uncounted(self, scope: Scope) -> bool:
-        """Counting ahead covers all that lies in a loop, but only as far as the first mistake."""
-        return not scope.loops or bool(self._diagnostics)
+        """Counting ahead covers all that lies in a loop or a `counted` block, but only as far as the first mistake."""
+        return not (scope.loops or scope.counted) or bool(self._diagnostics)
 
     def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
         if piped.value is not BROKEN and self._is_uncounted(scope):
@@ -303,15 +303,17 @@ class Checker(Evaluator):
         # A block with a parameter called `name` takes over the naming of its layers.
         name = None if "name" in required else given.get("name")
         check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None)
+        counted_ahead = scope.counted
         if any(value is BROKEN for value in given.values()):
             if call.name in self._surveyed:
                 raise Consequence
             self._surveyed.add(call.name)
         elif self._is_uncounted(scope):
-            self._forecast.check_block(call, given, scope)
+            counted_ahead = self._forecast.check_block(call, given, scope)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
         path = prefix.text if isinstance(name, str) else scope.path + call.name
-        results = self._enter(block, given, replace(scope.entering(call), prefix=prefix, path=f"{path}."))
+        inner = replace(scope.entering(call), prefix=prefix, path=f"{path}.", counted=counted_ahead)
+        results = self._enter(block, given, inner)
         self._graph_of(scope).remember(path, results[0])
         return results
 

@@ -19,6 +19,9 @@ from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import BROKEN, Code, Mistake, located
 from cgraph.grammar.text import Span
 
+# With the turn of a loop, so many that a count of steps also foresees too many operations.
+_STEPS_IN_A_STAGE = limits.STEPS // limits.OPERATIONS - 1
+
 
 class Evaluator(ABC):
     """Where a method takes `one`, that says whether a single result is needed."""
@@ -174,7 +177,7 @@ class Evaluator(ABC):
                 if isinstance(stage, syntax.Loop):
                     results = self._budget.deeper(stage.span, self._loop, stage, piped, scope, single)
                 else:
-                    self._budget.step(stage.span)
+                    self._budget.step(stage.span, _STEPS_IN_A_STAGE)
                     results = self._call(stage, piped, scope, single)
             except (Mistake, Consequence) as failure:
                 self._record(failure, stage.span, scope)

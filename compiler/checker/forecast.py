@@ -39,17 +39,19 @@ class Forecast(Evaluator):
         else:
             self._check(loop.range.span, lambda: self._comprehension(loop, scope))
 
-    def check_block(self, call: syntax.Call, given: Mapping[str, object], scope: Scope) -> None:
+    def check_block(self, call: syntax.Call, given: Mapping[str, object], scope: Scope) -> bool:
+        """Whether the count covers all that lies within the block."""
         self._check(call.span, lambda: self._block(call, given, scope))
+        return self._complete
 
     def _check(self, span: Span, run: Callable[[], object]) -> None:
-        spent = self._budget.steps, self._budget.items
+        spent, self._complete = (self._budget.steps, self._budget.items), True
         try:
             run()
         except Excess as excess:
             raise Excess(excess.message, span) from None
         except (_Faulty, Mistake, Consequence):
-            pass  # the count so far was within the limit
+            self._complete = False  # the count so far was within the limit
         self._budget.steps, self._budget.items = spent
 
     def _roughly(self, run: Callable[[], object]) -> tuple[int, bool]:

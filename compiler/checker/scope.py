@@ -31,6 +31,7 @@ class Scope:
 
     `step` is that of the cell that it lies in, if any. `path` qualifies its names for those who fetch their values,
     and `trail` tells a diagnostic's reader of both the calls and the loops.
+    It is `counted` if all of its steps were counted ahead.
     """
 
     names: ChainMap[str, object] = field(default_factory=ChainMap)
@@ -40,6 +41,7 @@ class Scope:
     step: Step | None = None
     path: str = ""
     trail: tuple[syntax.Call | tuple[syntax.Range, int], ...] = ()
+    counted: bool = False
 
     def lookup(self, name: str) -> object:
         try:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -22,6 +21,7 @@ from cgraph.compiler.lowering.program import (
     Step,
     Tiled,
 )
+from cgraph.compiler.threads import in_threads
 from cgraph.runtime.caches.cache import Cache, fingerprint
 from cgraph.runtime.caches.winners import Candidate, Setting, Winners, winners_of
 from cgraph.runtime.cuda.generated import KernelPlan
@@ -80,8 +80,7 @@ class Planner:
             with lease_handle(self.gpu) as handle:
                 return work(job, self.workshop(handle))
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
-            return list(threads.map(run, jobs))
+        return in_threads(run, jobs, min(os.cpu_count() or 1, _MAX_THREADS))
 
     def workshop(self, handle: object) -> Workshop:
         return Workshop(self.gpu, handle, self._cache, self._limits)
