@@ -138,7 +138,7 @@ def transposed(d, name):
     layer = getattr(nn, f"ConvTranspose{axes}d")(shape[1], out, **options)
 
     def forward(a):
-        return _with_positions(F.pad(_filtered(layer, a, extras["mode"]), cuts))
+        return _with_positions(F.pad(_filtered(layer, _with_positions(a), extras["mode"]), cuts))
 
     call = written(name, "a", str(out), **options, padding=padding, **extras)
     return Case(call, [shape], Wrapped(layer, forward))

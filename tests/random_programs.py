@@ -90,6 +90,8 @@ class _Step(Draw):
         operands = [self._operand(k == main, *rest, case.positive) for k, (_, *rest) in enumerate(case.operands)]
         if self.operation in ("eq", "ne") and any(tensor.twins for tensor, _ in operands):
             raise Unfit  # rounding makes numbers equal, and noise does not
+        if "linear" in case.call and self.operation == "interpolate" and operands[0][0].value.isnan().any():
+            raise Unfit  # at the first edge, PyTorch reads a neighbour whose weight is 0
         is_recurrent, outputs = _FAMILIES[self.operation] == "Recurrent", self.program.outputs
         roundings, kept = 4 if is_recurrent else self.operation not in _EXACT, self.choice([1, 1, None])
         results = self.program.apply(case, operands, self.getrandbits(32), roundings, kept)
