@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Graph, Weight
-from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.ops.cast import Cast
-from cgraph.runtime.numpy_backend import interpreted
+from cgraph.runtime.numpy_backend import fold_weights
 
 _LEAST, _MOST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
 
@@ -16,8 +15,7 @@ _LEAST, _MOST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.f
 def f16_holds(graph: Graph, weights: Mapping[str, Array]) -> bool:
     """It goes by each tensor's largest element, since trained networks have many channels that are all but zero."""
     narrowed = {n.op.input for n in graph.constants() if isinstance(n.op, Cast) and n.op.dtype == DType.F16}
-    nodes = graph.needed_for(narrowed)
-    known = {n.results[0]: rounded(weights[n.op.label], n.op.type.dtype) for n in nodes if isinstance(n.op, Weight)}
-    arrays = interpreted([node for node in nodes if not isinstance(node.op, Weight)], known, narrowed, {})
-    peaks = (np.abs(each).max(initial=0, where=np.isfinite(each)) for each in map(arrays.__getitem__, narrowed))
+    part = graph.made_of(graph.needed_for(narrowed), {})
+    part.outputs = {str(number): value for number, value in enumerate(narrowed)}
+    peaks = (np.abs(each).max(initial=0, where=np.isfinite(each)) for each in fold_weights(part, weights).values())
     return not any(0 < peak < _LEAST or peak > _MOST for peak in peaks)
