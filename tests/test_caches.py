@@ -1,5 +1,6 @@
 """The caches and what they survive. None of this needs a GPU."""
 
+import platform
 import resource
 import signal
 import stat
@@ -40,6 +41,29 @@ def test_memory_drops_the_least_recently_used():
     for key in "abacab":
         assert lru.get(key, lambda key=key: built.append(key) or key) == key
     assert built == list("abcb")
+
+
+FRAGMENTING = """
+import sys
+from pathlib import Path
+from cgraph.runtime.caches.cache import Cache
+cache, pins = Cache(Path(sys.argv[1]), "card", 0), []
+
+def large():
+    pins.append(bytearray(70_000))  # outlives its neighbour, so that no heap can simply shrink
+    return [bytearray(b"x") * 50_000 for _ in range(4)]
+
+for make in (large, list):
+    for number in range(1024):
+        cache.in_memory("plans", f"{make} {number}", make)
+    print(int(Path("/proc/self/statm").read_text().split()[1]))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs asking")
+def test_the_memory_of_dropped_entries_goes_back_to_the_system(tmp_path):
+    full, emptied = map(int, subprocess.check_output([sys.executable, "-c", FRAGMENTING, tmp_path]).split())
+    assert (full - emptied) * resource.getpagesize() > 0.7 * 1024 * 4 * 50_000
 
 
 def test_threads_build_an_item_once_and_do_not_wait_for_other_items():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.lowering.views import Buffer
 from cgraph.runtime.caches.disk import LIMITS, disk_cache
+from cgraph.runtime.caches.heap import note_drop
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.errors import DeviceError
 
@@ -17,7 +18,7 @@ Item = TypeVar("Item")
 _FORMAT = 3
 """Part of every key. Raise it when an entry's encoding changes, or the same description would be built differently."""
 
-_MEMORY: dict[str, Lru[Any]] = {kind: Lru(1024) for kind in LIMITS}
+_MEMORY: dict[str, Lru[Any]] = {kind: Lru(1024, note_drop) for kind in LIMITS}
 
 BUILDS: Counter[str] = Counter()
 """How many of each kind this process has had to build."""

@@ -11,8 +11,8 @@ Item = TypeVar("Item")
 class Lru(Generic[Item]):
     """Drops the least recently used. Threads that want the same missing item wait for one of them to build it."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, after_drop: Callable[[], None] = lambda: None) -> None:
+        self._capacity, self._after_drop = capacity, after_drop
         self._slots: OrderedDict[Hashable, tuple[threading.Lock, list[Item]]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -23,7 +23,9 @@ class Lru(Generic[Item]):
             if held:
                 return held[0]
             evicted = self._slots.popitem(last=False) if len(self._slots) > self._capacity else None
-        del evicted  # freeing a GPU object may block, so it happens outside the lock
+        if evicted:
+            del evicted  # freeing a GPU object may block, so it happens outside the lock
+            self._after_drop()
         with building:
             if not held:
                 held.append(build())
