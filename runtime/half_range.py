@@ -14,8 +14,7 @@ _LEAST, _MOST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.f
 
 def f16_holds(graph: Graph, weights: Mapping[str, Array]) -> bool:
     """It goes by each tensor's largest element, since trained networks have many channels that are all but zero."""
-    narrowed = {n.op.input for n in graph.constants() if isinstance(n.op, Cast) and n.op.dtype == DType.F16}
-    part = graph.made_of(graph.needed_for(narrowed), {})
-    part.outputs = {str(number): value for number, value in enumerate(narrowed)}
-    peaks = (np.abs(each).max(initial=0, where=np.isfinite(each)) for each in fold_weights(part, weights).values())
+    narrowed = [n.op.input for n in graph.constants() if isinstance(n.op, Cast) and n.op.dtype == DType.F16]
+    folded = fold_weights(graph.part_for(narrowed), weights).values()
+    peaks = (np.abs(each).max(initial=0, where=np.isfinite(each)) for each in folded)
     return not any(0 < peak < _LEAST or peak > _MOST for peak in peaks)

@@ -255,6 +255,12 @@ class Graph:
         graph.conditions, graph.measured = self.conditions, self.measured
         return graph
 
+    def part_for(self, values: Sequence[Value]) -> Graph:
+        """What computes just these values, from the same inputs. They are its outputs, by number."""
+        part = self.made_of(self.needed_for([*self.inputs.values(), *values]), {})
+        part.outputs = {str(number): value for number, value in enumerate(values)}
+        return part
+
     def transformed(self, change: Change) -> tuple[Graph, dict[Value, Value]]:
         """A copy, node for node, and where each value is in it."""
         graph, moved = Graph(self.name), dict[Value, Value]()

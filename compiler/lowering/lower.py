@@ -29,8 +29,7 @@ def lower_part(
     graph: Graph, inputs: Sequence[View], wanted: Sequence[Value], target: Target
 ) -> tuple[list[Kernel], dict[Value, View]]:
     """For a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
-    graph.outputs = {str(number): value for number, value in enumerate(wanted)}
-    graph = graph.made_of(graph.needed_for([*graph.inputs.values(), *wanted]), {})
+    graph = graph.part_for(wanted)
     views = dict(zip(graph.inputs.values(), inputs, strict=True))
     sources = {value: view for value, view in views.items() if view.is_fixed_constant}
     constants = graph.constants(sources)
