@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from support import EXAMPLES, needs_graphviz, normal, one_line
 
 import cgraph
+from cgraph.runtime.profile import Profile
 
 NETWORK = """graph g(x: f32[N, 64, T]) -> (y) {
   a = x |> conv1d(64, 3, name="conv")
@@ -58,14 +60,18 @@ def test_a_page_has_every_kernel(name):
     assert re.findall("<h3>(.*?)</h3>", model.draw("html")) == re.findall("^kernel .*", model.dump("kernels"), re.M)
 
 
-def test_a_profile_gives_times_and_colours(device):
+@pytest.mark.parametrize("slow", ["conv1d", "gru"])
+def test_a_profile_gives_times_and_colours(device, slow):
+    """The times are set here, since on a busy machine either kernel may take longer."""
     model = cgraph.compile_source(NETWORK, device=device)
-    profile = model.profile(normal(1, 64, 500))
-    dot = model.draw("dot", profile)
-    groups = re.findall(r'fillcolor="#(\w+)",\s+label=<<table.*?>([\d,.]+) µs', dot)
-    (cool, _), (hot, slowest) = sorted(groups, key=lambda group: float(group[1].replace(",", "")))
+    measured = model.profile(normal(1, 64, 500))
+    seconds = {"conv1d": 1e-4, "gru": 1e-4, slow: 1.2e-3}
+    kernels = [replace(each, launches=(("", seconds.get(each.operations[0], 0)),)) for each in measured.kernels]
+    dot = model.draw("dot", Profile.of("g", kernels, measured.dims))
+    groups = re.findall(r'fillcolor="#(\w+)",\s+label=<<table.*?>([\d,.]+ µs · \d+%)', dot)
+    (hot, longer), (cool, shorter) = groups if slow == "conv1d" else groups[::-1]
+    assert (longer, shorter) == ("1,200.0 µs · 92%", "100.0 µs · 8%")
     assert hot == "fa8c64" and cool > hot and "f32[498, 1, 32]" in dot
-    assert slowest == f"{profile.kernels[-1].seconds * 1e6:,.1f}"
 
 
 def test_wrong_arguments_are_refused(model):
