@@ -32,7 +32,7 @@ def chart():
     def bar(left, top, width, height, colour):
         return f'<rect x="{left}" y="{top}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
-    parts = [text(LEFT, 18, "Speed as a multiple of PyTorch's best, in f16 on an H200")]
+    parts = [text(LEFT, 18, "Speed as a multiple of PyTorch's best, in f16 on an H100")]
     for left, label, colour in [(LEFT, "tuned", DARK), (LEFT + 80, "untuned", LIGHT)]:
         parts += [bar(left, 30, 12, 12, colour), text(left + 18, 41, label)]
     for ratio in range(1, most + 1):
