@@ -8,7 +8,7 @@ demo: cuda-extra
 	$(BIN)/python examples/vad.py
 
 test: $(VENV)/installed-test cuda-extra
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # It installs nothing: the link makes this checkout importable.
 test-gpu: build/mypy/cgraph

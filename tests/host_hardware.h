@@ -1,5 +1,6 @@
 // Stands in for hardware.cuh and quartet_hardware.cuh on the CPU. Each thread of a launch is a coroutine, and they take turns in a random order.
 // Background copies land as late as they may, and shared memory starts as NaN, so that a missing wait shows.
+// It uses nothing of the C++ library, which would take as long to compile and link as the kernel.
 
 struct Barrier {
   int waiting = 0, phase = 0;
@@ -10,13 +11,9 @@ struct Warp {
   Word operand[32][2];
   bool votes[32];
 };
-struct alignas(128) Line {
-  char bytes[128];
-  Line() { memset(this, 0xff, sizeof(Line)); }
-};
 struct Block {
-  std::vector<Line> shared;
-  Barrier barriers[16];
+  char* shared;
+  Barrier barriers[16], cluster;  // a cluster meets at its first block
   Warp warps[32];
 };
 struct Copy {
@@ -25,16 +22,15 @@ struct Copy {
   int batch;
 };
 struct Fiber {
-  int thread, block, batch = 0;
-  bool started = false, done = false;
-  std::vector<Copy> copies;
-  char* stack = nullptr;
+  int thread, block, batch, phase, copies_started, copies_landed;
+  bool done;
+  const Barrier* waits_at;  // until it has left `phase`
+  Copy* copies;
+  void* stack;
   jmp_buf place;
-  ~Fiber() { delete[] stack; }
 };
 
-inline std::vector<Block> blocks;
-inline std::vector<Barrier> clusters;
+inline Block* blocks;
 inline Fiber* fiber;
 inline jmp_buf scheduler;
 inline int block_size, cluster_size;
@@ -55,10 +51,10 @@ inline void yield() {
   if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
 }
 inline void meet(Barrier& barrier, int threads) {
-  const int phase = barrier.phase;
-  if (++barrier.waiting == threads) barrier = {0, phase + 1};
-  while (barrier.phase == phase) yield();
+  if (++barrier.waiting == threads) barrier = {0, barrier.phase + 1};
+  else fiber->waits_at = &barrier, fiber->phase = barrier.phase, yield(), fiber->waits_at = nullptr;
 }
+inline Block* own_cluster() { return blocks + fiber->block / cluster_size * cluster_size; }
 inline Warp& own_warp() { return blocks[fiber->block].warps[fiber->thread / 32]; }
 
 inline void __trap() { trapped = true, yield(); }
@@ -70,7 +66,7 @@ inline void signal_warps(int number, int warps) {
   Barrier& barrier = blocks[fiber->block].barriers[number];
   if (++barrier.waiting == 32 * warps) barrier = {0, barrier.phase + 1};
 }
-inline void sync_cluster() { meet(clusters[fiber->block / cluster_size], cluster_size * block_size); }
+inline void sync_cluster() { meet(own_cluster()->cluster, cluster_size * block_size); }
 inline bool __any_sync(Word, bool vote) {
   own_warp().votes[fiber->thread % 32] = vote;
   __syncwarp();
@@ -79,17 +75,25 @@ inline bool __any_sync(Word, bool vote) {
   return any;
 }
 
-inline Piece* shared_memory() { return (Piece*)blocks[fiber->block].shared.data(); }
+inline Piece* shared_memory() { return (Piece*)blocks[fiber->block].shared; }
 
 inline int pinned(int value) { return value; }
 template <typename T> T* pinned_shared(T* pointer) { return pointer; }
 template <typename T> T* pinned_global(T* pointer) { return pointer; }
 
+// Converting each operand anew would be most of a kernel's time.
+template <typename Half> struct Widened {
+  float of[1 << 16];
+  Widened() {
+    for (int bits = 0; bits < 1 << 16; ++bits) of[bits] = float(__builtin_bit_cast(Half, short(bits)));
+  }
+};
+template <typename Half> inline const Widened<Half> widened;
 template <typename Operand> float dot(Word a, Word b) {
   if constexpr (same<Operand, Tf32>) return __uint_as_float(a & 0xffffe000) * __uint_as_float(b & 0xffffe000);
   else {
-    const auto x = __builtin_bit_cast(Pack<Operand, 2>, a), y = __builtin_bit_cast(Pack<Operand, 2>, b);
-    return float(x[0]) * float(y[0]) + float(x[1]) * float(y[1]);
+    const float* of = widened<Operand>.of;
+    return of[a & 0xffff] * of[b & 0xffff] + of[a >> 16] * of[b >> 16];
   }
 }
 template <typename Operand> void multiply_add(float (&sums)[4], const Piece& weights, Word low, Word high) {
@@ -114,13 +118,14 @@ inline float quick_reciprocal(float x) { return 1 / x; }
 inline void start_copy_if(bool wanted, Piece* to, const void* from) {
   if (!wanted) return;
   memset(to, 0xff, sizeof(Piece));
-  fiber->copies.push_back({to, from, fiber->batch});
+  fiber->copies = (Copy*)realloc(fiber->copies, ++fiber->copies_started * sizeof(Copy));
+  fiber->copies[fiber->copies_started - 1] = {to, from, fiber->batch};
 }
 inline void end_batch_of_copies() { ++fiber->batch; }
 template <int UNFINISHED> void await_copies() {
-  auto& copies = fiber->copies;
-  for (; !copies.empty() && copies[0].batch < fiber->batch - UNFINISHED; copies.erase(copies.begin()))
-    *copies[0].to = *static_cast<const Piece*>(copies[0].from);
+  const Copy* copies = fiber->copies;
+  for (int& k = fiber->copies_landed; k < fiber->copies_started && copies[k].batch < fiber->batch - UNFINISHED; ++k)
+    *copies[k].to = *static_cast<const Piece*>(copies[k].from);
 }
 
 inline void load_whole_if(bool wanted, Piece& piece, const Piece* from) { piece = wanted ? *from : piece; }
@@ -143,7 +148,7 @@ inline bool has_arrived(Arrivals* arrivals, int parity) { return yield(), arriva
 inline int distance_to(int block) { return block; }
 inline void send_if(bool wanted, int block, Piece* to, const Piece& piece, Arrivals* arrivals) {
   if (!wanted) return;
-  char* there = (char*)blocks[fiber->block / cluster_size * cluster_size + block].shared.data();
+  char* there = own_cluster()[block].shared;
   *(Piece*)(there + ((char*)to - (char*)shared_memory())) = piece;
   ((Arrivals*)(there + ((char*)arrivals - (char*)shared_memory())))->count(-int(sizeof(Piece)));
 }
@@ -183,21 +188,22 @@ inline float awaited(float sum) { return sum; }
 inline bool run_threads(void (*body)(const void*), const void* arguments, int block_count, int threads, int cluster, int shared_bytes) {
   constexpr int STACK = 1 << 16, MOST_ROUNDS = 200000;
   kernel = body, kernel_arguments = arguments, block_size = threads, cluster_size = cluster, trapped = false;
-  blocks.assign(block_count, {std::vector<Line>(divide_up(shared_bytes, sizeof(Line)))});
-  clusters.assign(block_count, {});
-  std::vector<Fiber> fibers(block_count * threads);
+  const int count = block_count * threads, bytes = divide_up(shared_bytes, 128) * 128;
+  blocks = (Block*)calloc(block_count, sizeof(Block));
+  for (int k = 0; k < block_count; ++k) memset(blocks[k].shared = (char*)aligned_alloc(128, bytes), 0xff, bytes);
+  Fiber* const fibers = (Fiber*)calloc(count, sizeof(Fiber));
   static int round, left, warp, lane, first_lane;  // statics survive a longjmp
-  left = fibers.size();
+  left = count;
   for (round = 0; left && !trapped && round < MOST_ROUNDS; ++round)
-    for (warp = 0; warp < fibers.size() / 32; ++warp) {
+    for (warp = 0; warp < count / 32; ++warp) {
       if ((warp + round / 64) * 2654435761u >> 30 == 0) continue;  // some warps fall well behind for a while
       for (lane = 0, first_lane = (seed = seed * 1103515245 + 12345) >> 16; lane < 32; ++lane) {
         const int number = 32 * warp + (unsigned(first_lane) + lane) % 32;
         fiber = &fibers[number];
-        if (fiber->done || _setjmp(scheduler)) continue;
-        if (fiber->started) _longjmp(fiber->place, 1);
-        fiber->thread = number % threads, fiber->block = number / threads, fiber->started = true;
-        fiber->stack = new char[STACK];
+        if (fiber->done || (fiber->waits_at && fiber->waits_at->phase == fiber->phase)) continue;
+        if (_setjmp(scheduler)) continue;
+        if (fiber->stack) _longjmp(fiber->place, 1);
+        fiber->thread = number % threads, fiber->block = number / threads, fiber->stack = malloc(STACK);
         ucontext_t start;
         getcontext(&start);
         start.uc_stack = {fiber->stack, 0, STACK};
@@ -205,5 +211,8 @@ inline bool run_threads(void (*body)(const void*), const void* arguments, int bl
         setcontext(&start);
       }
     }
+  for (int k = 0; k < count; ++k) free(fibers[k].stack), free(fibers[k].copies);
+  for (int k = 0; k < block_count; ++k) free(blocks[k].shared);
+  free(fibers), free(blocks);
   return !left;
 }

@@ -34,12 +34,13 @@ from cgraph.runtime.cuda.loop import LoopPlan
 from cgraph.runtime.cuda.plan import Launch, Plan
 from cgraph.runtime.numpy_backend import fold_weights
 
+# Linking the standard libraries takes longer than compiling a plain kernel, and Python has loaded C's already.
 COMPILER = (
-    "g++ -std=c++17 -w -shared -fPIC -fwrapv -fno-gnu-unique -fsanitize=alignment,bounds "
-    "-fsanitize-undefined-trap-on-error -x c++ - -o"
+    "g++ -std=c++17 -w -shared -fPIC -fwrapv -fno-gnu-unique -fno-exceptions -fno-asynchronous-unwind-tables "
+    "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -x c++ - -nostdlib -lgcc -Wl,-Bsymbolic -o"
 )
 HOST_HARDWARE = Path(__file__).with_name("host_hardware.h")
-HOST_INCLUDES = ["setjmp.h", "string.h", "ucontext.h", "vector"]
+HOST_INCLUDES = ["setjmp.h", "stdlib.h", "string.h", "ucontext.h"]
 # So few multiprocessors that a small batch fills the teams.
 SMALL = replace(H100, multiprocessors=8, clusters=(8, 2, 2, 2))
 ONE_THREAD = """
@@ -165,9 +166,7 @@ class _Library:
         source = "\n".join([*parts, "}"])
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
-            # Linking the C++ library takes longer than compiling a plain kernel, which needs none of it.
-            libraries = [] if self._threaded else ["-nostdlib", "-lgcc"]
-            subprocess.run([*COMPILER.split(), path, *libraries], input=source, text=True, check=True)
+            subprocess.run([*COMPILER.split(), path], input=source, text=True, check=True)
         self._functions = ctypes.CDLL(str(path))
 
     def _plain_plan(self, step):

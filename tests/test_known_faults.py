@@ -65,8 +65,9 @@ def test_large_odd_batch_in_half(device):
     assert_close(y, F.conv1d(exact(x), *tensors(model)), TOLERANCE["f16"])
 
 
-def test_large_row_major_images(device):
-    model = one_line("x: f32[256, 3, 224, 224]", 'x |> conv2d(32, 5, name="l") |> relu', device=device)
+@pytest.mark.gpu
+def test_large_row_major_images():
+    model = one_line("x: f32[256, 3, 224, 224]", 'x |> conv2d(32, 5, name="l") |> relu', device="cuda")
     x = np.tile(normal(2, 3, 224, 224), (128, 1, 1, 1))
     assert_close(model(x)[[0, -1]], F.conv2d(exact(x[:2]), *tensors(model)).relu(), TOLERANCE[None])
 
@@ -110,8 +111,9 @@ def run_lstm(layer, options, x, **compile_options):
     return results
 
 
-def test_more_steps_than_cudnn_takes(device):
-    run_lstm(nn.LSTM(4, 128, 3), "128, num_layers=3", normal(65536, 2, 4), device=device)
+@pytest.mark.gpu
+def test_more_steps_than_cudnn_takes():
+    run_lstm(nn.LSTM(4, 128, 3), "128, num_layers=3", normal(65536, 2, 4), device="cuda")
 
 
 @pytest.mark.gpu

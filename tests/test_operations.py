@@ -40,6 +40,15 @@ def test_agrees_with_pytorch(operation, precision, device):
         check(case, model(*inputs), expected, precision)
 
 
+@pytest.mark.parametrize("elements", [1, 100, 1000])
+@pytest.mark.parametrize("operation", ["conv1d", "conv2d"])
+def test_the_cpu_unfolds_a_large_input_in_parts(operation, elements, monkeypatch):
+    monkeypatch.setattr("cgraph.compiler.ops.convolution._COLUMN_ELEMENTS", elements)
+    for case in cases(operation, 8, "parts"):
+        model, inputs, expected = case.prepare("f64", "cpu")
+        check(case, model(*inputs), expected, "f64")
+
+
 @needs_compiler
 @pytest.mark.parametrize("operation", [name for name in OPERATIONS if name not in RECURRENT])
 def test_generated_kernel_agrees_with_pytorch_on_the_host(operation, tmp_path):
