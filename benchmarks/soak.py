@@ -44,7 +44,7 @@ def soak(calls, threads):
     """After each stage: the calls so far, how many of them were wrong, and `memory_in_use`."""
     import cupy
 
-    weights = cgraph.compile_source(SOURCE, device="cpu", precision="f16").weights
+    weights = cgraph.compile_source(SOURCE, seed=0, device="cpu", precision="f16").weights
     x = np.random.default_rng(0).standard_normal((ROWS, 16, FRAMES)).astype(np.float16)
     expected = cgraph.compile_source(SOURCE, weights=weights, device="cpu", precision="f64")(x)
     models = [(cgraph.compile_source(SOURCE, weights=weights, device="cuda", **each), bound) for each, bound in MODELS]

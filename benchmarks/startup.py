@@ -85,7 +85,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in SHAPES:
-            weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", device="cpu").weights
+            weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", seed=0, device="cpu").weights
             safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
         print(f"{alone(card)}, f16\n", flush=True)
         cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}

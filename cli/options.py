@@ -55,8 +55,8 @@ planning = _together(
     click.option("--workspace-limit", type=int, help="The most scratch bytes for one kernel."),
 )
 running = _together(
-    click.option("--weights", type=FILE, help="A .safetensors or .npz file. Without it, initializers run."),
-    click.option("--seed", default=0, help="For the initializers."),
+    click.option("--weights", type=FILE, help="A .safetensors or .npz file."),
+    click.option("--seed", type=int, help="With no --weights, draw them at random from this seed."),
     click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1."),
     lowering,
     planning,

@@ -1,6 +1,5 @@
 """The commands that run a program."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ from cgraph.cli import options
 @click.command(
     epilog=options.examples("""
         cgraph run examples/ocr.cgraph image.npy --weights ocr.safetensors -o scores.npy
-        cgraph run examples/ocr.cgraph image.npy --fetch cnn.0 --fetch rnn1 -o inside.npz
-        cgraph run examples/ocr.cgraph image.npy --precision f16 --compare
+        cgraph run examples/ocr.cgraph image.npy --seed 0 --fetch cnn.0 --fetch rnn1 -o inside.npz
+        cgraph run examples/ocr.cgraph image.npy --seed 0 --precision f16 --compare
     """)
 )
 @options.program
@@ -38,8 +37,6 @@ def run(
     if output:
         files.check_destination(output, list(dict.fromkeys(fetch or model.outputs)))
     positional, named = files.read_inputs(inputs, list(model.inputs))
-    if model.weights and not choices["weights"] and program.suffix.lower() not in (".onnx", ".safetensors"):
-        warnings.warn("there are no --weights, so the initializers draw them", stacklevel=1)
     if fetch:
         files.deliver(model.fetch(fetch, *positional, **named), model.values, output)
     elif output or not compare:

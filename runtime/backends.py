@@ -26,7 +26,7 @@ class Backends:
 
     def __init__(self, source: Source, weights: Mapping[str, Array], settings: Settings) -> None:
         self.source, self._weights, self._settings = source, weights, settings
-        self.target = Target(settings.strict, settings.rnn)
+        self.target = Target(settings.true_f32, settings.rnn)
         if settings.gpu is not None:
             from cgraph.runtime.cuda import backend
 

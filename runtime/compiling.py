@@ -18,8 +18,9 @@ from cgraph.runtime.weights import initial_weights, load_weights
 def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Compile a `.cgraph` or `.onnx` file.
 
-    weights: a mapping of arrays, or a `.safetensors` or `.npz` file. Without one, an `.onnx` file's own are used,
-        or initializers run from `seed`.
+    weights: a mapping of arrays, or a `.safetensors` or `.npz` file. Without one, an `.onnx` file's own are used.
+    seed: with no `weights`, draws them from the default initializers. With neither, a model can be inspected, tuned and
+        profiled, but runs only if every layer has its own `init=`.
     device: "auto", "cpu", "cuda" or "cuda:1".
     precision: converts the graph's floats to "f16", "bf16", "f32" or "f64". "f32" also turns TF32 off.
     rnn: how recurrent layers run on a GPU. "auto" takes the fastest path; "cudnn" and "resident" force one or fail.
@@ -77,7 +78,7 @@ def _unpacked(program: Imported, name: str, options: Options) -> tuple[Source, O
 def _compile(source: Source, options: Options) -> Model:
     check_options(options)
     graph, settings, checkpoint = graph_for(source, options), settings_for(options), options.get("weights")
-    weights = initial_weights(graph, options.get("seed", 0)) if checkpoint is None else load_weights(graph, checkpoint)
+    weights = initial_weights(graph, options.get("seed")) if checkpoint is None else load_weights(graph, checkpoint)
     model = Model(source, graph, weights, options, settings)
     warn_of_leaks(graph, source)
     return model

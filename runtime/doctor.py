@@ -44,8 +44,8 @@ def _driver() -> str:
 def _fused_graph() -> str:
     x = np.random.default_rng(0).standard_normal((2, 8, 8, 8))
     with tempfile.TemporaryDirectory() as empty:  # a cached plan would prove nothing about compiling
-        model = compile_source(_PROGRAM, device="cuda", cache_dir=empty)
-        if not np.allclose(model(x), compile_source(_PROGRAM, device="cpu")(x), atol=1e-2):
+        model = compile_source(_PROGRAM, seed=0, device="cuda", cache_dir=empty)
+        if not np.allclose(model(x), compile_source(_PROGRAM, seed=0, device="cpu")(x), atol=1e-2):
             raise DeviceError("a convolution gives a wrong result")
         if "no plan" in (report := model.explain()):
             raise DeviceError(f"cuDNN does not fuse a convolution with its tail:\n{report}")

@@ -46,7 +46,7 @@ from cgraph.runtime.reference import Reference
 from cgraph.runtime.saved import VERSION, Saved, check_version, write_saved
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.stream import Stream, Streamer
-from cgraph.runtime.weights import load_weights
+from cgraph.runtime.weights import Weights, initial_weights, load_weights, no_weights
 
 _LENGTHS_PASS, _LOWERED_STAGES = derive_lengths.__name__, ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
@@ -56,7 +56,7 @@ class Model:
     """Made by `compile`, `compile_source`, `from_torch` and `load`. Call it with its inputs, by position or by name."""
 
     def __init__(
-        self, source: Source, graph: Graph, weights: dict[str, Array], options: Options, settings: Settings | None
+        self, source: Source, graph: Graph, weights: Weights, options: Options, settings: Settings | None
     ) -> None:
         """Without `settings` it takes a device when it first needs one."""
         self._source, self._parsed, self._weights = source, graph, weights
@@ -65,11 +65,11 @@ class Model:
             padded, checks = derive_lengths(graph)
         self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
         has_half_norms = any(isinstance(n.op, BatchNorm) and n.op.input.dtype == DType.F16 for n in padded)
-        if has_half_norms and not f16_holds(self._optimized, weights):
+        if has_half_norms and not f16_holds(self._optimized, weights.arrays):
             self._padded = fold_batch_norms(padded, into_layers=False)
             self._optimized = optimize(self._padded)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
-        self._lengths = LengthReader(padded, checks, weights, source)
+        self._lengths = LengthReader(padded, checks, weights.arrays, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = threading.Lock()
@@ -77,7 +77,7 @@ class Model:
             self._take_device(settings)
 
     def _take_device(self, settings: Settings) -> None:
-        backends = Backends(self._source, self._weights, settings)
+        backends = Backends(self._source, self._weights.arrays, settings)
         # A path that cannot be forced fails here on the CPU too, as it would on a GPU.
         if settings.gpu is not None or settings.rnn != "auto":
             self._program = backends.lowered(self._optimized)
@@ -98,14 +98,16 @@ class Model:
         """A GPU's number means nothing in another process."""
         options = {**self._options, "device": str(self._options.get("device", "auto")).partition(":")[0]}
         text, name = self._source.text, self._source.name
-        return {"version": VERSION, "source": text, "name": name, "weights": self._weights, "options": options}
+        weights = None if self._weights.stand_ins else self._weights.arrays
+        return {"version": VERSION, "source": text, "name": name, "weights": weights, "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It leaves the GPU alone, since a scheduler may only be passing the model on."""
         check_version(str(state["version"]), "the pickled model")
         source, options = Source(state["source"], state["name"]), state["options"]
         graph = graph_for(source, options)
-        Model.__init__(self, source, graph, load_weights(graph, state["weights"]), options, None)
+        weights = initial_weights(graph, None) if state["weights"] is None else load_weights(graph, state["weights"])
+        Model.__init__(self, source, graph, weights, options, None)
 
     def __copy__(self) -> Model:
         """Nothing in it can be changed, and a copy should stay on its device."""
@@ -118,14 +120,16 @@ class Model:
         """Write the program, its precision and its weights to one `.safetensors` file, for `cgraph.load`."""
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"`save` takes a path, found {type(path).__name__}")
-        write_saved(Path(path), Saved(self.source, self._parsed.name, self._options.get("precision"), self._weights))
+        write_saved(Path(path), Saved(self.source, self._parsed.name, self._options.get("precision"), self.weights))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One array, or a named tuple of several, of the same library as the inputs."""
+        self._expect_weights()
         return self._outputs(*self._backend.run(*self._arguments(inputs, named)))
 
     def stream(self, dim: str | None = None, /, **inputs: Any) -> Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
+        self._expect_weights()
         dim = inputs.pop("dim", None) if dim is None else dim  # by name too, yet an input may be called `dim`
         if not isinstance(dim, str):
             raise InputError(f"`stream` takes the name of a dimension, found {type(dim).__name__}")
@@ -160,7 +164,8 @@ class Model:
     @property
     def weights(self) -> Mapping[str, Array]:
         """Read-only NumPy arrays. To change one, compile again with new `weights`."""
-        return dict(self._weights)
+        self._expect_weights()
+        return dict(self._weights.arrays)
 
     @property
     def source(self) -> str:
@@ -218,9 +223,10 @@ class Model:
 
     def compare(self, /, *inputs: Any, **named: Any) -> Comparison:
         """Run on these inputs, set each kernel's results against float64, and name the first that strays."""
+        self._expect_weights()
         arrays, dims = self._arguments(inputs, named)
         arrays = [on_host(name, array, type.dtype) for (name, type), array in zip(self.inputs.items(), arrays)]
-        references = (Reference(graph, self._weights, arrays, dims) for graph in (self._optimized, self._padded))
+        references = (Reference(graph, self.weights, arrays, dims) for graph in (self._optimized, self._padded))
         return Comparison.of(self._title(dims), self._source, *self._backend.trace(arrays, dims), *references)
 
     def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
@@ -249,6 +255,10 @@ class Model:
         if isinstance(self._backend, NumpyBackend):
             raise DeviceError("tuning needs a GPU, but the model is on the CPU")
         return self._backend.tune(dims)
+
+    def _expect_weights(self) -> None:
+        if self._weights.stand_ins:
+            raise no_weights(self._parsed, self._weights)
 
     def _arguments(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Dims]:
         arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)

@@ -17,10 +17,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    """`gpu` is `None` for the CPU, and `strict` turns TF32 off."""
+    """`gpu` is `None` for the CPU, and `true_f32` turns TF32 off."""
 
     gpu: int | None
-    strict: bool
+    true_f32: bool
     rnn: str
     limits: Limits
     cache_folder: Path

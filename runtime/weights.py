@@ -4,7 +4,8 @@ import contextlib
 import difflib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,39 @@ from cgraph.runtime.checkpoints import Checkpoint, assembled, locate, opened
 from cgraph.runtime.errors import WeightError
 
 _COUNTER = "num_batches_tracked"
+_NAMED = 6
 _ADVISED = 20  # each piece of advice searches every name, which adds up when the whole checkpoint is the wrong one
 _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
 """By the names of the weights that each one adds."""
 
 
-def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
-    """Each weight has a generator of its own, so editing a program leaves the others as they were."""
-    weights = {}
+@dataclass(frozen=True)
+class Weights:
+    """A model's weights by name.
+
+    `stand_ins` names those that nobody chose: there was no checkpoint, no `init=` and no `seed`. Their arrays serve to
+    plan and time kernels, and never to give a result.
+    """
+
+    arrays: dict[str, Array]
+    stand_ins: tuple[str, ...] = ()
+
+
+def no_weights(graph: Graph, weights: Weights) -> WeightError:
+    return WeightError(
+        f"`{graph.name}` was given no weights, and needs {_some(weights.stand_ins)}; give a checkpoint as `weights=` "
+        "(--weights), or `seed=0` (--seed 0) to draw them at random"
+    )
+
+
+def initial_weights(graph: Graph, seed: int | None) -> Weights:
+    """Draws the weights. Each has a generator of its own, so editing a program leaves the others as they were."""
+    weights, stand_ins = {}, []
     for name, value in graph.weights.items():
         assert isinstance(value.node.op, Weight)
-        generator = np.random.default_rng([seed, *hashlib.sha256(name.encode(errors="replace")).digest()])
+        if seed is None and not value.node.op.init.explicit:
+            stand_ins.append(name)
+        generator = np.random.default_rng([seed or 0, *hashlib.sha256(name.encode(errors="replace")).digest()])
         try:
             drawn = np.asarray(value.node.op.init.draw(all_fixed(value.shape), generator))
             if not value.dtype.is_float:
@@ -37,10 +60,10 @@ def initial_weights(graph: Graph, seed: int) -> dict[str, Array]:
             weights[name] = _owned(drawn, value.type)
         except (ValueError, MemoryError, FloatingPointError) as error:
             raise WeightError(f"cannot initialise `{name}`: {error}") from None
-    return weights
+    return Weights(weights, tuple(stand_ins))
 
 
-def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
+def load_weights(graph: Graph, checkpoint: Checkpoint) -> Weights:
     stored = opened(checkpoint)
     prefix, places = locate(graph.weights, stored)
     spare = _spare(stored, places)
@@ -61,12 +84,17 @@ def load_weights(graph: Graph, checkpoint: Checkpoint) -> dict[str, Array]:
         nested = [key for key in spare if isinstance(_glimpse(stored, key), Mapping)]
         advice = f"; the checkpoint holds further mappings, so pass one of {quoted(nested)}" if nested else ""
         raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`{advice}:", *problems]))
-    return weights
+    return Weights(weights)
 
 
 def unused_keys(graph: Graph, stored: Mapping[str, Any]) -> list[str]:
     """Loading ignores those outside the program's layers, though one may be a layer that the program forgot."""
     return _spare(stored, locate(graph.weights, stored)[1])
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMED
+    return f"{quoted(names[:_NAMED])} and {rest} more" if rest > 0 else quoted(names)
 
 
 def _spare(stored: Mapping[str, Any], places: Mapping[str, tuple[str, ...]]) -> list[str]:

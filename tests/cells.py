@@ -199,7 +199,7 @@ class Layer:
     def compile(self, **options):
         """With weights that every precision holds exactly, and that make the output depend on the input."""
         rng, weights = np.random.default_rng(0), {}
-        for name, array in cgraph.compile_source(self.source, device="cpu").weights.items():
+        for name, array in cgraph.compile_source(self.source, seed=0, device="cpu").weights.items():
             scale = 0.7 * array.shape[-1] ** -0.5 if array.ndim == 2 else 0.3
             weights[name] = _exact(rng.standard_normal(array.shape) * scale + ("norm.weight" in name))
         return cgraph.compile_source(self.source, weights=weights, **{"device": "cpu"} | options)

@@ -47,7 +47,7 @@ def command(*words):
 
 
 def one_line(inputs, expression, **options):
-    options.setdefault("device", "cpu")
+    options = {"device": "cpu", "seed": 0} | options
     return cgraph.compile_source(f"graph g({inputs}) -> (y) {{ y = {expression} }}", **options)
 
 

@@ -142,7 +142,7 @@ def outcome(source):
         graph = check(from_text(source))
         if graph.weight_bytes > 1 << 24:
             return "compiled"
-        model = cgraph.compile_source(source, device="cpu")
+        model = cgraph.compile_source(source, seed=0, device="cpu")
     except cgraph.Error as error:
         assert all(each.line for each in getattr(error, "diagnostics", ())), "a mistake has no place"
         return "refused"
@@ -189,7 +189,7 @@ def test_any_program_gives_a_result_or_an_error(make, round):
     ],
 )
 def test_a_vast_array_on_the_way_is_a_lack_of_memory(expression):
-    model = cgraph.compile_source(program(f"y = {expression}"), device="cpu")
+    model = cgraph.compile_source(program(f"y = {expression}"), seed=0, device="cpu")
     with pytest.raises(cgraph.DeviceError, match="no array can have the shape"):
         model(*(np.ones(with_dims(type.shape, {"N": 2, "T": 8})) for type in model.inputs.values()))
 

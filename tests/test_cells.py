@@ -24,7 +24,9 @@ def check(layer, model, inputs, results, tolerance):
 
 
 def program(cell, call="c(x)", inputs="x: f32[T, N, 4]", **options):
-    return cgraph.compile_source(f"{cell}\ngraph g({inputs}) -> (y) {{ y = {call} }}", **{"device": "cpu"} | options)
+    return cgraph.compile_source(
+        f"{cell}\ngraph g({inputs}) -> (y) {{ y = {call} }}", **{"device": "cpu", "seed": 0} | options
+    )
 
 
 def cell_of(model):
@@ -109,7 +111,7 @@ def test_further_tensors_are_sequences_or_the_same_at_each_step(precision, devic
         expected.append(h)
     assert_close(model(*arrays), expected, max(TOLERANCE[precision], 1e-6))
     assert "resident kernel" in model.dump("kernels") or precision == "f64"
-    again = cgraph.compile_source(model.dump("optimized"), device="cpu")
+    again = cgraph.compile_source(model.dump("optimized"), seed=0, device="cpu")
     assert_close(again(*arrays), expected, max(TOLERANCE[precision], 1e-6))
 
 
@@ -236,5 +238,5 @@ def test_the_final_states_keep_the_inputs_type_when_later_layers_are_wider(devic
     cell = "cell c(x) -> (y) { state h: [4]  h = h + x  y = cast(h, f32) }"
     source = f"{cell} graph g(x: f16[T, N, 4]) -> (h) {{ _, h = c(x, num_layers=2) }}"
     for text in (source, cgraph.compile_source(source, device="cpu").dump("parsed")):
-        h = cgraph.compile_source(text, device=device)(np.ones((3, 1, 4)))
+        h = cgraph.compile_source(text, seed=0, device=device)(np.ones((3, 1, 4)))
         assert h.dtype == np.float16 and h[:, 0, 0].tolist() == [3, 6]

@@ -101,9 +101,14 @@ def test_check_names_what_a_checkpoint_lacks_or_has_to_spare():
     assert result.exit_code == 1 and "`w`, f32[], is missing" in json.loads(result.stdout)["weight_error"]
 
 
-def test_run_says_when_it_makes_the_weights_up():
-    assert "no --weights" in cgraph("run one.cgraph a.npy --device cpu").stderr
-    assert not cgraph("run one.cgraph a.npy --device cpu --weights w.npz").stderr
+def test_run_needs_weights_or_a_seed():
+    Path("net.cgraph").write_text("graph net(x: f32[2]) -> (y) { weight w: f32[] y = x * w }")
+    for line in ("run net.cgraph a.npy", "run net.cgraph a.npy --compare", "run net.cgraph a.npy --fetch y"):
+        result = cgraph(f"{line} --device cpu")
+        assert result.exit_code == 1 and "--weights" in result.stderr and "--seed 0" in result.stderr
+    for line in ("run net.cgraph a.npy --seed 0", "run net.cgraph a.npy --weights w.npz", "profile net.cgraph"):
+        result = cgraph(f"{line} --device cpu")
+        assert result.exit_code == 0 and not result.stderr
 
 
 @pytest.mark.parametrize("line", ["check odd.cgraph", "dump odd.cgraph"])

@@ -132,7 +132,7 @@ def test_each_rnn_algorithm_is_right(cell, precision, hidden, batch):
     source = f"""graph g(x: f32[12, {batch}, 40], h: f32[2, {batch}, {hidden}]) -> (y, last) {{
         y, last{", _" * (cell == "lstm")} = {cell}(x, {hidden}, bidirectional=true, h=h)
     }}"""
-    model = cgraph.compile_source(source, device="cuda", precision=precision, rnn="cudnn")
+    model = cgraph.compile_source(source, seed=0, device="cuda", precision=precision, rnn="cudnn")
     reference = cgraph.compile_source(source, weights=model.weights, device="cpu", precision="f64")
     inputs = normal(12, batch, 40), normal(2, batch, hidden)
     for _ in range(3):
@@ -166,7 +166,7 @@ def test_a_card_that_is_not_there():
 def test_it_runs_without_pytorch():
     script = f"""
 import sys, numpy, cgraph
-model = cgraph.compile({str(EXAMPLES / "keyword.cgraph")!r}, precision="f16")
+model = cgraph.compile({str(EXAMPLES / "keyword.cgraph")!r}, seed=0, precision="f16")
 assert model.device.startswith("cuda") and numpy.isfinite(model(numpy.ones((1, 80, 9)))).all()
 assert "no plan" not in model.explain(N=1, T=9), model.explain(N=1, T=9)
 """

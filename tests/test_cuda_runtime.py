@@ -34,10 +34,10 @@ def halves(*shape, seed=0):
 def test_a_second_round_of_shapes_builds_nothing(tmp_path):
     draw, options = random.Random(0), {"precision": "f16", "device": "cuda", "cache_dir": tmp_path}
     images = [halves(draw.randint(1, 8), 1, 32, draw.randint(90, 480)) for _ in range(16)]
-    model, before = cgraph.compile(EXAMPLES / "ocr.cgraph", **options), BUILDS.copy()
+    model, before = cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, **options), BUILDS.copy()
     first, built = [model(image) for image in images], BUILDS.copy()
     assert built["plans"] - before["plans"] > 16
-    for again in (model, cgraph.compile(EXAMPLES / "ocr.cgraph", **options)):
+    for again in (model, cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, **options)):
         assert all(np.array_equal(again(image), result) for image, result in zip(images, first))
     assert built == BUILDS
 
@@ -106,8 +106,8 @@ source = '''graph g(x: f16[N, 16, T]) -> (y) {
     |> conv1d(16, 3, groups=16) |> relu |> permute([2, 0, 1]) |> lstm(16)
 }'''
 x = numpy.random.default_rng(0).standard_normal((2, 16, 40))
-model = cgraph.compile_source(source, device="cuda", cache_dir=sys.argv[1])
-assert abs(model(x) - cgraph.compile_source(source, device="cpu")(x)).max() < 0.005
+model = cgraph.compile_source(source, seed=0, device="cuda", cache_dir=sys.argv[1])
+assert abs(model(x) - cgraph.compile_source(source, seed=0, device="cpu")(x)).max() < 0.005
 print(BUILDS.total(), model(x).tobytes().hex())
 assert "runs as    cuDNN conv_fprop, fused" in model.explain(N=2, T=40)
 """

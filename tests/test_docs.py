@@ -133,7 +133,7 @@ def shell(line, device):
 
 
 def ocr_weights(path):
-    safetensors.numpy.save_file(dict(cgraph.compile(EXAMPLES / "ocr.cgraph", device="cpu").weights), path)
+    safetensors.numpy.save_file(dict(cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, device="cpu").weights), path)
 
 
 def onnx_model(path):

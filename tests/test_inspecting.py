@@ -36,7 +36,7 @@ def compiled_back(model, stage):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.cgraph")), ids=lambda path: path.stem)
 def test_an_example_compiles_back_to_itself_and_its_results(path):
-    model, inputs = cgraph.compile(path, device="cpu"), EXAMPLE_INPUTS[path.stem]
+    model, inputs = cgraph.compile(path, seed=0, device="cpu"), EXAMPLE_INPUTS[path.stem]
     for stage in ("parsed", "optimized"):
         again = compiled_back(model, stage)
         codes = [
@@ -104,7 +104,7 @@ graph g(x: f32[T, 1, 2]) -> (y) {
 
 
 def test_every_named_value_can_be_fetched(device):
-    model, x = cgraph.compile_source(NAMED, device=device, precision="f32"), np.array([[[1.0, 2]], [[0, 0]]])
+    model, x = cgraph.compile_source(NAMED, seed=0, device=device, precision="f32"), np.array([[[1.0, 2]], [[0, 0]]])
     expected = {
         **{"x:0": [1, 2, 0, 0], "x:1": [10, 20, 0, 0], "x": [10, 20, 0, 0]},
         **{"first.inner": [11, 21, 1, 1], "first.y": [22, 42, 2, 2], "first": [22, 42, 2, 2]},
@@ -131,7 +131,7 @@ def test_a_fetched_value_keeps_its_rows_apart(device):
 @pytest.mark.parametrize(("names", "text"), [("mixx", "did you mean `mix`"), ([], "a list of names"), (3, "a name")])
 def test_a_wrong_name_is_refused(names, text):
     with pytest.raises(cgraph.InputError, match=text):
-        cgraph.compile_source(NAMED, device="cpu").fetch(names, np.ones((2, 1, 2)))
+        cgraph.compile_source(NAMED, seed=0, device="cpu").fetch(names, np.ones((2, 1, 2)))
 
 
 # Comparing
@@ -167,7 +167,7 @@ def test_a_wrong_kernel_is_named_and_those_after_it_are_not(precision, device, m
 
 def test_rounding_that_grows_is_told_from_a_fault(device):
     source = "graph g(x: f16[N, 64]) -> (a, y) {\n a = softmax(x, 1)\n y = softmax(sin(cast(a, f32) * 1e5), 1) }"
-    comparison = cgraph.compile_source(source, device=device).compare(normal(2, 64))
+    comparison = cgraph.compile_source(source, seed=0, device=device).compare(normal(2, 64))
     assert comparison.stray.lines == (3,) and "It is right for its inputs" in comparison, comparison
 
 
@@ -189,7 +189,7 @@ def test_a_wrong_pass_shows_in_the_outputs(monkeypatch):
 @pytest.mark.parametrize("x", [[], [np.nan, np.inf, 0, 1]], ids=["empty", "not finite"])
 def test_odd_values_agree(x, device):
     source = "graph g(x: f32[N]) -> (y, k, same) { y = log(x) k = x > 0 same = x }"
-    assert cgraph.compile_source(source, device=device).compare(x).agrees
+    assert cgraph.compile_source(source, seed=0, device=device).compare(x).agrees
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from cgraph.grammar import parser
 
 
 def compiled(source, **options):
-    return cgraph.compile_source(source, device="cpu", **options)
+    return cgraph.compile_source(source, seed=0, device="cpu", **options)
 
 
 def test_the_grammar_has_no_conflicts(caplog):
@@ -203,7 +203,7 @@ def test_a_dump_takes_dimensions():
 )
 def test_slices_of_a_symbolic_axis_have_usable_sizes(body, shape, expected, device):
     model, x = (
-        cgraph.compile_source(f"graph g(x: f32[N, 4, T]) -> (y) {{ {body} }}", device=device, precision="f32"),
+        cgraph.compile_source(f"graph g(x: f32[N, 4, T]) -> (y) {{ {body} }}", seed=0, device=device, precision="f32"),
         normal(2, 4, 7),
     )
     assert shape is None or str(model.outputs["y"]) == f"f32{shape}"

@@ -22,7 +22,7 @@ STEPS = "more than 1,000,000 steps"
 
 
 def compiled(source):
-    return cgraph.compile_source(source, device="cpu")
+    return cgraph.compile_source(source, seed=0, device="cpu")
 
 
 def refusal(source):
@@ -146,7 +146,7 @@ def test_a_thread_that_outlives_the_main_one_can_compile_and_run(device):
     script = f"""import cgraph, threading
 def serve():
     threading.main_thread().join()
-    print(cgraph.compile_source({nested_blocks(50)!r}, device={device!r})([[[-1.0, 2.0]] * 8]).sum())
+    print(cgraph.compile_source({nested_blocks(50)!r}, seed=0, device={device!r})([[[-1.0, 2.0]] * 8]).sum())
 threading.Thread(target=serve).start()"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "16.0\n"
 

@@ -1,5 +1,6 @@
 """Calling a model, and giving it weights."""
 
+import pickle
 import subprocess
 import sys
 
@@ -77,7 +78,7 @@ def test_wrong_inputs(positional, named, text, device):
     ],
 )
 def test_a_condition_on_sizes_fails_at_the_call_with_its_line(statement, text):
-    model = cgraph.compile_source(f"graph g(x: f32[N, 1, T]) -> (y) {{\n\n{statement} }}", device="cpu")
+    model = cgraph.compile_source(f"graph g(x: f32[N, 1, T]) -> (y) {{\n\n{statement} }}", seed=0, device="cpu")
     assert model(normal(6, 1, 6)).size
     with pytest.raises(cgraph.InputError, match=f"{text}.*T = 5\n.*:3:") as caught:
         model(normal(6, 1, 5))
@@ -100,6 +101,50 @@ def test_explain_describes_each_kernel(device):
 
 LAYER = ("x: f32[T, 1, 2]", 'gru(x, 1, bias=false, name="r")')
 WEIGHTS = {"r.weight_ih_l0": normal(3, 2), "r.weight_hh_l0": normal(3, 1)}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "linear(x, 2)",
+        "batch_norm(x)",
+        "prelu(x)",
+        "x  weight w: f32[2]  y = y * w",
+        "x |> linear(2, init=ones) |> prelu",
+    ],
+)
+def test_forgotten_weights_give_no_result(call, device, tmp_path):
+    model, x = one_line("x: f32[T, 2]", call, seed=None, device=device), normal(3, 2)
+    assert model.explain(T=3) and model.draw("dot") and model.profile(x) and model.dump("cuda")
+    dumped = cgraph.compile_source(model.dump("parsed"), device=device)
+    for each in (model, pickle.loads(pickle.dumps(model)), dumped):
+        for use in (
+            lambda m: m(x),
+            lambda m: m.stream("T"),
+            lambda m: m.fetch("y", x),
+            lambda m: m.compare(x),
+            lambda m: m.save(tmp_path / "m.safetensors"),
+            lambda m: m.weights,
+        ):
+            with pytest.raises(cgraph.WeightError, match=r"no weights.*`weights=`.*`seed=0`"):
+                use(each)
+    assert not [*tmp_path.iterdir()]
+    seeded, again = (cgraph.compile_source(m.source, seed=0, device=device) for m in (model, dumped))
+    assert np.array_equal(seeded(x), again(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("linear(x, 1, init=ones)", [-2]),
+        ("prelu(x, init=0.5)", [-2, 1]),
+        ("batch_norm(x, eps=0.0, init=ones)", [-3, 2]),
+    ],
+)
+def test_a_layer_with_its_own_init_needs_no_seed(call, expected):
+    model = one_line("x: f32[1, 2]", call, seed=None)
+    for each in (model, pickle.loads(pickle.dumps(model)), cgraph.compile_source(model.dump("parsed"), device="cpu")):
+        assert each([[-4, 1]]).tolist() == [expected]
 
 
 def test_weights_come_from_mappings_and_files(tmp_path):

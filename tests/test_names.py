@@ -27,7 +27,7 @@ ROLES = ["cell", "state", "weight", "graph", "input", "batch", "time", "lengths"
 
 
 def on_cpu(source, **options):
-    return cgraph.compile_source(source, device="cpu", **options)
+    return cgraph.compile_source(source, seed=0, device="cpu", **options)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,9 @@ def test_no_member_of_an_archive_leads_out_of_it(name, status, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     Path("g.cgraph").write_text(f'graph g(x: f32[2]) -> (y) {{ y = linear(x, 2, name="{name}") }}')
     np.save("x.npy", np.ones(2))
-    result = command("run", "g.cgraph", "x.npy", "--fetch", name.replace("\\\\", "\\"), "-o", "y.npz", "--device=cpu")
+    result = command(
+        "run", "g.cgraph", "x.npy", "--fetch", name.replace("\\\\", "\\"), "-o", "y.npz", "--seed=0", "--device=cpu"
+    )
     assert result.exit_code == status
     assert "cannot name a member" in result.stderr if status else [*np.load("y.npz")] == [name]
 

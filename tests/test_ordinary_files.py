@@ -35,7 +35,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_files_as_editors_save_them(form, tmp_path):
     (path := tmp_path / "résumé 模型.cgraph").write_bytes(SAVED[form])
-    model, clean = cgraph.compile(path, device="cpu"), cgraph.compile_source(CLEAN, device="cpu")
+    model, clean = cgraph.compile(path, seed=0, device="cpu"), cgraph.compile_source(CLEAN, seed=0, device="cpu")
     assert model.dump("parsed") == clean.dump("parsed")
     assert np.array_equal(model([1, 2]), clean([1, 2]))
 

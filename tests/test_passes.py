@@ -21,7 +21,7 @@ INPUT = "x: f64[N, 4, T]"
 
 
 def lively(source):
-    model = cgraph.compile_source(source, device="cpu")
+    model = cgraph.compile_source(source, seed=0, device="cpu")
     weights = {name: normal(*array.shape, seed=k) / 2 for k, (name, array) in enumerate(model.weights.items())}
     weights |= {name: 0.5 + np.abs(array) for name, array in weights.items() if array.ndim == 1}
     return cgraph.compile_source(source, weights=weights, device="cpu")

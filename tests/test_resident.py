@@ -271,7 +271,8 @@ import cgraph.runtime.cuda.resident as planning
 each, prelude = planning.Launches.each, planning.prelude
 planning.Launches.each = lambda *arguments: [(blocks - 1, words) for blocks, words in each(*arguments)]
 planning.prelude = lambda more: prelude(more=more).replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # for speed
-model = cgraph.compile_source("graph g(x: f16[3, 1, 8]) -> (y) { y = lstm(x, 1024) }", device="cuda", rnn="resident")
+source = "graph g(x: f16[3, 1, 8]) -> (y) { y = lstm(x, 1024) }"
+model = cgraph.compile_source(source, seed=0, device="cuda", rnn="resident")
 try:
     model(numpy.ones((3, 1, 8)))
 except cgraph.DeviceError as error:

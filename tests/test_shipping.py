@@ -37,7 +37,7 @@ graph tagger(x: f32[T, N, 3]) -> (scores, last) {  # état
 
 
 def tagger(**options):
-    return cgraph.compile_source(TWO_GRAPHS, **{"graph": "tagger", "device": "cpu"} | options)
+    return cgraph.compile_source(TWO_GRAPHS, **{"graph": "tagger", "device": "cpu", "seed": 0} | options)
 
 
 def assert_equal(results, expected):
@@ -126,7 +126,7 @@ def test_a_saved_model_loads_the_same(precision, device, tmp_path):
     model, x = tagger(precision=precision, device=device, seed=3, deterministic=True), normal(5, 2, 3)
     model.save(tmp_path / "m.safetensors")
     loaded = cgraph.load(tmp_path / "m.safetensors", device=device, deterministic=True)
-    assert loaded.source == TWO_GRAPHS and loaded._settings.strict == (precision == "f32")
+    assert loaded.source == TWO_GRAPHS and loaded._settings.true_f32 == (precision == "f32")
     assert_equal(loaded(x), model(x))
     assert cgraph.load(tmp_path / "m.safetensors", precision="f16", device="cpu")(x).scores.dtype == np.float16
     assert_close(tagger(weights=tmp_path / "m.safetensors")(x).scores, model(x).scores, 3e-2)
@@ -137,7 +137,7 @@ def test_version_1_opens(device):
     model = cgraph.load(FIXTURE, device=device)
     x = np.linspace(-1, 1, 24).reshape(4, 2, 3)
     assert_close(model(x).scores[-1], [[-0.3506, 0.2906891], [-0.3631036, 0.322902]], 1e-5)  # by PyTorch
-    assert model.source == TWO_GRAPHS and len(model.weights) == 7 and model._settings.strict
+    assert model.source == TWO_GRAPHS and len(model.weights) == 7 and model._settings.true_f32
 
 
 def rewritten(path, **changes):
@@ -181,7 +181,7 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
     tagger().save(path)
     before = path.read_bytes()
     code = f"""import cgraph, resource
-model = cgraph.compile_source("graph g(x: f32[99]) -> (y) {{ y = linear(x, 99) }}", device="cpu")
+model = cgraph.compile_source("graph g(x: f32[99]) -> (y) {{ y = linear(x, 99) }}", seed=0, device="cpu")
 resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 model.save({str(path)!r})"""
     assert "cannot write" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

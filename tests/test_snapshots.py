@@ -42,7 +42,7 @@ BODIES = [
 
 
 def compiled(body, **options):
-    return cgraph.compile_source(f"{BLOCKS}  {body}\n}}", device="cpu", **options)
+    return cgraph.compile_source(f"{BLOCKS}  {body}\n}}", seed=0, device="cpu", **options)
 
 
 def import_a_sort():

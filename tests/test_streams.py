@@ -285,7 +285,9 @@ def test_gpu_chunks_stay_there_and_in_order(keep):
     ],
 )
 def test_what_cannot_stream_is_refused(expression, text):
-    model = cgraph.compile_source(f"graph g({SEQUENCE}) -> (y) {{\ny = {expression.replace('^', '')} }}", device="cpu")
+    model = cgraph.compile_source(
+        f"graph g({SEQUENCE}) -> (y) {{\ny = {expression.replace('^', '')} }}", seed=0, device="cpu"
+    )
     with pytest.raises(cgraph.CompileError, match=text) as caught:
         model.stream("T")
     (found,) = caught.value.diagnostics

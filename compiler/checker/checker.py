@@ -165,13 +165,15 @@ class Checker(Evaluator):
         declared = self._tensor_type(declaration.annotation, scope)
         declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
         keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
-        options = bind("weight", {"init": False, "name": False}, 0, (), keywords)
+        options = bind("weight", {"init": False, "default": False, "name": False}, 0, (), keywords)
         fan_in = sizes.product(declared.shape[1:] or declared.shape)
         default = default_for(fan_in) if isinstance(fan_in, int) and declared.dtype.is_float else ZEROS
-        name, init = options.get("name", declaration.name), options.get("init", default)
+        name, keyword = options.get("name", declaration.name), "init" if "init" in options else "default"
+        init = options.get(keyword, default)
         check_argument("`name` of a weight", name, str)
-        check_argument("`init` of a weight", init, Initializer)
+        check_argument(f"`{keyword}` of a weight", init, Initializer)
         assert isinstance(name, str) and isinstance(init, Initializer)
+        init = replace(init, explicit=keyword == "init")
         return self._builder(declaration.span, scope).own_weight(name, declared, init)
 
     def _state(self, declaration: syntax.StateDeclaration, definition: syntax.Definition, scope: Scope) -> Value:

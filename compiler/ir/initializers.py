@@ -14,8 +14,11 @@ SCALED_BY_FAN = ("kaiming_uniform", "kaiming_normal", "xavier_uniform", "xavier_
 
 @dataclass(frozen=True, repr=False)
 class Initializer:
+    """A way to draw a weight. It is `explicit` if the program chose it with `init=`; a default one needs a `seed`."""
+
     kind: str
     parameters: tuple[float, ...] = ()
+    explicit: bool = False
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.parameters))})"

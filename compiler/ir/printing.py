@@ -56,7 +56,8 @@ def to_text(graph: Graph, dims: Dims) -> str:
     def statement(node: Node) -> str:
         targets = ", ".join(typed(names[value], value) for value in node.results)
         if isinstance(node.op, Weight):
-            return f"weight {targets}, name={literal(node.op.label)}, init={node.op.init}"
+            keyword = "init" if node.op.init.explicit else "default"
+            return f"weight {targets}, name={literal(node.op.label)}, {keyword}={node.op.init}"
         callee = node.op.name
         for cell in leaves(node.op, Cell):
             callee = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', callee)}_{len(cells)}"  # a dump's own number is not kept

@@ -151,19 +151,19 @@ def prelu(
     call: Call,
     input: Value,
     num_parameters: int | None = None,
-    init: float | Initializer = 0.25,
+    init: float | Initializer | None = None,
     *,
     weight: Value | None = None,
     name: str | None = None,
 ) -> Value:
-    """`leaky_relu` with learned slopes: one (the default), or one for each channel on axis 1."""
+    """`leaky_relu` with learned slopes: one (the default), or one for each channel on axis 1. They start at 0.25."""
     call.expect_float(input)
     slopes = num_parameters if num_parameters is not None else weight.shape[0] if weight and weight.rank else 1
-    layer = call.layer(name, None, input.dtype)
+    layer = call.layer(name, init if isinstance(init, Initializer | None) else constant(init), input.dtype)
     if slopes != 1:
         call.expect_rank(input, 2, None, "[batch, channels, ...]")
         call.require_equal(slopes, input.shape[1], f"`prelu` has {slopes} slopes for the channels of {input.type}")
-    weight = layer.weight((slopes,), weight, init if isinstance(init, Initializer) else constant(init))
+    weight = layer.weight((slopes,), weight, constant(0.25))
     scaled = formulas.apply(call, "mul", input, along_axis(call, weight, 1, input.rank))
     return formulas.apply(call, "where", formulas.apply(call, "gt", input, 0), input, scaled)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from cgraph.compiler.ir.graph import Builder, Called, Graph, Op, Value, Weight
@@ -156,6 +156,7 @@ class Layer:
         """The tensor that was `given`, or else a weight of the layer's own."""
         if given is None:
             self.call.graph.layers.add(self.name)
+            init = replace(init, explicit=self.init is not None)
             return self.call.weight(f"{self.name}.{suffix}", TensorType(self.dtype, shape), init)
         self.call.require_shape(given, shape, f"`{suffix}` of `{self.call.name}`")
         self.call.expect(

@@ -44,7 +44,7 @@ _SMALL_BYTES = 1 << 16
 
 class CudaBackend:
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
-        self._names, self._gpu, self._strict = names, gpu, settings.strict
+        self._names, self._gpu, self._strict = names, gpu, settings.true_f32
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
         self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
         self._recent: tuple[Dims, Schedule] | None = None
