@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# What the tests are run with, unless .venv has a PyTorch already.
+TORCH ?= torch==2.13.0
 
 .PHONY: cuda-extra demo test test-gpu test-planner test-faults lint
 
-demo: cuda-extra
+demo: $(VENV)/installed-examples cuda-extra
 	$(BIN)/python examples/vad.py
 
 test: $(VENV)/installed-test cuda-extra
@@ -15,8 +17,7 @@ test-gpu: build/mypy/cgraph
 	PYTHONPATH="$(CURDIR)/build/mypy$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rs -m gpu $(ARGS)
 
 test-planner:
-	PYTHON="$(PYTHON)" .ci/planner cuda12
-	PYTHON="$(PYTHON)" .ci/planner cuda13
+	PYTHON="$(PYTHON)" .ci/planner $(ARGS)
 
 test-faults: $(VENV)/installed-test cuda-extra
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m planted
@@ -35,6 +36,13 @@ cuda-extra: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+# A PyTorch for CUDA 13 writes its cuDNN over that of `cuda12`, which is then put back.
+$(VENV)/installed-test: $(VENV)/installed
+	$(BIN)/python -m pip show -q torch 2>/dev/null || $(BIN)/python -m pip install -q "$(TORCH)"
+	$(BIN)/python -m pip install -q -e ".[test]"
+	$(BIN)/python -m pip freeze | grep ^nvidia-cudnn-cu12== | xargs -r $(BIN)/python -m pip install -q --force-reinstall --no-deps
 	touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

@@ -1,15 +1,32 @@
-"""Finds the GPU and loads the CUDA libraries, turning each way in which that fails into a `DeviceError`."""
+"""Finds the GPU and loads the CUDA libraries, turning each way in which that fails into a `DeviceError`.
 
+A machine may have several cuDNNs, and libraries for both CUDA 12 and 13. CuPy, the frontend and cuDNN each search in
+their own order, so one set is chosen here and loaded ahead of them: a cuDNN, and the rest for the same CUDA as it.
+"""
+
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
-from importlib import import_module
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from importlib import import_module, metadata
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 from cgraph.runtime.errors import DeviceError
 
 _NO_DEVICE, _STUB_DRIVER = 100, 34
+_OLDEST_CUDNN = 91900
+_TENSOR_DESCRIPTOR, _PARTS_MISMATCH = 17, 1002
+_RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
+# Each comes after those that it links to.
 _CUDNN_PARTS = ("graph", "ops", "adv", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+
+_loading = threading.RLock()  # loading replaces a variable and a function for a moment
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 @functools.cache
@@ -75,7 +92,8 @@ def load() -> dict[str, str]:
 
 def version_of(name: str) -> str:
     try:
-        return LIBRARIES[name]()
+        with _loading:
+            return LIBRARIES[name]()
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise DeviceError(f"cannot load {name} ({reason}); in cgraph's folder, run: {install_command()}") from None
@@ -83,38 +101,125 @@ def version_of(name: str) -> str:
 
 @functools.cache
 def cudnn_library() -> ctypes.CDLL:
-    """The one that the frontend has loaded."""
-    import_module("cudnn")
-    library = ctypes.CDLL("libcudnn.so.9")
+    """The cuDNN that both the frontend and recurrent layers call, with all its parts loaded."""
+    library = _open("cudnn", 9)
+    folder = _folder(library)
+    # Left to itself it may take a part from another cuDNN, and it aborts or finds no engine if one is missing.
+    for part in _CUDNN_PARTS:
+        ctypes.CDLL(str(folder / f"libcudnn_{part}.so.9"))
     library.cudnnGetErrorString.restype = ctypes.c_char_p
     return library
 
 
-def _find(name: str) -> Path:
-    return Path(import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name).abs_path)
+def _cuda_major() -> int:
+    """The CUDA that cuDNN was built for. It opens the other libraries by names that end in this number."""
+    return int(cudnn_library().cudnnGetCudartVersion() // 1000)
+
+
+def _open(name: str, major: int) -> ctypes.CDLL:
+    """The copy of a library that the process has loaded already, or else a wheel's, or else conda's or the system's."""
+    file = f"lib{name}.so.{major}"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(file, os.RTLD_NOLOAD)
+    # The pathfinder would take a wheel for CUDA 13 even where 12 is wanted.
+    for entry in sys.path:
+        if wheels := sorted(Path(entry).glob(f"nvidia/*/lib/{file}")):
+            return ctypes.CDLL(str(wheels[0]))
+    import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
+    return ctypes.CDLL(file)
+
+
+def _folder(library: ctypes.CDLL) -> Path:
+    origin = ctypes.create_string_buffer(_PATH_MAX)
+    ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_ORIGIN, origin)
+    return Path(os.fsdecode(origin.value)).resolve()
+
+
+@contextlib.contextmanager
+def _replacing(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+    before, mapping[key] = mapping.get(key), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del mapping[key]
+        else:
+            mapping[key] = before
 
 
 def _cudnn() -> str:
     library = cudnn_library()
-    # It loads its parts only as it needs them, and then aborts or finds no engine if one is missing.
-    folder = _find("cudnn").parent
-    if missing := [part for part in _CUDNN_PARTS if not (folder / f"libcudnn_{part}.so.9").exists()]:
-        raise OSError(f"{folder} has no libcudnn_{missing[0]}.so.9")
-    return _dotted(library.cudnnGetVersion())
+    version, major = library.cudnnGetVersion(), _cuda_major()
+    subject = f"cuDNN {_dotted(version)} in {_folder(library)}"
+    if version < _OLDEST_CUDNN:
+        raise DeviceError(
+            f"{subject} is older than 9.19; if it came with PyTorch, upgrade that to 2.11 or later,"
+            f" and otherwise in cgraph's folder, run: {install_command()}"
+        )
+    if major > (driver_version() or 13000) // 1000:
+        raise DeviceError(f"{subject} is built for CUDA {major}, which the driver does not run; {_cudnn_12_advice()}")
+    if _has_foreign_part(library):
+        raise DeviceError(
+            f"{subject} has found another version's libcudnn_engines_tensor_ir.so.9, and so can plan nothing;"
+            " remove that file, which is in the same folder, on LD_LIBRARY_PATH or among the system's libraries"
+        )
+    return _dotted(version)
 
 
-def _for_cudnn(name: str) -> tuple[Path, ctypes.CDLL]:
-    """A library that cuDNN will open by name, in the version that it was built for."""
-    return _find(name), ctypes.CDLL(f"lib{name}.so.{cudnn_library().cudnnGetCudartVersion() // 1000}")
+def _cudnn_12_advice() -> str:
+    """cuDNN's wheels for CUDA 12 and 13 write the same files, so one that is installed may have been overwritten."""
+    try:
+        installed = metadata.version("nvidia-cudnn-cu12")
+    except metadata.PackageNotFoundError:
+        return f"in cgraph's folder, run: {install_command()}"
+    return f"run: pip install --force-reinstall --no-deps nvidia-cudnn-cu12=={installed}"
+
+
+def _has_foreign_part(library: ctypes.CDLL) -> bool:
+    """Whether cuDNN has found one of its optional parts in another version, after which it refuses every graph."""
+    tensor = ctypes.c_void_p()
+    library.cudnnBackendCreateDescriptor(_TENSOR_DESCRIPTOR, ctypes.byref(tensor))
+    status = library.cudnnBackendFinalize(tensor)
+    library.cudnnBackendDestroyDescriptor(tensor)
+    return bool(status == _PARTS_MISMATCH)
+
+
+def _frontend() -> str:
+    library = cudnn_library()
+    # As it is imported, it loads whatever cuDNN this variable leads to, even beside one that is loaded already.
+    with _replacing(os.environ, "LD_LIBRARY_PATH", str(_folder(library))):
+        frontend = import_module("cudnn")
+    if frontend.backend_version() != library.cudnnGetVersion():
+        raise DeviceError(
+            f"the module `cudnn` was imported earlier and has loaded cuDNN {frontend.backend_version_string()}, not the"
+            f" one in {_folder(library)}; take that version's folder out of LD_LIBRARY_PATH"
+        )
+    return str(frontend.__version__)
+
+
+def _runtime() -> str:
+    major, version = _cuda_major(), ctypes.c_int()
+    _open("cudart", major).cudaRuntimeGetVersion(ctypes.byref(version))
+    os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"] = f"libcudart.so.{major}"  # or the frontend prefers 12, and warns
+    return f"{major}.{version.value % 1000 // 10}"
 
 
 def _nvrtc() -> str:
-    path, library = _for_cudnn("nvrtc")
-    major, minor = ctypes.c_int(), ctypes.c_int()
+    cupy, pathfinder = import_module("cupy"), import_module("cuda.pathfinder")
+    _open_nvrtc(_cuda_major())
+    own = SimpleNamespace(_handle_uint=_open_nvrtc(cupy.cuda.driver.get_build_version() // 1000)._handle)
+    find = pathfinder.load_nvidia_dynamic_lib
+    # CuPy asks the pathfinder once. That answers with NVRTC 13 if it can, whose kernels a driver for 12 cannot load.
+    with _replacing(vars(pathfinder), "load_nvidia_dynamic_lib", lambda name: own if name == "nvrtc" else find(name)):
+        return "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+
+
+def _open_nvrtc(cuda_major: int) -> ctypes.CDLL:
+    library, major, minor = _open("nvrtc", cuda_major), ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     # NVRTC from pip does not find these by itself, and cuDNN then reports every fusion as not supported.
-    ctypes.CDLL(str(path.with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")), ctypes.RTLD_GLOBAL)
-    return f"{major.value}.{minor.value}"
+    ctypes.CDLL(str(_folder(library) / f"libnvrtc-builtins.so.{major.value}.{minor.value}"), ctypes.RTLD_GLOBAL)
+    return library
 
 
 def _dotted(version: int) -> str:
@@ -124,8 +229,9 @@ def _dotted(version: int) -> str:
 LIBRARIES: dict[str, Callable[[], str]] = {
     "CuPy": lambda: str(import_module("cupy").__version__),
     "cuda-bindings": lambda: str(import_module("cuda.bindings").__version__),
-    "cudnn-frontend": lambda: str(import_module("cudnn").__version__),
     "cuDNN": _cudnn,
-    "cuBLAS": lambda: _dotted(_for_cudnn("cublasLt")[1].cublasLtGetVersion()),
+    "cudnn-frontend": _frontend,
+    "CUDA runtime": _runtime,
+    "cuBLAS": lambda: _dotted(_open("cublasLt", _cuda_major()).cublasLtGetVersion()),
     "NVRTC": _nvrtc,
 }

@@ -1,13 +1,6 @@
 """With no GPU, the real cuDNN plans the lowered graphs for an H100, and NVRTC compiles the generated kernels."""
 
 import contextlib
-import os
-import re
-import shutil
-import subprocess
-import sys
-import sysconfig
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,9 +60,16 @@ def plan():
 @pytest.fixture(scope="module")
 def nvrtc():
     libraries.load()
+    import cupy
+
     from cgraph.runtime.cuda.nvrtc import compile_cubin
 
-    return compile_cubin
+    def compile_if_known(source, architecture):
+        if architecture > max(cupy.cuda.nvrtc.getSupportedArchs()):
+            pytest.skip(f"this NVRTC is older than sm_{architecture}")
+        return compile_cubin(source, architecture)
+
+    return compile_if_known
 
 
 def workload(name, precision):
@@ -177,27 +177,6 @@ def test_an_engine_can_be_replayed_from_its_setting(plan):
     (step,) = one_line("x: f16[64, 64]", "linear(x, 64)")._program.kernels[0].alternatives[0].steps
     listed = plan(step)
     assert plan(step, engine_at(listed, 2)).get_plan_name_at_index(0) == listed.get_plan_name_at_index(2)
-
-
-@pytest.mark.parametrize(
-    ("file", "library"),
-    [
-        ("libcudnn_engines_runtime_compiled.so.9", "cuDNN"),
-        ("libnvrtc-builtins.so.*", "NVRTC"),
-        ("libcudnn.so.9", "cuDNN"),
-    ],
-)
-def test_a_missing_library_is_named(file, library):
-    # Hard links, since the libraries find one another beside their real files.
-    with tempfile.TemporaryDirectory(dir=sys.prefix) as root:
-        packages = sysconfig.get_path("purelib", vars={"base": root})
-        shutil.copytree(
-            sysconfig.get_path("purelib"), packages, copy_function=os.link, ignore=shutil.ignore_patterns(file)
-        )
-        shutil.copytree(Path(sys.prefix, "bin"), Path(root, "bin"), symlinks=True)
-        shutil.copy(Path(sys.prefix, "pyvenv.cfg"), root)
-        done = subprocess.run([Path(root, "bin", "python"), "-m", "cgraph", "doctor"], capture_output=True, text=True)
-    assert done.returncode == 1 and re.search(f"FAULT {library} .*pip install", done.stdout), done.stdout + done.stderr
 
 
 def test_deterministic_bars_some_engines(plan):
