@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
 import json
 import sys
 from collections.abc import Iterator
@@ -14,14 +13,6 @@ import cgraph
 
 # Nothing that a local cluster opens can be reached from another machine.
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
-
-
-def needed(package: str, extra: str):
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        advice = f'pip install "cgraph-compiler[{extra}]"'
-        raise vad.Unusable(f"this needs the `{extra}` extra ({error}); run: {advice}") from None
 
 
 def speech_in(path: Path, model: cgraph.Model) -> dict:
@@ -36,7 +27,7 @@ def mapped(client, model: cgraph.Model, paths: list[Path]) -> Iterator[dict]:
     # A task, and not `scatter`: scattered data dies with its worker, and takes every result that needs it along.
     shared = client.submit(lambda model: model, model, pure=False)
     futures = dict(zip(client.map(speech_in, paths, model=shared, pure=False), paths))
-    for future in needed("distributed", "dask").as_completed(futures):
+    for future in vad.needed("distributed", "dask").as_completed(futures):
         try:
             yield {"file": str(futures[future]), **future.result()}
         except Exception as error:  # one bad file should not cost the others
@@ -45,12 +36,12 @@ def mapped(client, model: cgraph.Model, paths: list[Path]) -> Iterator[dict]:
 
 @contextlib.contextmanager
 def connected(options: argparse.Namespace) -> Iterator:
-    distributed = needed("distributed", "dask")
+    distributed = vad.needed("distributed", "dask")
     with contextlib.ExitStack() as stack:
         if options.scheduler:
             cluster = options.scheduler
         elif options.gpus:
-            cluster = stack.enter_context(needed("dask_cuda", "dask-cuda").LocalCUDACluster(**LOOPBACK))
+            cluster = stack.enter_context(vad.needed("dask_cuda", "dask-cuda").LocalCUDACluster(**LOOPBACK))
         else:
             cluster = stack.enter_context(distributed.LocalCluster(n_workers=options.workers, **LOOPBACK))
         try:

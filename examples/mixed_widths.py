@@ -13,7 +13,7 @@ WIDTHS = [203, 64, 320, 17]
 
 
 def main() -> None:
-    model = cgraph.compile(Path(__file__).with_name("lines.cgraph"), precision="f32")
+    model = cgraph.compile(Path(__file__).with_name("lines.cgraph"), precision="f32", seed=0)
     images = [np.random.default_rng(width).standard_normal((1, 32, width)) for width in WIDTHS]
     batch = np.stack([np.pad(image, [(0, 0), (0, 0), (0, max(WIDTHS) - image.shape[2])]) for image in images])
     scores, frames = model(batch, WIDTHS)

@@ -2,7 +2,9 @@
 
 import argparse
 import hashlib
-import struct
+import importlib
+import io
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +19,8 @@ HERE = Path(__file__).resolve().parent
 MODELS = HERE.parent / ".models" / "silero"
 WEIGHTS = "silero_vad_16k.safetensors"
 RATE, HOP, CONTEXT = 16000, 512, 64
-PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
+LOUDEST = 16  # floats may overshoot 1, but not by so much
+CONVERT = f"convert it with: ffmpeg -i FILE -ar {RATE} -c:a pcm_s16le OUT.wav"
 
 # Silero VAD is by the Silero team, under the MIT licence. The wheel is only unpacked, never installed.
 WHEEL = "silero-vad==6.3"
@@ -50,42 +53,51 @@ def from_wheel(requirement: str, sha256: str, member: str, store: Path) -> Path:
     return path
 
 
-def wav_chunks(data: bytes) -> dict[bytes, bytes]:
-    """Read by hand, since Python's `wave` refuses floats and the header that most 24-bit files have."""
-    chunks, position = {}, 12
-    while data[:4] + data[8:12] == b"RIFFWAVE" and position + 8 <= len(data):
-        name, size = struct.unpack_from("<4sI", data, position)
-        chunks.setdefault(name, data[position + 8 : position + 8 + size])
-        position += 8 + size + size % 2
-    return chunks
+def needed(package: str, extra: str):
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        advice = f'pip install "cgraph-compiler[{extra}]"'
+        raise Unusable(f"this needs the `{extra}` extra ({error}); run: {advice}") from None
 
 
 def read_wav(path: Path) -> np.ndarray:
     """Samples from -1 to 1, with the channels averaged."""
-    advice = f"convert it with: ffmpeg -i FILE -ar {RATE} -c:a pcm_s16le OUT.wav"
+    soundfile = needed("soundfile", "examples")
     try:
-        chunks = wav_chunks(path.read_bytes())
-        (encoding, channels, rate, _, _, bits), data = struct.unpack_from("<HHIIHH", chunks[b"fmt "]), chunks[b"data"]
-        if encoding == EXTENSIBLE:
-            (encoding,) = struct.unpack_from("<H", chunks[b"fmt "], 24)
+        with soundfile.SoundFile(file := io.BytesIO(path.read_bytes())) as sound:
+            samples = sound.read(dtype="float32", always_2d=True)
+            check_recording(path, sound, samples, rest=file.read())
     except OSError as error:
         raise Unusable(f"cannot read {path}: {error.strerror}") from None
-    except (KeyError, struct.error):
-        raise Unusable(f"{path} is not a WAV file; {advice}") from None
-    if not channels or bits not in {PCM: (8, 16, 24, 32), FLOAT: (32, 64)}.get(encoding, ()):
-        raise Unusable(f"{path} holds neither plain integers nor floats; {advice}")
-    if rate != RATE:
-        raise Unusable(f"{path} is at {rate} Hz, and the model needs {RATE} Hz; {advice}")
-    width = bits // 8
-    count = len(data) // (channels * width) * channels
-    if encoding == FLOAT:
-        samples = np.frombuffer(data, f"<f{width}", count)
-    else:
-        words = np.zeros((count, 4), np.uint8)
-        words[:, 4 - width :] = np.frombuffer(data, np.uint8, count * width).reshape(count, width)
-        words[:, 3] ^= 0x80 * (width == 1)  # 8-bit samples alone are unsigned
-        samples = words.view("<i4") / 2**31
-    return samples.reshape(-1, channels).mean(axis=1).astype(np.float32)
+    except soundfile.LibsndfileError as error:
+        raise Unusable(f"{path} is not a WAV file that can be read ({error.error_string}); {CONVERT}") from None
+    return samples.mean(axis=1)
+
+
+def check_recording(path: Path, sound, samples: np.ndarray, rest: bytes) -> None:
+    """Refuse what would otherwise pass for silence. `rest` is what follows the samples in the file."""
+    if sound.samplerate != RATE:
+        raise Unusable(f"{path} is at {sound.samplerate} Hz, and the model needs {RATE} Hz; {CONVERT}")
+    if len(wild := np.argwhere(~(np.abs(samples) < LOUDEST))):
+        where = f"{samples[tuple(wild[0])]} at {wild[0, 0] / RATE:.2f} s"
+        raise Unusable(f"{path} has a sample of {where}, but samples go from -1 to 1; scale or replace it")
+    if sound.format not in ("WAV", "WAVEX") or not sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
+        return
+    if rest.strip(b"\0") and not starts_with_metadata(rest):
+        advice = CONVERT.replace("-i", "-ignore_length 1 -i")
+        raise Unusable(f"the header of {path} gives {len(samples) / RATE:.2f} s, but the file holds more; {advice}")
+    # Writers disagree on which end of a wider slot holds the sample. Only the upper end can be so loud as this.
+    frame, bits = (int(re.search(rf"{field} *: (\d+)", sound.extra_info)[1]) for field in ("Block Align", "Bit Width"))
+    slot = frame // sound.channels
+    if 8 * slot >= bits + 8 and not (sound.subtype == "PCM_32" and np.abs(samples).max(initial=0) > 2**-7):
+        raise Unusable(f"{path} has {bits}-bit samples in {slot}-byte slots; record it with 16 or 32 bits")
+
+
+def starts_with_metadata(data: bytes) -> bool:
+    """Whether it starts with an ID3 tag, or with a chunk's name and a size that fits."""
+    chunk = re.match(rb"\0?(?:ID3|TAG|[ -~]{4}(....))", data, re.S)
+    return chunk is not None and int.from_bytes(chunk[1] or b"", "little") <= len(data)
 
 
 def to_frames(samples: np.ndarray) -> np.ndarray:

@@ -117,6 +117,7 @@ def shell(line, device):
             result = with_its_files(arguments)
             assert result.exit_code == 0, result.output
         case ["python", "examples/vad.py"]:
+            pytest.importorskip("soundfile")
             pretrained(vad.WEIGHTS)
             with mock.patch.object(sys, "argv", ["vad.py"]):
                 runpy.run_path(str(EXAMPLES / "vad.py"), run_name="__main__")
@@ -125,7 +126,7 @@ def shell(line, device):
             assert all(f'"{flag}"' in text for flag in arguments if flag.startswith("--")), line
         case ["pip", "install", target]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-            assert target in [f".[{extra}]" for extra in extras]
+            assert set(re.fullmatch(r"\.\[(.*)\]", target)[1].split(",")) <= extras.keys()
         case ["make", target]:
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.M)
         case _:

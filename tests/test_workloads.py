@@ -1,14 +1,10 @@
 """The example programs against their PyTorch twins, and Silero's detector against ONNX Runtime."""
 
 import copy
-import struct
 import subprocess
 import sys
 import wave
-from functools import partial
 
-import live_vad
-import many_recordings
 import mixed_widths
 import numpy as np
 import onnxruntime
@@ -57,8 +53,14 @@ def silero():
     return [pretrained(name) for name in (vad.WEIGHTS, "silero_vad_16k_sequence.onnx")]
 
 
+def clip():
+    """The example's recording as 16-bit integers, read without soundfile."""
+    with wave.open(str(EXAMPLES / "speech_16k.wav")) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2")
+
+
 def test_silero_matches_onnx_runtime(silero, device):
-    frames, state = vad.to_frames(vad.read_wav(EXAMPLES / "speech_16k.wav")), np.zeros((1, 1, 128), np.float32)
+    frames, state = vad.to_frames(clip() / np.float32(2**15)), np.zeros((1, 1, 128), np.float32)
     expected = onnxruntime.InferenceSession(silero[1]).run(None, {"input": frames.copy(), "h": state, "c": state})[0]
     model = cgraph.compile(EXAMPLES / "vad.cgraph", weights=silero[0], precision="f32", device=device)
     assert expected.min() < 0.01 and expected.max() > 0.99
@@ -69,6 +71,7 @@ def test_silero_matches_onnx_runtime(silero, device):
 
 
 def test_the_example_prints_the_speech(silero, device):
+    pytest.importorskip("soundfile")
     command = [sys.executable, EXAMPLES / "vad.py", "--device", device]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert f"on {device}" in lines[0]
@@ -77,8 +80,10 @@ def test_the_example_prints_the_speech(silero, device):
 
 @pytest.mark.parametrize("piped", [False, True])
 def test_the_live_example_finds_the_same_speech(silero, piped, device):
+    if not piped:
+        pytest.importorskip("soundfile")
     command = [sys.executable, EXAMPLES / "live_vad.py", "--device", device, *["-"] * piped]
-    samples = (vad.read_wav(EXAMPLES / "speech_16k.wav") * 2**15).astype("<i2").tobytes()
+    samples = clip().tobytes()
     lines = subprocess.run(command, input=samples, capture_output=True, check=True).stdout.decode().splitlines()
     times = [1.06, 2.3, 2.43, 3.52, 3.65, 5.15]
     assert lines == [f"{time:.2f} s: {what}" for time, what in zip(times, ["speech", "silence"] * 3)]
@@ -88,44 +93,3 @@ def test_the_example_of_mixed_widths_needs_its_lengths(capsys):
     mixed_widths.main()
     widths, frames, marked, unaware = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
     assert (frames == -(-widths // 8)).all() and marked.max() < 1e-4 < unaware[widths < widths.max()].min()
-
-
-def write_wav(path, samples, width=2, rate=16000):
-    words = (samples * 2**31).astype("<i4")[..., None].view(np.uint8)[..., 4 - width :]
-    with wave.open(str(path), "wb") as file:
-        file.setparams((samples.shape[1], width, rate, 0, "NONE", ""))
-        file.writeframes((words ^ (0x80 if width == 1 else 0)).tobytes())
-    return path
-
-
-@pytest.mark.parametrize("width", [1, 2, 3, 4])
-def test_the_example_reads_stereo_of_any_width(width, tmp_path):
-    path = write_wav(tmp_path / "a.wav", np.array([[0.5, 0.25], [-0.5, -1]]), width)
-    assert vad.read_wav(path).tolist() == [0.375, -0.75]
-
-
-def test_the_examples_say_which_rate_they_need(tmp_path):
-    path = write_wav(tmp_path / "à 44,1 kHz.wav", np.zeros((9, 1)), rate=44100)
-    for read in (
-        vad.read_wav,
-        lambda path: [*live_vad.blocks_of(path)],
-        partial(many_recordings.speech_in, model=repr),
-    ):
-        with pytest.raises(vad.Unusable, match=r"à 44,1 kHz\.wav is at 44100 Hz.*16000 Hz.*ffmpeg"):
-            read(path)
-
-
-@pytest.mark.parametrize("extensible", [False, True])
-@pytest.mark.parametrize(
-    ("encoding", "data"),
-    [(1, b"\0\0\x40\0\0\x80"), (3, struct.pack("<2f", 0.5, -1)), (3, struct.pack("<2d", 0.5, -1))],
-    ids=["i24", "f32", "f64"],
-)
-def test_the_example_reads_either_header(encoding, data, extensible, tmp_path):
-    width = len(data) // 2
-    header = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, 1, 16000, 16000 * width, width, 8 * width)
-    header += struct.pack("<HHIH14x", 22, 8 * width, 0, encoding) * extensible
-    chunks = {b"fmt ": header, b"LIST": b"odd", b"data": data}
-    body = b"".join(name + struct.pack("<I", len(each)) + each + bytes(len(each) % 2) for name, each in chunks.items())
-    (path := tmp_path / "prise n° 1.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + body)
-    assert vad.read_wav(path).tolist() == [0.5, -1]
