@@ -86,7 +86,9 @@ class Checked:
     weight_error: WeightError | None = None
 
     @staticmethod
-    def of(path: Path, graph: str | None, dims: dict[str, int], precision: str | None, weights: Path | None) -> Checked:
+    def of(
+        path: Path, graph: str | None, dims: dict[str, int], precision: str | None, weights: Path | None, strict: bool
+    ) -> Checked:
         checked = Checked(path)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ProgramWarning)
@@ -101,7 +103,7 @@ class Checked:
         doubts = [each.message.diagnostic for each in caught if isinstance(each.message, ProgramWarning)]
         checked.diagnostics = sorted(dict.fromkeys([*doubts, *checked.diagnostics]), key=lambda each: each.span)
         if weights:
-            checked._check_weights(weights)
+            checked._check_weights(weights, strict)
         return checked
 
     @property
@@ -144,15 +146,16 @@ class Checked:
             else:
                 self.graphs.append(_Passed(graph, own, [*padded.conditions.values()]))
 
-    def _check_weights(self, path: Path) -> None:
-        from cgraph.runtime.checkpoints import opened
+    def _check_weights(self, path: Path, strict: bool) -> None:
+        from cgraph.runtime.checkpoints import locate, opened
         from cgraph.runtime.weights import load_weights, unused_keys
 
         try:
-            stored = opened(path)
+            stored = opened(path)[0]
             for each in self.graphs:
-                load_weights(each.graph, stored)
-                each.unused = unused_keys(each.graph, stored)
+                assert self.source
+                each.unused = unused_keys(each.graph, self.source, locate(each.graph.weights, stored))
+                load_weights(each.graph, stored, self.source if strict else None)
         except WeightError as error:
             self.weight_error = error
 

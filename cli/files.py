@@ -18,8 +18,8 @@ from cgraph.compiler.importers.entry import import_onnx
 from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.ir.types import Array, TensorType, is_bf16
 from cgraph.grammar.text import Source, one_line
-from cgraph.runtime.files import replacing
-from cgraph.runtime.model import made_up_inputs
+from cgraph.runtime.files import is_stream, protect, writing
+from cgraph.runtime.model import files_read, made_up_inputs
 from cgraph.runtime.numpy_files import open_npz, read_npy
 from cgraph.runtime.profile import Profile
 from cgraph.runtime.saved import encoded
@@ -42,14 +42,15 @@ def write_imported(model: Path, program: Path, weights: Path, force: bool) -> st
     """Gives the program's type."""
     imported = import_onnx(model)
     checked = signature(check(Source(imported.text, f"<imported from {model}>")))
+    for path in (program, weights):
+        protect(path, [model])
     write_all({weights: encoded(imported.weights), program: imported.text.encode()}, force)
     return checked
 
 
-def protect(output: Path | None, sources: Sequence[str | Path | None]) -> None:
-    for source in filter(None, sources):
-        if output and os.path.exists(output) and os.path.exists(source) and output.samefile(source):
-            raise Error(f"`{output}` is also read by this command; name another with --output")
+def protect_sources(output: Path, program: Path, model: cgraph.Model, inputs: Sequence[str]) -> None:
+    """Refuses an output that would overwrite anything that the command reads."""
+    protect(output, [program, *files_read(model), *(_named(each)[1] for each in inputs)])
 
 
 def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
@@ -60,16 +61,14 @@ def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
             raise Error(f"`{path}` is there already; name another with --output, or replace it with --force")
     with contextlib.ExitStack() as stack:
         for path, data in contents.items():
-            stack.enter_context(replacing(path)).write(data)
+            stack.enter_context(writing(path)).write(data)
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Array], dict[str, Array]]:
     positional: list[Array] = []
     named: dict[str, Array] = {}
     for argument in arguments:
-        name, _, path = argument.partition("=")
-        if not (path and name.isidentifier()) or os.path.exists(argument):
-            name, path = "", argument
+        name, path = _named(argument)
         for key, array in _read(path).items():
             if name and key:
                 raise InputError(f"`{path}` names its own arrays; give it without `{name}=`")
@@ -81,6 +80,12 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Ar
             else:
                 named[name or key] = array
     return positional, named
+
+
+def _named(argument: str) -> tuple[str, str]:
+    """The input's name, or "", and the file, of an argument that is `NAME=FILE` or `FILE`."""
+    name, _, path = argument.partition("=")
+    return (name, path) if path and name.isidentifier() and not os.path.exists(argument) else ("", argument)
 
 
 def _read(path: str) -> dict[str, Array]:
@@ -98,11 +103,19 @@ def _read(path: str) -> dict[str, Array]:
         raise InputError(f"cannot read `{path}` as a .npy or .npz file: {error}") from None
 
 
+def _format(path: Path, count: int) -> str:
+    """The suffix of the format for `count` results. A device or a FIFO need not name one."""
+    if is_stream(path) and path.suffix not in (".npy", ".npz"):
+        return ".npz" if count > 1 else ".npy"
+    return path.suffix
+
+
 def check_destination(path: Path, names: Sequence[str]) -> None:
-    if path.suffix != ".npz" and (path.suffix != ".npy" or len(names) > 1):
+    suffix = _format(path, len(names))
+    if suffix != ".npz" and (suffix != ".npy" or len(names) > 1):
         kinds = "a .npz file" if len(names) > 1 else "a .npy or .npz file"
         raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
-    for name in names if path.suffix == ".npz" else ():
+    for name in names if suffix == ".npz" else ():
         member = PureWindowsPath(f"{name}.npy")  # which knows both kinds of slash
         if member.anchor or ".." in member.parts or "\0" in name:
             raise Error(f"`{name}` cannot name a member of an archive; fetch it alone, into a .npy file")
@@ -113,14 +126,20 @@ def deliver(arrays: Mapping[str, Array], types: Mapping[str, TensorType], path: 
     if path:
         _write_outputs(path, arrays)
     for name, array in arrays.items():
-        click.echo(f"{one_line(name)}: {types[name].dtype}{list(array.shape)}" + ("" if path else f"\n{array}"))
+        type = f"{one_line(name)}: {types[name].dtype}{list(array.shape)}"
+        report(type if path else f"{type}\n{array}", path)
+
+
+def report(text: str, output: Path | None) -> None:
+    """Prints a remark, to the standard error if the `output` may itself be the standard output."""
+    click.echo(text, err=bool(output and is_stream(output)))
 
 
 def _write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """An earlier file is replaced only by a whole one. NumPy's files have no bf16, so that is widened to f32."""
     arrays = {name: array.astype(np.float32) if is_bf16(array) else array for name, array in arrays.items()}
-    with replacing(path) as stream:
-        if path.suffix == ".npy":
+    with writing(path) as stream:
+        if _format(path, len(arrays)) == ".npy":
             np.lib.format.write_array(stream, next(iter(arrays.values())))
             return
         # Not `np.savez`, which would take an output called `file` for its own argument.

@@ -8,6 +8,7 @@ import click
 from cgraph.cli import options
 from cgraph.grammar.diagnostics import suggest
 from cgraph.grammar.text import printable
+from cgraph.runtime.files import is_stream
 
 _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 
@@ -22,7 +23,8 @@ _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm"
 @options.program
 @options.dims
 @options.precision
-@click.option("--weights", type=options.FILE, help="Check a checkpoint too, and name the tensors that it has to spare.")
+@click.option("--weights", type=options.FILE, help="Check a checkpoint too.")
+@options.strict
 @click.option("--values", is_flag=True, help="List the names that `run --fetch` takes, instead of the layers.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with the mistakes in it.")
 def check(program: Path, values: bool, as_json: bool, **choices: Any) -> None:
@@ -97,16 +99,16 @@ def draw(
     """
     from cgraph.cli import files
 
-    format = format or (_PICTURES.get(output.suffix.lower()) if output else "svg")
-    if format is None:
+    named = _PICTURES.get(output.suffix.lower()) if output else None
+    if not (format or named) and output and not is_stream(output):
         raise click.BadParameter("name a .svg, .dot or .html file, or give --format", param_hint="--output")
-    files.protect(output, [program, choices["weights"], *inputs, *(each.partition("=")[2] for each in inputs)])
-    if profile:
-        model = files.model_of(program, **choices)
-        picture = model.draw(format, files.profiled(model, inputs))
-    else:
-        dims = options.sizes(inputs)
-        picture = files.model_of(program, **choices | {"device": "cpu"}).draw(format, **dims)
+    format, dims = format or named or "svg", {} if profile else options.sizes(inputs)
+    model = files.model_of(program, **choices if profile else choices | {"device": "cpu"})
     if output:
-        files.write_all({output: picture.encode()}, force=True)
-    click.echo(printable(f"wrote {output}") if output else picture.encode(), nl=bool(output))
+        files.protect_sources(output, program, model, inputs)
+    picture = model.draw(format, files.profiled(model, inputs) if profile else None, **dims).encode()
+    if output:
+        files.write_all({output: picture}, force=True)
+        files.report(printable(f"wrote {output}"), output)
+    else:
+        click.echo(picture, nl=False)

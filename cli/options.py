@@ -54,8 +54,12 @@ planning = _together(
     click.option("--deterministic", is_flag=True, help="Give the same bits at every run."),
     click.option("--workspace-limit", type=int, help="The most scratch bytes for one kernel."),
 )
+strict: Decorator = click.option(
+    "--strict/--no-strict", default=True, help="Refuse (the default) or ignore tensors of --weights that are unused."
+)
 running = _together(
-    click.option("--weights", type=FILE, help="A .safetensors or .npz file."),
+    click.option("--weights", type=FILE, help="A .safetensors or .npz file, or the .json index of a sharded one."),
+    strict,
     click.option("--seed", type=int, help="With no --weights, draw them at random from this seed."),
     click.option("--device", default="auto", help="auto, cpu, cuda or cuda:1."),
     lowering,

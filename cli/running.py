@@ -35,6 +35,7 @@ def run(
 
     model = files.model_of(program, **choices)
     if output:
+        files.protect_sources(output, program, model, inputs)
         files.check_destination(output, list(dict.fromkeys(fetch or model.outputs)))
     positional, named = files.read_inputs(inputs, list(model.inputs))
     if fetch:
@@ -45,7 +46,8 @@ def run(
             dict(zip(model.outputs, results if isinstance(results, tuple) else [results])), model.outputs, output
         )
     if compare:
-        click.echo(comparison := model.compare(*positional, **named), nl=False)
+        comparison = model.compare(*positional, **named)
+        files.report(comparison.removesuffix("\n"), output)
         click.get_current_context().exit(int(not comparison.agrees))
 
 
@@ -71,7 +73,8 @@ def profile(program: Path, inputs: tuple[str, ...], **choices: Any) -> None:
 @click.command(epilog=options.examples("cgraph tune examples/keyword.cgraph N=8 T=100 --precision f16"))
 @options.program
 @options.dims
-@click.option("--weights", type=options.FILE, help="A .safetensors or .npz file. The results serve any weights.")
+@click.option("--weights", type=options.FILE, help="A checkpoint. The results serve any weights.")
+@options.strict
 @click.option("--device", default="cuda", help="cuda or cuda:1.")
 @options.lowering
 @options.planning

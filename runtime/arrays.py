@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +13,63 @@ import numpy as np
 from cgraph.compiler.ir.types import Array, DType, is_bf16
 
 UNREADABLE = (ValueError, TypeError, NotImplementedError)
-"""What `to_host` and `convert` raise for an array of the wrong type, or a sparse or meta tensor."""
+"""What `to_host` and `convert` raise for an array of the wrong type, or a meta tensor."""
 
 
-def convert(array: Array, dtype: DType) -> Array:
-    """Floats convert to any float type, and integers to any number type that holds them exactly."""
-    if array.dtype == dtype.numpy:
-        return array
+def as_array(given: Any, dtype: DType) -> Any:
+    """An array of a known library, from what a caller gives for a tensor of `dtype`. No data leaves a GPU.
+
+    It raises `ValueError` for what is more than a dense block of numbers, since converting would drop the rest.
+    """
+    if type(given) is np.ndarray:
+        return given
+    if (library := library_of(given)) is NUMPY:
+        given = _numpy_array(given, dtype)
+    if flaw := library.flaw(given):
+        raise ValueError(flaw)
+    return np.asarray(given) if library is NUMPY else given
+
+
+def _numpy_array(given: Any, dtype: DType) -> Array:
+    if hasattr(given, "todense"):
+        raise ValueError("it is sparse; make it dense first")
+    try:
+        array: Array = np.asanyarray(given)
+    except Exception as error:  # converting runs the object's own code
+        raise ValueError(f"it is not an array: {str(error) or 'it is too long'}") from None
+    if array.dtype.kind in "OUS":
+        raise ValueError(f"it must be an array, found {type(given).__name__}")
+    _check_parts(given, dtype)
+    return array
+
+
+def _check_parts(given: object, dtype: DType) -> None:
+    """Joining the arrays of a list drops their masks, and hides their types under the widest."""
+    if isinstance(given, list | tuple | deque) and not {*map(type, given)} <= {bool, int, float}:
+        for part in given:
+            if isinstance(part, list | tuple | deque):
+                _check_parts(part, dtype)
+            elif not isinstance(part, int | float) and (host := np.asarray(as_array(part, dtype))).size:
+                _check_type(host, dtype)
+
+
+def _check_type(array: Array, dtype: DType) -> None:
     kind = "f" if is_bf16(array) else array.dtype.kind
     if kind not in ("fiu" if dtype.is_float else "b" if dtype == DType.BOOL else "iu"):
         raise ValueError(f"expected {dtype}, found {array.dtype}")
+    if dtype.is_float and (kind == "u" or (kind == "i" and array.itemsize < 4)):
+        raise ValueError(
+            f"expected {dtype}, found {array.dtype.name}; such integers are samples, pixels or quantised values, "
+            "so convert them to floats at the scale that the model expects"
+        )
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """Floats convert to any float type. Integers convert if they fit exactly, but only i32 and i64 to floats."""
+    if array.dtype == dtype.numpy:
+        return array
+    _check_type(array, dtype)
+    kind = array.dtype.kind
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)
         if kind in "iu" and not np.array_equal(converted.astype(array.dtype), array):
@@ -36,6 +84,10 @@ class Library:
 
     frees_in_order = True
     """Whether a dropped array's memory is safe until the work on `stream` is done. If not, a call waits for it."""
+
+    def flaw(self, array: Any) -> str | None:
+        """Why an array is not just a dense block of numbers, if it is not."""
+        return _MASKED if hasattr(array, "mask") else None
 
     def gpu(self, array: Any) -> int | None:
         return None
@@ -105,6 +157,16 @@ class _Jax(_CuPy):
 
 
 class _Torch(Library):
+    def flaw(self, array: Any) -> str | None:
+        torch = sys.modules["torch"]
+        if array.is_nested:
+            return "it is a nested tensor; pad it with `torch.nested.to_padded_tensor`"
+        if array.layout is not torch.strided:
+            return f"it is not dense, but {array.layout}; make it dense with `to_dense()`"
+        if array.is_quantized:
+            return f"it is quantised, as {array.dtype}; turn it into floats with `dequantize()`"
+        return _MASKED if type(array) is not torch.Tensor and isinstance(array, torch.masked.MaskedTensor) else None
+
     def gpu(self, array: Any) -> int | None:
         return int(array.get_device()) if array.is_cuda else None
 
@@ -126,7 +188,7 @@ class _Torch(Library):
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
         wanted = getattr(sys.modules["torch"], _NAMES[dtype])
-        if array.is_sparse or (array.dtype != wanted and not (dtype.is_float and array.is_floating_point())):
+        if array.dtype != wanted and not (dtype.is_float and array.is_floating_point()):
             return None
         ready = array.dtype == wanted and array.is_contiguous() and not array.is_neg()
         dense = array if ready else array.to(wanted).resolve_neg().contiguous()
@@ -145,6 +207,7 @@ def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
     return maker
 
 
+_MASKED = "it has a mask, which would be dropped; fill the masked elements first"
 _NAMES = {dtype: dtype.numpy_name for dtype in DType}
 _FLOAT_NAMES = ("float16", "float32", "float64")
 NUMPY = Library()

@@ -11,7 +11,7 @@ from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import counted, quoted
 from cgraph.grammar.text import Source, Span
-from cgraph.runtime.arrays import NUMPY, UNREADABLE, convert, library_of
+from cgraph.runtime.arrays import UNREADABLE, as_array, convert, library_of
 from cgraph.runtime.errors import DeviceError, InputError
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -20,11 +20,11 @@ Inputs = Mapping[str, Value]
 
 def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     if not named and len(positional) == len(inputs):
-        return list(map(_as_array, inputs, positional))
+        return list(map(_as_array, inputs, inputs.values(), positional))
     given = dict(zip(inputs, positional)) | dict(named)
     if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
         raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
-    return [_as_array(name, given[name]) for name in inputs]
+    return [_as_array(name, value, given[name]) for name, value in inputs.items()]
 
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:
@@ -98,16 +98,11 @@ def located(source: Source, span: Span, message: str) -> InputError:
     return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)
 
 
-def _as_array(name: str, argument: Any) -> Any:
-    if isinstance(argument, np.ndarray) or library_of(argument) is not NUMPY:
-        return argument
+def _as_array(name: str, declared: Value, argument: Any) -> Any:
     try:
-        array = np.asarray(argument)
-    except (ValueError, TypeError, MemoryError) as error:
-        raise InputError(f"the input `{name}` is not an array: {str(error) or 'it is too long'}") from None
-    if array.dtype.kind in "OUS":
-        raise InputError(f"the input `{name}` must be an array, found {type(argument).__name__}")
-    return array
+        return as_array(argument, declared.dtype)
+    except ValueError as error:
+        raise InputError(f"the input `{name}` cannot be used: {error}") from None
 
 
 def _misfit(inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> str:

@@ -1,6 +1,8 @@
 """Where the stages are put together."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -18,9 +20,12 @@ from cgraph.runtime.weights import initial_weights, load_weights
 def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Compile a `.cgraph` or `.onnx` file.
 
-    weights: a mapping of arrays, or a `.safetensors` or `.npz` file. Without one, an `.onnx` file's own are used.
+    weights: a mapping of arrays, a `.safetensors` or `.npz` file, or the `.json` index of a sharded one. Without
+        it, an `.onnx` file's own are used.
     seed: with no `weights`, draws them from the default initializers. With neither, a model can be inspected, tuned and
         profiled, but runs only if every layer has its own `init=`.
+    strict: whether a checkpoint's tensor that no graph of the file uses is an error. `False` ignores those that lie
+        outside the used layers.
     device: "auto", "cpu", "cuda" or "cuda:1".
     precision: converts the graph's floats to "f16", "bf16", "f32" or "f64". "f32" also turns TF32 off.
     rnn: how recurrent layers run on a GPU. "auto" takes the fastest path; "cudnn" and "resident" force one or fail.
@@ -31,11 +36,11 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """
     path = _path_for("compile", path)
     if path.suffix.lower() == ".onnx":
-        return _compile(*_unpacked(import_onnx(path), f"<imported from {path}>", options))
+        return _compile(*_unpacked(import_onnx(path), f"<imported from {path}>", options), [path])
     if path.suffix.lower() == ".safetensors":
         help = "open a saved model with `load`, and give a checkpoint as `weights`"
         raise CompileError([Diagnostic(Code.UNREADABLE, f"`{path}` is not a program", help=help)])
-    return _compile(from_file(path), options)
+    return _compile(from_file(path), options, [path])
 
 
 def compile_source(text: str, **options: Unpack[Options]) -> Model:
@@ -71,14 +76,20 @@ def _path_for(function: str, path: object) -> Path:
 
 def _unpacked(program: Imported, name: str, options: Options) -> tuple[Source, Options]:
     """A program's own weights serve unless others are given."""
-    given = options.get("weights")
-    return Source(program.text, name), {**options, "weights": program.weights if given is None else given}
+    check_options(options)
+    own: Options = {"weights": program.weights, "strict": False} if options.get("weights") is None else {}
+    return Source(program.text, name), options | own
 
 
-def _compile(source: Source, options: Options) -> Model:
+def _compile(source: Source, options: Options, files: Sequence[Path] = ()) -> Model:
+    """`files` are those of the program."""
     check_options(options)
     graph, settings, checkpoint = graph_for(source, options), settings_for(options), options.get("weights")
-    weights = initial_weights(graph, options.get("seed")) if checkpoint is None else load_weights(graph, checkpoint)
+    if checkpoint is None:
+        weights = initial_weights(graph, options.get("seed"))
+    else:
+        weights = load_weights(graph, checkpoint, source if options.get("strict", True) else None)
+    weights = replace(weights, files=tuple(file.absolute() for file in (*files, *weights.files)))
     model = Model(source, graph, weights, options, settings)
     warn_of_leaks(graph, source)
     return model

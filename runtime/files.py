@@ -1,31 +1,56 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and never over one that is being read."""
 
 import contextlib
+import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from cgraph.grammar.diagnostics import Error
 
 
+def protect(destination: Path, sources: Iterable[str | Path]) -> None:
+    """Refuses a destination that is one of the `sources`, under any name or link."""
+    for source in sources:
+        if os.path.isfile(destination) and os.path.isfile(source) and destination.samefile(source):
+            raise Error(f"cannot write `{destination}`: that would overwrite the source `{source}`; name another file")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a FIFO, a device or the like, which is written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """An earlier file stays as it is until the new one is on the disk. A link is written through."""
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A seekable stream, whose contents reach `path` only if the block ends well. A link is written through."""
     try:
-        target = Path(os.path.realpath(path))
-        partial = target.parent / f".cgraph-{secrets.token_hex(8)}.partial"
-        try:
-            with partial.open("xb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with _buffering(path) if is_stream(path) else _replacing(Path(os.path.realpath(path))) as stream:
+            yield stream
     except (OSError, ValueError) as error:
         raise Error(f"cannot write `{path}`: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextlib.contextmanager
+def _buffering(path: Path) -> Iterator[BinaryIO]:
+    yield (buffer := io.BytesIO())
+    path.write_bytes(buffer.getbuffer())
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    """An earlier file stays as it is until the new one is on the disk."""
+    partial = target.parent / f".cgraph-{secrets.token_hex(8)}.partial"
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ from cgraph.runtime.comparison import Comparison
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import Choice, explanation
 from cgraph.runtime.fetching import giving, named_values, values_called
+from cgraph.runtime.files import protect
 from cgraph.runtime.half_range import f16_holds
 from cgraph.runtime.lengths import LengthReader
 from cgraph.runtime.numpy_backend import NumpyBackend
@@ -46,7 +48,7 @@ from cgraph.runtime.reference import Reference
 from cgraph.runtime.saved import VERSION, Saved, check_version, write_saved
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.stream import Stream, Streamer
-from cgraph.runtime.weights import Weights, initial_weights, load_weights, no_weights
+from cgraph.runtime.weights import Weights, declaring, initial_weights, load_weights, no_weights
 
 _LENGTHS_PASS, _LOWERED_STAGES = derive_lengths.__name__, ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
@@ -99,7 +101,8 @@ class Model:
         options = {**self._options, "device": str(self._options.get("device", "auto")).partition(":")[0]}
         text, name = self._source.text, self._source.name
         weights = None if self._weights.stand_ins else self._weights.arrays
-        return {"version": VERSION, "source": text, "name": name, "weights": weights, "options": options}
+        state = {"version": VERSION, "source": text, "name": name, "weights": weights, "options": options}
+        return state | {"files": [*map(str, self._weights.files)]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It leaves the GPU alone, since a scheduler may only be passing the model on."""
@@ -107,6 +110,7 @@ class Model:
         source, options = Source(state["source"], state["name"]), state["options"]
         graph = graph_for(source, options)
         weights = initial_weights(graph, None) if state["weights"] is None else load_weights(graph, state["weights"])
+        weights = replace(weights, files=tuple(map(Path, state.get("files", ()))))
         Model.__init__(self, source, graph, weights, options, None)
 
     def __copy__(self) -> Model:
@@ -120,6 +124,7 @@ class Model:
         """Write the program, its precision and its weights to one `.safetensors` file, for `cgraph.load`."""
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"`save` takes a path, found {type(path).__name__}")
+        protect(Path(path), self._weights.files)
         write_saved(Path(path), Saved(self.source, self._parsed.name, self._options.get("precision"), self.weights))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -189,7 +194,7 @@ class Model:
         dims = check_dims(self._optimized, self._source, dims)
         if stage not in _LOWERED_STAGES:
             kept = {"parsed": self._parsed, _LENGTHS_PASS: self._padded, "optimized": self._optimized}
-            return to_text(kept.get(stage) or optimize(self._padded, last=stage), dims)
+            return to_text(declaring(kept.get(stage) or optimize(self._padded, last=stage), self._parsed), dims)
         program = self._program.with_dims(dims)
         if stage == "cuda":
             return listing.cuda_source(program, self._backends.target)
@@ -286,6 +291,11 @@ class Model:
     @functools.cached_property
     def _program(self) -> Program:
         return self._backends.lowered(self._optimized)
+
+
+def files_read(model: Model) -> tuple[Path, ...]:
+    """The files of a model's program and checkpoint, but not the saved file that it may have been loaded from."""
+    return model._weights.files
 
 
 def made_up_inputs(model: Model, dims: Dims) -> dict[str, Array]:

@@ -19,6 +19,7 @@ from cgraph.runtime.settings import PRECISIONS, RNN_PATHS, Limits, Settings
 class Options(TypedDict, total=False):
     weights: Checkpoint | None
     seed: int | None
+    strict: bool
     device: str
     precision: Literal["f16", "bf16", "f32", "f64"] | None
     rnn: Literal["auto", "cudnn", "resident"]
@@ -54,6 +55,7 @@ _RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
     "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
     "rnn": (f"one of {quoted(RNN_PATHS)}", lambda value: value in RNN_PATHS),
     "seed": ("an integer from 0 up", lambda value: value is None or _is_count(value)),
+    "strict": ("`True` or `False`", lambda value: value in (True, False)),
     "graph": ("a name", lambda value: isinstance(value, str | None)),
     "cache_dir": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),
     "deterministic": ("`True` or `False`", lambda value: value in (True, False)),

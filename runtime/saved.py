@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.errors import WeightError
-from cgraph.runtime.files import replacing
+from cgraph.runtime.files import writing
 from cgraph.runtime.lazy import LazyTensors
 from cgraph.runtime.settings import PRECISIONS
 
@@ -28,8 +28,9 @@ _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".bin")
 CONVERSION = (
     "cgraph never unpickles a file. Convert a PyTorch checkpoint with\n"
     '  state = torch.load("model.pt", map_location="cpu", weights_only=True)\n'
+    '  state = state.get("state_dict", state)\n'
     '  safetensors.torch.save_file({k: v.contiguous().clone() for k, v in state.items()}, "model.safetensors")\n'
-    "or pass the `state_dict` itself"
+    "or pass what `torch.load` gives"
 )
 
 
@@ -60,7 +61,7 @@ class Saved:
 def write_saved(path: Path, saved: Saved) -> None:
     metadata = {"format": _FORMAT, "format_version": str(VERSION), **saved.fields, "sha256": saved.checksum}
     data = encoded(saved.weights, metadata)
-    with replacing(path) as stream:
+    with writing(path) as stream:
         stream.write(data)
 
 

@@ -6,20 +6,24 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.checker.program import check, graph_names
 from cgraph.compiler.ir.graph import Graph, Weight
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.grammar.diagnostics import quoted
+from cgraph.grammar.diagnostics import CompileError, quoted
+from cgraph.grammar.text import Source
 from cgraph.runtime.arrays import convert
-from cgraph.runtime.checkpoints import Checkpoint, assembled, locate, opened
+from cgraph.runtime.checkpoints import Checkpoint, Located, assembled, glimpse, locate, opened, uncompiled
 from cgraph.runtime.errors import WeightError
+from cgraph.runtime.lazy import LazyTensors
 
 _COUNTER = "num_batches_tracked"
-_NAMED = 6
+_NAMED = 6  # enough to show which layers lack weights
 _ADVISED = 20  # each piece of advice searches every name, which adds up when the whole checkpoint is the wrong one
 _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
 """By the names of the weights that each one adds."""
@@ -29,18 +33,20 @@ _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr":
 class Weights:
     """A model's weights by name.
 
-    `stand_ins` names those that nobody chose: there was no checkpoint, no `init=` and no `seed`. Their arrays serve to
-    plan and time kernels, and never to give a result.
+    stand_ins: those that nobody chose, since there was no checkpoint, no `init=` and no `seed`. Their arrays serve to
+        plan and time kernels, and never to give a result.
+    files: what they and their program were read from, which must not be overwritten.
     """
 
     arrays: dict[str, Array]
     stand_ins: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
 
 
 def no_weights(graph: Graph, weights: Weights) -> WeightError:
     return WeightError(
-        f"`{graph.name}` was given no weights, and needs {_some(weights.stand_ins)}; give a checkpoint as `weights=` "
-        "(--weights), or `seed=0` (--seed 0) to draw them at random"
+        f"`{graph.name}` was given no weights, and needs {_some(weights.stand_ins, _NAMED)}; "
+        "give a checkpoint as `weights=` (--weights), or `seed=0` (--seed 0) to draw them at random"
     )
 
 
@@ -63,67 +69,79 @@ def initial_weights(graph: Graph, seed: int | None) -> Weights:
     return Weights(weights, tuple(stand_ins))
 
 
-def load_weights(graph: Graph, checkpoint: Checkpoint) -> Weights:
-    stored = opened(checkpoint)
-    prefix, places = locate(graph.weights, stored)
-    spare = _spare(stored, places)
-    weights, problems = {}, [*_forgotten(graph, prefix, spare)]
-    for name, keys in places.items():
+def load_weights(graph: Graph, checkpoint: Checkpoint, source: Source | None = None) -> Weights:
+    """Reads the weights. Given the graph's `source`, it is strict: every tensor must serve a graph of that file."""
+    contents, files = opened(checkpoint)
+    located = locate(graph.weights, contents)
+    stored, forgotten = located.stored, dict(_forgotten(graph, located))
+    weights, problems = {}, [*forgotten.values()]
+    for name, keys in located.places.items():
         type = graph.weights[name].type
         if keys:
             try:
-                weights[name] = _owned(assembled(*(stored[key] for key in keys)), type)
+                weights[name] = _owned(assembled(type.dtype, *(stored[key] for key in keys)), type)
                 continue
             except Exception as error:  # a mapping may hold anything, and converting that runs its own code
                 problem = f"{quoted(keys)}: {error}"
         else:
             problem = f"`{name}`, {type}, is missing"
-        advised = len(problems) < _ADVISED
-        problems.append(problem + (_advice(name, type, prefix, places, stored) if advised else ""))
+        problems.append(problem + (_advice(name, type, located) if len(problems) < _ADVISED else ""))
+    if source and (unused := [key for key in unused_keys(graph, source, located) if key not in forgotten]):
+        advice = "add what is missing to the program, or ignore them with `strict=False` (--no-strict)"
+        problems.append(f"the program does not use {_some(unused, _ADVISED)}; {advice}")
     if problems:
-        nested = [key for key in spare if isinstance(_glimpse(stored, key), Mapping)]
+        nested = [key for key in _spare(located) if isinstance(glimpse(stored, key), Mapping) and not located.found]
         advice = f"; the checkpoint holds further mappings, so pass one of {quoted(nested)}" if nested else ""
         raise WeightError("\n  ".join([f"the weights do not fit `{graph.name}`{advice}:", *problems]))
-    return Weights(weights)
+    return Weights(weights, files=files)
 
 
-def unused_keys(graph: Graph, stored: Mapping[str, Any]) -> list[str]:
-    """Loading ignores those outside the program's layers, though one may be a layer that the program forgot."""
-    return _spare(stored, locate(graph.weights, stored)[1])
+def unused_keys(graph: Graph, source: Source, located: Located) -> list[str]:
+    """The checkpoint's tensors that no graph of the file uses. Each may be a layer that the program forgot."""
+    unused = [key for key in _spare(located) if not _is_note(located.stored, key)]
+    for name in graph_names(source) if unused else ():
+        if unused and name != graph.name:
+            with contextlib.suppress(CompileError, WeightError):  # such a graph cannot be loaded, and so uses nothing
+                used = locate(check(source, name).weights, located.stored).used
+                unused = [key for key in unused if key not in used]
+    return unused
 
 
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMED
-    return f"{quoted(names[:_NAMED])} and {rest} more" if rest > 0 else quoted(names)
+def declaring(graph: Graph, parsed: Graph) -> Graph:
+    """The graph with the weights that passes have dropped from it, so that its dump takes the same checkpoint."""
+    dropped = [value.node for name, value in parsed.weights.items() if name not in graph.weights]
+    return graph.made_of([*graph, *dropped], {})
 
 
-def _spare(stored: Mapping[str, Any], places: Mapping[str, tuple[str, ...]]) -> list[str]:
-    used = {key for keys in places.values() for key in keys}
-    return [key for key in stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
+def _is_note(stored: Mapping[str, Any], key: str) -> bool:
+    """Whether a key holds no tensor, but something like an epoch's number or an optimiser's state."""
+    is_file = isinstance(stored, LazyTensors)
+    return not is_file and isinstance(glimpse(stored, key), int | float | str | bytes | Mapping | None)
 
 
-def _advice(
-    name: str, type: TensorType, prefix: str, places: Mapping[str, tuple[str, ...]], stored: Mapping[str, Any]
-) -> str:
+def _some(names: Sequence[str], most: int) -> str:
+    return f"{quoted(names[:most])} and {len(names) - most} more" if len(names) > most else quoted(names)
+
+
+def _spare(located: Located) -> list[str]:
+    used = located.used
+    return [key for key in located.stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
+
+
+def _advice(name: str, type: TensorType, located: Located) -> str:
     """For a weight that is missing, or that does not fit."""
 
     def fitting(keys: list[str]) -> list[str]:
-        return [key for key in keys if getattr(_glimpse(stored, key), "shape", ()) == type.shape]
+        with contextlib.suppress(RuntimeError):  # a nested tensor has no shape
+            return [key for key in keys if getattr(glimpse(located.stored, key), "shape", ()) == type.shape]
+        return []
 
-    spare, own = _spare(stored, places), name.rpartition(".")[2]
-    if keys := places[name]:
-        others = sorted({key for each in places.values() for key in each} - {*keys})
-        return _nearest(keys[-1], fitting([*spare, *others]))
-    if "bias" in own and places.get(name.removesuffix(own) + own.replace("bias", "weight")):
-        return _nearest(prefix + name, fitting(spare)) or "; if the layer has no bias, give it `bias=false`"
-    return _nearest(prefix + name, spare)
-
-
-def _glimpse(stored: Mapping[str, Any], key: str) -> object:
-    """Advice can do without a tensor that cannot be read."""
-    with contextlib.suppress(Exception):
-        return stored[key]
-    return None
+    spare, own = _spare(located), name.rpartition(".")[2]
+    if keys := located.places[name]:
+        return _nearest(keys[-1], fitting([*spare, *sorted(located.used - {*keys})]))
+    if "bias" in own and located.places.get(name.removesuffix(own) + own.replace("bias", "weight")):
+        return _nearest(located.prefix + name, fitting(spare)) or "; if the layer has no bias, give it `bias=false`"
+    return _nearest(located.prefix + name, spare)
 
 
 def _nearest(name: str, keys: list[str]) -> str:
@@ -143,11 +161,11 @@ def _owned(array: Array, type: TensorType) -> Array:
     return weight
 
 
-def _forgotten(graph: Graph, prefix: str, spare: list[str]) -> Iterator[str]:
-    """An unused weight of a used layer means that the program describes another network."""
-    for key in spare:
-        name = key.removeprefix(prefix)
+def _forgotten(graph: Graph, located: Located) -> Iterator[tuple[str, str]]:
+    """Each unused key of a used layer, with a complaint. It means that the program describes another network."""
+    for key in _spare(located):
+        name = uncompiled(key).removeprefix(located.prefix)
         if layer := min((each for each in graph.layers if name.startswith(f"{each}.")), key=len, default=None):
             own = name.rpartition(".")[2]
             option = next((f"`{option}`" for sign, option in _OPTIONS.items() if re.search(sign, own)), "options")
-            yield f"`{key}` is not used by the layer `{layer}`; check the layer's {option}"
+            yield key, f"`{key}` is not used by the layer `{layer}`; check the layer's {option}"

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 # Workers that each start a thread for every core only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--longer", type=int, default=1, metavar="N", help="run N times as many random programs and files")
+
+
+def pytest_configure():
+    # A script's background jobs ignore SIGINT, and pass that on to the processes that tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

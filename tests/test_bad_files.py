@@ -23,9 +23,9 @@ from cgraph.runtime.saved import read_saved, write_saved
 SAVED = Path(__file__).with_name("saved") / "version_1.safetensors"
 
 
-def scaling(weights, size=3):
+def scaling(weights, size=3, **options):
     source = f"graph g(x: f32[{size}]) -> (y) {{ weight w: f32[{size}] y = x * w }}"
-    return cgraph.compile_source(source, weights=weights, device="cpu")
+    return cgraph.compile_source(source, weights=weights, device="cpu", **options)
 
 
 def npy(array):
@@ -106,7 +106,7 @@ class Unreadable:
 @pytest.mark.parametrize("value", [None, "abc", [[1], [2, 3]], [2**70] * 3, [1j] * 3, {"w": 1}, print, Unreadable()])
 def test_a_mapping_may_hold_anything(value):
     odd = dict.fromkeys((3, None, b"w", ("w",), "", "w_g", "." * 100000), value)
-    assert scaling(odd | {"w": [1, 2, 3]})(np.ones(3)).tolist() == [1, 2, 3]
+    assert scaling(odd | {"w": [1, 2, 3]}, strict=False)(np.ones(3)).tolist() == [1, 2, 3]
     with pytest.raises(cgraph.WeightError, match="`w`: "):
         scaling(odd | {"w": value})
 
@@ -117,7 +117,7 @@ def test_an_extra_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):
     eighth = torch.ones(3).to(torch.float8_e4m3fn)
     safetensors.torch.save_file({"w": torch.ones(3), "other": eighth}, tmp_path / "w.safetensors")
     safetensors.torch.save_file({"w": eighth}, tmp_path / "f8.safetensors")
-    assert [scaling(tmp_path / name).weights["w"].sum() for name in ("w.npz", "w.safetensors")] == [3, 3]
+    assert [scaling(tmp_path / name, strict=False).weights["w"].sum() for name in ("w.npz", "w.safetensors")] == [3, 3]
     for weights, cause in [(np.load(tmp_path / "notes.npz"), "is missing"), (tmp_path / "f8.safetensors", "F8_E4M3")]:
         with pytest.raises(cgraph.WeightError, match=cause):
             scaling(weights)

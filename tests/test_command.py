@@ -1,6 +1,8 @@
 """The `cgraph` command."""
 
+import io
 import json
+import os
 import re
 import shlex
 import signal
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from click.testing import CliRunner
+from onnx_models import parsed
 
 from cgraph.cli.main import main
 from cgraph.compiler.ir.types import DType
@@ -28,6 +31,8 @@ def folder(tmp_path, monkeypatch):
     np.save("b.npy", [1, 2])
     np.savez("both.npz", b=[1, 2], a=[5.0, 7])
     np.savez("w.npz", w=3.0)
+    np.save("pcm.npy", np.int16([5, 7]))
+    np.savez("int8.npz", w=np.int8(3))
 
 
 def cgraph(line, **options):
@@ -95,7 +100,11 @@ def test_check_shows_what_it_leaves_to_the_call():
 
 def test_check_names_what_a_checkpoint_lacks_or_has_to_spare():
     np.savez("more.npz", w=3.0, **{"norm.weight": [1.0], "norm.num_batches_tracked": 5})
-    result = cgraph("check one.cgraph --weights more.npz")
+    for line in ("check one.cgraph", "run one.cgraph a.npy --device cpu"):
+        result = cgraph(f"{line} --weights more.npz")
+        assert result.exit_code == 1 and "does not use `norm.weight`;" in result.stderr
+    assert cgraph("run one.cgraph a.npy --device cpu --weights more.npz --no-strict").stdout.endswith("[15. 21.]\n")
+    result = cgraph("check one.cgraph --weights more.npz --no-strict")
     assert result.exit_code == 0 and result.stdout.endswith("the checkpoint also has `norm.weight`\n")
     result = cgraph("check one.cgraph --weights both.npz --json")
     assert result.exit_code == 1 and "`w`, f32[], is missing" in json.loads(result.stdout)["weight_error"]
@@ -213,6 +222,8 @@ def test_dump(options, text):
         ("check a.npy", 1, "not a text file"),
         ("run one.cgraph gone.npy", 1, "cannot read `gone.npy`"),
         ("run one.cgraph one.cgraph", 1, "as a .npy or .npz file"),
+        ("run one.cgraph pcm.npy", 1, "expected f32, found int16"),
+        ("run one.cgraph a.npy --weights int8.npz", 1, "expected f32, found int8"),
         ("run one.cgraph", 1, "needs `x`"),
         ("run two.cgraph both.npz -o a.npy", 1, "name a .npz file"),
         ("run one.cgraph a.npy -o gone/y.npy", 1, "cannot write"),
@@ -222,15 +233,66 @@ def test_dump(options, text):
         ("run one.cgraph w.safetensors", 1, "as --weights"),
         ("check one.cgraph M=2", 1, "no dimension `M`"),
         ("run one.cgraph a.npy --fetch yy", 1, "did you mean `y`"),
-        ("draw one.cgraph x=a.npy --profile --format dot -o a.npy", 1, "is also read by this command"),
+        ("draw one.cgraph x=a.npy --profile --format dot -o a.npy", 1, "would overwrite the source"),
         ("draw one.cgraph -o a.npy", 2, "name a .svg"),
-        ("draw one.cgraph --format dot -o one.cgraph", 1, "is also read by this command"),
+        ("draw one.cgraph --format dot -o one.cgraph", 1, "would overwrite the source"),
     ],
 )
 def test_failures(line, status, text):
     result = cgraph(line)
     assert result.exit_code == status and text in result.stderr
     assert np.load("a.npy").tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize(
+    ("line", "source"),
+    [
+        ("run one.cgraph a.npy --weights w.npz", "w.npz"),
+        ("run one.cgraph a.npy", "a.npy"),
+        ("run one.cgraph x=a.npy --fetch x", "a.npy"),
+        ("run two.cgraph both.npz", "both.npz"),
+        ("run one.cgraph a.npy --weights index.json", "w.npz"),
+        ("draw one.cgraph --format dot --weights index.json", "index.json"),
+        ("draw one.cgraph --format dot", "one.cgraph"),
+    ],
+)
+def test_no_command_overwrites_what_it_reads(line, source, link):
+    Path("index.json").write_text('{"weight_map": {"w": "w.npz"}}')
+    before, output = Path(source).read_bytes(), f"link-{source}" if link else source
+    if link:
+        link(source, output)
+    result = cgraph(f"{line} --device cpu -o {output}")
+    assert result.exit_code == 1 and f"{source}`; name another file" in result.stderr
+    assert Path(source).read_bytes() == before
+
+
+@pytest.mark.parametrize("link", ["m.cgraph", "m.safetensors"])
+def test_import_spares_its_model_even_when_forced(link):
+    Path("m.onnx").write_bytes(data := parsed("g (float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString())
+    os.symlink("m.onnx", link)
+    assert "would overwrite" in cgraph("import m.onnx --force").stderr and Path("m.onnx").read_bytes() == data
+
+
+def through_a_fifo(line, name):
+    os.mkfifo(name)
+    with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        result = cgraph(f"{line} --device cpu -o {name}")
+        assert result.exit_code == 0 and not result.stdout and Path(name).is_fifo()
+        return reader.read()
+
+
+def test_a_fifo_is_written_to():
+    assert through_a_fifo("draw one.cgraph", "one.dot").decode() == cgraph("draw one.cgraph --format dot").stdout
+    assert np.load(io.BytesIO(through_a_fifo("run one.cgraph a.npy", "y.npy"))).tolist() == [5, 7]
+    assert np.load(io.BytesIO(through_a_fifo("run two.cgraph both.npz", "pipe")))["rest"].tolist() == [4, 5]
+
+
+def test_a_device_is_written_to():
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb"):
+        assert cgraph(f"draw one.cgraph --format dot -o {os.ttyname(terminal)}").exit_code == 0
+        assert shown.read(7) == b"digraph"
 
 
 def test_cache_shows_and_clears():

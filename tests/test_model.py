@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,77 @@ def test_any_layout_and_float_width_is_accepted(device):
         x[::-1].copy()[::-1],
     ):
         assert model(form).dtype == np.float32 and np.array_equal(model(form), x + 1)
+
+
+def quietly(make):
+    with warnings.catch_warnings(action="ignore"):
+        return make()
+
+
+class Sparse:
+    """Like SciPy's, CuPy's and JAX's sparse arrays."""
+
+    def todense(self):
+        return np.ones((2, 2))
+
+
+ONES, MASKED = torch.ones(2, 2), np.ma.array(np.ones((2, 2)), mask=np.eye(2))
+NARROW = ("int8", "int16", "uint8", "uint16", "uint32", "uint64", "bool")
+NOT_FLOATS = {
+    **{name: (lambda name=name: np.ones((2, 2), name), f"found {name}") for name in NARROW},
+    **{f"torch.{name}": (lambda name=name: ONES.to(getattr(torch, name)), f"found {name}") for name in NARROW},
+    "big-endian samples": (lambda: np.ones((2, 2), ">i2"), "found int16"),
+    "samples beside floats": (lambda: [np.int16([1, 2]), [1.0, 2.0]], "found int16"),
+    "masked": (lambda: MASKED, "mask"),
+    "masked rows": (lambda: [*MASKED], "mask"),
+    "masked element": (lambda: [[1, 2], (3, np.ma.masked)], "mask"),
+    "masked tensor": (lambda: torch.masked.masked_tensor(ONES, ONES > 1), "mask"),
+    "quantised": (lambda: torch.quantize_per_tensor(ONES, 0.1, 0, torch.qint32), "dequantize"),
+    "coo": (ONES.to_sparse, "to_dense"),
+    "csr": (ONES.to_sparse_csr, "to_dense"),
+    "csc": (ONES.to_sparse_csc, "to_dense"),
+    "bsr": (lambda: ONES.to_sparse_bsr((1, 1)), "to_dense"),
+    "other sparse": (Sparse, "sparse"),
+    "nested": (lambda: torch.nested.nested_tensor([*ONES]), "nested"),
+    "jagged": (lambda: torch.nested.nested_tensor([*ONES], layout=torch.jagged), "nested"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*masked element")
+@pytest.mark.parametrize("kind", NOT_FLOATS)
+def test_what_is_not_plain_floats_is_refused_wherever_it_enters(kind, device):
+    given, text = quietly(NOT_FLOATS[kind][0]), NOT_FLOATS[kind][1]
+    model, plain = one_line("x: f32[T, 2], b: f32[2, 2]", "matmul(x, b)", device=device), np.ones((2, 2))
+    stream = model.stream("T", b=plain)
+    for use in (lambda: model(given, plain), lambda: model.stream("T", b=given), lambda: stream.push(given)):
+        with pytest.raises(cgraph.InputError, match=text):
+            use()
+    assert stream.push([[1, 2]]).tolist() == [[3, 3]]
+    with pytest.raises(cgraph.WeightError, match=f"`w`: .*{text}"):
+        one_line("x: f32[2, 2]", "x  weight w: f32[2, 2]", weights={"w": given})
+
+
+@pytest.mark.gpu
+def test_what_is_not_plain_floats_is_refused_on_the_gpu():
+    import cupy
+    import cupyx.scipy.sparse
+
+    model, ones = one_line("x: f32[2, 2]", "x + 1", device="cuda"), cupy.ones((2, 2))
+    refused = [ones.astype("int16"), ones.astype("uint8"), cupyx.scipy.sparse.csr_matrix(ones)]
+    if torch.cuda.is_available():
+        kinds = ("torch.int16", "torch.uint8", "coo", "csr", "csc", "bsr", "nested", "quantised")
+        refused += [quietly(NOT_FLOATS[kind][0]).cuda() for kind in kinds]
+    for given in refused:
+        with pytest.raises(cgraph.InputError):
+            model(given)
+    assert model(ones.astype("int32")).tolist() == [[2, 2], [2, 2]]
+
+
+def test_wide_integers_convert_to_floats_and_narrow_ones_to_integers(device):
+    model = one_line("x: f32[2], n: i64[2]", "x + n", device=device)
+    for x in ([1, 2], np.int32([1, 2]), torch.tensor([1, 2]), [np.int64(1), 2.0]):
+        for n in (np.uint8([3, 4]), [np.int16(3), 4]):
+            assert model(x, n).tolist() == [4, 6]
 
 
 def test_torch_in_gives_torch_out(device):

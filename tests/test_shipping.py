@@ -45,11 +45,11 @@ def assert_equal(results, expected):
     assert all(a.dtype == b.dtype and np.array_equal(a, b) for a, b in zip(results, expected))
 
 
-def convolving(weights):
-    return one_line("x: f32[N, 3, T]", 'conv1d(x, 4, 3, name="conv")', weights=weights)
+def convolving(weights, **options):
+    return one_line("x: f32[N, 3, T]", 'conv1d(x, 4, 3, name="conv")', weights=weights, **options)
 
 
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model.net."])
 @pytest.mark.parametrize("dim", [0, 1, None])
 @pytest.mark.parametrize(
     "weight_norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["old", "new"]
@@ -66,7 +66,7 @@ def test_a_prefixed_copy_does_not_hide_the_weights_or_fill_in_for_them():
         convolving(None).weights,
         {"module.conv.bias": np.zeros(4), "module.conv.weight": np.zeros((4, 3, 3))},
     )
-    assert np.array_equal(convolving(own | averaged).weights["conv.bias"], own["conv.bias"])
+    assert np.array_equal(convolving(own | averaged, strict=False).weights["conv.bias"], own["conv.bias"])
     with pytest.raises(cgraph.WeightError, match=r"`conv\.bias`, f32\[4\], is missing"):
         convolving({"conv.weight": own["conv.weight"], "module.conv.bias": np.zeros(4)})
     with pytest.raises(cgraph.WeightError, match=r"`module\.conv\.scale` is not used by the layer `conv`"):
@@ -95,11 +95,137 @@ def test_every_problem_is_reported_with_the_nearest_names():
         "rnn.bias_hh_l0",
         "head.weight",
         "head.bias",
+        "gru.bias_ih_l0",
     ]
     nearest = [line.partition("did you mean `")[2].split("`")[0] for line in lines]
-    assert nearest == ["encoder.weight_ih_l0", "gru.bias_ih_l0", "gru.bias_hh_l0", "heads.weight", "heads.bias"]
-    with pytest.raises(cgraph.WeightError, match="pass one of `state_dict`"):
-        tagger(weights={"epoch": 3, "state_dict": tagger().weights})
+    assert nearest[:-1] == ["encoder.weight_ih_l0", "gru.bias_ih_l0", "gru.bias_hh_l0", "heads.weight", "heads.bias"]
+    with pytest.raises(cgraph.WeightError, match="pass one of `generator`"):
+        tagger(weights={"epoch": 3, "generator": tagger().weights})
+
+
+STACK = "graph g(x: f32[1]) -> (y) { y = x |> for i in 0..%d { linear(1, bias=false, name='fc.{i}') } }\n"
+FACTORS = {f"fc.{i}.weight": np.float32([[factor]]) for i, factor in enumerate((2, 3, 5))}
+
+
+def stack(weights, layers=3, more="", **options):
+    return cgraph.compile_source(STACK % layers + more, weights=weights, graph="g", device="cpu", **options)
+
+
+def prefixed(prefix, weights=FACTORS):
+    return {prefix + name: each for name, each in weights.items()}
+
+
+def test_a_stored_layer_that_no_graph_uses_is_refused(tmp_path):
+    np.savez(tmp_path / "w.npz", **FACTORS)
+    stack(FACTORS).save(tmp_path / "whole.safetensors")
+    stack(FACTORS, 2, strict=False).save(tmp_path / "short.safetensors")
+    for weights in (FACTORS, {"state_dict": prefixed("model.")}, tmp_path / "w.npz", tmp_path / "whole.safetensors"):
+        with pytest.raises(cgraph.WeightError, match=r"does not use `(model\.)?fc\.2\.weight`;.*`strict=False`"):
+            stack(weights, 2)
+        assert stack(weights, 2, strict=False)([1]) == 6
+    with pytest.raises(cgraph.WeightError, match=r"does not use `fc\.2\.weight`"):
+        cgraph.load(tmp_path / "short.safetensors", weights=FACTORS)
+    with pytest.raises(cgraph.WeightError, match=r"`fc\.0\.bias` is not used by the layer"):
+        stack(FACTORS | {"fc.0.bias": np.ones(1)}, strict=False)
+    assert stack(FACTORS | {"norm.num_batches_tracked": np.int64(9), "epoch": 3})([1]) == 30
+
+
+def test_the_graphs_of_a_file_share_a_checkpoint():
+    head = "graph head(x: f32[1]) -> (y) { y = %s(x, 1, bias=false, name='fc.2') }"
+    assert stack(FACTORS, 2, head % "linear")([1]) == 6
+    with pytest.raises(cgraph.WeightError, match=r"does not use `fc\.2\.weight`"):
+        stack(FACTORS, 2, head % "misspelt")
+
+
+def test_a_dump_takes_the_checkpoint_of_a_program_with_a_dead_layer():
+    model = one_line("x: f32[1]", "linear(x, 1)  dead = linear(x, 2)")
+    assert cgraph.compile_source(model.dump(), weights=model.weights, device="cpu")([3]) == model([3])
+
+
+TRAINING = {
+    "epoch": 3,
+    "hyper_parameters": {"model": "stack", "lr": 1e-3},
+    "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(1, 1)}}}],
+    "callbacks": {"ModelCheckpoint": {"best_model_score": torch.tensor(0.1)}},
+    "best_loss": torch.tensor(0.1),
+}
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [
+        {"state_dict": prefixed("model.")},
+        {"state_dict": prefixed("net._orig_mod.module.")},
+        {"state_dict": FACTORS, "ema": prefixed("", dict.fromkeys(FACTORS, np.zeros((1, 1))))},
+        {"model_state_dict": {name.replace("fc.", "fc._orig_mod."): each for name, each in FACTORS.items()}},
+        {"model": {"depth": 3}, "net": prefixed("module.")},
+        {"model": {"state_dict": prefixed("backbone.")}},
+    ],
+)
+def test_a_training_checkpoint_loads(checkpoint):
+    assert stack(TRAINING | checkpoint)([1]) == 30
+
+
+def test_a_prefix_is_never_guessed():
+    with pytest.raises(cgraph.WeightError, match=r"under each of `ema\.`, `model\.`"):
+        stack({"state_dict": prefixed("model.") | prefixed("ema.")}, strict=False)
+    with pytest.raises(cgraph.WeightError, match=r"`fc\.1\.weight`, f32\[1, 1\], is missing"):
+        stack({"model.fc.0.weight": np.ones((1, 1))} | prefixed("model.aux."), strict=False)
+    with pytest.raises(cgraph.WeightError, match="does not use `mean`"):
+        stack({"state_dict": prefixed("model.") | {"mean": np.ones(1)}})
+
+
+def sharded(folder, **changes):
+    """Laid out as in Hugging Face's cache, where each shard is a link."""
+    (folder / "snapshot").mkdir()
+    listed = {name: f"model-{k}.safetensors" for k, name in enumerate(FACTORS)}
+    for name, file in listed.items():
+        safetensors.numpy.save_file({name: FACTORS[name]}, folder / file)
+        (folder / "snapshot" / file).symlink_to(f"../{file}")
+    index = folder / "snapshot" / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {"total_size": 12}, "weight_map": listed | changes}))
+    return index
+
+
+def test_shards_load_by_their_index(tmp_path):
+    index = sharded(tmp_path)
+    assert stack(index)([1]) == 30
+    with pytest.raises(cgraph.WeightError, match=r"does not use `fc\.2\.weight`"):
+        stack(index, 2)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("../model-2.safetensors", "must be in its own folder"),
+        ("{folder}/model-2.safetensors", "must be in its own folder"),
+        ("gone.safetensors", "cannot read.*gone"),
+        ("model-1.safetensors", "does not hold it"),
+        ("pytorch_model-2.bin", "never unpickles"),
+        (2, "no `weight_map`"),
+    ],
+)
+def test_a_wrong_index_is_refused(file, text, tmp_path):
+    file = file.format(folder=tmp_path) if isinstance(file, str) else file
+    with pytest.raises(cgraph.WeightError, match=text):
+        stack(sharded(tmp_path, **{"fc.2.weight": file}))
+
+
+def test_saving_spares_the_program_and_its_checkpoint(tmp_path, monkeypatch):
+    index, program = sharded(tmp_path), tmp_path / "g.cgraph"
+    program.write_text(STACK % 3)
+    os.link(program, tmp_path / "hard.safetensors")
+    monkeypatch.chdir(tmp_path)
+    model = cgraph.compile("g.cgraph", weights=index.relative_to(tmp_path), device="cpu")
+    monkeypatch.chdir(index.parent)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        for path in (program, index, "../hard.safetensors", "../model-1.safetensors", "model-2.safetensors"):
+            with pytest.raises(cgraph.Error, match="would overwrite"):
+                each.save(path)
+    cgraph.compile(program, weights=index, device="cpu").save("saved.safetensors")
+    cgraph.load("saved.safetensors", precision="f64", device="cpu").save("saved.safetensors")
+    result = cgraph.load("saved.safetensors", device="cpu")([1])
+    assert result == 30 and result.dtype == np.float64
 
 
 class Trap:
