@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from cgraph.compiler.forks import delays_forks as _delays_forks
 from cgraph.grammar.diagnostics import CompileError, Error
 from cgraph.runtime.errors import DeviceError, InputError, WeightError
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from cgraph.runtime.model import Model
 else:  # the compiler is loaded when it is first asked for, so that the command starts at once
 
+    @_delays_forks
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'cgraph' has no attribute {name!r}")

@@ -19,5 +19,5 @@ def choose_gpu(device: str) -> int | None:
     except DeviceError as error:
         if match[0] != "auto":
             raise
-        warnings.warn(f"running on the CPU, since the GPU cannot be used: {error}", RuntimeWarning, stacklevel=5)
+        warnings.warn(f"running on the CPU, since the GPU cannot be used: {error}", RuntimeWarning, stacklevel=6)
         return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import numbers
 import os
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import numpy as np
 
+from cgraph.compiler.forks import forkable_lock
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_networkx, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
@@ -74,7 +74,7 @@ class Model:
         self._lengths = LengthReader(padded, checks, weights.arrays, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
-        self._lock = threading.Lock()
+        self._lock = forkable_lock()
         if settings:
             self._take_device(settings)
 

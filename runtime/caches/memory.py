@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from cgraph.compiler.forks import forkable_lock
+
 Item = TypeVar("Item")
 
 
@@ -14,11 +16,11 @@ class Lru(Generic[Item]):
     def __init__(self, capacity: int, after_drop: Callable[[], None] = lambda: None) -> None:
         self._capacity, self._after_drop = capacity, after_drop
         self._slots: OrderedDict[Hashable, tuple[threading.Lock, list[Item]]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forkable_lock()
 
     def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
         with self._lock:
-            building, held = self._slots.get(key) or self._slots.setdefault(key, (threading.Lock(), []))
+            building, held = self._slots.get(key) or self._slots.setdefault(key, (forkable_lock(), []))
             self._slots.move_to_end(key)
             if held:
                 return held[0]
