@@ -20,7 +20,6 @@ from cgraph.compiler.ir.sizes import Symbolic, positive_part, substitute, symbol
 from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.derive import derive_lengths
-from cgraph.compiler.lengths.leaks import warn_of_leaks
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
 from cgraph.grammar.text import Source, one_line
@@ -132,7 +131,6 @@ class Checked:
                 graph = check(self.source, name, DType(dtype) if dtype else None)
                 with reported(self.source):
                     graphs.append((graph, derive_lengths(graph)[0]))
-                warn_of_leaks(graph, self.source)
             except CompileError as error:
                 self.diagnostics += error.diagnostics
         if not self.failed and (unknown := dims.keys() - {name for graph, _ in graphs for name in graph.symbols()}):

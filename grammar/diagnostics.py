@@ -39,8 +39,7 @@ class Code(StrEnum):
     STREAM = "E0209"
     IMPORT = "E0301"
     SHARED_IN_LOOP = "W0001"
-    LEAK = "W0002"
-    INPUT_SIZE = "W0003"
+    INPUT_SIZE = "W0003"  # W0002 is retired
 
 
 @dataclass(frozen=True)

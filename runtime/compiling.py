@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from cgraph.compiler.forks import delays_forks
 from cgraph.compiler.importers.entry import Imported, import_onnx, import_torch
-from cgraph.compiler.lengths.leaks import warn_of_leaks
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
 from cgraph.grammar.source import from_file, from_text
 from cgraph.grammar.text import Source
@@ -17,6 +17,7 @@ from cgraph.runtime.saved import read_saved
 from cgraph.runtime.weights import initial_weights, load_weights
 
 
+@delays_forks
 def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Compile a `.cgraph` or `.onnx` file.
 
@@ -43,6 +44,7 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     return _compile(from_file(path), options, [path])
 
 
+@delays_forks
 def compile_source(text: str, **options: Unpack[Options]) -> Model:
     """Compile `.cgraph` text. It takes the options of `compile`."""
     if not isinstance(text, str):
@@ -50,6 +52,7 @@ def compile_source(text: str, **options: Unpack[Options]) -> Model:
     return _compile(from_text(text), options)
 
 
+@delays_forks
 def from_torch(module: Any, example_inputs: Any, dynamic_shapes: Any = None, **options: Unpack[Options]) -> Model:
     """Compile an `nn.Module`, as it runs in evaluation mode. It takes the options of `compile`.
 
@@ -61,6 +64,7 @@ def from_torch(module: Any, example_inputs: Any, dynamic_shapes: Any = None, **o
     return _compile(*_unpacked(imported, f"<imported from {type(module).__name__}>", options))
 
 
+@delays_forks
 def load(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Open a file that `Model.save` wrote. It takes the options of `compile`, which override the saved precision."""
     saved = read_saved(_path_for("load", path))
@@ -90,6 +94,4 @@ def _compile(source: Source, options: Options, files: Sequence[Path] = ()) -> Mo
     else:
         weights = load_weights(graph, checkpoint, source if options.get("strict", True) else None)
     weights = replace(weights, files=tuple(file.absolute() for file in (*files, *weights.files)))
-    model = Model(source, graph, weights, options, settings)
-    warn_of_leaks(graph, source)
-    return model
+    return Model(source, graph, weights, options, settings)

@@ -17,7 +17,11 @@ from hypothesis import strategies as st
 from noisy_program import Program, Unfit, asking_pytorch
 from random_cases import UNARY
 
+from cgraph.compiler.checker.program import check
+from cgraph.compiler.lengths.leaks import expect_no_leaks
 from cgraph.compiler.ops import OPERATIONS
+from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.text import Source
 
 # A precision, the coarsest rounding under it, and the types that floats are declared in.
 _SETTINGS = [(precision, precision, ["f32"]) for precision in ("f64", "f64", "f32", None, "f16", "f16", "bf16")]
@@ -99,6 +103,8 @@ class _Step(Draw):
             self.program.outputs = (*outputs, *results)
         if self.operation in _MARKING:
             self.program.tensors = self.program.tensors[:-1]
+        if _lets_padding_in(self.program):
+            raise Unfit
 
     def size(self, low=1, high=7):
         awkward = self.choices([None, self.choice(_PRIMES), 0], [90, 9, low <= 1])[0]
@@ -186,6 +192,16 @@ class _Step(Draw):
     def _then(self, tensor, call, reference, roundings=0):
         case = Case(call, [tensor.shape], reference)
         return self.program.apply(case, [(tensor, tensor.name)], self.getrandbits(32), roundings)[0]
+
+
+def _lets_padding_in(program):
+    """Such a program is refused."""
+    try:
+        if any(name in program.source for name in _MARKING):
+            expect_no_leaks(check(Source(program.source)))
+    except Mistake:
+        return True
+    return False
 
 
 def _regrouped(shape, rank):

@@ -1,7 +1,6 @@
 """Each row of a marked batch equals that sample run alone."""
 
 import contextlib
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -301,24 +300,115 @@ def test_any_sequence_of_a_cell_may_have_the_mark():
     assert not y[2:, 1].any()
 
 
+def with_padding(expression, size):
+    source = f"""graph g(x: f32[N, 4, {size}], z: f32[N, 4, {size}], n: i32[N]) -> (y) {{ m = with_lengths(x, n, 2)
+y = {expression} }}"""
+    return cgraph.compile_source(source, device="cpu", seed=0)
+
+
+IN_TIME = 'rearrange("n c t -> t n c")'
+
+
+@pytest.mark.parametrize("size", ["T", 12])
 @pytest.mark.parametrize(
-    ("other", "leaks"),
+    "expression",
     [
-        ("conv1d(x, 4, 3, padding=1) |> relu", True),
-        ("mean(x, 2, keepdim=true)", True),
-        ("cast(arange(T), f32) |> flip([0])", True),
-        ("cast(arange(50), f32) |> slice(dim=0, start=50 - T)", True),
-        ("cast(arange(50), f32) |> slice(dim=0, stop=T)", False),
-        ("conv1d(x, 4, 1) + cast(arange(T), f32)", False),
-        ("conv1d(x, 4, 3, padding=1) |> with_lengths(n, 2)", False),
+        "(x - ^mean(x, 2, true)) |> with_lengths(n, 2)",
+        "(z - ^mean(z, 2, true)) |> with_lengths(n, 2)",
+        "mean(m, 2) + ^mean(x, 2)",
+        "^amax(relu(x), 2)",
+        "^conv1d(x, 4, 3, 2, 1)",
+        "m * (^conv1d(z, 4, 3, padding=1) |> relu)",
+        "m + ^flip(z, 2)",
+        "m + ^flip(x, 0)",
+        "(z - ^mean(z, 0, true)) |> with_lengths(n, 2)",
+        "^conv1d(z, 4, 3, padding=1) |> with_lengths(n, 2)",
+        "^conv1d(z, 4, 3) |> relu |> with_lengths(n, 2)",
+        "^conv1d(z, 4, 3) |> with_lengths(n - 1, 2)",
+        '^conv1d(z, 4, 3, padding="causal", padding_mode="reflect") |> with_lengths(n, 2)',
+        "^max_pool1d(z, 2) |> with_lengths((n + 1) // 2, 2)",
+        "^conv_transpose1d(z, 4, 4, 2, 1) |> with_lengths(2 * n, 2)",
+        "^pad(z, [0, 2]) |> with_lengths(n + 2, 2)",
+        "^cat([x, z], 2) |> with_lengths(2 * n, 2)",
+        "^softmax(z, 2) |> with_lengths(n, 2)",
+        "^instance_norm(z) |> with_lengths(n, 2)",
+        f"z |> {IN_TIME} |> ^gru(3, bidirectional=true) |> with_lengths(n, 0)",
+        f"x |> {IN_TIME} |> gru(3) |> ^select(0, -1)",
+        "m + unsqueeze(^select(x, 2, 3), 2)",
+        "mean(m, 2) + ^select(x, 2, 0)",
+        "^cat([m, x], 2)",
     ],
 )
-def test_padding_that_comes_in_unmarked_is_warned_of(other, leaks):
-    source = f"graph g({MARKED}) -> (y) {{ m = with_lengths(x, n, 2)\nz = {other}\ny = m * z + z }}"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        cgraph.compile_source(source, device="cpu")
-    assert [(each.lineno, "meets on line 3" in str(each.message)) for each in caught] == [(2, True)] * leaks
+def test_padding_that_could_reach_a_row_is_refused(expression, size):
+    with pytest.raises(cgraph.CompileError, match=r"(?s)E0208.*padding could change a row of `y`.*help") as caught:
+        with_padding(expression.replace("^", ""), size)
+    assert [(each.line, each.column) for each in caught.value.diagnostics] == [(2, expression.index("^") + 5)]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "mean(m, 2) + mean(z, 2)",
+        "sum(m, 2) / full([], T)",
+        "m + flip(arange(T), 0)",
+        "m + slice(arange(50), 0, start=50 - T)",
+        "reshape(z, [N, T, 4]) |> with_lengths(n, 1)",
+        'z |> rearrange("n c t -> n (c t)") |> with_lengths(4 * n, 1)',
+        "matmul(permute(z, [0, 2, 1]), z) |> with_lengths(n, 1) |> softmax(2)",
+        f"0 _, y = z |> {IN_TIME} |> gru(3)",
+    ],
+)
+def test_so_is_any_other_use_of_the_padded_dimension(expression):
+    with pytest.raises(cgraph.CompileError, match="padding could change a row"):
+        with_padding(expression, "T")
+
+
+@pytest.mark.parametrize("size", ["T", 12])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m * conv1d(z, 4, 1) + arange(size(z, 2))",
+        "m + slice(arange(50), 0, stop=size(z, 2))",
+        "m + slice(flip(arange(50), 0), 0, stop=size(z, 2))",
+        "m - unsqueeze(select(z, 2, 0), 2)",
+        "slice(m, 2, stop=-1) - slice(z, 2, start=1)",
+        "(z - mean(z, 1, true)) |> softmax(1) |> with_lengths(n, 2)",
+        'z |> rearrange("n c t -> (n t) c") |> linear(3) |> rearrange("(n t) c -> n c t", n=N) |> with_lengths(n, 2)',
+        'z |> rearrange("n c t -> n (t c)") |> with_lengths(4 * n, 1)',
+        'conv1d(z, 4, 3, padding="causal") |> with_lengths(n, 2) |> mean(2)',
+        "m + (conv1d(z, 4, 3, padding=2) |> slice(2, stop=-2))",
+        "conv1d(z, 4, 3, 2) |> max_pool1d(2) |> with_lengths(clamp((n - 3) // 2 + 1, 0) // 2, 2)",
+        "interpolate(z, scale_factor=2) |> with_lengths(2 * n, 2)",
+        "pad(z, [0, 4]) |> with_lengths(n, 2)",
+        "cat([full([N, 4, 2], 1.0), z], 2) |> with_lengths(n + 2, 2)",
+        f"z |> {IN_TIME} |> gru(3) |> with_lengths(n, 0)",
+        f"z |> {IN_TIME} |> gru(3, bidirectional=true, lengths=n) |> with_lengths(n, 0)",
+        "flip(z, 0) |> with_lengths(flip(n, 0), 2)",
+        "with_lengths(x, sum(select(z, 1, 0) < 100, 1), 2) |> mean(2) |> mean(0)",
+    ],
+)
+def test_padding_that_cannot_is_accepted(expression, size):
+    model, lengths = with_padding(expression, size), np.array([12, 7, 3, 8])
+    real, x, z = np.arange(12) < lengths[:, None, None], normal(4, 4, 12), normal(4, 4, 12, seed=1)
+    one, other = (model(np.where(real, x, fill), np.where(real, z, fill), lengths) for fill in (1000, np.nan))
+    assert one.any() and np.array_equal(one, other)
+
+
+@pytest.mark.rounds(1)
+@pytest.mark.parametrize("ending", ["with_lengths(x, n, 2)", "with_lengths(x, maximum(n - 9, 0) // 4, 2)"])
+def test_a_mark_after_random_layers_is_refused_or_right(ending, round):
+    accepted = 0
+    for seed in range(40 * round, 40 * round + 40):
+        net = network(seed)
+        head = f"graph g(x: f64[N, {net.channels}, {'T' if seed % 2 else 48}], n: i32[N])"
+        source = net.source().partition("graph")[0] + f"{head} -> (y) {{ {net.body}\n y = {ending} }}"
+        x, lengths = normal(3, net.channels, 48), np.array([14, 17, 11])
+        with contextlib.suppress(cgraph.CompileError, cgraph.InputError):
+            model = cgraph.compile_source(source, device="cpu", seed=0)
+            one, other = (model(np.where(np.arange(48) < lengths[:, None, None], x, k), lengths) for k in (0, np.nan))
+            assert np.array_equal(one, other), source
+            accepted += 1
+    assert accepted
 
 
 def test_masks_cost_no_kernel_between_layers():

@@ -19,6 +19,7 @@ from cgraph.compiler.ir.sizes import (
 from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
+from cgraph.compiler.lengths.leaks import expect_no_leaks
 from cgraph.compiler.lengths.marks import Factor, Layout, Mark, regrouped
 from cgraph.compiler.lengths.norms import expand_norms
 from cgraph.compiler.lengths.rows import Rows
@@ -43,7 +44,9 @@ def derive_lengths(graph: Graph) -> tuple[Graph, Checks]:
     ops = [node.op for node in graph]
     if not any(isinstance(op, WithLengths | Unpack | Pack) or (isinstance(op, AlongTime) and op.lengths) for op in ops):
         return graph, Checks()
-    return _Deriver(expand_norms(graph)).run()
+    derived = _Deriver(expand_norms(graph)).run()
+    expect_no_leaks(graph)
+    return derived
 
 
 class _Deriver:

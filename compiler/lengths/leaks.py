@@ -1,39 +1,208 @@
-"""Finds padding that reaches a marked tensor by way of one that has no mark."""
+"""Refuses a program in which padding could change a row by way of a tensor that has no mark.
 
-from cgraph.compiler.ir.graph import Graph, Node, Value
-from cgraph.compiler.ir.sizes import is_ragged, padded, symbols
-from cgraph.compiler.ir.trees import symbols_in
+Padding lies along each axis that comes to be marked, from the input on, and along any other of the same dimension.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import Size, is_ragged, maximum, minimum, padded, ragged_symbols, symbol, symbols
+from cgraph.compiler.lengths.tracks import (
+    LENGTH,
+    Track,
+    along,
+    is_move,
+    reshaped,
+    sizes_read,
+)
+from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.axes import followed
-from cgraph.compiler.ops.sequences import WithLengths
-from cgraph.compiler.ops.shape import Reshape, Slice
-from cgraph.grammar.diagnostics import Code, Diagnostic, warn
-from cgraph.grammar.text import Source
+from cgraph.compiler.ops.cast import Cast
+from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
+from cgraph.compiler.ops.shape import Reshape
+from cgraph.grammar.diagnostics import Code, Mistake
 
 
-def warn_of_leaks(graph: Graph, source: Source) -> None:
-    """It is no error, since a program may mark only its later layers, and still skip over them."""
-    dims = {name for node in graph if isinstance(node.op, WithLengths) for name in symbols(padded(node.op.size))}
-    readers: dict[Value, Node] = {}
-    for node in graph if dims else ():
-        operands = node.op.operands
-        reader = next((readers[value] for value in operands if value in readers), None)
-        if isinstance(node.op, WithLengths):
-            readers = {value: each for value, each in readers.items() if value not in operands}
-        elif not any(is_ragged(size) for value in (*operands, *node.results) for size in value.shape):
-            if reader or _reads_padding(node, dims):
-                readers |= dict.fromkeys(node.results, reader or node)
-        elif reader:
-            message = (
-                f"`{reader.op.name}` works on the padded size here, so a row of the marked tensor that it meets on "
-                f"line {node.span.line} may not be as if run alone"
-            )
-            warn(Diagnostic(Code.LEAK, message, reader.span, help="use `with_lengths` before it"), source)
-            readers = {value: each for value, each in readers.items() if each is not reader}
+def _clamp(size: Size, low: Size | None, high: Size | None) -> Size:
+    size = size if low is None else maximum(size, low)
+    return size if high is None else minimum(size, high)
 
 
-def _reads_padding(node: Node, dims: set[str]) -> bool:
-    op = node.op
-    if isinstance(op, Slice):
-        return bool(dims & symbols(op.extent()[0]))
-    across = (size for k, v in enumerate(op.operands) for a, size in enumerate(v.shape) if followed(node, k, a) is None)
-    return bool(op.operands) and not isinstance(op, Reshape) and not dims.isdisjoint(symbols_in((op, *across)))
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "floor_divide": lambda a, b: a // b if b != 0 else 0,
+    "minimum": minimum,
+    "maximum": maximum,
+    "relu": lambda a: maximum(a, 0),
+    "clamp": _clamp,
+}
+
+
+@dataclass(frozen=True)
+class _Leak:
+    """What goes wrong if there is padding along the `origin`.
+
+    With a `batch`, it does so by mixing or moving the rows along that.
+    One that reads only the first element goes wrong only `if_empty`, so a marked tensor does not show it.
+    """
+
+    origin: str
+    batch: str | None = None
+    if_empty: bool = False
+
+
+_Leaks = Mapping[_Leak, Node]
+"""Each with the operation that is to blame."""
+
+
+def expect_no_leaks(graph: Graph) -> None:
+    """Raises a located `Mistake`."""
+    if any(isinstance(node.op, WithLengths | Unpack) for node in graph):
+        _Follower(graph).run()
+
+
+class _Follower:
+    """Follows every axis of every input, since only a later mark tells which of them have padding."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._tracks, self._leaks = graph, dict[Value, list[Track]](), dict[Value, _Leaks]()
+        self._padded, self._batches = set[str](), set[str]()  # of the origins
+        self._marked: set[tuple[Size, Size]] = set()  # `whole` and `clean` of the tracks that were cut and then marked
+        given = [op.lengths for op in (node.op for node in graph) if isinstance(op, WithLengths | Unpack)]
+        self._rows = {lengths.shape[0] for lengths in given}
+        # Lengths say what is padding, so they may come from all of it, as the sum of a mask does.
+        sources = map(Value, graph.needed_for(given))
+        self._counts = {value for value in sources if value.rank == 1 and value.shape[0] in self._rows}
+        moves = (value.node.op for value in self._counts if not isinstance(value.node.op, Reshape))
+        self._lengths_move = any(map(is_move, moves))
+
+    def run(self) -> None:
+        for node in self._graph:
+            self._visit(node)
+        with_padding = self._padded - self._batches
+        for name, value in self._graph.outputs.items():
+            spoilt = (track for track in self._tracks[value] if not track.covers(track.whole))
+            for leak, culprit in {**self._leaks[value], **_blamed(spoilt, value.node)}.items():
+                if leak.origin in with_padding and leak.batch in (None, *self._batches):
+                    raise _refusal(leak, culprit, name)
+
+    def _visit(self, node: Node) -> None:
+        op, result = node.op, Value(node)
+        leaks = {_Leak(name): node for name in sizes_read(op)}
+        tracks, of_states = list[Track](), dict[_Leak, Node]()
+        for position, operand in enumerate(op.operands if not isinstance(op, LengthsOf | Unpack) else ()):
+            for track in self._tracks[operand] if not isinstance(op, Pack) else ():
+                kept, reads_padding, works_along = _followed(node, position, track)
+                if kept and not is_ragged(size := result.shape[kept.axis]):
+                    tracks.append(kept)
+                elif kept and padded(size) == operand.shape[track.axis] and not self._meets_mark(node, kept):
+                    leaks |= _blamed([kept], node)
+                if reads_padding:
+                    leaks |= {_Leak(origin, if_empty=track.is_first_element): node for origin in track.origins}
+                if works_along and not (is_move(op) and self._lengths_move):
+                    others = (origin for each in self._tracks[operand] if each != track for origin in each.origins)
+                    leaks |= {_Leak(other, batch): node for other in others for batch in track.origins}
+                if works_along and isinstance(op, AlongTime) and not op.lengths:
+                    of_states |= {_Leak(origin): node for origin in track.origins}
+        for operand in op.operands if not isinstance(op, LengthsOf) else ():
+            leaks |= self._leaks[operand]  # the first to let padding in stays to blame
+        if isinstance(op, WithLengths | Unpack) and is_ragged(op.size):
+            self._padded |= symbols(padded(op.size))
+            batch = op.batch_dim if isinstance(op, WithLengths) else 1
+            self._batches |= symbols(result.shape[batch]).union(*(t.origins for t in tracks if t.axis == batch))
+        if any(map(is_ragged, result.shape)):
+            leaks = {leak: culprit for leak, culprit in leaks.items() if not leak.if_empty}
+        self._record(result, tracks, leaks)
+        for state in node.results[1:]:  # a recurrent layer's states have its batch on axis 1
+            rows = [replace(t, axis=1) for t in tracks if isinstance(op, AlongTime) and t.axis == op.time_major[1]]
+            self._record(state, rows, of_states | leaks)
+
+    def _meets_mark(self, node: Node, track: Track) -> bool:
+        """Notes that the track has padding, and says whether all that the mark calls real is free of it."""
+        op, extent = node.op, (track.whole, track.clean)
+        if track.outer == 1 and (isinstance(op, WithLengths) or track.has_rows):
+            self._padded |= track.origins
+        if not isinstance(op, WithLengths):
+            size = node.types[0].shape[track.axis]
+            own = [name for name, bound in ragged_symbols(size).items() if bound == track.full]
+            if own and track.outer == 1:
+                return extent in self._marked or any(track.covers(size, name) for name in own)
+            return extent in self._marked or track.covers(track.whole)
+        if track.outer != 1 or extent == (LENGTH, LENGTH):
+            return track.outer == 1
+        self._marked.add(extent)
+        # Lengths that are given as they are may count the input's elements, or else this tensor's.
+        length = _formula(self._graph, op.lengths)
+        return track.covers(length) and (length != LENGTH or track.clean == LENGTH or track.covers(track.whole))
+
+    def _record(self, value: Value, tracks: Sequence[Track], leaks: _Leaks) -> None:
+        self._tracks[value] = _merged([*tracks, *self._new_tracks(value, {track.axis for track in tracks})])
+        self._leaks[value] = {} if value in self._counts else leaks
+
+    def _new_tracks(self, value: Value, taken: set[int]) -> Iterator[Track]:
+        """An input's axes start them, and so does an axis that is made to the size of a dimension."""
+        op, has_rows = value.node.op, not self._rows.isdisjoint(value.shape)
+        for axis, size in enumerate(value.shape):
+            origins = symbols(size) or ({f"{op.label} {axis}"} if isinstance(op, Input) and size not in (0, 1) else ())
+            if origins and axis not in taken and not is_ragged(size):
+                yield Track(axis, frozenset(origins), size, has_rows and isinstance(op, Input))
+
+
+def _followed(node: Node, position: int, track: Track) -> tuple[Track | None, bool, bool]:
+    """Where the track goes, whether any element may come to depend on its padding, and whether it is worked along."""
+    op, operand = node.op, node.op.operands[position]
+    if isinstance(op, WithLengths):
+        return None if position else track, False, False
+    if isinstance(op, Reshape):
+        kept = reshaped(track, operand.shape, op.shape)
+        return kept, kept is None, False
+    if (axis := followed(node, position, track.axis)) is None:
+        return *along(node, position, track), True
+    is_stretched = operand.shape[track.axis] == 1 != node.types[0].shape[axis]
+    return None if is_stretched else replace(track, axis=axis), is_stretched, is_stretched
+
+
+def _merged(tracks: Iterable[Track]) -> list[Track]:
+    """Where branches meet, the one that padding has got furthest into counts."""
+    found: dict[object, Track] = {}
+    for track in tracks:
+        other = found.setdefault(key := (track.axis, track.origins, track.outer), track)
+        if (clean := minimum(track.clean, other.clean)) != other.clean:
+            found[key] = replace(track, clean=clean)
+    return [*found.values()]
+
+
+def _blamed(tracks: Iterable[Track], node: Node) -> dict[_Leak, Node]:
+    return {_Leak(origin): track.changed_by or node for track in tracks for origin in track.origins}
+
+
+def _formula(graph: Graph, lengths: Value) -> Size:
+    """The lengths in terms of `LENGTH`, which stands for the first ones that they are worked out from."""
+    sizes: dict[object, Size] = {}
+    for node in graph.needed_for([lengths], past=_is_arithmetic):
+        op = node.op
+        if not _is_arithmetic(node):
+            sizes |= dict.fromkeys(node.results, symbol(f"other {len(sizes)}") if sizes else LENGTH)
+        elif isinstance(op, Pointwise):
+            sizes[Value(node)] = _ARITHMETIC[op.name](*(sizes.get(each, each) for _, each in op.given))
+        else:
+            sizes[Value(node)] = sizes[op.operands[0]]
+    return sizes[lengths]
+
+
+def _is_arithmetic(node: Node) -> bool:
+    op, on_integers = node.op, not any(value.dtype.is_float for value in (*node.op.operands, *node.results))
+    return on_integers and (isinstance(op, Cast) or (isinstance(op, Pointwise) and op.name in _ARITHMETIC))
+
+
+def _refusal(leak: _Leak, culprit: Node, output: str) -> Mistake:
+    how = "mixes rows that have no mark" if leak.batch else "works along an axis that has padding but no mark"
+    what = "this operation" if is_move(culprit.op) else f"`{culprit.op.name}`"
+    message = f"{what} {how}, so padding could change a row of `{output}`"
+    help = "use `with_lengths` on the inputs, before any other work, and `lengths_of` for a row's length"
+    note = "a program that is meant to read its padding can leave out the mark, and give its layers `lengths=`"
+    return Mistake(Code.LENGTHS, message, help, culprit.span, notes=[note])
