@@ -14,6 +14,7 @@ from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
+from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
 from cgraph.runtime.binding import check_conditions, fails, located, on_host, where
 from cgraph.runtime.numpy_backend import interpreted
@@ -27,7 +28,9 @@ class LengthReader:
     def __init__(self, graph: Graph, checks: Checks, weights: Mapping[str, Array], source: Source) -> None:
         self._graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
         self._positions = {value.node: position for position, value in enumerate(graph.inputs.values())}
-        self.sources = {reading: graph.needed_for([reading.lengths]) for reading in checks.readings}
+        part = widen_halves(graph.part_for([reading.lengths for reading in checks.readings]), fused=False)
+        self._lengths = dict(zip(checks.readings, part.outputs.values()))
+        self.sources = {reading: part.needed_for([lengths]) for reading, lengths in self._lengths.items()}
         self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 
@@ -36,7 +39,7 @@ class LengthReader:
         known: dict[Value, Array] = {}
         rows: dict[str, list[int]] = {}
         for reading, nodes in self.sources.items():
-            lengths = self._compute(reading.lengths, nodes, inputs, known, dims).tolist()
+            lengths = self._compute(self._lengths[reading], nodes, inputs, known, dims).tolist()
             self._check(reading, lengths, dims)
             if reading.symbol:
                 rows[reading.symbol] = lengths

@@ -1,12 +1,13 @@
 """Runs the optimised IR on the CPU."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.forks import delays_forks
 from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
@@ -36,12 +37,16 @@ def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Arra
     ]
     known = {value: rounded(weights[name], value.dtype) for name, value in graph.weights.items()}
     nodes = [node for node in graph if node in constants and not isinstance(node.op, Weight)]
-    return interpreted(nodes, known, {value for value in read if value.node in constants}, {})
+    wanted = {value for value in read if value.node in constants}
+    return interpreted(nodes, known, wanted, {}, stored=wanted)
 
 
-def interpreted(nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims) -> dict[Value, Array]:
+@delays_forks  # a fork stops BLAS's threads, even in the middle of a product
+def interpreted(
+    nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims, stored: Container[Value] = ()
+) -> dict[Value, Array]:
     try:
-        return interpret(nodes, known, wanted, dims)
+        return interpret(nodes, known, wanted, dims, stored)
     except MemoryError as error:
         raise DeviceError(f"the host is out of memory: {error}") from None
 
@@ -50,7 +55,7 @@ class NumpyBackend:
     """In a stream, the graph's last inputs and outputs are the state that is carried."""
 
     def __init__(self, graph: Graph, constants: Arrays) -> None:
-        self._graph, self._constants = graph, constants
+        self._graph, self._constants, self._outputs = graph, constants, set(graph.outputs.values())
         folded = graph.constants()
         self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
 
@@ -59,7 +64,7 @@ class NumpyBackend:
 
     def run(self, inputs: Sequence[Any], dims: Dims, carry: list[Array] | None = None) -> list[Any]:
         outputs, carry = self._graph.outputs.values(), [] if carry is None else carry
-        arrays = interpreted(self._nodes, self._known([*inputs, *carry]), set(outputs), dims)
+        arrays = interpreted(self._nodes, self._known([*inputs, *carry]), self._outputs, dims, self._outputs)
         # A result may be a view of an input, a weight or another result, so each is copied.
         results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in outputs]
         count = len(results) - len(carry)
@@ -84,7 +89,7 @@ class NumpyBackend:
     def trace(self, inputs: Sequence[Any], dims: Dims) -> tuple[list[Traced], list[Array]]:
         """What each operation gives, and the outputs."""
         wanted = {value for node in self._nodes for value in node.results}
-        arrays = (known := self._known(inputs)) | interpreted(self._nodes, known, wanted, dims)
+        arrays = (known := self._known(inputs)) | interpreted(self._nodes, known, wanted, dims, self._outputs)
         traced = [
             Traced(range(number, number + 1), (node,), {value: arrays[value] for value in node.results})
             for number, node in enumerate(self._nodes)

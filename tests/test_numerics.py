@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from case_drawing import Draw, cases
-from host_kernels import needs_compiler, run_generated
+from host_kernels import needs_compiler, run_generated, stream_generated
 from random_cases import PRODUCTS, UNARY
-from support import TOLERANCE, assert_close, normal, one_line
+from support import EXAMPLES, TOLERANCE, assert_close, kernels, normal, one_line
 
 import cgraph
 
@@ -242,3 +242,136 @@ def test_a_batch_norm_is_not_folded_out_of_the_range_of_f16(weight, gain, varian
     call = 'linear(x, 1, bias=false, name="a") |> batch_norm(name="b")'
     model = one_line("x: f16[1, 1]", call, weights=weights, device=device)
     assert_close(model([[x]]), [[x * weight * gain / (variance + 1e-5) ** 0.5]], TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize(
+    ("weight", "gain", "x"),
+    [([[1, 0], [2**-10, 0]], [1, 2**-10], [2**15, 0]), ([[1, 0], [1, 2**-13]], [1, 2**-7], [0, 2**15])],
+)
+@pytest.mark.parametrize("layer", ["conv1d", "conv_transpose1d"])
+def test_nor_is_one_small_channel_of_it(layer, weight, gain, x, device):
+    filters = np.array(weight) if layer == "conv1d" else np.transpose(weight)
+    norm = {"b.weight": gain, "b.running_var": [1, 4096], "b.running_mean": [0, 0], "b.bias": [0, 0]}
+    call = f'{layer}(x, 2, 1, bias=false, name="a") |> batch_norm(name="b")'
+    model = one_line("x: f16[1, 2, 1]", call, weights={"a.weight": filters[..., None], **norm}, device=device)
+    np.testing.assert_allclose(model(np.reshape(x, (1, 2, 1))).ravel(), np.dot(weight, x) * gain / [1, 64], 2e-3)
+
+
+def test_a_channel_that_is_zero_either_way_does_not_stop_the_folding():
+    norm = {"b.weight": [1, 0], "b.running_var": [1, 1], "b.running_mean": [0, 0], "b.bias": [0, 1]}
+    call = 'linear(x, 2, bias=false, name="a") |> batch_norm(name="b")'
+    assert kernels(one_line("x: f16[3, 2]", call, weights={"a.weight": [[1, 1e-6], [1, 1]], **norm})) == ["linear"]
+
+
+SAMPLES, SIGNAL = np.array([48170, 160001, 70001, 2049]), np.array([[0, 2**-13, 320, -20], [2**-14, 0, 2**-13, 0]])
+COUNTS = [
+    "ceil(n / 160)",
+    "ceil(n / stored(1.603))",
+    "floor(flip(n / 160, 0) * 160 + 0.5)",
+    'cast(n, "float") - 1',
+    "round(sum(n * 0.5) + amax(n / 2))",
+    "where(n / 160 > 301.05, n, 0)",
+    "ceil(cat([n / 160, n]))",
+    "(n + select(x, 0, 0) * 0) // 3",
+    'ceil(cast(full([], 12001 * N), "float") / 160)',
+    "lengths_of(with_lengths(full([N, 2000], true), cast(where(n / 160 > 301.05, ceil(n / 160), 0), i64), 1))",
+]
+CHAINS = [
+    "log(maximum(1e-12, x * x))",
+    "log(p + 1e-12) + flip(log(p + 1e-10), 1)",
+    "log(p + full([], 1e-12))",
+    "log(maximum(p, stored(1e-12)))",
+    "log(pad(p, [1, 0], value=1e-12) + 1e-13)",
+    "x / sqrt(mean(p, 1, true) + 1e-12)",
+    "log(avg_pool1d(p, 2) + 1e-12)",
+    "log(norm(x * 1000, dim=1))",
+    "log(flip(sigmoid(x), 1))",
+    "log(softmax(x / 8, 1))",
+    "flip(x * 1000, 1) / 1000",
+    "flip(x + 512, 1) - 512",
+    "layer_norm(p, affine=false)",
+    "softmax(where(x > 1, x, -1e9), 1)",
+    "where(p == amax(p, 1, true), 1.0, 0.0)",
+    "log(same(x) ** 2 + same(flip(x, 1)) ** 2 + 1e-12)",
+    "flip(same(log(p + 1e-12)), 1) + log(p + 1e-12)",
+    "energy(unsqueeze(x, 0), x)",
+]
+DEFINITIONS = """
+block same(x) -> (y) { y = linear(x, weight=cast(unsqueeze(arange(4), 1) == arange(4), "float"), bias=false) }
+block stored(v) -> (w) { weight w: f32[], init=constant(v), name="{v}" }
+cell energy(x, shared) -> (h) {
+  state h: [4]
+  p = x * x + 1e-12
+  a, b = chunk(p, 2, dim=-1)
+  h = same(log(cat([b, a], -1))) + log(h + shared * shared + 1e-12)
+}
+"""
+
+
+def with_outputs(expressions, **options):
+    names = [f"y{k}" for k in range(len(expressions))]
+    body = "\n".join(f"p = x * x  {name} = {expression}" for name, expression in zip(names, expressions))
+    source = f"{DEFINITIONS} graph g(x: f32[2, 4], n: i64[N]) -> ({', '.join(names)}) {{ {body} }}"
+    return cgraph.compile_source(source, **options)
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("count", COUNTS)
+def test_arithmetic_on_integers_is_as_exact_as_in_f32(count, precision, device):
+    expected = with_outputs([f"cast({count}, i64)"], device="cpu")(SIGNAL, SAMPLES)
+    model = with_outputs([f"cast({count}, i64)"], precision=precision, device=device)
+    assert np.array_equal(model(SIGNAL, SAMPLES), expected)
+    for stage in ("parsed", "optimized"):
+        assert np.array_equal(cgraph.compile_source(model.dump(stage), device=device)(SIGNAL, SAMPLES), expected)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_chain_is_not_rounded_on_the_way(chain, product_device):
+    expected = with_outputs([chain], precision="f64", device="cpu")(SIGNAL, SAMPLES)
+    model = with_outputs([chain], precision="f16", device=product_device)
+    assert np.isfinite(expected).all()
+    for each in (model, cgraph.compile_source(model.dump(), device=product_device)):
+        np.testing.assert_allclose(each(SIGNAL, SAMPLES), expected, rtol=2e-3, atol=1e-6)
+
+
+@needs_compiler
+def test_nor_is_it_between_generated_kernels(tmp_path):
+    expressions = [*CHAINS, *(f"cast({count}, i64)" for count in COUNTS)]
+    expected = with_outputs(expressions, precision="f64", device="cpu")(SIGNAL, SAMPLES)
+    model = with_outputs(expressions, precision="f16", device="cpu")
+    results = run_generated(model, [SIGNAL.astype(np.float16), SAMPLES], tmp_path)
+    for expression, result, wanted in zip(expressions, results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 2e-3 * (expression in CHAINS), 1e-6, err_msg=expression)
+
+
+@needs_compiler
+def test_nor_where_a_stream_delays_it(tmp_path):
+    call = "log(x * x + conv1d(x, 1, 3, padding=1, bias=false, init=zeros) + 1e-12)"
+    model, x = one_line("x: f16[1, 1, T]", call, seed=0), SIGNAL.astype(np.float16).reshape(1, 1, 8)
+    for stream in (model.stream("T"), stream_generated(model, "T", tmp_path)):
+        pieces = [*map(stream.push, np.split(x, 8, axis=2)), stream.flush()]
+        np.testing.assert_allclose(np.concatenate(pieces, 2), np.log(x.astype(float) ** 2 + 1e-12), rtol=2e-3)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.cgraph")), ids=lambda path: path.stem)
+def test_the_examples_need_no_widening(path):
+    model = cgraph.compile(path, precision="f16", device="cpu", seed=0)
+    assert model.dump("widen_halves") == model.dump(model.stages[model.stages.index("widen_halves") - 1])
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "relu(x + conv1d(x, 8, 1))",
+        "x + 0.5 * conv1d(relu(batch_norm(x)), 8, 1)",
+        "x * sigmoid(conv1d(mean(x, 2, true), 8, 1)) + x",
+        "conv1d(x, 8, 1) * silu(conv1d(x, 8, 1)) |> conv1d(8, 1)",
+        "x + conv1d(x, 8, 1) |> prelu(8) |> avg_pool1d(3, 1, 1)",
+        "x + (glu(conv1d(rms_norm(x), 16, 1), 1) |> layer_norm)",
+        "x + matmul(softmax(matmul(x, permute(x, [0, 2, 1])) / 8, 2), x)",
+    ],
+)
+def test_nor_do_the_usual_blocks(block):
+    source = f"block b(x) -> (y) {{ y = {block} }} graph g(x: f32[N, 8, 9]) -> (y) {{ y = x |> b |> b |> b }}"
+    model = cgraph.compile_source(source, precision="f16", device="cpu", seed=0)
+    assert model.dump("widen_halves") == model.dump(model.stages[model.stages.index("widen_halves") - 1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -22,6 +22,7 @@ from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops import OPERATIONS, habits
 from cgraph.compiler.ops.call import Call, Prefix
+from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
 from cgraph.compiler.ops.sequences import with_row_sizes
 from cgraph.grammar import limits, syntax
@@ -42,9 +43,18 @@ from cgraph.grammar.text import Source, Span
 
 
 class Checker(Evaluator):
-    def __init__(self, source: Source, definitions: Mapping[str, syntax.Definition], precision: DType | None) -> None:
+    """`narrowed` gathers the declared weights that `precision` makes halves. Those that are `spared` stay in f32."""
+
+    def __init__(
+        self,
+        source: Source,
+        definitions: Mapping[str, syntax.Definition],
+        precision: DType | None,
+        spared: Collection[str] = (),
+    ) -> None:
         super().__init__(definitions, Budget())
-        self._source, self._precision = source, precision
+        self._source, self._precision, self._spared = source, precision, spared
+        self.narrowed: set[str] = set()
         self._forecast = Forecast(definitions, self._budget)
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
         self._mistakes = 0
@@ -84,7 +94,8 @@ class Checker(Evaluator):
     def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
         def claim(full_name: str) -> None:
             self._budget.handle(span, full_name)
-            self._sharing.claim(full_name, scope, span)
+            if not self._spared:  # it is checked for the second time, and has had its warnings
+                self._sharing.claim(full_name, scope, span)
 
         default_float = self._precision or DType.F32
         return Call(name, self._graph_of(scope), span, default_float, scope.prefix, claim, self._budget.operation)
@@ -162,8 +173,8 @@ class Checker(Evaluator):
                 self._graph_of(scope).remember(scope.path + target.name, value)
 
     def _weight(self, declaration: syntax.WeightDeclaration, scope: Scope) -> Value:
-        declared = self._tensor_type(declaration.annotation, scope)
-        declared = replace(declared, dtype=at_precision(declared.dtype, self._precision))
+        written = self._tensor_type(declaration.annotation, scope)
+        declared = replace(written, dtype=at_precision(written.dtype, self._precision))
         keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
         options = bind("weight", {"init": False, "default": False, "name": False}, 0, (), keywords)
         fan_in = sizes.product(declared.shape[1:] or declared.shape)
@@ -174,7 +185,13 @@ class Checker(Evaluator):
         check_argument(f"`{keyword}` of a weight", init, Initializer)
         assert isinstance(name, str) and isinstance(init, Initializer)
         init = replace(init, explicit=keyword == "init")
-        return self._builder(declaration.span, scope).own_weight(name, declared, init)
+        builder = self._builder(declaration.span, scope)
+        if declared.dtype.is_half and not (written.dtype.is_half or scope.step):
+            self.narrowed.add(full_name := scope.prefix.qualify(name))
+            if full_name in self._spared:
+                weight = builder.own_weight(name, replace(declared, dtype=DType.F32), init)
+                return converted(builder, weight, declared.dtype, lazy=True)
+        return builder.own_weight(name, declared, init)
 
     def _state(self, declaration: syntax.StateDeclaration, definition: syntax.Definition, scope: Scope) -> Value:
         if definition.kind != "cell" or not scope.step:
@@ -256,7 +273,7 @@ class Checker(Evaluator):
             return results[:1]
 
     def _doubt(self, warning: Diagnostic | None) -> None:
-        if warning and warning.span not in self._warned:
+        if warning and warning.span not in self._warned and not self._spared:
             self._warned.add(warning.span)
             warn(warning, self._source)
 

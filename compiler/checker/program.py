@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from cgraph.compiler.checker.checker import Checker
+from cgraph.compiler.forks import delays_forks
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.passes.widening import magnified_weights
 from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, quoted, suggest
 from cgraph.grammar.parser import parse
 from cgraph.grammar.text import Source
 
 
+@delays_forks
 def check(source: Source, graph: str | None = None, precision: DType | None = None) -> Graph:
     """Check the named graph, or the only one. `precision` replaces the float types of its inputs and weights."""
     definitions = parse(source)
@@ -19,7 +22,12 @@ def check(source: Source, graph: str | None = None, precision: DType | None = No
     if mistakes := [*itertools.islice(_repeated_names(definitions), limits.MISTAKES), *_choice_mistakes(graphs, graph)]:
         raise CompileError(mistakes, source)
     chosen = graphs[graph] if graph is not None else next(iter(graphs.values()))
-    return Checker(source, {definition.name: definition for definition in definitions}, precision).check(chosen)
+    by_name = {definition.name: definition for definition in definitions}
+    checked = (checker := Checker(source, by_name, precision)).check(chosen)
+    # Only the whole graph shows which weights are no more than constants in its arithmetic. A layer may share one.
+    loose = {name for name in checker.narrowed if name.rpartition(".")[0] not in checked.layers}
+    spared = loose and loose & magnified_weights(checked)
+    return Checker(source, by_name, precision, spared).check(chosen) if spared else checked
 
 
 def graph_names(source: Source) -> list[str]:

@@ -90,7 +90,8 @@ class Step:
             if not isinstance(after, Value) or after.shape != state.shape or not after.dtype.is_float:
                 message = f"the state `{name}` is {state.type}, but the step leaves it as {shown(after)}"
                 raise Mistake(Code.CELL, message, span=span)
-            self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, state.dtype)
+            dtype = after.dtype if after.dtype == state.dtype.wide else state.dtype  # states are carried in full width
+            self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, dtype)
         weights = [node.op for node in self.graph if isinstance(node.op, Weight)]
         graph = rewrite(self.graph, _weight_as_input)
         moved = dict(zip(self.graph, graph, strict=True))

@@ -27,7 +27,7 @@ from cgraph.compiler.ir.sizes import (
     terms,
 )
 from cgraph.compiler.ir.trees import leaves, replace_leaves
-from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.text import Span
@@ -92,6 +92,16 @@ class Op:
     def identity(self) -> tuple[Op, str]:
         """Equal for operations that give the same result. The text tells 0.0 from -0.0, which compare equal."""
         return self, repr(self)
+
+    @property
+    def numbers(self) -> Sequence[Number]:
+        """The numbers that it takes in place of a tensor's elements, such as the value that it pads with."""
+        return ()
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it has products. Only such an operation has to be given its halves rounded."""
+        return type(self).multiply_adds is not Op.multiply_adds
 
     def multiply_adds(self, result: Shape) -> Size:
         """Of its products, given the shape of its first result. Other arithmetic is too little to count."""

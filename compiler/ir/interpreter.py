@@ -1,6 +1,6 @@
 """Gives each operation its NumPy meaning, in order."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from cgraph.compiler.ir.types import Array, DType, expect_allocatable
 
 def rounded(array: Array, dtype: DType) -> Array:
     """`array` with the values that `dtype` can hold. Halves are kept in f32, where NumPy is fast."""
-    return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.wide.numpy, copy=False)
+    with np.errstate(over="ignore"):
+        return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.wide.numpy, copy=False)
 
 
 def unrounded(node: Node, arrays: Arrays) -> Array:
@@ -20,14 +21,27 @@ def unrounded(node: Node, arrays: Arrays) -> Array:
     return np.asarray(node.op.compute(arrays), node.types[0].dtype.wide.numpy)
 
 
-def interpret(nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], dims: Dims) -> dict[Value, Array]:
-    """Run `nodes` on the `known` values, dropping each array after its last use."""
-    arrays = dict(known)
+def interpret(
+    nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], dims: Dims, stored: Container[Value] = ()
+) -> dict[Value, Array]:
+    """Run `nodes` on the `known` values, dropping each array after its last use.
+
+    A half is rounded if it is `stored`, or where a layer reads or gives it. Elsewhere it keeps the digits of an f32,
+    as it does inside a kernel.
+    """
+    arrays, loose = dict(known), set[Value]()
     last_user = {operand: node for node in nodes for operand in node.op.operands}
     with np.errstate(all="ignore"):
         for node in nodes:
-            for value, result in zip(node.results, _compute(node, arrays, dims), strict=True):
-                arrays[value] = rounded(result, value.dtype)
+            operands = {value: arrays[value] for value in node.op.operands}
+            if node.op.is_layer:
+                operands |= {value: rounded(arrays[value], value.dtype) for value in loose.intersection(operands)}
+            for value, result in zip(node.results, _compute(node, operands, dims), strict=True):
+                if node.op.is_layer or value in stored:
+                    arrays[value] = rounded(result, value.dtype)
+                else:
+                    arrays[value] = np.asarray(result, value.dtype.wide.numpy)
+                    loose.add(value)
             for operand in node.op.operands:
                 if last_user[operand] is node and operand not in wanted:
                     arrays.pop(operand, None)

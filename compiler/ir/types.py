@@ -50,9 +50,13 @@ class DType(StrEnum):
         return self not in (DType.BOOL, DType.I32, DType.I64)
 
     @property
+    def is_half(self) -> bool:
+        return self in (DType.F16, DType.BF16)
+
+    @property
     def wide(self) -> DType:
         """The type that arithmetic on this type is done in."""
-        return DType.F32 if self in (DType.F16, DType.BF16) else self
+        return DType.F32 if self.is_half else self
 
 
 _NUMPY_NAMES = {"bool": "bool", "i32": "int32", "i64": "int64", "f16": "float16", "f32": "float32", "f64": "float64"}

@@ -167,7 +167,7 @@ def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
         return work.emit(replace(op, input=input))
     total = work.emit(replace(op, kind="sum", input=converted(builder, input, dtype.wide)))
     count = work.result_rows.size(maximum(product(ragged.input.shape[axis] for axis in op.dim), 1))
-    return converted(builder, work.rows.apply("div", total, count), dtype)
+    return converted(builder, work.rows.apply("div", total, count), dtype, lazy=True)
 
 
 def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:

@@ -105,7 +105,8 @@ class Tail:
         operands |= {value: tensor(view) for value, view in self.views.items()}
         for value, op in self.operations:
             # cuDNN works in f32 throughout, and rounds only as it stores.
-            if op.name == "cast" and value != last and value.dtype != self.head.dtype.wide:
+            rounds = op.name == "cast" and "lazy" not in op.arguments()
+            if rounds and value != last and value.dtype != self.head.dtype.wide:
                 raise Unfusable(f"it converts to {value.dtype} on the way")
             result = operands[value] = op.cudnn(operands)
         if not isinstance(result, Term):

@@ -15,7 +15,7 @@ from cgraph.compiler.lowering.terms import Term, apply, select
 from cgraph.compiler.ops import pointwise as formulas
 from cgraph.compiler.ops.arithmetic import fused_clamp
 from cgraph.compiler.ops.call import Call
-from cgraph.compiler.ops.pointwise import Domain, pointwise
+from cgraph.compiler.ops.pointwise import Domain, Effect, pointwise
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, along_axis
 
@@ -23,7 +23,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _ERFC_ZERO = 26  # erfc underflows soon after this
 
 
-@pointwise("{input} < 0 ? 0 : {input}", partial(apply, "relu"), Domain.NUMBERS)
+@pointwise("{input} < 0 ? 0 : {input}", partial(apply, "relu"), Domain.NUMBERS, effect=Effect.PICKS)
 def relu(input: Array) -> Array:
     """`maximum(input, 0)`."""
     return np.maximum(input, 0)
@@ -37,26 +37,28 @@ def _fused_softplus(input: Term, beta: float = 1, threshold: float = 20) -> Term
     return smooth if threshold >= 20 else select(scaled > threshold, input, smooth)
 
 
-@pointwise("softplus({input}, {beta}, {threshold})", _fused_softplus)
+@pointwise("softplus({input}, {beta}, {threshold})", _fused_softplus, effect=Effect.BLENDS)
 def softplus(input: Array, beta: float = 1, threshold: float = 20) -> Array:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` is over `threshold`."""
     scaled = input * beta
     return np.where(scaled > threshold, input, (np.maximum(scaled, 0) + np.log1p(np.exp(-np.abs(scaled)))) / beta)
 
 
-@pointwise("sigmoid({input})", partial(apply, "sigmoid"))
+@pointwise("sigmoid({input})", partial(apply, "sigmoid"), effect=Effect.BOUNDS)
 def sigmoid(input: Array) -> Array:
     """`1 / (1 + exp(-input))`."""
     return np.reciprocal(np.exp(-input) + 1)
 
 
-@pointwise("logsigmoid({input})", lambda input: apply("neg", _fused_softplus(apply("neg", input))))
+@pointwise(
+    "logsigmoid({input})", lambda input: apply("neg", _fused_softplus(apply("neg", input))), effect=Effect.BLENDS
+)
 def logsigmoid(input: Array) -> Array:
     """`log(sigmoid(input))`."""
     return np.minimum(input, 0) - np.log1p(np.exp(-np.abs(input)))
 
 
-@pointwise("tanh({input})", partial(apply, "tanh"))
+@pointwise("tanh({input})", partial(apply, "tanh"), effect=Effect.BOUNDS)
 def tanh(input: Array) -> Array:
     """The hyperbolic tangent."""
     return np.tanh(input)
@@ -67,13 +69,13 @@ def _fused_elu(input: Term, alpha: float) -> Term:
     return unit if alpha == 1 else select(input > 0, input, unit * alpha)
 
 
-@pointwise("elu({input}, {alpha})", _fused_elu)
+@pointwise("elu({input}, {alpha})", _fused_elu, effect=Effect.BLENDS)
 def elu(input: Array, alpha: float = 1) -> Array:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     return np.where(input > 0, input, alpha * np.expm1(input))
 
 
-@pointwise("selu({input})", lambda input: _fused_elu(input, _SELU_ALPHA) * _SELU_SCALE)
+@pointwise("selu({input})", lambda input: _fused_elu(input, _SELU_ALPHA) * _SELU_SCALE, effect=Effect.BLENDS)
 def selu(input: Array) -> Array:
     """`elu` with the self-normalising `alpha` and scale."""
     return _SELU_SCALE * elu(input, _SELU_ALPHA)
@@ -82,6 +84,7 @@ def selu(input: Array) -> Array:
 @pointwise(
     "gelu_{approximate}({input})",
     lambda input, approximate: apply("gelu" if approximate == "none" else "gelu_approx_tanh", input),
+    effect=Effect.BLENDS,
 )
 def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     """`input` times the normal distribution function of `input`."""
@@ -91,7 +94,7 @@ def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
     return np.multiply(input, np.where(input < 0, tail, 1 - tail))
 
 
-@pointwise("erf({input})", partial(apply, "erf"))
+@pointwise("erf({input})", partial(apply, "erf"), effect=Effect.BOUNDS)
 def erf(input: Array) -> Array:
     """The error function."""
     x = input.astype(np.float64)
@@ -110,37 +113,45 @@ def _scaled_erfc() -> Chebyshev:
     return Chebyshev.interpolate(lambda t: exact(2 / t - 2), 24, domain=[2 / (2 + _ERFC_ZERO), 1])
 
 
-@pointwise("{input} * sigmoid({input})", partial(apply, "swish"))
+@pointwise("{input} * sigmoid({input})", partial(apply, "swish"), effect=Effect.BLENDS)
 def silu(input: Array) -> Array:
     """`input * sigmoid(input)`."""
     return input * sigmoid(input)
 
 
-@pointwise("mish({input})", lambda input: input * apply("tanh", _fused_softplus(input)))
+@pointwise("mish({input})", lambda input: input * apply("tanh", _fused_softplus(input)), effect=Effect.BLENDS)
 def mish(input: Array) -> Array:
     """`input * tanh(softplus(input))`."""
     return np.multiply(input, np.tanh(softplus(input, threshold=math.inf)))
 
 
-@pointwise("{input} > 0 ? {input} : {input} * {negative_slope}", lambda x, slope: select(x > 0, x, x * slope))
+@pointwise(
+    "{input} > 0 ? {input} : {input} * {negative_slope}",
+    lambda x, slope: select(x > 0, x, x * slope),
+    effect=Effect.BLENDS,
+)
 def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
     return np.where(input > 0, input, input * negative_slope)
 
 
-@pointwise("hardsigmoid({input})", lambda input: fused_clamp((input + 3.0) / 6.0, 0.0, 1.0))
+@pointwise("hardsigmoid({input})", lambda input: fused_clamp((input + 3.0) / 6.0, 0.0, 1.0), effect=Effect.BOUNDS)
 def hardsigmoid(input: Array) -> Array:
     """`clamp(input + 3, 0, 6) / 6`."""
     return np.divide(np.clip(input + 3, 0, 6), 6)
 
 
-@pointwise("{input} * hardsigmoid({input})", lambda input: input * fused_clamp((input + 3.0) / 6.0, 0.0, 1.0))
+@pointwise(
+    "{input} * hardsigmoid({input})",
+    lambda input: input * fused_clamp((input + 3.0) / 6.0, 0.0, 1.0),
+    effect=Effect.BLENDS,
+)
 def hardswish(input: Array) -> Array:
     """`input * hardsigmoid(input)`."""
     return input * hardsigmoid(input)
 
 
-@pointwise("{input} / (1 + fabs({input}))", lambda input: input / (apply("abs", input) + 1.0))
+@pointwise("{input} / (1 + fabs({input}))", lambda input: input / (apply("abs", input) + 1.0), effect=Effect.BOUNDS)
 def softsign(input: Array) -> Array:
     """`input / (1 + abs(input))`."""
     return np.divide(input, 1 + np.abs(input))

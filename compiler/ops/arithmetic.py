@@ -11,29 +11,31 @@ from cgraph.compiler.lowering.terms import Operand, Term, Unfusable, apply, sele
 from cgraph.compiler.lowering.views import View
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
-from cgraph.compiler.ops.pointwise import Domain, pointwise
+from cgraph.compiler.ops.pointwise import Domain, Effect, pointwise
 from cgraph.compiler.ops.registry import operation
 
 
 @operation("Pointwise")
-def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"]) -> Value:
-    """Converts to another element type. Floats become integers by truncation. "float" is `precision`, or else f32."""
-    return converted(call, input, call.default_float if dtype == "float" else DType(dtype))
+def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"], *, lazy: bool = False) -> Value:
+    """Converts, to integers by truncation. "float" is `precision`, or else f32. It, or `lazy`, may put off rounding."""
+    if dtype == "float":
+        return converted(call, input, call.default_float, lazy=True)
+    return converted(call, input, DType(dtype), lazy)
 
 
-@pointwise("{input} + {other}", partial(apply, "add"), Domain.ANY)
+@pointwise("{input} + {other}", partial(apply, "add"), Domain.ANY, effect=Effect.BLENDS)
 def add(input: Array, other: Array) -> Array:
     """`input + other`."""
     return np.add(input, other)
 
 
-@pointwise("{input} - {other}", partial(apply, "sub"), Domain.NUMBERS)
+@pointwise("{input} - {other}", partial(apply, "sub"), Domain.NUMBERS, effect=Effect.BLENDS)
 def sub(input: Array, other: Array) -> Array:
     """`input - other`."""
     return np.subtract(input, other)
 
 
-@pointwise("{input} * {other}", partial(apply, "mul"), Domain.ANY)
+@pointwise("{input} * {other}", partial(apply, "mul"), Domain.ANY, effect=Effect.MULTIPLIES)
 def mul(input: Array, other: Array) -> Array:
     """`input * other`."""
     return np.multiply(input, other)
@@ -72,13 +74,13 @@ def pow_(input: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(input) != 1), 0, powers)
 
 
-@pointwise("-{input}", partial(apply, "neg"), Domain.NUMBERS)
+@pointwise("-{input}", partial(apply, "neg"), Domain.NUMBERS, effect=Effect.PICKS)
 def neg(input: Array) -> Array:
     """`-input`."""
     return np.negative(input)
 
 
-@pointwise("{input} <= 0 ? 0 - {input} : {input}", partial(apply, "abs"), Domain.NUMBERS)
+@pointwise("{input} <= 0 ? 0 - {input} : {input}", partial(apply, "abs"), Domain.NUMBERS, effect=Effect.PICKS)
 def abs_(input: Array) -> Array:
     """The absolute value."""
     return np.abs(input)
@@ -164,13 +166,13 @@ def _fused_extreme(kind: str, input: Operand, other: Operand) -> Term:
     return _keeping_nan(apply(kind, input, other), input, other)
 
 
-@pointwise("minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY)
+@pointwise("minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY, effect=Effect.PICKS)
 def minimum(input: Array, other: Array) -> Array:
     """The smaller of the two. Also takes symbolic sizes."""
     return np.minimum(input, other)
 
 
-@pointwise("maximum({input}, {other})", partial(_fused_extreme, "max"), Domain.ANY)
+@pointwise("maximum({input}, {other})", partial(_fused_extreme, "max"), Domain.ANY, effect=Effect.PICKS)
 def maximum(input: Array, other: Array) -> Array:
     """The larger of the two. Also takes symbolic sizes."""
     return np.maximum(input, other)
@@ -188,14 +190,14 @@ def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Ope
     return _keeping_nan(result, input, min, max) if isinstance(result, Term) else result
 
 
-@pointwise(_clamp_template, fused_clamp, Domain.NUMBERS)
+@pointwise(_clamp_template, fused_clamp, Domain.NUMBERS, effect=Effect.PICKS)
 def clamp(input: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """Raises to at least `min`, then lowers to at most `max`."""
     raised = input if min is None else np.maximum(input, min)
     return raised if max is None else np.minimum(raised, max)
 
 
-@pointwise("{condition} ? {input} : {other}", select, Domain.ANY)
+@pointwise("{condition} ? {input} : {other}", select, Domain.ANY, effect=Effect.PICKS)
 def where(condition: Array, input: Array, other: Array) -> Array:
     """`input` where `condition` holds, and `other` elsewhere."""
     return np.where(condition, input, other)
@@ -206,7 +208,8 @@ def _define_predicate(name: str, spelling: str, function: np.ufunc, cudnn: str, 
         return np.asarray(function(input, other))
 
     formula.__name__, formula.__doc__ = name, f"`input {spelling} other`."
-    pointwise(f"{{input}} {spelling} {{other}}", partial(apply, cudnn), domain, predicate=True)(formula)
+    cuda = f"{{input}} {spelling} {{other}}"
+    pointwise(cuda, partial(apply, cudnn), domain, predicate=True, effect=Effect.BOUNDS)(formula)
 
 
 _define_predicate("lt", "<", np.less, "cmp_lt")

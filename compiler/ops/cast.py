@@ -32,25 +32,29 @@ class Map(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Map):
+    """One that is `lazy` gives a half that need not be rounded yet, as the result of arithmetic on halves need not."""
+
     input: Value
     dtype: DType
+    lazy: bool = False
 
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.dtype, self.input.shape)
 
     def compute(self, arrays: Arrays) -> Array:
-        return arrays[self.input].astype(self.dtype.numpy)
+        return arrays[self.input].astype((self.dtype.wide if self.lazy else self.dtype).numpy)
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
         wide = f"{C_TYPES[self.dtype.wide]}({operands[self.input]})"
-        return wide if self.dtype == self.dtype.wide else f"{C_TYPES[self.dtype]}({wide})"
+        return wide if self.lazy or not self.dtype.is_half else f"{C_TYPES[self.dtype]}({wide})"
 
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
         return operands[self.input]
 
 
-def converted(builder: Builder, value: Value, dtype: DType) -> Value:
-    return value if value.dtype == dtype else builder.emit(Cast(value, dtype))
+def converted(builder: Builder, value: Value, dtype: DType, lazy: bool = False) -> Value:
+    lazy = lazy and dtype.is_half and value.dtype != DType.BOOL  # elsewhere it would make no difference
+    return value if value.dtype == dtype else builder.emit(Cast(value, dtype, lazy))
 
 
 def common_type(*dtypes: DType) -> DType:

@@ -1,5 +1,6 @@
 """Tensors that repeat their elements. They take no memory: a repeated axis has a stride of zero."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +67,10 @@ class Full(Op):
     size: tuple[int, ...]
     fill_value: Number
     dtype: DType = DType.F32
+
+    @property
+    def numbers(self) -> Sequence[Number]:
+        return [self.fill_value]
 
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.dtype, self.size)

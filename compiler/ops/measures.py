@@ -20,9 +20,10 @@ def norm(call: Call, input: Value, p: float = 2, dim: Ints | None = None, keepdi
     call.expect(p > 0, f"needs a positive `p`, found {p}")
     magnitudes, axes = apply(call, "abs", _wide(call, input)), reduced_axes(call, input, dim)
     if p == math.inf:
-        return converted(call, call.emit(Reduction("amax", magnitudes, axes, keepdim)), input.dtype)
+        return converted(call, call.emit(Reduction("amax", magnitudes, axes, keepdim)), input.dtype, lazy=True)
     total = call.emit(Reduction("sum", apply(call, "pow", magnitudes, p), axes, keepdim))
-    return converted(call, apply(call, "sqrt", total) if p == 2 else apply(call, "pow", total, 1 / p), input.dtype)
+    root = apply(call, "sqrt", total) if p == 2 else apply(call, "pow", total, 1 / p)
+    return converted(call, root, input.dtype, lazy=True)
 
 
 @operation("Pooling")
@@ -32,9 +33,8 @@ def logsumexp(call: Call, input: Value, dim: Ints, keepdim: bool = False) -> Val
     peak = call.emit(Reduction("amax", wide, axes, True))
     peak = apply(call, "where", apply(call, "eq", apply(call, "abs", peak), math.inf), 0, peak)
     total = call.emit(Reduction("sum", apply(call, "exp", apply(call, "sub", wide, peak)), axes, keepdim))
-    return converted(
-        call, apply(call, "add", apply(call, "log", total), reshaped(call, peak, total.shape)), input.dtype
-    )
+    result = apply(call, "add", apply(call, "log", total), reshaped(call, peak, total.shape))
+    return converted(call, result, input.dtype, lazy=True)
 
 
 @operation("Normalisation")

@@ -91,6 +91,10 @@ class Pad(Op):
         pairs = list(zip(self.pad[::2], self.pad[1::2]))
         return Padding([(0, 0)] * (self.input.rank - len(pairs)) + pairs[::-1], self.mode, self.value)
 
+    @property
+    def numbers(self) -> Sequence[Number]:
+        return [self.value]
+
     def without_padding(self, *axes: int) -> "Pad":
         pairs = [(0, 0) if axis in axes else pair for axis, pair in enumerate(self.padding.amounts)]
         return replace(self, pad=tuple(amount for pair in reversed(pairs) for amount in pair))

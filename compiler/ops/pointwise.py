@@ -34,6 +34,24 @@ class Domain(Enum):
     ANY = auto()
 
 
+class Effect(Enum):
+    """What an operation does to the size and the digits of its operands."""
+
+    PICKS = auto()
+    """Each element is one of theirs, but for its sign, so it is all one whether they or it are rounded."""
+    BLENDS = auto()
+    """The result is about as large as they are, like a mean or most activation functions."""
+    BOUNDS = auto()
+    """The result lies within 1."""
+    NORMALIZES = auto()
+    """The result is an activation, like a layer's."""
+    MULTIPLIES = auto()
+    GROWS = auto()
+    """The result may be of any size."""
+    MAGNIFIES = auto()
+    """The result may be of any size, and a tiny change in an operand may change it greatly."""
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """`cuda` is a C template over the parameters, or makes one. `cudnn` takes the arguments and builds a term."""
@@ -45,6 +63,7 @@ class Formula:
     cudnn: Callable[..., Operand] | None
     domain: Domain
     predicate: bool
+    effect: Effect
 
     def __repr__(self) -> str:
         return self.name
@@ -58,12 +77,13 @@ def pointwise(
     cudnn: Callable[..., Operand] | None = None,
     domain: Domain = Domain.FLOATS,
     predicate: bool = False,
+    effect: Effect = Effect.MAGNIFIES,
 ) -> Callable[[Function], Function]:
     """Define an operation by its NumPy function. A parameter typed `Array` takes a tensor or a number."""
 
     def register(function: Function) -> Function:
         name, signature = function.__name__.rstrip("_"), inspect.signature(function, eval_str=True)
-        FORMULAS[name] = Formula(name, signature, function, cuda, cudnn, domain, predicate)
+        FORMULAS[name] = Formula(name, signature, function, cuda, cudnn, domain, predicate, effect)
         in_language: dict[object, object] = {Array: Value | float | bool, Array | None: Value | float | None}
         parameters = [
             p.replace(annotation=in_language.get(p.annotation, p.annotation)) for p in signature.parameters.values()
@@ -91,6 +111,12 @@ class Pointwise(Map):
     def name(self) -> str:
         return self.formula.name
 
+    @property
+    def numbers(self) -> Sequence[Number]:
+        parameters = self.formula.signature.parameters
+        given = (value for name, value in self.given if parameters[name].annotation in (Array, Array | None))
+        return [value for value in given if isinstance(value, Number)]
+
     def arguments(self) -> dict[str, object]:
         return {name: value for name, value in self.given if value != self.formula.signature.parameters[name].default}
 
@@ -101,12 +127,12 @@ class Pointwise(Map):
         return TensorType(DType.BOOL if self.formula.predicate else self.dtype, shape)
 
     def compute(self, arrays: Arrays) -> Array:
-        if self._rounds:
+        if self.rounds:
             arrays = {operand: rounded(arrays[operand], self.dtype) for operand in self.operands}
         return self.formula.numpy(**self._with(arrays, self.dtype.wide.numpy.type))
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
-        if self._rounds:
+        if self.rounds:
             operands = {value: f"float({C_TYPES[self.dtype]}({text}))" for value, text in operands.items()}
         arguments = self._with(operands, lambda number: c_literal(number, self.dtype))
         template = self.formula.cuda if isinstance(self.formula.cuda, str) else self.formula.cuda(**arguments)
@@ -115,14 +141,14 @@ class Pointwise(Map):
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
         if self.formula.cudnn is None or not self.dtype.is_float:
             raise Unfusable(f"cuDNN has no `{self.name}` of {self.dtype}")
-        if self._rounds:
+        if self.rounds:
             raise Unfusable(f"cuDNN would not round to {self.dtype} before `{self.name}`")
         if not any(isinstance(operands[operand], Term) for operand in self.operands):
             raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
         return self.formula.cudnn(*self._with(operands, float).values())
 
     @property
-    def _rounds(self) -> bool:
+    def rounds(self) -> bool:
         """Whether its number is rounded. A fused operand then has to be too, since it may hold that very number."""
         return any(self._as_stored(value) is not value for _, value in self.given if isinstance(value, Number))
 
@@ -173,7 +199,7 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     for name, value in arguments.items():
         if isinstance(value, Value):
             value = _stretchable(builder, value, tensors)
-            arguments[name] = converted(builder, value, working) if name in promoted else value
+            arguments[name] = converted(builder, value, working, lazy=True) if name in promoted else value
         elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
             raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
     if working == DType.F64 and tensors == [condition]:
@@ -182,7 +208,7 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
         arguments["input"] = apply(builder, "sub", arguments["input"], zeros)
     op = Pointwise(formula, tuple(arguments.items()), working)
     if not on_numbers:
-        return builder.emit(op) if formula.predicate else converted(builder, builder.emit(op), dtype)
+        return builder.emit(op) if formula.predicate else converted(builder, builder.emit(op), dtype, lazy=True)
     with np.errstate(all="ignore"):
         number: Number = op.compute({}).item()
     return number

@@ -156,7 +156,7 @@ class AveragePool(Pool):
         stops = apply(builder, "minimum", apply(builder, "add", starts, kernel), high)
         counts = apply(builder, "sub", stops, apply(builder, "maximum", starts, low))
         ratios = apply(builder, "div", kernel, converted(builder, counts, means.dtype.wide))
-        return converted(builder, apply(builder, "mul", means, ratios), means.dtype)
+        return converted(builder, apply(builder, "mul", means, ratios), means.dtype, lazy=True)
 
     def compute(self, arrays: Arrays) -> Array:
         totals = self.fold(np.add, arrays[self.input], 0)

@@ -310,7 +310,9 @@ def cat(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
     """Joins tensors along an axis."""
     call.expect(bool(tensors), "needs at least one tensor")
     dtype = common_type(*(tensor.dtype for tensor in tensors))
-    return call.emit(Cat(tuple(converted(call, each, dtype) for each in tensors), call.axis(dim, tensors[0].rank)))
+    return call.emit(
+        Cat(tuple(converted(call, each, dtype, lazy=True) for each in tensors), call.axis(dim, tensors[0].rank))
+    )
 
 
 @operation("Shape")

@@ -9,6 +9,7 @@ from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_cod
 from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
 from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
 from cgraph.compiler.passes.verify import verify
+from cgraph.compiler.passes.widening import widen_halves
 
 # Folding looks at how many users a value has, so dead code goes first.
 PIPELINE = (
@@ -30,6 +31,7 @@ PIPELINE = (
     stack_layers,
     remove_repeated_code,
     remove_dead_code,
+    widen_halves,
 )
 
 

@@ -20,6 +20,7 @@ from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Reshape, Slice, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.cleanup import remove_dead_code
+from cgraph.compiler.passes.widening import widen_halves
 from cgraph.compiler.streams import rules
 from cgraph.compiler.streams.splice import Splice
 from cgraph.compiler.streams.step import Flow, Step, StepBuilder, Whole
@@ -30,7 +31,8 @@ Tensor = Flow | Whole
 
 def derive_step(graph: Graph, name: str) -> Step:
     """Raises a located `Mistake` if the graph cannot stream along the dimension."""
-    return _Deriver(graph, name).run()
+    # A delay may store any value, even one that a whole run keeps inside a kernel.
+    return _Deriver(widen_halves(graph, fused=False), name).run()
 
 
 class _Deriver:

@@ -1,0 +1,198 @@
+"""Keeps in f32 the halves that are not activations, such as a square on its way to a logarithm, or a count of frames.
+
+A kernel computes in f32, and rounds only what it stores. That does no harm to an activation, but it ruins these.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import replace
+from enum import Flag, auto
+
+import numpy as np
+
+from cgraph.compiler.cells.lifting import liftable
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
+from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.ir.types import DType, Number
+from cgraph.compiler.lowering.fusion import fused_groups
+from cgraph.compiler.ops.cast import Cast, converted
+from cgraph.compiler.ops.magnitudes import effect_of
+from cgraph.compiler.ops.pointwise import Effect, Pointwise
+from cgraph.compiler.ops.scan import Scan
+from cgraph.compiler.passes.cleanup import remove_dead_code
+from cgraph.compiler.passes.rewrite import keep, rewrite
+
+_LEAST_TERM, _MOST_TERM = 2.0**-8, 2.0**5  # of the numbers in arithmetic that leave an activation an activation
+_ROUNDING = 2.0**-8
+
+
+class _Traits(Flag):
+    """What is known of a float's elements."""
+
+    NONE = 0
+    INEXACT = auto()
+    """They have more digits than a half."""
+    LARGE = auto()
+    """They are as large as activations get, unlike a gate or a weight, so the product of two may overflow."""
+    WILD = auto()
+    """They may lie outside a half's range, or need all of their digits."""
+    ALL = INEXACT | LARGE | WILD
+
+
+def widen_halves(graph: Graph, fused: bool = True) -> Graph:
+    """If the graph is to be `fused` as it stands, and that keeps all such halves inside kernels, it needs no change."""
+    if not any(type.dtype.is_half for node in graph for type in node.types):
+        return graph
+    graph = rewrite(graph, _widen_cell)
+    widening = _Widening(graph)
+    needless = not widening.values or (fused and not (widening.is_compared() or widening.is_stored()))
+    return graph if needless else widening.applied()
+
+
+def magnified_weights(graph: Graph) -> set[str]:
+    """The halves among its weights whose rounding arithmetic would magnify, as a logarithm does that of its floor."""
+    magnified = _Widening(graph, of_weights=_Traits.INEXACT).magnified
+    return {name for name, value in graph.weights.items() if value in magnified and value.dtype.is_half}
+
+
+def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+    """A cell's loop is all in f32 already. What reads no state may be taken out of it, and stored."""
+    if not isinstance(op, Scan):
+        return None
+    cell = op.cell
+    graph, count = cell.graph.part_for(cell.results), len(cell.states)
+    widening, stateless = _Widening(graph, carried=[*graph.outputs][:count]), liftable(cell)
+    at_risk = (value.node in stateless or isinstance(value.node.op, Cast) for value in widening.values)
+    if not (any(at_risk) or widening.is_compared()):
+        return None
+    graph = widening.applied()
+    results = tuple(graph.outputs.values())
+    states = tuple(replace(state, after=after) for state, after in zip(cell.states, results))
+    return keep(
+        builder.graph, replace(op, cell=replace(cell, graph=graph, states=states, output=results[count:])), node
+    )
+
+
+class _Widening:
+    """Finds the halves that need f32, its `values`. The outputs that are `carried` may stay in f32.
+
+    They are the wild ones that more arithmetic reads, and the inexact ones whose rounding it would magnify.
+    """
+
+    def __init__(self, graph: Graph, carried: Collection[str] = (), of_weights: _Traits = _Traits.NONE) -> None:
+        self._graph, self._carried, self._of_weights = graph, carried, of_weights
+        self._traits: dict[Value, _Traits] = {}
+        for node in graph:
+            self._traits |= {value: self._traits_of(value) for value in node.results if value.dtype.is_float}
+        self.values: set[Value] = set()
+        self._readers: set[Node] = set()
+        self.magnified = magnified = set[Value]()
+        read = {graph.outputs[name] for name in carried}
+        for node in reversed([*graph]):
+            if _is_source(node.op):
+                continue
+            halves = [value for value in node.results if value.dtype.is_half]
+            fragile = {value for value in halves if value in magnified and _Traits.INEXACT in self._traits[value]}
+            self.values |= fragile | {value for value in halves if value in read and self._is_wild(value)}
+            effect, numbers = _effect_and_numbers(node)
+            if effect != Effect.PICKS or not self.values.isdisjoint(halves):
+                self._readers.add(node)
+                read.update(node.op.operands)
+            if fragile or effect == Effect.MAGNIFIES or (effect != Effect.PICKS and _Traits.WILD in numbers):
+                magnified.update(node.op.operands)
+
+    def is_compared(self) -> bool:
+        """Whether one is compared with a number, for which a half is rounded even inside a kernel."""
+        return any(isinstance(node.op, Pointwise) and node.op.rounds for node in self._graph if self._is_wide(node))
+
+    def is_stored(self) -> bool:
+        """Whether one goes through memory on its way to further arithmetic."""
+        groups = fused_groups(self._graph, self._graph.constants())
+        kernel = {node: number for number, group in enumerate(groups) for node in group}
+        uses = ((value, user) for value in self.values for user in self._graph.users(value) if user in self._readers)
+        return any(kernel.get(value.node) != kernel.get(user) for value, user in uses)
+
+    def applied(self) -> Graph:
+        in_f32: dict[Value, Value] = {}
+
+        def widen(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+            if not self._is_wide(node):
+                return None
+            # Each user casts for itself, since a cast that several shared would have to be stored.
+            wide = {
+                new: in_f32.get(old) or converted(builder, new, new.dtype.wide)
+                for new, old in dict(zip(op.operands, node.op.operands)).items()
+            }
+            if isinstance(op, Cast):
+                dtype = op.dtype.wide if Value(node) in self.values else op.dtype
+                results: tuple[Value, ...] = (converted(builder, wide[op.input], dtype, op.lazy),)
+            else:
+                op = replace_leaves(replace_leaves(op, Value, wide.__getitem__), DType, operator.attrgetter("wide"))
+                results = builder.emit_all(op)
+            in_f32.update((old, new) for old, new in zip(node.results, results) if new.dtype != old.dtype)
+            # Those who read one of the `values` as a half must all find the same one, stored or not.
+            pairs = zip(node.results, results)
+            return tuple(converted(builder, new, old.dtype, lazy=old not in self.values) for old, new in pairs)
+
+        graph = rewrite(self._graph, widen)
+        carried = {name: in_f32.get(self._graph.outputs[name], graph.outputs[name]) for name in self._carried}
+        graph.outputs = {**graph.outputs, **carried}
+        return remove_dead_code(graph)
+
+    def _is_wide(self, node: Node) -> bool:
+        """A comparison of activations stays one of halves, so that a half equals the number that it was given."""
+        operands = [operand for operand in node.op.operands if operand in self.values]
+        if isinstance(node.op, Pointwise) and node.op.formula.predicate:
+            return any(map(self._is_wild, operands))
+        return node in self._readers and bool(operands or self.values.intersection(node.results))
+
+    def _is_wild(self, value: Value) -> bool:
+        return _Traits.WILD in self._traits[value]
+
+    def _traits_of(self, value: Value) -> _Traits:
+        op = value.node.op
+        if isinstance(op, Cast) and (op.lazy or not value.dtype.is_half or op.input.dtype == DType.BOOL):
+            return _Traits.NONE if op.input.dtype == DType.BOOL else self._traits.get(op.input, _Traits.ALL)
+        effect, numbers = _effect_and_numbers(value.node)
+        if _is_source(op) or isinstance(op, Cast) or effect == Effect.NORMALIZES:
+            return (
+                (self._of_weights if isinstance(op, Weight) else _Traits.LARGE) if value.dtype.is_half else _Traits.ALL
+            )
+        parts = [numbers, *(self._traits[operand] for operand in op.operands if operand.dtype.is_float)]
+        joined = functools.reduce(operator.or_, parts)
+        if effect == Effect.PICKS:
+            return joined
+        if effect == Effect.BOUNDS:
+            return _Traits.INEXACT
+        if effect == Effect.BLENDS or (effect == Effect.MULTIPLIES and sum(_Traits.LARGE in p for p in parts) < 2):
+            return joined | _Traits.INEXACT
+        return _Traits.ALL
+
+
+def _is_source(op: Op) -> bool:
+    """Whether its result is a half by the program's own word, whatever it reads."""
+    return op.is_layer or isinstance(op, Input | Weight)
+
+
+def _effect_and_numbers(node: Node) -> tuple[Effect, _Traits]:
+    """What it does, and the traits of the numbers that it takes in place of tensors."""
+    op, effect, dtype = node.op, effect_of(node.op), node.types[0].dtype
+    if not dtype.is_float:
+        return effect, _Traits.NONE
+    numbers = op.numbers
+    if isinstance(op, Pointwise) and op.name == "div" and not isinstance(op.given[1][1], Value):
+        effect, numbers = Effect.MULTIPLIES, [1 / number for number in numbers if number]
+    traits = (_number_traits(float(number), dtype, effect == Effect.PICKS) for number in numbers)
+    return effect, functools.reduce(operator.or_, traits, _Traits.NONE)
+
+
+def _number_traits(number: Number, dtype: DType, is_picked: bool) -> _Traits:
+    if not (number and math.isfinite(number)):
+        return _Traits.NONE
+    error = abs(float(rounded(np.array(number), dtype)) / number - 1)
+    if error > _ROUNDING or not (is_picked or _LEAST_TERM <= abs(number) <= _MOST_TERM):
+        return _Traits.ALL
+    return (_Traits.INEXACT if error else _Traits.NONE) | (_Traits.LARGE if abs(number) > 1 else _Traits.NONE)
