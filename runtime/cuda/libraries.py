@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from cgraph.compiler.forks import delays_forks
 from cgraph.runtime.errors import DeviceError
 
 _NO_DEVICE, _STUB_DRIVER = 100, 34
@@ -26,7 +27,6 @@ _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 _CUDNN_PARTS = ("graph", "ops", "adv", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled")
 
 _loading = threading.RLock()  # loading replaces a variable and a function for a moment
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 @functools.cache
@@ -90,6 +90,7 @@ def load() -> dict[str, str]:
     return {name: version_of(name) for name in LIBRARIES}
 
 
+@delays_forks
 def version_of(name: str) -> str:
     try:
         with _loading:
