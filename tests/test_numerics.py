@@ -267,6 +267,7 @@ SAMPLES, SIGNAL = np.array([48170, 160001, 70001, 2049]), np.array([[0, 2**-13, 
 COUNTS = [
     "ceil(n / 160)",
     "ceil(n / stored(1.603))",
+    "ceil(cast(n, f32) / expand(stored(1.603), [4]))",
     "floor(flip(n / 160, 0) * 160 + 0.5)",
     'cast(n, "float") - 1',
     "round(sum(n * 0.5) + amax(n / 2))",
@@ -375,3 +376,23 @@ def test_nor_do_the_usual_blocks(block):
     source = f"block b(x) -> (y) {{ y = {block} }} graph g(x: f32[N, 8, 9]) -> (y) {{ y = x |> b |> b |> b }}"
     model = cgraph.compile_source(source, precision="f16", device="cpu", seed=0)
     assert model.dump("widen_halves") == model.dump(model.stages[model.stages.index("widen_halves") - 1])
+
+
+class Frames(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("floor", torch.tensor(1e-12))
+
+    def forward(self, x, samples):
+        return torch.ceil(samples / 160).long(), torch.log(torch.maximum(self.floor, x * x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_imported_counts_and_floors_are_kept_too(device, tmp_path):
+    inputs, path = (torch.tensor([0, 1e-4, 320]), torch.tensor([48170, 160001])), tmp_path / "frames.onnx"
+    torch.onnx.export(Frames(), inputs, path, dynamo=False)
+    options = {"precision": "f16", "device": device}
+    for model in (cgraph.from_torch(Frames(), inputs, **options), cgraph.compile(path, **options)):
+        frames, energy = model(*(each.numpy() for each in inputs))
+        assert frames.tolist() == [302, 1001]
+        np.testing.assert_allclose(energy, [-27.63, -18.42, 11.54], rtol=1e-3)

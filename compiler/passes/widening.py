@@ -54,8 +54,13 @@ def widen_halves(graph: Graph, fused: bool = True) -> Graph:
 
 def magnified_weights(graph: Graph) -> set[str]:
     """The halves among its weights whose rounding arithmetic would magnify, as a logarithm does that of its floor."""
-    magnified = _Widening(graph, of_weights=_Traits.INEXACT).magnified
-    return {name for name, value in graph.weights.items() if value in magnified and value.dtype.is_half}
+
+    def is_arithmetic(node: Node) -> bool:
+        return not _is_source(node.op) and effect_of(node.op) != Effect.NORMALIZES
+
+    magnifiers = [Value(node) for node in graph if is_arithmetic(node) and _magnifies(node)]
+    sources = set(graph.needed_for(magnifiers, past=is_arithmetic))
+    return {name for name, value in graph.weights.items() if value.node in sources and value.dtype.is_half}
 
 
 def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
@@ -82,26 +87,24 @@ class _Widening:
     They are the wild ones that more arithmetic reads, and the inexact ones whose rounding it would magnify.
     """
 
-    def __init__(self, graph: Graph, carried: Collection[str] = (), of_weights: _Traits = _Traits.NONE) -> None:
-        self._graph, self._carried, self._of_weights = graph, carried, of_weights
+    def __init__(self, graph: Graph, carried: Collection[str] = ()) -> None:
+        self._graph, self._carried = graph, carried
         self._traits: dict[Value, _Traits] = {}
         for node in graph:
             self._traits |= {value: self._traits_of(value) for value in node.results if value.dtype.is_float}
         self.values: set[Value] = set()
         self._readers: set[Node] = set()
-        self.magnified = magnified = set[Value]()
-        read = {graph.outputs[name] for name in carried}
+        read, magnified = {graph.outputs[name] for name in carried}, set[Value]()
         for node in reversed([*graph]):
             if _is_source(node.op):
                 continue
             halves = [value for value in node.results if value.dtype.is_half]
             fragile = {value for value in halves if value in magnified and _Traits.INEXACT in self._traits[value]}
             self.values |= fragile | {value for value in halves if value in read and self._is_wild(value)}
-            effect, numbers = _effect_and_numbers(node)
-            if effect != Effect.PICKS or not self.values.isdisjoint(halves):
+            if effect_of(node.op) != Effect.PICKS or not self.values.isdisjoint(halves):
                 self._readers.add(node)
                 read.update(node.op.operands)
-            if fragile or effect == Effect.MAGNIFIES or (effect != Effect.PICKS and _Traits.WILD in numbers):
+            if fragile or _magnifies(node):
                 magnified.update(node.op.operands)
 
     def is_compared(self) -> bool:
@@ -158,9 +161,7 @@ class _Widening:
             return _Traits.NONE if op.input.dtype == DType.BOOL else self._traits.get(op.input, _Traits.ALL)
         effect, numbers = _effect_and_numbers(value.node)
         if _is_source(op) or isinstance(op, Cast) or effect == Effect.NORMALIZES:
-            return (
-                (self._of_weights if isinstance(op, Weight) else _Traits.LARGE) if value.dtype.is_half else _Traits.ALL
-            )
+            return (_Traits.NONE if isinstance(op, Weight) else _Traits.LARGE) if value.dtype.is_half else _Traits.ALL
         parts = [numbers, *(self._traits[operand] for operand in op.operands if operand.dtype.is_float)]
         joined = functools.reduce(operator.or_, parts)
         if effect == Effect.PICKS:
@@ -175,6 +176,11 @@ class _Widening:
 def _is_source(op: Op) -> bool:
     """Whether its result is a half by the program's own word, whatever it reads."""
     return op.is_layer or isinstance(op, Input | Weight)
+
+
+def _magnifies(node: Node) -> bool:
+    effect, numbers = _effect_and_numbers(node)
+    return effect == Effect.MAGNIFIES or (effect != Effect.PICKS and _Traits.WILD in numbers)
 
 
 def _effect_and_numbers(node: Node) -> tuple[Effect, _Traits]:
