@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import io
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 MODELS = HERE.parent / ".models" / "silero"
 WEIGHTS = "silero_vad_16k.safetensors"
 RATE, HOP, CONTEXT = 16000, 512, 64
+PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 LOUDEST = 16  # floats may overshoot 1, but not by so much
 CONVERT = f"convert it with: ffmpeg -i FILE -ar {RATE} -c:a pcm_s16le OUT.wav"
 
@@ -62,36 +64,38 @@ def needed(package: str, extra: str):
 
 
 def read_wav(path: Path) -> np.ndarray:
-    """Samples from -1 to 1, with the channels averaged."""
+    """Samples from -1 to 1, with the channels averaged. What would only pass for silence is refused."""
     soundfile = needed("soundfile", "examples")
     try:
-        with soundfile.SoundFile(file := io.BytesIO(path.read_bytes())) as sound:
-            samples = sound.read(dtype="float32", always_2d=True)
-            check_recording(path, sound, samples, rest=file.read())
+        samples, rate = soundfile.read(file := io.BytesIO(path.read_bytes()), dtype="float32", always_2d=True)
     except OSError as error:
         raise Unusable(f"cannot read {path}: {error.strerror}") from None
     except soundfile.LibsndfileError as error:
         raise Unusable(f"{path} is not a WAV file that can be read ({error.error_string}); {CONVERT}") from None
-    return samples.mean(axis=1)
-
-
-def check_recording(path: Path, sound, samples: np.ndarray, rest: bytes) -> None:
-    """Refuse what would otherwise pass for silence. `rest` is what follows the samples in the file."""
-    if sound.samplerate != RATE:
-        raise Unusable(f"{path} is at {sound.samplerate} Hz, and the model needs {RATE} Hz; {CONVERT}")
+    if rate != RATE:
+        raise Unusable(f"{path} is at {rate} Hz, and the model needs {RATE} Hz; {CONVERT}")
+    check_header(path, file, samples)
     if len(wild := np.argwhere(~(np.abs(samples) < LOUDEST))):
         where = f"{samples[tuple(wild[0])]} at {wild[0, 0] / RATE:.2f} s"
         raise Unusable(f"{path} has a sample of {where}, but samples go from -1 to 1; scale or replace it")
-    if sound.format not in ("WAV", "WAVEX") or not sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
+    return samples.mean(axis=1)
+
+
+def check_header(path: Path, file: io.BytesIO, samples: np.ndarray) -> None:
+    """Refuse the two faults of a WAV header that soundfile takes on trust. `file` stands where it stopped reading."""
+    if not (header := re.match(rb"RIFF.{4}WAVE.*?fmt .\0\0\0(.{16})", file.getvalue(), re.S)):
         return
-    if rest.strip(b"\0") and not starts_with_metadata(rest):
+    encoding, channels, _, _, frame, bits = struct.unpack("<HHIIHH", header[1])
+    if encoding not in (PCM, FLOAT, EXTENSIBLE):
+        return
+    # Writers disagree on which end of a wider slot holds a sample. soundfile reads 24 bits at the upper end of 4 bytes,
+    # and only those can be so loud.
+    slot = frame // channels
+    if 8 * slot >= bits + 8 and not ((encoding, bits) == (PCM, 24) and np.abs(samples).max(initial=0) > 2**-7):
+        raise Unusable(f"{path} has {bits}-bit samples in {slot}-byte slots; record it as plain 16-bit PCM")
+    if len((rest := file.read()).strip(b"\0")) >= frame and not starts_with_metadata(rest):
         advice = CONVERT.replace("-i", "-ignore_length 1 -i")
         raise Unusable(f"the header of {path} gives {len(samples) / RATE:.2f} s, but the file holds more; {advice}")
-    # Writers disagree on which end of a wider slot holds the sample. Only the upper end can be so loud as this.
-    frame, bits = (int(re.search(rf"{field} *: (\d+)", sound.extra_info)[1]) for field in ("Block Align", "Bit Width"))
-    slot = frame // sound.channels
-    if 8 * slot >= bits + 8 and not (sound.subtype == "PCM_32" and np.abs(samples).max(initial=0) > 2**-7):
-        raise Unusable(f"{path} has {bits}-bit samples in {slot}-byte slots; record it with 16 or 32 bits")
 
 
 def starts_with_metadata(data: bytes) -> bool:

@@ -82,6 +82,12 @@ def test_a_sample_out_of_range_is_named(value, path):
         vad.read_wav(path)
 
 
+def test_other_chunks_may_come_first(path):
+    data = write(path, SHORTS).read_bytes()
+    path.write_bytes(chunk(b"RIFF", b"WAVE" + chunk(b"bext", b"take 1, fmt 16 kHz" + bytes(584)) + data[12:]))
+    assert np.array_equal(vad.read_wav(path), SPEECH)
+
+
 @pytest.mark.parametrize("size", [0, 16000, 48000, SHORTS.nbytes // 2 + 1])
 def test_a_header_that_gives_too_little_is_named(size, path):
     with pytest.raises(vad.Unusable, match=rf"gives {size / 32000:.2f} s, but the file holds more.*-ignore_length"):
@@ -91,6 +97,11 @@ def test_a_header_that_gives_too_little_is_named(size, path):
 @pytest.mark.parametrize("size", [SHORTS.nbytes + 2, 2**31 - 1, 2**32 - 1])
 def test_a_header_may_give_too_much(size, path):
     assert np.array_equal(vad.read_wav(write(path, SHORTS, size=size)), SPEECH)
+
+
+def test_a_file_may_stop_within_a_sample(path):
+    path.write_bytes(write(path, SHORTS).read_bytes()[: 1 - 2 * 60000])
+    assert np.array_equal(vad.read_wav(path), SPEECH[:-60000])
 
 
 @pytest.mark.parametrize("after", [chunk(b"LIST", b"INFO"), chunk(b"id3 ", b"ID3\3"), b"TAG" + b"x" * 125, bytes(512)])
