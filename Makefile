@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 # What the tests are run with, unless .venv has a PyTorch already.
 TORCH ?= torch==2.13.0
 
-.PHONY: cuda-extra demo test test-gpu test-planner test-faults lint
+.PHONY: cuda-extra demo test test-long test-install test-gpu test-planner test-faults lint
 
 demo: $(VENV)/installed-examples cuda-extra
 	$(BIN)/python examples/vad.py
 
 test: $(VENV)/installed-test cuda-extra
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --short
+
+test-long: $(VENV)/installed-test cuda-extra
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --longer 3
+
+test-install: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -rP -m index tests/test_install.py
 
 # It installs nothing: the link makes this checkout importable.
 test-gpu: build/mypy/cgraph

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from collections import Counter
 
 # Workers that each start a thread for every core only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -8,6 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from slow import ONE_IN
 
 from cgraph.runtime.cuda.libraries import gpu_present
 
@@ -19,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--longer", type=int, default=1, metavar="N", help="run N times as many random programs and files")
+    parser.addoption("--short", action="store_true", help="run only a sample of the tests that slow.py lists")
 
 
 def pytest_configure():
@@ -29,6 +32,19 @@ def pytest_configure():
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("rounds"):
         metafunc.parametrize("round", range(marker.args[0] * metafunc.config.getoption("longer")))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("short"):
+        return
+    kept, dropped, seen = [], [], Counter()
+    for item in items:
+        test = item.path.name, item.originalname
+        one_in = 1 if item.get_closest_marker("gpu") else ONE_IN.get(test[0], {}).get(test[1], 1)
+        (kept if one_in and seen[test] % one_in == 0 else dropped).append(item)
+        seen[test] += one_in > 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def pytest_collection_finish():

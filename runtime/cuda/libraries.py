@@ -21,6 +21,7 @@ from cgraph.runtime.errors import DeviceError
 
 _NO_DEVICE, _STUB_DRIVER = 100, 34
 _OLDEST_CUDNN = 91900
+_OLDEST_NVRTC = 12, 3  # resident kernels load and store 128 bits at once
 _TENSOR_DESCRIPTOR, _PARTS_MISMATCH = 17, 1002
 _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 # Each comes after those that it links to.
@@ -212,7 +213,10 @@ def _nvrtc() -> str:
     find = pathfinder.load_nvidia_dynamic_lib
     # CuPy asks the pathfinder once. That answers with NVRTC 13 if it can, whose kernels a driver for 12 cannot load.
     with _replacing(vars(pathfinder), "load_nvidia_dynamic_lib", lambda name: own if name == "nvrtc" else find(name)):
-        return "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+        major, minor = cupy.cuda.nvrtc.getVersion()
+    if (major, minor) < _OLDEST_NVRTC:
+        raise DeviceError(f"NVRTC {major}.{minor} is older than 12.3; in cgraph's folder, run: {install_command()}")
+    return f"{major}.{minor}"
 
 
 def _open_nvrtc(cuda_major: int) -> ctypes.CDLL:
