@@ -17,6 +17,7 @@ from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.ops import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
+from cgraph.compiler.ops.cast import common_type
 from cgraph.compiler.ops.filling import dtype_for
 from cgraph.compiler.ops.pointwise import FORMULAS
 from cgraph.grammar.diagnostics import Mistake
@@ -185,8 +186,12 @@ class Draft:
     def layer(
         self, operation: str, title: str, weights: Weights, input: Tensor, *arguments: Any, **keywords: Any
     ) -> list[Tensor]:
+        """A layer rounds its weights to its input's type, so the input is widened until it can hold them."""
         no_bias = {"bias": False} if "bias" in weights and not weights["bias"] else {}
-        return self.results(Step(operation, (self.unpinned(input), *arguments), keywords | no_bias, weights, title))
+        step = Step(operation, (), keywords | no_bias, weights, title)
+        if input.dtype.is_float:
+            input = input.pipe("cast", common_type(input.dtype, *(each.dtype for each in step.owned.values())))
+        return self.results(replace(step, arguments=(self.unpinned(input), *arguments)))
 
     def scan(self, step: Step, definition: str, types: Sequence[TensorType]) -> list[Tensor]:
         """A call of a cell that the program is to define. Only the finished text is checked."""
@@ -220,8 +225,9 @@ class Draft:
         def scalar(item: Item) -> Tensor:
             if not isinstance(item, Ratio):
                 return self.full((), item, tensor.dtype)
-            whole = self.full((), item.numerator, tensor.dtype)
-            return whole if item.denominator == 1 else whole / item.denominator
+            if item.denominator == 1:
+                return self.full((), item.numerator, tensor.dtype)
+            return (self.full((), item.numerator, tensor.dtype.wide) / item.denominator).pipe("cast", tensor.dtype)
 
         if (fill := tensor.fill) is not None:
             return self.call("expand", scalar(fill), tensor.shape)

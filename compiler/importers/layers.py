@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.compiler.importers.draft import Tensor
-from cgraph.compiler.importers.moves import along, collapsed, fitted, transpose
+from cgraph.compiler.importers.maths import in_full_width, scaled
+from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, transpose
 from cgraph.compiler.importers.refusals import expect
 
 
@@ -16,6 +17,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor
         return linear(x, weight, None, title) + bias
     weights = {"weight": weight, "bias": bias}
     return x.draft.layer("linear", title, weights, fitted(x, -1, weight.shape[1]), weight.shape[0])[0]
+
+
+def scaled_linear(x: Tensor, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, title: str) -> Tensor:
+    """`alpha * linear(x, weight) + beta * bias`."""
+
+    @in_full_width
+    def with_factors(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        bias = scaled(bias, beta) if bias else None
+        if abs(alpha) <= 1:
+            return linear(x, scaled(weight, alpha), bias, title)
+        product = linear(x, weight, None, title) * alpha  # grown weights might not fit the option `precision`
+        return product + bias if bias else product
+
+    bias = bias if beta else None
+    return linear(x, weight, bias, title) if alpha == 1 and (beta == 1 or not bias) else with_factors(x, weight, bias)
 
 
 def convolution(
@@ -40,13 +56,13 @@ def norm(
     weight, bias, by_channel = tensors["weight"], tensors["bias"], operation != "layer_norm"
     if bias and not weight:  # the layer would own both or neither
         result = norm(operation, x, title, tensors | {"bias": None}, *arguments, **keywords)
-        return result + (along(bias, 1, x.rank) if by_channel else bias)
+        return cast(result + (along(bias, 1, x.rank) if by_channel else bias), x.dtype)
     if known := next(filter(None, tensors.values()), None):
         for axis, size in enumerate(known.shape, 1 if by_channel else -known.rank):
             x = fitted(x, axis, size)
     keywords["affine" if by_channel else "elementwise_affine"] = weight is not None
     weights = tensors if weight else {name: each for name, each in tensors.items() if each}
-    return x.draft.layer(operation, title, weights, x, *arguments, **keywords)[0]
+    return cast(x.draft.layer(operation, title, weights, x, *arguments, **keywords)[0], x.dtype)
 
 
 def initial_state(state: Tensor | None) -> Tensor | None:

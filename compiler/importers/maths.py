@@ -1,16 +1,32 @@
 """Arithmetic that ONNX and PyTorch both have, and that the language spells with several operations."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
-from cgraph.compiler.ir.trees import with_item
+from cgraph.compiler.ir.trees import leaves, replace_leaves, with_item
 from cgraph.compiler.ir.types import DType, Number
 
 _MAX_SIZES = 1 << 12
+
+
+def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a function of several steps work on halves in f32, as one kernel would, and round only its result."""
+
+    @functools.wraps(function)
+    def widened(*arguments: Any, **keywords: Any) -> Any:
+        dtype = next(leaves(arguments, Tensor)).dtype
+        if dtype == dtype.wide:
+            return function(*arguments, **keywords)
+        result = function(*replace_leaves(arguments, Tensor, lambda each: cast(each, each.dtype.wide)), **keywords)
+        return [cast(each, dtype) for each in result] if isinstance(result, list) else cast(result, dtype)
+
+    return widened
 
 
 def size_of(x: Tensor, role: str) -> Size:
@@ -45,19 +61,25 @@ def sign(x: Tensor) -> Tensor:
 
 
 def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """Rounds towards zero, as C does."""
+    """Rounds towards zero, as C does. No step negates `a`, since the least integer has no opposite."""
     if a.dtype.is_float or b.dtype.is_float:
         quotient = a / b
         return quotient.pipe("lt", 0).pipe("where", quotient.pipe("ceil"), quotient.pipe("floor"))
-    if b.pipe("ge", 0).fill is not True:
-        a, b = a * sign(b), b.pipe("abs")
-    if a.pipe("ge", 0).fill is True:
-        return a.pipe("floor_divide", b)
-    return a.pipe("relu").pipe("floor_divide", b) - (-a).pipe("relu").pipe("floor_divide", b)
+    # A divisor of known sign needs no comparison, so these forms also fold on symbolic sizes.
+    if b.pipe("ge", 0).fill is True:
+        if a.pipe("ge", 0).fill is True:
+            return a.pipe("floor_divide", b)
+        return a.pipe("relu").pipe("floor_divide", b) + (a.pipe("minimum", 0) + (b - 1)).pipe("floor_divide", b)
+    if (-b).pipe("gt", 0).fill is True:
+        return -truncated_quotient(a, -b)
+    below = a.pipe("floor_divide", b)
+    return below + below.pipe("lt", 0).pipe("logical_and", a.pipe("remainder", b).pipe("ne", 0))
 
 
 def truncated_remainder(a: Tensor, b: Tensor) -> Tensor:
     """It has the sign of `a`."""
+    if not (a.dtype.is_float or b.dtype.is_float):
+        return a - truncated_quotient(a, b) * b
     rest = a.pipe("abs").pipe("remainder", b.pipe("abs"))
     return a.pipe("lt", 0).pipe("where", -rest, rest)
 
@@ -84,12 +106,14 @@ def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 def progression(start: Tensor, stop: Tensor, step: Tensor, dtype: DType) -> Tensor:
     """From `start` to before `stop`. The three are scalars of one type."""
+    expect(step.fill != 0, "the step is zero")
+    role = "the length of a range"
     if start.dtype.is_float:
         count = cast(((stop - start) / step).pipe("ceil"), DType.I64)
-    else:
-        count = -(start - stop).pipe("floor_divide", step)
-    expect(step.fill != 0, "the step is zero")
-    positions = start.draft.call("arange", size_of(count.pipe("relu"), "the length of a range"))
+    else:  # as sizes, whose difference cannot overflow
+        first, last, stride = (size_of(each, role) for each in (start, stop, step))
+        count = start.draft.sizes(-((first - last) // stride))
+    positions = start.draft.call("arange", size_of(count.pipe("relu"), role))
     positions = cast(positions, start.dtype)
     positions = positions if step.fill == 1 else positions * step
     return cast(positions if start.fill == 0 else positions + start, dtype)

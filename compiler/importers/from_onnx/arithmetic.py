@@ -24,6 +24,7 @@ _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "LogS
 _SUMS = ("L1", "L2", "SumSquare", "LogSum")
 POINTWISE = {*_UNARY, *_BINARY, "Pow", "Clip", "Cast", "Identity", "Softplus", "LeakyRelu", "Elu", "Max", "Min"}
 _SELU = 1.6732632, 1.050701
+_LARGEST_F32 = 3.4028234663852886e38
 _MAX_FACTORS = 64
 
 
@@ -37,7 +38,7 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
     if broadcast and axis is not None:  # opset 6
         b = along(b, axis_of(axis, a.rank), a.rank)
     if node.kind == "Pow":
-        working = a.dtype if _is_exact_in(a.dtype, b) else DType.F64
+        working = _type_for_power(a.dtype, b)
         return cast(cast(a, working).pipe("pow", cast(b, working)), a.dtype)
     if node.kind == "Div" and not a.dtype.is_float:
         return maths.truncated_quotient(a, b)
@@ -50,12 +51,14 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
     return a.pipe(_BINARY[node.kind], b)
 
 
-def _is_exact_in(dtype: DType, exponent: Tensor) -> bool:
-    if dtype == exponent.dtype or not dtype.is_float:
-        return dtype.is_float == exponent.dtype.is_float
+def _type_for_power(base: DType, exponent: Tensor) -> DType:
+    """The type of the base if that holds the exponent exactly, and otherwise the widest of their kind."""
     numbers = exponent.numbers
-    with np.errstate(over="ignore"):
-        return numbers is not None and bool((numbers.astype(dtype.numpy).astype(float) == numbers).all())
+    with np.errstate(over="ignore", invalid="ignore"):
+        fits = numbers is not None and bool((numbers.astype(base.numpy).astype(float) == numbers).all())
+    if fits or base == exponent.dtype:
+        return base
+    return DType.F64 if base.is_float or exponent.dtype.is_float else DType.I64
 
 
 @converts("Mod")
@@ -63,11 +66,16 @@ def modulo(node: Node, a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
     return maths.truncated_remainder(a, b) if fmod else a.pipe("remainder", b)
 
 
-@converts("Sum", "Mean", "Max", "Min")
-def variadic(node: Node, *tensors: Tensor) -> Tensor:
-    name = {"Max": "maximum", "Min": "minimum"}.get(node.kind, "add")
-    result = functools.reduce(lambda a, b: a.pipe(name, b), tensors)
+@converts("Sum", "Mean")
+@maths.in_full_width
+def total(node: Node, *tensors: Tensor) -> Tensor:
+    result = functools.reduce(Tensor.__add__, tensors)
     return result / len(tensors) if node.kind == "Mean" else result
+
+
+@converts("Max", "Min")
+def extreme(node: Node, *tensors: Tensor) -> Tensor:
+    return functools.reduce(lambda a, b: a.pipe(f"{node.kind.lower()}imum", b), tensors)
 
 
 @converts("Where")
@@ -111,6 +119,8 @@ def is_inf(node: Node, x: Tensor, detect_negative: int = 1, detect_positive: int
 
 @converts("Clip")
 def clip(node: Node, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    if node.opset < 11:  # its attributes have defaults, which bound an infinity
+        min, max = -_LARGEST_F32 if min is None else min, _LARGEST_F32 if max is None else max
     bounds = [reshape(each, ()) if isinstance(each, Tensor) else each for each in (min, max)]
     return x.pipe("clamp", *(bounds if max is not None else bounds[:1])) if bounds != [None, None] else x
 
@@ -126,11 +136,13 @@ def elu(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
 
 
 @converts("Celu")
+@maths.in_full_width
 def celu(node: Node, x: Tensor, alpha: float = 1) -> Tensor:
     return x.pipe("gt", 0).pipe("where", x, (x / alpha).pipe("expm1") * alpha)
 
 
 @converts("Selu")
+@maths.in_full_width
 def selu(node: Node, x: Tensor, alpha: float = _SELU[0], gamma: float = _SELU[1]) -> Tensor:
     return x.pipe("selu") if (alpha, gamma) == _SELU else x.pipe("elu", alpha=alpha) * gamma
 
@@ -152,6 +164,7 @@ def softplus(node: Node, x: Tensor) -> Tensor:
 
 
 @converts("HardSigmoid")
+@maths.in_full_width
 def hard_sigmoid(node: Node, x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     usual = math.isclose(alpha, 1 / 6, rel_tol=1e-7) and beta == 0.5
     return x.pipe("hardsigmoid") if usual else (x * alpha + beta).pipe("clamp", 0, 1)
@@ -175,9 +188,10 @@ def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
 
 @converts("Dropout")
 def dropout(
-    node: Node, x: Tensor, ratio: object = None, training_mode: Tensor | None = None, is_test: int = 1, seed: int = 0
+    node: Node, x: Tensor, ratio: object = None, training_mode: Tensor | None = None, is_test: int = 0, seed: int = 0
 ) -> Tensor:
-    expect(training_mode is None or training_mode.fill is False, "it is in training mode")
+    training = not is_test if node.opset < 7 else training_mode is not None and training_mode.fill is not False
+    expect(not training or (ratio.fill if isinstance(ratio, Tensor) else ratio) == 0, "it is in training mode")
     return x
 
 
@@ -188,13 +202,13 @@ def reduction(
     kind = node.kind.removeprefix("Reduce")
     over = sorted(set(axes_in(axes, x.rank))) or ([] if noop_with_empty_axes else [*range(x.rank)])
     if kind == "Prod":
-        result = functools.reduce(_multiplied, reversed(over), x)
+        result = cast(functools.reduce(_multiplied, reversed(over), cast(x, x.dtype.wide)), x.dtype)
         return unsqueeze(result, *over) if keepdims else result
     if kind == "L2" and over:
         real = x if x.dtype.is_float else cast(x, DType.F64)  # the squares of integers may overflow
         return cast(real.pipe("norm", dim=collapsed(over), keepdim=bool(keepdims)), x.dtype)
-    terms = x.pipe("abs") if kind in ("L1", "L2") else x * x if kind == "SumSquare" else x
-    terms = cast(terms, x.dtype.wide) if kind == "LogSum" else terms
+    terms = cast(x, x.dtype.wide) if kind in ("SumSquare", "LogSum") else x
+    terms = terms.pipe("abs") if kind in ("L1", "L2") else terms * terms if kind == "SumSquare" else terms
     result = maths.reduced(terms, _REDUCTIONS.get(kind, "sum"), over, bool(keepdims))
     return cast(result.pipe("log") if kind == "LogSum" else result, x.dtype)
 

@@ -3,10 +3,13 @@
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, converts
-from cgraph.compiler.importers.maths import reduced, scaled
+from cgraph.compiler.importers.from_onnx.tensors import dtype_of
+from cgraph.compiler.importers.maths import in_full_width, reduced
 from cgraph.compiler.importers.moves import axis_of, cast, collapsed, flatten, pad, reshape, tile, transpose
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ops.cast import common_type
 
 
 @converts("MatMul")
@@ -29,10 +32,8 @@ def gemm(
     broadcast: int = 0,
 ) -> Tensor:
     a, weight = transpose(a, -1, -2) if transA and a.rank > 1 else a, b if transB else transpose(b, 0, 1)
-    bias = scaled(c, beta) if c and beta else None
-    if bias and bias.shape == (1, weight.shape[0]) and a.rank > 1:
-        bias = reshape(bias, [-1])
-    return layers.linear(a, scaled(weight, alpha), bias, node.title)
+    bias = reshape(c, [-1]) if c and c.shape == (1, weight.shape[0]) and a.rank > 1 else c
+    return layers.scaled_linear(a, weight, bias, alpha, beta, node.title)
 
 
 @converts("Softmax", "LogSoftmax")
@@ -57,11 +58,14 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
-    is_test: int = 1,
+    is_test: int = 0,
 ) -> Tensor:
-    expect(not training_mode and node.outputs == 1, "it is in training mode")
+    expect(not training_mode and node.outputs == 1 and (is_test or node.opset > 6), "it is in training mode")
+    if not spatial and x.rank > 2 and scale.shape != x.shape[1:2]:
+        scale, bias, mean, variance = (reshape(each, x.shape[1:]) for each in (scale, bias, mean, variance))
     if scale.rank > 1 or x.rank < 2:  # each element has statistics of its own
-        return (x - mean) / (variance + epsilon).pipe("sqrt") * scale + bias
+        wide, scale, bias, mean, variance = (cast(each, each.dtype.wide) for each in (x, scale, bias, mean, variance))
+        return cast((wide - mean) / (variance + epsilon).pipe("sqrt") * scale + bias, x.dtype)
     tensors: dict[str, Tensor | None] = {"weight": scale, "bias": bias, "running_mean": mean, "running_var": variance}
     return layers.norm("batch_norm", x, node.title, tensors, eps=epsilon)
 
@@ -77,7 +81,10 @@ def group_norm(
 ) -> Tensor:
     if node.opset < 21 and scale.shape == (num_groups,):  # they were given for each group
         scale, bias = (tile(each, [x.shape[1] // num_groups], neighbours=True) for each in (scale, bias))
-    return layers.norm("group_norm", x, node.title, {"weight": scale, "bias": bias}, num_groups, eps=epsilon)
+    affine: dict[str, Tensor | None] = {"weight": scale, "bias": bias}
+    return cast(
+        layers.norm("group_norm", _stashed(x, stash_type), node.title, affine, num_groups, eps=epsilon), x.dtype
+    )
 
 
 @converts("LayerNormalization")
@@ -91,42 +98,50 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Tensor]:
     axes = range(axis_of(axis, x.rank), x.rank)
-    shape = x.shape[axes[0] :]
+    dtype, x, shape = x.dtype, _stashed(x, stash_type), x.shape[axes[0] :]
+    wide = cast(x, x.dtype.wide)
     whole = scale.rank == len(shape) and all(a == b or 1 not in (a, b) for a, b in zip(scale.shape, shape))
     if whole and (not bias or bias.shape == scale.shape):
         result = layers.norm("layer_norm", x, node.title, {"weight": scale, "bias": bias}, scale.shape, eps=epsilon)
     else:
-        result = layers.norm("layer_norm", x, node.title, {"weight": None, "bias": None}, shape, eps=epsilon) * scale
+        result = layers.norm("layer_norm", wide, node.title, {"weight": None, "bias": None}, shape, eps=epsilon) * scale
         result = result + bias if bias else result
     if node.outputs == 1:
-        return [result]
-    wide = cast(x, x.dtype.wide)
+        return [cast(result, dtype)]
     mean = reduced(wide, "mean", axes, True)
     variance = reduced((wide - mean).pipe("pow", 2), "mean", axes, True)
-    return [result, mean, node.draft.call("div", 1, (variance + epsilon).pipe("sqrt"))]
+    statistics = mean, node.draft.call("div", 1, (variance + epsilon).pipe("sqrt"))
+    return [cast(result, dtype), *(cast(each, dtype_of(stash_type)) for each in statistics)]
 
 
 @converts("RMSNormalization")
 def rms_norm(
     node: Node, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    x, shape = cast(x, scale.dtype), x.shape[axis_of(axis, x.rank) :]
+    x, shape = _stashed(x, stash_type), x.shape[axis_of(axis, x.rank) :]
     if scale.shape == shape:
-        return node.draft.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0]
-    return x.pipe("rms_norm", shape, eps=epsilon, elementwise_affine=False) * scale
+        return cast(node.draft.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0], scale.dtype)
+    wide = cast(x, common_type(x.dtype, scale.dtype))
+    return cast(wide.pipe("rms_norm", shape, eps=epsilon, elementwise_affine=False) * scale, scale.dtype)
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """In a type whose statistics are as precise as `stash_type` asks. Those of a half are taken in f32 anyway."""
+    return cast(x, DType.F64) if dtype_of(stash_type) == DType.F64 else x
 
 
 @converts("LpNormalization")
+@in_full_width
 def lp_norm(node: Node, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     length = x.pipe("norm", p=p, dim=axis, keepdim=True)
     return length.pipe("eq", 0).pipe("where", 0, x / length)
 
 
 @converts("LRN")
+@in_full_width
 def local_response_norm(
     node: Node, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Tensor:
-    wide = cast(x, x.dtype.wide)
-    squares = reshape(wide * wide, (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
+    squares = reshape(x * x, (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
     means = pad(squares, [((size - 1) // 2, size // 2), (0, 0)]).pipe("avg_pool2d", collapsed([size, 1]), 1)
-    return cast(wide / (reshape(means, x.shape) * alpha + bias).pipe("pow", beta), x.dtype)
+    return x / (reshape(means, x.shape) * alpha + bias).pipe("pow", beta)

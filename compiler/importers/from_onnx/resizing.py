@@ -6,7 +6,7 @@ import numpy as np
 
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, axes_in, converts
-from cgraph.compiler.importers.maths import size_of, sizes_in
+from cgraph.compiler.importers.maths import in_full_width, size_of, sizes_in
 from cgraph.compiler.importers.moves import along, cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, exact_quotient, product
@@ -109,8 +109,13 @@ def _resized(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding
         places = places.pipe("clamp", 0, cast(last, DType.F32))
         below = cast(places, DType.I64)
         low, high = (x.pipe("index_select", k, each) for each in (below, (below + 1).pipe("minimum", last)))
-        x = low + (high - low) * along(cast(places - places.pipe("floor"), x.dtype), k, x.rank)
+        x = _between(low, high, along(places - places.pipe("floor"), k, x.rank))
     return x
+
+
+@in_full_width
+def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
+    return low + (high - low) * cast(share, low.dtype)
 
 
 def _interpolated(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding: str) -> Tensor | None:

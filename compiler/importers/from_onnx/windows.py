@@ -34,8 +34,15 @@ def _kernel(weight: Tensor, declared: Ints) -> Shape:
     return weight.shape[2:]
 
 
-def _same(window: Window, size: Size, auto_pad: str) -> Window:
-    return window.padded_by(window.same_padding(size), auto_pad == "SAME_UPPER") if auto_pad in _SAME else window
+def _same(node: Node, window: Window, size: Size, auto_pad: str) -> Window:
+    if auto_pad not in _SAME:
+        return window
+    # Where the windows leave elements over, ONNX Runtime skips some of them at the start, and others skip none.
+    most = 1 + (auto_pad == "SAME_LOWER") + (node.kind == "Conv")
+    if window.stride - window.reach > most:
+        reason = "runtimes disagree on where SAME windows start if they leave elements over; give `pads` instead"
+        node.draft.require((size - 1) % window.stride + 1 - window.reach, most=most, reason=reason)
+    return window.padded_by(window.same_padding(size), auto_pad == "SAME_UPPER")
 
 
 def _pairs(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
@@ -64,7 +71,7 @@ def convolution(
     strides: Ints = (),
 ) -> Tensor:
     windows = _windows(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    windows = [_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
+    windows = [_same(node, window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
     padding: Sequence[object] = _padding(windows)
     if auto_pad == "SAME_UPPER":
         padding = ["same"] * len(windows)
@@ -123,8 +130,12 @@ def pool(
 ) -> Tensor:
     expect(1 <= len(kernel_shape) == x.rank - 2 <= 3, f"only 1 to 3 axes can be pooled, found {x}")
     windows = _windows(kernel_shape, strides, dilations, pads, auto_pad)
-    windows = [_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:])]
+    windows = [_same(node, window, size, auto_pad) for window, size in zip(windows, x.shape[2:])]
     is_max, ceil = node.kind == "MaxPool", bool(ceil_mode) and auto_pad not in _SAME
+    if ceil and auto_pad == "VALID":
+        for window, size in zip(windows, x.shape[2:]):
+            reason = "runtimes disagree on whether `ceil_mode` adds a window to VALID padding; give `pads` instead"
+            node.draft.require((size - window.reach) % window.stride, 0, 0, reason)
     plain = all(w.before == w.after and isinstance(w.before, int) and 0 <= 2 * w.before <= w.kernel for w in windows)
     if plain and (is_max or all(window.dilation == 1 for window in windows)):
         counts_all = bool(count_include_pad) or not any(window.before for window in windows)

@@ -30,7 +30,8 @@ def same(node: Node, *arguments: Any, **keywords: Any) -> Tensor:
 def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
     a, b = (b, a) if node.kind == "rsub" else (a, b)
     if alpha != 1:
-        b = (cast(b, node.dtype) if isinstance(b, Tensor) else b) * alpha
+        a, b = (cast(each, node.dtype.wide) if isinstance(each, Tensor) else each for each in (a, b))
+        b = b * alpha
     return node.draft.call(node.kind.removeprefix("r"), a, b)
 
 
@@ -54,9 +55,16 @@ def reciprocal(node: Node, x: Tensor) -> Tensor:
     return node.draft.call("div", 1, x.pipe("sqrt") if node.kind == "rsqrt" else x)
 
 
-@converts("log2", "log10")
-def logarithm(node: Node, x: Tensor) -> Tensor:
-    return x.pipe("log") / math.log(int(node.kind.removeprefix("log")))
+@converts("log10")
+@maths.in_full_width
+def log10(node: Node, x: Tensor) -> Tensor:
+    return x.pipe("log") / math.log(10)
+
+
+@converts("log2")
+def log2(node: Node, x: Tensor) -> Tensor:
+    """Models count bits with it, and in f32 the quotient for 8192 would be just under 13."""
+    return cast(x, DType.F64).pipe("log") / math.log(2)
 
 
 @converts("sign")
@@ -76,6 +84,7 @@ def hardtanh(node: Node, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
 
 @converts("elu")
 def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    x = x if scale == input_scale == 1 else cast(x, x.dtype.wide)
     if input_scale != 1:
         return maths.scaled(x.pipe("gt", 0).pipe("where", x, (x * input_scale).pipe("expm1") * alpha), scale)
     return maths.scaled(x.pipe("elu", alpha=alpha), scale)
@@ -129,6 +138,7 @@ def norm(
 
 
 @converts("var", "std", "var_mean", "std_mean")
+@maths.in_full_width
 def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False) -> list[Tensor]:
     """Its older forms take `unbiased`, which is the correction."""
     named = dict(zip(["unbiased"] if node.overload == "default" else ["dim", "unbiased", "keepdim"], given))

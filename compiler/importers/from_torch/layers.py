@@ -10,8 +10,8 @@ import numpy as np
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.draft import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
-from cgraph.compiler.importers.maths import reduced, scaled
-from cgraph.compiler.importers.moves import along, collapsed, reshape, squeeze, transpose, unsqueeze
+from cgraph.compiler.importers.maths import reduced
+from cgraph.compiler.importers.moves import along, cast, collapsed, reshape, squeeze, transpose, unsqueeze
 from cgraph.compiler.importers.names import weight_norm_pairs
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient
@@ -110,7 +110,7 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("addmm")
 def add_product(node: Node, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return layers.linear(scaled(a, alpha), transpose(b, 0, 1), scaled(bias, beta) if beta else None, node.title)
+    return layers.scaled_linear(a, transpose(b, 0, 1), bias, alpha, beta, node.title)
 
 
 @converts("embedding")
@@ -131,6 +131,7 @@ def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) 
     name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
     is_pair = (magnitude.label, direction.label) in weight_norm_pairs(name)
     if direction.parameter is None or magnitude.parameter is None or not is_pair:
+        direction = cast(direction, direction.dtype.wide)
         norm = direction.pipe("norm", dim=axes, keepdim=True) if axes else direction.pipe("abs")
         return direction * (magnitude / norm)
     length = np.sqrt(np.square(direction.parameter, dtype=float).sum(axes, keepdims=True))
@@ -158,7 +159,7 @@ def batch_norm(
     expect(mean is None, "it is in training mode")
     if node.kind == "instance_norm":
         return layers.norm("instance_norm", x, node.title, affine, eps=eps)
-    channels_first = transpose(x, 0, 1)
+    channels_first = transpose(cast(x, x.dtype.wide), 0, 1)
     plain = layers.norm("layer_norm", channels_first, "", dict.fromkeys(affine), channels_first.shape[1:], eps=eps)
     result = transpose(plain, 0, 1) * along(weight, 1, x.rank) if weight else transpose(plain, 0, 1)
     return result + along(bias, 1, x.rank) if bias else result

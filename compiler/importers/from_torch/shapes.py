@@ -104,11 +104,13 @@ def overwrite(
     first, count = before.shape[axis], part.shape[axis]
     if step == 1:
         return moves.cat([before, moves.cast(part, x.dtype), moves.cut(x, axis, first + count, None)], axis)
-    offsets = node.draft.call("arange", x.shape[axis]) - first
+    positions = node.draft.call("arange", x.shape[axis])
+    offsets = positions - first
     places = offsets.pipe("floor_divide", step)
     inside = offsets.pipe("ge", 0).pipe("logical_and", places.pipe("lt", count))
     hit = inside.pipe("logical_and", offsets.pipe("remainder", step).pipe("eq", 0))
-    return moves.along(hit, axis, x.rank).pipe("where", part.pipe("index_select", axis, places), x)
+    both = moves.cat([x, moves.cast(part, x.dtype)], axis)
+    return both.pipe("index_select", axis, hit.pipe("where", places + x.shape[axis], positions))
 
 
 @converts("select_scatter")
