@@ -240,7 +240,7 @@ def test_arguments_and_results_are_named_and_the_module_is_left_as_it_was():
     assert (module.training, module.norm.training, module.dropout.training) == (True, True, False)
     assert not module.norm.running_mean.any()
     signal, bias = randn(2, 3, 9), randn(2, 3, 9, seed=1)
-    assert_close(model(signal, bias).mean, module.eval()(signal, 3, extra={"bias": bias}).mean.detach(), 1e-5)
+    assert_close(model(signal, bias).mean, module.cpu().eval()(signal, 3, extra={"bias": bias}).mean.detach(), 1e-5)
 
 
 def test_an_axis_that_is_not_dynamic_keeps_its_size():
@@ -293,20 +293,15 @@ def test_precision_reaches_past_casts_and_a_size_does_not_overflow(precision, to
         assert_close(result, expected.detach(), tolerance)
 
 
-class Remembering(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn, self.last = nn.GRU(5, 3), None
-
+class Colliding(nn.Module):
     def forward(self, x, x_0):
-        y, self.last = self.rnn(x[0] - x_0, self.last)
+        y = x[0] - x_0
         return {"y_0": y, "y": (-y,)}
 
 
-def test_names_that_collide_stay_apart_and_a_state_in_an_attribute_is_warned_of():
-    module, inputs = Remembering(), ((randn(4, 2, 5),), randn(4, 2, 5, seed=1))
-    with pytest.warns(UserWarning, match=r"self\.last"):
-        model = cgraph.from_torch(module, inputs, device="cpu")
+def test_names_that_collide_stay_apart():
+    module, inputs = Colliding(), ((randn(4, 2, 5),), randn(4, 2, 5, seed=1))
+    model = cgraph.from_torch(module, inputs, device="cpu")
     assert (list(model.inputs), list(model.outputs)) == (["x_0", "x_0_2"], ["y_0", "y_0_2"])
     assert_agrees(model, module, *inputs)
 

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
-from cgraph.compiler.importers.from_torch.assumptions import Assumptions
+from cgraph.compiler.importers.from_torch.agreement import expect_agreement
+from cgraph.compiler.importers.from_torch.eager import borrowed
+from cgraph.compiler.importers.from_torch.memory import expect_no_memory, remembering
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
 from cgraph.compiler.importers.from_torch.sizes import Sizes
-from cgraph.compiler.importers.from_torch.tracing import Example, exported, path_name, unwrapped
+from cgraph.compiler.importers.from_torch.tracing import Example, path_name, tensor_inputs, traced
+from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.names import identifier, is_identifier
 from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, failure
@@ -30,26 +33,34 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
-    module, assumptions = unwrapped(module), Assumptions()
-    program, examples = exported(module, example_inputs, dynamic_shapes, assumptions)
-    walker, name = _Walker(program), type(module).__name__
+    if not isinstance(module, torch.nn.Module):
+        raise failure(f"`from_torch` takes an `nn.Module`, found {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise failure("`from_torch` cannot trace a TorchScript module", "import the module that it was made from")
+    root = Root(module)
     try:
-        outputs = walker.run(examples, assumptions.tests, f"`{name}`")
+        with borrowed(root, example_inputs) as eager:
+            expect_no_memory(eager)
+            trace = traced(eager, dynamic_shapes)
+            walker = _Walker(trace.program, root)
+            text, weights = written(walker.draft, root.title, walker.run(trace.examples, trace.assumed), "PyTorch")
+            expect_agreement(eager, text, weights, walker.places)
     except Mistake as mistake:
-        raise failure(f"cannot import `{name}`: {mistake.message}") from None
-    return written(walker.draft, name, outputs, "PyTorch")
+        raise failure(f"cannot import `{root.title}`: {mistake.message}") from None
+    return text, weights
 
 
 class _Walker:
-    def __init__(self, program: Any) -> None:
-        self.draft, self._program, self._refusals = Draft(), program, Refusals()
+    def __init__(self, program: Any, root: Root) -> None:
+        self.draft, self._program, self._root, self._refusals = Draft(), program, root, Refusals()
         self._sizes, self._squeezes, self._values = Sizes(self.draft), Squeezes(self.draft), dict[Any, Any]()
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+        self.places: list[int] = []
+        """Which leaves of the module's result are outputs."""
 
-    def run(self, examples: Sequence[Example], assumed: Sequence[Any], subject: str) -> dict[str, Tensor]:
+    def run(self, examples: Sequence[Example], assumed: Sequence[Any]) -> dict[str, Tensor]:
         *nodes, end = self._program.graph.nodes
-        given = (n for n in nodes if n.op == "placeholder" and self._specs[n.name].kind == InputKind.USER_INPUT)
-        inputs = [node for node in given if isinstance(node.meta["val"], torch.Tensor)]
+        inputs = tensor_inputs(self._program)
         self._declare(inputs, examples)
         results = self._results(end)
         needed = set(results.values())
@@ -57,9 +68,13 @@ class _Walker:
             # A size's expression says all that the nodes before it do, unless one of them made up a symbol.
             if node in needed and (not _is_size(node) or free_unbacked_symbols(node.meta["val"])):
                 needed.update(node.all_input_nodes)
+        read = {self._specs[node.name].target for node in needed if node.op == "placeholder"}
+        changed = (spec.target for spec in self._program.graph_signature.output_specs if spec.target)
+        if state := [target for target in changed if target in read]:
+            raise remembering(self._root, state)
         for node in (node for node in nodes if node in needed and node not in inputs and not _is_size(node)):
             self._visit(node)
-        self._refusals.check(subject)
+        self._refusals.check(f"`{self._root.title}`")
         for test in assumed:
             self._sizes.require(inputs[0].meta["val"].fake_mode.shape_env.replace(test))
         values = {name: self._argument(node) for name, node in results.items()}
@@ -79,11 +94,9 @@ class _Walker:
 
     def _results(self, end: Any) -> dict[str, Any]:
         """The nodes of the module's results, by name. Any other result, such as `None`, is left out."""
-        specs, nodes = self._program.graph_signature.output_specs, []
-        for spec, node in zip(specs, end.args[0], strict=True):
-            harmless = spec.kind in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
-            expect(harmless, f"it changes `{spec.target}` as it runs; make that an input and an output")
-            nodes += [node] * (spec.kind == OutputKind.USER_OUTPUT)
+        specs = self._program.graph_signature.output_specs
+        nodes = [node for spec, node in zip(specs, end.args[0], strict=True) if spec.kind == OutputKind.USER_OUTPUT]
+        self.places = [place for place, node in enumerate(nodes) if isinstance(node, torch.fx.Node)]
         places = pytree.tree_leaves_with_path(pytree.tree_unflatten(nodes, self._program.call_spec.out_spec))
         named = ((path_name(path), node) for path, node in places if isinstance(node, torch.fx.Node))
         titled = ((name if name[:1].isalpha() else f"output_{name}".rstrip("_"), node) for name, node in named)
@@ -105,6 +118,7 @@ class _Walker:
     def _visit(self, node: Any) -> None:
         kind, self._values[node] = name_of(node.target) or str(node.target), BROKEN
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+        path = self._root.own_name(path)
         place = f"{node.name} in {path}" if path else node.name
         try:
             if node.op == "placeholder":
@@ -127,7 +141,8 @@ class _Walker:
         dtype = dtype_of(tensor.dtype)
         expect(not tensor.is_meta, "it has no values")
         array = tensor.detach().to("cpu", getattr(torch, dtype.wide.numpy.name)).numpy()
-        label = "constant" if spec.target.rpartition(".")[2].startswith("lifted_tensor") else spec.target
+        label = self._root.own_name(spec.target)
+        label = "constant" if label.rpartition(".")[2].startswith("lifted_tensor") else label
         return self.draft.parameter(label, array, dtype) if saved else self.draft.constant(array, dtype, label)
 
     def _convert(self, node: Any, kind: str, title: str) -> Any:

@@ -18,7 +18,8 @@ from cgraph.compiler.ir.types import DType
 
 CONVERTERS = Converters()
 converts = CONVERTERS.converts
-IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "sym_size", "sym_numel"}
+IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"}
+IGNORED |= {"sym_size", "sym_numel", "sym_stride"}
 
 
 @dataclass(frozen=True)

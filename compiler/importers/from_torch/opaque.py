@@ -30,8 +30,11 @@ _POOL = "Tensor x, bool is_max, int[] kernel, int[] stride, int[] padding, int[]
 
 
 def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> list[Any]:
-    *_, bidirectional, _ = options
-    sequence = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    *_, bidirectional, batch_first = options
+    width = states[0].shape[2] * (1 + bidirectional)
+    # Time is outermost in memory, which decides whether `contiguous` copies.
+    steps = x.new_empty(x.shape[int(batch_first)], x.shape[1 - batch_first], width)
+    sequence = steps.transpose(0, 1) if batch_first else steps
     return [sequence, *(state.new_empty(state.shape) for state in states)]
 
 

@@ -1,0 +1,138 @@
+"""Makes a write in place reach, in a trace, all the tensors that it reaches in a call.
+
+A trace takes for a copy what may be the input itself: the result of dropout, and that of `contiguous` or `reshape`,
+which copy nothing at sizes that leave the elements in order, such as a batch of 1.
+"""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.utils import _pytree as pytree
+
+_DROPOUTS = {f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")}
+_DROPOUTS |= {f"dropout{rank}d" for rank in (1, 2, 3)}
+_WRITES = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|or|xor))__")
+_PACKING, _RESHAPING = ("contiguous", "ravel"), ("reshape", "reshape_as", "flatten")
+
+
+@dataclass(frozen=True, eq=False)
+class _Pair:
+    """A tensor, and what the trace made of it as a copy.
+
+    order: the axes from the outermost, if the copy was made to pack them so, and not to change the shape.
+    """
+
+    source: Any
+    copy: Any
+    order: list[int] | None
+
+
+class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """After a write to either of a pair, it writes the same to the other, on the condition that they are one.
+
+    If nothing reads the other again, as is usual, that write is dead code and leaves nothing in the program.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pairs, self._made = list[_Pair](), dict[int, Any]()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        if function == torch.Tensor.data.__get__:  # which a trace cannot follow
+            return args[0].detach()
+        if name.removesuffix("_") in _DROPOUTS:
+            given = dict(zip(("input", "p", "train"), args)) | kwargs
+            if given["p"] == 0 or not given.get("train", given.get("training")):
+                return given["input"]
+        first = args[0] if args else kwargs.get("input")
+        if name in (*_PACKING, *_RESHAPING) and args and _memory(first) is not None:
+            return self._view_or_copy(lambda each: function(each, *args[1:], **kwargs), first, name, kwargs)
+        result = function(*args, **kwargs)
+        if (memory := _memory(result)) is not None and memory is not _memory(first):
+            self._made[id(memory)] = memory
+        written = first if _WRITES.fullmatch(name) or kwargs.get("inplace") else kwargs.get("out")
+        for tensor in pytree.tree_leaves(written) if written is not None else ():
+            self._spread(_memory(tensor))
+        return result
+
+    def _view_or_copy(self, function: Callable[[Any], Any], source: Any, name: str, options: dict[str, Any]) -> Any:
+        """A view if it is one at all sizes. PyTorch would go by the example's, and tie the trace to them."""
+        layout, axes = options.get("memory_format", torch.contiguous_format), [*range(source.ndim)]
+        order = axes if layout == torch.contiguous_format else [0, *axes[2:], 1]
+        if _is_packed(source, order):
+            return function(source)
+        copy = function(source.clone(memory_format=layout))
+        pair, memory = _Pair(source, copy, order if name in _PACKING else None), _memory(source)
+        if _always(_distance_from_a_view(pair) == 0):
+            return function(source)
+        self._made[id(_memory(copy))] = _memory(copy)
+        # A write to the module's own tensor would make it a state, though only at a size that may never be called.
+        if id(memory) in self._made or not isinstance(memory.nbytes(), int):
+            # New views keep their shapes, whatever `transpose_` or the like does to the module's.
+            self._pairs.append(_Pair(source[...], copy[...], pair.order))
+        return copy
+
+    def _spread(self, memory: Any, origin: _Pair | None = None) -> None:
+        for pair in self._pairs:
+            is_copy = _memory(pair.copy) is memory
+            if pair is origin or not (is_copy or _memory(pair.source) is memory):
+                continue
+            if _always((distance := _distance_from_a_view(pair)) > 0):
+                continue
+            if is_copy:  # where an expanded tensor is its own copy, it repeats nothing
+                once = tuple(slice(1 if _always(step == 0) else None) for step in pair.source.stride())
+                written, other = pair.copy.view(pair.source.shape)[once], pair.source[once]
+            else:
+                written, other = (
+                    pair.source.clone(memory_format=torch.contiguous_format).view(pair.copy.shape),
+                    pair.copy,
+                )
+            shared = torch.full((), distance, dtype=torch.int64, device=other.device) == 0
+            self._spread(_memory(other.copy_(torch.where(shared, written, other))), pair)
+
+
+def _memory(value: Any) -> Any:
+    """The storage that a tensor shares with its views, or `None` for anything else."""
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+
+
+def _always(test: Any) -> bool:
+    """Unlike `statically_known_true`, it does not count on what PyTorch has assumed, which a program may not check."""
+    return test if isinstance(test, bool) else bool(test.node.expr == sympy.true)
+
+
+def _is_packed(tensor: Any, order: list[int]) -> bool:
+    sizes, strides = [tensor.shape[axis] for axis in order], [tensor.stride(axis) for axis in order]
+    return all(_always(step == math.prod(sizes[axis + 1 :])) for axis, step in enumerate(strides))
+
+
+def _distance_from_a_view(pair: _Pair) -> Any:
+    """A size that is 0 just where PyTorch would not copy, and positive elsewhere.
+
+    That is where, leaving out the axes of size 1, each axis runs on from the next, or the new shape parts them too.
+    """
+    order = pair.order or range(pair.source.ndim)
+    sizes, strides = [pair.source.shape[axis] for axis in order], [pair.source.stride(axis) for axis in order]
+    ends = [] if pair.order else [math.prod(pair.copy.shape[: axis + 1]) for axis in range(pair.copy.ndim)]
+    spans = [size * stride for size, stride in zip(sizes, strides)]
+    if pair.order:  # packed elements are also neighbours, as if a last axis spanned one of them
+        sizes, spans = [*sizes, 2], [*spans, 1]
+    distance = 0
+    for outer, inner in itertools.combinations(range(len(sizes)), 2):
+        equalities = [(sizes[outer], 1), (sizes[inner], 1), (strides[outer], spans[inner])]
+        equalities += [(math.prod(sizes[: outer + 1]), end) for end in ends]
+        between = sizes[outer + 1 : inner]
+        if any(_always(a == b) for a, b in equalities) or any(_always(n > 1) for n in between):
+            continue
+        excuses = [torch.sym_max(a - b, b - a) for a, b in equalities if not _always(a != b)]
+        excuses += [torch.sym_max(2 - size, 0) for size in between if not isinstance(size, int)]
+        distance += functools.reduce(torch.sym_min, excuses or [1])
+    return distance

@@ -1,0 +1,115 @@
+"""Runs the module itself on real tensors, as the measure of its import, and leaves it as it was."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from cgraph.compiler.importers.from_torch.snapshots import Snapshot
+from cgraph.compiler.importers.from_torch.wrappers import Root, plain_wrappers
+from cgraph.compiler.importers.refusals import expect, refusal
+
+
+class Eager:
+    """A module in evaluation mode, and the example of a call.
+
+    examples: the tensors among the call's arguments, in order.
+    cards: the GPUs that it runs on.
+    start: the state that the module was given in.
+    stores: whether a call has been seen to leave anything behind.
+    overwritten: the `id` of each of the module's tensors that a call writes to in place.
+    """
+
+    def __init__(self, root: Root, call: inspect.BoundArguments) -> None:
+        self.root, self.call, self.start = root, call, Snapshot(root)
+        self._leaves, self._tree = pytree.tree_flatten((call.args, call.kwargs))
+        self.examples = [each for each in self._leaves if isinstance(each, torch.Tensor)]
+        self.cards = [*{each.device for each in (*self.examples, *root.parameters()) if each.is_cuda}]
+        self._random = torch.Generator().manual_seed(0)
+        self.stores, self.overwritten = False, set[int]()
+
+    def reset(self) -> None:
+        """Makes the next call the module's first."""
+        self.stores |= self.start.restore()
+
+    def arguments(self, tensors: Sequence[Any]) -> Any:
+        """The call's `args` and `kwargs` with copies of `tensors`, which the module may write to."""
+        copies = (each.detach().clone() for each in tensors)
+        return pytree.tree_unflatten(
+            [next(copies) if isinstance(each, torch.Tensor) else each for each in self._leaves], self._tree
+        )
+
+    def run(self, tensors: Sequence[Any], weights: Mapping[str, Any] | None = None) -> list[Any]:
+        """The leaves of the module's result. Each call draws the same random numbers."""
+        args, kwargs = self.arguments(tensors)
+        with torch.random.fork_rng(self.cards), warnings.catch_warnings(action="ignore"):
+            if weights:
+                result = torch.func.functional_call(self.root, dict(weights), args, kwargs)
+            else:
+                result = self.root(*args, **kwargs)
+        return [
+            each.detach().clone() if isinstance(each, torch.Tensor) else each for each in pytree.tree_leaves(result)
+        ]
+
+    def attempt(self, tensors: Sequence[Any], weights: Mapping[str, Any] | None = None) -> list[Any] | None:
+        """As `run`, or `None` if the module does not take these inputs."""
+        with contextlib.suppress(Exception):
+            return self.run(tensors, weights)
+        return None
+
+    def others(self, shapes: Sequence[Sequence[int]] | None = None) -> list[Any]:
+        """Inputs with other values than the examples', from the same range, and with their `shapes` or others."""
+        return list(map(self._other, self.examples, shapes or [each.shape for each in self.examples]))
+
+    def nudged(self, tensor: Any, amount: float) -> Any:
+        """With each float moved by up to that share of itself, and a little more, so that zeros move too."""
+        if not tensor.is_floating_point():
+            return tensor
+        factor, offset = torch.rand(2, *tensor.shape, generator=self._random, device="cpu").to(tensor.device) * 2 - 1
+        return (tensor * (1 + amount * factor) + amount**2 * offset).to(tensor.dtype)
+
+    def _other(self, example: Any, shape: Sequence[int]) -> Any:
+        values = example.detach().cpu().flatten() if example.numel() else example.new_zeros(1, device="cpu")
+        drawn = values[torch.randint(len(values), tuple(shape), generator=self._random, device="cpu")]
+        if example.is_floating_point():
+            noise = torch.rand(tuple(shape), generator=self._random, device="cpu")
+            drawn = drawn * (1 - noise / 2) if values.any() else noise
+        return drawn.to(example)
+
+
+@contextlib.contextmanager
+def borrowed(root: Root, example_inputs: Any) -> Iterator[Eager]:
+    """Whatever happens to the module meanwhile is undone at the end."""
+    for name, tensor in (*root.root.named_parameters(), *root.root.named_buffers()):
+        expect(not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)), f"`{name}` has no values yet")
+    with torch.no_grad(), plain_wrappers():
+        given = Snapshot(root)
+        try:
+            yield Eager(_evaluating(root), _bound(root, example_inputs))
+        finally:
+            given.restore()
+            given.clear_caches()
+
+
+def _evaluating(root: Root) -> Root:
+    try:
+        root.eval()
+    except Exception as error:  # it has run the module's own code
+        raise refusal(f"it cannot be put in evaluation mode: {error}") from error
+    return root
+
+
+def _bound(root: Root, examples: Any) -> inspect.BoundArguments:
+    examples = pytree.tree_map_only(np.ndarray, torch.tensor, examples)
+    signature = inspect.signature(root.forward)
+    try:
+        if isinstance(examples, Mapping):
+            return signature.bind(**examples)
+        return signature.bind(*examples) if isinstance(examples, tuple | list) else signature.bind(examples)
+    except TypeError as error:
+        raise refusal(f"the example does not fit `forward{signature}`: {error}") from None
