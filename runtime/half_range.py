@@ -8,6 +8,7 @@ from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.shape import Reshape
+from cgraph.grammar.text import Span
 from cgraph.runtime.numpy_backend import fold_weights
 
 _LEAST, _MOST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
@@ -15,14 +16,18 @@ _FAINT = 2.0**-21  # below it, f16 keeps fewer than four bits
 _NOTHING = 2.0**-25  # it rounds to 0
 
 
-def f16_holds(graph: Graph, weights: Mapping[str, Array]) -> bool:
-    casts = [node.op for node in graph.constants() if isinstance(node.op, Cast) and node.op.dtype == DType.F16]
-    factors = {cast.input: _factors(cast.input) for cast in casts}
+def misfolded(graph: Graph, weights: Mapping[str, Array]) -> set[Span]:
+    """The places of the batch norms whose folded weights f16 cannot hold."""
+    casts = {
+        node: node.op.input for node in graph.constants() if isinstance(node.op, Cast) and node.op.dtype == DType.F16
+    }
+    factors = {value: _factors(value) for value in casts.values()}
     arrays = fold_weights(graph.part_for([*factors, *(each for pair in factors.values() for each in pair)]), weights)
-    return not any(
-        _overflows(arrays[value]) or (pair and _underflows(*map(arrays.__getitem__, pair)))
-        for value, pair in factors.items()
-    )
+    return {
+        node.span
+        for node, value in casts.items()
+        if _overflows(arrays[value]) or (factors[value] and _underflows(*map(arrays.__getitem__, factors[value])))
+    }
 
 
 def _factors(folded: Value) -> tuple[Value, ...]:

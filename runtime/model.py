@@ -24,7 +24,7 @@ from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.program import Program
 from cgraph.compiler.ops.normalization import BatchNorm
-from cgraph.compiler.passes.batch_norm import fold_batch_norms
+from cgraph.compiler.passes.batch_norm import keep_apart
 from cgraph.compiler.passes.pipeline import optimize, passes
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
@@ -36,7 +36,7 @@ from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.explain import Choice, explanation
 from cgraph.runtime.fetching import giving, named_values, values_called
 from cgraph.runtime.files import protect
-from cgraph.runtime.half_range import f16_holds
+from cgraph.runtime.half_range import misfolded
 from cgraph.runtime.lengths import LengthReader
 from cgraph.runtime.numpy_backend import NumpyBackend
 from cgraph.runtime.options import Options, graph_for, settings_for
@@ -67,8 +67,8 @@ class Model:
             padded, checks = derive_lengths(graph)
         self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
         has_half_norms = any(isinstance(n.op, BatchNorm) and n.op.input.dtype == DType.F16 for n in padded)
-        if has_half_norms and not f16_holds(self._optimized, weights.arrays):
-            self._padded = fold_batch_norms(padded, into_layers=False)
+        if has_half_norms and (places := misfolded(self._optimized, weights.arrays)):
+            self._padded = keep_apart(padded, places)
             self._optimized = optimize(self._padded)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
         self._lengths = LengthReader(padded, checks, weights.arrays, source)

@@ -257,6 +257,12 @@ def test_nor_is_one_small_channel_of_it(layer, weight, gain, x, device):
     np.testing.assert_allclose(model(np.reshape(x, (1, 2, 1))).ravel(), np.dot(weight, x) * gain / [1, 64], 2e-3)
 
 
+def test_the_other_norms_are_still_folded():
+    norms = 'batch_norm(name="a", init=constant(2 ** -14)) |> linear(2) |> batch_norm(name="b")'
+    model = one_line("x: f16[3, 2]", f"x |> linear(2, init=constant(2 ** -14)) |> {norms}")
+    assert kernels(model) == ["linear+cast+mul+add+cast", "linear"]
+
+
 def test_a_channel_that_is_zero_either_way_does_not_stop_the_folding():
     norm = {"b.weight": [1, 0], "b.running_var": [1, 1], "b.running_mean": [0, 0], "b.bias": [0, 1]}
     call = 'linear(x, 2, bias=false, name="a") |> batch_norm(name="b")'

@@ -1,5 +1,6 @@
 """Removes batch norms, leaving arithmetic on weights that runs at load."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
@@ -12,6 +13,7 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import Permute, Reshape, along_axis, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.grammar.text import Span
 
 
 def hoist_batch_norms(graph: Graph) -> Graph:
@@ -31,7 +33,7 @@ def hoist_batch_norms(graph: Graph) -> Graph:
     return rewrite(graph, hoist)
 
 
-def fold_batch_norms(graph: Graph, into_layers: bool = True) -> Graph:
+def fold_batch_norms(graph: Graph) -> Graph:
     """Into the weights of the layer just before, if nothing else uses that layer. Otherwise into a scale and shift."""
     constants = graph.constants()
 
@@ -42,20 +44,31 @@ def fold_batch_norms(graph: Graph, into_layers: bool = True) -> Graph:
         parameters = {operand.node for each in (node, old_input.node) for operand in each.op.operands[1:]}
         on_outputs = op.dim == (op.input.rank - 1 if isinstance(layer, Linear) else 1)
         if (
-            into_layers
-            and isinstance(layer, Filtering | Linear)
+            isinstance(layer, Filtering | Linear)
             and on_outputs
             and graph.has_one_use(old_input)
             and parameters <= constants
         ):
             return _into_layer(builder, op, layer)
-        scale, shift = (
-            along_axis(builder, each, op.dim, op.input.rank) for each in _scale_and_shift(builder, op, None)
-        )
-        scaled = apply(builder, "mul", _wide(builder, op.input), scale)
-        return converted(builder, apply(builder, "add", scaled, shift), op.input.dtype)
+        return _spelt_out(builder, op)
 
     return rewrite(graph, fold)
+
+
+def keep_apart(graph: Graph, places: Container[Span]) -> Graph:
+    """Makes a scale and a shift of the batch norms at these places, so that no layer takes them in."""
+
+    def spell_out(builder: Builder, op: Op, node: Node) -> Value | None:
+        return _spelt_out(builder, op) if isinstance(op, BatchNorm) and node.span in places else None
+
+    return rewrite(graph, spell_out)
+
+
+def _spelt_out(builder: Builder, norm: BatchNorm) -> Value:
+    input = norm.input
+    scale, shift = (along_axis(builder, each, norm.dim, input.rank) for each in _scale_and_shift(builder, norm, None))
+    scaled = apply(builder, "mul", _wide(builder, input), scale)
+    return converted(builder, apply(builder, "add", scaled, shift), input.dtype)
 
 
 def _wide(builder: Builder, value: Value) -> Value:
