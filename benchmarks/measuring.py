@@ -72,7 +72,7 @@ def compile_workload(name, twin, **options):
 
 def print_table(cases, rows):
     def cell(column, value):
-        if column in ("Error", "Bound"):
+        if column in ("Error", "Bound", "PyTorch's error"):
             return f"{value:.1e}"
         digits = 0 if column.endswith(("µs", "MiB")) else 4 if value < 0.01 else 3 if value < 1 else 2
         return f"{value:,.{digits}f}"

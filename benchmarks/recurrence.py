@@ -71,8 +71,8 @@ def cudnn_milliseconds(model, dims, x):
         for part in {STEPS, min(rnn_part(step, algorithm), STEPS)}:
             try:
                 with lease_handle(planner.gpu) as handle:
-                    candidates, workshop = [Candidate("cuDNN RNN", (algorithm, part))], planner.workshop(handle)
-                    _, plans = planner.first_that_plans(kernel, candidates, dims, workshop, planner.constants)
+                    candidate, workshop = Candidate("cuDNN RNN", (algorithm, part)), planner.workshop(handle)
+                    _, plans = planner.planned(kernel, candidate, dims, workshop, planner.constants)
             except Refused:
                 continue
             schedule = Schedule(plans, program.inputs, program.outputs, dims, planner.constants)

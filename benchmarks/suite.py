@@ -149,7 +149,8 @@ def with_defaults(name, shape, check, rnn):
     with tempfile.TemporaryDirectory() as cache:
         model = compile_workload(name, twin, device="cuda", rnn=rnn, cache_dir=cache)
         ours = milliseconds(lambda: model(x), "cuda")
-        return {"f32, ms": ours} | peers | {"f32 ratio": min(peers.values()) / ours, "Error": check(model(x))}
+        errors = {"Error": check(model(x)), "PyTorch's error": check(peer(x))}
+        return {"f32, ms": ours} | peers | {"f32 ratio": min(peers.values()) / ours} | errors
 
 
 def main():

@@ -84,6 +84,8 @@ class Library:
 
     frees_in_order = True
     """Whether a dropped array's memory is safe until the work on `stream` is done. If not, a call waits for it."""
+    keeps_for_graphs = False
+    """Whether memory that was allocated during a CUDA graph's capture stays that graph's, once it is dropped."""
 
     def flaw(self, array: Any) -> str | None:
         """Why an array is not just a dense block of numbers, if it is not."""
@@ -91,6 +93,10 @@ class Library:
 
     def gpu(self, array: Any) -> int | None:
         return None
+
+    def is_captured(self, array: Any) -> bool:
+        """Whether work on the array now goes into a CUDA graph, so that its values cannot be read."""
+        return False
 
     def to_host(self, array: Any) -> Array:
         return np.asarray(array)
@@ -115,7 +121,13 @@ class _CuPy(Library):
     def gpu(self, array: Any) -> int | None:
         return int(array.device.id)
 
+    def is_captured(self, array: Any) -> bool:
+        stream = sys.modules["cupy"].cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())
+
     def to_host(self, array: Any) -> Array:
+        if self.is_captured(array):
+            raise ValueError(_CAPTURED)
         return np.asarray(array.get())
 
     def from_host(self, array: Array, like: Any) -> Any:
@@ -142,6 +154,9 @@ class _Jax(_CuPy):
         device, *others = array.devices()
         return int(device.local_hardware_id) if device.platform == "gpu" and not others else None
 
+    def is_captured(self, array: Any) -> bool:
+        return False
+
     def to_host(self, array: Any) -> Array:
         return np.asarray(array)
 
@@ -152,11 +167,14 @@ class _Jax(_CuPy):
         return super().borrow(sys.modules["cupy"].from_dlpack(array), dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        result, address = super().empty(shape, dtype, gpu)
-        return lambda: sys.modules["jax"].dlpack.from_dlpack(result()), address
+        """XLA lets go of a block once its last use is queued, too early for CuPy to reuse it. So JAX gets a copy."""
+        jax, (result, address) = sys.modules["jax"], super().empty(shape, dtype, gpu)
+        return lambda: jax.dlpack.from_dlpack(result()).copy().block_until_ready(), address
 
 
 class _Torch(Library):
+    keeps_for_graphs = True
+
     def flaw(self, array: Any) -> str | None:
         torch = sys.modules["torch"]
         if array.is_nested:
@@ -170,7 +188,12 @@ class _Torch(Library):
     def gpu(self, array: Any) -> int | None:
         return int(array.get_device()) if array.is_cuda else None
 
+    def is_captured(self, array: Any) -> bool:
+        return bool(array.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
+
     def to_host(self, array: Any) -> Array:
+        if self.is_captured(array):
+            raise ValueError(_CAPTURED)
         torch, array = sys.modules["torch"], array.detach().cpu()
         if array.dtype == torch.bfloat16:
             return np.asarray(array.view(torch.int16).numpy().view(DType.BF16.numpy))
@@ -207,11 +230,12 @@ def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
     return maker
 
 
+_CAPTURED = "its values cannot be checked or converted while a CUDA graph is being captured"
 _MASKED = "it has a mask, which would be dropped; fill the masked elements first"
 _NAMES = {dtype: dtype.numpy_name for dtype in DType}
 _FLOAT_NAMES = ("float16", "float32", "float64")
-NUMPY = Library()
-_OTHERS = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
+NUMPY, _TORCH = Library(), _Torch()
+_OTHERS = (("torch", "Tensor", _TORCH), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
 
 
 _BY_CLASS: dict[type, Library] = {}
@@ -224,6 +248,16 @@ def library_of(array: object) -> Library:
         )
         _BY_CLASS[type(array)] = next(matches, NUMPY)
     return _BY_CLASS[type(array)]
+
+
+def is_captured(array: object) -> bool:
+    return library_of(array).is_captured(array)
+
+
+def current_streams(gpu: int) -> list[int]:
+    """That of each library which can capture a CUDA graph. CuPy has to be loaded."""
+    has_started = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)  # it may be absent, or half imported
+    return [NUMPY.stream(gpu), _TORCH.stream(gpu)] if has_started() else [NUMPY.stream(gpu)]
 
 
 def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:

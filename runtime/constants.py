@@ -1,5 +1,7 @@
 """The contents of constant buffers."""
 
+import math
+
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
@@ -8,6 +10,25 @@ from cgraph.compiler.ir.interpreter import unrounded
 from cgraph.compiler.ir.sizes import all_fixed, fixed
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lowering.views import Buffer, Derived, View
+
+
+class MadeUp(dict[Value, Array]):
+    """Random stand-ins for the float constants, each drawn when it is first read.
+
+    They are as large as a layer's default weights, under which no recurrence magnifies its rounding.
+    """
+
+    def __init__(self, real: Arrays) -> None:
+        self._real, self._seeds = real, {value: seed for seed, value in enumerate(real)}
+
+    def __missing__(self, value: Value) -> Array:
+        real = np.asarray(self._real[value])
+        if not value.dtype.is_float:
+            return real
+        drawn = np.random.default_rng(self._seeds[value]).random(real.shape, np.float32)
+        return self.setdefault(
+            value, np.asarray((2 * drawn - 1) / math.sqrt(math.prod(real.shape[1:]) or 1), real.dtype)
+        )
 
 
 def contents(buffer: Buffer, constants: Arrays) -> Array:

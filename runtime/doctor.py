@@ -7,7 +7,7 @@ import numpy as np
 
 from cgraph.grammar.diagnostics import Error
 from cgraph.runtime.compiling import compile_source
-from cgraph.runtime.cuda import libraries
+from cgraph.runtime.cuda import libraries, tested
 from cgraph.runtime.errors import DeviceError
 
 _PROGRAM = 'graph doctor(x: f16[2, 8, 8, 8]) -> (y) { y = x |> conv2d(8, 3, algorithm="gemm") |> softplus }'
@@ -22,6 +22,7 @@ def findings() -> Iterator[tuple[str, bool, str]]:
     yield from basics
     if all(healthy for _, healthy, _ in basics):
         yield _examine("card", lambda: libraries.card(libraries.open_gpu(None)))
+        yield _examine("kernel checks", _kernel_checks)
         yield _examine("fused graph", _fused_graph)
 
 
@@ -39,6 +40,12 @@ def _driver() -> str:
     if version < 12000:
         raise DeviceError(f"it runs only CUDA {version // 1000}; install driver 525 or later")
     return f"runs CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _kernel_checks() -> str:
+    if novelty := tested.novelty(libraries.open_gpu(None)):
+        return f"{novelty}, so each fast kernel is checked against a plain one before its first use"
+    return "not needed, since cgraph has been tested on this cuDNN and this kind of card"
 
 
 def _fused_graph() -> str:

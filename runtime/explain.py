@@ -13,7 +13,10 @@ from cgraph.runtime.caches.winners import Candidate
 
 @dataclass(frozen=True)
 class Choice:
-    """How a kernel runs at one shape, and why each better alternative was passed over."""
+    """How a kernel runs at one shape, and why each better alternative was passed over.
+
+    `checked_since` is the reason why it was checked against the kernel's plain form, if it was.
+    """
 
     alternative: Alternative
     engines: tuple[str, ...]
@@ -22,6 +25,7 @@ class Choice:
     candidate: Candidate
     chosen_by: str = "heuristics"
     reason: str | None = None
+    checked_since: str | None = None
 
 
 def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
@@ -40,6 +44,8 @@ def facts_of(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]
         yield "chosen by", choice.chosen_by
     if choice and choice.reason:
         yield "because", choice.reason
+    if choice and choice.checked_since:
+        yield "checked", f"against the plain generated kernel, since {choice.checked_since}"
     yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
     yield "bytes", _amount(kernel.bytes)
     yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"

@@ -20,6 +20,7 @@ from cgraph.compiler.ir.printing import signature, to_networkx, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.lengths.checks import as_graph
 from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.lowering import listing
 from cgraph.compiler.lowering.program import Program
@@ -28,6 +29,7 @@ from cgraph.compiler.passes.batch_norm import keep_apart
 from cgraph.compiler.passes.pipeline import optimize, passes
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
+from cgraph.runtime.arrays import is_captured
 from cgraph.runtime.backends import Backends
 from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims, on_host
 from cgraph.runtime.caches.memory import Lru
@@ -64,14 +66,14 @@ class Model:
         self._source, self._parsed, self._weights = source, graph, weights
         self._options: Options = {**options, "weights": None, "graph": graph.name}
         with reported(source):
-            padded, checks = derive_lengths(graph)
+            padded, self._checks = derive_lengths(graph)
         self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
         has_half_norms = any(isinstance(n.op, BatchNorm) and n.op.input.dtype == DType.F16 for n in padded)
         if has_half_norms and (places := misfolded(self._optimized, weights.arrays)):
             self._padded = keep_apart(padded, places)
             self._optimized = optimize(self._padded)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
-        self._lengths = LengthReader(padded, checks, weights.arrays, source)
+        self._lengths = LengthReader(padded, self._checks, weights.arrays, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = forkable_lock()
@@ -267,7 +269,11 @@ class Model:
 
     def _arguments(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Dims]:
         arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)
-        return arrays, self._lengths.read(arrays, self._bind(tuple([tuple(array.shape) for array in arrays])))
+        dims = self._bind(tuple([tuple(array.shape) for array in arrays]))
+        if self._checks.readings and not self._checks.find_dimensions and any(map(is_captured, arrays)):
+            self._checks_on_card.run(arrays, dims)
+            return arrays, dims
+        return arrays, self._lengths.read(arrays, dims)
 
     def _every_dim(self, dims: Dims, purpose: str) -> dict[str, int]:
         checked = check_dims(self._optimized, self._source, dims)
@@ -291,6 +297,11 @@ class Model:
     @functools.cached_property
     def _program(self) -> Program:
         return self._backends.lowered(self._optimized)
+
+    @functools.cached_property
+    def _checks_on_card(self) -> Any:
+        """For a call in a CUDA graph, whose lengths are not known until it is replayed."""
+        return self._backends.running(as_graph(self._lengths.graph, self._checks))
 
 
 def files_read(model: Model) -> tuple[Path, ...]:

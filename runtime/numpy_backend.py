@@ -12,9 +12,10 @@ from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.types import Array
+from cgraph.grammar.diagnostics import Mistake
 from cgraph.runtime.arrays import like_inputs
 from cgraph.runtime.binding import on_host
-from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.profile import KernelTime
 
 
@@ -47,6 +48,9 @@ def interpreted(
 ) -> dict[Value, Array]:
     try:
         return interpret(nodes, known, wanted, dims, stored)
+    except Mistake as mistake:
+        assert mistake.span
+        raise InputError(f"on line {mistake.span.line}, {mistake.message}") from None
     except MemoryError as error:
         raise DeviceError(f"the host is out of memory: {error}") from None
 

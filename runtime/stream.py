@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -113,6 +114,17 @@ def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
     raise located(source, unmet.span, f"cannot stream along `{name}`, which may not be large: {unmet.message}")
 
 
+class _Progress(NamedTuple):
+    """All that a push changes. It is replaced whole, as the push's last act, so Ctrl-C leaves it as it was."""
+
+    course: _Course | None = None
+    carry: Any = None
+    last_chunks: Sequence[Any] = ()
+    position: int | None = None
+    frames: int = 0
+    has_ended: bool = False
+
+
 class Stream:
     """Made by `Model.stream`. For any cutting into chunks, the pieces that it gives, joined, equal the whole run."""
 
@@ -120,14 +132,10 @@ class Stream:
         self._streamer, self._name = streamer, streamer.step.name
         given = zip(streamer.others.items(), arguments_in_order("stream", streamer.others, (), inputs))
         self._others = [np.array(on_host(name, array, value.dtype)) for (name, value), array in given]
-        self._course: _Course | None = None
-        self._carry: Any = None
-        self._last: Sequence[Any] = ()
-        self._position: int | None = None
-        self._frames, self._has_ended = 0, False
+        self._progress = _Progress()
 
     def __repr__(self) -> str:
-        progress = "ended" if self._has_ended else f"after {self._frames} frames"
+        progress = "ended" if self._progress.has_ended else f"after {self._progress.frames} frames"
         return f"<cgraph stream of {self._streamer.graph.name} along {self._name}, {progress}>"
 
     def __reduce__(self) -> NoReturn:
@@ -137,8 +145,8 @@ class Stream:
     def latency(self) -> int:
         """How many more input frames an output frame may wait for, after the one at which it starts."""
         step, others = self._streamer.step, self._streamer.others
-        if self._course:
-            return self._course.timetable.latency(step.paces)
+        if course := self._progress.course:
+            return course.timetable.latency(step.paces)
         dims = named_dims(others, tuple(each.shape for each in self._others))
         if unknown := sorted({*symbols_in((*step.stages, *step.holds))} - {*dims, self._name}):
             raise InputError(f"the latency depends on {quoted(unknown)}, which the first push fixes")
@@ -146,31 +154,29 @@ class Stream:
 
     def push(self, /, *inputs: Any, **named: Any) -> Any:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
-        self._expect_open()
-        chunks = arguments_in_order("push", self._streamer.chunks, inputs, named)
+        streamer, before = self._streamer, self._progress_if_open()
+        chunks = arguments_in_order("push", streamer.chunks, inputs, named)
         shapes = tuple([tuple(chunk.shape) for chunk in chunks])
-        course = self._course or self._streamer.course(self._first_dims(shapes))
-        dims, frames, position = course.push(self._position, shapes)
-        carry = self._carry if self._course else self._streamer.first_state(self._others, dims)
-        results = self._streamer.backend.run(chunks, dims, carry)
-        self._course, self._carry, self._last, self._position = course, carry, chunks, position
-        self._frames += frames
-        pairs = zip(results, self._streamer.step.unstreamed)
-        return self._streamer.outputs(*[None if whole else each for each, whole in pairs])
+        course = before.course or streamer.course(self._first_dims(shapes))
+        dims, frames, position = course.push(before.position, shapes)
+        carry = copy.copy(before.carry) if before.course else streamer.first_state(self._others, dims)
+        pairs = zip(streamer.backend.run(chunks, dims, carry), streamer.step.unstreamed)
+        result = streamer.outputs(*[None if whole else each for each, whole in pairs])
+        self._progress = _Progress(course, carry, chunks, position, before.frames + frames)
+        return result
 
     def flush(self) -> Any:
         """End the stream, and give the rest. If it is too short for the program, that fails and it stays open."""
-        self._expect_open()
-        streamer, course = self._streamer, self._course
+        streamer, (course, carry, last, _, frames, _) = self._streamer, self._progress_if_open()
         if not course:
             raise InputError("`flush` needs a `push` before it, though that may be of no frames")
-        self._check({**course.dims, self._name: self._frames})
+        self._check({**course.dims, self._name: frames})
         axes = (flow.axis for flow in streamer.step.chunks.values())
-        empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last, axes)]
-        results = streamer.backend.run(empty, course.ending(self._frames), self._carry)
-        self._has_ended, self._carry, self._last = True, None, ()
-        pairs = zip(results, streamer.step.unstreamed)
-        return streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
+        empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(last, axes)]
+        pairs = zip(streamer.backend.run(empty, course.ending(frames), copy.copy(carry)), streamer.step.unstreamed)
+        result = streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
+        self._progress = _Progress(course, has_ended=True)
+        return result
 
     def _first_dims(self, shapes: Shapes) -> Dims:
         dims = dims_of(self._streamer.others | self._streamer.chunks, (*(each.shape for each in self._others), *shapes))
@@ -182,6 +188,7 @@ class Stream:
         check_conditions(streamer.graph, streamer.source, dims)
         return streamer.lengths.read([others.get(name) for name in streamer.graph.inputs], dims)
 
-    def _expect_open(self) -> None:
-        if self._has_ended:
+    def _progress_if_open(self) -> _Progress:
+        if self._progress.has_ended:
             raise InputError("the stream has been flushed; start another with `model.stream`")
+        return self._progress

@@ -51,6 +51,7 @@ ONE_THREAD = """
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __syncthreads()
+#define assert(condition)
 #define __shfl_xor_sync(mask, value, distance) value
 #define UNARY(f) template <typename T> T f(T x) { return __builtin_##f(x); }
 #define BINARY(f) template <typename T> T f(T a, T b) { return __builtin_##f(a, b); }

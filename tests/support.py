@@ -1,7 +1,10 @@
 """Helpers that several test modules share."""
 
+import os
 import random
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +47,12 @@ def search(check, count, series, *drawn, **options):
 
 def command(*words):
     return CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+
+
+def run_script(script, under=""):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    command = [*under.split(), sys.executable, "-c", script]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def one_line(inputs, expression, **options):

@@ -453,3 +453,14 @@ def test_tuning_and_profiling_take_lengths(tmp_path):
     body = 'x = x |> conv1d(16, 3, 2, "same") |> relu |> rearrange("n c t -> t n c") |> lstm(16, reverse=true)'
     net = Network(8, f'{body} |> rearrange("t n c -> n c t")', None)
     check(net, 0, run, device="cuda", precision="f16", cache_dir=tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["f16", None])
+@pytest.mark.parametrize(("channels", "options"), [(1, "5"), (3, "3, dilation=2"), (8, "3, groups=8"), (64, "7")])
+def test_nan_in_the_padding_stays_there_in_a_causal_convolution_before_the_mark(
+    channels, options, precision, product_device
+):
+    call = f'x |> conv1d(16, {options}, padding="causal") |> with_lengths(n, 2)'
+    model = one_line(f"x: f32[N, {channels}, T], n: i32[N]", call, device=product_device, precision=precision)
+    x, lengths = normal(40, channels, 64), np.arange(40) + 20
+    assert np.isfinite(model(np.where(np.arange(64) < lengths[:, None, None], x, np.nan), lengths)).all()

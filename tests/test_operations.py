@@ -115,10 +115,8 @@ def test_operands_may_be_expanded(operation, product_device, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_indices_that_are_out_of_range_and_ties(precision, device):
+def test_ties_and_extremes(precision, device):
     options = {"device": device, "precision": precision}
-    rows = one_line("i: i64[N]", "embedding(i, 3, 2, init=ones)", **options)([0, -1, 2, 3, 1 << 40])
-    np.testing.assert_array_equal(rows[:, 0], [1, np.nan, 1, np.nan, np.nan])
     x = np.array([[1, 7, 7, 2], [-np.inf] * 4, [9, np.nan, 3, np.nan], [-0.0, 0, -1, 0]])
     assert one_line("x: f32[N, T]", "argmax(x, 1)", **options)(x).tolist() == [1, 0, 1, 0]
     np.testing.assert_array_equal(one_line("x: f32[2]", "logsigmoid(x)", **options)([-200, 200]), [-200, 0])

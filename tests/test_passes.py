@@ -197,7 +197,7 @@ def cudnn_calls(call, **options):
 
 def test_tails_join_the_cudnn_graph_except_at_cliffs():
     assert cudnn_calls("x |> conv2d(8, 3) |> relu") == [["conv_fprop", "add", "relu"]]
-    assert cudnn_calls("x |> linear(8) |> tanh") == [["matmul", "add", "tanh"]]
+    assert cudnn_calls("x |> linear(8) |> tanh", precision="f16") == [["matmul", "add", "tanh"]]
     assert cudnn_calls("x |> conv_transpose2d(8, 3) |> tanh") == [["conv_dgrad", "add", "tanh"]]
     assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> tanh") == [["conv_fprop", "add", "tanh"]]
     assert cudnn_calls("x |> conv2d(8, 3, groups=8) |> relu") == [["conv_fprop"]]

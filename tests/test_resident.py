@@ -1,21 +1,16 @@
 """Resident kernels: on emulated threads, and on a GPU."""
 
-import os
 import random
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cells import RESIDENT_CELLS, Layer
 from host_kernels import needs_compiler, run_generated
-from support import TOLERANCE, assert_close, normal, one_line
+from support import TOLERANCE, assert_close, normal, one_line, run_script
 
-import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.lowering.program import Resident
 from cgraph.compiler.lowering.resident.costs import promising_schedules, ranked_schedules
@@ -167,29 +162,6 @@ def titles(model):
     return [alternative.title for kernel in model._program.kernels for alternative in kernel.alternatives]
 
 
-@pytest.mark.parametrize(
-    ("layer", "bounded"),
-    [
-        *((Layer(name, 8), True) for name in ("lstm", "gru", "rnn", "minimal", "peephole")),
-        *((Layer(name, 8), False) for name in ("ligru", "oscillator", "low_rank")),
-        (Layer("gru", 8, initial=True), False),
-        (Layer("lstm", 8, more="proj_size=4"), False),
-        (Layer("rnn", 8, more='nonlinearity="relu"'), False),
-    ],
-)
-def test_f32_has_f16_operands_only_where_they_are_proved_to_fit(layer, bounded):
-    assert ("resident kernel with f16 operands" in titles(layer.compile())) == bounded
-
-
-@pytest.mark.parametrize("update", ["h + tanh(g) / 9", "2 * tanh(g)", "sigmoid(g) * h + tanh(g)", "8 * f * (1 - f)"])
-def test_a_state_that_can_pass_one_is_not_taken_for_bounded(update):
-    cell = f"cell c(x) -> (h) {{ state h: [4]  g = x + linear(h, 4)  f = sigmoid(g)  h = {update} }}"
-    model = cgraph.compile_source(
-        f"{cell} graph g(x: f32[T, N, 4]) -> (y) {{ y = c(x) }}", device="cpu", rnn="resident"
-    )
-    assert titles(model) == ["resident kernel"]
-
-
 @gpu
 @pytest.mark.parametrize(
     ("call", "scale", "state"),
@@ -198,6 +170,7 @@ def test_a_state_that_can_pass_one_is_not_taken_for_bounded(update):
         ("gru(x, 64, h=h)", 1, 1e7),
         ("rnn(x, 64, bias=false)", 1e-7, None),
         ("rnn(x, 64, bias=false, init=uniform(-1e6, 1e6))", 1e-30, None),
+        ("rnn(x, 64, init=constant(1e6))", 1, None),
     ],
 )
 def test_f32_keeps_its_range(call, scale, state):
@@ -206,7 +179,7 @@ def test_f32_keeps_its_range(call, scale, state):
     expected = one_line(inputs, call, precision="f64")(*arrays)
     for result, wanted in zip(model(*arrays), expected):
         assert_close(result, wanted, TOLERANCE[None])
-    assert ("does not suit f16" in model.explain()) == ("1e6" in call)
+    assert ("too large for f16" in model.explain()) == ("constant" in call)
 
 
 @gpu
@@ -278,12 +251,6 @@ try:
 except cgraph.DeviceError as error:
     print(error)
 """
-
-
-def run_script(script, under=""):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
-    command = [*under.split(), sys.executable, "-c", script]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 @gpu

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from cgraph.compiler.ir.cell import Cell, State, width_of
 from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.headers import table
+from cgraph.compiler.lowering.headers import quick_math, table
 from cgraph.compiler.lowering.program import CellShape, NotResident, Product
+from cgraph.compiler.lowering.resident.narrowing import OPERAND_SCALE, WEIGHT_SCALE
 from cgraph.compiler.lowering.tail import CHEAP, Elementwise
-from cgraph.compiler.lowering.writer import C_TYPES, OPERAND_TYPES
+from cgraph.compiler.lowering.target import MmaType
+from cgraph.compiler.lowering.writer import C_TYPES
 from cgraph.compiler.ops.dense import Linear
 
 _MAX_TENSORS, _MAX_OPERATIONS = 60, 512  # a launch has 4 KB of arguments
-_SCALE = 1 << 14  # an operand within 1 is moved to the top of f16's range, so that small ones keep their digits
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,14 @@ class Circuit:
         self._stages = max([1, *self._phases.values()])
         self._check()
 
-    def shape(self, directions: int, operand: DType) -> CellShape:
+    def shape(self, directions: int, mma: MmaType) -> CellShape:
         products = (Product(self._phases[v], len(nodes), width_of(v)) for v, nodes in self.products.items())
         operations = [node.op.name for node in self._loop if isinstance(node.op, Elementwise)]
         return CellShape(
             units=max(map(width_of, [*self._values, *self._cell.results])),
             directions=directions,
             stored_bytes=self.dtype.bytes,
-            operand_bytes=operand.bytes,
+            mma=mma,
             products=tuple(products),
             streams=len(self.streams),
             constants=len(self.constants),
@@ -68,8 +69,8 @@ class Circuit:
             functions=sum(name not in CHEAP for name in operations),
         )
 
-    def source(self, operand: DType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
-        shape, names = self.shape(len(backwards), operand), {v: f"v{k}" for k, v in enumerate(self._values)}
+    def source(self, mma: MmaType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
+        shape, names = self.shape(len(backwards), mma), {v: f"v{k}" for k, v in enumerate(self._values)}
         first = len(self.streams) + len(self.gates) + 1 + has_lengths
         count = first + len(self.constants) + len(ends.initial) + len(ends.final)
         numbers = iter(range(first, count))
@@ -88,26 +89,24 @@ class Circuit:
             for state, dtype in ends.final.items()
         ]
         methods = {"start(const Place& at)": start}
-        for phase, lines in enumerate(self._phase_lines(names, _SCALE if operand != self.dtype else 1, has_lengths)):
+        for phase, lines in enumerate(self._phase_lines(names, mma.dtype != self.dtype, has_lengths)):
             methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, Clock now)"] = lines
         methods["finish(const Place& at)"] = finish
-        lines = [*self._traits(shape, operand, backwards, count, has_lengths), ""]
+        lines = [*self._traits(shape, backwards, count, has_lengths), ""]
         for dtype in dict.fromkeys(value.dtype.wide for value in names):
             lines.append(f"{C_TYPES[dtype]} {', '.join(n for v, n in names.items() if v.dtype.wide == dtype)};")
         lines += ["float output[PARTS];", ""]
         for head, body in methods.items():
             lines += [f"__device__ void {head} {{", *(f"  {line}" for line in body), "}"]
-        return "\n".join(["struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"])
+        return "\n".join([quick_math(self.dtype), "", "struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"])
 
-    def _traits(
-        self, shape: CellShape, operand: DType, backwards: Sequence[bool], tensors: int, has_lengths: bool
-    ) -> Iterator[str]:
+    def _traits(self, shape: CellShape, backwards: Sequence[bool], tensors: int, has_lengths: bool) -> Iterator[str]:
         gates = [product.gates for product in shape.products]
         rows = [f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}}}" for k, p in enumerate(shape.products)]
         widths = [width_of(value) for value in (*self.streams, *map(Value, self.gates), *self._cell.output)]
         yield f"using Stored = {C_TYPES[self.dtype]};"
         yield f"using Result = {C_TYPES[self._cell.output[0].dtype]};"
-        yield f"using Operand = {OPERAND_TYPES[operand]};"
+        yield f"using Operand = {shape.mma.value};"
         yield (
             f"static constexpr int UNITS = {shape.units}, DIRECTIONS = {shape.directions}, TENSORS = {tensors}, "
             f"STREAMS = {shape.streams}, STAGES = {self._stages};"
@@ -124,9 +123,10 @@ class Circuit:
         if has_lengths:
             yield table("bool", "reversed", [str(each).lower() for each in backwards])
 
-    def _phase_lines(self, names: dict[Value, str], scale: int, has_lengths: bool) -> Iterator[list[str]]:
+    def _phase_lines(self, names: dict[Value, str], narrows: bool, has_lengths: bool) -> Iterator[list[str]]:
         """A value is computed in the first phase that needs it. Streams are read again rather than kept."""
         done: set[Node] = set(self.gates)
+        up, down = (f" * {OPERAND_SCALE}", f" * (1.0f / {OPERAND_SCALE * WEIGHT_SCALE})") if narrows else ("", "")
         for phase in range(self._stages + 1):
             operands = {k: value for k, value in enumerate(self.products) if self._phases[value] == phase}
             results = self._cell.results if phase == self._stages else ()
@@ -136,12 +136,12 @@ class Circuit:
             lines = [f"{names[v]} = stream[{k}];" for k, v in enumerate(self.streams) if v.node in needed]
             for k, gate in enumerate(map(Value, self.gates)):
                 if self._phases[gate] == phase:
-                    lines.append(f"{names[gate]} = gate[{k}]{f' * (1.0f / {scale})' * (scale != 1)};")
+                    lines.append(f"{names[gate]} = gate[{k}]{down};")
             for node in needed:
                 if node in self._loop and node not in done and isinstance(node.op, Elementwise):
                     lines.append(f"{names[Value(node)]} = {node.op.cuda(names)};")
             done.update(needed)
-            lines += [f"operand[{k}] = {names[value]}{f' * {scale}' * (scale != 1)};" for k, value in operands.items()]
+            lines += [f"operand[{k}] = {names[value]}{up};" for k, value in operands.items()]
             if results:
                 lines += [f"output[{k}] = {names[value]};" for k, value in enumerate(self._cell.output)]
                 states = self._cell.states

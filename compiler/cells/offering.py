@@ -1,5 +1,6 @@
 """Decides which paths a recurrent layer is offered on."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from cgraph.compiler.cells.per_step import per_step
 from cgraph.compiler.cells.resident import resident
 from cgraph.compiler.cells.sweep import Sweep
 from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.lowering.program import Alternative, Kernel, NotResident
+from cgraph.compiler.lowering.program import Alternative, Kernel, NotResident, Reserve
 from cgraph.compiler.lowering.site import Site
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -50,5 +51,11 @@ def offer_stack(site: Site, cell: Cell, sweep: Sweep, layers: Sequence[Kernel]) 
 
 def _offer(site: Site, cell: Cell, sweep: Sweep, alternatives: Sequence[Alternative], notes: Sequence[str]) -> None:
     reads, writes = [*sweep.operands, *sweep.initial.values()], [sweep.output, *sweep.final.values()]
+    if sweep.lengths:
+        reads.append(sweep.lengths)
+    reserve = None
+    if not alternatives[-1].is_plain:
+        plain = functools.cache(functools.partial(per_step, cell, sweep, site.target))
+        reserve = Reserve(plain, may_serve=site.target.rnn == "auto")
     multiply_adds = sweep.steps * len(sweep.backwards) * cell.multiply_adds
-    site.offer(*alternatives, notes=notes, reads=reads, writes=writes, multiply_adds=multiply_adds)
+    site.offer(*alternatives, notes=notes, reads=reads, writes=writes, multiply_adds=multiply_adds, reserve=reserve)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from cgraph.compiler.cells.bounds import within_one
 from cgraph.compiler.cells.circuit import Circuit, Ends
 from cgraph.compiler.cells.lifting import OCTET, Lifted, lift, padded
 from cgraph.compiler.cells.splitting import split
@@ -14,53 +13,45 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.loops import copy_kernel
 from cgraph.compiler.lowering.program import Alternative, NotResident, Resident
 from cgraph.compiler.lowering.recipe import Recipe
+from cgraph.compiler.lowering.resident.narrowing import WEIGHT_SCALE
 from cgraph.compiler.lowering.resident.schedules import misfit
-from cgraph.compiler.lowering.target import Target
+from cgraph.compiler.lowering.target import MmaType, Target
 from cgraph.compiler.lowering.views import ALIGNMENT, View, allocate
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.pointwise import apply
 
 
 def resident(cell: Cell, sweep: Sweep, target: Target) -> list[Alternative]:
     """Raises `NotResident` if there is none."""
     dtype = cell.sequences[0].dtype
-    if not target.tensor_cores(dtype):
+    if not (usual := target.linear_type(dtype)):
         raise NotResident(
             f"it needs tensor cores, which {'have no f64' if dtype == DType.F64 else 'are not strict f32'}"
         )
     cell = split(cell)
     lifted = lift(cell, sweep.steps, len(sweep.backwards))
     circuit = Circuit(cell, lifted.loop, list(lifted.supplies[0]))
-    misfits = {
-        operand: misfit(circuit.shape(len(sweep.backwards), operand), target.device())
-        for operand in _operand_types(cell, circuit, sweep)
-    }
+    types = [MmaType.F16, usual] if usual == MmaType.TF32 and sweep.narrowable else [usual]
+    misfits = {mma: misfit(circuit.shape(len(sweep.backwards), mma), target.device()) for mma in types}
     if all(misfits.values()):
-        raise NotResident(misfits[dtype])
-    return [_alternative(cell, lifted, circuit, sweep, each, target) for each in misfits if not misfits[each]]
-
-
-def _operand_types(cell: Cell, circuit: Circuit, sweep: Sweep) -> Iterator[DType]:
-    """f16 has TF32's digits in half the room and time. It serves an f32 cell whose operands are known to fit in it."""
-    weights = sweep.operands[len(cell.sequences) :]
-    if circuit.dtype == DType.F32 and circuit.products and all(view.is_fixed_constant for view in weights):
-        at_zero = {state.name for state in cell.states} - sweep.initial.keys()
-        if within_one(cell, circuit.products, at_zero):
-            yield DType.F16
-    yield circuit.dtype
+        raise NotResident(misfits[usual])
+    return [_alternative(cell, lifted, circuit, sweep, mma, target) for mma in types if not misfits[mma]]
 
 
 def _alternative(
-    cell: Cell, lifted: Lifted, circuit: Circuit, sweep: Sweep, operand: DType, target: Target
+    cell: Cell, lifted: Lifted, circuit: Circuit, sweep: Sweep, mma: MmaType, target: Target
 ) -> Alternative:
+    narrows = mma.dtype != circuit.dtype
+
     def prepared(weight: Value) -> Value:
         builder = Builder(lifted.before, weight.node.span)
-        return converted(builder, padded(builder, weight, 1), operand)
+        scaled = apply(builder, "mul", weight, WEIGHT_SCALE) if narrows else weight
+        return converted(builder, padded(builder, scaled, 1), mma.dtype)
 
     matrices = [[supplies[gate.op.operands[1]] for gate in circuit.gates] for supplies in lifted.supplies]
     ready = {matrix: prepared(matrix) for each in matrices for matrix in each}
     others = [supplies[value] for supplies in lifted.supplies for value in (*circuit.streams, *circuit.constants)]
-    narrowed = list(ready) * (operand != circuit.dtype)
-    kernels, views = sweep.lower_before(lifted, [*ready.values(), *narrowed, *others], target)
+    kernels, views = sweep.lower_before(lifted, [*ready.values(), *others], target)
     recipe = Recipe()
     for kernel in kernels:
         recipe.add(kernel)
@@ -83,15 +74,15 @@ def _alternative(
 
     recipe.add(
         Resident(
-            source=circuit.source(operand, sweep.backwards, ends, sweep.lengths is not None),
-            shape=circuit.shape(len(sweep.backwards), operand),
+            source=circuit.source(mma, sweep.backwards, ends, sweep.lengths is not None),
+            shape=circuit.shape(len(sweep.backwards), mma),
             steps=sweep.steps,
             batch=sweep.batch,
             tensors=tuple(tuple(filter(None, tensors(direction))) for direction in range(len(sweep.backwards))),
-            narrowed=tuple(views[matrix] for matrix in narrowed),
+            narrowed=sweep.narrowable if narrows else (),
         )
     )
-    return recipe.finish("resident kernel" + " with f16 operands" * bool(narrowed))
+    return recipe.finish("resident kernel with f16 operands" if narrows else "resident kernel")
 
 
 def _in_pieces(recipe: Recipe, view: View, dtype: DType) -> View:

@@ -9,6 +9,7 @@ from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.lowering.program import Kernel
+from cgraph.compiler.lowering.resident.narrowing import Narrowed
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import View
 
@@ -19,6 +20,7 @@ class Sweep:
 
     States are `[directions, batch, width]`, by name, where they are given or wanted. They may have a wider type than
     the output. `lengths` is an i32 for each row: later steps leave its states as they are, and give zeros.
+    If every operand of the loop's products stays within ±1, `narrowable` has their matrices.
     """
 
     operands: Sequence[View]
@@ -27,6 +29,7 @@ class Sweep:
     output: View
     final: Mapping[str, View]
     lengths: View | None = None
+    narrowable: tuple[Narrowed, ...] = ()
 
     @property
     def steps(self) -> Size:

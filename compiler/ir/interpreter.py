@@ -8,6 +8,7 @@ from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, DType, expect_allocatable
+from cgraph.grammar.diagnostics import Mistake
 
 
 def rounded(array: Array, dtype: DType) -> Array:
@@ -54,7 +55,11 @@ def _compute(node: Node, arrays: Arrays, dims: Dims) -> Sequence[Array]:
         expect_allocatable(shape)
     if all(0 in shape for shape in shapes):
         return [np.empty(shape) for shape in shapes]
-    results = with_dims(node.op, dims).compute(arrays)
+    try:
+        results = with_dims(node.op, dims).compute(arrays)
+    except Mistake as mistake:
+        mistake.span = node.span
+        raise
     results = results if isinstance(results, tuple) else (results,)
     assert [np.shape(result) for result in results] == shapes, f"`{node.op.name}` broke its shape rule"
     return results

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from cgraph.compiler.ir.graph import Condition, Value
+from cgraph.compiler.ir.graph import Builder, Condition, Graph, Value
 from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ops.indexing import Arange, TakeAlongDim, as_tensor
+from cgraph.compiler.ops.pointwise import apply
 from cgraph.grammar.text import Span
 
 
@@ -35,3 +38,34 @@ class Demand:
 class Checks:
     readings: list[Reading] = field(default_factory=list)
     demands: list[Demand] = field(default_factory=list)
+
+    @property
+    def find_dimensions(self) -> bool:
+        """Whether the lengths decide a shape, which only the host can act on."""
+        return any(each.longest_name or each.total_name or each.total is not None for each in self.readings)
+
+
+def as_graph(graph: Graph, checks: Checks) -> Graph:
+    """A graph of the same inputs that makes the `checks` itself: a row that fails one gives an index out of range."""
+    readings = checks.readings
+    part = graph.part_for([reading.lengths for reading in readings])
+    rows = {reading.symbol: reading.lengths for reading in readings if reading.symbol}
+    part.outputs.clear()
+
+    def expect(builder: Builder, holds: Value) -> None:
+        wrong = apply(builder, "where", holds, 0, 1)
+        part.outputs[str(len(part.outputs))] = builder.emit(TakeAlongDim(builder.emit(Arange(1)), wrong, 0))
+
+    for reading in readings:
+        builder = Builder(part, reading.span)
+        expect(builder, apply(builder, "ge", reading.lengths, 0))
+        if reading.most is not None:
+            expect(builder, apply(builder, "le", reading.lengths, as_tensor(builder, reading.most, DType.I64, rows)))
+    for demand in checks.demands:
+        builder = Builder(part, demand.condition.span)
+        slack, excuse = (as_tensor(builder, size, DType.I64, rows) for size in (demand.condition.slack, demand.excuse))
+        holds = apply(builder, "eq" if demand.condition.exact else "ge", slack, 0)
+        if isinstance(excuse, Value):
+            holds = apply(builder, "logical_or", holds, apply(builder, "lt", excuse, 0))
+        expect(builder, holds)
+    return part

@@ -28,6 +28,7 @@ from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.axes import followed
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Matmul
+from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.reduction import Reduction, Softmax
 from cgraph.compiler.ops.scan import Scan
@@ -88,6 +89,8 @@ class _Deriver:
                 return [self._pack(node, op, node.op)]
         if not any(map(is_ragged, leaves((node.op, node.types, *(v.type for v in node.op.operands)), Symbolic))):
             return keep(self._graph, op, node)
+        if isinstance(op, TakeAlongDim) and op.check:  # padding may hold any index
+            op = replace(op, indices=self._zeroed(node.op.operands[1]))
         if isinstance(op, Scan):
             op = replace(op, cell=op.cell.with_batch(op.sequences[0].shape[op.time_major[1]]))
         layout, worked, conditions = self._reshape(node) if isinstance(node.op, Reshape) else self._follow(node)

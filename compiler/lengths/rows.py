@@ -41,7 +41,7 @@ class Rows:
             raise Mistake(Code.LENGTHS, "this tensor has a size that differs from row to row, but no batch axis", help)
         if place is None or place.outer == place.inner == 1:
             return listed
-        return self.builder.emit(TakeAlongDim(listed, self._indices(place), 0))
+        return self.builder.emit(TakeAlongDim(listed, self._indices(place), 0, check=False))
 
     def spread(self, listed: Value) -> Value:
         """A number for each row, shaped to broadcast."""
@@ -73,7 +73,7 @@ class Rows:
     def moved(self, value: Value, axis: int, sources: Value) -> Value:
         """Where a source lies outside the row, the result is of no use, but harmless."""
         shaped = reshaped(self.builder, sources, (*[1] * (value.rank - sources.rank), *sources.shape))
-        return self.builder.emit(TakeAlongDim(value, shaped, axis))
+        return self.builder.emit(TakeAlongDim(value, shaped, axis, check=False))
 
     def extended(
         self, value: Value, axis: int, length: Size, before: Size, size: Size, mode: str, fill: Number

@@ -1,10 +1,14 @@
 """The hand-written CUDA that generated source is compiled after."""
 
 import functools
+import hashlib
 from collections.abc import Iterable, Sequence
 from importlib import resources
+from pathlib import Path
 
-TENSOR_CORES = ("basics", "hardware", "quick")
+from cgraph.compiler.ir.types import DType
+
+TENSOR_CORES = ("basics", "hardware", "tf32x3", "quick")
 
 
 @functools.cache
@@ -12,10 +16,21 @@ def header(name: str) -> str:
     return (resources.files(__package__) / f"{name}.cuh").read_text("utf-8")
 
 
+@functools.cache
+def all_headers_digest() -> str:
+    """For cache keys that stand for a kernel but hold only its generated part."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.cuh"))))).hexdigest()
+
+
 def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
     """What every kernel needs, and then `more` headers."""
     types = f"using int64 = long long;\nusing Index = {'int64' if wide_index else 'int'};\n"
     return "\n".join([types, *map(header, ("half", "memory", "math", *more))])
+
+
+def quick_math(dtype: DType) -> str:
+    """The line that lets a tensor-core kernel use those approximations that are as accurate as its type."""
+    return "USE_QUICK_MATH;" if dtype.bytes == 2 else "using quick::sigmoid;"
 
 
 def table(type: str, name: str, items: Sequence[object]) -> str:

@@ -52,3 +52,9 @@ __device__ void store(T* to, const Pack<Wide, LANES>& pack) {
 __device__ inline Index pad_reflect(Index i, Index size) { return i < 0 ? -i : i < size ? i : 2 * (size - 1) - i; }
 __device__ inline Index pad_replicate(Index i, Index size) { return i < 0 ? 0 : i < size ? i : size - 1; }
 __device__ inline Index pad_circular(Index i, Index size) { return i < 0 ? i + size : i < size ? i : i - size; }
+
+// Tells the host of an index outside its axis. A report that starts as -1 has no reader, so the launch fails instead.
+__device__ inline void report_index(int64* report, int64 index) {
+  assert(report[0] != -1 && "cgraph: a length or an index is out of range");
+  report[0] = 1, report[1] = index;
+}

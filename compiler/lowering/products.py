@@ -7,11 +7,12 @@ from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.loops import Element, map_kernel
+from cgraph.compiler.lowering.loops import map_kernel
 from cgraph.compiler.lowering.program import Alternative, Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tail import Tail
+from cgraph.compiler.lowering.target import MmaType, cudnn_has
 from cgraph.compiler.lowering.terms import Term, Unfusable, to_graph
 from cgraph.compiler.lowering.tiled.kernel import Gathering
 from cgraph.compiler.lowering.tiled.offering import tiled
@@ -41,22 +42,19 @@ def offer_product(
     output: View,
     tail: Tail,
     forms: Sequence[Form],
-    direct: Element,
+    generated: Alternative,
+    mma: MmaType | None,
     channel_axis: int,
     gathering: Gathering | None = None,
-    grouped: bool = False,
     cliff: str | None = None,
     algorithm: str = "auto",
 ) -> None:
-    """`direct` computes the product in a generated kernel, for several channels at once unless `grouped`.
-
-    `cliff` is a reason not to fuse.
-    """
+    """`generated` is the plain alternative, and `cliff` is a reason not to fuse."""
     assert tail.head is not None
     dtype, notes = tail.head.dtype, []
-    tensor_cores = site.target.tensor_cores(dtype)
+    tensor_cores = cudnn_has(mma)
     if not tensor_cores:
-        cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow in strict f32'}"
+        cliff = f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow without TF32'}"
     front = tail.before_mask()  # cuDNN's best engines take no mask
     for view in front.views.values():
         # cuDNN 9.19 accepts an operand of [N, C, 1, 1] after a convolution, and then reads it wrongly.
@@ -94,7 +92,7 @@ def offer_product(
             except Unfusable as reason:
                 notes.append(f"the tail is not fused: {reason}")
         alternatives.append(unfused(form, "gemm"))
-    alternatives.append(site.generated(output, tail.after(direct), [] if grouped else [channel_axis]))
+    alternatives.append(generated)
     if site.prologue:
         alternatives = [replace(each, steps=(*site.prologue.copies, *each.steps)) for each in alternatives]
     if gathering and (own := tiled(site, gathering, output)):

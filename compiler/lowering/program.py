@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from cgraph.compiler.ir.graph import Node, Value
+from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.sizes import Dims, Shape, Size, evaluate, fixed
-from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.lowering.resident.narrowing import Narrowed
+from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.tiled.stencil import Stencil
 from cgraph.compiler.lowering.views import Buffer, View
 
@@ -90,6 +92,7 @@ class Rival(IntEnum):
     COMPILED = 1  # the tail needs an engine that is compiled at run time
     AWKWARD = 2  # it needs copies first, or has too few channels or filters for cuDNN's tiles
     THIN = 3  # it has fewer channels than one load takes
+    WITHOUT_TENSOR_CORES = 4  # it has to keep f32's accuracy
 
 
 @dataclass(frozen=True)
@@ -122,13 +125,17 @@ class CellShape:
     units: int
     directions: int
     stored_bytes: int
-    operand_bytes: int
+    mma: MmaType
     products: tuple[Product, ...]
     streams: int
     constants: int
     kept: int
     plain_operations: int
     functions: int
+
+    @property
+    def operand_bytes(self) -> int:
+        return self.mma.dtype.bytes
 
     @property
     def widest(self) -> int:
@@ -160,7 +167,7 @@ class Resident:
     steps: Size
     batch: Size
     tensors: tuple[tuple[View, ...], ...]
-    narrowed: tuple[View, ...]
+    narrowed: tuple[Narrowed, ...]
 
 
 @dataclass(frozen=True)
@@ -193,14 +200,39 @@ class Alternative:
         return any(isinstance(step, CudnnGraph | CudnnRnn) for step in self.steps)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it does without cuDNN and the tensor cores, apart from nested kernels."""
+        return all(isinstance(step, CudaKernel | Loop | Kernel) for step in self.steps)
+
+    @property
     def only_kernels(self) -> bool:
         """Whether every choice is left to its steps, as for layers that run one by one."""
         return all(isinstance(step, Kernel) for step in self.steps)
 
 
+@dataclass(frozen=True, eq=False)
+class Reserve:
+    """A plain alternative that is lowered on demand. It `may_serve` calls if no option has ruled it out."""
+
+    lower: Callable[[], Alternative]
+    may_serve: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """The check of the indices that a `node` of `graph` reads. Its kernel writes a flag and a bad one to `report`."""
+
+    report: View
+    node: Node
+    graph: Graph
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """Operations that run together. Every alternative computes the same outputs; the best comes first."""
+    """Operations that run together. Every alternative computes the same outputs; the best comes first.
+
+    The last is plain, except in a recurrent layer. That has a `reserve`, since its plain form is seldom needed.
+    """
 
     operations: tuple[str, ...]
     lines: tuple[int, ...]
@@ -211,10 +243,24 @@ class Kernel:
     preferred_algorithm: str = "auto"
     multiply_adds: Size = 0
     nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
+    reserve: Reserve | None = field(default=None, repr=False, compare=False)
+    guard: Guard | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def plain(self) -> Alternative:
+        """The alternative that others are checked against."""
+        return self.reserve.lower() if self.reserve else self.alternatives[-1]
 
     @property
     def bytes(self) -> Size:
         return sum(view.bytes for view in (*self.inputs, *self.outputs))
+
+    @property
+    def rounds_factors(self) -> bool:
+        """Whether some alternative multiplies with less than f32's digits."""
+        steps: tuple[CudnnGraph | CudnnRnn, ...] = (*leaves(self, CudnnGraph), *leaves(self, CudnnRnn))
+        by_cudnn = any(step.tensor_cores for step in steps)
+        return by_cudnn or any(mma != MmaType.TF32X3 for mma in leaves(self, MmaType))
 
     def is_empty(self, dims: Dims) -> bool:
         return all(0 in with_dims(view.shape, dims) for view in self.outputs)

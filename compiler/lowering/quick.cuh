@@ -1,4 +1,5 @@
-// Beside the tensor cores, these hide the functions of math.cuh. They are as accurate as TF32, in their tails too.
+// Beside the tensor cores, these hide the functions of math.cuh. They are as accurate as f16, in their tails too.
+// `sigmoid` is as accurate as f32.
 namespace quick {
 constexpr float LOG2_E = 1.4426950408889634f;
 

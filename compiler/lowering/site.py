@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.lowering.loops import Element, map_kernel
-from cgraph.compiler.lowering.program import Alternative, CudaKernel, Kernel
+from cgraph.compiler.lowering.program import Alternative, CudaKernel, Guard, Kernel, Reserve
 from cgraph.compiler.lowering.tail import Elementwise, Tail
 from cgraph.compiler.lowering.target import Target
 from cgraph.compiler.lowering.views import View, allocate, row_major
@@ -102,6 +102,8 @@ class Site:
         reads: Sequence[View] | None = None,
         writes: Sequence[View] | None = None,
         multiply_adds: Size | None = None,
+        reserve: Reserve | None = None,
+        guard: Guard | None = None,
     ) -> None:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
         operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
@@ -119,6 +121,8 @@ class Site:
             preferred_algorithm,
             self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
             tuple(nodes),
+            reserve,
+            guard,
         )
         self.kernels.append(kernel)
 

@@ -27,8 +27,6 @@ C_TYPES = {
     DType.F32: "float",
     DType.F64: "double",
 }
-OPERAND_TYPES = {DType.F16: "Half", DType.BF16: "BFloat", DType.F32: "Tf32"}
-"""As the tensor cores take them."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -158,9 +156,13 @@ class Writer:
         self.line(f"const auto {name} = {call};")
         return f"{name}[l]"
 
-    def store(self, view: View, index: Index, variable: str) -> None:
+    def destination(self, view: View, index: Index) -> str:
+        """An address that may be written to."""
         self._written.add(view.buffer)
-        address, stride = self.address(view, index), self._lane_stride(view)
+        return self.address(view, index)
+
+    def store(self, view: View, index: Index, variable: str) -> None:
+        address, stride = self.destination(view, index), self._lane_stride(view)
         pack = variable.removesuffix("[l]")
         self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
 

@@ -8,10 +8,12 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.matmul import matmul_kernel
 from cgraph.compiler.lowering.products import Form, offer_product
 from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.target import cudnn_has
 from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
 from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
@@ -53,7 +55,7 @@ class Linear(Op):
         last = input.rank - 1
         # Rows are taken in the order in which they lie in memory, so a transposed input needs no copy.
         order = (*(axis for axis in input.order if axis != last), last)
-        output = site.allocate(order)
+        output, mma = site.allocate(order), site.target.linear_type(input.dtype)
 
         def as_matrix(recipe: Recipe, view: View) -> View:
             return _merge_leading(recipe, view.permute(order), last).unsqueeze(0)
@@ -74,20 +76,29 @@ class Linear(Op):
         def direct(writer: Writer, index: Index) -> str:
             # Neighbouring threads take neighbouring outputs, so a constant is laid out for them at load.
             columns = Recipe().dense(weight, (1, 0)) if weight.is_fixed_constant else weight
-            return _dot(writer, input, columns, index[:-1], index[-1:])
+            total = writer.variable(input.dtype, "0")
+            with writer.loop(input.shape[-1]) as k:
+                with writer.along(None):
+                    value = writer.load(input, [*index[:-1], k])
+                with writer.along(0):
+                    writer.assign(total, f"{total} + {value} * {writer.load(columns, [index[-1], k])}")
+            return total
 
         tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
         # cuDNN's matmul has no engine off the tensor cores, and compiles the tails that come ready for convolutions.
-        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * site.target.tensor_cores(input.dtype)
+        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * cudnn_has(mma)
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
         forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
-        # cuBLAS is hard to beat where it has aligned rows and no tail, so then there is nothing to weigh.
+        # cuBLAS is hard to beat where it has aligned rows, no tail and the tensor cores.
         aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
         gathering = None
-        if last and not (aligned and set(tail.names) <= {"bias", "relu"}):
+        if last and not (cudnn_has(mma) and aligned and set(tail.names) <= {"bias", "relu"}):
             filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
-            gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, Rival.COMPILED)
-        offer_product(site, output, tail, forms, direct, last, gathering)
+            rival = Rival.COMPILED if cudnn_has(mma) else Rival.WITHOUT_TENSOR_CORES
+            gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, rival, mma)
+        offer_product(
+            site, output, tail, forms, site.generated(output, tail.after(direct), [last]), mma, last, gathering
+        )
 
 
 @operation("Dense", aliases={"out": "out_features"})
@@ -149,12 +160,13 @@ class Matmul(Op):
             operands = (as_batch(recipe, view) for view in (left, right))
             return Term("matmul", tuple(view.as_dense((0, 2, 1)) or recipe.dense(view) for view in operands))
 
-        def direct(writer: Writer, index: Index) -> str:
-            transposed = right.permute((*range(len(batch)), len(batch) + 1, len(batch)))
-            return _dot(writer, left, transposed, index[:-1], [*index[:-2], index[-1]])
-
-        forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] * site.target.tensor_cores(left.dtype)
-        offer_product(site, output, site.tail, forms, direct, output.rank - 1)
+        recipe, columns, mma = Recipe(), site.views[self.other], site.target.linear_type(left.dtype)
+        if columns.strides[-1] != 1 and left.shape[-2] != 1:  # neighbouring threads take neighbouring columns
+            columns = recipe.dense(columns)
+        recipe.add(matmul_kernel(left, columns.broadcast(right.shape), site.tail, output))
+        # cuDNN's matmul has no engine off the tensor cores.
+        forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] if cudnn_has(mma) else []
+        offer_product(site, output, site.tail, forms, recipe.finish("generated"), mma, output.rank - 1)
 
 
 @operation("Dense")
@@ -181,14 +193,3 @@ def matmul(call: Call, input: Value, other: Value) -> Value:
 
 def _merge_leading(recipe: Recipe, view: View, leading: int) -> View:
     return recipe.reshape(view, (product(view.shape[:leading]), *view.shape[leading:]))
-
-
-def _dot(writer: Writer, left: View, right: View, row: Index, column: Index) -> str:
-    """The product of two views along their last axes. Lanes are columns."""
-    total = writer.variable(left.dtype, "0")
-    with writer.loop(left.shape[-1]) as k:
-        with writer.along(None):
-            value = writer.load(left, [*row, k])
-        with writer.along(right.rank - 2):
-            writer.assign(total, f"{total} + {value} * {writer.load(right, [*column, k])}")
-    return total

@@ -117,10 +117,12 @@ class Filtering(Op):
         gathering = self._gathering(site, weight, axes, tail, precompiled) if axes and not grouped else None
         # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
         wanted, long_runs = site.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
-        is_tiled = gathering and gathering.rival >= Rival.AWKWARD and site.target.tensor_cores(weight.dtype)
+        is_tiled = gathering and gathering.rival >= Rival.AWKWARD and gathering.mma
         output = site.allocate(wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank))
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
-        offer_product(site, output, tail, forms, direct, 1, gathering, grouped, cliff, self.algorithm)
+        mma = site.target.convolution_type(weight.dtype)
+        generated = site.generated(output, tail.after(direct), [] if grouped else [1])
+        offer_product(site, output, tail, forms, generated, mma, 1, gathering, cliff, self.algorithm)
 
     def _gathering(self, site: Site, weight: View, axes: Sequence[Axis], tail: Tail, precompiled: bool) -> Gathering:
         filters, channels = all_fixed(weight.shape[:2])
@@ -138,7 +140,8 @@ class Filtering(Op):
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
         ]
-        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, seam.axis)
+        mma = site.target.convolution_type(weight.dtype)
+        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, mma, seam.axis)
 
 
 def filter_and_bias(

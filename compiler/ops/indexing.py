@@ -16,15 +16,17 @@ from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.lowering.loops import Element
+from cgraph.compiler.lowering.program import Guard
 from cgraph.compiler.lowering.site import Site
 from cgraph.compiler.lowering.tallies import Positional
+from cgraph.compiler.lowering.views import allocate
 from cgraph.compiler.lowering.writer import Index, Writer, c_literal
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, reshaped
-from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.diagnostics import Code, Mistake
 
 INTEGERS = (DType.I32, DType.I64)
 _FUNCTIONS = {"//": "floor_divide"}
@@ -77,6 +79,8 @@ class TakeAlongDim(Op):
     input: Value
     indices: Value
     dim: int
+    negative: bool = True
+    check: bool = True
 
     takes_tail = True
 
@@ -85,8 +89,21 @@ class TakeAlongDim(Op):
         return "take_along_dim"
 
     @property
+    def size(self) -> Size:
+        return self.input.shape[self.dim]
+
+    @property
     def missing(self) -> float:
         return math.nan if self.input.dtype.is_float else 0
+
+    def allowed(self, size: int) -> range:
+        return range(-size if self.negative else 0, size)
+
+    def complaint(self, index: int, size: int) -> str:
+        bounds = (
+            f"must be from {self.allowed(size).start} to {size - 1}" if size else "cannot be taken from an empty axis"
+        )
+        return f"an index {bounds}, found {index}"
 
     def infer(self, builder: Builder) -> TensorType:
         message = f"`take_along_dim` cannot broadcast {self.input.type} and {self.indices.type}"
@@ -96,7 +113,9 @@ class TakeAlongDim(Op):
     def compute(self, arrays: Arrays) -> Array:
         input, indices = arrays[self.input], arrays[self.indices]
         size = input.shape[self.dim]
-        inside = (indices >= -size) & (indices < size)
+        inside = (indices >= self.allowed(size).start) & (indices < size)
+        if self.check and not inside.all():
+            raise Mistake(Code.VALUE, self.complaint(indices[~inside][0], size))
         if not size:
             input = np.zeros(with_item(input.shape, self.dim, 1), input.dtype)
         taken = np.take_along_axis(input, np.where(inside, indices, 0), self.dim)
@@ -104,40 +123,48 @@ class TakeAlongDim(Op):
 
     def lower(self, site: Site) -> None:
         input, indices = site.views[self.input], site.views[self.indices]
+        guard = Guard(allocate(DType.I64, (2,)), site.nodes[0], site.graph) if self.check else None
 
         def element(writer: Writer, index: Index) -> str:
-            given, size = f"*({writer.address(indices, index)})", writer.size(input.shape[self.dim])
+            given, size = f"*({writer.address(indices, index)})", writer.size(self.size)
             value = writer.variable(input.dtype, c_literal(self.missing, input.dtype))
-            with writer.block(f"if ({given} >= -{size} && {given} < {size})"):
+            with writer.block(f"if ({given} >= {f'-{size}' if self.negative else 0} && {given} < {size})"):
                 place = writer.index(f"{given} + ({given} < 0 ? {size} : 0)")
                 writer.assign(value, writer.load(input, [*index[: self.dim], place, *index[self.dim + 1 :]]))
+            if guard:
+                writer.line(f"else report_index({writer.destination(guard.report, ['0'])}, {given});")
             return value
 
         alike = [axis for axis, size in enumerate(indices.shape) if size == 1 and axis != self.dim]
-        site.offer(site.generated(site.allocate_like(input), site.tail.after(element), alike))
+        site.offer(site.generated(site.allocate_like(input), site.tail.after(element), alike), guard=guard)
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
 
 
 @operation("Shape")
-def take_along_dim(call: Call, input: Value, indices: Value, dim: int) -> Value:
-    """The elements at `indices` along an axis. An index outside the axis gives NaN, or 0 in a type without it."""
+def take_along_dim(
+    call: Call, input: Value, indices: Value, dim: int, *, negative: bool = True, check: bool = True
+) -> Value:
+    """The elements at `indices` along an axis. One outside it is an error, or with `check=false` gives NaN or 0."""
     call.expect(indices.dtype in INTEGERS, f"needs integer `indices`, found {indices.type}", code=Code.DTYPE)
     call.expect(
         indices.rank == input.rank, f"needs `indices` of rank {input.rank}, found {indices.type}", code=Code.RANK
     )
-    return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank)))
+    return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank), negative, check))
 
 
 @operation("Shape")
-def index_select(call: Call, input: Value, dim: int, index: Value) -> Value:
-    """The slices at `index`, whose axes take the place of `dim`. Indices mean what they do in `take_along_dim`."""
+def index_select(
+    call: Call, input: Value, dim: int, index: Value, *, negative: bool = True, check: bool = True
+) -> Value:
+    """The slices at `index`, whose axes take the place of `dim`. If `negative` allows it, -1 is the last."""
     call.expect(index.dtype in INTEGERS, f"needs integer indices, found {index.type}", code=Code.DTYPE)
     axis, picks = call.axis(dim, input.rank), index.shape or (1,)
     after = input.shape[axis + 1 :]
     spread = reshaped(call, input, (*input.shape[: axis + 1], *[1] * len(picks[1:]), *after))
-    return call.emit(TakeAlongDim(spread, reshaped(call, index, (*[1] * axis, *picks, *[1] * len(after))), axis))
+    places = reshaped(call, index, (*[1] * axis, *picks, *[1] * len(after)))
+    return call.emit(TakeAlongDim(spread, places, axis, negative, check))
 
 
 @operation("Dense")
@@ -152,7 +179,7 @@ def embedding(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """For each integer its row of `weight`, or NaN if there is none. `padding_idx` matters only in training."""
+    """For each integer its row of `weight`, which has to exist. `padding_idx` matters only in training."""
     call.expect(input.dtype in INTEGERS, f"needs integers, found {input.type}", code=Code.DTYPE)
     given = weight.shape if weight and weight.rank == 2 else (None, None)
     rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))
@@ -162,6 +189,4 @@ def embedding(
         call.require_at_least(size, 1, f"`embedding` needs a table with elements, found {[rows, width]}")
     layer = call.layer(name, init, weight.dtype if weight else call.default_float)
     table = layer.weight((rows, width), weight, Initializer("normal", (0.0, 1.0)))
-    # A negative integer would count from the end.
-    places = apply(call, "where", apply(call, "lt", input, 0), int(np.iinfo(input.dtype.numpy).max), input)
-    return reshaped(call, index_select(call, table, 0, places), (*input.shape, width))
+    return reshaped(call, index_select(call, table, 0, input, negative=False), (*input.shape, width))

@@ -17,7 +17,9 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, fixed, product, up
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.lowering.resident.narrowing import Narrowed
 from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.target import cudnn_has
 from cgraph.compiler.lowering.views import View, allocate
 from cgraph.compiler.ops.activations import sigmoid
 from cgraph.compiler.ops.along_time import AlongTime
@@ -137,12 +139,13 @@ class Recurrent(AlongTime):
 
     def lower(self, site: Site) -> None:
         """A kernel for each layer, or for each stack of layers that can overlap."""
+        site = replace(site, target=replace(site.target, tf32_linears=True))
         output, *states = site.nodes[0].results
         finals = [allocate(state.dtype, state.shape) if site.is_used(state) else None for state in states]
         site.views |= {state: view for state, view in zip(states, finals) if view}
         sequences = [site.views[self.input].permute(self.time_major)]
         # cuDNN runs only forwards, so it would need a reversed layer's output copied.
-        tensor_cores = site.target.tensor_cores(output.dtype)
+        tensor_cores = cudnn_has(site.target.linear_type(output.dtype))
         flipped = self.reverse and (site.target.rnn == "cudnn" or not tensor_cores)
         for _ in range(self.num_layers):
             sequence = allocate(output.dtype, (*sequences[0].shape[:2], output.shape[2]))
@@ -186,7 +189,20 @@ class Recurrent(AlongTime):
         step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
         cell = builtin_cell(self.cell, self.clip, step, passes, site.nodes[0].span)
         lengths = site.views[self.lengths] if self.lengths else None
-        return cell, Sweep([source, *weights], self.backwards, given, sequences[layers.stop], wanted, lengths)
+        narrowable = self._narrowable(site, layers) if all(view.is_fixed_constant for view in weights) else ()
+        output = sequences[layers.stop]
+        return cell, Sweep([source, *weights], self.backwards, given, output, wanted, lengths, narrowable)
+
+    def _narrowable(self, site: Site, layers: range) -> tuple[Narrowed, ...]:
+        """The matrices that multiply a layer's output, if that stays within ±1 and they have biases."""
+        if self.h or self.proj_size or self.cell == "relu" or not self.bias:
+            return ()
+        found = []
+        for which in self._passes(layers):
+            (ih, hh), biases = (tuple(site.views[value] for value in part) for part in self.parameters(which))
+            is_stacked = which // self.directions > layers.start
+            found += [Narrowed(matrix, biases) for matrix in ((ih, hh) if is_stacked else (hh,))]
+        return tuple(found)
 
 
 @operation("Recurrent", first_result_suffices=True)

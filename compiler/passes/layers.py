@@ -56,7 +56,8 @@ def order_features(graph: Graph) -> Graph:
 def fold_linears(graph: Graph) -> Graph:
     """Folds a linear layer into the linear or recurrent one that follows, unless the two do less work apart.
 
-    Not in f16, whose range may hold two matrices but not their product.
+    Not in f16, whose range may hold two matrices but not their product. Nor into an f32 recurrent layer, which would
+    round the linear layer's input to TF32.
     """
     constants = graph.constants()
 
@@ -64,6 +65,8 @@ def fold_linears(graph: Graph) -> Graph:
         if not (isinstance(op, Dense) and isinstance(first := op.input.node.op, Linear)):
             return None
         if node in constants or op.input.dtype == DType.F16:
+            return None
+        if isinstance(op, Recurrent) and op.input.dtype == DType.F32:
             return None
         old_input = node.op.operands[0]
         if not (

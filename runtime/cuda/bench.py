@@ -1,11 +1,9 @@
-"""Runs one kernel's candidates on made-up inputs, to check them against a reference and to time them."""
+"""Runs one kernel's candidates on made-up inputs, to check them against its plain form and to time them."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import Any
 
 import cupy
 import numpy as np
@@ -24,90 +22,112 @@ from cgraph.runtime.cuda.schedule import Schedule
 
 _THREADS = 1 << 18
 _LEAST_TIMED, _MAX_COPIES, _REPEATS = 200e-6, 20, 4
+# How many leading bits of a result have to agree: well short of honest rounding, and enough to show a misread operand.
+_AGREEING_BITS = {DType.BF16: 4, DType.F16: 6, DType.F32: 13, DType.F64: 33}
+_NOISE_BELOW = 2  # bits
 
 
 def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int]) -> CudaKernel:
-    """A function of `checks.cuh`, for the type of the first buffer."""
-    element = C_TYPES[buffers[0].dtype]
-    entry = {
-        "fill": f"({element}* data, Index count, Index seed) {{ fill(data, count, seed); }}",
-        "compare": f"({element}* a, {element}* b, unsigned long long* worst, Index n) {{ compare(a, b, worst, n); }}",
-    }[function]
+    """A function of `checks.cuh`, for the type of the first buffer. All three share one source."""
+    element, tally = C_TYPES[buffers[0].dtype], "unsigned long long* tally"
+    entries = [
+        f"fill_kernel({element}* data, Index n, Index seed, Index bits) {{ fill(data, n, seed, bits); }}",
+        f"measure_kernel({element}* expected, {tally}, Index n) {{ measure(expected, tally, n); }}",
+        f"compare_kernel({element}* a, {element}* b, {tally}, Index n, Index k) {{ compare(a, b, tally, n, k); }}",
+    ]
     header = (resources.files(__package__) / "checks.cuh").read_text("utf-8")
-    source = f'{header}\nextern "C" __global__ void {function}_kernel{entry}\n'
+    source = header + "".join(f'extern "C" __global__ void {entry}\n' for entry in entries)
     return CudaKernel(f"{function}_kernel", source, tuple(buffers), tuple(sizes), min(sizes[0], _THREADS))
 
 
 class Bench:
-    """The first plans that it runs are the reference."""
+    """One kernel at one shape. `plain` are the plans that others are checked against, built on the same `constants`."""
 
     def __init__(
-        self, kernel: Kernel, dims: Dims, context: Context, workshop: Workshop, constants: ConstantStore
+        self, kernel: Kernel, plain: Sequence[Plan], dims: Dims, workshop: Workshop, constants: ConstantStore
     ) -> None:
-        self._dims, self._context, self._workshop, self._constants = dims, context, workshop, constants
-        self._stream = context.stream.ptr
+        self._plain, self._dims, self._workshop, self._constants = plain, dims, workshop, constants
+        self._context = Context(workshop.gpu)
+        self._stream = self._context.stream.ptr
         self._inputs = self._whole([view for view in kernel.inputs if not view.is_constant])
         self._outputs = self._whole(kernel.outputs)
-        self._expected: list[Memory] = []
-        self._worst = Memory(16)
+        dtypes = [view.dtype for view in (*kernel.inputs, *kernel.outputs) if view.dtype.is_float]
+        self._bits = min(_AGREEING_BITS[each] for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes))
+        self._tally = Memory(16)
+        self._expected = [Memory(evaluate(view.bytes, dims)) for view in self._outputs]
+        for address, memory in zip(self._run(plain), self._expected):
+            copy_async(memory.address, address, memory.size, self._stream)
 
-    def error(self, plans: Sequence[Plan]) -> float:
-        """Run once, and give the largest error in any output, as a share of that output's largest value."""
-        schedule = self._prepare(plans)
-        self._context.run(schedule, (), self._stream)
-        found = [schedule.address(view, self._context.arena.address) for view in self._outputs]
-        if not self._expected:
-            self._expected = [Memory(evaluate(view.bytes, self._dims)) for view in self._outputs]
-            for address, memory in zip(found, self._expected):
-                copy_async(memory.address, address, memory.size, self._stream)
-        return max(map(self._compare, self._outputs, found, self._expected))
+    def agrees(self, plans: Sequence[Plan]) -> bool:
+        """Whether they give what the plain form does.
+
+        A step or a pole, as in a comparison or a division, magnifies rounding. So twice as many elements may differ as
+        do when the plain form's own inputs are changed by a little more than rounding.
+        """
+        strays = self._strays(self._run(plans))
+        return not strays or strays <= 2 * self._strays_from_noise
 
     def seconds(self, plans: Sequence[Plan], hopeless: float) -> float:
         """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
         schedule, context = self._prepare(plans), self._context
         if not schedule.capturable:
-            return self._timed(lambda: context.run(schedule, (), self._stream), contextlib.nullcontext())
+            return self._timed(lambda: context.run(schedule, (), self._stream))
 
         def replay(copies: int, repeats: int) -> float:
             graph = context.capture(*[schedule] * copies)
             graph.upload(context.stream)
             launch, card = functools.partial(graph.launch, context.stream), whole_card(self._workshop.gpu)
-            return min(self._timed(launch, card.turn(self._stream)) for _ in range(repeats)) / copies
+            return min(card.run(self._stream, self._timed, launch) for _ in range(repeats)) / copies
 
         once = replay(1, 1)
         return once if once > hopeless else replay(min(math.ceil(_LEAST_TIMED / once), _MAX_COPIES), _REPEATS)
+
+    @functools.cached_property
+    def _strays_from_noise(self) -> int:
+        return self._strays(self._run(self._plain, self._bits + _NOISE_BELOW))
 
     def _whole(self, views: Sequence[View]) -> list[View]:
         sizes = {view.buffer: evaluate(view.buffer.elements, self._dims) for view in views}
         return [View(buffer, (size,), (1,)) for buffer, size in sizes.items()]
 
-    def _prepare(self, plans: Sequence[Plan]) -> Schedule:
+    def _run(self, plans: Sequence[Plan], exact_bits: int = 0) -> list[int]:
+        """Gives the addresses of the outputs."""
+        schedule = self._prepare(plans, exact_bits)
+        self._context.run(schedule, (), self._stream)
+        return [schedule.address(view, self._context.arena.address) for view in self._outputs]
+
+    def _prepare(self, plans: Sequence[Plan], exact_bits: int = 0) -> Schedule:
         """With the inputs filled in and kept for repeated runs, and the outputs spoilt so that any gap shows."""
         views = [*self._inputs, *self._outputs]
         schedule = Schedule(plans, views, views, self._dims, self._constants)
+        self._context.stream.synchronize()  # the arena may be about to move
         self._context.reserve(schedule.arena_bytes)
         for seed, view in enumerate(views):
-            self._check("fill", {view.buffer: schedule.address(view, self._context.arena.address)}, view, seed)
+            address = schedule.address(view, self._context.arena.address)
+            self._launch("fill", {view.buffer: address}, view, seed, exact_bits if view in self._inputs else 0)
         return schedule
 
-    def _compare(self, view: View, found: int, expected: Memory) -> float:
-        twin, worst = allocate(view.dtype, view.shape).buffer, np.zeros(2)
-        copy_async(self._worst.address, worst.ctypes.data, worst.nbytes, self._stream)
-        addresses = {view.buffer: found, twin: expected.address, Buffer(DType.F64, 2): self._worst.address}
-        self._check("compare", addresses, view)
-        copy_async(worst.ctypes.data, self._worst.address, worst.nbytes, self._stream)
-        self._context.stream.synchronize()
-        return float(worst[0] and (worst[0] / worst[1] if worst[1] else math.inf))
+    def _strays(self, found: Sequence[int]) -> int:
+        """How many elements of the outputs at these addresses differ from the plain form's."""
+        total, counts, tally = 0, np.zeros(2, np.uint64), {Buffer(DType.I64, 2): self._tally.address}
+        for view, address, memory in zip(self._outputs, found, self._expected):
+            expected = {allocate(view.dtype, view.shape).buffer: memory.address}
+            cupy.cuda.runtime.memsetAsync(self._tally.address, 0, counts.nbytes, self._stream)
+            self._launch("measure", expected | tally, view)
+            self._launch("compare", {view.buffer: address} | expected | tally, view, self._bits)
+            copy_async(counts.ctypes.data, self._tally.address, counts.nbytes, self._stream)
+            self._context.stream.synchronize()
+            total += int(counts[1])
+        return total
 
-    def _check(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
+    def _launch(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
         kernel = check_kernel(function, list(addresses), [evaluate(view.shape[0], self._dims), *more])
         KernelPlan.of(kernel, self._dims, self._workshop).launch(Launch(addresses.__getitem__, 0, None, self._stream))
 
-    def _timed(self, launch: Any, turn: contextlib.AbstractContextManager[None]) -> float:
+    def _timed(self, launch: Callable[[], None]) -> float:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        with turn:
-            start.record(self._context.stream)
-            launch()
-            stop.record(self._context.stream)
+        start.record(self._context.stream)
+        launch()
+        stop.record(self._context.stream)
         stop.synchronize()
         return float(cupy.cuda.get_elapsed_time(start, stop)) / 1e3

@@ -12,7 +12,7 @@ from cgraph.runtime.cuda.schedule import Schedule
 
 
 class Carry:
-    """A push reads one block and writes the other, so one that fails loses nothing."""
+    """A push reads one block and writes the other. It advances a shallow copy, so one that fails loses nothing."""
 
     def __init__(self, initial: Sequence[Array]) -> None:
         *offsets, size = end_to_end(array.nbytes for array in initial)
@@ -20,7 +20,13 @@ class Carry:
         for array, offset in zip(initial, offsets):
             block[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self._now, self._next, self._has_states = upload(block), Memory(size), bool(initial)
-        self._writer: Turnstile | None = None
+        self._writers: list[Turnstile] = []  # the last one, which copies share
+
+    def __copy__(self) -> "Carry":
+        """The usual way is several times slower, which shows in the time of a push."""
+        twin = object.__new__(Carry)
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def blocks(self, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The addresses to add to the schedule's inputs, and to its outputs."""
@@ -32,10 +38,10 @@ class Carry:
 
     def pass_to(self, calls: Turnstile, stream: int) -> None:
         """One context's calls run in order. If another ran the last push, this one waits for that."""
-        if self._writer and self._writer is not calls:
-            with self._writer.turn(stream):
-                pass
-        self._writer = calls
+        for writer in self._writers:
+            if writer is not calls:
+                writer.run(stream, lambda: None)
+        self._writers[:] = [calls]
 
     def advance(self) -> None:
         self._now, self._next = self._next, self._now

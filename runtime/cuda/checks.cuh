@@ -1,29 +1,37 @@
-// From -2 to 2. An int may be a row's length, so it goes from 0 to 1,023.
-template <typename T> __device__ void make_up(T& element, unsigned long long bits) { element = T(float(bits >> 40) / (1 << 22) - 2); }
-__device__ inline void make_up(int& element, unsigned long long bits) { element = bits >> 54; }
+// From -2 to 2, and then off by up to the share `jitter`. An int may be a row's length, so it goes from 0 to 1,023.
+template <typename T> __device__ void make_up(T& element, unsigned long long bits, float jitter) {
+  const float value = float(bits >> 40) / (1 << 22) - 2, noise = float(bits >> 24 & 0xffff) / (1 << 15) - 1;
+  element = T(value + double(value) * jitter * noise);
+}
+__device__ inline void make_up(int& element, unsigned long long bits, float) { element = bits >> 54; }
+__device__ inline void make_up(bool& element, unsigned long long bits, float) { element = bits >> 62; }
 
-// Fills a buffer with numbers that depend only on their position.
-template <typename T> __device__ void fill(T* data, Index count, Index seed) {
-  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    unsigned long long bits = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;
-    bits = (bits ^ bits >> 29) * 0xbf58476d1ce4e5b9ull;
-    make_up(data[i], bits);
+#define EACH_ELEMENT(i) for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+
+// Fills a buffer with numbers that depend only on their position. Unless `bits` is 0, all but so many of theirs are noise.
+template <typename T> __device__ void fill(T* data, Index count, Index seed, Index bits) {
+  EACH_ELEMENT(i) {
+    const unsigned long long hash = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;
+    make_up(data[i], (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull, bits ? 1.0f / (1ull << bits) : 0);
   }
 }
 
-// Raises worst[0] to the largest difference, and worst[1] to the largest expected size, both as the bits of doubles.
-// A NaN or an infinity on one side only is an infinite difference.
-template <typename T> __device__ void compare(const T* found, const T* expected, unsigned long long* worst, Index count) {
-  double difference = 0, size = 0;
-  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    const double a = found[i], b = expected[i];
-    if (isfinite(b)) size = fmax(size, fabs(b));
-    if (a != b && !(isnan(a) && isnan(b))) difference = fmax(difference, isfinite(a - b) ? fabs(a - b) : double(INF));
-  }
-  difference = team_maximum(difference);
+// Raises tally[0] to the largest finite size, as the bits of a double.
+template <typename T> __device__ void measure(const T* expected, unsigned long long* tally, Index count) {
+  double size = 0;
+  EACH_ELEMENT(i) if (isfinite(double(expected[i]))) size = fmax(size, fabs(double(expected[i])));
   size = team_maximum(size);
-  if (threadIdx.x == 0) {
-    atomicMax(worst, (unsigned long long)__double_as_longlong(difference));
-    atomicMax(worst + 1, (unsigned long long)__double_as_longlong(size));
+  if (threadIdx.x == 0) atomicMax(tally, (unsigned long long)__double_as_longlong(size));
+}
+
+// Adds to tally[1] how many elements differ within the first `bits` of that size, or in being NaN or infinite.
+template <typename T>
+__device__ void compare(const T* found, const T* expected, unsigned long long* tally, Index count, Index bits) {
+  const double allowed = __longlong_as_double(tally[0]) / (1ull << bits);
+  unsigned long long strays = 0;
+  EACH_ELEMENT(i) {
+    const double a = found[i], b = expected[i];
+    strays += a != b && !(isnan(a) && isnan(b)) && !(fabs(a - b) <= allowed);
   }
+  if (strays) atomicAdd(tally + 1, strays);
 }

@@ -1,12 +1,13 @@
 """What a call needs to itself: an arena, a cuDNN handle, and the graphs that were captured with them."""
 
+import functools
 import gc
 import threading
 import warnings
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import cudnn
@@ -43,6 +44,16 @@ class _Placed:
         self.in_place: dict[tuple[int, ...], tuple[Any, list[int]]] = {}  # a graph, and what is still copied
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(views))
 
+    def copy_in(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
+        for k in copied:
+            if k < self.inputs:
+                copy_async(self.addresses[k], addresses[k], self.sizes[k], stream)
+
+    def copy_out(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
+        for k in copied:
+            if k >= self.inputs:
+                copy_async(addresses[k], self.addresses[k], self.sizes[k], stream)
+
 
 class Context:
     """Its calls run one after another, each on the stream that it is given."""
@@ -62,18 +73,21 @@ class Context:
             self._try_capture(schedule, placed)
         in_place = on_card if on_card in placed.in_place else self._in_place(schedule, placed, on_card)
         graph, copied = placed.in_place.get(in_place) or (placed.graph, range(len(addresses)))
-        with self.calls.turn(stream):
-            for k in copied:
-                if k < placed.inputs:
-                    copy_async(placed.addresses[k], addresses[k], placed.sizes[k], stream)
-            if schedule.exclusive:
-                with self._whole_card.turn(stream):
-                    self._launch(schedule, placed, graph, stream)
-            else:
-                self._launch(schedule, placed, graph, stream)
-            for k in copied:
-                if k >= placed.inputs:
-                    copy_async(addresses[k], placed.addresses[k], placed.sizes[k], stream)
+        self.calls.run(stream, self._queue, schedule, placed, graph, addresses, copied, stream)
+        schedule.inspect(self.arena.address, stream)
+
+    def record(self, schedule: Schedule, addresses: Sequence[int], stream: int, arena: int) -> None:
+        """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""
+        in_place = [each if schedule.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses]
+        placed, copied = _Placed(schedule, arena), [k for k, each in enumerate(in_place) if not each]
+        cudnn.set_stream(self._handle, stream)
+        placed.copy_in(addresses, copied, stream)
+        launch = functools.partial(schedule.launch, arena, self._handle, in_place, unattended=True)
+        if schedule.exclusive:
+            self._whole_card.capture(stream, launch)
+        else:
+            launch()
+        placed.copy_out(addresses, copied, stream)
 
     def wait(self) -> None:
         self.calls.drain()
@@ -91,13 +105,23 @@ class Context:
 
     def capture(self, *schedules: Schedule, in_place: Sequence[int] = ()) -> Any:
         cudnn.set_stream(self._handle, self.stream.ptr)
-        with _without_collection():
-            self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+        # Collecting another model would free its memory, which a thread may not do while it captures.
+        with _capturing:
+            collecting = gc.isenabled()
             try:
-                for schedule in schedules:
-                    schedule.launch(self.arena.address, self._handle, in_place)
+                gc.disable()
+                return self._captured(schedules, in_place)
             finally:
-                graph = self.stream.end_capture()
+                if collecting:
+                    gc.enable()
+
+    def _captured(self, schedules: Sequence[Schedule], in_place: Sequence[int]) -> Any:
+        try:
+            self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+            for schedule in schedules:
+                schedule.launch(self.arena.address, self._handle, in_place)
+        finally:
+            graph = self.stream.end_capture()
         return graph
 
     def _place(self, schedule: Schedule) -> _Placed:
@@ -137,6 +161,22 @@ class Context:
         fitting = (known for known in placed.in_place if all(a == b for a, b in zip(known, addresses) if a))
         return min(fitting, key=lambda known: known.count(0), default=())
 
+    def _queue(
+        self,
+        schedule: Schedule,
+        placed: _Placed,
+        graph: Any,
+        addresses: Sequence[int],
+        copied: Sequence[int],
+        stream: int,
+    ) -> None:
+        placed.copy_in(addresses, copied, stream)
+        if schedule.exclusive:
+            self._whole_card.run(stream, self._launch, schedule, placed, graph, stream)
+        else:
+            self._launch(schedule, placed, graph, stream)
+        placed.copy_out(addresses, copied, stream)
+
     def _launch(self, schedule: Schedule, placed: _Placed, graph: Any, stream: int) -> None:
         if graph is not None:
             cupy.cuda.runtime.graphLaunch(graph.graphExec, stream)
@@ -144,19 +184,6 @@ class Context:
         cudnn.set_stream(self._handle, stream)
         schedule.launch(self.arena.address, self._handle)
         placed.direct_runs += 1
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting another model would free its memory, which a thread may not do while it captures."""
-    with _capturing:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
 
 
 def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Schedule, _Placed]) -> None:

@@ -12,10 +12,12 @@ from cuda.bindings import driver
 from cgraph.compiler.lowering.target import Device
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.cuda.nvrtc import load_function
+from cgraph.runtime.cuda.plan import Refused
 from cgraph.runtime.errors import DeviceError
 
 _LARGEST_CLUSTER = 16
 _PROBE = 'extern "C" __global__ void probe() {}'
+_REFUSALS = ("LAUNCH_TOO_LARGE", "OUT_OF_RESOURCES", "INVALID_CLUSTER_SIZE", "INVALID_VALUE", "NOT_SUPPORTED")
 _Attribute = driver.CUfunction_attribute
 
 
@@ -31,19 +33,19 @@ class Extent(NamedTuple):
 
 
 def describe_device(gpu: int, cache: Cache) -> Device:
+    return cache.in_memory("plans", "the device", lambda: _examine(gpu, cache))
+
+
+def _examine(gpu: int, cache: Cache) -> Device:
     """How many clusters fit depends on which multiprocessors a chip has lost, so even cards of one model differ."""
-
-    def look() -> Device:
-        with cupy.cuda.Device(gpu) as card:
-            shared, clusters = card.attributes["MaxSharedMemoryPerBlockOptin"], []
-            if int(card.compute_capability) >= 90:
-                function = load_function(_PROBE, "probe", gpu, cache)
-                allow(function, shared, clusters=True)
-                counts = (_clusters_at_once(function, size, shared) for size in range(1, _LARGEST_CLUSTER + 1))
-                clusters = list(itertools.takewhile(bool, counts))
-            return Device(int(card.compute_capability), card.attributes["MultiProcessorCount"], shared, tuple(clusters))
-
-    return cache.in_memory("plans", "the device", look)
+    with cupy.cuda.Device(gpu) as card:
+        shared, clusters = card.attributes["MaxSharedMemoryPerBlockOptin"], []
+        if int(card.compute_capability) >= 90:
+            function = load_function(_PROBE, "probe", gpu, cache)
+            allow(function, shared, clusters=True)
+            counts = (_clusters_at_once(function, size, shared) for size in range(1, _LARGEST_CLUSTER + 1))
+            clusters = list(itertools.takewhile(bool, counts))
+        return Device(int(card.compute_capability), card.attributes["MultiProcessorCount"], shared, tuple(clusters))
 
 
 def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
@@ -93,4 +95,6 @@ def _config(extent: Extent, stream: int = 0) -> Any:
 
 def check(status: Any) -> None:
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the driver refuses a launch: {status.name}")
+        if status.name.endswith(_REFUSALS):
+            raise Refused(f"the driver refuses it: {status.name}", lasting=False)
+        raise DeviceError(f"a call to the driver failed: {status.name}")

@@ -28,6 +28,7 @@ _CUDNN_SPEEDS = {
     Rival.COMPILED: (8, 165e6, 1.5e6),
     Rival.AWKWARD: (12, 100e6, 0.9e6),
     Rival.THIN: (8, 20e6, 0.9e6),
+    Rival.WITHOUT_TENSOR_CORES: (12, 12e6, 0.6e6),
 }
 _TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
 

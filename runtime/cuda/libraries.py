@@ -20,7 +20,7 @@ from cgraph.compiler.forks import delays_forks
 from cgraph.runtime.errors import DeviceError
 
 _NO_DEVICE, _STUB_DRIVER = 100, 34
-_OLDEST_CUDNN = 91900
+_OLDEST_CUDNN, _OLDEST_CARD = 91900, (7, 5)
 _OLDEST_NVRTC = 12, 3  # resident kernels load and store 128 bits at once
 _TENSOR_DESCRIPTOR, _PARTS_MISMATCH = 17, 1002
 _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
@@ -70,7 +70,11 @@ def open_gpu(number: int | None) -> int:
         raise DeviceError(f"CUDA cannot start ({error}); in cgraph's folder, run: {install_command()}") from None
     if number is not None and number >= count:
         raise DeviceError(f"there is no cuda:{number}; the GPUs are numbered 0 to {count - 1}")
-    return int(current if number is None else number)
+    gpu = int(current if number is None else number)
+    found = runtime.getDeviceProperties(gpu)
+    if (found["major"], found["minor"]) < _OLDEST_CARD:
+        raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too old; cgraph needs sm_75 or later")
+    return gpu
 
 
 def card(gpu: int) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.lowering.resident.narrowing import Narrowed, objection
 from cgraph.compiler.lowering.views import Buffer, View
-from cgraph.runtime.constants import contents, read, values
+from cgraph.runtime.constants import MadeUp, contents, read, values
 from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
@@ -52,34 +53,35 @@ class ConstantStore:
     """A model's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
+        self.arrays = arrays
         self._blocks: dict[Buffer, Memory] = {}
         self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
-        self._largest: dict[View, float] = {}
+        self._objections: dict[Narrowed, str | None] = {}
         self._lock = threading.Lock()
 
     def for_trials(self) -> "ConstantStore":
-        """An empty store of the same constants, for layouts that may not be wanted for long."""
-        return ConstantStore(self._arrays)
+        """A store of made-up weights of the same shapes, so that what a trial finds holds for any weights."""
+        return ConstantStore(MadeUp(self.arrays))
 
     def address(self, buffer: Buffer) -> int:
         with self._lock:
             if buffer not in self._blocks:
-                self._blocks[buffer] = upload(contents(buffer, self._arrays))
+                self._blocks[buffer] = upload(contents(buffer, self.arrays))
             return self._blocks[buffer].address
 
-    def largest(self, view: View) -> float:
-        """The greatest magnitude in a constant."""
-        if view not in self._largest:
-            self._largest[view] = float(np.abs(values(view, self._arrays)).max())
-        return self._largest[view]
+    def objection(self, narrowed: Narrowed) -> str | None:
+        """Why the values of these weights rule out f16, if they do."""
+        if narrowed not in self._objections:
+            matrix, *biases = (values(view, self.arrays) for view in (narrowed.matrix, *narrowed.biases))
+            self._objections[narrowed] = objection(matrix, np.sum(biases, 0))
+        return self._objections[narrowed]
 
     def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:
         """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""
         with self._lock:
             if (pieces, size) not in self._packed:
                 blob = np.zeros(size, np.uint8)
-                flats = {buffer: contents(buffer, self._arrays) for buffer in {view.buffer for view, _ in pieces}}
+                flats = {buffer: contents(buffer, self.arrays) for buffer in {view.buffer for view, _ in pieces}}
                 for view, offset in pieces:
                     data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data

@@ -27,7 +27,7 @@ def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
     def load(cubin: bytes) -> Any:
         module = cupy.cuda.Module()
         module.load(cubin)
-        return module.get_function(name)
+        return module
 
     def build() -> tuple[Any, bytes]:
         cubin = compile_cubin(source, int(cupy.cuda.Device(gpu).compute_capability))
@@ -39,4 +39,4 @@ def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
         except cupy.cuda.driver.CUDADriverError:
             raise Stale from None
 
-    return cache.get("kernels", f"{_OPTIONS}\n{source}", build, reload)
+    return cache.get("kernels", f"{_OPTIONS}\n{source}", build, reload).get_function(name)

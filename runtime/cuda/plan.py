@@ -11,6 +11,9 @@ from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.settings import Limits
 
+Barred = tuple[tuple[str, str], ...]
+"""The engines whose launch was refused on a stream, each with the reason."""
+
 MAX_ELEMENTS = (1 << 31) - 1
 """cuDNN accepts larger tensors, but some of its engines index with 32 bits."""
 
@@ -20,7 +23,7 @@ _MISHAP = re.compile(r"INTERNAL_ERROR(?!_COMPILATION)|EXECUTION_FAILED|NOT_INITI
 
 
 class Refused(Exception):
-    """cuDNN has no plan for a step at this shape. The message says why. Only a `lasting` refusal is kept on disk."""
+    """cuDNN or the driver will not run a step at this shape. Only a `lasting` refusal is kept on disk."""
 
     def __init__(self, reason: str, lasting: bool = True) -> None:
         super().__init__(reason)
@@ -45,29 +48,54 @@ class Workshop:
     handle: Any
     cache: Cache
     limits: Limits
+    barred: Barred = ()
+
+    @property
+    def has_whole_card(self) -> bool:
+        """A stream on which a launch was refused may have only some of the multiprocessors."""
+        return not self.barred
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Where a step runs. `handle` is cuDNN's, and is already set to `stream`."""
+    """Where a step runs. `handle` is cuDNN's, and is already set to `stream`.
+
+    An `unattended` launch is part of a caller's graph, so nothing of ours runs after it.
+    """
 
     base: Callable[[Buffer], int]
     workspace: int
     handle: Any
     stream: int
+    unattended: bool = False
 
     def address(self, view: View) -> int:
         return self.base(view.buffer) + fixed(view.offset) * view.dtype.bytes
 
 
 class Plan:
-    """An `exclusive` plan has blocks that wait for one another, so no other such plan may share the card with it."""
+    """An `exclusive` plan has blocks that wait for one another, so no other such plan may share the card with it.
+
+    One that has a `report` leaves word there of bad input, which `inspect` reads once the whole schedule has run.
+    """
 
     engine: str
     buffers: list[Buffer]
     workspace = 0
     capturable = True
     exclusive = False
+    report: View | None = None
 
     def launch(self, at: Launch) -> None:
         raise NotImplementedError
+
+    def inspect(self, address: int, stream: int) -> None:
+        raise NotImplementedError
+
+
+class LaunchRefused(Refused):
+    """A plan was built, but may not run here, as on a stream that has only part of the card."""
+
+    def __init__(self, engine: str, reason: str) -> None:
+        super().__init__(reason, lasting=False)
+        self.engine = engine

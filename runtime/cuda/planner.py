@@ -1,7 +1,9 @@
 """Chooses how each kernel of a program runs at a shape."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -9,6 +11,7 @@ import cupy
 
 from cgraph.compiler.ir.sizes import Dims, evaluate
 from cgraph.compiler.ir.trees import symbols_in, with_dims
+from cgraph.compiler.lowering.headers import all_headers_digest
 from cgraph.compiler.lowering.listing import describe
 from cgraph.compiler.lowering.program import (
     CudaKernel,
@@ -24,18 +27,21 @@ from cgraph.compiler.lowering.program import (
 from cgraph.compiler.threads import in_threads
 from cgraph.runtime.caches.cache import Cache, fingerprint
 from cgraph.runtime.caches.winners import Candidate, Setting, Winners, winners_of
+from cgraph.runtime.cuda import tested
+from cgraph.runtime.cuda.bench import Bench
 from cgraph.runtime.cuda.generated import KernelPlan
 from cgraph.runtime.cuda.graphs import GraphPlan
+from cgraph.runtime.cuda.guards import guarded
 from cgraph.runtime.cuda.handles import lease_handle
 from cgraph.runtime.cuda.heuristics import ranked
 from cgraph.runtime.cuda.loop import LoopPlan
 from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.plan import Plan, Refused, Workshop
+from cgraph.runtime.cuda.plan import Barred, Plan, Refused, Workshop
 from cgraph.runtime.cuda.resident import ResidentPlan
 from cgraph.runtime.cuda.rnn import RnnPlan
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tiled import TiledPlan
-from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.errors import DeviceError, OutOfMemory
 from cgraph.runtime.explain import Choice
 from cgraph.runtime.settings import Limits
 
@@ -43,6 +49,8 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 Planned = tuple[Choice, list[Plan]]
 _MAX_THREADS = 4
+_AGREES = b"agrees"
+_on_trial = threading.Lock()  # a trial takes as much memory as its layer, several times over
 
 
 @dataclass(frozen=True)
@@ -59,11 +67,11 @@ class Planner:
         self._has_planned = False
         self._records: dict[int, _Record] = {}
 
-    def schedule(self, dims: Dims) -> Schedule:
+    def schedule(self, dims: Dims, barred: Barred = (), threads: bool = True) -> Schedule:
         def choose(kernel: Kernel, workshop: Workshop) -> Planned:
-            return self._choose(kernel, dims, workshop, self.constants)
+            return self._choose(kernel, dims, replace(workshop, barred=barred), self.constants)
 
-        if self._has_planned:  # with the compiling done, threads would only contend for the interpreter
+        if self._has_planned or not threads:  # with the compiling done, threads would only contend for the interpreter
             with lease_handle(self.gpu) as handle:
                 chosen = [choose(kernel, self.workshop(handle)) for kernel in self.program.kernels]
         else:
@@ -96,19 +104,45 @@ class Planner:
     def first_that_plans(
         self, kernel: Kernel, candidates: Iterable[Candidate], dims: Dims, workshop: Workshop, constants: ConstantStore
     ) -> Planned:
-        alternatives = {alternative.title: alternative for alternative in kernel.alternatives}
+        """The first candidate that has a plan, and passes any check."""
         refusals: list[tuple[str, str]] = []
-        for candidate in candidates:
-            alternative, nested = alternatives[candidate.title], list[Choice]()
+        for candidate in itertools.chain(candidates, _last_resort(kernel)):
             try:
-                plans = self._plans(alternative.steps, candidate.setting, dims, workshop, constants, nested)
+                choice, plans = self.planned(kernel, candidate, dims, workshop, constants)
+                choice = self._checked(kernel, choice, dims, workshop)
+                return replace(choice, refusals=(*refusals, *choice.refusals)), plans
             except Refused as refusal:
                 refusals.append((candidate.title, str(refusal)))
-            else:
-                engines, workspace = tuple(plan.engine for plan in plans), max(plan.workspace for plan in plans)
-                refusals += [refusal for choice in nested for refusal in choice.refusals]
-                return Choice(alternative, engines, workspace, tuple(refusals), candidate), plans
-        raise Refused(f"there is no plan for {describe(kernel)}: {refusals[-1][1]}")
+        raise DeviceError(f"there is no plan for {describe(kernel)}: {refusals[-1][1]}")
+
+    def planned(
+        self, kernel: Kernel, candidate: Candidate, dims: Dims, workshop: Workshop, constants: ConstantStore
+    ) -> Planned:
+        """Raises `Refused` if the candidate has no plan at this shape."""
+        alternative = (
+            next((each for each in kernel.alternatives if each.title == candidate.title), None) or kernel.plain
+        )
+        refusals = list[tuple[str, str]]()
+
+        def nested(inner: Kernel) -> list[Plan]:
+            choice, plans = self._choose(inner, dims, workshop, constants)
+            refusals.extend(choice.refusals)
+            return plans
+
+        plans = _plans(alternative.steps, candidate.setting, dims, workshop, constants, nested)
+        if kernel.guard:
+            plans = [guarded(plan, kernel.guard, dims, constants) for plan in plans]
+        for engine, reason in workshop.barred:
+            if any(plan.engine == engine for plan in plans):
+                raise Refused(reason)
+        engines, workspace = tuple(plan.engine for plan in plans), max(plan.workspace for plan in plans)
+        return Choice(alternative, engines, workspace, tuple(refusals), candidate), plans
+
+    def bench(self, kernel: Kernel, dims: Dims, workshop: Workshop, constants: ConstantStore) -> Bench:
+        def plain(each: Kernel) -> list[Plan]:
+            return _plans(each.plain.steps, None, dims, workshop, constants, plain)
+
+        return Bench(kernel, plain(kernel), dims, workshop, constants)
 
     def _record(self, kernel: Kernel) -> _Record:
         if id(kernel) not in self._records:
@@ -121,47 +155,72 @@ class Planner:
             return Choice(kernel.alternatives[0], (), 0, (), Candidate(kernel.alternatives[0].title)), []
         winner, exact = self._record(kernel).winners.nearest(self.identity(kernel, dims)[1]) or (None, False)
         ranking = ranked(kernel, dims, workshop)
-        try:
-            tuned = [winner] if winner and winner.title not in ranking.oversized else []
-            candidates = [*tuned, *ranking.candidates]
-            choice, plans = self.first_that_plans(kernel, candidates, dims, workshop, constants)
-        except Refused as refusal:
-            raise DeviceError(str(refusal)) from None
+        tuned = [winner] if winner and winner.title not in ranking.oversized else []
+        choice, plans = self.first_that_plans(kernel, [*tuned, *ranking.candidates], dims, workshop, constants)
         if choice.candidate is winner:
             return replace(choice, chosen_by="tuning" if exact else "tuning at a nearby shape"), plans
         return replace(choice, reason=ranking.reason), plans
 
-    def _plans(
-        self,
-        steps: Sequence[Step],
-        setting: Setting | None,
-        dims: Dims,
-        workshop: Workshop,
-        constants: ConstantStore,
-        nested: list[Choice],
-    ) -> list[Plan]:
-        """The choices of kernels among the `steps` are added to `nested`."""
+    def _checked(self, kernel: Kernel, choice: Choice, dims: Dims, workshop: Workshop) -> Choice:
+        """Raises `Refused` if it strays from the kernel's plain form, where that has to be checked.
 
-        def plan(step: Step) -> list[Plan]:
-            match step:
-                case CudaKernel():
-                    return [KernelPlan.of(with_dims(step, dims), dims, workshop)]
-                case Tiled():
-                    return [TiledPlan(step, dims, workshop, setting)]
-                case CudnnGraph():
-                    return [GraphPlan(step, dims, workshop, setting)]
-                case CudnnRnn():
-                    return [RnnPlan(with_dims(step, dims), workshop, constants, setting)]
-                case Resident():
-                    return [ResidentPlan(with_dims(step, dims), workshop, constants, setting)]
-                case Loop():
-                    body = self._plans(step.body, None, dims, workshop, constants, nested)
-                    return [LoopPlan(evaluate(step.steps, dims), with_dims(step.windows, dims), body)]
-            choice, plans = self._choose(step, dims, workshop, constants)
-            nested.append(choice)
-            return plans
+        A fault may show only at some sizes, so a verdict holds for those between the same powers of two.
+        """
+        novelty = tested.novelty(self.gpu)
+        if not novelty or choice.alternative.is_plain:
+            return choice
 
-        # The steps that may be refused go first, so that no kernel is compiled in vain.
-        order = sorted(range(len(steps)), key=lambda k: isinstance(steps[k], CudaKernel | Loop | Kernel))
-        planned = {k: plan(steps[k]) for k in order}
-        return [each for k in sorted(planned) for each in planned[k]]
+        def trial() -> tuple[bytes, bytes]:
+            constants = self.constants.for_trials()
+            _, plans = self.planned(kernel, choice.candidate, dims, workshop, constants)
+            try:
+                with _on_trial:
+                    verdict = _AGREES if self.bench(kernel, dims, workshop, constants).agrees(plans) else b"strays"
+            except OutOfMemory as error:
+                raise Refused(f"there is no room to check it: {error}") from None
+            return verdict, verdict
+
+        identity, sizes = self.identity(kernel, dims)
+        scales = [size.bit_length() for size in sizes]
+        key = f"the verdict on {choice.candidate.title} {choice.engines} at {scales}: {identity} {all_headers_digest()}"
+        if self._cache.get("plans", key, trial, bytes) != _AGREES:
+            raise Refused("its result strays from that of the plain generated kernel")
+        return replace(choice, checked_since=novelty)
+
+
+def _last_resort(kernel: Kernel) -> Iterator[Candidate]:
+    if kernel.reserve and kernel.reserve.may_serve:
+        yield Candidate(kernel.plain.title)
+
+
+def _plans(
+    steps: Sequence[Step],
+    setting: Setting | None,
+    dims: Dims,
+    workshop: Workshop,
+    constants: ConstantStore,
+    nested: Callable[[Kernel], list[Plan]],
+) -> list[Plan]:
+    """`nested` plans the kernels among the `steps`."""
+
+    def plan(step: Step) -> list[Plan]:
+        match step:
+            case CudaKernel():
+                return [KernelPlan.of(with_dims(step, dims), dims, workshop)]
+            case Tiled():
+                return [TiledPlan(step, dims, workshop, setting)]
+            case CudnnGraph():
+                return [GraphPlan(step, dims, workshop, setting)]
+            case CudnnRnn():
+                return [RnnPlan(with_dims(step, dims), workshop, constants, setting)]
+            case Resident():
+                return [ResidentPlan(with_dims(step, dims), workshop, constants, setting)]
+            case Loop():
+                body = _plans(step.body, None, dims, workshop, constants, nested)
+                return [LoopPlan(evaluate(step.steps, dims), with_dims(step.windows, dims), body)]
+        return nested(step)
+
+    # The steps that may be refused go first, so that no kernel is compiled in vain.
+    order = sorted(range(len(steps)), key=lambda k: isinstance(steps[k], CudaKernel | Loop | Kernel))
+    planned = {k: plan(steps[k]) for k in order}
+    return [each for k in sorted(planned) for each in planned[k]]

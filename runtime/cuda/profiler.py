@@ -8,8 +8,10 @@ import cupy
 from cuda.bindings import driver
 
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.program import Program
+from cgraph.compiler.lowering.program import Kernel, Program
+from cgraph.compiler.lowering.target import MmaType
 from cgraph.runtime.cuda.driver import check
 from cgraph.runtime.cuda.plan import Launch, Plan
 from cgraph.runtime.cuda.schedule import Schedule
@@ -31,14 +33,14 @@ class _Stamp(Plan):
         check(*driver.cuEventRecordWithFlags(self.event.ptr, at.stream, int(external)))
 
 
-def profile(program: Program, schedule: Schedule, strict: bool, run: Callable[[Schedule], None]) -> list[KernelTime]:
+def profile(program: Program, schedule: Schedule, run: Callable[[Schedule], object]) -> list[KernelTime]:
     """`program` has its sizes filled in. `run` runs a schedule on the caller's inputs, and waits."""
     seconds, card, times = iter(_launch_seconds(schedule, run)), cupy.cuda.Device(), []
     bandwidth = 2e3 * card.attributes["MemoryClockRate"] * card.attributes["GlobalMemoryBusWidth"] / 8
     for kernel, choice in zip(program.kernels, schedule.choices):
         flops, moved = 2 * fixed(kernel.multiply_adds), fixed(kernel.bytes)
         dtype = (*kernel.inputs, *kernel.outputs)[0].dtype
-        floors = {"memory": moved / bandwidth, "arithmetic": flops / _peak_flops(card, dtype, strict)}
+        floors = {"memory": moved / bandwidth, "arithmetic": flops / _peak_flops(card, dtype, kernel)}
         limit = max(floors, key=floors.__getitem__)
         launches = tuple(zip(choice.engines, seconds))
         times.append(
@@ -47,7 +49,7 @@ def profile(program: Program, schedule: Schedule, strict: bool, run: Callable[[S
     return times
 
 
-def _launch_seconds(schedule: Schedule, run: Callable[[Schedule], None]) -> list[float]:
+def _launch_seconds(schedule: Schedule, run: Callable[[Schedule], object]) -> list[float]:
     """A stamp takes time too. What they add to the whole run is shared out equally, and taken off."""
     if not schedule.plans:
         return []
@@ -56,7 +58,7 @@ def _launch_seconds(schedule: Schedule, run: Callable[[Schedule], None]) -> list
     return [max(part - max(overhead, 0), 0) for part in parts]
 
 
-def _stamped(schedule: Schedule, parts: Sequence[Sequence[Plan]], run: Callable[[Schedule], None]) -> Iterator[float]:
+def _stamped(schedule: Schedule, parts: Sequence[Sequence[Plan]], run: Callable[[Schedule], object]) -> Iterator[float]:
     stamps, runs = [_Stamp() for _ in range(len(parts) + 1)], []
     stamped = schedule.with_plans([plan for stamp, part in zip(stamps, [*parts, []]) for plan in (stamp, *part)])
     for _ in range(_WARM_RUNS + _TIMED_RUNS):
@@ -65,8 +67,12 @@ def _stamped(schedule: Schedule, parts: Sequence[Sequence[Plan]], run: Callable[
     return map(statistics.median, zip(*runs[_WARM_RUNS:]))
 
 
-def _peak_flops(card: cupy.cuda.Device, dtype: DType, strict: bool) -> float:
+def _peak_flops(card: cupy.cuda.Device, dtype: DType, kernel: Kernel) -> float:
     """At the highest clock. A card that the table lacks is taken for the one before it."""
     half, single, double = _RATES[max((a for a in _RATES if a <= int(card.compute_capability)), default=min(_RATES))]
-    rate = {DType.F64: double, DType.F32: single if strict else half // 2}.get(dtype, half)
+    if kernel.rounds_factors:
+        single = half // 2
+    elif MmaType.TF32X3 in leaves(kernel, MmaType):
+        single = max(single, half // 6)
+    rate = {DType.F64: double, DType.F32: single}.get(dtype, half)
     return float(2e3 * rate * card.attributes["ClockRate"] * card.attributes["MultiProcessorCount"])

@@ -16,17 +16,14 @@ from cgraph.runtime.cuda.nvrtc import load_function
 from cgraph.runtime.cuda.plan import Launch, Plan, Refused, Workshop
 
 _MAX_STEPS = (1 << 31) - 64
-# With its largest weight in this range, a matrix loses nothing in f16 that would show beside TF32's rounding.
-_MODERATE = (2.0**-8, 2.0**10)
 
 
 class ResidentPlan(Plan):
     def __init__(self, step: Resident, workshop: Workshop, constants: ConstantStore, setting: Setting | None) -> None:
         if fixed(step.steps) > _MAX_STEPS:
             raise Refused(f"it runs at most {_MAX_STEPS:,} steps")
-        for largest in map(constants.largest, step.narrowed):
-            if largest and not _MODERATE[0] <= largest <= _MODERATE[1]:
-                raise Refused(f"a matrix whose largest weight is {largest:.3g} does not suit f16")
+        if reason := next(filter(None, map(constants.objection, step.narrowed)), None):
+            raise Refused(reason)
         self._launches = _first_admissible(step, workshop, setting)
         schedule = self._launches.schedule
         source = prelude(more=HEADERS) + kernel_source(step.source, schedule)
@@ -47,10 +44,11 @@ class ResidentPlan(Plan):
 
 
 def _first_admissible(step: Resident, workshop: Workshop, setting: Setting | None) -> Launches:
-    reason, limit = "its schedule does not fit this card", workshop.limits.workspace
+    reason = "its schedule does not fit this card" if workshop.has_whole_card else "it needs the whole card"
+    limit = workshop.limits.workspace
     device = driver.describe_device(workshop.gpu, workshop.cache)
     for schedule in ranked_schedules(step.shape, fixed(step.batch), device):
-        if setting in (None, schedule.setting):
+        if setting in (None, schedule.setting) and (workshop.has_whole_card or schedule.scope != Scope.CARD):
             launches = Launches.of(step, schedule, device)
             if limit is None or launches.mailbox_bytes <= limit:
                 return launches

@@ -22,6 +22,7 @@ from cgraph.runtime.cuda.rnn_api import Layer
 _MAX_STEPS = 65535
 _MAX_WORKSPACE = (1 << 31) - 1  # a persistent GRU with more has made an illegal access
 _MAX_CAPTURED_STEPS = 1 << 13  # the standard algorithm launches kernels at every step
+_SPANNING = (RnnAlgorithm.PERSIST_STATIC, RnnAlgorithm.PERSIST_DYNAMIC)
 _TUNED_PARTS = (32, 128, 512)
 
 
@@ -58,7 +59,7 @@ class RnnPlan(Plan):
             f", {self._part} steps a call" * (self._part < self._steps)
         )
         self.capturable = self._steps <= _MAX_CAPTURED_STEPS or algorithm != RnnAlgorithm.STANDARD
-        self.exclusive = algorithm in (RnnAlgorithm.PERSIST_STATIC, RnnAlgorithm.PERSIST_DYNAMIC)
+        self.exclusive = algorithm in _SPANNING
 
         pieces = tuple(self._layer.pieces())
         if all(view.is_constant for view, _ in pieces):
@@ -108,14 +109,15 @@ class RnnPlan(Plan):
 
 
 def _tried_layer(step: CudnnRnn, algorithm: RnnAlgorithm, workshop: Workshop) -> Layer:
+    if algorithm in _SPANNING and not workshop.has_whole_card:
+        raise Refused("it needs the whole card")
     layer = Layer(step, algorithm, workshop)
     if algorithm == RnnAlgorithm.STANDARD:
         return layer
 
     def trial() -> tuple[str, bytes | None]:
         try:
-            with whole_card(workshop.gpu).turn(workshop.handle.stream):
-                layer.try_out(workshop.handle)
+            whole_card(workshop.gpu).run(workshop.handle.stream, layer.try_out, workshop.handle)
         except Refused as reason:
             return str(reason), str(reason).encode() if reason.lasting else None
         return "", b""

@@ -9,7 +9,7 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.views import Buffer, View, allocate
 from cgraph.runtime.arena import end_to_end, place
 from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.plan import Launch, Plan
+from cgraph.runtime.cuda.plan import Launch, LaunchRefused, Plan, Refused
 from cgraph.runtime.explain import Choice
 
 
@@ -39,11 +39,12 @@ class Schedule:
         self.plans, self._dims, self._constants = plans, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
+        self._reports = {plan: plan.report for plan in plans if plan.report}
 
         # A plan stands for its own workspace.
         steps: list[Sequence[Buffer | Plan]] = [[view.buffer for view in inputs]]
         steps += [[plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans]
-        steps.append([view.buffer for view in outputs])
+        steps.append([view.buffer for view in (*outputs, *self._reports.values())])
         sizes: dict[Buffer | Plan, int] = {}
         for item in {item for step in steps for item in step}:
             if isinstance(item, Plan):
@@ -64,12 +65,20 @@ class Schedule:
     def address(self, view: View, arena: int) -> int:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
-    def launch(self, arena: int, handle: Any, in_place: Sequence[int] = ()) -> None:
+    def launch(self, arena: int, handle: Any, in_place: Sequence[int] = (), unattended: bool = False) -> None:
         """On the handle's stream. `in_place` has the addresses of inputs and outputs, or 0 for those in the arena."""
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
         for plan in self.plans:
-            plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream))
+            try:
+                plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream, unattended))
+            except Refused as refusal:
+                raise LaunchRefused(plan.engine, str(refusal)) from None
+
+    def inspect(self, arena: int, stream: int) -> None:
+        """After a launch, raise any error that a plan has reported. It waits only if one may have."""
+        for plan, report in self._reports.items():
+            plan.inspect(self.address(report, arena), stream)
 
     def _block(self, views: Sequence[View]) -> View:
         *offsets, size = end_to_end(fixed(view.bytes) for view in views)

@@ -37,7 +37,7 @@ class _Snapshot(Plan):
 
 
 def trace(
-    program: Program, dims: Dims, schedule: Schedule, strict: bool, run: Callable[[Schedule], list[Array]]
+    program: Program, dims: Dims, schedule: Schedule, run: Callable[[Schedule], list[Array]]
 ) -> tuple[list[Traced], list[Array]]:
     """`run` runs a schedule on the caller's inputs, waits, and gives the outputs."""
     waiting, plans, snapshots = iter(schedule.plans), list[Plan](), dict[range, _Snapshot]()
@@ -48,5 +48,5 @@ def trace(
     outputs, traced = run(schedule.with_plans(plans)), []
     for group, snapshot in snapshots.items():
         kernel = program.kernels[group[0]]
-        traced.append(Traced(group, kernel.nodes, snapshot.take(), tf32=not strict and kernel.multiply_adds != 0))
+        traced.append(Traced(group, kernel.nodes, snapshot.take(), tf32=kernel.rounds_factors))
     return traced, outputs

@@ -10,18 +10,16 @@ from tqdm.auto import tqdm
 
 from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
-from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.listing import describe, heading
-from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Loop, Resident, Tiled
+from cgraph.compiler.lowering.program import Alternative, CudnnGraph, CudnnRnn, Kernel, Resident, Tiled
 from cgraph.compiler.lowering.resident.costs import promising_schedules
 from cgraph.compiler.lowering.tiled.tilings import promising_tilings
 from cgraph.runtime.caches.winners import Candidate, Setting
-from cgraph.runtime.cuda.bench import Bench
-from cgraph.runtime.cuda.context import FAILURES, Context
+from cgraph.runtime.cuda.context import FAILURES
 from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.graphs import GraphBuilder
 from cgraph.runtime.cuda.handles import lease_handle
-from cgraph.runtime.cuda.heuristics import RnnAlgorithm, lifted, ranked
+from cgraph.runtime.cuda.heuristics import lifted, ranked
 from cgraph.runtime.cuda.plan import Refused, Workshop
 from cgraph.runtime.cuda.planner import Planned, Planner
 from cgraph.runtime.cuda.rnn import likely_settings, rnn_settings
@@ -34,23 +32,6 @@ _ENGINES, _ENGINES_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled ones ar
 _WORTHWHILE = 0.98  # a smaller gain is noise
 _HOPELESS = 2
 _FREE_WORKSPACE = 64 << 20
-# Steps and poles, which can turn a difference in the last place into a large one.
-_SENSITIVE = {
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "cast",
-    "floor_divide",
-    "remainder",
-    "div",
-    "log",
-    "sqrt",
-    "pow",
-    "exp",
-}
 
 
 @dataclass(frozen=True)
@@ -61,7 +42,7 @@ class _Result:
 
 def tune(dims: Dims, planner: Planner) -> str:
     """Gives a report."""
-    context, report, distinct = Context(planner.gpu), [], dict[object, tuple[str, Kernel]]()
+    report, distinct = [], dict[object, tuple[str, Kernel]]()
     with lease_handle(planner.gpu) as handle:
         workshop = planner.workshop(handle)
         for number, outer in enumerate(planner.program.kernels):
@@ -71,7 +52,7 @@ def tune(dims: Dims, planner: Planner) -> str:
                     distinct.setdefault(planner.identity(kernel, dims), (title, kernel))
         with tqdm(distinct.values(), "tuning", unit="kernel", leave=False) as progress:
             for title, kernel in progress:
-                report.append("\n  ".join([title, *_KernelTuner(planner, kernel, dims, context, workshop).run()]))
+                report.append("\n  ".join([title, *_KernelTuner(planner, kernel, dims, workshop).run()]))
     return "".join(f"{entry}\n" for entry in report) or "no kernel has a choice of plans\n"
 
 
@@ -90,41 +71,39 @@ def _tunable_step(alternative: Alternative) -> _Tunable | None:
 
 
 class _KernelTuner:
-    def __init__(self, planner: Planner, kernel: Kernel, dims: Dims, context: Context, workshop: Workshop) -> None:
+    def __init__(self, planner: Planner, kernel: Kernel, dims: Dims, workshop: Workshop) -> None:
         self._planner, self._kernel, self._dims, self._workshop = planner, kernel, dims, workshop
         self._constants = planner.constants.for_trials()
-        self._bench = Bench(kernel, dims, context, workshop, self._constants)
 
     def run(self) -> list[str]:
         ranking = ranked(self._kernel, self._dims, self._workshop)
-        untuned = self._plan(ranking.candidates, self._workshop)
+        untuned = self._planner.first_that_plans(
+            self._kernel, ranking.candidates, self._dims, self._workshop, self._constants
+        )
         alternatives = [
             each for each in self._admissible(untuned[0].alternative) if each.title not in ranking.oversized
         ]
         jobs = [job for alternative in alternatives for job in self._jobs(alternative, untuned[0])]
         others = itertools.chain(*self._planner.in_parallel(lambda job, shop: list(job(shop)), jobs))
-        reference = self._reference()
-        self._bench.error(reference[1])
+        bench = self._planner.bench(self._kernel, self._dims, self._workshop, self._constants)
         results: list[_Result] = []
         dropped = []
         # A gain of a few percent is not worth doubling a model's memory, unless the user has set the bound.
         room = self._workshop.limits.workspace or max(2 * self._scratch(untuned[0]), _FREE_WORKSPACE)
         for choice, plans in (each for each in (untuned, *others) if each[0].workspace <= room):
             try:
-                if choice.candidate == reference[0].candidate or self._bench.error(plans) <= self._tolerance():
+                if bench.agrees(plans):
                     best = min((result.seconds for result in results), default=math.inf)
-                    results.append(_Result(choice, self._bench.seconds(plans, _HOPELESS * best)))
+                    results.append(_Result(choice, bench.seconds(plans, _HOPELESS * best)))
                 else:
                     dropped.append(f"dropped for a wrong result: {_name(choice)}")
             except (OutOfMemory, *FAILURES) as error:
                 if choice is untuned[0]:
                     raise
                 dropped.append(f"could not be run: {_name(choice)}: {error}")
-        # A cell that magnifies rounding, step after step, makes any two kernels disagree.
-        sensitive = _SENSITIVE.intersection(self._kernel.operations) or any(leaves(self._kernel, Loop))
-        if sensitive and dropped and not any(_tunable_step(result.choice.alternative) for result in results):
-            return ["left untuned: every candidate strays from the reference, as it may when rounding is magnified"]
-        results = results or [_Result(reference[0], self._bench.seconds(reference[1], 0))]
+        if not results:
+            choice, plans = self._plan(Candidate(self._kernel.plain.title), self._workshop)
+            results.append(_Result(choice, bench.seconds(plans, 0)))
         return [*self._conclude(untuned[0], results), *dropped]
 
     def _conclude(self, untuned: Choice, results: list[_Result]) -> list[str]:
@@ -133,19 +112,11 @@ class _KernelTuner:
         before = f"{results[0].seconds * 1e6:.1f} µs" if results[0].choice is untuned else "wrong"
         return [f"{winner.seconds * 1e6:.1f} µs, the best of {len(results)}; untuned {before}", _name(winner.choice)]
 
-    def _plan(self, candidates: list[Candidate], workshop: Workshop) -> Planned:
-        return self._planner.first_that_plans(self._kernel, candidates, self._dims, workshop, self._constants)
+    def _plan(self, candidate: Candidate, workshop: Workshop) -> Planned:
+        return self._planner.planned(self._kernel, candidate, self._dims, workshop, self._constants)
 
     def _scratch(self, choice: Choice) -> int:
         return choice.workspace + sum(fixed(view.bytes) for view in lifted(choice.alternative, self._dims))
-
-    def _reference(self) -> Planned:
-        """The last alternative is the plainest: a generated kernel, cuDNN's standard RNN, or a loop of kernels."""
-        last = self._kernel.alternatives[-1]
-        standard = [Candidate(last.title, (RnnAlgorithm.STANDARD, 0))] * isinstance(_tunable_step(last), CudnnRnn)
-        return self._plan(
-            [*standard, *(Candidate(each.title) for each in self._kernel.alternatives[::-1])], self._workshop
-        )
 
     def _admissible(self, untuned: Alternative) -> list[Alternative]:
         """Where the `algorithm` preference can be met, it holds."""
@@ -180,22 +151,10 @@ class _KernelTuner:
         for setting, compiles in dict.fromkeys(settings):
             try:
                 if room[compiles]:
-                    yield self._plan([Candidate(alternative.title, setting or None)], workshop)
+                    yield self._plan(Candidate(alternative.title, setting or None), workshop)
                     room[compiles] -= 1
             except (Refused, OutOfMemory):
                 continue
-
-    def _tolerance(self) -> float:
-        """Well above honest rounding, and well below a misread operand or a skipped operation."""
-        step = next(filter(None, map(_tunable_step, self._kernel.alternatives)))
-        dtypes = {view.dtype for view in self._kernel.outputs}
-        if isinstance(step, Resident | Tiled):
-            dtypes |= {DType.F16, step.stencil.dtype if isinstance(step, Tiled) else step.tensors[0][0].dtype}
-        else:
-            dtypes |= {step.output.dtype, *[DType.F16] * step.tensor_cores}  # TF32 rounds as f16 does
-        if DType.BF16 in dtypes:
-            return 1e-1
-        return 2e-2 if DType.F16 in dtypes else 1e-4 if DType.F32 in dtypes else 1e-10
 
 
 def _name(choice: Choice) -> str:

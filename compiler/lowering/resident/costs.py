@@ -10,13 +10,14 @@ from collections import Counter
 from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.lowering.program import CellShape
 from cgraph.compiler.lowering.resident.schedules import Schedule, Scope, schedules
-from cgraph.compiler.lowering.target import Device
+from cgraph.compiler.lowering.target import Device, MmaType
 
 _TRIED, _TRIED_ALIKE, _NEAR = 8, 2, 1.6
 
 
 class _Price:
     multiply = 2.3
+    splitting = 12
     operand_read = 0.89
     weight_read = 1.8
     partial_sum = 3
@@ -73,9 +74,11 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device) -> float:
     reading = s.warps * together * s.tiles
     sends = len(cell.products) * (up(s.blocks * s.rows * cell.operand_bytes, 64) if s.scope == Scope.CLUSTER else 1)
     arithmetic = _Price.function * cell.functions + _Price.operation * (cell.plain_operations + 2 * cell.streams)
+    # Three products that wait for one another, and their sum, take about as long as five.
+    passes, splits = (5, sum(s.chunks) + s.fragments - s.held) if cell.mma == MmaType.TF32X3 else (1, 0)
     one_round = (
         _Price.round * max(stages, 1)
-        + _Price.multiply * multiplying * s.fragments
+        + multiplying * (_Price.multiply * passes * s.fragments + _Price.splitting * splits)
         + reading * sum(s.chunks) * (_Price.card_read if s.scope == Scope.CARD else _Price.operand_read)
         + reading * (s.fragments - s.held) * _Price.weight_read
         + (s.split > 1) * stages * (_Price.reduction + _Price.partial_sum * reading * s.octets * s.sum_pieces)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.lowering.program import CellShape
-from cgraph.compiler.lowering.target import Device
+from cgraph.compiler.lowering.target import Device, MmaType
 
 _PIECE, _MAX_WARPS, _MAX_JOBS = 16, 16, 6
 _BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
@@ -85,7 +85,7 @@ class Schedule:
         each_job = own_rows * (self.rounds * cell.kept + cell.streams) + cell.constants + 3 * copies + 6
         sums = 4 * pairs * up(2 if self.warps > 4 else 4, pairs * self.tiles) * min(self.tiles, 2)
         inbox = 4 * self.tiles * self._chunks(cell.units) * up(len(cell.products), max(cell.stages, 1))
-        operands = inbox + 12 if self.scope == Scope.CARD else 16
+        operands = (inbox + 12 if self.scope == Scope.CARD else 16) + 24 * (cell.mma == MmaType.TF32X3)
         return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + 8 * (self.split > 1)
 
     @property
@@ -93,9 +93,14 @@ class Schedule:
         """A quarter of a multiprocessor has 512 for each lane."""
         return min(512 // up(self.warps, 4) // 8 * 8, 255)
 
+    @property
+    def fragment_registers(self) -> int:
+        """The compiler splits a held fragment once, before the loop, and keeps both parts."""
+        return 8 if self.cell.mma == MmaType.TF32X3 else 4
+
     @functools.cached_property
     def held(self) -> int:
-        return min(self.fragments, max(self.register_limit - self.working_registers, 0) // 4)
+        return min(self.fragments, max(self.register_limit - self.working_registers, 0) // self.fragment_registers)
 
     @functools.cached_property
     def depth(self) -> int:
@@ -122,7 +127,7 @@ class Schedule:
 
     @functools.cached_property
     def blocks_per_multiprocessor(self) -> int:
-        registers = up(self.warps, 4) * (self.working_registers + 4 * self.held)
+        registers = up(self.warps, 4) * (self.working_registers + self.fragment_registers * self.held)
         return max(min(512 // registers, self.shared_limit // (self.shared_bytes + 1024), 4), 1)
 
     def teams_at_once(self, device: Device) -> int:
@@ -199,7 +204,7 @@ def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
         schedule = Schedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
         if rounds * schedule.jobs <= _MAX_JOBS and schedule.fits(device):
             yield schedule
-    if device.architecture == 90 and cell.products:
+    if device.architecture == 90 and cell.products and cell.mma != MmaType.TF32X3:
         for groups, octets, tiles in itertools.product((4, 8, 12, 16), (1, 2), (2, 3, 4, 5, 6, 8)):
             scope = Scope.BLOCK if 8 * groups * octets >= cell.units else Scope.CLUSTER
             schedule = WideSchedule(cell, device.shared_bytes, scope, groups, 1, octets, 8, tiles, 1)

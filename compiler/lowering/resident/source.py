@@ -13,8 +13,6 @@ def kernel_source(cell: str, schedule: Schedule) -> str:
     sizes = ("held", "depth", "slots", "shared_bytes")
     lines = [", ".join(f"{name.upper()} = {getattr(schedule, name)}" for name in names) for names in (numbers, sizes)]
     return f"""namespace {ENTRY}_parts {{
-USE_QUICK_MATH;
-
 {cell}
 
 struct Schedule {{

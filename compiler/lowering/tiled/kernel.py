@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.headers import quick_math
 from cgraph.compiler.lowering.program import CudaKernel, Rival
 from cgraph.compiler.lowering.tail import Tail
+from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.tiled.stencil import Stencil, Taps
 from cgraph.compiler.lowering.views import View
 from cgraph.compiler.lowering.writer import C_TYPES, Index, Writer
@@ -36,6 +38,7 @@ class Gathering:
     tail: Tail
     order: tuple[int, ...]
     rival: Rival
+    mma: MmaType | None
     seam: int = 1
 
     def positions(self, output: View) -> Shape:
@@ -60,7 +63,7 @@ def write_kernel(
     writer, position = Writer(stencil.lanes, work.order[1]), f"const Index (&at)[{len(axes)}]"
     operations = work.tail.operations + (pooling.tail.operations if pooling else ())
     if not any(value.dtype == DType.F64 for value, _ in operations):
-        writer.line("USE_QUICK_MATH;")
+        writer.line(quick_math(stencil.dtype))
     writer.line("using Sums = Pack<float, LANES>;")
     with writer.block(f"const auto locate = [&]({position}, Word depth) -> Source<{C_TYPES[stencil.dtype]}>", ";"):
         _locate(writer, work, axes, unfolded, stencil)

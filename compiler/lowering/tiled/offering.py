@@ -44,7 +44,7 @@ def offer_pooled(site: Site, input: Value, pooling: Pooling) -> None:
 
 def tiled(site: Site, work: Gathering, output: View, pooling: Pooling | None = None) -> Alternative | None:
     weight, recipe = work.weight, Recipe()
-    if not (site.target.tensor_cores(weight.dtype) and weight.is_fixed_constant) or 0 in weight.shape:
+    if not (work.mma and weight.is_fixed_constant) or 0 in weight.shape:
         return None
     window = pooling.window if pooling else (1,) * len(work.axes)
     axes = [Axis(), *(replace(axis, taps=replace(axis.taps, pool=size)) for axis, size in zip(work.axes, window))]
@@ -59,7 +59,7 @@ def tiled(site: Site, work: Gathering, output: View, pooling: Pooling | None = N
         parts = [part if _in_whole_pieces(part) else recipe.dense(part, channels_last(part.rank)) for part in parts]
     stencil = Stencil(
         axes=tuple(Taps(pool=axis.taps.pool) if k in unfolded else axis.taps for k, axis in enumerate(axes)),
-        dtype=weight.dtype,
+        mma=work.mma,
         channels=fixed(product([weight.shape[1], *(weight.shape[k + 1] for k in unfolded)])),
         filters=fixed(weight.shape[0]),
         whole_pieces=whole,

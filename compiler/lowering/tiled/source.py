@@ -9,7 +9,7 @@ from cgraph.compiler.lowering.target import Device
 from cgraph.compiler.lowering.tiled.stencil import CHUNK
 from cgraph.compiler.lowering.tiled.tilings import Tiling, patch, pitch
 from cgraph.compiler.lowering.views import ALIGNMENT
-from cgraph.compiler.lowering.writer import C_TYPES, OPERAND_TYPES
+from cgraph.compiler.lowering.writer import C_TYPES
 
 HEADERS = (*TENSOR_CORES, "tiled/tiled")
 _NOWHERE = -(1 << 30)
@@ -39,7 +39,7 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
     ]
     members = [
         f"using Stored = {C_TYPES[s.dtype]};",
-        f"using Operand = {OPERAND_TYPES[s.dtype]};",
+        f"using Operand = {s.mma.value};",
         *(f"static constexpr int {', '.join(f'{k.upper()} = {v:d}' for k, v in row.items())};" for row in numbers),
         table("int", "tile", t.tile),
         table("int", "patch", extent),

@@ -10,6 +10,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays, Op, Value
 from cgraph.compiler.ir.sizes import up
 from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.views import ALIGNMENT
 
 CHUNK = 4
@@ -46,12 +47,16 @@ class Stencil:
     """
 
     axes: tuple[Taps, ...]
-    dtype: DType
+    mma: MmaType
     channels: int
     filters: int
     whole_pieces: bool
     channels_last: bool
     tail: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.mma.dtype
 
     @property
     def per_piece(self) -> int:
@@ -111,7 +116,7 @@ class PackedFilters(Op):
             for number, taps in enumerate(phase):
                 start = (first_chunk * CHUNK + number * s.pieces) * s.per_piece
                 rows[: s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
-        if s.dtype == DType.F32:  # the tensor cores would cut it to TF32 rather than round it
+        if s.mma == MmaType.TF32:  # the tensor cores would cut it to TF32 rather than round it
             rows = np.where(np.isnan(rows), np.float32("nan"), ((rows.view(np.uint32) + 0x1000) >> 13 << 13).view("f4"))
         # Slab, lane // 4, strip, row; chunk, lane % 4, half, word, element.
         parts = rows.reshape(s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_piece // 4)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cgraph.compiler.ir.sizes import up
-from cgraph.compiler.lowering.target import Device
+from cgraph.compiler.lowering.target import Device, MmaType
 from cgraph.compiler.lowering.tiled.stencil import CHUNK, Stencil
 from cgraph.compiler.lowering.views import ALIGNMENT
 
@@ -62,7 +62,8 @@ class Tiling:
     def registers(self) -> int:
         sums = 4 * self.octets * self.strips * (1 + (self.stencil.window > 1))
         fetched = self.ahead * (1 + (max(self.stencil.chunks) > self.ahead))
-        return min(sums + fetched * (8 * self.strips + 1) + self.octets + 40, 255)
+        parts = 16 * self.strips + 24 if self.stencil.mma == MmaType.TF32X3 else 0
+        return min(sums + fetched * (8 * self.strips + 1) + parts + self.octets + 40, 255)
 
     def blocks_per_multiprocessor(self, device: Device) -> int:
         by_registers = 2048 // (self.warps * up(self.registers, 8) * 8)
@@ -100,6 +101,7 @@ class Prices(NamedTuple):
     launch: float = 2500
     block: float = 520
     multiply: float = 0.49
+    split: float = 2.0
     shared_read: float = 2.9
     l2_read: float = 0.16
     memory: float = 0.51
@@ -127,8 +129,11 @@ def microseconds(tiling: Tiling, grid: Grid, device: Device, prices: Prices = _P
     pieces = math.prod(patch(s, t.tile)) * s.pieces
 
     loading = pieces * (p.l2_read + (p.copy if s.whole_pieces else p.gather * s.per_piece / 8) / 32)
+    products = 2 * t.octets * t.strips * p.multiply
+    if s.mma == MmaType.TF32X3:
+        products = 3 * products + (t.octets + 2 * t.strips) * p.split
     multiplying = chunks * max(
-        t.warps * 2 * t.octets * t.strips * p.multiply * (1 + p.few_warps * 4 / (t.warps * together)),
+        t.warps * products * (1 + p.few_warps * 4 / (t.warps * together)),
         t.warps * (t.octets + 2 * t.strips) * p.shared_read,
         t.across * 64 * t.strips * p.l2_read,
     )
