@@ -43,7 +43,7 @@ def write_imported(model: Path, program: Path, weights: Path, force: bool) -> st
     imported = import_onnx(model)
     checked = signature(check(Source(imported.text, f"<imported from {model}>")))
     for path in (program, weights):
-        protect(path, [model])
+        protect(path, imported.files)
     write_all({weights: encoded(imported.weights), program: imported.text.encode()}, force)
     return checked
 

@@ -37,7 +37,8 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """
     path = _path_for("compile", path)
     if path.suffix.lower() == ".onnx":
-        return _compile(*_unpacked(import_onnx(path), f"<imported from {path}>", options), [path])
+        imported = import_onnx(path)
+        return _compile(*_unpacked(imported, f"<imported from {path}>", options), imported.files)
     if path.suffix.lower() == ".safetensors":
         help = "open a saved model with `load`, and give a checkpoint as `weights`"
         raise CompileError([Diagnostic(Code.UNREADABLE, f"`{path}` is not a program", help=help)])

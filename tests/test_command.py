@@ -11,11 +11,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 from click.testing import CliRunner
 from onnx_models import parsed
 
+from cgraph import Error, compile
 from cgraph.cli.main import main
 from cgraph.compiler.ir.types import DType
 from cgraph.runtime.caches.disk import DiskCache
@@ -272,6 +274,17 @@ def test_import_spares_its_model_even_when_forced(link):
     Path("m.onnx").write_bytes(data := parsed("g (float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString())
     os.symlink("m.onnx", link)
     assert "would overwrite" in cgraph("import m.onnx --force").stderr and Path("m.onnx").read_bytes() == data
+
+
+def test_the_external_data_of_an_onnx_file_is_spared():
+    model = parsed("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([2, 3]))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.safetensors", size_threshold=0)
+    os.symlink("m.safetensors", "y.npy")
+    for line in ("import m.onnx --force", "run m.onnx a.npy --device cpu -o y.npy"):
+        assert "would overwrite" in cgraph(line).stderr
+    with pytest.raises(Error, match="would overwrite"):
+        compile("m.onnx", device="cpu").save("m.safetensors")
+    assert cgraph("run m.onnx a.npy --device cpu").stdout.endswith("[10. 21.]\n")
 
 
 def through_a_fifo(line, name):

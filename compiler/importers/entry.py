@@ -12,8 +12,11 @@ from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
 
 @dataclass(frozen=True)
 class Imported:
+    """A program, its weights, and the files that they were read from."""
+
     text: str
     weights: Mapping[str, Array]
+    files: tuple[Path, ...] = ()
 
 
 def import_onnx(path: Path) -> Imported:

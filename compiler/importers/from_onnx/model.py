@@ -19,14 +19,14 @@ OPSETS = range(6, 30)
 _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
 
 
-def translate(path: Path) -> tuple[str, dict[str, Array]]:
-    model, budget = read(path)
+def translate(path: Path) -> tuple[str, dict[str, Array], tuple[Path, ...]]:
+    model, budget, files = read(path)
     draft, opset = Draft(budget), _opset(model, path)
     walker = Walker(draft, opset)
     try:
         outputs = _outputs(draft, walker, model.graph)
         walker.refusals.check(f"`{path}`")
-        return written(draft, path.stem, outputs, f"ONNX, opset {opset}")
+        return *written(draft, path.stem, outputs, f"ONNX, opset {opset}"), files
     except Mistake as mistake:
         raise failure(f"cannot import `{path}`: {mistake.message}") from None
     except Overspent as error:

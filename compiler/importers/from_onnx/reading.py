@@ -13,8 +13,8 @@ from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import Mistake
 
 
-def read(path: Path) -> tuple[Any, Budget]:
-    """The model, and what is left of the budget for its size."""
+def read(path: Path) -> tuple[Any, Budget, tuple[Path, ...]]:
+    """The model, what is left of the budget for its size, and the files that were read."""
     try:
         data = path.read_bytes()
         model, budget = onnx.load_model_from_string(data), Budget(len(data))
@@ -31,17 +31,20 @@ def read(path: Path) -> tuple[Any, Budget]:
     except Exception as error:  # damage surfaces from protobuf and from ONNX's C++
         raise failure(f"`{path}` is damaged, or is not an ONNX file: {error}") from None
     try:
-        _load_external_data(model.graph, path.absolute().parent, budget)
+        external = _load_external_data(model.graph, path.absolute().parent, budget)
     except Overspent as error:
         raise failure(f"cannot import `{path}`: with its external data, {error}") from None
     except Exception as error:
         help = "its data must be in ordinary files in the model's own folder"
         raise failure(f"cannot read the external data of `{path}`: {error}", help) from None
-    return model, budget
+    return model, budget, (path, *map(Path, sorted(external)))
 
 
-def _load_external_data(graph: Any, folder: Path, budget: Budget) -> None:
-    """The library keeps to the folder. Its own search misses some tensors, which would then be sought elsewhere."""
+def _load_external_data(graph: Any, folder: Path, budget: Budget) -> set[str]:
+    """Loads the external tensors, and gives their files.
+
+    The library keeps to the folder. Its own search misses some tensors, which would then be sought elsewhere.
+    """
     files = set[str]()
     for tensor in _parts(graph):
         if isinstance(tensor, onnx.TensorProto) and onnx.external_data_helper.uses_external_data(tensor):
@@ -52,6 +55,7 @@ def _load_external_data(graph: Any, folder: Path, budget: Budget) -> None:
                 files.add(file)
                 budget.grow(os.path.getsize(file))
             budget.spend(work=len(tensor.raw_data))
+    return files
 
 
 def _parts(*messages: Any) -> Iterator[Any]:
