@@ -15,6 +15,8 @@ from cgraph.compiler.lowering.resident.schedules import Scope
 gpu = pytest.mark.gpu
 FAR_FROM_ZERO = {
     "linear": ("x: f32[40, 256]", "linear(x, 64)"),
+    "deep": ("x: f32[9, 1500]", "linear(x, 5)"),
+    "by itself": ("x: f32[24, 64]", "matmul(x - 100, permute(x - 100, [1, 0]))"),
     "with a tail": ("x: f32[5, 9, 70]", "tanh(linear(x, 33) / 200)"),
     "by a weight": ("x: f32[2, 24, 64]", "matmul(x, reshape(full([64 * 16], 0.001) * arange(64 * 16), [64, 16]))"),
     "by an input": ("x: f32[24, 64]", "matmul(x, permute(x, [1, 0]) - 100)"),

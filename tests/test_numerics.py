@@ -27,7 +27,7 @@ def test_tail_is_fused_and_keeps_nan(tail, precision, algorithm, form):
         c = conv2d(x, 16, 1, init=xavier_normal, algorithm="{algorithm}")
         y = {tail}
     }}"""
-    model = cgraph.compile_source(source, device="cuda", precision=precision)
+    model = cgraph.compile_source(source, seed=0, device="cuda", precision=precision)
     weights = {**model.weights, "conv2d_0.weight": IDENTITY, "conv2d_0.bias": np.arange(16) / 8 - 1.0625}
     model = cgraph.compile_source(source, weights=weights, device="cuda", precision=precision)
     reference = cgraph.compile_source(source, weights=model.weights, device="cpu", precision="f64")

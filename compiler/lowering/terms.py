@@ -80,11 +80,18 @@ def to_graph(result: Term, output: View, tensor_cores: bool, algorithm: str = "g
             terms[operand] = None
 
     visit(result)
-    number = {operand: position for position, operand in enumerate([*tensors, *terms])}
+    # cuDNN loses an operand of a convolution if both are one tensor, so the product has an input for each.
+    head, *rest = terms
+    factors = head.operands
+    inputs = [*factors, *(each for each in tensors if each not in factors)]
+    number = {operand: position for position, operand in enumerate([*inputs, *terms])}
     ones = (1,) * output.rank
     return CudnnGraph(
-        tuple(t if isinstance(t, View) else allocate(DType.F32, ones, constant=float(t)) for t in tensors),
-        tuple(CudnnOperation(t.kind, tuple(number[o] for o in t.operands), t.attributes) for t in terms),
+        tuple(t if isinstance(t, View) else allocate(DType.F32, ones, constant=float(t)) for t in inputs),
+        (
+            CudnnOperation(head.kind, tuple(range(len(factors))), head.attributes),
+            *(CudnnOperation(t.kind, tuple(number[o] for o in t.operands), t.attributes) for t in rest),
+        ),
         output,
         tensor_cores,
         algorithm,

@@ -73,7 +73,7 @@ class ConstantStore:
         """Why the values of these weights rule out f16, if they do."""
         if narrowed not in self._objections:
             matrix, *biases = (values(view, self.arrays) for view in (narrowed.matrix, *narrowed.biases))
-            self._objections[narrowed] = objection(matrix, np.sum(biases, 0))
+            self._objections[narrowed] = objection(matrix, np.abs(biases).sum(0))
         return self._objections[narrowed]
 
     def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:

@@ -24,12 +24,12 @@ class Narrowed:
 
 
 def objection(matrix: Array, bias: Array) -> str | None:
-    """Why f16 would be less accurate than TF32, if it could be."""
+    """Why f16 would be less accurate than TF32, if it could be. `bias` is the size of each gate's."""
     sizes = np.abs(matrix)
     if not sizes.max() <= _LARGEST / WEIGHT_SCALE:
         return f"a weight of {sizes.max():.3g} is too large for f16"
     tiny = np.where(sizes < _LEAST_NORMAL / WEIGHT_SCALE, sizes, 0)
     lost = np.minimum(tiny, _UNDERFLOW_ERROR / WEIGHT_SCALE).sum(1) + sizes.sum(1) * (_UNDERFLOW_ERROR / OPERAND_SCALE)
-    if not np.all(lost <= _ROUNDING * np.abs(bias)):
+    if not np.all(lost <= _ROUNDING * bias):
         return "a gate has next to no bias, so f16 could lose a tiny state or weight"
     return None

@@ -35,6 +35,7 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
         },
         {name: getattr(t, name) for name in ("along", "across", "octets", "slabs", "splits", "ahead")},
         {"whole_pieces": s.whole_pieces, "channels_last": s.channels_last, "ragged": _NOWHERE in offsets},
+        {"sums_in_parts": s.sums_in_parts},
         {"threads": 32 * t.warps, "together": t.blocks_per_multiprocessor(device)},
     ]
     members = [

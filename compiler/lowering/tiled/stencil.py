@@ -13,6 +13,7 @@ from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.views import ALIGNMENT
 
+_LONG_SUM = 1024
 CHUNK = 4
 """Pieces of 16 bytes: the depth that a warp multiplies at once."""
 
@@ -94,6 +95,10 @@ class Stencil:
         """Of each phase."""
         counts = itertools.product(*(map(len, axis.phases) for axis in self.axes))
         return [up(math.prod(taps) * self.pieces, CHUNK) for taps in counts]
+
+    @property
+    def sums_in_parts(self) -> bool:
+        return self.mma == MmaType.TF32X3 and self.channels > _LONG_SUM
 
     @property
     def packed_elements(self) -> int:

@@ -22,6 +22,7 @@ template <class T> struct Tiled {
   static constexpr int THREADS = 32 * T::ALONG * T::ACROSS, PER_PIECE = sizeof(Piece) / sizeof(Stored);
   static constexpr int STRIPS = T::SLABS * T::SLAB / 16;  // the tensor cores take 16 filters at once
   static constexpr int GROUPS = divide_up(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * GROUPS;
+  static constexpr int PART = 16;  // chunks that are summed apart from the others, with SUMS_IN_PARTS
   static constexpr int FIRST_PIECE = 8;  // of the patch; piece 0 holds zeros, for what fills up a phase's last chunk
 
   static constexpr int OWN = T::SLAB / 8, PACKS = divide_up(smaller(OWN, T::FILTERS), T::LANES);  // of a lane's filters
@@ -170,6 +171,7 @@ template <class T> struct Tiled {
     };
     const int chunks = first_chunk(phase_of(job) + 1) - first_chunk(phase_of(job));
     int done = 0;
+    float earlier[T::OCTETS][STRIPS][4] = {};  // a long sum in one piece would drift by more than f32 may
     if constexpr (T::MOST_CHUNKS > T::AHEAD) {
 #pragma unroll 1
       while (done + T::AHEAD < chunks) {
@@ -177,11 +179,19 @@ template <class T> struct Tiled {
         UNROLLED(ahead, T::AHEAD) current[ahead] = next[ahead];
         fetch(job, done += T::AHEAD);
         UNROLLED(ahead, T::AHEAD) add(current[ahead]);
+        if (T::SUMS_IN_PARTS && done % PART < T::AHEAD) move_sums(sums, earlier);
       }
     }
     UNROLLED(ahead, T::AHEAD) {
       if (done + ahead < chunks) add(next[ahead]);
     }
+    if (T::SUMS_IN_PARTS) move_sums(earlier, sums);
+  }
+
+  static __device__ __forceinline__ void move_sums(float (&from)[T::OCTETS][STRIPS][4], float (&to)[T::OCTETS][STRIPS][4]) {
+    UNROLLED(octet, T::OCTETS)
+      UNROLLED(strip, STRIPS)
+        UNROLLED(k, 4) to[octet][strip][k] += from[octet][strip][k], from[octet][strip][k] = 0;
   }
 
   // The filters of a slab were shuffled at load, so that a lane now holds neighbouring ones.

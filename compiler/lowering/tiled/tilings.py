@@ -60,7 +60,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        sums = 4 * self.octets * self.strips * (1 + (self.stencil.window > 1))
+        sums = 4 * self.octets * self.strips * (1 + (self.stencil.window > 1) + self.stencil.sums_in_parts)
         fetched = self.ahead * (1 + (max(self.stencil.chunks) > self.ahead))
         parts = 16 * self.strips + 24 if self.stencil.mma == MmaType.TF32X3 else 0
         return min(sums + fetched * (8 * self.strips + 1) + parts + self.octets + 40, 255)
