@@ -82,7 +82,7 @@ def to_graph(result: Term, output: View, tensor_cores: bool, algorithm: str = "g
     visit(result)
     # cuDNN loses an operand of a convolution if both are one tensor, so the product has an input for each.
     head, *rest = terms
-    factors = head.operands
+    factors = [each for each in head.operands if isinstance(each, View)]
     inputs = [*factors, *(each for each in tensors if each not in factors)]
     number = {operand: position for position, operand in enumerate([*inputs, *terms])}
     ones = (1,) * output.rank
