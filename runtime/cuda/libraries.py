@@ -21,7 +21,7 @@ from cgraph.runtime.errors import DeviceError
 
 _NO_DEVICE, _STUB_DRIVER = 100, 34
 _OLDEST_CUDNN, _OLDEST_CARD = 91900, (7, 5)
-_OLDEST_NVRTC = 12, 3  # resident kernels load and store 128 bits at once
+_OLDEST_NVRTC = 12, 4  # older ones cannot compile the resident kernels
 _TENSOR_DESCRIPTOR, _PARTS_MISMATCH = 17, 1002
 _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 # Each comes after those that it links to.
@@ -219,7 +219,7 @@ def _nvrtc() -> str:
     with _replacing(vars(pathfinder), "load_nvidia_dynamic_lib", lambda name: own if name == "nvrtc" else find(name)):
         major, minor = cupy.cuda.nvrtc.getVersion()
     if (major, minor) < _OLDEST_NVRTC:
-        raise DeviceError(f"NVRTC {major}.{minor} is older than 12.3; in cgraph's folder, run: {install_command()}")
+        raise DeviceError(f"NVRTC {major}.{minor} is older than 12.4; in cgraph's folder, run: {install_command()}")
     return f"{major}.{minor}"
 
 

@@ -52,11 +52,11 @@ def loading(*files):
     return "\n".join(f"ctypes.CDLL({str(file)!r}, ctypes.RTLD_GLOBAL)" for file in files)
 
 
-def other_cudnn(version):
-    """Where `.ci/planner` has unpacked that version's wheel."""
-    if "OTHER_CUDNNS" not in os.environ:
-        pytest.skip("run `make test-planner`, which fetches other versions of cuDNN")
-    return Path(os.environ["OTHER_CUDNNS"], version).resolve()
+def other_wheel(version):
+    """Where `.ci/planner` has unpacked that version of cuDNN or NVRTC."""
+    if "OTHER_WHEELS" not in os.environ:
+        pytest.skip("run `make test-planner`, which fetches other versions of the libraries")
+    return Path(os.environ["OTHER_WHEELS"], version).resolve()
 
 
 def has_both_cudas():
@@ -66,12 +66,12 @@ def has_both_cudas():
 @pytest.mark.parametrize("pytorch_first", [False, True])
 def test_a_systems_cudnn_does_not_displace_the_wheels(pytorch_first):
     first = loading(PACKAGES / CUDNN / "libcudnn.so.9") if pytorch_first else ""
-    assert cudnn_folders(planning(first, other_cudnn("9.18") / CUDNN)) == {(PACKAGES / CUDNN).resolve()}
+    assert cudnn_folders(planning(first, other_wheel("9.18") / CUDNN)) == {(PACKAGES / CUDNN).resolve()}
 
 
 @pytest.mark.skipif(not [*PACKAGES.glob("nvidia/cu13/lib/libnvrtc.so.13")], reason="there are no wheels for CUDA 13")
 def test_a_cudnn_that_is_loaded_already_is_the_only_one():
-    folder = other_cudnn("9.20") / CUDNN
+    folder = other_wheel("9.20") / CUDNN
     done = planning(loading(folder / "libcudnn.so.9"))
     assert cudnn_folders(done) == {folder} and "'cuDNN': '9.20.0'" in done.stdout
 
@@ -87,7 +87,7 @@ def test_cuda_12_loads_beside_wheels_for_13(pytorch_first):
 
 @pytest.mark.parametrize("by", ["the wheel", "PyTorch", "the frontend"])
 def test_an_old_cudnn_is_named(by):
-    old = other_cudnn("9.18")
+    old = other_wheel("9.18")
     first = {
         "the wheel": f"sys.path.insert(0, {str(old)!r})",
         "PyTorch": loading(old / CUDNN / "libcudnn.so.9"),
@@ -97,15 +97,21 @@ def test_an_old_cudnn_is_named(by):
     assert re.match(rf"unusable: cuDNN 9\.18\.\d+ in {re.escape(str(old))}.* is older than 9\.19.*pip install", said)
 
 
+@pytest.mark.skipif(not [*PACKAGES.glob("cupy_cuda12x-*")], reason="every NVRTC 13 will do")
+def test_an_old_nvrtc_is_named():
+    said = planning(f"sys.path.insert(0, {str(other_wheel('12.3'))!r})").stderr
+    assert re.match(r"unusable: NVRTC 12\.3 is older than 12\.4.*pip install", said)
+
+
 def test_a_cudnn_of_another_major_version_is_passed_over_or_named(tmp_path):
-    shutil.copytree(other_cudnn("8.9") / CUDNN, tmp_path, copy_function=os.symlink, dirs_exist_ok=True)
+    shutil.copytree(other_wheel("8.9") / CUDNN, tmp_path, copy_function=os.symlink, dirs_exist_ok=True)
     (tmp_path / "libcudnn.so").symlink_to("libcudnn.so.8")  # as in a system's folder
     assert cudnn_folders(planning(searched=tmp_path)) == {(PACKAGES / CUDNN).resolve()}
     assert re.match(r"unusable: .* has loaded cuDNN 8\.9.*LD_LIBRARY_PATH", planning("import cudnn", tmp_path).stderr)
 
 
 def test_a_cudnn_for_a_newer_driver_is_named():
-    first = f"sys.path.insert(0, {str(other_cudnn('9.20'))!r}); libraries.driver_version = lambda: 12080"
+    first = f"sys.path.insert(0, {str(other_wheel('9.20'))!r}); libraries.driver_version = lambda: 12080"
     installed = [each.version for each in metadata.distributions(name="nvidia-cudnn-cu12")]
     advice = f"--force-reinstall --no-deps nvidia-cudnn-cu12=={installed[0]}" if installed else '".[cuda12]"'
     said = planning(first).stderr
@@ -115,7 +121,7 @@ def test_a_cudnn_for_a_newer_driver_is_named():
 @pytest.mark.skipif(not has_both_cudas(), reason="it takes the part from a recent cuDNN for CUDA 12")
 def test_a_part_of_another_cudnn_is_named():
     """The wheel of 9.20, which PyTorch 2.12 and 2.13 pin, lacks a part that it then takes from wherever it can."""
-    said = planning(f"sys.path.insert(0, {str(other_cudnn('9.20'))!r})", PACKAGES / CUDNN).stderr
+    said = planning(f"sys.path.insert(0, {str(other_wheel('9.20'))!r})", PACKAGES / CUDNN).stderr
     assert re.match(r"unusable: cuDNN 9\.20.* another version's libcudnn_engines_tensor_ir", said)
 
 
