@@ -15,7 +15,7 @@ from cgraph.compiler.lowering.listing import cuda_source
 from cgraph.compiler.lowering.program import CudnnGraph, Kernel, Resident
 from cgraph.compiler.lowering.resident.costs import ranked_schedules
 from cgraph.compiler.lowering.resident.source import HEADERS, kernel_source
-from cgraph.compiler.lowering.target import H100, Device
+from cgraph.compiler.lowering.target import H100, Device, MmaType
 from cgraph.compiler.lowering.views import Buffer
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
 from cgraph.runtime.cuda import libraries
@@ -73,7 +73,7 @@ def nvrtc():
 
 
 def workload(name, precision):
-    return cgraph.compile(EXAMPLES / f"{name}.cgraph", precision=precision, device="cpu")
+    return cgraph.compile(EXAMPLES / f"{name}.cgraph", precision=precision, device="cpu", seed=0)
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
@@ -100,7 +100,8 @@ def test_cudnn_accepts_the_workloads(name, precision, plan):
 
 
 def test_cudnn_refuses_what_it_cannot_run(plan):
-    (step,) = one_line("x: f32[64, 64]", "linear(x, 64, bias=false)")._program.kernels[0].alternatives[0].steps
+    (step,) = one_line("x: f16[64, 64]", "linear(x, 64, bias=false)")._program.kernels[0].alternatives[0].steps
+    assert plan(step).get_execution_plan_count()
     with pytest.raises(Refused):
         plan(replace(step, tensor_cores=False))
 
@@ -132,15 +133,17 @@ def test_nvrtc_compiles_the_kernels_for_lengths(precision, nvrtc):
     ("architecture", "device"),
     [(80, Device(80, 108, 166912)), (90, H100), (120, Device(120, 170, 101376, (170, 85, 48, 40)))],
 )
-@pytest.mark.parametrize(("call", "precision"), [("lstm(x, 104)", "f16"), ("two(x)", "bf16"), ("two(x)", None)])
+@pytest.mark.parametrize(
+    ("call", "precision"), [("lstm(x, 104)", "f16"), ("two(x)", "bf16"), ("gru(x, 104)", None), ("two(x)", None)]
+)
 def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architecture, device, nvrtc):
     source = f"""cell two(x) -> (h) {{ state h: [104]  h = softplus(x + linear(h * sigmoid(linear(h, 104)), 104)) }}
     graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
-    step = next(leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident))
+    *_, step = leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident)
     best = {
         (schedule.scope, schedule.wide): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
     }
-    assert len(best) == {80: 2, 90: 5, 120: 3}[architecture]
+    assert len(best) == {80: 2, 90: 3 if step.shape.mma == MmaType.TF32X3 else 5, 120: 3}[architecture]
     for schedule in best.values():
         assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
 
