@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 import cgraph
+from cgraph.runtime.cuda import tested
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 SHAPES = {
@@ -45,13 +46,19 @@ def timeline(load, name, new_sizes):
     return loading + running, statistics.median([seconds(model, x)[1] for x in later] or [0])
 
 
-def ours(name, folder, new_sizes=(), require_cache=False):
+def ours(name, folder, new_sizes=(), require_cache=False, cache=None):
     os.environ["CGRAPH_REQUIRE_CACHE"] = "1" if require_cache else "0"
     cupy.cuda.runtime.free(0)
-    options = {"weights": folder / f"{name}.safetensors", "cache_dir": folder / name}
+    options = {"weights": folder / f"{name}.safetensors", "cache_dir": folder / (cache or name)}
     return timeline(
         lambda: cgraph.compile(EXAMPLES / f"{name}.cgraph", precision="f16", device="cuda", **options), name, new_sizes
     )
+
+
+def checked(name, folder):
+    """As on a card or a cuDNN that cgraph has not been tested on."""
+    tested.novelty = lambda gpu: "this is a benchmark"
+    return ours(name, folder, cache=f"{name}, checked")
 
 
 def peer(name, folder, new_sizes=()):
@@ -89,15 +96,15 @@ def main():
             safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
         print(f"{alone(card)}, f16\n", flush=True)
         cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
+        checks = {name: alone(checked, name, folder) for name in SHAPES}
         warm = {name: alone(ours, name, folder, (), True) for name in SHAPES}
         import twins  # only now, since importing PyTorch would load cuDNN for us
 
         peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in twins.SUITE}
-    print(
-        "| Workload | Empty cache, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms |\n" + "|---" * 6 + "|"
-    )
+    columns = "Workload | Empty cache, s | With checks, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms"
+    print(f"| {columns} |\n" + "|---" * 7 + "|")
     for name in SHAPES:
-        starts = (f"{times[name][0]:.2f}" if name in times else "" for times in (cold, warm, peers))
+        starts = (f"{times[name][0]:.2f}" if name in times else "" for times in (cold, checks, warm, peers))
         shapes = (f"{1e3 * times[name][1]:.0f}" if name in NEW_SIZES else "" for times in (cold, peers))
         print(f"| {' | '.join([name, *starts, *shapes])} |")
 

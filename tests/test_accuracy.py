@@ -140,4 +140,4 @@ def test_a_tanh_after_a_convolution_is_that_of_f32(run):
     call = "conv1d(x, 8, 1, bias=false, init=constant(1)) + 1 |> tanh"
     x = (np.arange(-64, 64, dtype=np.float32) / 2**14).reshape(1, 1, -1)  # exact in TF32
     result = run(lambda device: one_line("x: f32[1, 1, 128]", call, device=device), x)
-    assert_close(result[:, :1], np.tanh(1 + x.astype(float)), 3e-7)
+    assert_close(result[:, :1], np.tanh(1 + x.astype(float)), 5e-7)

@@ -140,8 +140,8 @@ FAULTS = {
         "compiler/ops/transposed.py", "writer.allow_for(", "max(0, ", "test_large.py -k far"
     ),
     "the caller's stream ignored": Fault(
-        "runtime/cuda/backend.py",
-        "= streams or [context.stream.ptr]",
+        "runtime/cuda/call.py",
+        "= self.streams or [context.stream.ptr]",
         "= [context.stream.ptr]",
         "test_cuda.py -k read_after",
         needs_gpu=True,

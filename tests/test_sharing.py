@@ -110,7 +110,7 @@ def test_what_cannot_be_captured_is_an_error_that_spoils_nothing(library):
     model(x), stream.push(x)
     refusals = [
         (lambda: model(other), "call the model once at this shape first"),
-        (lambda: model(host), "must be GPU arrays"),
+        (lambda: model(host), "must be a GPU array"),
         (lambda: model(integers), "being captured"),
         (lambda: stream.push(x), "cannot be pushed"),
         (lambda: model.tune(T=9, N=2), "cannot be tuned"),

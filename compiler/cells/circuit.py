@@ -98,7 +98,9 @@ class Circuit:
         lines += ["float output[PARTS];", ""]
         for head, body in methods.items():
             lines += [f"__device__ void {head} {{", *(f"  {line}" for line in body), "}"]
-        return "\n".join([quick_math(self.dtype), "", "struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"])
+        return "\n".join(
+            [quick_math(self.dtype, mma), "", "struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"]
+        )
 
     def _traits(self, shape: CellShape, backwards: Sequence[bool], tensors: int, has_lengths: bool) -> Iterator[str]:
         gates = [product.gates for product in shape.products]

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.lowering.target import MmaType
 
 TENSOR_CORES = ("basics", "hardware", "tf32x3", "quick")
 
@@ -28,9 +29,11 @@ def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
     return "\n".join([types, *map(header, ("half", "memory", "math", *more))])
 
 
-def quick_math(dtype: DType) -> str:
-    """The line that lets a tensor-core kernel use those approximations that are as accurate as its type."""
-    return "USE_QUICK_MATH;" if dtype.bytes == 2 else "using quick::sigmoid;"
+def quick_math(dtype: DType, mma: MmaType) -> str:
+    """The line that lets a tensor-core kernel use those approximations that its own rounding hides."""
+    if mma == MmaType.TF32X3:
+        return "using quick::sigmoid;"
+    return f"using quick::sigmoid, quick::softplus, quick::elu, {'quick' if dtype == DType.F32 else 'quicker'}::tanh;"
 
 
 def table(type: str, name: str, items: Sequence[object]) -> str:

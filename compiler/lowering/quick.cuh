@@ -1,9 +1,12 @@
-// Beside the tensor cores, these hide the functions of math.cuh. They are as accurate as f16, in their tails too.
-// `sigmoid` is as accurate as f32.
+// Beside the tensor cores, these hide the functions of math.cuh. `sigmoid` is as accurate as f32. The others are within
+// 4e-7 and 4e-5 of the value, whichever is less, which is far below TF32's rounding.
 namespace quick {
 constexpr float LOG2_E = 1.4426950408889634f;
 
-__device__ inline float tanh(float x) { return quick_tanh(x); }
+__device__ inline float tanh(float x) {
+  const float far = 1 - 2 * quick_reciprocal(1 + quick_exp2(2 * LOG2_E * x));
+  return fabs(x) < 0.06f ? x * (1 - x * x * (1.0f / 3)) : far;
+}
 __device__ inline float sigmoid(float x) { return quick_reciprocal(1 + quick_exp2(-LOG2_E * x)); }
 __device__ inline float softplus(float x, float beta, float threshold) {
   const float scaled = beta * x, e = quick_exp2(-LOG2_E * fabs(scaled));
@@ -16,4 +19,7 @@ __device__ inline float elu(float x, float alpha) {
 }
 }  // namespace quick
 
-#define USE_QUICK_MATH using quick::tanh, quick::sigmoid, quick::softplus, quick::elu
+// One instruction, and only as accurate as f16.
+namespace quicker {
+__device__ inline float tanh(float x) { return quick_tanh(x); }
+}  // namespace quicker

@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import cupy
-import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
@@ -14,26 +12,24 @@ from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.program import Alternative, Kernel, Program
 from cgraph.compiler.lowering.target import Device
-from cgraph.grammar.diagnostics import quoted
-from cgraph.runtime.arrays import Library, library_of, like_inputs
-from cgraph.runtime.binding import on_host
+from cgraph.runtime.arrays import library_of
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda import libraries
+from cgraph.runtime.cuda.call import Call
 from cgraph.runtime.cuda.capture import capturing_stream, keep_for_graph, refuse_in_capture, relaxed, release_unused
 from cgraph.runtime.cuda.carry import Carry
-from cgraph.runtime.cuda.context import FAILURES, Context
+from cgraph.runtime.cuda.context import FAILURES
 from cgraph.runtime.cuda.contexts import Contexts
 from cgraph.runtime.cuda.driver import describe_device
 from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.ordering import queue_behind
 from cgraph.runtime.cuda.plan import Barred, LaunchRefused
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.profiler import profile
 from cgraph.runtime.cuda.schedule import Schedule
 from cgraph.runtime.cuda.tracer import trace
 from cgraph.runtime.cuda.tuner import tune
-from cgraph.runtime.errors import DeviceError, InputError
+from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.explain import Choice
 from cgraph.runtime.numpy_backend import Traced
 from cgraph.runtime.profile import KernelTime
@@ -41,20 +37,6 @@ from cgraph.runtime.settings import Settings
 
 Result = TypeVar("Result")
 _MAX_SHAPES = 256
-_SMALL_BYTES = 1 << 16
-_NO_PUSH = "a stream cannot be pushed to while a CUDA graph is being captured"
-_OTHER_STREAM = "while a CUDA graph is being captured, the inputs must be GPU arrays of the library that captures it"
-
-
-@dataclass
-class _Call:
-    """The memory of one call. `on_card` repeats its `addresses`, with 0 for any on the host."""
-
-    addresses: tuple[int, ...]
-    on_card: tuple[int, ...]
-    holders: list[object]
-    results: list[Callable[[], Any]]
-    must_wait: bool
 
 
 class CudaBackend:
@@ -110,103 +92,47 @@ class CudaBackend:
         return trace(self._planner.program, dims, self._schedule(dims), functools.partial(self._run_and_wait, inputs))
 
     def _run_and_wait(self, inputs: Sequence[Any], schedule: Schedule) -> list[Any]:
-        on_gpu = self._libraries(inputs)
-        return self._run(schedule, inputs, on_gpu, [library.stream(self._gpu) for library in on_gpu], wait=True)
+        call = Call(self._names, inputs, schedule, self._gpu, None)
+        call.must_wait = True
+        self._contexts.lend(call.launch)
+        return call.results()
 
     def _call(self, dims: Dims, inputs: Sequence[Any], carry: Carry | None) -> list[Any]:
         """After a launch that the driver refuses, it plans again without that engine."""
-        on_gpu = self._libraries(inputs)
-        streams = [library.stream(self._gpu) for library in on_gpu]
-        stream, captured = streams[0] if streams else 0, capturing_stream(self._gpu)
-        if captured:
-            if carry or {*streams} != {captured} or not all(library.frees_in_order for library in on_gpu):
-                raise DeviceError(_NO_PUSH if carry else _OTHER_STREAM)
-            return relaxed(self._record, dims, inputs, on_gpu, captured)
-        while True:
-            barred = self._barred.get(stream, ())
-            schedule = self._schedule(dims, barred)
-            try:
-                return self._run(schedule, inputs, on_gpu, streams, carry)
-            except LaunchRefused as refusal:
-                self._barred[stream] = (*barred, (refusal.engine, str(refusal)))
-
-    def _run(
-        self,
-        schedule: Schedule,
-        inputs: Sequence[Any],
-        on_gpu: Sequence[Library],
-        streams: Sequence[int],
-        carry: Carry | None = None,
-        wait: bool = False,
-    ) -> list[Any]:
-        """On the first of the callers' `streams`, in order with the others."""
-        call = self._gather(schedule, inputs, on_gpu, carry)
-
-        def launch(context: Context) -> None:
-            stream, *others = streams or [context.stream.ptr]
-            for other in others:
-                queue_behind(stream, other)
+        if stream := capturing_stream(self._gpu):
             if carry:
-                carry.pass_to(context.calls, stream)
-            context.run(schedule, call.addresses, stream, call.on_card)
-            for other in others:
-                queue_behind(other, stream)
-            if wait or call.must_wait:
-                context.wait()
-
-        self._contexts.lend(launch)
+                raise DeviceError("a stream cannot be pushed to while a CUDA graph is being captured")
+            return relaxed(self._record, dims, inputs, stream)
+        while True:
+            barred = self._barred.get(self._stream_of(inputs), ()) if self._barred else ()
+            call = Call(self._names, inputs, self._schedule(dims, barred), self._gpu, carry)
+            try:
+                self._contexts.lend(call.launch)
+                break
+            except LaunchRefused as refusal:
+                self._barred[self._stream_of(inputs)] = (*barred, (refusal.engine, str(refusal)))
         if carry:
             carry.advance()
-        return [finish() for finish in call.results]
+        return call.results()
 
-    def _record(self, dims: Dims, inputs: Sequence[Any], on_gpu: Sequence[Library], stream: int) -> list[Any]:
+    def _record(self, dims: Dims, inputs: Sequence[Any], stream: int) -> list[Any]:
         """Add the call to the graph that the caller is capturing. Its arena comes from the caller's allocator."""
+        owners = [library_of(array) for array in inputs]
+        for name, array, library in zip(self._names, inputs, owners):
+            if not library.is_captured(array):
+                raise DeviceError(f"`{name}` must be a GPU array of the library that is capturing a CUDA graph")
+        if not inputs:
+            raise DeviceError("a model without inputs cannot be called while a CUDA graph is being captured")
         schedule = self._schedule(dims, self._barred.get(stream, ()))
-        call = self._gather(schedule, inputs, on_gpu, None)
-        if apart := [name for name, *places in zip(self._names, call.addresses, call.on_card) if len({*places}) > 1]:
-            raise DeviceError(f"while a CUDA graph is being captured, {quoted(apart)} must be on the GPU")
-        arena, address = on_gpu[0].empty((schedule.arena_bytes,), DType.BOOL, self._gpu)
-        keep_for_graph(stream, schedule if all(each.keeps_for_graphs for each in on_gpu) else (schedule, arena, call))
+        call = Call(self._names, inputs, schedule, self._gpu, None)
+        arena, address = owners[0].empty((schedule.arena_bytes,), DType.BOOL, self._gpu)
+        keep_for_graph(stream, schedule if all(each.keeps_for_graphs for each in owners) else (arena, call))
         self._contexts.lend_first(lambda context: context.record(schedule, call.addresses, stream, address))
-        return [finish() for finish in call.results]
+        return call.results()
 
-    def _libraries(self, inputs: Sequence[Any]) -> list[Library]:
-        """Those of the inputs that lie on a GPU."""
-        found: list[Library] = []
-        for name, array in zip(self._names, inputs):
-            library = library_of(array)
-            if (gpu := library.gpu(array)) is not None and gpu != self._gpu:
-                raise InputError(f"the input `{name}` is on cuda:{gpu}, but the model is on cuda:{self._gpu}")
-            if gpu is not None and library not in found:
-                found.append(library)
-        return found
-
-    def _gather(
-        self, schedule: Schedule, inputs: Sequence[Any], on_gpu: Sequence[Library], carry: Carry | None
-    ) -> _Call:
-        holders, sources, on_card, wait = [], [], [], not on_gpu
-        for name, array, dtype in zip(self._names, inputs, schedule.input_types):
-            library, borrowed = library_of(array), None
-            if library.gpu(array) is not None:
-                borrowed = library.borrow(array, dtype)
-                wait |= not library.frees_in_order
-            on_card.append(borrowed[1] if borrowed else 0)
-            if borrowed is None:
-                # The driver takes pageable memory before it returns, so a copy of our own needs no waiting for.
-                host = on_host(name, array, dtype)
-                small = host.nbytes <= _SMALL_BYTES
-                host, wait = np.array(host, order="C", copy=small or None), wait or not small
-                borrowed = host, host.ctypes.data
-            holders.append(borrowed[0])
-            sources.append(borrowed[1])
-        results = [
-            on_gpu[0].empty(shape, dtype, self._gpu) if on_gpu else _on_host(shape, dtype, inputs)
-            for shape, dtype in schedule.output_types
-        ]
-        targets = [address for _, address in results]
-        now, next = carry.blocks(schedule) if carry else ((), ())
-        in_place = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *next)
-        return _Call((*sources, *now, *targets, *next), in_place, holders, [finish for finish, _ in results], wait)
+    def _stream_of(self, inputs: Sequence[Any]) -> int:
+        on_gpu = (library for array in inputs if (library := library_of(array)).gpu(array) is not None)
+        return next((library.stream(self._gpu) for library in on_gpu), 0)
 
     def _schedule(self, dims: Dims, barred: Barred = ()) -> Schedule:
         recent = self._recent
@@ -236,12 +162,3 @@ def device_of(settings: Settings, gpu: int) -> Device:
 
 def _cache(settings: Settings, gpu: int) -> Cache:
     return Cache(settings.cache_folder, libraries.environment(gpu), gpu)
-
-
-def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:
-    """Like `Library.empty`, for a result that goes back to the host."""
-    try:
-        host = np.empty(shape, dtype.numpy)
-    except MemoryError as error:
-        raise DeviceError(f"the host is out of memory: {error}") from None
-    return functools.partial(like_inputs, host, inputs), host.ctypes.data

@@ -8,7 +8,7 @@ from importlib import resources
 import cupy
 import numpy as np
 
-from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Kernel
 from cgraph.compiler.lowering.views import Buffer, View, allocate
@@ -24,14 +24,13 @@ _THREADS = 1 << 18
 _LEAST_TIMED, _MAX_COPIES, _REPEATS = 200e-6, 20, 4
 # How many leading bits of a result have to agree: well short of honest rounding, and enough to show a misread operand.
 _AGREEING_BITS = {DType.BF16: 4, DType.F16: 6, DType.F32: 13, DType.F64: 33}
-_NOISE_BELOW = 2  # bits
 
 
 def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int]) -> CudaKernel:
     """A function of `checks.cuh`, for the type of the first buffer. All three share one source."""
     element, tally = C_TYPES[buffers[0].dtype], "unsigned long long* tally"
     entries = [
-        f"fill_kernel({element}* data, Index n, Index seed, Index bits) {{ fill(data, n, seed, bits); }}",
+        f"fill_kernel({element}* data, Index n, Index seed, Index k, Index m) {{ fill(data, n, seed, k, m); }}",
         f"measure_kernel({element}* expected, {tally}, Index n) {{ measure(expected, tally, n); }}",
         f"compare_kernel({element}* a, {element}* b, {tally}, Index n, Index k) {{ compare(a, b, tally, n, k); }}",
     ]
@@ -53,7 +52,7 @@ class Bench:
         self._outputs = self._whole(kernel.outputs)
         dtypes = [view.dtype for view in (*kernel.inputs, *kernel.outputs) if view.dtype.is_float]
         self._bits = min(_AGREEING_BITS[each] for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes))
-        self._tally = Memory(16)
+        self._tally, self._steps = Memory(16), evaluate(product(kernel.outputs[0].shape[:1]), dims)  # for lengths
         self._expected = [Memory(evaluate(view.bytes, dims)) for view in self._outputs]
         for address, memory in zip(self._run(plain), self._expected):
             copy_async(memory.address, address, memory.size, self._stream)
@@ -61,11 +60,11 @@ class Bench:
     def agrees(self, plans: Sequence[Plan]) -> bool:
         """Whether they give what the plain form does.
 
-        A step or a pole, as in a comparison or a division, magnifies rounding. So twice as many elements may differ as
-        do when the plain form's own inputs are changed by a little more than rounding.
+        A step or a pole, as in a comparison or a division, magnifies rounding. So as many elements may differ as do
+        when the plain form's own inputs are changed in the bits that need not agree.
         """
         strays = self._strays(self._run(plans))
-        return not strays or strays <= 2 * self._strays_from_noise
+        return not strays or strays <= self._strays_from_noise
 
     def seconds(self, plans: Sequence[Plan], hopeless: float) -> float:
         """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
@@ -84,7 +83,7 @@ class Bench:
 
     @functools.cached_property
     def _strays_from_noise(self) -> int:
-        return self._strays(self._run(self._plain, self._bits + _NOISE_BELOW))
+        return self._strays(self._run(self._plain, self._bits))
 
     def _whole(self, views: Sequence[View]) -> list[View]:
         sizes = {view.buffer: evaluate(view.buffer.elements, self._dims) for view in views}
@@ -103,8 +102,8 @@ class Bench:
         self._context.stream.synchronize()  # the arena may be about to move
         self._context.reserve(schedule.arena_bytes)
         for seed, view in enumerate(views):
-            address = schedule.address(view, self._context.arena.address)
-            self._launch("fill", {view.buffer: address}, view, seed, exact_bits if view in self._inputs else 0)
+            place = {view.buffer: schedule.address(view, self._context.arena.address)}
+            self._launch("fill", place, view, seed, exact_bits if view in self._inputs else 0, self._steps)
         return schedule
 
     def _strays(self, found: Sequence[int]) -> int:

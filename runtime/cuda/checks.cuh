@@ -1,18 +1,20 @@
-// From -2 to 2, and then off by up to the share `jitter`. An int may be a row's length, so it goes from 0 to 1,023.
-template <typename T> __device__ void make_up(T& element, unsigned long long bits, float jitter) {
+// From -2 to 2, and then off by up to the share `jitter`. An int may be a row's length, so it is at most `longest`.
+template <typename T> __device__ void make_up(T& element, unsigned long long bits, float jitter, Index) {
   const float value = float(bits >> 40) / (1 << 22) - 2, noise = float(bits >> 24 & 0xffff) / (1 << 15) - 1;
   element = T(value + double(value) * jitter * noise);
 }
-__device__ inline void make_up(int& element, unsigned long long bits, float) { element = bits >> 54; }
-__device__ inline void make_up(bool& element, unsigned long long bits, float) { element = bits >> 62; }
+__device__ inline void make_up(int& element, unsigned long long bits, float, Index longest) {
+  element = minimum<Index>((bits >> 33) % (2ull * longest + 1), longest);
+}
+__device__ inline void make_up(bool& element, unsigned long long bits, float, Index) { element = bits >> 62; }
 
 #define EACH_ELEMENT(i) for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
 
 // Fills a buffer with numbers that depend only on their position. Unless `bits` is 0, all but so many of theirs are noise.
-template <typename T> __device__ void fill(T* data, Index count, Index seed, Index bits) {
+template <typename T> __device__ void fill(T* data, Index count, Index seed, Index bits, Index longest) {
   EACH_ELEMENT(i) {
     const unsigned long long hash = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;
-    make_up(data[i], (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull, bits ? 1.0f / (1ull << bits) : 0);
+    make_up(data[i], (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull, bits ? 1.0f / (1ull << bits) : 0, longest);
   }
 }
 

@@ -63,7 +63,7 @@ def write_kernel(
     writer, position = Writer(stencil.lanes, work.order[1]), f"const Index (&at)[{len(axes)}]"
     operations = work.tail.operations + (pooling.tail.operations if pooling else ())
     if not any(value.dtype == DType.F64 for value, _ in operations):
-        writer.line(quick_math(stencil.dtype))
+        writer.line(quick_math(stencil.dtype, stencil.mma))
     writer.line("using Sums = Pack<float, LANES>;")
     with writer.block(f"const auto locate = [&]({position}, Word depth) -> Source<{C_TYPES[stencil.dtype]}>", ";"):
         _locate(writer, work, axes, unfolded, stencil)

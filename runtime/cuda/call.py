@@ -1,0 +1,79 @@
+"""Finds the memory of one call: the caller's arrays, copies of them, and new arrays for the results."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.types import DType
+from cgraph.runtime.arrays import Library, library_of, like_inputs
+from cgraph.runtime.binding import on_host
+from cgraph.runtime.cuda.carry import Carry
+from cgraph.runtime.cuda.context import Context
+from cgraph.runtime.cuda.ordering import queue_behind
+from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.errors import DeviceError, InputError
+
+_SMALL_BYTES = 1 << 16
+
+
+class Call:
+    """`addresses` are those of its inputs, and then of its outputs. `streams` are the callers' current ones."""
+
+    def __init__(self, names: Sequence[str], inputs: Sequence[Any], schedule: Schedule, gpu: int, carry: Carry | None):
+        self._holders, sources, on_card, wait = list[object](), [], [], False
+        on_gpu: list[Library] = []
+        for name, array, dtype in zip(names, inputs, schedule.input_types):
+            library, borrowed = library_of(array), None
+            if (place := library.gpu(array)) is not None:
+                if place != gpu:
+                    raise InputError(f"the input `{name}` is on cuda:{place}, but the model is on cuda:{gpu}")
+                if library not in on_gpu:
+                    on_gpu.append(library)
+                borrowed = library.borrow(array, dtype)
+                wait |= not library.frees_in_order
+            on_card.append(borrowed[1] if borrowed else 0)
+            if borrowed is None:
+                # The driver takes pageable memory before it returns, so a copy of our own needs no waiting for.
+                host = on_host(name, array, dtype)
+                small = host.nbytes <= _SMALL_BYTES
+                host, wait = np.array(host, order="C", copy=small or None), wait or not small
+                borrowed = host, host.ctypes.data
+            self._holders.append(borrowed[0])
+            sources.append(borrowed[1])
+        self._results = [
+            on_gpu[0].empty(shape, dtype, gpu) if on_gpu else _on_host(shape, dtype, inputs)
+            for shape, dtype in schedule.output_types
+        ]
+        targets = [address for _, address in self._results]
+        now, next = carry.blocks(schedule) if carry else ((), ())
+        self.addresses = (*sources, *now, *targets, *next)
+        self._on_card = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *next)
+        self.streams = [library.stream(gpu) for library in on_gpu]
+        self._schedule, self._carry, self.must_wait = schedule, carry, wait or not on_gpu
+
+    def launch(self, context: Context) -> None:
+        """On the first of the callers' streams, in order with the others."""
+        stream, *others = self.streams or [context.stream.ptr]
+        for other in others:
+            queue_behind(stream, other)
+        if self._carry:
+            self._carry.pass_to(context.calls, stream)
+        context.run(self._schedule, self.addresses, stream, self._on_card)
+        for other in others:
+            queue_behind(other, stream)
+        if self.must_wait:
+            context.wait()
+
+    def results(self) -> list[Any]:
+        return [finish() for finish, _ in self._results]
+
+
+def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:
+    """Like `Library.empty`, for a result that goes back to the host."""
+    try:
+        host = np.empty(shape, dtype.numpy)
+    except MemoryError as error:
+        raise DeviceError(f"the host is out of memory: {error}") from None
+    return functools.partial(like_inputs, host, inputs), host.ctypes.data
