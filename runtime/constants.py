@@ -25,10 +25,9 @@ class MadeUp(dict[Value, Array]):
         real = np.asarray(self._real[value])
         if not value.dtype.is_float:
             return real
-        drawn = np.random.default_rng(self._seeds[value]).random(real.shape, np.float32)
-        return self.setdefault(
-            value, np.asarray((2 * drawn - 1) / math.sqrt(math.prod(real.shape[1:]) or 1), real.dtype)
-        )
+        drawn, fan_in = np.random.default_rng(self._seeds[value]).random(real.shape), math.prod(real.shape[1:])
+        scaled = (2 * drawn - 1) / math.sqrt(fan_in) if fan_in > 1 else drawn  # a vector may be a variance
+        return self.setdefault(value, np.asarray(scaled, real.dtype))
 
 
 def contents(buffer: Buffer, constants: Arrays) -> Array:

@@ -26,7 +26,7 @@ class LengthReader:
     """Lengths that the program computes are computed here too, by NumPy, so that nothing runs on wrong ones."""
 
     def __init__(self, graph: Graph, checks: Checks, weights: Mapping[str, Array], source: Source) -> None:
-        self.graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
+        self._graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
         self._positions = {value.node: position for position, value in enumerate(graph.inputs.values())}
         part = widen_halves(graph.part_for([reading.lengths for reading in checks.readings]), fused=False)
         self._lengths = dict(zip(checks.readings, part.outputs.values()))
@@ -45,7 +45,7 @@ class LengthReader:
                 rows[reading.symbol] = lengths
             if name := reading.longest_name or reading.total_name:
                 dims = {**dims, name: max([1, *lengths]) if reading.longest_name else sum(lengths)}
-                check_conditions(self.graph, self._source, dims)
+                check_conditions(self._graph, self._source, dims)
         for count in sorted({*map(len, rows.values())}) if self._has_demands else ():
             # Batches of different sizes never meet, though a single row broadcasts.
             batch = {name: each * count if len(each) == 1 else each for name, each in rows.items()}

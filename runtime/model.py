@@ -301,7 +301,7 @@ class Model:
     @functools.cached_property
     def _checks_on_card(self) -> Any:
         """For a call in a CUDA graph, whose lengths are not known until it is replayed."""
-        return self._backends.running(as_graph(self._lengths.graph, self._checks))
+        return self._backends.running(optimize(as_graph(self._padded, self._checks)))
 
 
 def files_read(model: Model) -> tuple[Path, ...]:

@@ -1,5 +1,7 @@
 """Cards and cuDNN versions that the tests have not run on: their limits, their instructions, and the checks on them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from cells import Layer
@@ -168,3 +170,50 @@ def test_a_card_below_sm_75_is_named_and_auto_takes_the_cpu(monkeypatch):
     with pytest.warns(RuntimeWarning, match="too old"):
         assert one_line("x: f32[2]", "x + 1", device="auto").device == "cpu"
     assert "too old" in command("doctor").output
+
+
+def with_cell(step, inputs="x: f32[9, 2, 16]", arguments="x", **options):
+    source = (
+        f"cell c({arguments}) -> (h) {{ state h: [16]  h = {step} }} graph g({inputs}) -> (y) {{ y = c({arguments}) }}"
+    )
+    return cgraph.compile_source(source, seed=0, **options)
+
+
+@pytest.mark.usefixtures("untested")
+@pytest.mark.parametrize(("front", "reason"), [("log(x)", STRAYS), ("log(x - 50)", "cannot be checked")])
+def test_nan_hides_no_fault(front, reason, monkeypatch, tmp_path):
+    faulty_recurrence(monkeypatch)
+    step, x = f"tanh(linear(h, 16) + linear({front}, 16))", 60 + normal(9, 2, 16)
+    model = with_cell(step, device="cuda", cache_dir=tmp_path)
+    assert_close(model(x), with_cell(step, device="cpu")(x), TOLERANCE["f32"])
+    assert reason in model.explain()
+
+
+@pytest.mark.usefixtures("untested")
+def test_a_cell_that_reads_by_index_is_checked_and_tuned(tmp_path):
+    cell = "tanh(x + linear(h, 16) + embedding(i, 3, 16))", "x: f32[9, 2, 16], i: i32[2]", "x, i"
+    model, x = with_cell(*cell, device="cuda", cache_dir=tmp_path), normal(9, 2, 16)
+    assert_close(model(x, [2, 1]), with_cell(*cell, device="cpu")(x, [2, 1]), TOLERANCE["f32"])
+    assert "wrong" not in model.tune() and "runs as    resident kernel" in model.explain()
+    with pytest.raises(cgraph.InputError, match="found 3"):
+        model(x, [0, 3])
+
+
+@pytest.mark.usefixtures("untested")
+@pytest.mark.parametrize("options", ["2", "2, reverse=true", "1, bidirectional=true"])
+def test_a_long_sequence_with_lengths_passes_its_check(options, tmp_path):
+    source = f"graph g(x: f16[T, 3, 8], n: i32[3]) -> (y, h) {{ y, h = gru(x, 8, {options}, lengths=n) }}"
+    model = cgraph.compile_source(source, seed=0, device="cuda", cache_dir=tmp_path)
+    assert "checked" in (report := model.explain(T=3000)) and STRAYS not in report
+
+
+def test_a_cudnn_plan_that_fails_to_launch_takes_the_next_alternative(monkeypatch, without_tiled):
+    from cgraph.runtime.cuda.graphs import GraphPlan
+
+    def without_operands(plan, at):
+        usual(plan, replace(at, base=lambda buffer: 0))
+
+    usual, call, x = GraphPlan.launch, "x |> conv1d(8, 3) |> tanh", normal(2, 8, 30)
+    monkeypatch.setattr(GraphPlan, "launch", without_operands)
+    result = one_line("x: f32[2, 8, 30]", call, device="cuda", precision="f32")(x)
+    assert_close(result, one_line("x: f32[2, 8, 30]", call)(x), TOLERANCE["f32"])

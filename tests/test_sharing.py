@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import time
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -103,6 +104,18 @@ def test_a_graph_keeps_what_it_uses_until_it_is_gone(library):
 
 
 @gpu
+def test_capturing_again_and_again_takes_no_more_memory():
+    library, model = CupyCapture(), pair("flip(x, 0)")[0]
+    x, used = library.array(normal(900, 20, 16)), []
+    model(x)
+    for _ in range(6):
+        library.capture(lambda: model(x))
+        time.sleep(0.1)
+        used.append(library.cupy.get_default_memory_pool().used_bytes())
+    assert used[-1] == used[1]
+
+
+@gpu
 def test_what_cannot_be_captured_is_an_error_that_spoils_nothing(library):
     (model, reference), host = pair("gru(x, 8)"), normal(9, 2, 16)
     x, other, stream = library.array(host), library.array(host[:5]), model.stream("T")
@@ -131,9 +144,10 @@ def test_what_cannot_be_captured_is_an_error_that_spoils_nothing(library):
 
 @gpu
 @pytest.mark.parametrize("name", ["cuDNN graph", "cuDNN RNN"])
-def test_a_shape_that_was_planned_but_never_run_can_be_captured(name, library):
+def test_a_shape_that_was_planned_but_never_run_can_be_captured(name, library, monkeypatch):
     (model, reference), x = pair(*NETWORKS[name]), library.array(normal(9, 2, 16))
     model.explain(T=9, N=2)
+    monkeypatch.setattr("cgraph.runtime.cuda.handles._idle", defaultdict(list))  # so it makes a handle too
     replay, y = library.capture(lambda: model(x))
     replay()
     assert_close(library.read(y), reference(normal(9, 2, 16)), TOLERANCE[None])

@@ -99,6 +99,14 @@ def test_random_attributes(operation, run):
         assert_close(result, expected, TOLERANCE[precision], f"{precision}: {case.source}")
 
 
+def test_every_tiling_of_a_deep_product_gives_the_same_bits(run):
+    x = normal(16, 1100)
+    first, *others = (run(lambda d: one_line("x: f32[16, 1100]", "linear(x, 64)", device=d), [x], k) for k in range(3))
+    assert all(np.array_equal(first, each) for each in others)
+    stencil = next(leaves(one_line("x: f32[N, 1100]", "linear(x, 256)")._program, Tiled)).stencil
+    assert {tiling.ahead for tiling in ranked_tilings(stencil, (64,), H100)} <= {1, 2, 4, 8}
+
+
 @pytest.mark.parametrize("name", ["few taps", "a skip", "odd parts", "pooled"])
 def test_nan_and_infinity_reach_only_their_windows(name, run):
     x = normal(*NETWORKS[name][0])

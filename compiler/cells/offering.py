@@ -58,4 +58,12 @@ def _offer(site: Site, cell: Cell, sweep: Sweep, alternatives: Sequence[Alternat
         plain = functools.cache(functools.partial(per_step, cell, sweep, site.target))
         reserve = Reserve(plain, may_serve=site.target.rnn == "auto")
     multiply_adds = sweep.steps * len(sweep.backwards) * cell.multiply_adds
-    site.offer(*alternatives, notes=notes, reads=reads, writes=writes, multiply_adds=multiply_adds, reserve=reserve)
+    site.offer(
+        *alternatives,
+        notes=notes,
+        reads=reads,
+        writes=writes,
+        multiply_adds=multiply_adds,
+        reserve=reserve,
+        lengths=sweep.lengths,
+    )

@@ -32,7 +32,7 @@ def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
 def quick_math(dtype: DType, mma: MmaType) -> str:
     """The line that lets a tensor-core kernel use those approximations that its own rounding hides."""
     if mma == MmaType.TF32X3:
-        return "using quick::sigmoid;"
+        return "// Every function is exact."
     return f"using quick::sigmoid, quick::softplus, quick::elu, {'quick' if dtype == DType.F32 else 'quicker'}::tanh;"
 
 

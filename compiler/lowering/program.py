@@ -244,6 +244,7 @@ class Kernel:
     multiply_adds: Size = 0
     nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
     reserve: Reserve | None = field(default=None, repr=False, compare=False)
+    lengths: View | None = field(default=None, repr=False, compare=False)  # the input that has a layer's
     guard: Guard | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -1,5 +1,4 @@
-// Beside the tensor cores, these hide the functions of math.cuh. `sigmoid` is as accurate as f32. The others are within
-// 4e-7 and 4e-5 of the value, whichever is less, which is far below TF32's rounding.
+// Beside the tensor cores, these hide the functions of math.cuh. Each is within 4e-5 of the value, far below TF32's rounding.
 namespace quick {
 constexpr float LOG2_E = 1.4426950408889634f;
 

@@ -103,6 +103,7 @@ class Site:
         writes: Sequence[View] | None = None,
         multiply_adds: Size | None = None,
         reserve: Reserve | None = None,
+        lengths: View | None = None,
         guard: Guard | None = None,
     ) -> None:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
@@ -122,6 +123,7 @@ class Site:
             self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
             tuple(nodes),
             reserve,
+            lengths,
             guard,
         )
         self.kernels.append(kernel)

@@ -126,8 +126,9 @@ class CudaBackend:
         schedule = self._schedule(dims, self._barred.get(stream, ()))
         call = Call(self._names, inputs, schedule, self._gpu, None)
         arena, address = owners[0].empty((schedule.arena_bytes,), DType.BOOL, self._gpu)
-        keep_for_graph(stream, schedule if all(each.keeps_for_graphs for each in owners) else (arena, call))
-        self._contexts.lend_first(lambda context: context.record(schedule, call.addresses, stream, address))
+        context = self._contexts.lend_for_graph(lambda lent: lent.record(schedule, call.addresses, stream, address))
+        arrays = () if all(each.keeps_for_graphs for each in owners) else (arena, call)
+        keep_for_graph(stream, (schedule, context), arrays)
         return call.results()
 
     def _stream_of(self, inputs: Sequence[Any]) -> int:

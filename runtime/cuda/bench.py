@@ -4,11 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from importlib import resources
+from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from cgraph.compiler.ir.sizes import Dims, evaluate, product
+from cgraph.compiler.ir.sizes import Dims, evaluate
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lowering.program import CudaKernel, Kernel
 from cgraph.compiler.lowering.views import Buffer, View, allocate
@@ -24,19 +25,27 @@ _THREADS = 1 << 18
 _LEAST_TIMED, _MAX_COPIES, _REPEATS = 200e-6, 20, 4
 # How many leading bits of a result have to agree: well short of honest rounding, and enough to show a misread operand.
 _AGREEING_BITS = {DType.BF16: 4, DType.F16: 6, DType.F32: 13, DType.F64: 33}
+_LEAST_FINITE = 0.25
 
 
 def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int]) -> CudaKernel:
     """A function of `checks.cuh`, for the type of the first buffer. All three share one source."""
     element, tally = C_TYPES[buffers[0].dtype], "unsigned long long* tally"
     entries = [
-        f"fill_kernel({element}* data, Index n, Index seed, Index k, Index m) {{ fill(data, n, seed, k, m); }}",
+        f"fill_kernel({element}* data, Index n, Index a, Index b, Index c, Index d) {{ fill(data, n, a, b, c, d); }}",
         f"measure_kernel({element}* expected, {tally}, Index n) {{ measure(expected, tally, n); }}",
         f"compare_kernel({element}* a, {element}* b, {tally}, Index n, Index k) {{ compare(a, b, tally, n, k); }}",
     ]
     header = (resources.files(__package__) / "checks.cuh").read_text("utf-8")
     source = header + "".join(f'extern "C" __global__ void {entry}\n' for entry in entries)
     return CudaKernel(f"{function}_kernel", source, tuple(buffers), tuple(sizes), min(sizes[0], _THREADS))
+
+
+class _Tally(NamedTuple):
+    """How many elements differ from the plain result, and how many of that are finite."""
+
+    strays: int
+    finite: int
 
 
 class Bench:
@@ -52,19 +61,31 @@ class Bench:
         self._outputs = self._whole(kernel.outputs)
         dtypes = [view.dtype for view in (*kernel.inputs, *kernel.outputs) if view.dtype.is_float]
         self._bits = min(_AGREEING_BITS[each] for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes))
-        self._tally, self._steps = Memory(16), evaluate(product(kernel.outputs[0].shape[:1]), dims)  # for lengths
-        self._expected = [Memory(evaluate(view.bytes, dims)) for view in self._outputs]
-        for address, memory in zip(self._run(plain), self._expected):
-            copy_async(memory.address, address, memory.size, self._stream)
+        self._longest = {kernel.lengths.buffer: evaluate(kernel.outputs[0].shape[0], dims)} if kernel.lengths else {}
+        self._tally = Memory(24)
+        self._expected = {large: self._kept(self._run(plain, large)) for large in (False, True)}
+        self._strays_from_noise: dict[bool, int] = {}
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether enough of a plain result is finite for a fault to show, since NaN agrees with NaN."""
+        total = sum(evaluate(view.shape[0], self._dims) for view in self._outputs)
+        tallies = (self._compare([each.address for each in kept], large) for large, kept in self._expected.items())
+        return any(tally.finite >= _LEAST_FINITE * total for tally in tallies)
 
     def agrees(self, plans: Sequence[Plan]) -> bool:
-        """Whether they give what the plain form does.
+        """Whether they give what the plain form does, on small inputs and on large ones.
 
         A step or a pole, as in a comparison or a division, magnifies rounding. So as many elements may differ as do
         when the plain form's own inputs are changed in the bits that need not agree.
         """
-        strays = self._strays(self._run(plans))
-        return not strays or strays <= self._strays_from_noise
+        for large in self._expected:
+            strays, allowed = self._compare(self._run(plans, large), large).strays, self._strays_from_noise
+            if strays and large not in allowed:
+                allowed[large] = self._compare(self._run(self._plain, large, self._bits), large).strays
+            if strays > allowed.get(large, 0):
+                return False
+        return True
 
     def seconds(self, plans: Sequence[Plan], hopeless: float) -> float:
         """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
@@ -81,21 +102,23 @@ class Bench:
         once = replay(1, 1)
         return once if once > hopeless else replay(min(math.ceil(_LEAST_TIMED / once), _MAX_COPIES), _REPEATS)
 
-    @functools.cached_property
-    def _strays_from_noise(self) -> int:
-        return self._strays(self._run(self._plain, self._bits))
-
     def _whole(self, views: Sequence[View]) -> list[View]:
         sizes = {view.buffer: evaluate(view.buffer.elements, self._dims) for view in views}
         return [View(buffer, (size,), (1,)) for buffer, size in sizes.items()]
 
-    def _run(self, plans: Sequence[Plan], exact_bits: int = 0) -> list[int]:
+    def _run(self, plans: Sequence[Plan], large: bool, exact_bits: int = 0) -> list[int]:
         """Gives the addresses of the outputs."""
-        schedule = self._prepare(plans, exact_bits)
+        schedule = self._prepare(plans, large, exact_bits)
         self._context.run(schedule, (), self._stream)
         return [schedule.address(view, self._context.arena.address) for view in self._outputs]
 
-    def _prepare(self, plans: Sequence[Plan], exact_bits: int = 0) -> Schedule:
+    def _kept(self, addresses: Sequence[int]) -> list[Memory]:
+        copies = [Memory(evaluate(view.bytes, self._dims)) for view in self._outputs]
+        for address, memory in zip(addresses, copies):
+            copy_async(memory.address, address, memory.size, self._stream)
+        return copies
+
+    def _prepare(self, plans: Sequence[Plan], large: bool = False, exact_bits: int = 0) -> Schedule:
         """With the inputs filled in and kept for repeated runs, and the outputs spoilt so that any gap shows."""
         views = [*self._inputs, *self._outputs]
         schedule = Schedule(plans, views, views, self._dims, self._constants)
@@ -103,21 +126,26 @@ class Bench:
         self._context.reserve(schedule.arena_bytes)
         for seed, view in enumerate(views):
             place = {view.buffer: schedule.address(view, self._context.arena.address)}
-            self._launch("fill", place, view, seed, exact_bits if view in self._inputs else 0, self._steps)
+            kind = (large, exact_bits) if view in self._inputs else (False, 0)
+            self._launch("fill", place, view, seed, *kind, self._longest.get(view.buffer, 0))
         return schedule
 
-    def _strays(self, found: Sequence[int]) -> int:
-        """How many elements of the outputs at these addresses differ from the plain form's."""
-        total, counts, tally = 0, np.zeros(2, np.uint64), {Buffer(DType.I64, 2): self._tally.address}
-        for view, address, memory in zip(self._outputs, found, self._expected):
+    def _compare(self, found: Sequence[int], large: bool) -> _Tally:
+        """The outputs at these addresses with the plain form's."""
+        total, counts, tally = (
+            np.zeros(3, np.uint64),
+            np.zeros(3, np.uint64),
+            {Buffer(DType.I64, 3): self._tally.address},
+        )
+        for view, address, memory in zip(self._outputs, found, self._expected[large]):
             expected = {allocate(view.dtype, view.shape).buffer: memory.address}
             cupy.cuda.runtime.memsetAsync(self._tally.address, 0, counts.nbytes, self._stream)
             self._launch("measure", expected | tally, view)
             self._launch("compare", {view.buffer: address} | expected | tally, view, self._bits)
             copy_async(counts.ctypes.data, self._tally.address, counts.nbytes, self._stream)
             self._context.stream.synchronize()
-            total += int(counts[1])
-        return total
+            total += counts
+        return _Tally(int(total[1]), int(total[2]))
 
     def _launch(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
         kernel = check_kernel(function, list(addresses), [evaluate(view.shape[0], self._dims), *more])

@@ -63,6 +63,7 @@ class Call:
         context.run(self._schedule, self.addresses, stream, self._on_card)
         for other in others:
             queue_behind(other, stream)
+        self._schedule.inspect(context.arena.address, stream)
         if self.must_wait:
             context.wait()
 

@@ -1,7 +1,7 @@
 """Lets a call become part of a CUDA graph that its caller is capturing."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from cuda.bindings import driver
@@ -15,8 +15,9 @@ _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
 _SEMAPHORE_BYTES = 64
-_kept: dict[int, object] = {}
+_kept: dict[int, tuple[Hashable, object]] = {}
 """What graphs use, by the address of a semaphore that the driver posts when the graph is gone."""
+_unused: set[Hashable] = set()
 
 
 def capturing_stream(gpu: int) -> int | None:
@@ -43,8 +44,8 @@ def relaxed(work: Callable[..., Result], *arguments: object) -> Result:
         driver.cuThreadExchangeStreamCaptureMode(usual)
 
 
-def keep_for_graph(stream: int, used: object) -> None:
-    """Keep `used` alive for as long as the graph that `stream` is captured into, or any copy of it.
+def keep_for_graph(stream: int, ours: Hashable, arrays: object) -> None:
+    """Keep these alive for as long as the graph that `stream` is captured into, or any copy of it.
 
     The driver tells of a graph's end on a thread of its own, which should not wait for Python. So it calls `sem_post`.
     """
@@ -52,7 +53,8 @@ def keep_for_graph(stream: int, used: object) -> None:
     check(status)
     semaphore = _libc.malloc(_SEMAPHORE_BYTES)
     _libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
-    _kept[semaphore] = used
+    _drop_arrays()
+    _kept[semaphore] = ours, arrays
     post = driver.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
     flags = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.value
     status, token = driver.cuUserObjectCreate(semaphore, post, 1, flags)
@@ -66,6 +68,12 @@ def keep_for_graph(stream: int, used: object) -> None:
 
 def release_unused() -> None:
     """Let go of what was kept for graphs that are gone. It frees memory, so not during a capture."""
+    _drop_arrays()
+    _unused.clear()
+
+
+def _drop_arrays() -> None:
+    """Those of graphs that are gone. They only go back to a pool, which a capture allows."""
     for semaphore in list(_kept):
         if _libc.sem_trywait(ctypes.c_void_p(semaphore)) == 0:
-            del _kept[semaphore]  # its few bytes stay, since another thread may be about to try them
+            _unused.add(_kept.pop(semaphore)[0])  # the semaphore stays, since another thread may be about to try it

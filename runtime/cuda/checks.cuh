@@ -1,29 +1,32 @@
-// From -2 to 2, and then off by up to the share `jitter`. An int may be a row's length, so it is at most `longest`.
-template <typename T> __device__ void make_up(T& element, unsigned long long bits, float jitter, Index) {
-  const float value = float(bits >> 40) / (1 << 22) - 2, noise = float(bits >> 24 & 0xffff) / (1 << 15) - 1;
-  element = T(value + double(value) * jitter * noise);
+// Unless `large`, a number is from -2 to 2. Large ones are positive, which suits `log` too. An integer may be an index or a
+// row's length, and is at most `longest`.
+template <typename T> __device__ void make_up(T& element, unsigned long long hash, bool large, double jitter, Index) {
+  const double share = double(hash >> 40) / (1 << 24), noise = double(hash >> 24 & 0xffff) / (1 << 15) - 1;
+  element = T((large ? 24 * share + 0.01 : 4 * share - 2) * (1 + jitter * noise));
 }
-__device__ inline void make_up(int& element, unsigned long long bits, float, Index longest) {
-  element = minimum<Index>((bits >> 33) % (2ull * longest + 1), longest);
+__device__ inline void make_up(int& element, unsigned long long hash, bool, double, Index longest) {
+  element = minimum<Index>((hash >> 33) % (2ull * longest + 1), longest);
 }
-__device__ inline void make_up(bool& element, unsigned long long bits, float, Index) { element = bits >> 62; }
+__device__ inline void make_up(int64& element, unsigned long long, bool, double, Index) { element = 0; }
+__device__ inline void make_up(bool& element, unsigned long long hash, bool, double, Index) { element = hash >> 62; }
 
 #define EACH_ELEMENT(i) for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
 
 // Fills a buffer with numbers that depend only on their position. Unless `bits` is 0, all but so many of theirs are noise.
-template <typename T> __device__ void fill(T* data, Index count, Index seed, Index bits, Index longest) {
+template <typename T> __device__ void fill(T* data, Index count, Index seed, bool large, Index bits, Index longest) {
   EACH_ELEMENT(i) {
     const unsigned long long hash = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;
-    make_up(data[i], (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull, bits ? 1.0f / (1ull << bits) : 0, longest);
+    make_up(data[i], (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull, large, bits ? 1.0 / (1ull << bits) : 0, longest);
   }
 }
 
-// Raises tally[0] to the largest finite size, as the bits of a double.
+// Raises tally[0] to the largest finite size, as the bits of a double, and adds to tally[2] how many elements are finite.
 template <typename T> __device__ void measure(const T* expected, unsigned long long* tally, Index count) {
   double size = 0;
-  EACH_ELEMENT(i) if (isfinite(double(expected[i]))) size = fmax(size, fabs(double(expected[i])));
-  size = team_maximum(size);
-  if (threadIdx.x == 0) atomicMax(tally, (unsigned long long)__double_as_longlong(size));
+  unsigned long long finite = 0;
+  EACH_ELEMENT(i) if (isfinite(double(expected[i]))) size = fmax(size, fabs(double(expected[i]))), ++finite;
+  size = team_maximum(size), finite = team_add(finite);
+  if (threadIdx.x == 0) atomicMax(tally, (unsigned long long)__double_as_longlong(size)), atomicAdd(tally + 2, finite);
 }
 
 // Adds to tally[1] how many elements differ within the first `bits` of that size, or in being NaN or infinite.

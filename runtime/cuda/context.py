@@ -74,7 +74,6 @@ class Context:
         in_place = on_card if on_card in placed.in_place else self._in_place(schedule, placed, on_card)
         graph, copied = placed.in_place.get(in_place) or (placed.graph, range(len(addresses)))
         self.calls.run(stream, self._queue, schedule, placed, graph, addresses, copied, stream)
-        schedule.inspect(self.arena.address, stream)
 
     def record(self, schedule: Schedule, addresses: Sequence[int], stream: int, arena: int) -> None:
         """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""

@@ -18,6 +18,7 @@ class Contexts:
 
     def __init__(self, gpu: int) -> None:
         self._gpu, self._made = gpu, dict[int, Context]()
+        self._recording = threading.Lock()
         self._locks, self._turns = [threading.Lock() for _ in range(_MOST)], itertools.cycle(range(_MOST))
 
     def lend(self, work: Callable[[Context], None]) -> None:
@@ -33,10 +34,11 @@ class Contexts:
         except OutOfMemory:
             self._lend_alone(work)
 
-    def lend_first(self, work: Callable[[Context], None]) -> None:
-        """For work that may not make a context: any earlier call has made this one."""
-        with self._locks[0]:
-            work(self._context(0))
+    def lend_for_graph(self, work: Callable[[Context], None]) -> Context:
+        """Callers' graphs have a context apart, since they may be replayed at any time. Gives it, for them to keep."""
+        with self._recording:
+            work(context := self._context(_MOST))
+            return context
 
     def _lend_alone(self, work: Callable[[Context], None], held: int = 0) -> None:
         if held == _MOST:

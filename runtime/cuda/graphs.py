@@ -43,7 +43,7 @@ class GraphPlan(Plan):
 
     def launch(self, at: Launch) -> None:
         addresses = {uid: at.address(view) for uid, view in enumerate(self._views, start=1)}
-        with self._built.lock:
+        with self._built.lock, refusing():
             self._built.graph.execute(addresses, at.workspace, handle=at.handle)
 
 
@@ -148,7 +148,8 @@ class GraphBuilder:
         runtime.memsetAsync(nans.address, 0xFF, nans.size, handle.stream)
         runtime.memsetAsync(result.address, 0, first.nbytes, handle.stream)
         addresses = [nans.address] * len(self.step.inputs) + [result.address]
-        built.graph.execute(dict(enumerate(addresses, start=1)), workspace.address, handle=handle)
+        with refusing():
+            built.graph.execute(dict(enumerate(addresses, start=1)), workspace.address, handle=handle)
         copy_async(first.ctypes.data, result.address, first.nbytes, handle.stream)
         runtime.streamSynchronize(handle.stream)
         return first[np.isnan(first)].tobytes()

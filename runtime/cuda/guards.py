@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import cupy
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Value
+from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.sizes import Dims, evaluate
-from cgraph.compiler.lowering.program import Guard
+from cgraph.compiler.lowering.program import Guard, Kernel
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.ranges import value_range
 from cgraph.runtime.cuda.memory import ConstantStore, copy_async
@@ -42,16 +42,23 @@ class GuardedPlan(Plan):
             raise InputError(f"on line {self._guard.node.span.line}, {complaint}")
 
 
-def guarded(plan: Plan, guard: Guard, dims: Dims, constants: ConstantStore) -> Plan:
-    """The plan as it is, if its indices can be proved to be in range."""
+def guarded(kernel: Kernel, plans: list[Plan], dims: Dims, constants: ConstantStore) -> list[Plan]:
+    """The kernel's plans as they are, unless it reads indices that cannot be proved to be in range."""
+    if not (guard := kernel.guard):
+        return plans
     op = guard.node.op
     assert isinstance(op, TakeAlongDim)
 
     def compute(fixed: Sequence[Value]) -> Arrays:
-        folded = guard.graph.constants()
-        nodes = [n for n in guard.graph.needed_for(fixed, past=lambda node: node not in folded) if n not in folded]
-        return interpreted(nodes, constants.arrays, set(fixed), dims)
+        needed = guard.graph.needed_for(fixed, past=lambda node: not _is_folded(node, constants))
+        return interpreted(
+            [node for node in needed if not _is_folded(node, constants)], constants.arrays, {*fixed}, dims
+        )
 
     low, high = value_range(guard.graph, op.indices, dims, compute)
     allowed = op.allowed(evaluate(op.size, dims))
-    return plan if allowed.start <= low and high < allowed.stop else GuardedPlan(plan, guard, dims)
+    return plans if allowed.start <= low and high < allowed.stop else [GuardedPlan(p, guard, dims) for p in plans]
+
+
+def _is_folded(node: Node, constants: ConstantStore) -> bool:
+    return any(value in constants.arrays for value in node.results)

@@ -52,21 +52,21 @@ def copy_async(to: int, source: int, size: int, stream: int) -> None:
 class ConstantStore:
     """A model's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Arrays, made_up: bool = False) -> None:
+        self.arrays, self._uploaded = arrays, MadeUp(arrays) if made_up else arrays
         self._blocks: dict[Buffer, Memory] = {}
         self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
         self._objections: dict[Narrowed, str | None] = {}
         self._lock = threading.Lock()
 
     def for_trials(self) -> "ConstantStore":
-        """A store of made-up weights of the same shapes, so that what a trial finds holds for any weights."""
-        return ConstantStore(MadeUp(self.arrays))
+        """A store that uploads made-up weights instead, so that what a trial finds holds for any weights."""
+        return ConstantStore(self.arrays, made_up=True)
 
     def address(self, buffer: Buffer) -> int:
         with self._lock:
             if buffer not in self._blocks:
-                self._blocks[buffer] = upload(contents(buffer, self.arrays))
+                self._blocks[buffer] = upload(contents(buffer, self._uploaded))
             return self._blocks[buffer].address
 
     def objection(self, narrowed: Narrowed) -> str | None:
@@ -81,7 +81,7 @@ class ConstantStore:
         with self._lock:
             if (pieces, size) not in self._packed:
                 blob = np.zeros(size, np.uint8)
-                flats = {buffer: contents(buffer, self.arrays) for buffer in {view.buffer for view, _ in pieces}}
+                flats = {buffer: contents(buffer, self._uploaded) for buffer in {view.buffer for view, _ in pieces}}
                 for view, offset in pieces:
                     data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data

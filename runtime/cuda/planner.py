@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -49,7 +50,9 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 Planned = tuple[Choice, list[Plan]]
 _MAX_THREADS = 4
-_AGREES = b"agrees"
+_LEAST_CHECKED_STEPS = 256
+_STRAYS = b"its result strays from that of the plain generated kernel"
+_UNTOLD = b"it cannot be checked, since made-up inputs give no finite result"
 _on_trial = threading.Lock()  # a trial takes as much memory as its layer, several times over
 
 
@@ -130,8 +133,7 @@ class Planner:
             return plans
 
         plans = _plans(alternative.steps, candidate.setting, dims, workshop, constants, nested)
-        if kernel.guard:
-            plans = [guarded(plan, kernel.guard, dims, constants) for plan in plans]
+        plans = guarded(kernel, plans, dims, constants)
         for engine, reason in workshop.barred:
             if any(plan.engine == engine for plan in plans):
                 raise Refused(reason)
@@ -140,7 +142,7 @@ class Planner:
 
     def bench(self, kernel: Kernel, dims: Dims, workshop: Workshop, constants: ConstantStore) -> Bench:
         def plain(each: Kernel) -> list[Plan]:
-            return _plans(each.plain.steps, None, dims, workshop, constants, plain)
+            return guarded(each, _plans(each.plain.steps, None, dims, workshop, constants, plain), dims, constants)
 
         return Bench(kernel, plain(kernel), dims, workshop, constants)
 
@@ -170,22 +172,39 @@ class Planner:
         if not novelty or choice.alternative.is_plain:
             return choice
 
+        dims = _shortened(kernel, dims)
+        constants = self.constants.for_trials()
+
         def trial() -> tuple[bytes, bytes]:
-            constants = self.constants.for_trials()
             _, plans = self.planned(kernel, choice.candidate, dims, workshop, constants)
             try:
                 with _on_trial:
-                    verdict = _AGREES if self.bench(kernel, dims, workshop, constants).agrees(plans) else b"strays"
+                    bench = self.bench(kernel, dims, workshop, constants)
+                    verdict = _UNTOLD if not bench.can_tell else b"" if bench.agrees(plans) else _STRAYS
             except OutOfMemory as error:
+                warnings.warn(f"{describe(kernel)} takes a slower form: checking it {error}", RuntimeWarning, 1)
                 raise Refused(f"there is no room to check it: {error}") from None
             return verdict, verdict
 
         identity, sizes = self.identity(kernel, dims)
-        scales = [size.bit_length() for size in sizes]
-        key = f"the verdict on {choice.candidate.title} {choice.engines} at {scales}: {identity} {all_headers_digest()}"
-        if self._cache.get("plans", key, trial, bytes) != _AGREES:
-            raise Refused("its result strays from that of the plain generated kernel")
+        scales, engines = [size.bit_length() for size in sizes], choice.engines
+        key = f"the verdict on {choice.candidate.title} {engines} at {scales}: {identity} {all_headers_digest()}"
+        if objection := self._cache.get("plans", key, trial, bytes):
+            raise Refused(objection.decode())
         return replace(choice, checked_since=novelty)
+
+
+def _shortened(kernel: Kernel, dims: Dims) -> Dims:
+    """A long sequence would show no more than its start does, and its plain form takes much time and memory."""
+    steps, others = kernel.outputs[0].shape[:1], tuple(view.shape[1:] for view in (*kernel.inputs, *kernel.outputs))
+    names = symbols_in(steps)
+    if kernel.reserve and len(names) == 1 and names[0] not in symbols_in(others):
+        while (
+            evaluate(steps[0], shorter := {**dims, names[0]: dims[names[0]] // 2}) >= _LEAST_CHECKED_STEPS
+            and dims[names[0]]
+        ):
+            dims = shorter
+    return dims
 
 
 def _last_resort(kernel: Kernel) -> Iterator[Candidate]:

@@ -24,7 +24,7 @@ from cgraph.runtime.cuda.plan import Refused, Workshop
 from cgraph.runtime.cuda.planner import Planned, Planner
 from cgraph.runtime.cuda.rnn import likely_settings, rnn_settings
 from cgraph.runtime.cuda.tiled import grid_of
-from cgraph.runtime.errors import OutOfMemory
+from cgraph.runtime.errors import DeviceError, OutOfMemory
 from cgraph.runtime.explain import Choice
 
 _Tunable = CudnnGraph | CudnnRnn | Resident | Tiled
@@ -86,6 +86,8 @@ class _KernelTuner:
         jobs = [job for alternative in alternatives for job in self._jobs(alternative, untuned[0])]
         others = itertools.chain(*self._planner.in_parallel(lambda job, shop: list(job(shop)), jobs))
         bench = self._planner.bench(self._kernel, self._dims, self._workshop, self._constants)
+        if not bench.can_tell:
+            return ["left untuned: made-up inputs give no finite result to check the candidates by"]
         results: list[_Result] = []
         dropped = []
         # A gain of a few percent is not worth doubling a model's memory, unless the user has set the bound.
@@ -101,6 +103,8 @@ class _KernelTuner:
                 if choice is untuned[0]:
                     raise
                 dropped.append(f"could not be run: {_name(choice)}: {error}")
+        if not results and self._kernel.reserve and not self._kernel.reserve.may_serve:
+            raise DeviceError(f"every kernel on the forced path of {describe(self._kernel)} gives a wrong result")
         if not results:
             choice, plans = self._plan(Candidate(self._kernel.plain.title), self._workshop)
             results.append(_Result(choice, bench.seconds(plans, 0)))

@@ -13,7 +13,7 @@ from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.views import ALIGNMENT
 
-_LONG_SUM = 1024
+_LONG_SUM = 64  # chunks
 CHUNK = 4
 """Pieces of 16 bytes: the depth that a warp multiplies at once."""
 
@@ -98,7 +98,7 @@ class Stencil:
 
     @property
     def sums_in_parts(self) -> bool:
-        return self.mma == MmaType.TF32X3 and self.channels > _LONG_SUM
+        return self.mma == MmaType.TF32X3 and max(self.chunks) > _LONG_SUM
 
     @property
     def packed_elements(self) -> int:

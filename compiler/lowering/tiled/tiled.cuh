@@ -179,7 +179,7 @@ template <class T> struct Tiled {
         UNROLLED(ahead, T::AHEAD) current[ahead] = next[ahead];
         fetch(job, done += T::AHEAD);
         UNROLLED(ahead, T::AHEAD) add(current[ahead]);
-        if (T::SUMS_IN_PARTS && done % PART < T::AHEAD) move_sums(sums, earlier);
+        if (T::SUMS_IN_PARTS && done % PART == 0) move_sums(sums, earlier);
       }
     }
     UNROLLED(ahead, T::AHEAD) {

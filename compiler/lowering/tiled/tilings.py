@@ -52,6 +52,8 @@ class Tiling:
     def ahead(self) -> int:
         """Enough chunks to wait out a load from L2."""
         most, chunks = min(max(24 // (self.octets * self.strips), 1), 8 // self.strips), max(self.stencil.chunks)
+        if self.stencil.sums_in_parts:  # every tiling has to cut the sum at the same places
+            return 1 << most.bit_length() - 1
         return up(chunks, up(chunks, most))
 
     @property
