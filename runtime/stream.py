@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -159,7 +158,7 @@ class Stream:
         shapes = tuple([tuple(chunk.shape) for chunk in chunks])
         course = before.course or streamer.course(self._first_dims(shapes))
         dims, frames, position = course.push(before.position, shapes)
-        carry = copy.copy(before.carry) if before.course else streamer.first_state(self._others, dims)
+        carry = before.carry.copy() if before.course else streamer.first_state(self._others, dims)
         pairs = zip(streamer.backend.run(chunks, dims, carry), streamer.step.unstreamed)
         result = streamer.outputs(*[None if whole else each for each, whole in pairs])
         self._progress = _Progress(course, carry, chunks, position, before.frames + frames)
@@ -173,7 +172,7 @@ class Stream:
         self._check({**course.dims, self._name: frames})
         axes = (flow.axis for flow in streamer.step.chunks.values())
         empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(last, axes)]
-        pairs = zip(streamer.backend.run(empty, course.ending(frames), copy.copy(carry)), streamer.step.unstreamed)
+        pairs = zip(streamer.backend.run(empty, course.ending(frames), carry.copy()), streamer.step.unstreamed)
         result = streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
         self._progress = _Progress(course, has_ended=True)
         return result

@@ -22,10 +22,9 @@ class Carry:
         self._now, self._next, self._has_states = upload(block), Memory(size), bool(initial)
         self._writers: list[Turnstile] = []  # the last one, which copies share
 
-    def __copy__(self) -> "Carry":
-        """The usual way is several times slower, which shows in the time of a push."""
+    def copy(self) -> "Carry":
         twin = object.__new__(Carry)
-        twin.__dict__.update(self.__dict__)
+        twin._now, twin._next, twin._has_states, twin._writers = self._now, self._next, self._has_states, self._writers
         return twin
 
     def blocks(self, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
