@@ -297,3 +297,19 @@ def test_a_result_that_rounding_decides_is_not_refused():
 
     model = cgraph.from_torch(Function(function, norm=nn.LayerNorm(50)), randn(9, 50), device="cpu")
     assert model(randn(9, 50))[0].abs().max() < 1e-4
+
+
+class Merging(nn.Linear):
+    """Adds an adapter to its weight while it is evaluated, as LoRA does."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+def test_what_evaluation_mode_does_to_the_weights_is_imported_and_then_undone():
+    module, x = Merging(5, 3), randn(2, 5)
+    before, model = module.weight.clone(), cgraph.from_torch(module, x, device="cpu")
+    assert module.training and torch.equal(module.weight, before)
+    assert_agrees(model, module.eval(), x)

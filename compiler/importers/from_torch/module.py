@@ -140,7 +140,8 @@ class _Walker:
         tensor = (self._program.state_dict if saved else self._program.constants)[spec.target]
         dtype = dtype_of(tensor.dtype)
         expect(not tensor.is_meta, "it has no values")
-        array = tensor.detach().to("cpu", getattr(torch, dtype.wide.numpy.name)).numpy()
+        # A copy, since what `eval` did to the module's tensors is undone after the import.
+        array = tensor.detach().to("cpu", getattr(torch, dtype.wide.numpy.name), copy=True).numpy()
         label = self._root.own_name(spec.target)
         label = "constant" if label.rpartition(".")[2].startswith("lifted_tensor") else label
         return self.draft.parameter(label, array, dtype) if saved else self.draft.constant(array, dtype, label)
