@@ -133,6 +133,16 @@ def history(self, x):
     return x * 2 if len(self.kept) > 50 else x
 
 
+def by_key(self, x):
+    self.kept[len(self.kept)] = x
+    return x * 2 if len(self.kept) > 50 else x
+
+
+def text(self, x):
+    self.kept += "."
+    return x * 2 if len(self.kept) > 50 else x
+
+
 def in_numpy(self, x):
     self.kept += 1
     return x * float(self.kept[0] > 50)
@@ -152,6 +162,8 @@ def in_numpy(self, x):
         (first_size, None),
         (delay, collections.deque(torch.zeros(9, 2, 5))),
         (history, []),
+        (by_key, {}),
+        (text, ""),
         (in_numpy, np.zeros(1)),
     ],
 )

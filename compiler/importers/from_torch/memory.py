@@ -78,12 +78,12 @@ def _replay(eager: Eager, history: Sequence[Sequence[Any]]) -> list[Any] | None:
 def remembering(root: Any, paths: Collection[str]) -> CompileError:
     """The error for a module that keeps a state in these variables."""
     names = [root.own_name(path) for path in paths]
-    cause = f"it changes {quoted(names)} as it runs, and a later call's result depends on that"
+    cause = f"it changes {quoted(names)} as it runs, and a later call's result may depend on that"
     return failure(f"cannot import `{root.title}`: {cause if names else 'two calls on one input differ'}", _HELP)
 
 
 class _Unknown:
-    """Stands for a number or a list that may be added to and printed, but not looked at."""
+    """Stands for a number, a string or a container that may be added to and printed, but not looked at."""
 
     def _absorb(self, *others: object) -> "_Unknown":
         return self
@@ -95,7 +95,7 @@ class _Unknown:
         raise TypeError("the state is read")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _absorb
-    append = extend = clear = _ignore
+    append = extend = add = update = clear = __setitem__ = _ignore
     __bool__ = __eq__ = __ne__ = __hash__ = _refuse
 
     def __format__(self, specification: str) -> str:
@@ -105,7 +105,7 @@ class _Unknown:
 def _spoil(variable: Variable) -> None:
     value = variable.value
     spoilt: Any = None
-    if isinstance(value, int | float | np.generic | list | deque):
+    if isinstance(value, int | float | np.generic | str | list | deque | set | dict):
         spoilt = _Unknown()
     elif is_array(value) and isinstance(value, np.ndarray):  # Python compares these, and NaN would pass for small
         spoilt = np.full_like(value, np.iinfo(value.dtype).max if value.dtype.kind in "iu" else math.inf)

@@ -197,7 +197,7 @@ class Snapshot:
         elif isinstance(value, int | float | str | np.generic | None):
             summary = value
         else:
-            summary = len(value) if isinstance(value, list | deque | set) else type(value)
+            summary = len(value) if isinstance(value, list | deque | set | dict) else type(value)
             self._waiting.append((path, value))
         self.variables[path] = Variable(value, summary, assign)
 
