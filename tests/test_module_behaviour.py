@@ -4,6 +4,7 @@ import collections
 import functools
 import numbers
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -325,3 +326,18 @@ def test_what_evaluation_mode_does_to_the_weights_is_imported_and_then_undone():
     before, model = module.weight.clone(), cgraph.from_torch(module, x, device="cpu")
     assert module.training and torch.equal(module.weight, before)
     assert_agrees(model, module.eval(), x)
+
+
+def test_a_module_is_compared_however_large_its_example(monkeypatch):
+    monkeypatch.setattr("cgraph.compiler.importers.from_torch.agreement._MOST_WORK", 0)
+    module = Function(lambda x, layer: layer(x) + torch.compiler.is_exporting(), layer=nn.Linear(3, 3))
+    with pytest.raises(cgraph.CompileError, match="its trace gives another `output`"):
+        cgraph.from_torch(module, randn(2, 3), device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_that_each_call_works_out_costs_few_calls(monkeypatch):
+    module, convolve = nn.utils.weight_norm(nn.Conv1d(8, 8, 1)), mock.Mock(wraps=F.conv1d)
+    monkeypatch.setattr(F, "conv1d", convolve)
+    cgraph.from_torch(module, randn(2, 8, 5), [{0: N, 2: T}], device="cpu")
+    assert convolve.call_count <= 16

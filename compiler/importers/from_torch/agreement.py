@@ -1,6 +1,7 @@
 """Checks the written program against the module, since Python can tell a trace from a call in countless ways."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.from_torch.eager import Eager
-from cgraph.compiler.importers.from_torch.memory import expect_forgotten
+from cgraph.compiler.importers.from_torch.memory import expect_forgotten, stores_the_same
 from cgraph.compiler.importers.refusals import failure
 from cgraph.compiler.ir.graph import Graph, Input, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
@@ -18,7 +19,7 @@ from cgraph.compiler.ir.types import Array
 from cgraph.grammar.text import Source
 
 _MOST_WORK = 1 << 34
-"""The multiply-adds of the largest call that is compared. NumPy takes about a second for them."""
+"""The multiply-adds beyond which only the smallest call is compared. NumPy takes about a second for them."""
 _HELP = "look for code that acts otherwise under `torch.export`, as a test of `is_exporting()` or `str` of a size does"
 
 
@@ -28,11 +29,14 @@ def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], plac
     has_halves = any(value.dtype != value.dtype.wide for node in graph for value in node.results)
     share = 2e-2 if has_halves or eager.cards else 1e-3  # well over the rounding of halves or TF32, or else of f32
     eager.start.restore()  # from the trace
-    for dims, inputs in _trials(eager, graph):
-        results = _interpreted(graph, weights, dims, inputs)
+    trials = [(dims, inputs, _work(graph, dims)) for dims, inputs in _trials(eager, graph)]
+    most_work = max(_MOST_WORK, min((work for _, _, work in trials if work < math.inf), default=0))
+    for dims, inputs, work in trials:
+        results = _interpreted(graph, weights, dims, inputs) if work <= most_work else None
         expected = _by_module(eager, inputs, places)
         if eager.stores and inputs is not eager.examples:  # it may keep a size
-            expect_forgotten(eager, inputs)
+            if not stores_the_same(eager, inputs):
+                expect_forgotten(eager, inputs)
             eager.reset()
         if results is None or expected is None:
             continue
@@ -57,14 +61,18 @@ def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
         yield dims, eager.others([[max(evaluate(size, dims), 0) for size in shape] for shape in declared])
 
 
-def _interpreted(graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs: Sequence[Any]) -> list[Array] | None:
-    """The program's outputs, or `None` if it refuses the call, or would take long over it."""
-    with contextlib.suppress(Exception):  # such as an index out of range, which a call would report
+def _work(graph: Graph, dims: Dims) -> float:
+    """The multiply-adds of a call, which are endless if the program refuses its sizes."""
+    with contextlib.suppress(Exception):  # such as a division by a size of 0
         slacks = ((evaluate(each.slack, dims), each.exact) for each in graph.conditions.values())
-        if any(slack < 0 or (exact and slack) for slack, exact in slacks):
-            return None
-        if sum(evaluate(node.multiply_adds, dims) for node in graph) > _MOST_WORK:
-            return None
+        if not any(slack < 0 or (exact and slack) for slack, exact in slacks):
+            return sum(evaluate(node.multiply_adds, dims) for node in graph)
+    return math.inf
+
+
+def _interpreted(graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs: Sequence[Any]) -> list[Array] | None:
+    """The program's outputs, or `None` if it refuses the call."""
+    with contextlib.suppress(Exception):  # such as an index out of range, which a call would report
         arrays = dict(zip(graph.inputs.values(), map(_as_array, inputs)))
         arrays |= {value: weights[name] for name, value in graph.weights.items()}
         known = {value: rounded(array, value.dtype) for value, array in arrays.items()}

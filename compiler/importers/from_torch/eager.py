@@ -21,6 +21,7 @@ class Eager:
     examples: the tensors among the call's arguments, in order.
     cards: the GPUs that it runs on.
     start: the state that the module was given in.
+    settled: its state after a call on the example.
     stores: whether a call has been seen to leave anything behind.
     overwritten: the `id` of each of the module's tensors that a call writes to in place.
     """
@@ -31,7 +32,7 @@ class Eager:
         self.examples = [each for each in self._leaves if isinstance(each, torch.Tensor)]
         self.cards = [*{each.device for each in (*self.examples, *root.parameters()) if each.is_cuda}]
         self._random = torch.Generator().manual_seed(0)
-        self.stores, self.overwritten = False, set[int]()
+        self.settled, self.stores, self.overwritten = self.start, False, set[int]()
 
     def reset(self) -> None:
         """Makes the next call the module's first."""

@@ -31,7 +31,7 @@ def expect_no_memory(eager: Eager) -> None:
         raise remembering(eager.root, [])
     if not eager.stores:
         return
-    state = Snapshot(eager.root)
+    state = eager.settled = Snapshot(eager.root)
     stored, moving, history = state.changed_since(eager.start), dict[str, None](), [eager.examples]
     own = {id(each.value) for each in eager.start.variables.values() if isinstance(each.value, torch.Tensor)}
     eager.overwritten = own & {id(state.variables[path].value) for path in stored}
@@ -59,11 +59,25 @@ def expect_no_memory(eager: Eager) -> None:
     expect_forgotten(eager, history[1])
 
 
+def stores_the_same(eager: Eager, others: Sequence[Any]) -> bool:
+    """Whether a call on these leaves what one on the example does, as where a weight is worked out afresh."""
+    _replay(eager, [others])
+    state = Snapshot(eager.root)
+    return not (state.changed_since(eager.settled) or eager.settled.changed_since(state))
+
+
 def expect_forgotten(eager: Eager, others: Sequence[Any]) -> None:
     """Makes each of two calls after the other, since a module may keep something of its first or its largest."""
-    for earlier, inputs in ((others, eager.examples), (eager.examples, others)):
-        alone, after = _replay(eager, [inputs]), _replay(eager, [earlier, inputs])
+    eager.reset()
+    other_alone, example_after = eager.attempt(others), eager.attempt(eager.examples)
+    eager.reset()
+    example_alone, other_after = eager.attempt(eager.examples), eager.attempt(others)
+    for earlier, inputs, alone, after in (
+        (others, eager.examples, example_alone, example_after),
+        (eager.examples, others, other_alone, other_after),
+    ):
         if alone is not None and after is not None and not _alike(alone, after):
+            _replay(eager, [earlier, inputs])
             state = Snapshot(eager.root)
             _replay(eager, [inputs])
             raise remembering(eager.root, state.changed_since(Snapshot(eager.root)) or state.changed_since(eager.start))
