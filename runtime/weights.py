@@ -138,6 +138,8 @@ def _advice(name: str, type: TensorType, located: Located) -> str:
 
     spare, own = _spare(located), name.rpartition(".")[2]
     if keys := located.places[name]:
+        if len(keys) == 1 and fitting([*keys]):  # the tensor is the one meant, and its elements are at fault
+            return ""
         return _nearest(keys[-1], fitting([*spare, *sorted(located.used - {*keys})]))
     if "bias" in own and located.places.get(name.removesuffix(own) + own.replace("bias", "weight")):
         return _nearest(located.prefix + name, fitting(spare)) or "; if the layer has no bias, give it `bias=false`"

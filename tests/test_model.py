@@ -313,3 +313,11 @@ def test_odd_arguments_give_cgraph_errors(tmp_path):
     ]:
         with pytest.raises(cgraph.Error):
             attempt()
+
+
+def test_a_weight_of_the_wrong_type_is_not_taken_for_a_misspelt_one():
+    weights = {f"fc.{i}.weight": np.ones((1, 1), np.int8) for i in range(2)}
+    source = 'graph g(x: f32[1]) -> (y) { y = x |> for i in 0..2 { linear(1, bias=false, name="fc.{i}") } }'
+    with pytest.raises(cgraph.WeightError, match="found int8") as caught:
+        cgraph.compile_source(source, weights=weights, device="cpu")
+    assert "did you mean" not in str(caught.value)
