@@ -3,11 +3,12 @@
 Padding lies along each axis that comes to be marked, from the input on, and along any other of the same dimension.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
-from cgraph.compiler.ir.sizes import Size, is_ragged, maximum, minimum, padded, ragged_symbols, symbol, symbols
+from cgraph.compiler.ir.sizes import Size, is_ragged, minimum, padded, ragged_symbols, symbols
+from cgraph.compiler.lengths.formulas import formula
 from cgraph.compiler.lengths.tracks import (
     LENGTH,
     Track,
@@ -18,28 +19,9 @@ from cgraph.compiler.lengths.tracks import (
 )
 from cgraph.compiler.ops.along_time import AlongTime
 from cgraph.compiler.ops.axes import followed
-from cgraph.compiler.ops.cast import Cast
-from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape
 from cgraph.grammar.diagnostics import Code, Mistake
-
-
-def _clamp(size: Size, low: Size | None, high: Size | None) -> Size:
-    size = size if low is None else maximum(size, low)
-    return size if high is None else minimum(size, high)
-
-
-_ARITHMETIC: dict[str, Callable[..., Size]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "floor_divide": lambda a, b: a // b if b != 0 else 0,
-    "minimum": minimum,
-    "maximum": maximum,
-    "relu": lambda a: maximum(a, 0),
-    "clamp": _clamp,
-}
 
 
 @dataclass(frozen=True)
@@ -136,7 +118,7 @@ class _Follower:
             return track.outer == 1
         self._marked.add(extent)
         # Lengths that are given as they are may count the input's elements, or else this tensor's.
-        length = _formula(self._graph, op.lengths)
+        length = formula(self._graph, op.lengths)
         return track.covers(length) and (length != LENGTH or track.clean == LENGTH or track.covers(track.whole))
 
     def _record(self, value: Value, tracks: Sequence[Track], leaks: _Leaks) -> None:
@@ -178,25 +160,6 @@ def _merged(tracks: Iterable[Track]) -> list[Track]:
 
 def _blamed(tracks: Iterable[Track], node: Node) -> dict[_Leak, Node]:
     return {_Leak(origin): track.changed_by or node for track in tracks for origin in track.origins}
-
-
-def _formula(graph: Graph, lengths: Value) -> Size:
-    """The lengths in terms of `LENGTH`, which stands for the first ones that they are worked out from."""
-    sizes: dict[object, Size] = {}
-    for node in graph.needed_for([lengths], past=_is_arithmetic):
-        op = node.op
-        if not _is_arithmetic(node):
-            sizes |= dict.fromkeys(node.results, symbol(f"other {len(sizes)}") if sizes else LENGTH)
-        elif isinstance(op, Pointwise):
-            sizes[Value(node)] = _ARITHMETIC[op.name](*(sizes.get(each, each) for _, each in op.given))
-        else:
-            sizes[Value(node)] = sizes[op.operands[0]]
-    return sizes[lengths]
-
-
-def _is_arithmetic(node: Node) -> bool:
-    op, on_integers = node.op, not any(value.dtype.is_float for value in (*node.op.operands, *node.results))
-    return on_integers and (isinstance(op, Cast) or (isinstance(op, Pointwise) and op.name in _ARITHMETIC))
 
 
 def _refusal(leak: _Leak, culprit: Node, output: str) -> Mistake:

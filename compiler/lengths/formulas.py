@@ -1,0 +1,108 @@
+"""Reads the arithmetic by which a program works out lengths, as in `floor((n - 3) / 2 + 1)`, as a symbolic size."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.graph import Graph, Node, Op, Value
+from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, ragged_symbols, substitute, symbol
+from cgraph.compiler.ir.types import Number
+from cgraph.compiler.lengths.tracks import LENGTH
+from cgraph.compiler.ops.cast import Cast
+from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.sequences import LengthsOf, Unpack, WithLengths
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """A size over a positive integer."""
+
+    above: Size
+    below: int = 1
+
+    def floor(self) -> "_Ratio":
+        return _Ratio(self.above // self.below)
+
+    def ceil(self) -> "_Ratio":
+        return _Ratio(ceil_divide(self.above, self.below))
+
+    def truncated(self) -> "_Ratio":
+        return self if self.below == 1 else _Ratio(maximum(self.floor().above, minimum(self.ceil().above, 0)))
+
+
+def _on_one_base(function: Callable[[Size, Size], Size]) -> Callable[[_Ratio, _Ratio], _Ratio]:
+    return lambda a, b: _Ratio(function(a.above * b.below, b.above * a.below), a.below * b.below)
+
+
+_least, _most = _on_one_base(minimum), _on_one_base(maximum)
+
+
+def _clamp(ratio: _Ratio, low: _Ratio | None, high: _Ratio | None) -> _Ratio:
+    ratio = ratio if low is None else _most(ratio, low)
+    return ratio if high is None else _least(ratio, high)
+
+
+def _divide(a: _Ratio, b: _Ratio) -> _Ratio:
+    assert isinstance(b.above, int)
+    return _Ratio(a.above * b.below, a.below * b.above)
+
+
+_ARITHMETIC: dict[str, Callable[..., _Ratio]] = {
+    "add": _on_one_base(lambda a, b: a + b),
+    "sub": _on_one_base(lambda a, b: a - b),
+    "mul": lambda a, b: _Ratio(a.above * b.above, a.below * b.below),
+    "div": _divide,
+    "floor_divide": lambda a, b: _Ratio(a.above * b.below // (b.above * a.below) if b.above != 0 else 0),
+    "floor": _Ratio.floor,
+    "ceil": _Ratio.ceil,
+    "minimum": _least,
+    "maximum": _most,
+    "relu": lambda a: _most(a, _Ratio(0)),
+    "clamp": _clamp,
+}
+
+
+def formula(graph: Graph, lengths: Value) -> Size:
+    """The lengths in terms of `LENGTH`, which stands for the first ones that they are worked out from."""
+    ratios: dict[Value, _Ratio] = {}
+
+    def ratio_of(given: object) -> _Ratio | None:
+        if isinstance(given, Number):
+            return _Ratio(*given.as_integer_ratio())
+        return ratios[given] if isinstance(given, Value) else None
+
+    exact: set[Node] = set()  # it leaves out arithmetic on floats that did not start as integers
+    for node in graph.needed_for([lengths], past=_is_arithmetic):
+        if _is_arithmetic(node) and all(each.node in exact for each in node.op.operands if each.dtype.is_float):
+            exact.add(node)
+    for node in graph.needed_for([lengths], past=exact.__contains__):
+        op, result = node.op, Value(node)
+        if node not in exact:
+            source = symbol(f"other {len(ratios)}") if ratios else _first_source(graph, op)
+            ratios |= dict.fromkeys(node.results, _Ratio(source))
+        elif isinstance(op, Pointwise):
+            ratios[result] = _ARITHMETIC[op.name](*(ratio_of(each) for _, each in op.given))
+        else:
+            ratios[result] = ratios[op.operands[0]] if result.dtype.is_float else ratios[op.operands[0]].truncated()
+    return ratios[lengths].floor().above
+
+
+def _first_source(graph: Graph, op: Op) -> Size:
+    """The lengths of a marked tensor follow from those of its mark."""
+    if not (isinstance(op, LengthsOf) and len(names := ragged_symbols(size := op.input.shape[op.dim])) == 1):
+        return LENGTH
+    marks = (node.op for node in graph if isinstance(node.op, WithLengths | Unpack))
+    mark = next(each for each in marks if str(each.size) in names)
+    return substitute(size, dict.fromkeys(names, formula(graph, mark.lengths)))
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Whether it can be followed exactly. A half cannot count far, and a number like 0.1 is not what it seems."""
+    op = node.op
+    if isinstance(op, Cast):
+        return op.lazy or not op.dtype.is_half
+    if not (isinstance(op, Pointwise) and op.name in _ARITHMETIC):
+        return False
+    if op.name == "div" and not (isinstance(divisor := op.given[1][1], Number) and divisor > 0):
+        return False
+    return all(math.isfinite(number) and number.as_integer_ratio()[1] <= 256 for number in op.numbers)
