@@ -302,6 +302,9 @@ CHAINS = [
     "log(same(x) ** 2 + same(flip(x, 1)) ** 2 + 1e-12)",
     "flip(same(log(p + 1e-12)), 1) + log(p + 1e-12)",
     "energy(unsqueeze(x, 0), x)",
+    "log(same(p) + 1e-12)",
+    "log(clamp(matmul(p, full([4, 2], 0.5)), 1e-10))",
+    "log1p(conv1d(unsqueeze(p, 1), 2, 2, bias=false, init=ones)) + 1",
 ]
 DEFINITIONS = """
 block same(x) -> (y) { y = linear(x, weight=cast(unsqueeze(arange(4), 1) == arange(4), "float"), bias=false) }

@@ -19,6 +19,8 @@ from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, Number
 from cgraph.compiler.lowering.fusion import fused_groups
 from cgraph.compiler.ops.cast import Cast, converted
+from cgraph.compiler.ops.dense import Linear, Matmul
+from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.magnitudes import effect_of
 from cgraph.compiler.ops.pointwise import Effect, Pointwise
 from cgraph.compiler.ops.scan import Scan
@@ -85,10 +87,12 @@ class _Widening:
     """Finds the halves that need f32, its `values`. The outputs that are `carried` may stay in f32.
 
     They are the wild ones that more arithmetic reads, and the inexact ones whose rounding it would magnify.
+    A layer between a wild value and a logarithm, as a mel filterbank is, counts as arithmetic.
     """
 
     def __init__(self, graph: Graph, carried: Collection[str] = ()) -> None:
         self._graph, self._carried = graph, carried
+        self._logged = set() if carried else _under_logarithms(graph)
         self._traits: dict[Value, _Traits] = {}
         for node in graph:
             self._traits |= {value: self._traits_of(value) for value in node.results if value.dtype.is_float}
@@ -96,7 +100,7 @@ class _Widening:
         self._readers: set[Node] = set()
         read, magnified = {graph.outputs[name] for name in carried}, set[Value]()
         for node in reversed([*graph]):
-            if _is_source(node.op):
+            if self._is_source(node):
                 continue
             halves = [value for value in node.results if value.dtype.is_half]
             fragile = {value for value in halves if value in magnified and _Traits.INEXACT in self._traits[value]}
@@ -152,6 +156,11 @@ class _Widening:
             return any(map(self._is_wild, operands))
         return node in self._readers and bool(operands or self.values.intersection(node.results))
 
+    def _is_source(self, node: Node) -> bool:
+        if node in self._logged and isinstance(node.op, Linear | Matmul | Filtering):
+            return not any(map(self._is_wild, node.op.operands))
+        return _is_source(node.op)
+
     def _is_wild(self, value: Value) -> bool:
         return _Traits.WILD in self._traits[value]
 
@@ -160,7 +169,7 @@ class _Widening:
         if isinstance(op, Cast) and (op.lazy or not value.dtype.is_half or op.input.dtype == DType.BOOL):
             return _Traits.NONE if op.input.dtype == DType.BOOL else self._traits.get(op.input, _Traits.ALL)
         effect, numbers = _effect_and_numbers(value.node)
-        if _is_source(op) or isinstance(op, Cast) or effect == Effect.NORMALIZES:
+        if self._is_source(value.node) or isinstance(op, Cast) or effect == Effect.NORMALIZES:
             return (_Traits.NONE if isinstance(op, Weight) else _Traits.LARGE) if value.dtype.is_half else _Traits.ALL
         parts = [numbers, *(self._traits[operand] for operand in op.operands if operand.dtype.is_float)]
         joined = functools.reduce(operator.or_, parts)
@@ -171,6 +180,16 @@ class _Widening:
         if effect == Effect.BLENDS or (effect == Effect.MULTIPLIES and sum(_Traits.LARGE in p for p in parts) < 2):
             return joined | _Traits.INEXACT
         return _Traits.ALL
+
+
+def _under_logarithms(graph: Graph) -> set[Node]:
+    """The operations whose range a logarithm takes in, with no layer, norm or gate in between."""
+
+    def keeps_range(node: Node) -> bool:
+        return not _is_source(node.op) and effect_of(node.op) not in (Effect.NORMALIZES, Effect.BOUNDS)
+
+    logarithms = [Value(node) for node in graph if node.op.name in ("log", "log1p")]
+    return set(graph.needed_for(logarithms, past=keeps_range))
 
 
 def _is_source(op: Op) -> bool:
