@@ -145,3 +145,10 @@ def test_integers_from_pytorch_are_exact(device):
     x = torch.tensor([-(2**31), 2**13, 2**15, 2**26], dtype=torch.int32)
     for result, expected in zip(several(cgraph.from_torch(module, x, device=device)(x)), module(x), strict=True):
         assert result.tolist() == expected.tolist()
+
+
+def test_a_variance_survives_the_option_precision(device):
+    norm, x = nn.BatchNorm1d(1), torch.tensor([[300.0], [-600.0]])
+    norm.running_var.fill_(9e4)
+    for module in (norm, nn.Sequential(norm)):  # the first declares its weights, and the second has a named layer
+        assert_close(cgraph.from_torch(module, x, precision="f16", device=device)(x), [[1], [-2]], 2e-3)

@@ -405,3 +405,12 @@ def test_imported_counts_and_floors_are_kept_too(device, tmp_path):
         frames, energy = model(*(each.numpy() for each in inputs))
         assert frames.tolist() == [302, 1001]
         np.testing.assert_allclose(energy, [-27.63, -18.42, 11.54], rtol=1e-3)
+
+
+@pytest.mark.parametrize("deviation", [300, 1e-4])
+def test_a_variance_needs_no_place_in_the_range_of_f16(deviation, device):
+    weights = {"bn.running_mean": [0.0], "bn.running_var": [deviation**2]}
+    call = 'batch_norm(x, eps=1e-12, affine=false, name="bn")'
+    model = one_line("x: f32[N, 1]", call, weights=weights, precision="f16", device=device)
+    for each in (model, cgraph.compile_source(model.dump(), weights=weights, device=device)):
+        np.testing.assert_allclose(each([[deviation], [-2 * deviation]]), [[1], [-2]], rtol=2e-3)

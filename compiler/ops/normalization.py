@@ -1,6 +1,6 @@
 """Normalisation layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -168,7 +168,8 @@ def batch_norm(
     shape, layer = (channels,), call.layer(name, init, input.dtype)
     weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
     mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
-    variance = layer.tensor("running_var", shape, running_var, ONES)
+    # A variance is a square, and needs more range than the values that it describes.
+    variance = replace(layer, dtype=input.dtype.wide).tensor("running_var", shape, running_var, ONES)
     return call.emit(
         BatchNorm(input=input, weight=weight, bias=bias, eps=eps, running_mean=mean, running_var=variance, dim=axis)
     )

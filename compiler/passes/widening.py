@@ -22,6 +22,7 @@ from cgraph.compiler.ops.cast import Cast, converted
 from cgraph.compiler.ops.dense import Linear, Matmul
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.magnitudes import effect_of
+from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.ops.pointwise import Effect, Pointwise
 from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.passes.cleanup import remove_dead_code
@@ -61,6 +62,7 @@ def magnified_weights(graph: Graph) -> set[str]:
         return not _is_source(node.op) and effect_of(node.op) != Effect.NORMALIZES
 
     magnifiers = [Value(node) for node in graph if is_arithmetic(node) and _magnifies(node)]
+    magnifiers += [node.op.running_var for node in graph if isinstance(node.op, BatchNorm)]
     sources = set(graph.needed_for(magnifiers, past=is_arithmetic))
     return {name for name, value in graph.weights.items() if value.node in sources and value.dtype.is_half}
 
