@@ -152,3 +152,19 @@ def test_a_variance_survives_the_option_precision(device):
     norm.running_var.fill_(9e4)
     for module in (norm, nn.Sequential(norm)):  # the first declares its weights, and the second has a named layer
         assert_close(cgraph.from_torch(module, x, precision="f16", device=device)(x), [[1], [-2]], 2e-3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda i: nn.functional.one_hot(i, 3),
+        lambda i: torch.arange(3).gather(0, i),
+        lambda i: torch.arange(3).index_select(0, i),
+    ],
+)
+def test_an_index_that_pytorch_refuses_is_refused(function, device):
+    model = cgraph.from_torch(Function(function), torch.tensor([0, 1]), device=device)
+    assert torch.equal(model(torch.tensor([2, 0])), function(torch.tensor([2, 0])))
+    for index in (3, -1):
+        with pytest.raises(cgraph.InputError, match=f"from 0 to 2, found {index}"):
+            model([0, index])

@@ -148,8 +148,8 @@ def tile(x: Tensor, counts: Sequence[Size], neighbours: bool = False) -> Tensor:
     return reshape(stretched, list(map(product, pairs)))
 
 
-def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """As `numpy.take`."""
+def take(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
+    """As `numpy.take`. Unless they may be `negative`, a call checks that computed indices are not."""
     if indices.rank == 0 and isinstance(index := indices.fill, Size):
         return x.pipe("select", axis, index)
     if (numbers := indices.numbers) is not None and numbers.size:
@@ -157,18 +157,18 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
         adjacent = indices.rank == 1 and last - first + 1 == numbers.size and (numbers[:-1] < numbers[1:]).all()
         if adjacent and (first >= 0 or last < 0):
             return cut(x, axis, first, last + 1 or None)
-    taken = x.pipe("index_select", axis, indices)
+    taken = x.pipe("index_select", axis, indices, negative=negative)
     return taken if indices.rank else squeeze(taken, [axis])
 
 
-def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
     """As `torch.gather`, whose indices may cover only a corner of the other axes."""
     expect(indices.rank == x.rank, f"the indices, {indices}, do not have the rank of {x}")
     for other in set(range(x.rank)) - {axis}:
         x = cut(x, other, None, indices.shape[other])
     if (numbers := indices.numbers) is not None and numbers.size:
         _required_range(x, axis, numbers)
-    return x.pipe("take_along_dim", indices, axis)
+    return x.pipe("take_along_dim", indices, axis, negative=negative)
 
 
 def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:

@@ -152,12 +152,20 @@ def named_pad(node: Node, x: Tensor, amounts: Sequence[Size], value: float = 0) 
 
 @converts("index_select")
 def index_select(node: Node, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return moves.take(x, axis_of(dim, x.rank), moves.reshape(index, [-1]))
+    return moves.take(x, axis_of(dim, x.rank), moves.reshape(index, [-1]), negative=False)
 
 
 @converts("gather")
 def gather(node: Node, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return moves.gather(x, axis_of(dim, x.rank), index)
+    return moves.gather(x, axis_of(dim, x.rank), index, negative=False)
+
+
+@converts("one_hot")
+def one_hot(node: Node, x: Tensor, num_classes: Size = -1) -> Tensor:
+    """Each class is looked up, so that one which does not exist is an error and not a row of zeros."""
+    expect(num_classes != -1, "without `num_classes`, its size depends on values")
+    classes = node.draft.call("arange", num_classes)
+    return moves.unsqueeze(moves.take(classes, 0, x, negative=False), x.rank).pipe("eq", classes)
 
 
 @converts("index")
