@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from onnx_models import OneNode, assert_same, imported
+from onnx_models import OneNode, assert_same, imported, parsed
 from support import assert_close, several
 from test_from_torch import Function
 from torch import nn
@@ -168,3 +168,25 @@ def test_an_index_that_pytorch_refuses_is_refused(function, device):
     for index in (3, -1):
         with pytest.raises(cgraph.InputError, match=f"from 0 to 2, found {index}"):
             model([0, index])
+
+
+def test_a_bad_index_in_the_branch_not_taken_is_no_error(device, tmp_path):
+    text = """g (float[2] x, int64[2] i, bool c) => (float[2] y) {
+        y = If(c) <then_branch = a () => (float[2] p) { p = Gather(x, i) },
+                   else_branch = b () => (float[2] q) { q = Neg(x) }>
+    }"""
+    model = imported(parsed(text), tmp_path, device=device)
+    assert model([3, 4], [0, 9], False).tolist() == [-3, -4] and model([3, 4], [1, 0], True).tolist() == [4, 3]
+    with pytest.raises(cgraph.InputError, match="found 9"):
+        model([3, 4], [0, 9], True)
+
+
+def test_what_is_imported_as_a_convolution_but_is_none_keeps_the_digits_of_f32(device, tmp_path):
+    sine, window = f32(np.sin(np.arange(2048) / 3))[None, :, None], f32(np.hanning(256))
+    text = "g (float[1, 2048, 1] x) => (float[1, 15, 129, 2] y) { y = STFT(x, hop, window) }"
+    stft = parsed(text, hop=np.int64(128), window=window)
+    pool = OneNode("AveragePool", [f32(100 + sine[None, :, :, 0])], {"kernel_shape": [3], "dilations": [2]}, 19)
+    for onnx_model, x in [(stft, sine), (pool.model, pool.arrays[0])]:
+        model = imported(onnx_model, tmp_path, precision=None, device=device)
+        assert not any(kernel.rounds_factors for kernel in model._program.kernels)
+        assert_close(model(x), imported(onnx_model, tmp_path, precision="f64")(x), 1e-6)

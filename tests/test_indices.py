@@ -95,3 +95,24 @@ def test_only_indices_that_are_not_proved_cost_a_wait(indices, waits):
     model = one_line("x: f32[N, 5], i: i64[N]", f"embedding({indices}, 5, 4)", device="cuda")
     assert ("a wait" in model.explain(N=3)) == waits
     assert model(normal(3, 5), [0, 1, 4]).shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("call", "bad"),
+    [
+        ("embedding(select(i, 0, 2) - 1, 5, 4)", [1, 2, 9, 4]),
+        ("embedding(select(i, 0, -1), 5, 4)", [1, 2, 3, 9]),
+        ("embedding(select(i, 0, 2) - 1, 5, 4) * unsqueeze(i, 1)", [1, 2, 9, 4]),
+    ],
+)
+def test_a_stream_checks_an_index_only_once_it_is_known(call, bad, device):
+    model = one_line("i: i64[T]", call, device=device)
+
+    def streamed(ids):
+        stream = model.stream("T")
+        pieces = [*(stream.push(np.array([each])) for each in ids), stream.flush()]
+        return np.concatenate([piece for piece in pieces if piece is not None])
+
+    assert_close(streamed([-100, 77, 3, 4]), model([-100, 77, 3, 4]), 1e-6)
+    with pytest.raises(cgraph.InputError, match="must be from 0 to 4"):
+        streamed(bad)

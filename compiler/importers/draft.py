@@ -143,6 +143,8 @@ class Draft:
         self.names, self.inputs, self.steps = Names(), dict[str, Tensor](), list[Step]()
         self.cells: dict[str, str] = {}
         """Their names, by the text that follows the name."""
+        self.branches: list[tuple[Tensor, bool]] = []
+        """The conditions that the steps being added lie under, each with the value that leads here."""
         self._graph, self._done = Graph(""), dict[object, list[Tensor]]()
         self.conditions = self._graph.conditions
         self._extents: set[Size] = set()

@@ -35,9 +35,17 @@ def scaled_linear(x: Tensor, weight: Tensor, bias: Tensor | None, alpha: float, 
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, title: str, transposed: bool, groups: int, **per_axis: Sequence[Any]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    title: str,
+    transposed: bool,
+    groups: int,
+    invented: bool = False,
+    /,
+    **per_axis: Sequence[Any],
 ) -> Tensor:
-    """`per_axis` has the stride, padding and so on."""
+    """`per_axis` has the stride, padding and so on. One `invented` for another operator may not use TF32."""
     expect(3 <= weight.rank == x.rank <= 5, f"only 1 to 3 axes can be convolved, found {x} and the filters {weight}")
     first, second, *kernel = weight.shape
     channels, out = (first, second * groups) if transposed else (second * groups, first)
@@ -45,6 +53,8 @@ def convolution(
     for name, values in per_axis.items():
         expect(len(values) == len(kernel), f"its {name} needs {len(kernel)} values, found {len(values)}")
     keywords = {name: collapsed(values) for name, values in per_axis.items()}
+    if invented:
+        keywords["allow_tf32"] = False
     x, weights = fitted(x, 1, channels), {"weight": weight, "bias": bias}
     return x.draft.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
 

@@ -157,7 +157,7 @@ def take(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor
         adjacent = indices.rank == 1 and last - first + 1 == numbers.size and (numbers[:-1] < numbers[1:]).all()
         if adjacent and (first >= 0 or last < 0):
             return cut(x, axis, first, last + 1 or None)
-    taken = x.pipe("index_select", axis, indices, negative=negative)
+    taken = x.pipe("index_select", axis, _if_reached(indices), negative=negative)
     return taken if indices.rank else squeeze(taken, [axis])
 
 
@@ -168,7 +168,19 @@ def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tens
         x = cut(x, other, None, indices.shape[other])
     if (numbers := indices.numbers) is not None and numbers.size:
         _required_range(x, axis, numbers)
-    return x.pipe("take_along_dim", indices, axis, negative=negative)
+    return along_dim(x, axis, indices, negative)
+
+
+def along_dim(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
+    """As `torch.take_along_dim`, which broadcasts."""
+    return x.pipe("take_along_dim", _if_reached(indices), axis, negative=negative)
+
+
+def _if_reached(indices: Tensor) -> Tensor:
+    """Both branches of a choice run, but a bad index in the one that is not taken is no error."""
+    for condition, wanted in indices.draft.branches if indices.numbers is None else ():
+        indices = condition.pipe("where", *((indices, 0) if wanted else (0, indices)))
+    return indices
 
 
 def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:

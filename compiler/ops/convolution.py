@@ -140,6 +140,7 @@ def conv(
     mode: Mode = "cross_correlation",
     algorithm: Algorithm = "auto",
     *,
+    allow_tf32: bool = True,
     weight: Value | None = None,
     name: str | None = None,
     init: Initializer | None = None,
@@ -168,6 +169,7 @@ def conv(
             dilation=dilation,
             groups=groups,
             algorithm=algorithm,
+            allow_tf32=allow_tf32,
             padding=tuple(map(resolve, range(call.spatial_rank))),
             padding_mode=padding_mode,
         )

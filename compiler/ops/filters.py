@@ -16,6 +16,7 @@ from cgraph.compiler.lowering.program import Rival
 from cgraph.compiler.lowering.recipe import Recipe
 from cgraph.compiler.lowering.site import Seam, Site
 from cgraph.compiler.lowering.tail import Tail
+from cgraph.compiler.lowering.target import MmaType
 from cgraph.compiler.lowering.terms import Term
 from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
 from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
@@ -40,6 +41,7 @@ class Filtering(Op):
     dilation: tuple[int, ...]
     groups: int = 1
     algorithm: str = "auto"
+    allow_tf32: bool = True
 
     takes_tail = True
 
@@ -120,14 +122,18 @@ class Filtering(Op):
         is_tiled = gathering and gathering.rival >= Rival.AWKWARD and gathering.mma
         output = site.allocate(wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank))
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
-        mma = site.target.convolution_type(weight.dtype)
         generated = site.generated(output, tail.after(direct), [] if grouped else [1])
-        offer_product(site, output, tail, forms, generated, mma, 1, gathering, cliff, self.algorithm)
+        offer_product(site, output, tail, forms, generated, self._mma(site), 1, gathering, cliff, self.algorithm)
+
+    def _mma(self, site: Site) -> MmaType | None:
+        return (site.target.convolution_type if self.allow_tf32 else site.target.linear_type)(self.weight.dtype)
 
     def _gathering(self, site: Site, weight: View, axes: Sequence[Axis], tail: Tail, precompiled: bool) -> Gathering:
         filters, channels = all_fixed(weight.shape[:2])
         copies_first = site.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
-        if channels * weight.dtype.bytes < ALIGNMENT:
+        if self._mma(site) == MmaType.TF32X3:
+            rival = Rival.WITHOUT_TENSOR_CORES
+        elif channels * weight.dtype.bytes < ALIGNMENT:
             rival = Rival.THIN
         elif copies_first or min(filters, channels) < _MANY_CHANNELS:
             rival = Rival.AWKWARD
@@ -140,8 +146,7 @@ class Filtering(Op):
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
         ]
-        mma = site.target.convolution_type(weight.dtype)
-        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, mma, seam.axis)
+        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, self._mma(site), seam.axis)
 
 
 def filter_and_bias(

@@ -11,9 +11,10 @@ from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.axes import followed, sequences_of
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filling import Expand
-from cgraph.compiler.ops.indexing import Arange
+from cgraph.compiler.ops.indexing import Arange, TakeAlongDim
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
+from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.pooling import Pool
 from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.scan import Scan
@@ -115,7 +116,10 @@ class _Deriver:
             raise builder.refuse(f"`{node.op.name}` makes a sequence out of tensors that do not stream")
         late = late or (None if all(limit(size, self._name) for size in sizes) else node)
         needs = () if late else self._needs(builder, wholes, sizes)
-        return [Whole(value, needs, late) for value in builder.typed(self._on(node.op, operands), *node.types)]
+        op = self._on(node.op, operands)
+        if isinstance(op, TakeAlongDim) and op.check and (late or needs):  # until then, an index may be anything
+            op = replace(op, indices=apply(builder, "where", builder.is_due(needs, bool(late)), op.indices, 0))
+        return [Whole(value, needs, late) for value in builder.typed(op, *node.types)]
 
     def _frame_by_frame(self, builder: StepBuilder, operands: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
         node, shape = builder.node, builder.node.types[0].shape

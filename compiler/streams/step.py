@@ -15,7 +15,7 @@ from cgraph.compiler.ops.indexing import as_tensor
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import permuted, reshaped
 from cgraph.compiler.streams.splice import Splice
-from cgraph.compiler.streams.timetable import Counts, Hold, Need, Pace, Stage, Tap
+from cgraph.compiler.streams.timetable import ENDING, Counts, Hold, Need, Pace, Stage, Tap
 from cgraph.grammar.diagnostics import Code, Mistake
 
 SETTLED = 1 << 24
@@ -139,6 +139,11 @@ class StepBuilder(Builder):
         state = self.state(TensorType(DType.I64, (1,)))
         self.carry_whole(state, apply(self, "add", state, as_tensor(self, count, DType.I64, {})))
         return state
+
+    def is_due(self, needs: Sequence[Need], late: bool) -> Value:
+        """Whether a `Whole` is right yet, as a tensor of one element."""
+        count = ENDING if late else self.stage(1, needs=needs).count
+        return apply(self, "gt", apply(self, "add", self.counter(count), as_tensor(self, count, DType.I64, {})), 0)
 
     def hold(self, hold: Hold) -> Counts:
         self.step.holds.append(hold)

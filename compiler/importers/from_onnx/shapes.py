@@ -189,7 +189,7 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, batch_axis: int = 1
         return x.pipe("flip", time_axis)
     steps = moves.along(node.draft.call("arange", x.shape[time_axis]), time_axis, x.rank)
     ends = moves.along(lengths, batch_axis, x.rank)
-    return x.pipe("take_along_dim", steps.pipe("lt", ends).pipe("where", ends - 1 - steps, steps), time_axis)
+    return moves.along_dim(x, time_axis, steps.pipe("lt", ends).pipe("where", ends - 1 - steps, steps))
 
 
 @converts("DepthToSpace", "SpaceToDepth")

@@ -137,16 +137,24 @@ class Walker:
             return self._branch(then_branch)
         if condition.numbers is not None:
             return self._branch(then_branch if condition.numbers.item() else else_branch)
-        results = []
-        for then, otherwise in zip(self._branch(then_branch), self._branch(else_branch), strict=True):
+        results, condition = [], condition.pipe("reshape", ())
+        both = self._branch_if(condition, True, then_branch), self._branch_if(condition, False, else_branch)
+        for then, otherwise in zip(*both, strict=True):
             if then is BROKEN or otherwise is BROKEN:
                 results.append(BROKEN)
                 continue
             expect(then.rank == otherwise.rank, f"its branches give {then} and {otherwise}, as the call decides")
             for size, other in zip(then.shape, otherwise.shape):
                 self._draft.require(size, other, other)
-            results.append(condition.pipe("reshape", ()).pipe("where", then, otherwise))
+            results.append(condition.pipe("where", then, otherwise))
         return results
+
+    def _branch_if(self, condition: Tensor, wanted: bool, graph: Any) -> list[Any]:
+        self._draft.branches.append((condition, wanted))
+        try:
+            return self._branch(graph)
+        finally:
+            self._draft.branches.pop()
 
     def _branch(self, graph: Any) -> list[Any]:
         """Its results are about to get other names, under which nothing more is known of them."""

@@ -162,7 +162,7 @@ def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[st
     elif set(steps["dilation"]) != {1}:  # only a convolution can skip elements
         filters = x.draft.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
         planes = reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
-        means = layers.convolution(planes, filters, None, "mean", False, 1, **steps)
+        means = layers.convolution(planes, filters, None, "mean", False, 1, True, **steps)
         return reshape(means, (*x.shape[:2], *means.shape[2:]))
     return x.pipe(f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(kernel), stride=stride, **options)
 
@@ -193,7 +193,7 @@ def short_time_fourier(
     filters, samples = node.draft.constant(basis, signal.dtype), reshape(signal, (signal.shape[0], 1, signal.shape[1]))
     stride = [size_of(hop, "`frame_step`")]
     spectra = layers.convolution(
-        samples, filters * window if window else filters, None, node.title, False, 1, stride=stride
+        samples, filters * window if window else filters, None, node.title, False, 1, True, stride=stride
     )
     frames = permute(spectra, [0, 2, 1])
     return reshape(frames, (*frames.shape[:2], bins, 2))
