@@ -160,16 +160,17 @@ def test_the_doctor_says_that_kernels_are_checked():
     assert result.exit_code == 0 and "it is new, so each fast kernel is checked" in result.output
 
 
-def test_a_card_below_sm_75_is_named_and_auto_takes_the_cpu(monkeypatch):
+@pytest.mark.parametrize(("major", "reason"), [(7, "too old"), (99, "too new for NVRTC")])
+def test_an_unusable_card_is_named_and_auto_takes_the_cpu(major, reason, monkeypatch):
     import cupy
 
     usual = cupy.cuda.runtime.getDeviceProperties
-    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda gpu: usual(gpu) | {"major": 7, "minor": 0})
-    with pytest.raises(cgraph.DeviceError, match=r"sm_70.* is too old"):
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda gpu: usual(gpu) | {"major": major, "minor": 0})
+    with pytest.raises(cgraph.DeviceError, match=f"sm_{major}0.* is {reason}"):
         one_line("x: f32[2]", "x + 1", device="cuda")
-    with pytest.warns(RuntimeWarning, match="too old"):
+    with pytest.warns(RuntimeWarning, match=reason):
         assert one_line("x: f32[2]", "x + 1", device="auto").device == "cpu"
-    assert "too old" in command("doctor").output
+    assert reason in command("doctor").output
 
 
 def with_cell(step, inputs="x: f32[9, 2, 16]", arguments="x", **options):

@@ -74,6 +74,8 @@ def open_gpu(number: int | None) -> int:
     found = runtime.getDeviceProperties(gpu)
     if (found["major"], found["minor"]) < _OLDEST_CARD:
         raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too old; cgraph needs sm_75 or later")
+    if 10 * found["major"] + found["minor"] not in import_module("cupy").cuda.nvrtc.getSupportedArchs():
+        raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too new for NVRTC {load()['NVRTC']}; install a later NVRTC")
     return gpu
 
 
