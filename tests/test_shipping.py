@@ -360,6 +360,7 @@ def test_a_pickle_takes_the_workers_own_device(device, expected):
 
 def test_no_result_is_lost_when_a_worker_is_killed(device, tmp_path):
     distributed = pytest.importorskip("distributed")
+    pytest.importorskip("soundfile")
     clip, paths = (EXAMPLES / "speech_16k.wav").read_bytes(), [tmp_path / f"{k}.wav" for k in range(60)]
     for k, path in enumerate(paths):
         path.write_bytes(clip[: 30_000 + 2_900 * k] if k != 7 else b"no recording")
