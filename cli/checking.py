@@ -24,7 +24,7 @@ from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWa
 from cgraph.grammar.source import from_file
 from cgraph.grammar.text import Source, one_line
 from cgraph.runtime import summary
-from cgraph.runtime.binding import fails, where
+from cgraph.runtime.binding import where
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.fetching import named_values
 from cgraph.runtime.reports import aligned
@@ -138,7 +138,7 @@ class Checked:
             return
         for graph, padded in graphs:
             own = {name: size for name, size in dims.items() if name in graph.symbols()}
-            if unmet := next((each for each in padded.conditions.values() if fails(each, own)), None):
+            if unmet := next((each for each in padded.conditions.values() if each.fails(own)), None):
                 message = unmet.message + where(symbols(unmet.slack), own)
                 self.diagnostics.append(Diagnostic(Code.SHAPE, message, unmet.span))
             else:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import click
@@ -18,7 +18,7 @@ from cgraph.compiler.importers.entry import import_onnx
 from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.ir.types import Array, TensorType, is_bf16
 from cgraph.grammar.text import Source, one_line
-from cgraph.runtime.files import is_stream, protect, writing
+from cgraph.runtime.files import is_stream, leaves_folder, protect, writing
 from cgraph.runtime.model import files_read, made_up_inputs
 from cgraph.runtime.numpy_files import open_npz, read_npy
 from cgraph.runtime.profile import Profile
@@ -116,8 +116,7 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
         kinds = "a .npz file" if len(names) > 1 else "a .npy or .npz file"
         raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
     for name in names if suffix == ".npz" else ():
-        member = PureWindowsPath(f"{name}.npy")  # which knows both kinds of slash
-        if member.anchor or ".." in member.parts or "\0" in name:
+        if leaves_folder(f"{name}.npy") or "\0" in name:
             raise Error(f"`{name}` cannot name a member of an archive; fetch it alone, into a .npy file")
 
 

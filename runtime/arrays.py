@@ -167,7 +167,7 @@ class _Jax(_CuPy):
         return super().borrow(sys.modules["cupy"].from_dlpack(array), dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        """XLA lets go of a block once its last use is queued, too early for CuPy to reuse it. So JAX gets a copy."""
+        """XLA may let go of a block once its last use is queued, too early for CuPy to reuse. So JAX gets a copy."""
         jax, (result, address) = sys.modules["jax"], super().empty(shape, dtype, gpu)
         return lambda: jax.dlpack.from_dlpack(result()).copy().block_until_ready(), address
 

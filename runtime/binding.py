@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Condition, Graph, Value
-from cgraph.compiler.ir.sizes import Dims, substitute, symbols
+from cgraph.compiler.ir.graph import Graph, Value
+from cgraph.compiler.ir.sizes import Dims, symbols
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import counted, quoted
@@ -81,17 +81,8 @@ def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[st
 
 def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
     for condition in graph.conditions.values():
-        if fails(condition, dims):
+        if condition.fails(dims):
             raise located(source, condition.span, condition.message + where(symbols(condition.slack), dims))
-
-
-def fails(condition: Condition, dims: Dims) -> bool:
-    """Not yet, if a symbol has no value."""
-    try:
-        slack = substitute(condition.slack, dims)
-    except ZeroDivisionError:
-        return True
-    return isinstance(slack, int) and (slack != 0 if condition.exact else slack < 0)
 
 
 def located(source: Source, span: Span, message: str) -> InputError:

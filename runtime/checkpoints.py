@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import quoted
 from cgraph.runtime.arrays import as_array, convert, library_of
 from cgraph.runtime.errors import WeightError
+from cgraph.runtime.files import leaves_folder
 from cgraph.runtime.lazy import LazyTensors
 from cgraph.runtime.numpy_files import open_npz
 from cgraph.runtime.saved import CONVERSION, is_saved, read_saved, tensors_in
@@ -59,7 +60,7 @@ def _sharded(index: Path) -> tuple[Mapping[str, Array], tuple[Path, ...]]:
             case _:
                 raise ValueError("it has no `weight_map` that gives each tensor's shard")
         for file in files:
-            if (spelt := PureWindowsPath(file)).anchor or ".." in spelt.parts:  # it knows both kinds of slash
+            if leaves_folder(file):
                 raise ValueError(f"its shards must be in its own folder, found `{file}`")
     shards = {file: _tensors(index.parent / file) for file in files}
     for name, file in listed.items():

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from cgraph.grammar.diagnostics import Error
@@ -17,6 +17,12 @@ def protect(destination: Path, sources: Iterable[str | Path]) -> None:
     for source in sources:
         if os.path.isfile(destination) and os.path.isfile(source) and destination.samefile(source):
             raise Error(f"cannot write `{destination}`: that would overwrite the source `{source}`; name another file")
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether a file of this name would lie outside the folder or archive that lists it, on any system."""
+    path = PureWindowsPath(name)  # which knows both kinds of slash
+    return bool(path.anchor) or ".." in path.parts
 
 
 def is_stream(path: Path) -> bool:

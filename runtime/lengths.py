@@ -16,7 +16,7 @@ from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
-from cgraph.runtime.binding import check_conditions, fails, located, on_host, where
+from cgraph.runtime.binding import check_conditions, located, on_host, where
 from cgraph.runtime.numpy_backend import interpreted
 
 _REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
@@ -95,7 +95,7 @@ def _limits(reading: Reading, dims: tuple[tuple[str, int], ...]) -> tuple[Size |
 
 def _first_unmet(demands: Sequence[Demand], *values: tuple[tuple[str, int], ...]) -> Demand | None:
     dims = {name: value for part in values for name, value in part}
-    failed = (demand for demand in demands if fails(demand.condition, dims))
+    failed = (demand for demand in demands if demand.condition.fails(dims))
     return next(
         (demand for demand in failed if not (isinstance(e := substitute(demand.excuse, dims), int) and e < 0)), None
     )

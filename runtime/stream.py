@@ -25,7 +25,6 @@ from cgraph.runtime.binding import (
     arguments_in_order,
     check_conditions,
     dims_of,
-    fails,
     located,
     named_dims,
     on_host,
@@ -107,7 +106,7 @@ def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
     period = math.lcm(*(Growth(substitute(each.slack, dims), name).period for each in conditions))
     first = up(SETTLED, period) * period
     for length in range(first, first + min(period, _MAX_LENGTHS_TRIED)):
-        if not (unmet := next((each for each in conditions if fails(each, {**dims, name: length})), None)):
+        if not (unmet := next((each for each in conditions if each.fails({**dims, name: length})), None)):
             return length
     assert unmet
     raise located(source, unmet.span, f"cannot stream along `{name}`, which may not be large: {unmet.message}")

@@ -21,7 +21,7 @@ def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def widened(*arguments: Any, **keywords: Any) -> Any:
         dtype = next(leaves(arguments, Tensor)).dtype
-        if dtype == dtype.wide:
+        if not dtype.is_half:
             return function(*arguments, **keywords)
         result = function(*replace_leaves(arguments, Tensor, lambda each: cast(each, each.dtype.wide)), **keywords)
         return [cast(each, dtype) for each in result] if isinstance(result, list) else cast(result, dtype)

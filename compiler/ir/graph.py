@@ -14,6 +14,7 @@ import networkx as nx
 
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import (
+    Dims,
     Shape,
     Size,
     Symbolic,
@@ -23,6 +24,7 @@ from cgraph.compiler.ir.sizes import (
     nonnegative,
     padded,
     product,
+    substitute,
     symbols,
     terms,
 )
@@ -173,6 +175,14 @@ class Condition:
     exact: bool
     message: str
     span: Span
+
+    def fails(self, dims: Dims) -> bool:
+        """Not yet, if a symbol has no value."""
+        try:
+            slack = substitute(self.slack, dims)
+        except ZeroDivisionError:
+            return True
+        return isinstance(slack, int) and (slack != 0 if self.exact else slack < 0)
 
 
 @dataclass

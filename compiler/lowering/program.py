@@ -244,7 +244,7 @@ class Kernel:
     multiply_adds: Size = 0
     nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
     reserve: Reserve | None = field(default=None, repr=False, compare=False)
-    lengths: View | None = field(default=None, repr=False, compare=False)  # the input that has a layer's
+    lengths: View | None = field(default=None, repr=False, compare=False)  # of a recurrent layer's rows
     guard: Guard | None = field(default=None, repr=False, compare=False)
 
     @property

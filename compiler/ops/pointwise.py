@@ -154,7 +154,7 @@ class Pointwise(Map):
 
     def _as_stored(self, number: Number) -> Number:
         """A half that was given a number must compare equal to it. One beyond the type's range stays as it is."""
-        if not self.formula.predicate or self.dtype == self.dtype.wide:
+        if not (self.formula.predicate and self.dtype.is_half):
             return number
         with np.errstate(over="ignore"):
             stored = float(np.float64(number).astype(self.dtype.numpy))

@@ -23,10 +23,10 @@ _EXACT = 2.0**53
 
 def value_range(graph: Graph, value: Value, dims: Dims, compute: Callable[[Sequence[Value]], Arrays]) -> Range:
     """At any inputs of these `dims`. `compute` gives the values of tensors that depend on no input."""
-    varying: dict[Node, None] = {}
+    varying: set[Node] = set()
     for node in graph.needed_for([value]):
         if isinstance(node.op, Input) or any(operand.node in varying for operand in node.op.operands):
-            varying[node] = None
+            varying.add(node)
     nodes = graph.needed_for([value], past=lambda node: node in varying and not node.types[0].dtype.is_float)
     fixed = [each for node in nodes if node not in varying for each in node.results if not each.dtype.is_float]
     ranges = {each: (float(a.min()), float(a.max())) if a.size else (0.0, 0.0) for each, a in compute(fixed).items()}

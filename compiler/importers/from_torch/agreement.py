@@ -26,7 +26,7 @@ _HELP = "look for code that acts otherwise under `torch.export`, as a test of `i
 def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], places: Sequence[int]) -> None:
     """`places` say which leaves of the module's result are the program's outputs."""
     graph = check(Source(text))
-    has_halves = any(value.dtype != value.dtype.wide for node in graph for value in node.results)
+    has_halves = any(value.dtype.is_half for node in graph for value in node.results)
     share = 2e-2 if has_halves or eager.cards else 1e-3  # well over the rounding of halves or TF32, or else of f32
     eager.start.restore()  # from the trace
     trials = [(dims, inputs, _work(graph, dims)) for dims, inputs in _trials(eager, graph)]
@@ -64,8 +64,7 @@ def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
 def _work(graph: Graph, dims: Dims) -> float:
     """The multiply-adds of a call, which are endless if the program refuses its sizes."""
     with contextlib.suppress(Exception):  # such as a division by a size of 0
-        slacks = ((evaluate(each.slack, dims), each.exact) for each in graph.conditions.values())
-        if not any(slack < 0 or (exact and slack) for slack, exact in slacks):
+        if not any(each.fails(dims) for each in graph.conditions.values()):
             return sum(evaluate(node.multiply_adds, dims) for node in graph)
     return math.inf
 
