@@ -16,7 +16,7 @@ test-long: $(VENV)/installed-test cuda-extra
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --longer 3
 
 test-install: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -rP -m index tests/test_install.py
+	$(BIN)/python -m pytest -q -rP -m index tests/cli/test_install.py
 
 # It installs nothing: the link makes this checkout importable.
 test-gpu: build/mypy/cgraph
@@ -36,7 +36,7 @@ lint: $(VENV)/installed-lint build/mypy/cgraph
 
 # The one that fits the driver, if there is a card.
 cuda-extra: $(VENV)/installed
-	$(BIN)/python -c "from cgraph.runtime.cuda.libraries import *; gpu_present() and print(fitting_extra())" \
+	$(BIN)/python -c "from cgraph.runtime.cuda.device.libraries import *; gpu_present() and print(fitting_extra())" \
 		 | xargs -r -I {} $(BIN)/python -m pip install -q -e ".[{}]"
 
 $(VENV)/installed: pyproject.toml

@@ -56,13 +56,13 @@ def cudnn_milliseconds(model, dims, x):
     The dynamic algorithm is left out: it compiles for seconds at each size, and is the slowest.
     """
     from cgraph.compiler.ir.trees import leaves, with_dims
-    from cgraph.compiler.lowering.program import CudnnRnn
-    from cgraph.runtime.caches.winners import Candidate
+    from cgraph.compiler.kernels.cudnn_rnn import CudnnRnn
+    from cgraph.runtime.caches.tuning import Candidate
     from cgraph.runtime.cuda.context import Context
-    from cgraph.runtime.cuda.handles import lease_handle
-    from cgraph.runtime.cuda.heuristics import RnnAlgorithm, rnn_part
-    from cgraph.runtime.cuda.plan import Refused
-    from cgraph.runtime.cuda.schedule import Schedule
+    from cgraph.runtime.cuda.device.handles import lease_handle
+    from cgraph.runtime.cuda.device.refusals import Refused
+    from cgraph.runtime.cuda.executable import Executable
+    from cgraph.runtime.cuda.plans.rnn_algorithms import RnnAlgorithm, rnn_part
 
     planner, times = model._backend._planner, {}
     (kernel,), context, program = planner.program.kernels, Context(planner.gpu), planner.program.with_dims(dims)
@@ -71,13 +71,15 @@ def cudnn_milliseconds(model, dims, x):
         for part in {STEPS, min(rnn_part(step, algorithm), STEPS)}:
             try:
                 with lease_handle(planner.gpu) as handle:
-                    candidate, workshop = Candidate("cuDNN RNN", (algorithm, part)), planner.workshop(handle)
-                    _, plans = planner.planned(kernel, candidate, dims, workshop, planner.constants)
+                    candidate, plan_context = Candidate(CudnnRnn.kind, (algorithm, part)), planner.plan_context(handle)
+                    _, plans = planner.planned(kernel, candidate, dims, plan_context, planner.constants)
             except Refused:
                 continue
-            schedule = Schedule(plans, program.inputs, program.outputs, dims, planner.constants)
-            context.run(schedule, [x.data_ptr()], context.stream.ptr)
-            time = replay_milliseconds(context.capture(schedule), context.stream, 2 * min([math.inf, *times.values()]))
+            executable = Executable(plans, program.inputs, program.outputs, dims, planner.constants)
+            context.run(executable, [x.data_ptr()], context.stream.ptr)
+            time = replay_milliseconds(
+                context.capture(executable), context.stream, 2 * min([math.inf, *times.values()])
+            )
             times[algorithm.name.lower()] = min(time, times.get(algorithm.name.lower(), math.inf))
     return times
 

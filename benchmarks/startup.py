@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 import cgraph
-from cgraph.runtime.cuda import tested
+from cgraph.runtime.cuda.device import tested
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 SHAPES = {

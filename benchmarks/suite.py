@@ -99,7 +99,7 @@ def peer_times(peer, x):
 
 @torch.no_grad()
 def measure_on_gpu(name, shape, rnn):
-    from cgraph.runtime.cuda.memory import Memory
+    from cgraph.runtime.cuda.device.memory import Memory
 
     # PyTorch keeps its choice of engines for each thread, so these defaults do not reach the timed peer.
     with ThreadPoolExecutor(1) as thread:

@@ -23,11 +23,11 @@ from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
 from cgraph.grammar.text import Source, one_line
-from cgraph.runtime import summary
-from cgraph.runtime.binding import where
 from cgraph.runtime.errors import WeightError
-from cgraph.runtime.fetching import named_values
-from cgraph.runtime.reports import aligned
+from cgraph.runtime.inputs.binding import where
+from cgraph.runtime.reports import summary
+from cgraph.runtime.reports.tables import aligned
+from cgraph.runtime.reports.values import named_values
 
 
 @dataclass
@@ -145,8 +145,8 @@ class Checked:
                 self.graphs.append(_Passed(graph, own, [*padded.conditions.values()]))
 
     def _check_weights(self, path: Path, strict: bool) -> None:
-        from cgraph.runtime.checkpoints import locate, opened
-        from cgraph.runtime.weights import load_weights, unused_keys
+        from cgraph.runtime.weights.checkpoints import locate, opened
+        from cgraph.runtime.weights.loading import load_weights, unused_keys
 
         try:
             stored = opened(path)[0]
@@ -165,7 +165,7 @@ def _read(path: Path) -> tuple[Source, str | None]:
 
         return Source(import_onnx(path).text, f"<imported from {path}>"), None
     if path.suffix.lower() == ".safetensors":
-        from cgraph.runtime.saved import read_saved
+        from cgraph.runtime.weights.saved import read_saved
 
         saved = read_saved(path)
         return Source(saved.source, f"<saved in {path}>"), saved.precision

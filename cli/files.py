@@ -18,11 +18,11 @@ from cgraph.compiler.importers.entry import import_onnx
 from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.ir.types import Array, TensorType, is_bf16
 from cgraph.grammar.text import Source, one_line
-from cgraph.runtime.files import is_stream, leaves_folder, protect, writing
 from cgraph.runtime.model import files_read, made_up_inputs
-from cgraph.runtime.numpy_files import open_npz, read_npy
-from cgraph.runtime.profile import Profile
-from cgraph.runtime.saved import encoded
+from cgraph.runtime.reports.profile import Profile
+from cgraph.runtime.weights.atomic import is_stream, leaves_folder, protect, writing
+from cgraph.runtime.weights.npz import open_npz, read_npy
+from cgraph.runtime.weights.saved import encoded
 
 
 def model_of(program: Path, **options: Any) -> cgraph.Model:

@@ -8,7 +8,7 @@ import click
 from cgraph.cli import options
 from cgraph.grammar.diagnostics import suggest
 from cgraph.grammar.text import printable
-from cgraph.runtime.files import is_stream
+from cgraph.runtime.weights.atomic import is_stream
 
 _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 

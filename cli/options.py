@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from cgraph.runtime.settings import PRECISIONS, RNN_PATHS
+from cgraph.runtime.settings import KERNEL_CHOICES, PRECISIONS, RNN_PATHS
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -44,6 +44,12 @@ precision: Decorator = click.option(
 )
 lowering = _together(
     precision,
+    click.option(
+        "--kernels",
+        type=click.Choice(KERNEL_CHOICES),
+        default="auto",
+        help="The fastest kernels, or cuDNN's wherever it has a plan.",
+    ),
     click.option("--rnn", type=click.Choice(RNN_PATHS), default="auto", help="Force a path for recurrent layers."),
 )
 cache: Decorator = click.option(

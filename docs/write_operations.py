@@ -1,10 +1,9 @@
 """Writes operations.md from the operations' own definitions. Run it after changing one."""
 
-import itertools
 from pathlib import Path
 
 from cgraph.compiler.ir.printing import literal
-from cgraph.compiler.ops import OPERATIONS
+from cgraph.compiler.library import OPERATIONS
 
 PAGE = Path(__file__).with_name("operations.md")
 FAMILIES = ["Convolution", "Pointwise", "Recurrent", "Dense", "Normalisation", "Pooling", "Shape", "Sequences"]
@@ -30,9 +29,9 @@ def page():
     lines = [INTRODUCTION]
     for family in FAMILIES:
         lines += [f"## {family}", "", "| Operation | Arguments | Meaning |", "|---|---|---|"]
-        members = (operation for operation in OPERATIONS.values() if operation.family == family)
-        for _, group in itertools.groupby(members, key=lambda operation: operation.build):
-            first, *others = group
+        members = [OPERATIONS[name] for name in sorted(OPERATIONS) if OPERATIONS[name].family == family]
+        for build in dict.fromkeys(operation.build for operation in members):
+            first, *others = (operation for operation in members if operation.build is build)
             names = ", ".join(f"`{operation.name}`" for operation in (first, *others))
             lines.append(f"| {names} | `{', '.join(parameters(first.signature))}` | {first.summary} |")
         lines.append("")

@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from cgraph.grammar.text import START, Edit, Paint, Source, Span, plain, printable
 
-BROKEN = object()
+POISON = object()
 """Stands for a value whose making had a mistake, so that no consequence of that is reported."""
 
 

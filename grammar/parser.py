@@ -11,7 +11,7 @@ from lark.visitors import Transformer_NonRecursive
 
 from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_together
-from cgraph.grammar.mishaps import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
+from cgraph.grammar.recovery import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
 from cgraph.grammar.source import too_long
 from cgraph.grammar.text import START, Source, Span
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.types import Array
+from cgraph.compiler.kernels.program import Program
+from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.lowering.lower import lower
-from cgraph.compiler.lowering.program import Program
-from cgraph.compiler.lowering.target import Target
 from cgraph.grammar.diagnostics import reported
 from cgraph.grammar.text import Source
-from cgraph.runtime.numpy_backend import NumpyBackend, fold_weights
+from cgraph.runtime.constants import fold_weights
+from cgraph.runtime.cpu import NumpyBackend
 from cgraph.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Backends:
 
     def __init__(self, source: Source, weights: Mapping[str, Array], settings: Settings) -> None:
         self.source, self._weights, self._settings = source, weights, settings
-        self.target = Target(settings.true_f32, settings.rnn)
+        self.target = Target(settings.true_f32, settings.rnn, prefers_cudnn=settings.kernels == "cudnn")
         if settings.gpu is not None:
             from cgraph.runtime.cuda import backend
 

@@ -13,8 +13,8 @@ from cgraph.grammar.source import from_file, from_text
 from cgraph.grammar.text import Source
 from cgraph.runtime.model import Model
 from cgraph.runtime.options import Options, check_options, graph_for, settings_for
-from cgraph.runtime.saved import read_saved
-from cgraph.runtime.weights import initial_weights, load_weights
+from cgraph.runtime.weights.loading import initial_weights, load_weights
+from cgraph.runtime.weights.saved import read_saved
 
 
 @delays_forks
@@ -29,6 +29,8 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
         outside the used layers.
     device: "auto", "cpu", "cuda" or "cuda:1".
     precision: converts the graph's floats to "f16", "bf16", "f32" or "f64". "f32" also turns TF32 off.
+    kernels: "auto" takes the fastest. "cudnn" gives cuDNN every convolution, product and built-in recurrent layer for
+        which it has a plan.
     rnn: how recurrent layers run on a GPU. "auto" takes the fastest path; "cudnn" and "resident" force one or fail.
     graph: which graph of the file, if it has several.
     cache_dir: where plans, kernels and tuning results are kept. By default `CGRAPH_CACHE_DIR`, or `~/.cache/cgraph`.

@@ -1,15 +1,45 @@
-"""The contents of constant buffers."""
+"""Values that are computed once, at load: what depends on weights alone, and the contents of constant buffers."""
 
 import math
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from cgraph.compiler.ir.graph import Arrays, Value
-from cgraph.compiler.ir.interpreter import unrounded
-from cgraph.compiler.ir.sizes import all_fixed, fixed
+from cgraph.compiler.forks import delays_forks
+from cgraph.compiler.ir.graph import Arrays, Graph, Node, Value, Weight
+from cgraph.compiler.ir.interpreter import interpret, rounded, unrounded
+from cgraph.compiler.ir.sizes import Dims, all_fixed, fixed
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.lowering.views import Buffer, Derived, View
+from cgraph.compiler.kernels.views import Buffer, Derived, View
+from cgraph.grammar.diagnostics import Mistake
+from cgraph.runtime.errors import DeviceError, input_error_at
+
+
+def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
+    """Run whatever depends on weights alone, and keep the results that the rest of the graph reads."""
+    constants = graph.constants()
+    read = [
+        *(operand for node in graph if node not in constants for operand in node.op.operands),
+        *graph.outputs.values(),
+    ]
+    known = {value: rounded(weights[name], value.dtype) for name, value in graph.weights.items()}
+    nodes = [node for node in graph if node in constants and not isinstance(node.op, Weight)]
+    wanted = {value for value in read if value.node in constants}
+    return interpreted(nodes, known, wanted, {}, stored=wanted)
+
+
+@delays_forks  # a fork stops BLAS's threads, even in the middle of a product
+def interpreted(
+    nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims, stored: Container[Value] = ()
+) -> dict[Value, Array]:
+    try:
+        return interpret(nodes, known, wanted, dims, stored)
+    except Mistake as mistake:
+        assert mistake.span
+        raise input_error_at(mistake.span.line, mistake.message) from None
+    except MemoryError as error:
+        raise DeviceError(f"the host is out of memory: {error}") from None
 
 
 class MadeUp(dict[Value, Array]):
@@ -38,7 +68,7 @@ def contents(buffer: Buffer, constants: Arrays) -> Array:
 
 def values(view: View, constants: Arrays) -> Array:
     """A view's elements, with halves as f32."""
-    return read(view, np.ascontiguousarray(_widened(view.buffer, constants), view.dtype.wide.numpy).reshape(-1))
+    return read(view, np.ascontiguousarray(_widened(view.buffer, constants), view.dtype.compute_type.numpy).reshape(-1))
 
 
 def read(view: View, flat: Array) -> Array:

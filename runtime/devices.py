@@ -3,7 +3,7 @@
 import re
 import warnings
 
-from cgraph.runtime.cuda import libraries
+from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.errors import DeviceError
 
 

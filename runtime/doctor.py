@@ -7,7 +7,7 @@ import numpy as np
 
 from cgraph.grammar.diagnostics import Error
 from cgraph.runtime.compiling import compile_source
-from cgraph.runtime.cuda import libraries, tested
+from cgraph.runtime.cuda.device import libraries, tested
 from cgraph.runtime.errors import DeviceError
 
 _PROGRAM = 'graph doctor(x: f16[2, 8, 8, 8]) -> (y) { y = x |> conv2d(8, 3, algorithm="gemm") |> softplus }'
@@ -55,5 +55,5 @@ def _fused_graph() -> str:
         if not np.allclose(model(x), compile_source(_PROGRAM, seed=0, device="cpu")(x), atol=1e-2):
             raise DeviceError("a convolution gives a wrong result")
         if "no plan" in (report := model.explain()):
-            raise DeviceError(f"cuDNN does not fuse a convolution with its tail:\n{report}")
+            raise DeviceError(f"cuDNN does not fuse a convolution with its epilogue:\n{report}")
     return "compiles, runs and is right"

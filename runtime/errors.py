@@ -15,6 +15,11 @@ class InputError(Error):
         self.line, self.column = line, column
 
 
+def input_error_at(line: int, complaint: str) -> InputError:
+    """The error for values that an operation on a line of the program cannot take."""
+    return InputError(f"on line {line}, {complaint}")
+
+
 class DeviceError(Error):
     """The GPU, its driver or a CUDA library is missing or failed."""
 

@@ -16,43 +16,43 @@ import numpy as np
 
 from cgraph.compiler.forks import forkable_lock
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.ir.printing import signature, to_networkx, to_text
+from cgraph.compiler.ir.printing import signature, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import as_padded, with_dims
-from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.kernels import listing
+from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.lengths.checks import as_graph
-from cgraph.compiler.lengths.derive import derive_lengths
-from cgraph.compiler.lowering import listing
-from cgraph.compiler.lowering.program import Program
-from cgraph.compiler.ops.normalization import BatchNorm
-from cgraph.compiler.passes.batch_norm import keep_apart
-from cgraph.compiler.passes.pipeline import optimize, passes
+from cgraph.compiler.network import to_networkx
+from cgraph.compiler.passes.pipeline import optimize
+from cgraph.compiler.stages import Stages, compile_graph
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
-from cgraph.runtime.arrays import is_captured
 from cgraph.runtime.backends import Backends
-from cgraph.runtime.binding import arguments_in_order, bind_shapes, check_dims, on_host
 from cgraph.runtime.caches.memory import Lru
-from cgraph.runtime.comparison import Comparison
+from cgraph.runtime.constants import fold_weights
+from cgraph.runtime.cpu import NumpyBackend
 from cgraph.runtime.errors import DeviceError, InputError
-from cgraph.runtime.explain import Choice, explanation
-from cgraph.runtime.fetching import giving, named_values, values_called
-from cgraph.runtime.files import protect
-from cgraph.runtime.half_range import misfolded
-from cgraph.runtime.lengths import LengthReader
-from cgraph.runtime.numpy_backend import NumpyBackend
+from cgraph.runtime.inputs.arrays import is_captured
+from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, on_host
+from cgraph.runtime.inputs.lengths import LengthReader
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
-from cgraph.runtime.pictures.diagram import Diagram
-from cgraph.runtime.pictures.formats import picture
-from cgraph.runtime.profile import Profile
-from cgraph.runtime.reference import Reference
-from cgraph.runtime.saved import VERSION, Saved, check_version, write_saved
+from cgraph.runtime.records import Choice
+from cgraph.runtime.reports.comparison import Comparison
+from cgraph.runtime.reports.explain import explanation
+from cgraph.runtime.reports.pictures.diagram import Diagram
+from cgraph.runtime.reports.pictures.formats import picture
+from cgraph.runtime.reports.profile import Profile
+from cgraph.runtime.reports.reference import Reference
+from cgraph.runtime.reports.values import giving, named_values, values_called
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.stream import Stream, Streamer
-from cgraph.runtime.weights import Weights, declaring, initial_weights, load_weights, no_weights
+from cgraph.runtime.weights.atomic import protect
+from cgraph.runtime.weights.loading import Weights, declaring, initial_weights, load_weights, no_weights
+from cgraph.runtime.weights.saved import VERSION, Saved, check_version, write_saved
 
-_LENGTHS_PASS, _LOWERED_STAGES = derive_lengths.__name__, ("kernels", "cudnn", "cuda")
+_LOWERED_STAGES = ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
 
 
@@ -63,17 +63,13 @@ class Model:
         self, source: Source, graph: Graph, weights: Weights, options: Options, settings: Settings | None
     ) -> None:
         """Without `settings` it takes a device when it first needs one."""
-        self._source, self._parsed, self._weights = source, graph, weights
+        self._source, self._weights, self._outputs = source, weights, packing(tuple(graph.outputs))
         self._options: Options = {**options, "weights": None, "graph": graph.name}
         with reported(source):
-            padded, self._checks = derive_lengths(graph)
-        self._padded, self._optimized, self._outputs = padded, optimize(padded), packing(tuple(graph.outputs))
-        has_half_norms = any(isinstance(n.op, BatchNorm) and n.op.input.dtype == DType.F16 for n in padded)
-        if has_half_norms and (places := misfolded(self._optimized, weights.arrays)):
-            self._padded = keep_apart(padded, places)
-            self._optimized = optimize(self._padded)
-        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, padded, source))
-        self._lengths = LengthReader(padded, self._checks, weights.arrays, source)
+            self._stages = stages = compile_graph(graph, functools.partial(fold_weights, weights=weights.arrays))
+        self._parsed, self._optimized, self._checks = stages.parsed, stages.optimized, stages.checks
+        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, stages.padded, source))
+        self._lengths = LengthReader(stages.padded, stages.checks, weights.arrays, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = forkable_lock()
@@ -166,7 +162,7 @@ class Model:
     @property
     def stages(self) -> tuple[str, ...]:
         """What `dump` can show, in order. The IR after a pass has that pass's name."""
-        return ("parsed", _LENGTHS_PASS, *passes(), "optimized", *_LOWERED_STAGES)
+        return (*Stages.names(), *_LOWERED_STAGES)
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -184,8 +180,12 @@ class Model:
 
     @functools.cached_property
     def ir(self) -> nx.MultiDiGraph[str]:
-        """The optimised IR. Nodes have `op`, `type` and `line`, and edges have `operand`. It is a copy."""
-        return to_networkx(self._optimized)
+        """A copy of the optimised IR, to analyse with networkx.
+
+        Nodes have `op`, `arguments`, `results`, `type`, `types`, `layer`, `layers` and `line`. Edges have `operand` and
+        `result`.
+        """
+        return to_networkx(self._parsed, self._optimized)
 
     def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
@@ -195,8 +195,7 @@ class Model:
             raise InputError(f"there is no stage {stage!r}; {help}")
         dims = check_dims(self._optimized, self._source, dims)
         if stage not in _LOWERED_STAGES:
-            kept = {"parsed": self._parsed, _LENGTHS_PASS: self._padded, "optimized": self._optimized}
-            return to_text(declaring(kept.get(stage) or optimize(self._padded, last=stage), self._parsed), dims)
+            return to_text(declaring(self._stages.at(stage), self._parsed), dims)
         program = self._program.with_dims(dims)
         if stage == "cuda":
             return listing.cuda_source(program, self._backends.target)
@@ -233,7 +232,7 @@ class Model:
         self._expect_weights()
         arrays, dims = self._arguments(inputs, named)
         arrays = [on_host(name, array, type.dtype) for (name, type), array in zip(self.inputs.items(), arrays)]
-        references = (Reference(graph, self.weights, arrays, dims) for graph in (self._optimized, self._padded))
+        references = (Reference(graph, self.weights, arrays, dims) for graph in (self._optimized, self._stages.padded))
         return Comparison.of(self._title(dims), self._source, *self._backend.trace(arrays, dims), *references)
 
     def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
@@ -301,7 +300,7 @@ class Model:
     @functools.cached_property
     def _checks_on_card(self) -> Any:
         """For a call in a CUDA graph, whose lengths are not known until it is replayed."""
-        return self._backends.running(optimize(as_graph(self._padded, self._checks)))
+        return self._backends.running(optimize(as_graph(self._stages.padded, self._checks)))
 
 
 def files_read(model: Model) -> tuple[Path, ...]:

@@ -11,9 +11,9 @@ from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, quoted, suggest
 from cgraph.grammar.text import Source
 from cgraph.runtime.caches.disk import cache_folder
-from cgraph.runtime.checkpoints import Checkpoint
 from cgraph.runtime.devices import choose_gpu
-from cgraph.runtime.settings import PRECISIONS, RNN_PATHS, Limits, Settings
+from cgraph.runtime.settings import KERNEL_CHOICES, PRECISIONS, RNN_PATHS, Limits, Settings
+from cgraph.runtime.weights.checkpoints import Checkpoint
 
 
 class Options(TypedDict, total=False):
@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     strict: bool
     device: str
     precision: Literal["f16", "bf16", "f32", "f64"] | None
+    kernels: Literal["auto", "cudnn"]
     rnn: Literal["auto", "cudnn", "resident"]
     graph: str | None
     cache_dir: str | os.PathLike[str] | None
@@ -44,7 +45,8 @@ def settings_for(options: Options) -> Settings:
     gpu, workspace = choose_gpu(options.get("device", "auto")), options.get("workspace_limit")
     limits = Limits(bool(options.get("deterministic")), None if workspace is None else int(workspace))
     folder = cache_folder(options.get("cache_dir"))
-    return Settings(gpu, options.get("precision") == "f32", options.get("rnn", "auto"), limits, folder)
+    kernels, rnn = options.get("kernels", "auto"), options.get("rnn", "auto")
+    return Settings(gpu, options.get("precision") == "f32", kernels, rnn, limits, folder)
 
 
 def _is_count(value: object) -> bool:
@@ -53,6 +55,7 @@ def _is_count(value: object) -> bool:
 
 _RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
     "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
+    "kernels": (f"one of {quoted(KERNEL_CHOICES)}", lambda value: value in KERNEL_CHOICES),
     "rnn": (f"one of {quoted(RNN_PATHS)}", lambda value: value in RNN_PATHS),
     "seed": ("an integer from 0 up", lambda value: value is None or _is_count(value)),
     "strict": ("`True` or `False`", lambda value: value in (True, False)),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PRECISIONS = ("f16", "bf16", "f32", "f64")
+KERNEL_CHOICES = ("auto", "cudnn")
 RNN_PATHS = ("auto", "cudnn", "resident")
 
 
@@ -21,6 +22,7 @@ class Settings:
 
     gpu: int | None
     true_f32: bool
+    kernels: str
     rnn: str
     limits: Limits
     cache_folder: Path

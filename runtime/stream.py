@@ -11,16 +11,18 @@ import numpy as np
 
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.growth import Growth
-from cgraph.compiler.ir.sizes import Dims, Symbolic, all_fixed, substitute, symbols, up
+from cgraph.compiler.ir.sizes import Dims, Symbolic, all_fixed, ceil_div, substitute, symbols
 from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.streams.derive import derive_step
-from cgraph.compiler.streams.step import SETTLED, Step
-from cgraph.compiler.streams.timetable import Timetable
+from cgraph.compiler.streams.derive import derive_push_graph
+from cgraph.compiler.streams.frame_counts import FrameCounts
+from cgraph.compiler.streams.push_graph import SETTLED, PushGraph
 from cgraph.grammar.diagnostics import Code, Mistake, quoted, reported
 from cgraph.grammar.text import Source
 from cgraph.runtime.backends import Backends
-from cgraph.runtime.binding import (
+from cgraph.runtime.caches.memory import Lru
+from cgraph.runtime.errors import InputError
+from cgraph.runtime.inputs.binding import (
     Shapes,
     arguments_in_order,
     check_conditions,
@@ -30,9 +32,7 @@ from cgraph.runtime.binding import (
     on_host,
     where,
 )
-from cgraph.runtime.caches.memory import Lru
-from cgraph.runtime.errors import InputError
-from cgraph.runtime.lengths import LengthReader
+from cgraph.runtime.inputs.lengths import LengthReader
 
 _REMEMBERED_SIZES, _REMEMBERED_PUSHES = 16, 1024
 _MAX_LENGTHS_TRIED = 1 << 16
@@ -48,7 +48,7 @@ class Streamer:
                 if dim in symbols_in(tuple(node.types for node in nodes)):
                     message = f"cannot stream along `{dim}`: these lengths are not known until the stream ends"
                     raise Mistake(Code.STREAM, message, span=reading.span)
-            self.step = step = derive_step(graph, dim)
+            self.step = step = derive_push_graph(graph, dim)
         self.chunks = {name: graph.inputs[name] for name in step.chunks}
         self.others = {name: value for name, value in graph.inputs.items() if name not in step.chunks}
         self.backend = backends.running(step.graph, states=len(step.states))
@@ -63,15 +63,15 @@ class Streamer:
         computed = dict(zip(self.step.prelude.outputs, self._prelude.run(others, dims))) if self._prelude else {}
         states = list(self.step.graph.inputs.items())[len(self.chunks) :]
         zeros = {name: np.zeros(all_fixed(with_dims(value.shape, dims)), value.dtype.numpy) for name, value in states}
-        return self.backend.carry([computed.get(name, each).reshape(each.shape) for name, each in zeros.items()])
+        return self.backend.stream_state([computed.get(name, each).reshape(each.shape) for name, each in zeros.items()])
 
 
 class _Course:
     """The pushes of streams whose other dimensions are `dims`."""
 
-    def __init__(self, graph: Graph, source: Source, step: Step, dims: Dims) -> None:
+    def __init__(self, graph: Graph, source: Source, step: PushGraph, dims: Dims) -> None:
         self.dims, self._graph, self._step = dims, graph, step
-        self.timetable = Timetable(step.stages, step.holds, step.name, dims)
+        self.frame_counts = FrameCounts(step.stages, step.holds, step.name, dims)
         sizes = leaves(tuple((node.op, node.types) for node in step.graph), Symbolic)
         self._by_length = tuple({size for size in sizes if step.name in symbols(size)})
         # What waits for the end is computed all along, so it needs some whole length that the program would take.
@@ -82,14 +82,14 @@ class _Course:
         """Lengths that give the same sizes share a plan."""
         name, usual = self._step.name, self._meanwhile
         alike = with_dims(self._by_length, {name: usual}) == with_dims(self._by_length, {name: frames})
-        return {**self.dims, name: usual if alike else frames} | self.timetable.counts(frames, 0, ending=True)
+        return {**self.dims, name: usual if alike else frames} | self.frame_counts.counts(frames, 0, ending=True)
 
     def _push(self, position: int | None, shapes: Shapes) -> tuple[Dims, int, int | None]:
         """The step's dimensions, the frames in the chunks, and the next position."""
         step, found = self._step, dict(zip(self._step.chunks, shapes))
         name, axis = next((name, flow.axis) for name, flow in step.chunks.items() if str(flow.total) == step.name)
         frames = found[name][axis] if axis < len(found[name]) else 0
-        dims = {**self.dims, step.name: self._meanwhile, **self.timetable.counts(position, frames, ending=False)}
+        dims = {**self.dims, step.name: self._meanwhile, **self.frame_counts.counts(position, frames, ending=False)}
         for name, flow in step.chunks.items():
             if (expected := with_dims(flow.piece.shape, dims)) != found[name]:
                 type = self._graph.inputs[name].type
@@ -98,13 +98,13 @@ class _Course:
                     f"this chunk of `{name}`, which is {type}{values}, must have the shape {list(expected)}, "
                     f"found {list(found[name])}"
                 )
-        return dims, frames, self.timetable.repeated((position or 0) + frames)
+        return dims, frames, self.frame_counts.repeated((position or 0) + frames)
 
 
 def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
     conditions = graph.conditions.values()
     period = math.lcm(*(Growth(substitute(each.slack, dims), name).period for each in conditions))
-    first = up(SETTLED, period) * period
+    first = ceil_div(SETTLED, period) * period
     for length in range(first, first + min(period, _MAX_LENGTHS_TRIED)):
         if not (unmet := next((each for each in conditions if each.fails({**dims, name: length})), None)):
             return length
@@ -116,7 +116,7 @@ class _Progress(NamedTuple):
     """All that a push changes. It is replaced whole, as the push's last act, so Ctrl-C leaves it as it was."""
 
     course: _Course | None = None
-    carry: Any = None
+    stream_state: Any = None
     last_chunks: Sequence[Any] = ()
     position: int | None = None
     frames: int = 0
@@ -144,11 +144,11 @@ class Stream:
         """How many more input frames an output frame may wait for, after the one at which it starts."""
         step, others = self._streamer.step, self._streamer.others
         if course := self._progress.course:
-            return course.timetable.latency(step.paces)
+            return course.frame_counts.latency(step.rates)
         dims = named_dims(others, tuple(each.shape for each in self._others))
         if unknown := sorted({*symbols_in((*step.stages, *step.holds))} - {*dims, self._name}):
             raise InputError(f"the latency depends on {quoted(unknown)}, which the first push fixes")
-        return Timetable(step.stages, step.holds, self._name, dims).latency(step.paces)
+        return FrameCounts(step.stages, step.holds, self._name, dims).latency(step.rates)
 
     def push(self, /, *inputs: Any, **named: Any) -> Any:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
@@ -157,21 +157,21 @@ class Stream:
         shapes = tuple([tuple(chunk.shape) for chunk in chunks])
         course = before.course or streamer.course(self._first_dims(shapes))
         dims, frames, position = course.push(before.position, shapes)
-        carry = before.carry.copy() if before.course else streamer.first_state(self._others, dims)
-        pairs = zip(streamer.backend.run(chunks, dims, carry), streamer.step.unstreamed)
+        stream_state = before.stream_state.copy() if before.course else streamer.first_state(self._others, dims)
+        pairs = zip(streamer.backend.run(chunks, dims, stream_state), streamer.step.unstreamed)
         result = streamer.outputs(*[None if whole else each for each, whole in pairs])
-        self._progress = _Progress(course, carry, chunks, position, before.frames + frames)
+        self._progress = _Progress(course, stream_state, chunks, position, before.frames + frames)
         return result
 
     def flush(self) -> Any:
         """End the stream, and give the rest. If it is too short for the program, that fails and it stays open."""
-        streamer, (course, carry, last, _, frames, _) = self._streamer, self._progress_if_open()
+        streamer, (course, stream_state, last, _, frames, _) = self._streamer, self._progress_if_open()
         if not course:
             raise InputError("`flush` needs a `push` before it, though that may be of no frames")
         self._check({**course.dims, self._name: frames})
         axes = (flow.axis for flow in streamer.step.chunks.values())
         empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(last, axes)]
-        pairs = zip(streamer.backend.run(empty, course.ending(frames), carry.copy()), streamer.step.unstreamed)
+        pairs = zip(streamer.backend.run(empty, course.ending(frames), stream_state.copy()), streamer.step.unstreamed)
         result = streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
         self._progress = _Progress(course, has_ended=True)
         return result

@@ -9,9 +9,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from slow import ONE_IN
+from support.slow import ONE_IN
 
-from cgraph.runtime.cuda.libraries import gpu_present
+from cgraph.runtime.cuda.device.libraries import gpu_present
 
 settings.register_profile(
     "seeded", database=None, deadline=None, suppress_health_check=HealthCheck, phases=[Phase.generate, Phase.shrink]
@@ -69,7 +69,7 @@ def device(request):
 @pytest.fixture
 def without_tiled(monkeypatch):
     """For tests of cuDNN, which would not be given such small convolutions."""
-    monkeypatch.setattr("cgraph.compiler.lowering.products.tiled", lambda *_: None)
+    monkeypatch.setattr("cgraph.compiler.lowering.contractions.tiled", lambda *_: None)
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cudnn"))])

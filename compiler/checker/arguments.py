@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from cgraph.compiler.checker.cell_body import Keywords
 from cgraph.compiler.checker.scope import Scope
-from cgraph.compiler.checker.step import Keywords
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import as_padded
-from cgraph.compiler.ops import OPERATIONS, habits
+from cgraph.compiler.library import OPERATIONS
+from cgraph.compiler.ops import suggestions as habits
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.registry import Operation
 from cgraph.grammar import syntax

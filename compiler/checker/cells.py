@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from cgraph.compiler.checker.cell_body import CellBody, Keywords, fitted
 from cgraph.compiler.checker.scope import whole
-from cgraph.compiler.checker.step import Keywords, Step, fitted
 from cgraph.compiler.ir.graph import Node, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import is_ragged, product
@@ -15,10 +15,10 @@ from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
-from cgraph.compiler.ops.recurrent import check_layers
 from cgraph.compiler.ops.registry import bind, check_argument
-from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.compiler.recurrence.recurrent import check_layers
+from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, counted
 
@@ -30,7 +30,7 @@ _KEYWORD_OPTIONS = {
     "init": Initializer | None,
 }
 
-Body = Callable[[Step, dict[str, object]], tuple[object, Mapping[str, object]]]
+Body = Callable[[CellBody, dict[str, object]], tuple[object, Mapping[str, object]]]
 """Checks the body on these arguments. Gives its result, and what it leaves in each state."""
 
 
@@ -66,7 +66,7 @@ def call_cell(
         return value if options["num_layers"] == 1 else call.emit(Slice(value, 0, start, start + directions))
 
     for number in range(options["num_layers"]):
-        step = Step(call, sequence, options["batch_first"], options["bias"], options["init"])
+        step = CellBody(call, sequence, options["batch_first"], options["bias"], options["init"])
         arguments[first] = sequence
         result, after = body(step, {name: replace_leaves(each, Value, step.enter) for name, each in arguments.items()})
         checked, own = step.finish(result, cell.results[0].span, after)

@@ -9,25 +9,26 @@ from dataclasses import replace
 from cgraph.compiler.checker import constants
 from cgraph.compiler.checker.arguments import Arguments, Piped
 from cgraph.compiler.checker.budget import Budget, Excess
+from cgraph.compiler.checker.cell_body import CellBody, Keywords
 from cgraph.compiler.checker.cells import call_cell, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
 from cgraph.compiler.checker.evaluator import Evaluator
-from cgraph.compiler.checker.forecast import Forecast
 from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, whole
-from cgraph.compiler.checker.step import Keywords, Step
+from cgraph.compiler.checker.unroll_estimate import UnrollEstimate
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Graph, Input, Value, expect_few_axes
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
-from cgraph.compiler.ops import OPERATIONS, habits
+from cgraph.compiler.library import OPERATIONS
+from cgraph.compiler.ops import suggestions as habits
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
 from cgraph.compiler.ops.sequences import with_row_sizes
 from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import (
-    BROKEN,
+    POISON,
     Code,
     CompileError,
     Diagnostic,
@@ -55,7 +56,7 @@ class Checker(Evaluator):
         super().__init__(definitions, Budget())
         self._source, self._precision, self._spared = source, precision, spared
         self.narrowed: set[str] = set()
-        self._forecast = Forecast(definitions, self._budget)
+        self._estimate = UnrollEstimate(definitions, self._budget)
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
         self._mistakes = 0
         self._sharing = SharingWatch(source)
@@ -81,7 +82,7 @@ class Checker(Evaluator):
             yield
         except (Mistake, Consequence) as failure:
             self._record(failure, span, scope)
-            scope.names.update({name: BROKEN for name in defines if name not in constants.LITERALS})
+            scope.names.update({name: POISON for name in defines if name not in constants.LITERALS})
 
     def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None:
         for mistake in failure if isinstance(failure, Mistake) else ():
@@ -129,7 +130,7 @@ class Checker(Evaluator):
     def _declare_outputs(self, definition: syntax.Definition, values: list[object], scope: Scope) -> None:
         for target, value in zip(definition.results, values):
             with self._reporting(target.span, scope):
-                if value is not BROKEN:
+                if value is not POISON:
                     check_argument(f"the output `{target.name}`", value, Value)
                     assert isinstance(value, Value)
                     self._graph.outputs[target.name] = value
@@ -153,7 +154,7 @@ class Checker(Evaluator):
                     message = f"`{definition.name}` never assigns its result `{target.name}`"
                     raise Mistake(Code.UNKNOWN_NAME, message, suggest(target.name, scope.names))
                 scope.bind(target.name, self._declared(target, scope.lookup(target.name), on_entry))
-        return [scope.names.get(target.name, BROKEN) for target in definition.results]
+        return [scope.names.get(target.name, POISON) for target in definition.results]
 
     def _assign(self, statement: syntax.Assignment, scope: Scope) -> None:
         targets, expression = statement.targets, statement.value
@@ -222,7 +223,7 @@ class Checker(Evaluator):
 
     def _declared(self, target: syntax.Target, value: object, scope: Scope) -> object:
         annotation = target.annotation
-        if annotation is None or value is BROKEN or (value is None and target.default is not None):
+        if annotation is None or value is POISON or (value is None and target.default is not None):
             return value
         if annotation.shape is None and annotation.name in PLAIN_TYPES:
             accepted = (
@@ -240,13 +241,13 @@ class Checker(Evaluator):
         return not (scope.loops or scope.counted) or bool(self._diagnostics)
 
     def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
-        if piped.value is not BROKEN and self._is_uncounted(scope):
-            self._forecast.check_loop(loop, scope)
+        if piped.value is not POISON and self._is_uncounted(scope):
+            self._estimate.check_loop(loop, scope)
         return super()._loop(loop, piped, scope, one)
 
     def _comprehension(self, comprehension: syntax.Comprehension, scope: Scope) -> object:
         if self._is_uncounted(scope):
-            self._forecast.check_loop(comprehension, scope)
+            self._estimate.check_loop(comprehension, scope)
         return super()._comprehension(comprehension, scope)
 
     def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
@@ -323,12 +324,12 @@ class Checker(Evaluator):
         name = None if "name" in required else given.get("name")
         check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None)
         counted_ahead = scope.counted
-        if any(value is BROKEN for value in given.values()):
+        if any(value is POISON for value in given.values()):
             if call.name in self._surveyed:
                 raise Consequence
             self._surveyed.add(call.name)
         elif self._is_uncounted(scope):
-            counted_ahead = self._forecast.check_block(call, given, scope)
+            counted_ahead = self._estimate.check_block(call, given, scope)
         prefix = Prefix(scope.prefix.qualify(name)) if isinstance(name, str) else scope.prefix
         path = prefix.text if isinstance(name, str) else scope.path + call.name
         inner = replace(scope.entering(call), prefix=prefix, path=f"{path}.", counted=counted_ahead)
@@ -344,7 +345,7 @@ class Checker(Evaluator):
             help = "a call also gives its final states; join several outputs with `cat`"
             raise Mistake(Code.CELL, f"the cell `{call.name}` needs an input and exactly one result", help, cell.span)
 
-        def body(step: Step, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
+        def body(step: CellBody, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
             inner = replace(scope.entering(call), prefix=Prefix(), loops=(), step=step, path="")
             (result,) = self._enter(cell, given, inner)
             return result, {name: inner.lookup(name) for name in state_names(cell)}
@@ -364,8 +365,8 @@ class Checker(Evaluator):
                     continue
                 if isinstance(value, Value):
                     inner.bind(size.name, value.shape[axis] if axis < value.rank else sizes.symbol(size.name))
-                elif value is BROKEN:
-                    inner.bind(size.name, BROKEN)
+                elif value is POISON:
+                    inner.bind(size.name, POISON)
         for parameter in definition.parameters:
             inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
         return whole(self._run(definition, inner))

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from cgraph.compiler.checker import operators
 from cgraph.compiler.checker.arguments import Piped
 from cgraph.compiler.checker.budget import Budget
+from cgraph.compiler.checker.cell_body import Keywords
 from cgraph.compiler.checker.scope import Consequence, Scope, whole
-from cgraph.compiler.checker.step import Keywords
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import check_argument
 from cgraph.grammar import limits, syntax
-from cgraph.grammar.diagnostics import BROKEN, Code, Mistake, located
+from cgraph.grammar.diagnostics import POISON, Code, Mistake, located
 from cgraph.grammar.text import Span
 
 # With the turn of a loop, so many that a count of steps also foresees too many operations.
@@ -42,7 +42,7 @@ class Evaluator(ABC):
     def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None: ...
 
     def _evaluate(self, expression: syntax.Expression, scope: Scope, lenient: bool = False) -> object:
-        """If it is `lenient`, it records a mistake and gives `BROKEN`, so that those beside it are found too."""
+        """If it is `lenient`, it records a mistake and gives `POISON`, so that those beside it are found too."""
         self._budget.step(expression.span)
         try:
             if isinstance(expression, syntax.Name):
@@ -56,7 +56,7 @@ class Evaluator(ABC):
             if not lenient:
                 raise
             self._record(failure, expression.span, scope)
-            return BROKEN
+            return POISON
 
     def _compound(self, expression: syntax.Expression, scope: Scope) -> object:
         match expression:
@@ -102,7 +102,7 @@ class Evaluator(ABC):
                 value = self._binary(link, value, scope)
             except (Mistake, Consequence) as failure:
                 self._record(failure, link.span, scope)
-                value = BROKEN
+                value = POISON
         return self._binary(expression, value, scope)
 
     def _binary(self, link: syntax.Binary, left: object, scope: Scope) -> object:
@@ -169,7 +169,7 @@ class Evaluator(ABC):
     def _stages(
         self, stages: Sequence[syntax.Call | syntax.Loop], piped: Piped, scope: Scope, one: bool
     ) -> list[object]:
-        """The stages after a mistake are given `BROKEN`, and are checked as far as they can be."""
+        """The stages after a mistake are given `POISON`, and are checked as far as they can be."""
         results = [piped.value]
         for stage in stages:
             single = one or stage is not stages[-1]
@@ -181,7 +181,7 @@ class Evaluator(ABC):
                     results = self._call(stage, piped, scope, single)
             except (Mistake, Consequence) as failure:
                 self._record(failure, stage.span, scope)
-                results = [BROKEN]
+                results = [POISON]
             piped = Piped(results[0])
         return results
 
@@ -189,6 +189,6 @@ class Evaluator(ABC):
         results, indices = [piped.value], self._range(loop.range, scope)
         for index, inner in zip(indices, self._turns(loop.range, indices, scope)):
             results = self._stages(loop.stages, Piped(results[0]), inner, one or index != indices[-1])
-            if results[0] is BROKEN:  # every further turn would find the same
+            if results[0] is POISON:  # every further turn would find the same
                 break
         return results

@@ -6,12 +6,12 @@ from collections import ChainMap
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from cgraph.compiler.checker.cell_body import CellBody
 from cgraph.compiler.checker.constants import CONSTANTS, LITERALS
-from cgraph.compiler.checker.step import Step
 from cgraph.compiler.ops.call import Prefix
-from cgraph.compiler.ops.habits import TYPE_NAMES
+from cgraph.compiler.ops.suggestions import TYPE_NAMES
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import BROKEN, Code, Diagnostic, Mistake, Related, misspelt, warn
+from cgraph.grammar.diagnostics import POISON, Code, Diagnostic, Mistake, Related, misspelt, warn
 from cgraph.grammar.text import Source, Span
 
 
@@ -20,7 +20,7 @@ class Consequence(Exception):
 
 
 def whole(values: list[object]) -> list[object]:
-    if any(value is BROKEN for value in values):
+    if any(value is POISON for value in values):
         raise Consequence
     return values
 
@@ -38,7 +38,7 @@ class Scope:
     prefix: Prefix = field(default_factory=Prefix)
     callers: tuple[syntax.Call, ...] = ()
     loops: tuple[tuple[object, int], ...] = ()
-    step: Step | None = None
+    step: CellBody | None = None
     path: str = ""
     trail: tuple[syntax.Call | tuple[syntax.Range, int], ...] = ()
     counted: bool = False
@@ -48,7 +48,7 @@ class Scope:
             value = self.names[name]
         except KeyError:
             value = CONSTANTS[name] if name in CONSTANTS else self._refuse(name)
-        if value is BROKEN:
+        if value is POISON:
             raise Consequence
         return value
 

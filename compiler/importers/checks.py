@@ -1,4 +1,4 @@
-"""A draft's types may rest on a condition whose step is never written, as when only a result's shape is used."""
+"""A builder's types may rest on a condition whose step is never written, as when only a result's shape is used."""
 
 from collections.abc import Collection, Iterator
 

@@ -65,7 +65,11 @@ def folded(prover: Prover, nodes: Sequence[Node], operands: Arrays, wanted: Sequ
 def tidied(items: Any, dtype: DType) -> Array:
     """An array of numbers if nothing in it is symbolic, and otherwise one of Python objects."""
     array = np.asarray(items, object)
-    return array if any(isinstance(item, Symbolic | Ratio) for item in array.flat) else array.astype(dtype.wide.numpy)
+    return (
+        array
+        if any(isinstance(item, Symbolic | Ratio) for item in array.flat)
+        else array.astype(dtype.compute_type.numpy)
+    )
 
 
 def _compute(prover: Prover, node: Node, arrays: Arrays) -> Any:
@@ -122,7 +126,7 @@ class _Arithmetic:
                 candidates = {"neg": (-left, -left), "abs": (left, -left), "relu": (left, 0)}
                 return Ratio(self._larger(*candidates[name]), common)
             case "floor" | "ceil":
-                return Ratio(left // common if name == "floor" else sizes.ceil_divide(left, common))
+                return Ratio(left // common if name == "floor" else sizes.ceil_div(left, common))
             case "add" | "sub" if not all(rounded):
                 return Ratio(left + right if name == "add" else left - right, common)
             case "maximum" | "minimum":

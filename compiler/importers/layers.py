@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.maths import in_full_width, scaled
 from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, transpose
 from cgraph.compiler.importers.refusals import expect
@@ -16,7 +16,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor
     if bias and bias.shape != weight.shape[:1]:
         return linear(x, weight, None, title) + bias
     weights = {"weight": weight, "bias": bias}
-    return x.draft.layer("linear", title, weights, fitted(x, -1, weight.shape[1]), weight.shape[0])[0]
+    return x.builder.layer("linear", title, weights, fitted(x, -1, weight.shape[1]), weight.shape[0])[0]
 
 
 def scaled_linear(x: Tensor, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, title: str) -> Tensor:
@@ -56,7 +56,7 @@ def convolution(
     if invented:
         keywords["allow_tf32"] = False
     x, weights = fitted(x, 1, channels), {"weight": weight, "bias": bias}
-    return x.draft.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
+    return x.builder.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
 
 
 def norm(
@@ -72,7 +72,7 @@ def norm(
             x = fitted(x, axis, size)
     keywords["affine" if by_channel else "elementwise_affine"] = weight is not None
     weights = tensors if weight else {name: each for name, each in tensors.items() if each}
-    return cast(x.draft.layer(operation, title, weights, x, *arguments, **keywords)[0], x.dtype)
+    return cast(x.builder.layer(operation, title, weights, x, *arguments, **keywords)[0], x.dtype)
 
 
 def initial_state(state: Tensor | None) -> Tensor | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
@@ -23,7 +23,9 @@ def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
         dtype = next(leaves(arguments, Tensor)).dtype
         if not dtype.is_half:
             return function(*arguments, **keywords)
-        result = function(*replace_leaves(arguments, Tensor, lambda each: cast(each, each.dtype.wide)), **keywords)
+        result = function(
+            *replace_leaves(arguments, Tensor, lambda each: cast(each, each.dtype.compute_type)), **keywords
+        )
         return [cast(each, dtype) for each in result] if isinstance(result, list) else cast(result, dtype)
 
     return widened
@@ -40,7 +42,7 @@ def sizes_in(given: Tensor | Sequence[int], role: str) -> tuple[Size, ...]:
         return tuple(given)
     if given.known is None:
         raise refusal(f"{role} must follow from constants and from plain arithmetic on shapes")
-    expect(given.dtype in (DType.I32, DType.I64), f"{role} must be integers, found {given}")
+    expect(given.dtype.is_integer, f"{role} must be integers, found {given}")
     expect(given.known.size <= _MAX_SIZES, f"{role} may have {_MAX_SIZES} elements at most, found {given}")
     return tuple(given.known.reshape(-1).tolist())
 
@@ -86,7 +88,7 @@ def truncated_remainder(a: Tensor, b: Tensor) -> Tensor:
 
 def reversed_order(x: Tensor) -> Tensor:
     """Makes the smallest element the largest. It undoes itself, and no integer overflows."""
-    return -x if x.dtype.is_float else x.pipe("logical_not") if x.dtype == DType.BOOL else x.draft.call("sub", -1, x)
+    return -x if x.dtype.is_float else x.pipe("logical_not") if x.dtype == DType.BOOL else x.builder.call("sub", -1, x)
 
 
 def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
@@ -100,7 +102,7 @@ def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
         shape = x.shape
         for axis in axes:
             shape = with_item(shape, axis, 1)
-        x = x.draft.full(shape, -math.inf if x.dtype.is_float else False, x.dtype)
+        x = x.builder.full(shape, -math.inf if x.dtype.is_float else False, x.dtype)
     return x.pipe(kind, dim=collapsed(axes), keepdim=keepdim)
 
 
@@ -112,8 +114,8 @@ def progression(start: Tensor, stop: Tensor, step: Tensor, dtype: DType) -> Tens
         count = cast(((stop - start) / step).pipe("ceil"), DType.I64)
     else:  # as sizes, whose difference cannot overflow
         first, last, stride = (size_of(each, role) for each in (start, stop, step))
-        count = start.draft.sizes(-((first - last) // stride))
-    positions = start.draft.call("arange", size_of(count.pipe("relu"), role))
+        count = start.builder.sizes(-((first - last) // stride))
+    positions = start.builder.call("arange", size_of(count.pipe("relu"), role))
     positions = cast(positions, start.dtype)
     positions = positions if step.fill == 1 else positions * step
     return cast(positions if start.fill == 0 else positions + start, dtype)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from cgraph.compiler.importers.budget import READS_PER_COPY
-from cgraph.compiler.importers.draft import Step, Tensor
+from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.work import READS_PER_COPY
 
 ENDLESS = (1 << 31) - 1
 """Exporters write a slice with no end as one that ends here, or later."""
@@ -48,7 +48,7 @@ def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     if all(x.shape[axis] == 1 for axis in axes):
         return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
     for axis in axes:
-        x.draft.require(x.shape[axis], 1, 1)
+        x.builder.require(x.shape[axis], 1, 1)
     return x.pipe("squeeze", collapsed(axes))
 
 
@@ -96,7 +96,7 @@ def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int =
     def mirrored(bound: Size) -> Size:
         if isinstance(bound, int) or nonnegative(-bound):
             return -1 - bound
-        x.draft.require(bound, 0)
+        x.builder.require(bound, 0)
         return maximum(x.shape[axis] - 1 - bound, 0)
 
     if step < 0:
@@ -113,13 +113,13 @@ def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int =
 
 def split(x: Tensor, axis: int, sections: Sequence[Size]) -> list[Tensor]:
     if len(set(sections)) == 1 and sections[0] != 0 and sum(sections) == x.shape[axis]:
-        return x.draft.results(Step("chunk", (x, len(sections)), {"dim": axis}))
-    return x.draft.results(Step("split", (x, tuple(sections)), {"dim": axis}))
+        return x.builder.results(Statement("chunk", (x, len(sections)), {"dim": axis}))
+    return x.builder.results(Statement("split", (x, tuple(sections)), {"dim": axis}))
 
 
 def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     kept = [tensor for tensor in tensors if tensor.shape[axis] != 0] or tensors[:1]
-    return kept[0].draft.call("cat", tuple(kept), dim=axis) if kept[1:] else kept[0]
+    return kept[0].builder.call("cat", tuple(kept), dim=axis) if kept[1:] else kept[0]
 
 
 def pad(x: Tensor, pairs: Sequence[tuple[Size, Size]], mode: str = "constant", value: object = 0) -> Tensor:
@@ -178,16 +178,16 @@ def along_dim(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> T
 
 def _if_reached(indices: Tensor) -> Tensor:
     """Both branches of a choice run, but a bad index in the one that is not taken is no error."""
-    for condition, wanted in indices.draft.branches if indices.numbers is None else ():
+    for condition, wanted in indices.builder.branches if indices.numbers is None else ():
         indices = condition.pipe("where", *((indices, 0) if wanted else (0, indices)))
     return indices
 
 
 def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:
     """The least and the greatest of constant indices, which the axis is required to hold."""
-    x.draft.budget.spend(work=indices.size // READS_PER_COPY)
+    x.builder.budget.spend(work=indices.size // READS_PER_COPY)
     first, last = int(indices.min()), int(indices.max())
-    x.draft.require(x.shape[axis], max(last + 1, -first))
+    x.builder.require(x.shape[axis], max(last + 1, -first))
     return first, last
 
 
@@ -195,7 +195,7 @@ def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
     """As `x[:, i, j]`, with an index for each axis from `first` on. They broadcast."""
     if len(indices) == 1:
         return take(x, first, indices[0])
-    flat, inside = x.draft.sizes(0), x.draft.full((), True, DType.BOOL)
+    flat, inside = x.builder.sizes(0), x.builder.full((), True, DType.BOOL)
     for index, size in zip(indices, x.shape[first:]):
         place = index.pipe("lt", 0).pipe("where", cast(index, DType.I64) + size, index)
         flat = flat * size + place
@@ -205,7 +205,7 @@ def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
 
 
 def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:
-    rows, columns = (x.draft.call("arange", size) for size in x.shape[-2:])
+    rows, columns = (x.builder.call("arange", size) for size in x.shape[-2:])
     return (columns - unsqueeze(rows, 1)).pipe("ge" if upper else "le", diagonal).pipe("where", x, False)
 
 

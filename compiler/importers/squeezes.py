@@ -5,14 +5,14 @@ So the axis stays. That changes no element until some operation depends on the r
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic
 from cgraph.compiler.ir.trees import leaves
 
 
 class Squeezes:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._kept = draft, dict[Hashable, Sequence[Size]]()
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder, self._kept = builder, dict[Hashable, Sequence[Size]]()
 
     def keep(self, name: Hashable, sizes: Iterable[Size]) -> None:
         self._kept[name] = [size for size in sizes if not isinstance(size, int)]
@@ -27,7 +27,7 @@ class Squeezes:
             self._kept |= dict.fromkeys(results, kept)
             return
         for size in kept:
-            self._draft.require(size, 2, reason="at 1, the original squeezes this axis away")
+            self._builder.require(size, 2, reason="at 1, the original squeezes this axis away")
 
 
 def _only_first_varies(shape: Shape) -> bool:

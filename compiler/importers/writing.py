@@ -1,15 +1,15 @@
-"""Writes a draft as someone would by hand: chains become pipes, and layers own their weights."""
+"""Writes a builder as someone would by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.checks import missing_checks
-from cgraph.compiler.importers.draft import Draft, Step, Tensor
 from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.printing import INFIX, literal
 from cgraph.compiler.ir.types import Array, DType, Number
-from cgraph.compiler.ops import OPERATIONS
+from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import dtype_for
 
 _WIDTH, _SHORT = 116, 56
@@ -59,24 +59,26 @@ class _Expression:
         return "\n  ".join(lines)
 
 
-def written(draft: Draft, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
+def written(
+    builder: ProgramBuilder, name: str, outputs: Mapping[str, Tensor], origin: str
+) -> tuple[str, dict[str, Array]]:
     """The program's text and its weights."""
-    outputs = {output: draft.unpinned(draft.computed(tensor)) for output, tensor in outputs.items()}
-    return _Writer(draft).run(name, outputs, origin)
+    outputs = {output: builder.unpinned(builder.computed(tensor)) for output, tensor in outputs.items()}
+    return _Writer(builder).run(name, outputs, origin)
 
 
 class _Writer:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._lines = draft, list[str]()
-        self._names = {tensor: name for name, tensor in draft.inputs.items()}
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder, self._lines = builder, list[str]()
+        self._names = {tensor: name for name, tensor in builder.inputs.items()}
         self._pending: dict[Tensor, _Expression] = {}
         self._weights, self._weight_names = dict[str, Array](), Names()
         self._layers: dict[tuple[tuple[str, Tensor], ...], str] = {}
 
     def run(self, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
         self._outputs = {tensor: output for output, tensor in reversed([*outputs.items()])}
-        self._uses, steps = Counter(outputs.values()), list[Step]()
-        for step in reversed(self._draft.steps):
+        self._uses, steps = Counter(outputs.values()), list[Statement]()
+        for step in reversed(self._builder.steps):
             if any(self._uses[result] for result in step.results):
                 self._uses.update(step.operands)
                 steps.append(step)
@@ -87,19 +89,19 @@ class _Writer:
         for output, tensor in outputs.items():
             if (text := self._operand(tensor).source) != output:
                 self._lines.append(f"{output} = {text}")
-        inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._draft.inputs.items())
-        name = identifier(name) + "_" * (identifier(name) in self._draft.cells.values())
+        inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._builder.inputs.items())
+        name = identifier(name) + "_" * (identifier(name) in self._builder.cells.values())
         head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
         head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
-        cells = [f"cell {name}{definition}\n" for definition, name in self._draft.cells.items()]
+        cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items()]
 
         def program(checks: Iterable[str]) -> str:
             graph = "\n  ".join([head, *checks, *self._lines]) + "\n}\n"
             return "\n".join([f"# Imported from {origin}.", *cells, graph])
 
-        return program(missing_checks(self._draft.conditions.values(), program([]))), self._weights
+        return program(missing_checks(self._builder.conditions.values(), program([]))), self._weights
 
-    def _write(self, step: Step) -> None:
+    def _write(self, step: Statement) -> None:
         expression = self._expression(step)
         used = [result for result in step.results if self._uses[result]]
         first_suffices = step.operation not in OPERATIONS or OPERATIONS[step.operation].first_result_suffices
@@ -111,10 +113,10 @@ class _Writer:
 
     def _assign(self, targets: list[Tensor], expression: _Expression) -> None:
         for tensor in (tensor for tensor in targets if self._uses[tensor]):
-            self._names[tensor] = self._outputs.get(tensor) or self._draft.names.fresh(identifier(expression.title))
+            self._names[tensor] = self._outputs.get(tensor) or self._builder.names.fresh(identifier(expression.title))
         self._lines.append(expression.assigned(", ".join(self._names.get(tensor, "_") for tensor in targets)))
 
-    def _expression(self, step: Step) -> _Expression:
+    def _expression(self, step: Statement) -> _Expression:
         if step.operation in INFIX:
             binding = _BINDING.get(step.operation, _COMPARISON)
             left, right = map(self._operand, step.arguments)
@@ -148,7 +150,7 @@ class _Writer:
 
     def _declare(self, tensor: Tensor) -> None:
         label = tensor.label or "constant"
-        self._names[tensor] = variable = self._draft.names.fresh(identifier(label))
+        self._names[tensor] = variable = self._builder.names.fresh(identifier(label))
         if isinstance(fill := tensor.fill, Number):
             dtype = f", dtype={tensor.dtype}" * (tensor.dtype != dtype_for(fill))
             self._lines.append(f"{variable} = full({list(tensor.shape)}, {literal(fill)}{dtype})")
@@ -157,7 +159,7 @@ class _Writer:
         self._store(name, tensor)
         self._lines.append(f"weight {variable}: {tensor.value.type}" + f", name={literal(name)}" * (name != variable))
 
-    def _layer_name(self, step: Step) -> str | None:
+    def _layer_name(self, step: Statement) -> str | None:
         """The name under which a layer can own its weights, if there is one."""
         owned, input = step.owned, step.arguments[0]
         dtype = input.dtype if isinstance(input, Tensor) and input.dtype.is_float else DType.F32

@@ -8,10 +8,11 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized, ValuesView
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
 
 import networkx as nx
 
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import (
     Dims,
@@ -33,9 +34,6 @@ from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.text import Span
-
-if TYPE_CHECKING:
-    from cgraph.compiler.lowering.site import Site
 
 Order = tuple[int, ...]
 """A memory layout: the axes from outermost to innermost."""
@@ -66,6 +64,8 @@ class Value:
 
 
 Arrays = Mapping[Value, Array]
+Range = tuple[float, float]
+"""The least and the greatest element that a tensor can hold."""
 Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[TensorType, ...]]]
 """Of a node's operation and types."""
 
@@ -73,14 +73,6 @@ Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[Tenso
 @dataclass(frozen=True)
 class Op:
     """An operation with its arguments. The fields are keywords of the call that builds it, so it prints as source."""
-
-    takes_tail: ClassVar[bool] = False
-    """Whether its kernel can also apply the pointwise operations that follow it."""
-    takes_prologue: ClassVar[bool] = False
-    """Whether its kernel can also apply those that give its first operand, as it reads it.
-
-    One that reads a row twice cannot: the CUDA compiler may round the two results differently.
-    """
 
     @property
     def name(self) -> str:
@@ -109,9 +101,40 @@ class Op:
         """Of its products, given the shape of its first result. Other arithmetic is too little to count."""
         return 0
 
+    @property
+    def effect(self) -> Effect:
+        """What it does to the size of its operands. Unless an operation knows better, its result may be of any size."""
+        return Effect.GROWS
+
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        """The axis of the first result whose every index depends on only that index of an operand's `axis`, if any.
+
+        `position` says which operand. Rows of a batch, and frames of a stream, can be told apart only along such axes.
+        """
+        return axis if position == 0 and self.leaves_alone(axis) else None
+
+    def leaves_alone(self, axis: int) -> bool:
+        """Whether this axis of its first operand maps to the same axis of its result: the usual `mapped_axis`."""
+        return False
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        """Bounds on an integer result, if it can prove any from the `ranges` of its integer operands."""
+        return None
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        """Roughly what `compute` costs at fixed sizes, in elements copied, given the shapes of its results."""
+        held = max([work.elements(*results), *(work.elements(operand.shape) for operand in self.operands)])
+        return work.ARITHMETIC * held + fixed(self.multiply_adds(results[0])) // work.READS_PER_COPY
+
     def arguments(self) -> dict[str, object]:
+        """The arguments of the call that builds it, by keyword, as a dump prints them: without the defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+    def all_arguments(self) -> dict[str, object]:
+        """The same with the defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return self.arguments() | {name: value for name, value in defaults.items() if getattr(self, name) == value}
 
     def infer(self, builder: Builder) -> TensorType | tuple[TensorType, ...]:
         """The shape rule."""
@@ -120,17 +143,6 @@ class Op:
     def compute(self, arrays: Arrays) -> Array | tuple[Array, ...]:
         """The meaning, in NumPy. Every size is known, and half-precision operands arrive as f32."""
         raise NotImplementedError
-
-    def lower(self, site: Site) -> None:
-        raise NotImplementedError
-
-    def reads_in_parts(self, operand: Value, axis: int) -> bool:
-        """Whether its kernel may be able to read an operand that is in several places, cut along that axis."""
-        return False
-
-    def operand_order(self, wanted: Order | None) -> Order | None:
-        """The layout in which it would like its operands, given the one wanted of its result."""
-        return None
 
 
 @dataclass(frozen=True)
@@ -165,6 +177,10 @@ class Node:
     @property
     def multiply_adds(self) -> Size:
         return self.op.multiply_adds(self.types[0].shape)
+
+    @property
+    def numpy_work(self) -> int:
+        return self.op.numpy_work([type.shape for type in self.types])
 
 
 @dataclass(frozen=True)

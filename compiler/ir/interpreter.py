@@ -14,12 +14,12 @@ from cgraph.grammar.diagnostics import Mistake
 def rounded(array: Array, dtype: DType) -> Array:
     """`array` with the values that `dtype` can hold. Halves are kept in f32, where NumPy is fast."""
     with np.errstate(over="ignore"):
-        return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.wide.numpy, copy=False)
+        return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.compute_type.numpy, copy=False)
 
 
 def unrounded(node: Node, arrays: Arrays) -> Array:
     """The result of a node that has one, and no symbolic argument. Only an explicit `cast` rounds it to a half."""
-    return np.asarray(node.op.compute(arrays), node.types[0].dtype.wide.numpy)
+    return np.asarray(node.op.compute(arrays), node.types[0].dtype.compute_type.numpy)
 
 
 def interpret(
@@ -41,7 +41,7 @@ def interpret(
                 if node.op.is_layer or value in stored:
                     arrays[value] = rounded(result, value.dtype)
                 else:
-                    arrays[value] = np.asarray(result, value.dtype.wide.numpy)
+                    arrays[value] = np.asarray(result, value.dtype.compute_type.numpy)
                     loose.add(value)
             for operand in node.op.operands:
                 if last_user[operand] is node and operand not in wanted:

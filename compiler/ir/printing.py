@@ -1,11 +1,9 @@
-"""The IR as people see it: `.cgraph` text that compiles back, and a plain networkx graph."""
+"""Prints the IR as `.cgraph` text that compiles back."""
 
 import itertools
 import math
 import re
 from collections.abc import Mapping
-
-import networkx as nx
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
@@ -155,16 +153,3 @@ def shown(value: object) -> str:
         if len(text) > _SHOWN_CHARACTERS:
             return f"[{text[:_SHOWN_CHARACTERS]}...]"
     return f"[{text}]"
-
-
-def to_networkx(graph: Graph) -> "nx.MultiDiGraph[str]":
-    """A copy keyed by the names in the text. A node with several results has the name and type of its first."""
-    names = value_names(graph)
-    outputs = {name: (names[Value(value.node)], value.index) for name, value in graph.outputs.items()}
-    network: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=graph.name, outputs=outputs)
-    for node in graph:
-        label = {"name": node.op.label} if isinstance(node.op, Input | Weight) else {}
-        network.add_node(names[Value(node)], op=node.op.name, type=node.types[0], line=node.span.line, **label)
-    for source, user, edge in graph.network.edges(data=True):
-        network.add_edge(names[Value(source)], names[Value(user)], **edge)
-    return network

@@ -14,7 +14,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, overload
 
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -124,6 +124,11 @@ def ragged_symbols(size: Size) -> dict[str, Size]:
     return dict(_ragged(size))
 
 
+def known_or(size: Size, otherwise: int) -> int:
+    """A size to estimate with: at least 1, and `otherwise` if it is symbolic."""
+    return max(size, 1) if isinstance(size, int) else otherwise
+
+
 def is_ragged(size: Size) -> bool:
     return bool(_ragged(size))
 
@@ -137,17 +142,17 @@ def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
 
 
-def ceil_divide(size: Size, divisor: Size) -> Size:
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Size, divisor: Size) -> Size: ...
+def ceil_div(size: Size, divisor: Size) -> Size:
+    """The quotient, rounded up."""
     return (size + divisor - 1) // divisor
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     return quotient if divisor != 0 and (quotient := dividend // divisor) * divisor == dividend else None
-
-
-def up(count: int, each: int) -> int:
-    """`ceil_divide` of fixed sizes."""
-    return -(-count // each)
 
 
 def maximum(*sizes: Size) -> Size:
@@ -196,7 +201,7 @@ def nonnegative(size: Size) -> bool:
             return size >= 0
         if all(k > 0 and all(map(_atom_nonnegative, monomial)) for monomial, k in size.terms):
             return True
-        steps += up(len(str(size)), _CHARACTERS_IN_A_STEP)
+        steps += ceil_div(len(str(size)), _CHARACTERS_IN_A_STEP)
         if steps > _PROOF_STEPS or depth > _PROOF_DEPTH:
             return False
         for atom, k, rest in _linear_atoms(size):

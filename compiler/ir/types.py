@@ -7,8 +7,8 @@ import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, Literal
+from enum import Enum, StrEnum
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +17,59 @@ from cgraph.compiler.ir.sizes import Shape
 
 Array = NDArray[Any]
 Number = bool | int | float
-TypeName = Literal["f16", "bf16", "f32", "f64", "i32", "i64", "bool"]
+
+
+class Kind(Enum):
+    """What the elements of a type are."""
+
+    BOOL = "bool"
+    INTEGER = "integer"
+    FLOAT = "float"
+
+
+@dataclass(frozen=True)
+class TypeFacts:
+    """All that cgraph knows of one element type.
+
+    bits: its size in memory.
+    numpy_name, c_type, onnx_name: its names in NumPy and PyTorch, in our CUDA headers, and in ONNX.
+    computes_as: the type that arithmetic on it is done in, if that is another.
+    cudnn_name, cudnn_code: its names in the cuDNN frontend and in cuDNN's C API, if cuDNN is ever given it.
+    error_bound: how far a kernel may stray from float64, as a share of its largest result.
+    agreeing_bits: how many leading bits two kernels must share. It is well short of honest rounding, and enough to
+        show a misread operand.
+    """
+
+    kind: Kind
+    bits: int
+    numpy_name: str
+    c_type: str
+    onnx_name: str
+    computes_as: str | None = None
+    cudnn_name: str | None = None
+    cudnn_code: int | None = None
+    error_bound: float = 0
+    agreeing_bits: int = 0
 
 
 class DType(StrEnum):
-    BOOL = "bool"
-    I32 = "i32"
-    I64 = "i64"
-    F16 = "f16"
-    BF16 = "bf16"
-    F32 = "f32"
-    F64 = "f64"
+    """An element type. They are listed in the order of promotion: where two meet, the later one wins."""
+
+    facts: TypeFacts
+
+    def __new__(cls, name: str, facts: TypeFacts | None = None) -> DType:
+        member = str.__new__(cls, name)
+        assert facts, f"the element type {name} needs its facts"
+        member._value_, member.facts = name, facts
+        return member
+
+    BOOL = "bool", TypeFacts(Kind.BOOL, 8, "bool", "bool", "BOOL")
+    I32 = "i32", TypeFacts(Kind.INTEGER, 32, "int32", "int", "INT32")
+    I64 = "i64", TypeFacts(Kind.INTEGER, 64, "int64", "int64", "INT64")
+    F16 = "f16", TypeFacts(Kind.FLOAT, 16, "float16", "Half", "FLOAT16", "f32", "HALF", 2, 1e-2, 6)
+    BF16 = "bf16", TypeFacts(Kind.FLOAT, 16, "bfloat16", "BFloat", "BFLOAT16", "f32", "BFLOAT16", 9, 8e-2, 4)
+    F32 = "f32", TypeFacts(Kind.FLOAT, 32, "float32", "float", "FLOAT", None, "FLOAT", 0, 1e-4, 13)
+    F64 = "f64", TypeFacts(Kind.FLOAT, 64, "float64", "double", "DOUBLE", None, "DOUBLE", 1, 1e-10, 33)
 
     def __repr__(self) -> str:
         return self.value
@@ -38,28 +80,39 @@ class DType(StrEnum):
 
     @property
     def numpy_name(self) -> str:
-        """PyTorch's too."""
-        return _NUMPY_NAMES.get(self, "bfloat16")
+        """Its name in NumPy, which is also PyTorch's."""
+        return self.facts.numpy_name
+
+    @property
+    def c_type(self) -> str:
+        return self.facts.c_type
 
     @property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return self.facts.bits // 8
 
     @property
     def is_float(self) -> bool:
-        return self not in (DType.BOOL, DType.I32, DType.I64)
+        return self.facts.kind is Kind.FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return self.facts.kind is Kind.INTEGER
 
     @property
     def is_half(self) -> bool:
-        return self in (DType.F16, DType.BF16)
+        return self.is_float and self.facts.bits == 16
 
     @property
-    def wide(self) -> DType:
+    def compute_type(self) -> DType:
         """The type that arithmetic on this type is done in."""
-        return DType.F32 if self.is_half else self
+        return DType(self.facts.computes_as) if self.facts.computes_as else self
 
 
-_NUMPY_NAMES = {"bool": "bool", "i32": "int32", "i64": "int64", "f16": "float16", "f32": "float32", "f64": "float64"}
+if TYPE_CHECKING:
+    TypeName = str
+else:  # operations check their arguments against their annotations
+    TypeName = Literal[tuple(dtype.value for dtype in DType)]
 
 
 @functools.cache

@@ -24,17 +24,16 @@ from cgraph.compiler.lengths.marks import Factor, Layout, Mark, regrouped
 from cgraph.compiler.lengths.norms import expand_norms
 from cgraph.compiler.lengths.rows import Rows
 from cgraph.compiler.lengths.rules import Work, by_rows
-from cgraph.compiler.ops.along_time import AlongTime
-from cgraph.compiler.ops.axes import followed
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Matmul
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.reduction import Reduction, Softmax
-from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Cat, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.passes.rewrite import keep
+from cgraph.compiler.recurrence.along_time import AlongTime
+from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
 
 _MIXES = "mixes the rows of the batch, each of which must be as if run alone"
@@ -171,7 +170,7 @@ class _Deriver:
         for position, operand in enumerate(op.operands):
             mark = self._marks.get(operand, Mark({}))
             for axis, factors in mark.layout.items():
-                if (target := followed(node, position, axis)) is not None:
+                if (target := node.op.mapped_axis(position, axis)) is not None:
                     factors = (Factor(shape[target]),) if mark.is_sequence(axis) else factors
                     if layout.setdefault(target, factors) != factors:
                         raise Mistake(Code.LENGTHS, f"`{op.name}` combines axes that are folded in different ways")
@@ -286,7 +285,7 @@ class _Deriver:
 
 def _may_be_ragged(op: Op, operand: Value) -> bool:
     """Along the axis that the operation works on, though it is not its first operand."""
-    return op.name in ("cat", "matmul") or (isinstance(op, Scan) and operand in op.sequences)
+    return isinstance(op, Cat | Matmul) or (isinstance(op, Scan) and operand in op.sequences)
 
 
 def _folded(axis: int, value: Value, role: str | None = None) -> Mistake:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Op, Value
-from cgraph.compiler.ir.sizes import Size, ceil_divide, maximum, minimum, ragged_symbols, substitute, symbol
+from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, ragged_symbols, substitute, symbol
 from cgraph.compiler.ir.types import Number
 from cgraph.compiler.lengths.tracks import LENGTH
 from cgraph.compiler.ops.cast import Cast
@@ -24,7 +24,7 @@ class _Ratio:
         return _Ratio(self.above // self.below)
 
     def ceil(self) -> "_Ratio":
-        return _Ratio(ceil_divide(self.above, self.below))
+        return _Ratio(ceil_div(self.above, self.below))
 
     def truncated(self) -> "_Ratio":
         return self if self.below == 1 else _Ratio(maximum(self.floor().above, minimum(self.ceil().above, 0)))

@@ -17,10 +17,9 @@ from cgraph.compiler.lengths.tracks import (
     reshaped,
     sizes_read,
 )
-from cgraph.compiler.ops.along_time import AlongTime
-from cgraph.compiler.ops.axes import followed
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape
+from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.grammar.diagnostics import Code, Mistake
 
 
@@ -142,7 +141,7 @@ def _followed(node: Node, position: int, track: Track) -> tuple[Track | None, bo
     if isinstance(op, Reshape):
         kept = reshaped(track, operand.shape, op.shape)
         return kept, kept is None, False
-    if (axis := followed(node, position, track.axis)) is None:
+    if (axis := node.op.mapped_axis(position, track.axis)) is None:
         return *along(node, position, track), True
     is_stretched = operand.shape[track.axis] == 1 != node.types[0].shape[axis]
     return None if is_stretched else replace(track, axis=axis), is_stretched, is_stretched

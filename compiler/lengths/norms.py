@@ -14,7 +14,7 @@ def expand_norms(graph: Graph) -> Graph:
     def expand(builder: Builder, op: Op, node: Node) -> Value | None:
         if not (isinstance(op, RowNorm) and any(map(is_ragged, op.grouped(op.input.shape)[op.first :]))):
             return None
-        rows = converted(builder, reshaped(builder, op.input, op.grouped(op.input.shape)), op.input.dtype.wide)
+        rows = converted(builder, reshaped(builder, op.input, op.grouped(op.input.shape)), op.input.dtype.compute_type)
 
         def mean(value: Value) -> Value:
             return builder.emit(Reduction("mean", value, tuple(range(op.first, rows.rank)), True))

@@ -18,12 +18,12 @@ from cgraph.compiler.ops.indexing import Arange
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import AveragePool, Pool
-from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.reduction import Reduction, Softmax, lowest
-from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Flip, Slice
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
+from cgraph.compiler.recurrence.recurrent import Recurrent
+from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
 
 
@@ -165,7 +165,7 @@ def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
     input = work.rows.within(work.axes).filled(op.input, lowest(dtype) if op.seeks_largest else False)
     if op.kind != "mean":
         return work.emit(replace(op, input=input))
-    total = work.emit(replace(op, kind="sum", input=converted(builder, input, dtype.wide)))
+    total = work.emit(replace(op, kind="sum", input=converted(builder, input, dtype.compute_type)))
     count = work.result_rows.size(maximum(product(ragged.input.shape[axis] for axis in op.dim), 1))
     return converted(builder, work.rows.apply("div", total, count), dtype, lazy=True)
 

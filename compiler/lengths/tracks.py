@@ -9,7 +9,7 @@ from cgraph.compiler.ir.growth import Growth
 from cgraph.compiler.ir.sizes import (
     Shape,
     Size,
-    ceil_divide,
+    ceil_div,
     exact_quotient,
     is_ragged,
     maximum,
@@ -21,19 +21,18 @@ from cgraph.compiler.ir.sizes import (
     symbols,
 )
 from cgraph.compiler.ir.trees import as_padded, symbols_in
-from cgraph.compiler.ops.axes import sequences_of
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import Pool
-from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.reduction import Reduction
-from cgraph.compiler.ops.scan import Scan
 from cgraph.compiler.ops.shape import Cat, Flip, Reshape, Slice
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
+from cgraph.compiler.recurrence.recurrent import Recurrent
+from cgraph.compiler.recurrence.scan import Scan
 
 LENGTH = symbol("(length)")
 """How many elements of a row are real, where a track starts."""
@@ -112,7 +111,7 @@ def along(node: Node, position: int, track: Track) -> tuple[Track | None, bool]:
     """The track after an operation that works along it, and whether any element may then depend on the padding."""
     op, axis = node.op, track.axis
     operand, shape = op.operands[position], node.types[0].shape
-    if isinstance(op, Recurrent | Scan) and operand in sequences_of(op) and axis == op.time_major[0]:
+    if isinstance(op, Recurrent | Scan) and operand in op.stepped and axis == op.time_major[0]:
         return track, track.outer != 1 or (any(op.backwards) and not op.lengths)
     leads = position == (_longest(op) if isinstance(op, Cat) else 0)
     if not leads or len(shape) != operand.rank or (isinstance(op, Cat) and is_ragged(shape[axis])):
@@ -152,7 +151,7 @@ def _sizes(op: Op, position: int, track: Track) -> tuple[Size, Size] | None:
         case Slice() if op.start is None or nonnegative(op.start):
             start, stop = op.start or 0, whole if op.stop is None else op.stop
             stop = whole + stop if nonnegative(-stop - 1) else minimum(stop, whole)
-            return ceil_divide(stop - start, op.step), ceil_divide(clean - start, op.step)
+            return ceil_div(stop - start, op.step), ceil_div(clean - start, op.step)
         case Cat():
             sizes = [tensor.shape[axis] for tensor in op.tensors]
             before = sum(sizes[:position])

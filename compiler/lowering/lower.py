@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
-from cgraph.compiler.lowering.fusion import fused_groups
-from cgraph.compiler.lowering.loops import copy_kernels
-from cgraph.compiler.lowering.program import Kernel, Program
-from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.tallies import lower_tallies
-from cgraph.compiler.lowering.target import Target
-from cgraph.compiler.lowering.views import Derived, View, allocate, row_major
-from cgraph.compiler.lowering.writer import Computed
+from cgraph.compiler.kernels.loops import copy_kernels
+from cgraph.compiler.kernels.program import Kernel, Program
+from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
+from cgraph.compiler.kernels.writer import Computed
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
+from cgraph.compiler.lowering.masks import lower_masks
 
 
 def lower(graph: Graph, target: Target) -> Program:
@@ -40,18 +40,18 @@ def lower_part(
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
-    tallies, kernels = lower_tallies(graph, constants, views)
-    wanted, site = _wanted_orders(graph), Site(graph, (), views, kernels, None, target)
-    for nodes in fused_groups(graph, constants | tallies):
-        nodes[0].op.lower(replace(site, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
-    return site.kernels
+    masks, kernels = lower_masks(graph, constants, views)
+    wanted, context = _wanted_orders(graph), LoweringContext(graph, (), views, kernels, None, target)
+    for nodes in fused_groups(graph, constants | masks):
+        lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
+    return context.kernels
 
 
 def _wanted_orders(graph: Graph) -> dict[Value, Order]:
     """The layout that each value's first user would like, so that a producer free to choose spares it a copy."""
     wanted = {value: row_major(value.rank) for value in graph.outputs.values()}
     for node in reversed(list(graph)):
-        if order := node.op.operand_order(wanted.get(Value(node))):
+        if isinstance(node.op, Lowerable) and (order := node.op.operand_order(wanted.get(Value(node)))):
             wanted |= {operand: order for operand in node.op.operands if operand.rank == len(order)}
     return wanted
 
@@ -63,7 +63,7 @@ def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernel
         view = views[value]
         in_place = not isinstance(view.buffer, Computed) and view.as_dense(row_major(view.rank))
         if in_place or view.is_fixed_constant:
-            outputs.append(Recipe().dense(view))
+            outputs.append(AlternativeBuilder().dense(view))
         else:
             outputs.append(allocate(view.dtype, view.shape))
             copies.append((view, outputs[-1]))

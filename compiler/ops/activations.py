@@ -8,28 +8,36 @@ from typing import Literal
 import numpy as np
 from numpy.polynomial import Chebyshev
 
+from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import Initializer, constant
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.lowering.terms import Term, apply, select
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, apply, select
 from cgraph.compiler.ops import pointwise as formulas
 from cgraph.compiler.ops.arithmetic import fused_clamp
 from cgraph.compiler.ops.call import Call
-from cgraph.compiler.ops.pointwise import Domain, Effect, pointwise
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.pointwise import Bounds, Domain, pointwise
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import Slice, along_axis
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _ERFC_ZERO = 26  # erfc underflows soon after this
 
 
-@pointwise("{input} < 0 ? 0 : {input}", partial(apply, "relu"), Domain.NUMBERS, effect=Effect.PICKS)
+@pointwise(
+    "{input} < 0 ? 0 : {input}",
+    partial(apply, "relu"),
+    Domain.NUMBERS,
+    effect=Effect.PICKS,
+    cheap=True,
+    bounds=Bounds.SELECTED,
+)
 def relu(input: Array) -> Array:
     """`maximum(input, 0)`."""
     return np.maximum(input, 0)
 
 
-def _fused_softplus(input: Term, beta: float = 1, threshold: float = 20) -> Term:
+def _fused_softplus(input: CudnnExpr, beta: float = 1, threshold: float = 20) -> CudnnExpr:
     scaled = input if beta == 1 else input * beta
     # cuDNN's softplus is log(1 + exp(x)) in f32, which is 0 by x = -17. Below -8, exp(x) is the better value.
     smooth = select(scaled < -8, apply("exp", scaled), apply("softplus", scaled))
@@ -64,7 +72,7 @@ def tanh(input: Array) -> Array:
     return np.tanh(input)
 
 
-def _fused_elu(input: Term, alpha: float) -> Term:
+def _fused_elu(input: CudnnExpr, alpha: float) -> CudnnExpr:
     unit = apply("elu", input)
     return unit if alpha == 1 else select(input > 0, input, unit * alpha)
 
@@ -157,7 +165,7 @@ def softsign(input: Array) -> Array:
     return np.divide(input, 1 + np.abs(input))
 
 
-@operation("Pointwise")
+@operation("Pointwise", in_cell=CellUse.FREE)
 def prelu(
     call: Call,
     input: Value,
@@ -179,7 +187,7 @@ def prelu(
     return formulas.apply(call, "where", formulas.apply(call, "gt", input, 0), input, scaled)
 
 
-@operation("Pointwise")
+@operation("Pointwise", in_cell=CellUse.ALONG_FEATURES)
 def glu(call: Call, input: Value, dim: int = -1) -> Value:
     """The first half of axis `dim` times the sigmoid of the second."""
     call.expect_float(input)

@@ -5,17 +5,18 @@ from typing import Literal
 
 import numpy as np
 
+from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.types import Array, DType, TypeName
-from cgraph.compiler.lowering.terms import Operand, Term, Unfusable, apply, select
-from cgraph.compiler.lowering.views import View
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Operand, Unfusable, apply, select
+from cgraph.compiler.kernels.views import View
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
-from cgraph.compiler.ops.pointwise import Domain, Effect, pointwise
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.pointwise import Bounds, Domain, pointwise
+from cgraph.compiler.ops.registry import CellUse, operation
 
 
-@operation("Pointwise")
+@operation("Pointwise", in_cell=CellUse.FREE)
 def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"], *, lazy: bool = False) -> Value:
     """Converts, to integers by truncation. "float" is `precision`, or else f32. It, or `lazy`, may put off rounding."""
     if dtype == "float":
@@ -23,49 +24,65 @@ def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"], *
     return converted(call, input, DType(dtype), lazy)
 
 
-@pointwise("{input} + {other}", partial(apply, "add"), Domain.ANY, effect=Effect.BLENDS)
+@pointwise(
+    "{input} + {other}", partial(apply, "add"), Domain.ANY, effect=Effect.BLENDS, cheap=True, bounds=Bounds.MONOTONIC
+)
 def add(input: Array, other: Array) -> Array:
     """`input + other`."""
     return np.add(input, other)
 
 
-@pointwise("{input} - {other}", partial(apply, "sub"), Domain.NUMBERS, effect=Effect.BLENDS)
+@pointwise(
+    "{input} - {other}",
+    partial(apply, "sub"),
+    Domain.NUMBERS,
+    effect=Effect.BLENDS,
+    cheap=True,
+    bounds=Bounds.MONOTONIC,
+)
 def sub(input: Array, other: Array) -> Array:
     """`input - other`."""
     return np.subtract(input, other)
 
 
-@pointwise("{input} * {other}", partial(apply, "mul"), Domain.ANY, effect=Effect.MULTIPLIES)
+@pointwise(
+    "{input} * {other}",
+    partial(apply, "mul"),
+    Domain.ANY,
+    effect=Effect.MULTIPLIES,
+    cheap=True,
+    bounds=Bounds.MONOTONIC,
+)
 def mul(input: Array, other: Array) -> Array:
     """`input * other`."""
     return np.multiply(input, other)
 
 
-@pointwise("{input} / {other}", partial(apply, "div"))
+@pointwise("{input} / {other}", partial(apply, "div"), effect=Effect.MAGNIFIES)
 def div(input: Array, other: Array) -> Array:
     """`input / other`."""
     return np.divide(input, other)
 
 
-@pointwise("floor_divide({input}, {other})", domain=Domain.NUMBERS)
+@pointwise("floor_divide({input}, {other})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES, bounds=Bounds.QUOTIENT)
 def floor_divide(input: Array, other: Array) -> Array:
     """`input // other`. An integer divided by zero gives zero."""
     return np.floor_divide(input, other)
 
 
-@pointwise("modulo({input}, {other})", domain=Domain.NUMBERS)
+@pointwise("modulo({input}, {other})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES, bounds=Bounds.REMAINDER)
 def remainder(input: Array, other: Array) -> Array:
     """`input % other`, with the sign of `other`. An integer modulo zero gives zero."""
     return np.remainder(input, other)
 
 
-def _fused_pow(input: Operand, exponent: Operand) -> Term:
+def _fused_pow(input: Operand, exponent: Operand) -> CudnnExpr:
     if exponent != 2:
         raise Unfusable("cuDNN's `pow` is used only for squares")
     return apply("mul", input, input)
 
 
-@pointwise("power({input}, {exponent})", _fused_pow, Domain.NUMBERS)
+@pointwise("power({input}, {exponent})", _fused_pow, Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def pow_(input: Array, exponent: Array) -> Array:
     """`input ** exponent`. An integer to a negative power is truncated."""
     if input.dtype.kind == "f":
@@ -74,105 +91,111 @@ def pow_(input: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(input) != 1), 0, powers)
 
 
-@pointwise("-{input}", partial(apply, "neg"), Domain.NUMBERS, effect=Effect.PICKS)
+@pointwise("-{input}", partial(apply, "neg"), Domain.NUMBERS, effect=Effect.PICKS, cheap=True, bounds=Bounds.MONOTONIC)
 def neg(input: Array) -> Array:
     """`-input`."""
     return np.negative(input)
 
 
-@pointwise("{input} <= 0 ? 0 - {input} : {input}", partial(apply, "abs"), Domain.NUMBERS, effect=Effect.PICKS)
+@pointwise(
+    "{input} <= 0 ? 0 - {input} : {input}", partial(apply, "abs"), Domain.NUMBERS, effect=Effect.PICKS, cheap=True
+)
 def abs_(input: Array) -> Array:
     """The absolute value."""
     return np.abs(input)
 
 
-@pointwise("exp({input})", partial(apply, "exp"))
+@pointwise("exp({input})", partial(apply, "exp"), effect=Effect.MAGNIFIES)
 def exp(input: Array) -> Array:
     """The exponential."""
     return np.exp(input)
 
 
-@pointwise("log({input})", partial(apply, "log"))
+@pointwise("log({input})", partial(apply, "log"), effect=Effect.MAGNIFIES, logarithm=True)
 def log(input: Array) -> Array:
     """The natural logarithm."""
     return np.log(input)
 
 
-@pointwise("sqrt({input})", partial(apply, "sqrt"))
+@pointwise("sqrt({input})", partial(apply, "sqrt"), effect=Effect.MAGNIFIES)
 def sqrt(input: Array) -> Array:
     """The square root."""
     return np.sqrt(input)
 
 
-@pointwise("log1p({input})")
+@pointwise("log1p({input})", effect=Effect.MAGNIFIES, logarithm=True)
 def log1p(input: Array) -> Array:
     """`log(1 + input)`, accurate near zero."""
     return np.log1p(input)
 
 
-@pointwise("expm1({input})")
+@pointwise("expm1({input})", effect=Effect.MAGNIFIES)
 def expm1(input: Array) -> Array:
     """`exp(input) - 1`, accurate near zero."""
     return np.expm1(input)
 
 
-@pointwise("sin({input})")
+@pointwise("sin({input})", effect=Effect.MAGNIFIES)
 def sin(input: Array) -> Array:
     """The sine."""
     return np.sin(input)
 
 
-@pointwise("cos({input})")
+@pointwise("cos({input})", effect=Effect.MAGNIFIES)
 def cos(input: Array) -> Array:
     """The cosine."""
     return np.cos(input)
 
 
-@pointwise("atan2({input}, {other})")
+@pointwise("atan2({input}, {other})", effect=Effect.MAGNIFIES)
 def atan2(input: Array, other: Array) -> Array:
     """The angle of the point (`other`, `input`)."""
     return np.arctan2(input, other)
 
 
-@pointwise("whole_below({input})", domain=Domain.NUMBERS)
+@pointwise("whole_below({input})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def floor(input: Array) -> Array:
     """Rounds down."""
     return np.floor(input) if input.dtype.kind == "f" else input
 
 
-@pointwise("-whole_below(-{input})", domain=Domain.NUMBERS)
+@pointwise("-whole_below(-{input})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def ceil(input: Array) -> Array:
     """Rounds up."""
     return np.ceil(input) if input.dtype.kind == "f" else input
 
 
-@pointwise("whole_nearest({input})", domain=Domain.NUMBERS)
+@pointwise("whole_nearest({input})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def round_(input: Array) -> Array:
     """Rounds to the nearest integer, and a half to the even one."""
     return np.rint(input) if input.dtype.kind == "f" else input
 
 
-def _keeping_nan(result: Term, *operands: Operand | None) -> Term:
+def _keeping_nan(result: CudnnExpr, *operands: Operand | None) -> CudnnExpr:
     """cuDNN does not promise that `max` and `min` pass NaN on, so a NaN operand is put back."""
     for operand in operands:
-        if isinstance(operand, Term):
+        if isinstance(operand, CudnnExpr):
             result = select(apply("cmp_eq", operand, operand), result, operand)
         elif isinstance(operand, View) or (operand is not None and np.isnan(operand)):
             raise Unfusable("cuDNN's `max` and `min` may drop a NaN in their other operand")
     return result
 
 
-def _fused_extreme(kind: str, input: Operand, other: Operand) -> Term:
+def _fused_extreme(kind: str, input: Operand, other: Operand) -> CudnnExpr:
     return _keeping_nan(apply(kind, input, other), input, other)
 
 
-@pointwise("minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY, effect=Effect.PICKS)
+@pointwise(
+    "minimum({input}, {other})", partial(_fused_extreme, "min"), Domain.ANY, effect=Effect.PICKS, bounds=Bounds.SELECTED
+)
 def minimum(input: Array, other: Array) -> Array:
     """The smaller of the two. Also takes symbolic sizes."""
     return np.minimum(input, other)
 
 
-@pointwise("maximum({input}, {other})", partial(_fused_extreme, "max"), Domain.ANY, effect=Effect.PICKS)
+@pointwise(
+    "maximum({input}, {other})", partial(_fused_extreme, "max"), Domain.ANY, effect=Effect.PICKS, bounds=Bounds.SELECTED
+)
 def maximum(input: Array, other: Array) -> Array:
     """The larger of the two. Also takes symbolic sizes."""
     return np.maximum(input, other)
@@ -187,17 +210,19 @@ def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Ope
     # Not cuDNN's `relu` with clips: after a large matrix product, that gives wrong results.
     raised = input if min is None else apply("max", input, min)
     result = raised if max is None else apply("min", raised, max)
-    return _keeping_nan(result, input, min, max) if isinstance(result, Term) else result
+    return _keeping_nan(result, input, min, max) if isinstance(result, CudnnExpr) else result
 
 
-@pointwise(_clamp_template, fused_clamp, Domain.NUMBERS, effect=Effect.PICKS)
+@pointwise(_clamp_template, fused_clamp, Domain.NUMBERS, effect=Effect.PICKS, bounds=Bounds.SELECTED)
 def clamp(input: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """Raises to at least `min`, then lowers to at most `max`."""
     raised = input if min is None else np.maximum(input, min)
     return raised if max is None else np.minimum(raised, max)
 
 
-@pointwise("{condition} ? {input} : {other}", select, Domain.ANY, effect=Effect.PICKS)
+@pointwise(
+    "{condition} ? {input} : {other}", select, Domain.ANY, effect=Effect.PICKS, cheap=True, bounds=Bounds.SELECTED
+)
 def where(condition: Array, input: Array, other: Array) -> Array:
     """`input` where `condition` holds, and `other` elsewhere."""
     return np.where(condition, input, other)
@@ -209,7 +234,9 @@ def _define_predicate(name: str, spelling: str, function: np.ufunc, cudnn: str, 
 
     formula.__name__, formula.__doc__ = name, f"`input {spelling} other`."
     cuda = f"{{input}} {spelling} {{other}}"
-    pointwise(cuda, partial(apply, cudnn), domain, predicate=True, effect=Effect.BOUNDS)(formula)
+    pointwise(cuda, partial(apply, cudnn), domain, predicate=True, effect=Effect.BOUNDS, cheap=domain is Domain.ANY)(
+        formula
+    )
 
 
 _define_predicate("lt", "<", np.less, "cmp_lt")
@@ -222,7 +249,7 @@ _define_predicate("logical_and", "and", np.logical_and, "logical_and", Domain.BO
 _define_predicate("logical_or", "or", np.logical_or, "logical_or", Domain.BOOLEANS)
 
 
-@pointwise("!{input}", domain=Domain.BOOLEANS, predicate=True)
+@pointwise("!{input}", domain=Domain.BOOLEANS, predicate=True, effect=Effect.MAGNIFIES)
 def logical_not(input: Array) -> Array:
     """`not input`."""
     return np.logical_not(input)

@@ -109,7 +109,7 @@ class Call(Builder):
             self._refuse(input, Code.SYMBOLIC, need, stage, layout)
         return size
 
-    def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> Layer:
+    def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> LayerWeights:
         if name is not None:
             self.graph.layers.add(self._prefix.qualify(name))
         else:
@@ -118,7 +118,7 @@ class Call(Builder):
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
         self.called.layer = full_name
-        return Layer(self, full_name, init, dtype)
+        return LayerWeights(self, full_name, init, dtype)
 
     def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
         full_name = self._prefix.qualify(name)
@@ -146,7 +146,7 @@ class Call(Builder):
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerWeights:
     call: Call
     name: str
     init: Initializer | None

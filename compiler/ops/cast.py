@@ -3,31 +3,37 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
+from cgraph.compiler.ir.ranges import unless_wrapped
+from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.lowering.site import Prologue, Site
-from cgraph.compiler.lowering.tail import Elementwise
-from cgraph.compiler.lowering.terms import Operand
-from cgraph.compiler.lowering.writer import C_TYPES, Computed, Index, Writer
+from cgraph.compiler.kernels.cudnn_graph import Operand
+from cgraph.compiler.kernels.epilogue import Fusable
+from cgraph.compiler.kernels.writer import Computed, Index, Writer
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, lowerable
 
 
 @dataclass(frozen=True)
-class Map(Elementwise):
-    """Leads a kernel when no other operation's tail takes it in."""
+class Map(Fusable, Lowerable):
+    """Leads a kernel when no other operation's epilogue takes it in."""
 
-    def lower(self, site: Site) -> None:
-        tail, user = site.tail, site.only_user
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+    def lower(self, context: LoweringContext) -> None:
+        epilogue, user = context.epilogue, context.only_user
 
         def element(writer: Writer, index: Index) -> str:
-            return tail.write(writer, index, None)
+            return epilogue.write(writer, index, None)
 
-        if user and user.op.takes_prologue and user.op.operands[0] == site.result:
-            site.wanted_order = None  # its user then follows the layout of what it really reads
-            layout = site.allocate_like(*tail.views.values())
-            site.define(replace(layout, buffer=Computed(layout.dtype, 0, element=element)))
-            site.prologues[user] = Prologue(site.nodes, list(tail.views.values()))
+        if user and lowerable(user).takes_prologue and user.op.operands[0] == context.result:
+            context.wanted_order = None  # its user then follows the layout of what it really reads
+            layout = context.allocate_like(*epilogue.views.values())
+            context.define(replace(layout, buffer=Computed(layout.dtype, 0, element=element)))
+            context.prologues[user] = Prologue(context.nodes, list(epilogue.views.values()))
         else:
-            site.offer(site.generated(site.allocate_like(*tail.views.values()), element))
+            context.add_kernel(context.generated(context.allocate_like(*epilogue.views.values()), element))
 
 
 @dataclass(frozen=True)
@@ -38,15 +44,26 @@ class Cast(Map):
     dtype: DType
     lazy: bool = False
 
+    is_cheap = True
+
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.dtype, self.input.shape)
 
+    @property
+    def effect(self) -> Effect:
+        return Effect.BLENDS if self.dtype.is_float else Effect.MAGNIFIES
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        return (
+            unless_wrapped(ranges[self.input], self.dtype) if self.input in ranges and self.dtype.is_integer else None
+        )
+
     def compute(self, arrays: Arrays) -> Array:
-        return arrays[self.input].astype((self.dtype.wide if self.lazy else self.dtype).numpy)
+        return arrays[self.input].astype((self.dtype.compute_type if self.lazy else self.dtype).numpy)
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
-        wide = f"{C_TYPES[self.dtype.wide]}({operands[self.input]})"
-        return wide if self.lazy or not self.dtype.is_half else f"{C_TYPES[self.dtype]}({wide})"
+        wide = f"{self.dtype.compute_type.c_type}({operands[self.input]})"
+        return wide if self.lazy or not self.dtype.is_half else f"{self.dtype.c_type}({wide})"
 
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
         return operands[self.input]

@@ -2,27 +2,29 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from cgraph.compiler.ir import work
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import map_kernel
-from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.tiled.kernel import Axis
-from cgraph.compiler.lowering.tiled.stencil import Taps
-from cgraph.compiler.lowering.views import View, allocate, channels_last
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.loops import map_kernel
+from cgraph.compiler.kernels.tiled.kernel import Axis
+from cgraph.compiler.kernels.tiled.stencil import Taps
+from cgraph.compiler.kernels.views import View, allocate, channels_last
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
 from cgraph.compiler.ops.padding import Padding
-from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
 
 NamedPadding = Literal["valid", "same", "causal"]
@@ -68,11 +70,18 @@ class Convolution(Filtering):
             least = 1 if padding == "same" else max(window.reach - sum(padding), 1)
             message = f"`{self.name}` needs at least {least} on axis {axis}, found {self.input.type}"
             builder.require_at_least(size, least, message)
-            shape.append(ceil_divide(size, window.stride) if padding == "same" else window.positions(size))
+            shape.append(ceil_div(size, window.stride) if padding == "same" else window.positions(size))
         return TensorType(self.input.dtype, tuple(shape))
 
     def multiply_adds(self, result: Shape) -> Size:
         return product((*result, *self.weight.shape[1:]))
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis == 0 or (not self.mixes_everywhere(axis) and self.windows(self.input.shape)[axis - 2].is_point)
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        margins = [window.margins for window in self.windows(self.input.shape)]
+        return super().numpy_work(results) + work.padded_elements(self.input.shape, margins)
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight, axes = arrays[self.input], arrays[self.weight], len(self.kernel)
@@ -91,14 +100,14 @@ class Convolution(Filtering):
             target[...] = (filters @ unfolded).reshape(target.shape)
         return self.biased(output.swapaxes(0, 1), arrays)
 
-    def lower(self, site: Site) -> None:
-        input, weight = site.views[self.input], site.views[self.weight]
+    def lower(self, context: LoweringContext) -> None:
+        input, weight = context.views[self.input], context.views[self.weight]
         padding, windows = self.explicit_padding(input.shape), self.windows(input.shape)
         unpadded = [replace(window, before=0, after=0) for window in windows]
 
-        def pad_first(recipe: Recipe) -> View:
+        def pad_first(alternative: AlternativeBuilder) -> View:
             padded = allocate(input.dtype, padding.shape(input.shape), channels_last(input.rank))
-            recipe.add(map_kernel("pad", padded, padding.element(input), padding.untouched_axes))
+            alternative.add(map_kernel("pad", padded, padding.element(input), padding.untouched_axes))
             return padded
 
         def direct(writer: Writer, index: Index) -> str:
@@ -114,18 +123,18 @@ class Convolution(Filtering):
             return total
 
         if any(window.is_vast for window in windows):
-            return self.offer(site, [], direct, weight, None)
+            return self.add_kernel(context, [], direct, weight, None)
         forms = []
         if self.padding_mode == "zeros" or windows == unpadded:
-            forms += self.form(site, "conv_fprop", lambda recipe: input, windows)
+            forms += self.form(context, "conv_fprop", lambda alternative: input, windows)
         if windows != unpadded:
-            forms += self.form(site, "conv_fprop", pad_first, unpadded, " after generated padding")
+            forms += self.form(context, "conv_fprop", pad_first, unpadded, " after generated padding")
         taps = (Taps(w.stride, (tuple((tap, tap * w.dilation) for tap in range(w.kernel)),)) for w in windows)
         axes = [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]
-        self.offer(site, forms, direct, weight, axes)
+        self.add_kernel(context, forms, direct, weight, axes)
 
 
-@operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"})
+@operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"}, in_cell=CellUse.NEVER)
 def conv(
     call: Call,
     input: Value,

@@ -4,44 +4,46 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.matmul import matmul_kernel
-from cgraph.compiler.lowering.products import Form, offer_product
-from cgraph.compiler.lowering.program import Rival
-from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.target import cudnn_has
-from cgraph.compiler.lowering.terms import Term
-from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
-from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr
+from cgraph.compiler.kernels.matmul import matmul_kernel
+from cgraph.compiler.kernels.target import cudnn_has
+from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem
+from cgraph.compiler.kernels.tiled.step import CudnnFit
+from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.lowering.contractions import Form, lower_contraction
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
-from cgraph.compiler.ops.habits import as_sequence
 from cgraph.compiler.ops.pointwise import broadcast
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import permuted, reshaped
+from cgraph.compiler.ops.suggestions import as_sequence
 from cgraph.grammar.diagnostics import Code
 
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Lowerable, TakesEpilogue):
     input: Value
     weight: Value
     bias: Value | None
-
-    takes_tail = True
 
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.input.dtype, (*self.input.shape[:-1], self.weight.shape[0]))
 
     def multiply_adds(self, result: Shape) -> Size:
         return product(result) * self.input.shape[-1]
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis < self.input.rank - 1
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight = arrays[self.input], arrays[self.weight]
@@ -50,32 +52,32 @@ class Linear(Op):
             output += arrays[self.bias]
         return output.reshape(*input.shape[:-1], len(weight))
 
-    def lower(self, site: Site) -> None:
-        input, weight = site.views[self.input], site.views[self.weight]
+    def lower(self, context: LoweringContext) -> None:
+        input, weight = context.views[self.input], context.views[self.weight]
         last = input.rank - 1
         # Rows are taken in the order in which they lie in memory, so a transposed input needs no copy.
         order = (*(axis for axis in input.order if axis != last), last)
-        output, mma = site.allocate(order), site.target.linear_type(input.dtype)
+        output, mma = context.allocate(order), context.target.linear_type(input.dtype)
 
-        def as_matrix(recipe: Recipe, view: View) -> View:
-            return _merge_leading(recipe, view.permute(order), last).unsqueeze(0)
+        def as_matrix(alternative: AlternativeBuilder, view: View) -> View:
+            return _merge_leading(alternative, view.permute(order), last).unsqueeze(0)
 
-        def as_image(recipe: Recipe, view: View) -> View:
-            return as_matrix(recipe, view).permute((1, 2, 0)).unsqueeze(3)
+        def as_image(alternative: AlternativeBuilder, view: View) -> View:
+            return as_matrix(alternative, view).permute((1, 2, 0)).unsqueeze(3)
 
-        def matmul_head(recipe: Recipe) -> Term:
-            columns = recipe.dense(weight.permute((1, 0)).unsqueeze(0), (0, 2, 1))
-            return Term("matmul", (recipe.dense(as_matrix(recipe, input)), columns))
+        def matmul_head(alternative: AlternativeBuilder) -> CudnnExpr:
+            columns = alternative.dense(weight.permute((1, 0)).unsqueeze(0), (0, 2, 1))
+            return CudnnExpr("matmul", (alternative.dense(as_matrix(alternative, input)), columns))
 
-        def convolution_head(recipe: Recipe) -> Term:
-            operands = (as_image(recipe, input), weight.with_rank(4, first=0))
-            return Term(
-                "conv_fprop", tuple(recipe.dense(view, channels_last(4)) for view in operands), _POINTWISE_FILTER
+        def convolution_head(alternative: AlternativeBuilder) -> CudnnExpr:
+            operands = (as_image(alternative, input), weight.with_rank(4, first=0))
+            return CudnnExpr(
+                "conv_fprop", tuple(alternative.dense(view, channels_last(4)) for view in operands), _POINTWISE_FILTER
             )
 
         def direct(writer: Writer, index: Index) -> str:
             # Neighbouring threads take neighbouring outputs, so a constant is laid out for them at load.
-            columns = Recipe().dense(weight, (1, 0)) if weight.is_fixed_constant else weight
+            columns = AlternativeBuilder().dense(weight, (1, 0)) if weight.is_fixed_constant else weight
             total = writer.variable(input.dtype, "0")
             with writer.loop(input.shape[-1]) as k:
                 with writer.along(None):
@@ -84,24 +86,32 @@ class Linear(Op):
                     writer.assign(total, f"{total} + {value} * {writer.load(columns, [index[-1], k])}")
             return total
 
-        tail = site.tail.with_bias(site.views[self.bias].with_rank(output.rank) if self.bias else None)
-        # cuDNN's matmul has no engine off the tensor cores, and compiles the tails that come ready for convolutions.
+        epilogue = context.epilogue.with_bias(context.views[self.bias].with_rank(output.rank) if self.bias else None)
+        # cuDNN's matmul has no engine off the tensor cores, and compiles the epilogues that come ready for
+        # convolutions.
         forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * cudnn_has(mma)
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
-        forms.insert(0 if tail.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
-        # cuBLAS is hard to beat where it has aligned rows, no tail and the tensor cores.
+        forms.insert(0 if epilogue.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
+        # cuBLAS is hard to beat where it has aligned rows, no epilogue and the tensor cores.
         aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
-        gathering = None
-        if last and not (cudnn_has(mma) and aligned and set(tail.names) <= {"bias", "relu"}):
+        problem = None
+        if last and not (cudnn_has(mma) and aligned and set(epilogue.names) <= {"bias", "relu"}):
             filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
-            rival = Rival.COMPILED if cudnn_has(mma) else Rival.WITHOUT_TENSOR_CORES
-            gathering = Gathering([input], filters, [Axis()] * (last - 1), tail, as_channels, rival, mma)
-        offer_product(
-            site, output, tail, forms, site.generated(output, tail.after(direct), [last]), mma, last, gathering
+            cudnn_fit = CudnnFit.COMPILED if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
+            problem = ConvProblem([input], filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
+        lower_contraction(
+            context,
+            output,
+            epilogue,
+            forms,
+            context.generated(output, epilogue.after(direct), [last]),
+            mma,
+            last,
+            problem,
         )
 
 
-@operation("Dense", aliases={"out": "out_features"})
+@operation("Dense", aliases={"out": "out_features"}, in_cell=CellUse.FREE)
 def linear(
     call: Call,
     input: Value,
@@ -129,13 +139,11 @@ def linear(
 
 
 @dataclass(frozen=True)
-class Matmul(Op):
+class Matmul(Lowerable, TakesEpilogue):
     """Both operands have rank 2 or more."""
 
     input: Value
     other: Value
-
-    takes_tail = True
 
     def infer(self, builder: Builder) -> TensorType:
         message = f"`matmul` cannot broadcast the leading axes of {self.input.type} and {self.other.type}"
@@ -145,31 +153,41 @@ class Matmul(Op):
     def multiply_adds(self, result: Shape) -> Size:
         return product(result) * self.input.shape[-1]
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        rank, contracted = self.operands[position].rank, 1 + position  # the last axis, or the one before it
+        return None if axis == rank - contracted else axis + max(self.input.rank, self.other.rank) - rank
+
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input] @ arrays[self.other]
 
-    def lower(self, site: Site) -> None:
-        output = site.allocate(row_major(site.result.rank))
+    def lower(self, context: LoweringContext) -> None:
+        output = context.allocate(row_major(context.result.rank))
         batch = output.shape[:-2]
-        left, right = (site.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
+        left, right = (context.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
 
-        def as_batch(recipe: Recipe, view: View) -> View:
-            return _merge_leading(recipe, view, len(batch))
+        def as_batch(alternative: AlternativeBuilder, view: View) -> View:
+            return _merge_leading(alternative, view, len(batch))
 
-        def head(recipe: Recipe) -> Term:
-            operands = (as_batch(recipe, view) for view in (left, right))
-            return Term("matmul", tuple(view.as_dense((0, 2, 1)) or recipe.dense(view) for view in operands))
+        def head(alternative: AlternativeBuilder) -> CudnnExpr:
+            operands = (as_batch(alternative, view) for view in (left, right))
+            return CudnnExpr("matmul", tuple(view.as_dense((0, 2, 1)) or alternative.dense(view) for view in operands))
 
-        recipe, columns, mma = Recipe(), site.views[self.other], site.target.linear_type(left.dtype)
+        alternative, columns, mma = (
+            AlternativeBuilder(),
+            context.views[self.other],
+            context.target.linear_type(left.dtype),
+        )
         if columns.strides[-1] != 1 and left.shape[-2] != 1:  # neighbouring threads take neighbouring columns
-            columns = recipe.dense(columns)
-        recipe.add(matmul_kernel(left, columns.broadcast(right.shape), site.tail, output))
+            columns = alternative.dense(columns)
+        alternative.add(matmul_kernel(left, columns.broadcast(right.shape), context.epilogue, output))
         # cuDNN's matmul has no engine off the tensor cores.
         forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] if cudnn_has(mma) else []
-        offer_product(site, output, site.tail, forms, recipe.finish("generated"), mma, output.rank - 1)
+        lower_contraction(
+            context, output, context.epilogue, forms, alternative.finish("generated"), mma, output.rank - 1
+        )
 
 
-@operation("Dense")
+@operation("Dense", in_cell=CellUse.FIXED_MATRIX)
 def matmul(call: Call, input: Value, other: Value) -> Value:
     """The matrix product, with NumPy's rules for vectors and batches."""
     for operand in (input, other):
@@ -191,5 +209,5 @@ def matmul(call: Call, input: Value, other: Value) -> Value:
     return call.emit(Matmul(input, other))
 
 
-def _merge_leading(recipe: Recipe, view: View, leading: int) -> View:
-    return recipe.reshape(view, (product(view.shape[:leading]), *view.shape[leading:]))
+def _merge_leading(alternative: AlternativeBuilder, view: View, leading: int) -> View:
+    return alternative.reshape(view, (product(view.shape[:leading]), *view.shape[leading:]))

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value, expect_few_axes
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, all_fixed, is_ragged
+from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, TypeName
-from cgraph.compiler.lowering.site import Site
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.indexing import as_tensor
@@ -19,7 +22,7 @@ from cgraph.grammar.diagnostics import Code
 
 
 @dataclass(frozen=True)
-class Expand(Op):
+class Expand(Lowerable, Move):
     """An axis that stays as it is has the `size` -1, so the operation serves any length of it."""
 
     input: Value
@@ -35,14 +38,17 @@ class Expand(Op):
             builder.require_at_least(size, 0, f"cannot expand {self.input.type} to {list(shape)}")
         return TensorType(self.input.dtype, shape)
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return axis + len(self.size) - self.input.rank
+
     def compute(self, arrays: Arrays) -> Array:
         return np.broadcast_to(arrays[self.input], all_fixed(self.shape(arrays[self.input].shape)))
 
-    def lower(self, site: Site) -> None:
-        site.define(site.views[self.input].broadcast(site.result.shape))
+    def lower(self, context: LoweringContext) -> None:
+        context.define(context.views[self.input].broadcast(context.result.shape))
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
     """Repeats axes that are fixed at 1, and adds leading ones. A size of -1 keeps an axis as it is."""
     expect_few_axes(size)
@@ -61,12 +67,14 @@ def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
 
 
 @dataclass(frozen=True)
-class Full(Op):
+class Full(Lowerable):
     """Its size is fixed, so it is made at load and needs no lowering."""
 
     size: tuple[int, ...]
     fill_value: Number
     dtype: DType = DType.F32
+
+    effect = Effect.PICKS
 
     @property
     def numbers(self) -> Sequence[Number]:
@@ -75,8 +83,11 @@ class Full(Op):
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.dtype, self.size)
 
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        return work.elements(*results)
+
     def compute(self, arrays: Arrays) -> Array:
-        return np.full(self.size, self.fill_value, self.dtype.wide.numpy)
+        return np.full(self.size, self.fill_value, self.dtype.compute_type.numpy)
 
 
 @operation("Shape")

@@ -6,23 +6,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cgraph.compiler.ir.graph import Arrays, Op, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Order, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed, product
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.lowering.loops import Element
-from cgraph.compiler.lowering.products import Form, offer_product
-from cgraph.compiler.lowering.program import Rival
-from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Seam, Site
-from cgraph.compiler.lowering.tail import Tail
-from cgraph.compiler.lowering.target import MmaType
-from cgraph.compiler.lowering.terms import Term
-from cgraph.compiler.lowering.tiled.kernel import Axis, Gathering
-from cgraph.compiler.lowering.views import ALIGNMENT, View, channels_last, row_major
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr
+from cgraph.compiler.kernels.epilogue import Epilogue
+from cgraph.compiler.kernels.loops import Element
+from cgraph.compiler.kernels.target import MmaType
+from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem
+from cgraph.compiler.kernels.tiled.step import CudnnFit
+from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Seam
+from cgraph.compiler.lowering.contractions import Form, lower_contraction, tiled_leads
 from cgraph.compiler.ops.call import Call, Ints
-from cgraph.compiler.ops.habits import as_channels_first
 from cgraph.compiler.ops.shape import Flip
+from cgraph.compiler.ops.suggestions import as_channels_first
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
@@ -33,7 +34,7 @@ Algorithm = Literal["auto", "gemm", "winograd", "fft"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filtering(Op):
+class Filtering(Lowerable, TakesEpilogue):
     input: Value
     weight: Value
     bias: Value | None
@@ -43,8 +44,6 @@ class Filtering(Op):
     algorithm: str = "auto"
     allow_tf32: bool = True
 
-    takes_tail = True
-
     @property
     def kernel(self) -> tuple[int, ...]:
         return all_fixed(self.weight.shape[2:])
@@ -52,6 +51,13 @@ class Filtering(Op):
     def arguments(self) -> dict[str, object]:
         defaults = dict.fromkeys(("stride", "dilation"), (1,) * len(self.kernel))
         return {name: value for name, value in super().arguments().items() if (name, value) not in defaults.items()}
+
+    def all_arguments(self) -> dict[str, object]:
+        return super().all_arguments() | {"stride": self.stride, "dilation": self.dilation}
+
+    def mixes_everywhere(self, axis: int) -> bool:
+        """Whether an element may reach any place along `axis`: among the channels, or as a transform spreads a NaN."""
+        return axis == 1 or (axis > 1 and self.algorithm in ("winograd", "fft"))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return channels_last(self.input.rank)
@@ -69,9 +75,9 @@ class Filtering(Op):
 
     def form(
         self,
-        site: Site,
+        context: LoweringContext,
         kind: str,
-        source: Callable[[Recipe], View],
+        source: Callable[[AlternativeBuilder], View],
         windows: Sequence[Window],
         detail: str = "",
         crop: tuple[Shape, Callable[[View], View]] | None = None,
@@ -86,67 +92,90 @@ class Filtering(Op):
             ("dilation", tuple(window.dilation for window in windows)),
         )
 
-        def arrange(recipe: Recipe, view: View) -> View:
+        def arrange(alternative: AlternativeBuilder, view: View) -> View:
             return view.unsqueeze(2) if flat else view
 
         def laid_out(title: str, order: Order) -> Form:
-            def head(recipe: Recipe) -> Term:
-                operands = (source(recipe), site.views[self.weight])
-                return Term(kind, tuple(recipe.dense(arrange(recipe, view), order) for view in operands), attributes)
+            def head(alternative: AlternativeBuilder) -> CudnnExpr:
+                operands = (source(alternative), context.views[self.weight])
+                return CudnnExpr(
+                    kind, tuple(alternative.dense(arrange(alternative, view), order) for view in operands), attributes
+                )
 
             return Form(title, head, arrange, order, fuses=order[-1] == 1, crop=crop)
 
         rank, title = len(windows) + 2, f"cuDNN {kind}{detail}"
         return [laid_out(title, channels_last(rank)), laid_out(f"{title}, channels first", row_major(rank))]
 
-    def offer(
+    def add_kernel(
         self,
-        site: Site,
+        context: LoweringContext,
         forms: Sequence[Form],
         direct: Element,
         weight: View,
         axes: Sequence[Axis] | None,
-        cliff: str | None = None,
+        no_fusion_reason: str | None = None,
     ) -> None:
         """`weight` and `axes` describe it to a tiled kernel, if one can run it."""
         rank, grouped = self.input.rank, self.groups > 1
-        tail = site.tail.with_bias(site.views[self.bias].with_rank(rank, first=1) if self.bias else None)
-        precompiled = set(tail.before_mask().names) <= {"bias", "add", "relu"}
+        epilogue = context.epilogue.with_bias(context.views[self.bias].with_rank(rank, first=1) if self.bias else None)
+        precompiled = set(epilogue.before_mask().names) <= {"bias", "add", "relu"}
         if precompiled and grouped:
-            cliff = "cuDNN's precompiled fusions are very slow on grouped convolutions"
+            no_fusion_reason = "cuDNN's precompiled fusions are very slow on grouped convolutions"
         if not precompiled and fixed(product(self.weight.shape[1:])) > _DEEP_FILTER:
-            cliff = "with a filter this large, cuDNN's compiled fusions lose more than a separate tail costs"
-        gathering = self._gathering(site, weight, axes, tail, precompiled) if axes and not grouped else None
+            no_fusion_reason = (
+                "with a filter this large, cuDNN's compiled fusions lose more than a separate epilogue costs"
+            )
+        problem = self._conv_problem(context, weight, axes, epilogue, precompiled) if axes and not grouped else None
         # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
-        wanted, long_runs = site.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
-        is_tiled = gathering and gathering.rival >= Rival.AWKWARD and gathering.mma
-        output = site.allocate(wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank))
+        wanted, long_runs = context.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
+        is_tiled = problem and problem.mma and tiled_leads(context, problem)
+        output = context.allocate(
+            wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank)
+        )
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
-        generated = site.generated(output, tail.after(direct), [] if grouped else [1])
-        offer_product(site, output, tail, forms, generated, self._mma(site), 1, gathering, cliff, self.algorithm)
+        generated = context.generated(output, epilogue.after(direct), [] if grouped else [1])
+        lower_contraction(
+            context,
+            output,
+            epilogue,
+            forms,
+            generated,
+            self._mma(context),
+            1,
+            problem,
+            no_fusion_reason,
+            self.algorithm,
+        )
 
-    def _mma(self, site: Site) -> MmaType | None:
-        return (site.target.convolution_type if self.allow_tf32 else site.target.linear_type)(self.weight.dtype)
+    def _mma(self, context: LoweringContext) -> MmaType | None:
+        return (context.target.convolution_type if self.allow_tf32 else context.target.linear_type)(self.weight.dtype)
 
-    def _gathering(self, site: Site, weight: View, axes: Sequence[Axis], tail: Tail, precompiled: bool) -> Gathering:
+    def _conv_problem(
+        self, context: LoweringContext, weight: View, axes: Sequence[Axis], epilogue: Epilogue, precompiled: bool
+    ) -> ConvProblem:
         filters, channels = all_fixed(weight.shape[:2])
-        copies_first = site.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
-        if self._mma(site) == MmaType.TF32X3:
-            rival = Rival.WITHOUT_TENSOR_CORES
+        copies_first = context.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
+        if self._mma(context) == MmaType.TF32X3:
+            cudnn_fit = CudnnFit.WITHOUT_TENSOR_CORES
         elif channels * weight.dtype.bytes < ALIGNMENT:
-            rival = Rival.THIN
+            cudnn_fit = CudnnFit.THIN
         elif copies_first or min(filters, channels) < _MANY_CHANNELS:
-            rival = Rival.AWKWARD
+            cudnn_fit = CudnnFit.AWKWARD
         else:
-            rival = Rival.READY if precompiled else Rival.COMPILED
+            cudnn_fit = CudnnFit.READY if precompiled else CudnnFit.COMPILED
         parts, seam = (
-            (site.prologue.operands, site.prologue.seam) if site.prologue else ([site.views[self.input]], Seam())
+            (context.prologue.operands, context.prologue.seam)
+            if context.prologue
+            else ([context.views[self.input]], Seam())
         )
         axes = [
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
         ]
-        return Gathering(parts, weight, axes, tail, row_major(weight.rank), rival, self._mma(site), seam.axis)
+        return ConvProblem(
+            parts, weight, axes, epilogue, row_major(weight.rank), cudnn_fit, self._mma(context), seam.axis
+        )
 
 
 def filter_and_bias(

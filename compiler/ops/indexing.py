@@ -10,17 +10,21 @@ from typing import Literal
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Atom, Size, fixed, symbol, terms
+from cgraph.compiler.ir.ranges import IndexBounds
+from cgraph.compiler.ir.sizes import Atom, Shape, Size, fixed, symbol, terms
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.lowering.loops import Element
-from cgraph.compiler.lowering.program import Guard
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.tallies import Positional
-from cgraph.compiler.lowering.views import allocate
-from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.kernels.loops import Element
+from cgraph.compiler.kernels.program import Guard
+from cgraph.compiler.kernels.views import allocate
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.lowering.masks import Positional
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import apply, broadcast
@@ -28,7 +32,6 @@ from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
 
-INTEGERS = (DType.I32, DType.I64)
 _FUNCTIONS = {"//": "floor_divide"}
 
 
@@ -44,14 +47,14 @@ class Arange(Positional):
     def compute(self, arrays: Arrays) -> Array:
         return np.arange(fixed(self.end), dtype=self.dtype.numpy)
 
-    def tally(self, operands: Mapping[Value, Element]) -> Element:
+    def mask_element(self, operands: Mapping[Value, Element]) -> Element:
         return lambda writer, index: writer.variable(self.dtype, index[0])
 
 
 @operation("Shape")
 def arange(call: Call, end: Size, *, dtype: DType | Literal["i32", "i64"] = DType.I64) -> Value:
     """The integers from 0 to below `end`, as `i64` or `i32`."""
-    call.expect(dtype in INTEGERS, f"gives `i32` or `i64`, not `{dtype}`", "convert it with `cast`", Code.DTYPE)
+    call.expect(DType(dtype).is_integer, f"gives `i32` or `i64`, not `{dtype}`", "convert it with `cast`", Code.DTYPE)
     return call.emit(Arange(end, DType(dtype)))
 
 
@@ -75,14 +78,14 @@ def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Va
 
 
 @dataclass(frozen=True)
-class TakeAlongDim(Op):
+class TakeAlongDim(Lowerable, TakesEpilogue):
     input: Value
     indices: Value
     dim: int
     negative: bool = True
     check: bool = True
 
-    takes_tail = True
+    effect = Effect.PICKS
 
     @property
     def name(self) -> str:
@@ -96,34 +99,35 @@ class TakeAlongDim(Op):
     def missing(self) -> float:
         return math.nan if self.input.dtype.is_float else 0
 
-    def allowed(self, size: int) -> range:
-        return range(-size if self.negative else 0, size)
-
-    def complaint(self, index: int, size: int) -> str:
-        bounds = (
-            f"must be from {self.allowed(size).start} to {size - 1}" if size else "cannot be taken from an empty axis"
-        )
-        return f"an index {bounds}, found {index}"
-
     def infer(self, builder: Builder) -> TensorType:
         message = f"`take_along_dim` cannot broadcast {self.input.type} and {self.indices.type}"
         shape = broadcast(builder, [with_item(self.input.shape, self.dim, 1), self.indices.shape], message)
         return TensorType(self.input.dtype, shape)
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return None if (position, axis) == (0, self.dim) else axis
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        return work.elements(*results)
+
     def compute(self, arrays: Arrays) -> Array:
         input, indices = arrays[self.input], arrays[self.indices]
         size = input.shape[self.dim]
-        inside = (indices >= self.allowed(size).start) & (indices < size)
+        bounds = IndexBounds(size, self.negative)
+        inside = (indices >= bounds.allowed.start) & (indices < size)
         if self.check and not inside.all():
-            raise Mistake(Code.VALUE, self.complaint(indices[~inside][0], size))
+            raise Mistake(Code.VALUE, bounds.complaint(indices[~inside][0]))
         if not size:
             input = np.zeros(with_item(input.shape, self.dim, 1), input.dtype)
         taken = np.take_along_axis(input, np.where(inside, indices, 0), self.dim)
         return np.where(inside, taken, input.dtype.type(self.missing))
 
-    def lower(self, site: Site) -> None:
-        input, indices = site.views[self.input], site.views[self.indices]
-        guard = Guard(allocate(DType.I64, (2,)), site.nodes[0], site.graph) if self.check else None
+    def lower(self, context: LoweringContext) -> None:
+        input, indices = context.views[self.input], context.views[self.indices]
+        guard = None
+        if self.check:
+            report, line = allocate(DType.I64, (2,)), context.nodes[0].span.line
+            guard = Guard(report, context.graph, self.indices, self.size, self.negative, line)
 
         def element(writer: Writer, index: Index) -> str:
             given, size = f"*({writer.address(indices, index)})", writer.size(self.size)
@@ -136,7 +140,9 @@ class TakeAlongDim(Op):
             return value
 
         alike = [axis for axis, size in enumerate(indices.shape) if size == 1 and axis != self.dim]
-        site.offer(site.generated(site.allocate_like(input), site.tail.after(element), alike), guard=guard)
+        context.add_kernel(
+            context.generated(context.allocate_like(input), context.epilogue.after(element), alike), guard=guard
+        )
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -147,7 +153,7 @@ def take_along_dim(
     call: Call, input: Value, indices: Value, dim: int, *, negative: bool = True, check: bool = True
 ) -> Value:
     """The elements at `indices` along an axis. One outside it is an error, or with `check=false` gives NaN or 0."""
-    call.expect(indices.dtype in INTEGERS, f"needs integer `indices`, found {indices.type}", code=Code.DTYPE)
+    call.expect(indices.dtype.is_integer, f"needs integer `indices`, found {indices.type}", code=Code.DTYPE)
     call.expect(
         indices.rank == input.rank, f"needs `indices` of rank {input.rank}, found {indices.type}", code=Code.RANK
     )
@@ -159,7 +165,7 @@ def index_select(
     call: Call, input: Value, dim: int, index: Value, *, negative: bool = True, check: bool = True
 ) -> Value:
     """The slices at `index`, whose axes take the place of `dim`. If `negative` allows it, -1 is the last."""
-    call.expect(index.dtype in INTEGERS, f"needs integer indices, found {index.type}", code=Code.DTYPE)
+    call.expect(index.dtype.is_integer, f"needs integer indices, found {index.type}", code=Code.DTYPE)
     axis, picks = call.axis(dim, input.rank), index.shape or (1,)
     after = input.shape[axis + 1 :]
     spread = reshaped(call, input, (*input.shape[: axis + 1], *[1] * len(picks[1:]), *after))
@@ -180,7 +186,7 @@ def embedding(
     init: Initializer | None = None,
 ) -> Value:
     """For each integer its row of `weight`, which has to exist. `padding_idx` matters only in training."""
-    call.expect(input.dtype in INTEGERS, f"needs integers, found {input.type}", code=Code.DTYPE)
+    call.expect(input.dtype.is_integer, f"needs integers, found {input.type}", code=Code.DTYPE)
     given = weight.shape if weight and weight.rank == 2 else (None, None)
     rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))
     call.expect(None not in (rows, width), "needs `num_embeddings` and `embedding_dim`", code=Code.ARGUMENTS)

@@ -1,17 +1,21 @@
 """Resizing, by the nearest element or by a weighted few."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.writer import C_TYPES, Index, Writer
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
@@ -22,7 +26,7 @@ _MAX_FACTOR, _TRIED_SIZES = 1 << 30, 1 << 16
 
 
 @dataclass(frozen=True)
-class Interpolate(Op):
+class Interpolate(Lowerable, TakesEpilogue):
     """It has a `size` or a `scale_factor` for each axis after the second."""
 
     input: Value
@@ -31,7 +35,7 @@ class Interpolate(Op):
     mode: str = "nearest"
     align_corners: bool = False
 
-    takes_tail = True
+    effect = Effect.BLENDS
 
     @property
     def taps(self) -> range:
@@ -62,6 +66,13 @@ class Interpolate(Op):
             for size in (self.input.shape[axis], shape[axis]):
                 builder.require_at_least(size, 1, f"`interpolate` gives nothing on axis {axis} of {self.input.type}")
         return TensorType(self.input.dtype, tuple(shape))
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis < 2 or self.repeats(axis) == 1
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        largest = map(max, all_fixed(self.input.shape), all_fixed(results[0]))  # it resizes an axis at a time
+        return work.ARITHMETIC * math.prod(largest) * len(self.taps)
 
     def compute(self, arrays: Arrays) -> Array:
         result = arrays[self.input]
@@ -107,15 +118,15 @@ class Interpolate(Op):
         near, far = (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
         return np.where(distance <= 1, near, far)
 
-    def lower(self, site: Site) -> None:
-        view, dtype = site.views[self.input], self.input.dtype
+    def lower(self, context: LoweringContext) -> None:
+        view, dtype = context.views[self.input], self.input.dtype
         counts = (1 if self.repeats(axis) else len(self.taps) for axis in range(2, view.rank))
         taps = (1, 1, *counts)
 
         def element(writer: Writer, index: Index) -> str:
             sizes, source, weights = [writer.size(size) for size in view.shape], list(index), []
             places = {
-                axis: self._place(writer, axis, index[axis], sizes[axis], writer.size(site.result.shape[axis]))
+                axis: self._place(writer, axis, index[axis], sizes[axis], writer.size(context.result.shape[axis]))
                 for axis in range(2, view.rank)
             }
             total = writer.variable(dtype, "0")
@@ -124,14 +135,14 @@ class Interpolate(Op):
                     if taps[axis] > 1:
                         exact = writer.real(place)
                         place = writer.index(f"Index(floor({exact})) + {tap[axis]} + {self.taps.start}")
-                        distance = f"{C_TYPES[dtype.wide]}(fabs({exact} - {place}))"
+                        distance = f"{dtype.compute_type.c_type}(fabs({exact} - {place}))"
                         weights.append(f"{'cubic_weight' if self.mode == 'bicubic' else '1 - '}({distance})")
                     source[axis] = writer.index(f"pad_replicate(Index({place}), {sizes[axis]})")
                 term = " * ".join([*(f"({weight})" for weight in weights), writer.load(view, source)])
                 writer.assign(total, f"{total} + {term}" if weights else term)
             return total
 
-        site.offer(site.generated(site.allocate_like(view), site.tail.after(element), [0, 1]))
+        context.add_kernel(context.generated(context.allocate_like(view), context.epilogue.after(element), [0, 1]))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted

@@ -10,7 +10,7 @@ from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.normalization import normalized_axes
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, reduced_axes
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import reshaped
 
 
@@ -37,7 +37,7 @@ def logsumexp(call: Call, input: Value, dim: Ints, keepdim: bool = False) -> Val
     return converted(call, result, input.dtype, lazy=True)
 
 
-@operation("Normalisation")
+@operation("Normalisation", in_cell=CellUse.NEVER)
 def rms_norm(
     call: Call,
     input: Value,
@@ -64,4 +64,4 @@ def rms_norm(
 
 def _wide(call: Call, input: Value) -> Value:
     call.expect_float(input)
-    return converted(call, input, input.dtype.wide)
+    return converted(call, input, input.dtype.compute_type)

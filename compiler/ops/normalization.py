@@ -4,27 +4,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import ONES, ZEROS, Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import Row, row_kernel
-from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.views import View
-from cgraph.compiler.lowering.writer import Index, Writer, c_literal
-from cgraph.compiler.ops.call import Call, Layer
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.kernels.loops import Row, row_kernel
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
+from cgraph.compiler.ops.call import Call, LayerWeights
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar.diagnostics import Code
 
 _EPS = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Norm(Op):
+class Norm(Lowerable):
     input: Value
     weight: Value | None = None
     bias: Value | None = None
     eps: float = _EPS
+
+    effect = Effect.NORMALIZES
 
     def arguments(self) -> dict[str, object]:
         # Without `affine=false` a missing weight would be created, and with it nothing is.
@@ -52,6 +56,9 @@ class BatchNorm(Norm):
     def name(self) -> str:
         return "batch_norm"
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis != self.dim
+
     def compute(self, arrays: Arrays) -> Array:
         trailing = self.input.rank - self.dim - 1
         mean, variance = (arrays[v].reshape(-1, *[1] * trailing) for v in (self.running_mean, self.running_var))
@@ -59,10 +66,8 @@ class BatchNorm(Norm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowNorm(Norm):
+class RowNorm(Norm, TakesEpilogue):
     """Takes its statistics from the input: over the axes from `first` on, once the input is `grouped`."""
-
-    takes_tail = True
 
     @property
     def first(self) -> int:
@@ -87,13 +92,13 @@ class RowNorm(Norm):
         variance = np.square(centred).mean(axes, np.float64, keepdims=True).astype(input.dtype)
         return self.affine((centred / np.sqrt(variance + self.eps)).reshape(input.shape), arrays, self.trailing)
 
-    def lower(self, site: Site) -> None:
-        input, dtype = site.views[self.input], self.input.dtype
-        output, rows = site.allocate_like(input), input.reshape(self.grouped(input.shape))
+    def lower(self, context: LoweringContext) -> None:
+        input, dtype = context.views[self.input], self.input.dtype
+        output, rows = context.allocate_like(input), input.reshape(self.grouped(input.shape))
         assert rows is not None, "strides can always split an axis"
 
         def parameter(value: Value) -> View:
-            return site.views[value].with_rank(input.rank, first=input.rank - self.trailing - value.rank)
+            return context.views[value].with_rank(input.rank, first=input.rank - self.trailing - value.rank)
 
         def body(row: Row) -> None:
             writer, count = row.writer, row.writer.size(row.length)
@@ -104,9 +109,9 @@ class RowNorm(Norm):
                 index, text = self.ungrouped(writer, position), f"({element} - {mean}) * {scale}"
                 for operator, value in (("*", self.weight), ("+", self.bias)):
                     text += f" {operator} {writer.load(parameter(value), index)}" if value else ""
-                writer.store(output, index, site.tail.write(writer, index, writer.variable(dtype, text)))
+                writer.store(output, index, context.epilogue.write(writer, index, writer.variable(dtype, text)))
 
-        site.offer(alone(row_kernel(self.name, rows, range(self.first, rows.rank), body)))
+        context.add_kernel(alone(row_kernel(self.name, rows, range(self.first, rows.rank), body)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +125,9 @@ class LayerNorm(RowNorm):
     @property
     def first(self) -> int:
         return self.input.rank - len(self.normalized_shape)
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis < self.first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,8 +153,11 @@ class GroupNorm(RowNorm):
         width = fixed(self.input.shape[1]) // self.num_groups
         return [index[0], writer.index(f"{index[1]} * {width} + {index[2]}"), *index[3:]]
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis == 0
 
-@operation("Normalisation")
+
+@operation("Normalisation", in_cell=CellUse.NEVER)
 def batch_norm(
     call: Call,
     input: Value,
@@ -169,13 +180,13 @@ def batch_norm(
     weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
     mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
     # A variance is a square, and needs more range than the values that it describes.
-    variance = replace(layer, dtype=input.dtype.wide).tensor("running_var", shape, running_var, ONES)
+    variance = replace(layer, dtype=input.dtype.compute_type).tensor("running_var", shape, running_var, ONES)
     return call.emit(
         BatchNorm(input=input, weight=weight, bias=bias, eps=eps, running_mean=mean, running_var=variance, dim=axis)
     )
 
 
-@operation("Normalisation", aliases={"affine": "elementwise_affine"})
+@operation("Normalisation", aliases={"affine": "elementwise_affine"}, in_cell=CellUse.FREE)
 def layer_norm(
     call: Call,
     input: Value,
@@ -194,7 +205,7 @@ def layer_norm(
     return call.emit(LayerNorm(input=input, weight=weight, bias=bias, eps=eps, normalized_shape=shape))
 
 
-@operation("Normalisation")
+@operation("Normalisation", in_cell=CellUse.NEVER)
 def group_norm(
     call: Call,
     input: Value,
@@ -219,7 +230,7 @@ def group_norm(
     return call.emit(GroupNorm(input=input, weight=weight, bias=bias, eps=eps, num_groups=num_groups))
 
 
-@operation("Normalisation")
+@operation("Normalisation", in_cell=CellUse.NEVER)
 def instance_norm(
     call: Call,
     input: Value,
@@ -261,7 +272,13 @@ def _channels_and_eps(call: Call, input: Value, axis: int, given: float | None, 
 
 
 def _affine(
-    layer: Layer, input: Value, shape: Shape, eps: float, affine: bool, weight: Value | None, bias: bool | Value | None
+    layer: LayerWeights,
+    input: Value,
+    shape: Shape,
+    eps: float,
+    affine: bool,
+    weight: Value | None,
+    bias: bool | Value | None,
 ) -> tuple[Value | None, Value | None]:
     """Given tensors are always used. `affine` says whether the layer owns the others."""
     layer.call.expect_float(input)

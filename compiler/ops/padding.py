@@ -6,13 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, expect_allocatable
-from cgraph.compiler.lowering.loops import Element
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.views import View
-from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.kernels.loops import Element
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
@@ -78,13 +81,17 @@ class Padding:
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Lowerable, TakesEpilogue):
     input: Value
     pad: tuple[Size, ...]
     mode: str = "constant"
     value: Number = 0
 
-    takes_tail = takes_prologue = True
+    effect = Effect.PICKS
+
+    @property
+    def takes_prologue(self) -> bool:
+        return True
 
     @property
     def padding(self) -> Padding:
@@ -103,13 +110,20 @@ class Pad(Op):
         self.padding.check(builder, self.input.type)
         return TensorType(self.input.dtype, self.padding.shape(self.input.shape))
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis in self.padding.untouched_axes
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        margins = [all_fixed(pair) for pair in self.padding.amounts]
+        return work.ARITHMETIC * work.padded_elements(self.input.shape, margins)
+
     def compute(self, arrays: Arrays) -> Array:
         return self.padding.compute(arrays[self.input])
 
-    def lower(self, site: Site) -> None:
-        view = site.views[self.input]
-        element = site.tail.after(self.padding.element(view))
-        site.offer(site.generated(site.allocate_like(view), element, self.padding.untouched_axes))
+    def lower(self, context: LoweringContext) -> None:
+        view = context.views[self.input]
+        element = context.epilogue.after(self.padding.element(view))
+        context.add_kernel(context.generated(context.allocate_like(view), element, self.padding.untouched_axes))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Range, Value
 from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.printing import INFIX
-from cgraph.compiler.ir.sizes import Shape, Size, simplest
+from cgraph.compiler.ir.ranges import unless_wrapped
+from cgraph.compiler.ir.sizes import Dims, Shape, Size, simplest
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
-from cgraph.compiler.lowering.terms import Operand, Term, Unfusable
-from cgraph.compiler.lowering.writer import C_TYPES, c_literal
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Operand, Unfusable
+from cgraph.compiler.kernels.writer import c_literal
 from cgraph.compiler.ops.cast import Map, common_type, converted
-from cgraph.compiler.ops.registry import OPERATIONS, Function, Operation
+from cgraph.compiler.ops.registry import OPERATIONS, CellUse, Function, Operation
 from cgraph.compiler.ops.shape import is_single, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -34,27 +37,35 @@ class Domain(Enum):
     ANY = auto()
 
 
-class Effect(Enum):
-    """What an operation does to the size and the digits of its operands."""
+class Bounds(Enum):
+    """How the range of an integer result follows from the ranges of the operands."""
 
-    PICKS = auto()
-    """Each element is one of theirs, but for its sign, so it is all one whether they or it are rounded."""
-    BLENDS = auto()
-    """The result is about as large as they are, like a mean or most activation functions."""
-    BOUNDS = auto()
-    """The result lies within 1."""
-    NORMALIZES = auto()
-    """The result is an activation, like a layer's."""
-    MULTIPLIES = auto()
-    GROWS = auto()
-    """The result may be of any size."""
-    MAGNIFIES = auto()
-    """The result may be of any size, and a tiny change in an operand may change it greatly."""
+    UNKNOWN = auto()
+    MONOTONIC = auto()
+    """It is least and greatest where the operands are, unless it wraps around."""
+    SELECTED = auto()
+    """The same, and it cannot wrap around, since it is one of the operands or 0."""
+    QUOTIENT = auto()
+    """It is monotonic if the divisor is positive."""
+    REMAINDER = auto()
+    """It lies from 0 to below a positive divisor."""
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """`cuda` is a C template over the parameters, or makes one. `cudnn` takes the arguments and builds a term."""
+    """All that is known of one pointwise operation.
+
+    signature: its parameters, in Python and in the language.
+    numpy: its meaning.
+    cuda: a C expression with the parameters in braces, or a function of the arguments that makes one.
+    cudnn: builds it from cuDNN operations, if cuDNN can fuse it.
+    domain: the element types that it works in.
+    predicate: whether its result is boolean.
+    effect: what it does to the size of its operands. If that is not given, the worst is assumed.
+    cheap: whether it takes about one instruction, for the estimates that choose among kernels.
+    bounds: how the range of an integer result can be proved, so that indices need no check.
+    logarithm: whether it tells apart operands far too small for f16, which must then be computed in f32.
+    """
 
     name: str
     signature: inspect.Signature
@@ -63,7 +74,10 @@ class Formula:
     cudnn: Callable[..., Operand] | None
     domain: Domain
     predicate: bool
-    effect: Effect
+    effect: Effect | None
+    cheap: bool
+    bounds: Bounds
+    logarithm: bool
 
     def __repr__(self) -> str:
         return self.name
@@ -77,13 +91,21 @@ def pointwise(
     cudnn: Callable[..., Operand] | None = None,
     domain: Domain = Domain.FLOATS,
     predicate: bool = False,
-    effect: Effect = Effect.MAGNIFIES,
+    effect: Effect | None = None,
+    cheap: bool = False,
+    bounds: Bounds = Bounds.UNKNOWN,
+    logarithm: bool = False,
 ) -> Callable[[Function], Function]:
-    """Define an operation by its NumPy function. A parameter typed `Array` takes a tensor or a number."""
+    """Define an operation by its NumPy function and the facts of a `Formula`.
+
+    A parameter typed `Array` takes a tensor or a number.
+    """
 
     def register(function: Function) -> Function:
         name, signature = function.__name__.rstrip("_"), inspect.signature(function, eval_str=True)
-        FORMULAS[name] = Formula(name, signature, function, cuda, cudnn, domain, predicate, effect)
+        FORMULAS[name] = Formula(
+            name, signature, function, cuda, cudnn, domain, predicate, effect, cheap, bounds, logarithm
+        )
         in_language: dict[object, object] = {Array: Value | float | bool, Array | None: Value | float | None}
         parameters = [
             p.replace(annotation=in_language.get(p.annotation, p.annotation)) for p in signature.parameters.values()
@@ -93,7 +115,9 @@ def pointwise(
             return _build(builder, FORMULAS[name], arguments)
 
         summary = inspect.getdoc(function) or ""
-        OPERATIONS[name] = Operation(name, "Pointwise", summary, signature.replace(parameters=parameters), build)
+        OPERATIONS[name] = Operation(
+            name, "Pointwise", summary, signature.replace(parameters=parameters), build, in_cell=CellUse.FREE
+        )
         return function
 
     return register
@@ -120,20 +144,49 @@ class Pointwise(Map):
     def arguments(self) -> dict[str, object]:
         return {name: value for name, value in self.given if value != self.formula.signature.parameters[name].default}
 
+    def all_arguments(self) -> dict[str, object]:
+        return dict(self.given)
+
     def infer(self, builder: Builder) -> TensorType:
         types = " and ".join(str(operand.type) for operand in self.operands)
         message = f"`{INFIX.get(self.name, self.name)}` cannot broadcast {types}"
         shape = broadcast(builder, [operand.shape for operand in self.operands], message)
         return TensorType(DType.BOOL if self.formula.predicate else self.dtype, shape)
 
+    @property
+    def effect(self) -> Effect:
+        return self.formula.effect or Effect.MAGNIFIES
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.formula.cheap
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        bounds = self.formula.bounds
+        if bounds is Bounds.UNKNOWN or any(operand not in ranges for operand in self.operands):
+            return None
+        if bounds in (Bounds.QUOTIENT, Bounds.REMAINDER):
+            divisor = self.given[1][1]
+            least, most = ranges[divisor] if isinstance(divisor, Value) else (float(divisor or 0),) * 2
+            if least <= 0:
+                return None
+            if bounds is Bounds.REMAINDER:
+                return unless_wrapped((0, most - 1), self.dtype)
+        elif len({*self.operands}) < len(self.operands):
+            return None  # one tensor in two places would be taken at its ends only, whereas `x * x` is least in between
+        corners = np.array(list(itertools.product(*(ranges[each] for each in self.operands))), float)
+        results = self.compute(dict(zip(self.operands, corners.T)))
+        found = float(results.min()), float(results.max())
+        return found if bounds is Bounds.SELECTED else unless_wrapped(found, self.dtype)
+
     def compute(self, arrays: Arrays) -> Array:
         if self.rounds:
             arrays = {operand: rounded(arrays[operand], self.dtype) for operand in self.operands}
-        return self.formula.numpy(**self._with(arrays, self.dtype.wide.numpy.type))
+        return self.formula.numpy(**self._with(arrays, self.dtype.compute_type.numpy.type))
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
         if self.rounds:
-            operands = {value: f"float({C_TYPES[self.dtype]}({text}))" for value, text in operands.items()}
+            operands = {value: f"float({self.dtype.c_type}({text}))" for value, text in operands.items()}
         arguments = self._with(operands, lambda number: c_literal(number, self.dtype))
         template = self.formula.cuda if isinstance(self.formula.cuda, str) else self.formula.cuda(**arguments)
         return template.format(**arguments)
@@ -143,7 +196,7 @@ class Pointwise(Map):
             raise Unfusable(f"cuDNN has no `{self.name}` of {self.dtype}")
         if self.rounds:
             raise Unfusable(f"cuDNN would not round to {self.dtype} before `{self.name}`")
-        if not any(isinstance(operands[operand], Term) for operand in self.operands):
+        if not any(isinstance(operands[operand], CudnnExpr) for operand in self.operands):
             raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
         return self.formula.cudnn(*self._with(operands, float).values())
 
@@ -195,7 +248,7 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     # Large integers would overflow a half, and so may a scalar such as a size. Then work in full width, and narrow.
     operands = [value for value in promoted.values() if isinstance(value, Value)]
     fits = any(each.dtype.is_float for each in operands) and all(each.rank or each.dtype == dtype for each in operands)
-    working = dtype if fits else dtype.wide
+    working = dtype if fits else dtype.compute_type
     for name, value in arguments.items():
         if isinstance(value, Value):
             value = _stretchable(builder, value, tensors)

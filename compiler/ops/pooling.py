@@ -2,42 +2,44 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value
+from cgraph.compiler.ir import work
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.tiled.kernel import Pooling
-from cgraph.compiler.lowering.tiled.offering import offer_pooled
-from cgraph.compiler.lowering.views import View
-from cgraph.compiler.lowering.writer import Index, Writer, c_literal
+from cgraph.compiler.kernels.tiled.kernel import Pooling
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.lowering.tiled import fuse_pooling
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.pointwise import apply
-from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
 
 _MAX_OVERLAP = 4
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(Lowerable, TakesEpilogue):
     input: Value
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     ceil_mode: bool = False
 
-    takes_tail = True
-
     @property
-    def takes_prologue(self) -> bool:  # type: ignore[override]
+    def takes_prologue(self) -> bool:
         """Each element would be computed once for every window that it lies in."""
         return math.prod(self.kernel_size) <= _MAX_OVERLAP * math.prod(self.stride)
 
@@ -80,12 +82,20 @@ class Pool(Op):
         """How the elements of a window without padding combine, and what the result is divided by."""
         raise NotImplementedError
 
-    def lower(self, site: Site) -> None:
-        view = site.views[self.input]
-        element = site.tail.after(functools.partial(self.element, view))
-        site.offer(site.generated(site.allocate_like(view), element, range(self.leading)))
+    def leaves_alone(self, axis: int) -> bool:
+        return axis < self.leading or self.windows[axis - self.leading].is_point
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        padded = work.padded_elements(self.input.shape, [window.margins for window in self.windows])
+        each_tap = work.TAP + work.elements(*results)
+        return super().numpy_work(results) + padded + math.prod(self.kernel_size) * each_tap
+
+    def lower(self, context: LoweringContext) -> None:
+        view = context.views[self.input]
+        element = context.epilogue.after(functools.partial(self.element, view))
+        context.add_kernel(context.generated(context.allocate_like(view), element, range(self.leading)))
         if self.leading == 2 and not self.ceil_mode and self.windows == [Window(k, k, 1, 0, 0) for k in self.stride]:
-            offer_pooled(site, self.input, Pooling(self.kernel_size, *self.whole_window(), site.tail))
+            fuse_pooling(context, self.input, Pooling(self.kernel_size, *self.whole_window(), context.epilogue))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -94,6 +104,8 @@ class Pool(Op):
 @dataclass(frozen=True, kw_only=True)
 class MaxPool(Pool):
     dilation: tuple[int, ...]
+
+    effect = Effect.PICKS
 
     @property
     def name(self) -> str:
@@ -113,7 +125,7 @@ class MaxPool(Pool):
         return "maximum", 1
 
 
-@operation("Pooling", *with_ranks("max_pool"))
+@operation("Pooling", *with_ranks("max_pool"), in_cell=CellUse.NEVER)
 def max_pool(
     call: Call,
     input: Value,
@@ -133,6 +145,8 @@ def max_pool(
 class AveragePool(Pool):
     count_include_pad: bool = True
     divisor_override: int | None = None
+
+    effect = Effect.BLENDS
 
     @property
     def name(self) -> str:
@@ -155,7 +169,7 @@ class AveragePool(Pool):
         (low, high), kernel = limits, self.kernel_size[axis - self.leading]
         stops = apply(builder, "minimum", apply(builder, "add", starts, kernel), high)
         counts = apply(builder, "sub", stops, apply(builder, "maximum", starts, low))
-        ratios = apply(builder, "div", kernel, converted(builder, counts, means.dtype.wide))
+        ratios = apply(builder, "div", kernel, converted(builder, counts, means.dtype.compute_type))
         return converted(builder, apply(builder, "mul", means, ratios), means.dtype, lazy=True)
 
     def compute(self, arrays: Arrays) -> Array:
@@ -180,7 +194,7 @@ class AveragePool(Pool):
         return "add", self.divisor_override or math.prod(self.kernel_size)
 
 
-@operation("Pooling", *with_ranks("avg_pool"))
+@operation("Pooling", *with_ranks("avg_pool"), in_cell=CellUse.NEVER)
 def avg_pool(
     call: Call,
     input: Value,

@@ -1,16 +1,19 @@
 """Reductions and softmax, which read whole rows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Value
-from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Range, Value
+from cgraph.compiler.ir.sizes import Dims, evaluate, product
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
-from cgraph.compiler.lowering.loops import Row, row_kernel
-from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.writer import c_literal
+from cgraph.compiler.kernels.loops import Row, row_kernel
+from cgraph.compiler.kernels.writer import c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import operation
@@ -18,16 +21,14 @@ from cgraph.compiler.ops.shape import reshaped
 
 
 @dataclass(frozen=True)
-class Reduction(Op):
+class Reduction(Lowerable, TakesEpilogue):
     kind: str
     input: Value
     dim: tuple[int, ...]
     keepdim: bool
 
-    takes_tail = True
-
     @property
-    def takes_prologue(self) -> bool:  # type: ignore[override]
+    def takes_prologue(self) -> bool:
         return self.kind != "argmax"
 
     @property
@@ -52,6 +53,16 @@ class Reduction(Op):
         dtype = DType.I64 if self.kind == "argmax" else self.input.dtype
         return TensorType(dtype, tuple(1 if a in self.dim else self.input.shape[a] for a in self.kept))
 
+    @property
+    def effect(self) -> Effect:
+        return {"amax": Effect.PICKS, "mean": Effect.BLENDS}.get(self.kind, Effect.GROWS)
+
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return None if axis in self.dim else self.kept.index(axis)
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        return (0, evaluate(self.input.shape[self.dim[0]], dims) - 1) if self.kind == "argmax" else None
+
     def compute(self, arrays: Arrays) -> Array:
         input = arrays[self.input]
         if self.kind == "amax":
@@ -62,9 +73,9 @@ class Reduction(Op):
         total = input.sum(self.dim, np.float64 if self.input.dtype.is_float else None, keepdims=self.keepdim)
         return np.asarray(total / math.prod(input.shape[axis] for axis in self.dim) if self.kind == "mean" else total)
 
-    def lower(self, site: Site) -> None:
-        view, dtype = site.views[self.input], self.input.dtype
-        output = site.allocate(tuple(self.kept.index(axis) for axis in view.order if axis in self.kept))
+    def lower(self, context: LoweringContext) -> None:
+        view, dtype = context.views[self.input], self.input.dtype
+        output = context.allocate(tuple(self.kept.index(axis) for axis in view.order if axis in self.kept))
 
         def body(row: Row) -> None:
             writer, index = row.writer, [row.index[axis] for axis in self.kept]
@@ -74,9 +85,9 @@ class Reduction(Op):
             if self.kind == "mean":
                 writer.assign(result, f"{result} / {writer.size(row.length)}")
             with writer.block("if (threadIdx.x == 0)"):
-                writer.store(output, index, site.tail.write(writer, index, result))
+                writer.store(output, index, context.epilogue.write(writer, index, result))
 
-        site.offer(alone(row_kernel(self.kind, view, self.dim, body)))
+        context.add_kernel(alone(row_kernel(self.kind, view, self.dim, body)))
 
 
 @operation("Pooling", "sum", "mean", "amax")
@@ -103,12 +114,10 @@ def argmax(call: Call, input: Value, dim: int | None = None, keepdim: bool = Fal
 
 
 @dataclass(frozen=True)
-class Softmax(Op):
+class Softmax(Lowerable, TakesEpilogue):
     input: Value
     dim: int
     log: bool
-
-    takes_tail = True
 
     @property
     def name(self) -> str:
@@ -120,15 +129,22 @@ class Softmax(Op):
     def infer(self, builder: Builder) -> TensorType:
         return self.input.type
 
+    @property
+    def effect(self) -> Effect:
+        return Effect.BLENDS if self.log else Effect.BOUNDS
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis != self.dim
+
     def compute(self, arrays: Arrays) -> Array:
         shifted: Array = arrays[self.input] - arrays[self.input].max(self.dim, keepdims=True)
         powers = np.exp(shifted)
         total = powers.sum(self.dim, np.float64, keepdims=True).astype(shifted.dtype)
         return np.asarray(shifted - np.log(total) if self.log else powers / total)
 
-    def lower(self, site: Site) -> None:
-        view, dtype = site.views[self.input], self.input.dtype
-        output = site.allocate_like(view)
+    def lower(self, context: LoweringContext) -> None:
+        view, dtype = context.views[self.input], self.input.dtype
+        output = context.allocate_like(view)
 
         def body(row: Row) -> None:
             writer, largest = row.writer, _largest(row, dtype)
@@ -136,9 +152,9 @@ class Softmax(Op):
             with row.elements() as (index, element):
                 shifted = f"({element} - {largest})"
                 result = writer.variable(dtype, f"{shifted} - log({total})" if self.log else f"exp{shifted} / {total}")
-                writer.store(output, index, site.tail.write(writer, index, result))
+                writer.store(output, index, context.epilogue.write(writer, index, result))
 
-        site.offer(alone(row_kernel(self.name, view, [self.dim], body)))
+        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], body)))
 
 
 @operation("Dense", "softmax", "log_softmax")

@@ -6,6 +6,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
@@ -14,8 +15,8 @@ from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.printing import literal, shown
 from cgraph.compiler.ir.sizes import Symbolic
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.ops.habits import given_twice, unknown_argument
-from cgraph.grammar.diagnostics import BROKEN, Code, Mistake, counted, misspelt, quoted, raise_together
+from cgraph.compiler.ops.suggestions import given_twice, unknown_argument
+from cgraph.grammar.diagnostics import POISON, Code, Mistake, counted, misspelt, quoted, raise_together
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,9 +34,31 @@ _NOUNS: dict[object, tuple[str, str]] = {
 }
 
 
+class CellUse(Enum):
+    """What a cell's body may apply an operation to."""
+
+    FREE = auto()
+    """Any value."""
+    ALONG_FEATURES = auto()
+    """Any value, as long as its `dim` is not the batch."""
+    FIXED_MATRIX = auto()
+    """Any value, as long as its second operand is the same at every step."""
+    CONSTANTS = auto()
+    """Only values that are the same at every step."""
+    NEVER = auto()
+
+
 @dataclass(frozen=True)
 class Operation:
-    """`build` takes a `Call` and the arguments, and gives the result, or a list of several."""
+    """One function of the language.
+
+    family, summary: its heading and its line in the manual.
+    build: takes a `Call` and the arguments, and gives the result, or a list of several.
+    aliases: other names for its parameters.
+    first_result_suffices: whether a pipe, or a single name, takes its first result and drops the others.
+    in_cell: what a cell's body may apply it to.
+    only_moves: whether every element of its result is one of its first argument's.
+    """
 
     name: str
     family: str
@@ -44,6 +67,8 @@ class Operation:
     build: Callable[..., Any]
     aliases: Mapping[str, str] = field(default_factory=dict)
     first_result_suffices: bool = False
+    in_cell: CellUse = CellUse.CONSTANTS
+    only_moves: bool = False
 
     def bind(self, positional: Sequence[object], keywords: Sequence[tuple[str, object]]) -> dict[str, object]:
         keywords = [(self.aliases.get(keyword, keyword), value) for keyword, value in keywords]
@@ -138,7 +163,7 @@ def _kinds(annotation: object, plural: bool) -> list[str]:
 
 
 def _matches(value: object, annotation: Any) -> bool:
-    if value is BROKEN:
+    if value is POISON:
         return True
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, UnionType):

@@ -10,23 +10,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Input, Op, Order, Value
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Input, Order, Value
 from cgraph.compiler.ir.sizes import Size, fixed, is_ragged, padded, ragged_symbols, symbol
 from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims, with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.lowering.loops import Job, filling, jobs_kernel, map_kernel
-from cgraph.compiler.lowering.program import CudaKernel
-from cgraph.compiler.lowering.site import Site, alone
-from cgraph.compiler.lowering.views import View, allocate, row_major
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.loops import Job, filling, jobs_kernel, map_kernel
+from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.views import View, allocate, row_major
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
-from cgraph.compiler.ops.indexing import INTEGERS
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar.diagnostics import Code, Mistake, quoted
 
 
 @dataclass(frozen=True)
-class WithLengths(Op):
+class WithLengths(Lowerable):
     input: Value
     lengths: Value
     dim: int
@@ -45,7 +45,7 @@ class WithLengths(Op):
         return TensorType(self.input.dtype, with_item(self.input.shape, self.dim, self.size))
 
 
-@operation("Sequences")
+@operation("Sequences", in_cell=CellUse.NEVER)
 def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: int | None = None) -> Value:
     """Marks how much of each row is real along `dim`. From here on, each row is as if it were run alone."""
     expect_lengths(call.name, lengths)
@@ -61,7 +61,7 @@ def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: 
 
 
 @dataclass(frozen=True)
-class LengthsOf(Op):
+class LengthsOf(Lowerable):
     input: Value
     dim: int
     type: TensorType
@@ -77,7 +77,7 @@ class LengthsOf(Op):
         return self.type
 
 
-@operation("Sequences")
+@operation("Sequences", in_cell=CellUse.NEVER)
 def lengths_of(call: Call, input: Value, dim: int | None = None) -> Value:
     """Each row's length along the marked axis, in the type of the lengths given. `dim` chooses among several."""
     marked = [axis for axis, size in enumerate(input.shape) if is_ragged(size)]
@@ -90,13 +90,15 @@ def lengths_of(call: Call, input: Value, dim: int | None = None) -> Value:
 
 
 @dataclass(frozen=True)
-class Unpack(Op):
+class Unpack(Lowerable):
     """`size` is that of the time axis: the dimension `size_name`, or else a ragged size that is padded to it."""
 
     data: Value
     lengths: Value
     size: Size
     size_name: str
+
+    effect = Effect.PICKS
 
     def arguments(self) -> dict[str, object]:
         """A dump spells a ragged size by an ordinary symbol, so it is told by its name."""
@@ -112,9 +114,9 @@ class Unpack(Op):
         result[_packed_order(lengths, len(result))] = data
         return result
 
-    def lower(self, site: Site) -> None:
-        data, output = site.views[self.data], site.allocate(row_major(site.result.rank))
-        places = _Places(site.views[self.lengths], self.size, data.shape[0])
+    def lower(self, context: LoweringContext) -> None:
+        data, output = context.views[self.data], context.allocate(row_major(context.result.rank))
+        places = _Places(context.views[self.lengths], self.size, data.shape[0])
 
         def element(writer: Writer, index: Index) -> str:
             (row, exists), value = places.find(writer, index), writer.variable(data.dtype, "0")
@@ -123,10 +125,10 @@ class Unpack(Op):
             return value
 
         lane_axes = [output.rank - 1] * (data.rank > 1)
-        site.offer(alone(places.kernel(), map_kernel("unpack", output, element, lane_axes)))
+        context.add_kernel(alone(places.kernel(), map_kernel("unpack", output, element, lane_axes)))
 
 
-@operation("Sequences")
+@operation("Sequences", in_cell=CellUse.NEVER)
 def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = None, mark: bool = True) -> Value:
     """Packed `[sum(lengths), ...]` as a marked `[T, N, ...]`. `T`, or `size_name`, is the longest length, from 1 up."""
     expect_lengths(call.name, lengths)
@@ -138,13 +140,15 @@ def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = N
 
 
 @dataclass(frozen=True)
-class Pack(Op):
+class Pack(Lowerable):
     """`size` is the dimension `size_name`. Without `lengths`, they are those of the marked axis."""
 
     input: Value
     lengths: Value | None
     size: Size
     size_name: str
+
+    effect = Effect.PICKS
 
     def arguments(self) -> dict[str, object]:
         return {name: value for name, value in super().arguments().items() if name != "size" and value}
@@ -159,10 +163,10 @@ class Pack(Op):
         assert self.lengths
         return np.asarray(arrays[self.input][_packed_order(arrays[self.lengths], len(arrays[self.input]))])
 
-    def lower(self, site: Site) -> None:
+    def lower(self, context: LoweringContext) -> None:
         assert self.lengths
-        input, output = site.views[self.input], site.allocate(row_major(site.result.rank))
-        places = _Places(site.views[self.lengths], input.shape[0], self.size)
+        input, output = context.views[self.input], context.allocate(row_major(context.result.rank))
+        places = _Places(context.views[self.lengths], input.shape[0], self.size)
 
         def scatter(writer: Writer, index: Index) -> None:
             row, exists = places.find(writer, index)
@@ -172,13 +176,13 @@ class Pack(Op):
                     writer.store(output, [row, *index[2:]], value)
 
         lane_axes = [input.rank - 1] * (output.rank > 1)
-        site.offer(alone(places.kernel(), jobs_kernel("pack", Job(input, scatter, lane_axes))))
+        context.add_kernel(alone(places.kernel(), jobs_kernel("pack", Job(input, scatter, lane_axes))))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return row_major(self.input.rank)
 
 
-@operation("Sequences")
+@operation("Sequences", in_cell=CellUse.NEVER)
 def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: str | None = None) -> Value:
     """A marked `[T, N, ...]` or `[N, T, ...]`, or `[T, N, ...]` with `lengths`, as packed `[S, ...]`."""
     call.expect_rank(input, 2, None, "[time, batch, ...]")
@@ -192,7 +196,7 @@ def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: s
 
 
 def expect_lengths(callee: str, lengths: Value) -> None:
-    if lengths.dtype not in INTEGERS or lengths.rank != 1:
+    if not lengths.dtype.is_integer or lengths.rank != 1:
         message = f"`{callee}` needs `lengths` to be an `i32` or `i64` for each row, found {lengths.type}"
         raise Mistake(Code.DTYPE if lengths.rank == 1 else Code.RANK, message)
 

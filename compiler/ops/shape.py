@@ -7,26 +7,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Arrays, Builder, Op, Order, Value, expect_few_axes
-from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_divide, is_ragged, nonnegative, product
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value, expect_few_axes
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, is_ragged, nonnegative, product
+from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.lowering.loops import Element, copy_kernels
-from cgraph.compiler.lowering.recipe import Recipe
-from cgraph.compiler.lowering.site import Prologue, Site, alone
-from cgraph.compiler.lowering.tallies import Positional
-from cgraph.compiler.lowering.views import row_major
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.loops import Element, copy_kernels
+from cgraph.compiler.kernels.views import row_major
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, alone, lowerable
+from cgraph.compiler.lowering.masks import Positional
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
-from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 
 _FAR = 1 << 62  # beyond any axis, and yet sums with it fit in 64 bits
 
 
-@operation("Shape")
+@operation("Shape", in_cell=CellUse.FREE)
 def size(call: Call, input: Value, dim: int) -> Size:
     """The size of an axis, as a fixed or symbolic integer."""
     return input.shape[call.axis(dim, input.rank)]
@@ -45,7 +46,7 @@ def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max:
 
 
 @dataclass(frozen=True)
-class Reshape(Positional):
+class Reshape(Positional, Move):
     input: Value
     shape: Shape
 
@@ -59,13 +60,13 @@ class Reshape(Positional):
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input].reshape(all_fixed(self.shape))
 
-    def lower(self, site: Site) -> None:
-        recipe = Recipe()
-        site.define(recipe.reshape(site.views[self.input], self.shape))
-        if recipe:
-            site.offer(recipe.finish("generated"))
+    def lower(self, context: LoweringContext) -> None:
+        alternative = AlternativeBuilder()
+        context.define(alternative.reshape(context.views[self.input], self.shape))
+        if alternative:
+            context.add_kernel(alternative.finish("generated"))
 
-    def tally(self, operands: Mapping[Value, Element]) -> Element | None:
+    def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
         """If it only adds and drops axes of size 1."""
         if [size for size in self.shape if size != 1] != [size for size in self.input.shape if size != 1]:
             return None
@@ -95,7 +96,7 @@ def along_axis(builder: Builder, vector: Value, axis: int, rank: int) -> Value:
     return reshaped(builder, vector, () if vector.shape == (1,) else (*vector.shape, *[1] * (rank - axis - 1)))
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
     """The same elements in a new shape. One size may be -1, to be inferred."""
     expect_few_axes(shape)
@@ -106,7 +107,7 @@ def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
     return reshaped(call, input, shape)
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def squeeze(call: Call, input: Value, dim: Ints | None = None) -> Value:
     """Drops the given axes where their size is 1, or else every axis fixed at 1. A given symbolic size must be 1."""
     axes = range(input.rank) if dim is None else call.axes(dim, input.rank)
@@ -120,7 +121,7 @@ def squeeze(call: Call, input: Value, dim: Ints | None = None) -> Value:
     return reshaped(call, input, tuple(each for axis, each in enumerate(input.shape) if axis not in dropped))
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def unsqueeze(call: Call, input: Value, dim: int) -> Value:
     """Inserts an axis of size 1."""
     axis = call.axis(dim, input.rank + 1)
@@ -128,18 +129,21 @@ def unsqueeze(call: Call, input: Value, dim: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Permute(Op):
+class Permute(Lowerable, Move):
     input: Value
     dims: tuple[int, ...]
 
     def infer(self, builder: Builder) -> TensorType:
         return TensorType(self.input.dtype, tuple(self.input.shape[axis] for axis in self.dims))
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return self.dims.index(axis)
+
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input].transpose(self.dims)
 
-    def lower(self, site: Site) -> None:
-        site.define(site.views[self.input].permute(self.dims))
+    def lower(self, context: LoweringContext) -> None:
+        context.define(context.views[self.input].permute(self.dims))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted and tuple(self.dims[axis] for axis in wanted)
@@ -149,7 +153,7 @@ def permuted(builder: Builder, input: Value, dims: tuple[int, ...]) -> Value:
     return input if list(dims) == sorted(dims) else builder.emit(Permute(input, dims))
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
     """Reorders the axes."""
     call.expect(len(dims) == input.rank, f"needs every axis of {input.type}, found {list(dims)}", code=Code.RANK)
@@ -157,31 +161,34 @@ def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
 
 
 @dataclass(frozen=True)
-class Flip(Op):
+class Flip(Lowerable, Move):
     input: Value
     dims: tuple[int, ...]
 
     def infer(self, builder: Builder) -> TensorType:
         return self.input.type
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis not in self.dims
+
     def compute(self, arrays: Arrays) -> Array:
         return np.flip(arrays[self.input], self.dims)
 
-    def lower(self, site: Site) -> None:
-        view = site.views[self.input]
+    def lower(self, context: LoweringContext) -> None:
+        view = context.views[self.input]
         for axis in self.dims:
             view = view.flip(axis)
-        site.define(view)
+        context.define(view)
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def flip(call: Call, input: Value, dims: Ints) -> Value:
     """Reverses the given axes."""
     return call.emit(Flip(input, call.axes(dims, input.rank)))
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Lowerable, Move):
     input: Value
     dim: int
     start: Size | None = None
@@ -198,7 +205,7 @@ class Slice(Op):
 
         start = 0 if self.start is None else position(self.start)
         stop = size if self.stop is None else sizes.minimum(position(self.stop), size)
-        return start, ceil_divide(sizes.maximum(stop - start, 0), self.step)
+        return start, ceil_div(sizes.maximum(stop - start, 0), self.step)
 
     def infer(self, builder: Builder) -> TensorType:
         for bound in (self.start, self.stop):
@@ -206,14 +213,17 @@ class Slice(Op):
                 builder.require_at_least(bound, 0, f"`slice` needs its symbolic bound `{bound}` not to be negative")
         return TensorType(self.input.dtype, with_item(self.input.shape, self.dim, self.extent()[1]))
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis != self.dim
+
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input][(*[slice(None)] * self.dim, slice(self.start, self.stop, self.step))]
 
-    def lower(self, site: Site) -> None:
-        site.define(site.views[self.input].slice(self.dim, *self.extent(), self.step))
+    def lower(self, context: LoweringContext) -> None:
+        context.define(context.views[self.input].slice(self.dim, *self.extent(), self.step))
 
 
-@operation("Shape", "slice")
+@operation("Shape", "slice", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
 def slice_(
     call: Call, input: Value, dim: int = 0, start: Size | None = None, stop: Size | None = None, step: int = 1
 ) -> Value:
@@ -227,7 +237,7 @@ def slice_(
     )
 
 
-@operation("Shape")
+@operation("Shape", only_moves=True)
 def select(call: Call, input: Value, dim: int, index: Size) -> Value:
     """One index of an axis, which is dropped."""
     axis, from_end = call.axis(dim, input.rank), nonnegative(-index - 1)
@@ -237,13 +247,13 @@ def select(call: Call, input: Value, dim: int, index: Size) -> Value:
     return reshaped(call, part, (*input.shape[:axis], *input.shape[axis + 1 :]))
 
 
-@operation("Shape")
+@operation("Shape", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
 def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     """Cuts an axis into pieces of `ceil(size / chunks)`. A symbolic size must give all `chunks` pieces."""
     call.expect_at_least(1, chunks=chunks)
     axis = call.axis(dim, input.rank)
     size = input.shape[axis]
-    piece = ceil_divide(size, chunks)
+    piece = ceil_div(size, chunks)
     if isinstance(size, int) and isinstance(piece, int):
         return _even_pieces(call, input, axis, piece, -(-size // piece) if size else chunks)
     message = f"`chunk` cannot cut {chunks} pieces from axis {axis} of {input.type}"
@@ -251,7 +261,7 @@ def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     return _even_pieces(call, input, axis, piece, chunks)
 
 
-@operation("Shape")
+@operation("Shape", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
 def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ...], dim: int = 0) -> list[Value]:
     """Cuts an axis into pieces of one size, or of the listed sizes."""
     axis, sections = call.axis(dim, input.rank), split_size_or_sections
@@ -274,7 +284,7 @@ def _even_pieces(call: Call, input: Value, axis: int, piece: Size, count: int) -
 
 
 @dataclass(frozen=True)
-class Cat(Op):
+class Cat(Lowerable, Move):
     tensors: tuple[Value, ...]
     dim: int
 
@@ -287,25 +297,28 @@ class Cat(Op):
         shape = tuple(next(filter(is_ragged, each), each[0]) for each in zip(*(t.shape for t in self.tensors)))
         return TensorType(first.dtype, with_item(shape, self.dim, total))
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return None if axis == self.dim else axis
+
     def compute(self, arrays: Arrays) -> Array:
         return np.concatenate([arrays[tensor] for tensor in self.tensors], self.dim)
 
-    def lower(self, site: Site) -> None:
-        pieces = [site.views[tensor] for tensor in self.tensors]
-        output = site.allocate_like(*pieces)
+    def lower(self, context: LoweringContext) -> None:
+        pieces = [context.views[tensor] for tensor in self.tensors]
+        output = context.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]
         places = (output.slice(self.dim, *extent) for extent in zip([0, *itertools.accumulate(lengths)], lengths))
-        copies, user = copy_kernels(list(zip(pieces, places))), site.only_user
-        if user and self.dim == 1 and user.op.reads_in_parts(site.result, self.dim):
-            site.prologues[user] = Prologue(site.nodes, pieces, copies)
+        copies, user = copy_kernels(list(zip(pieces, places))), context.only_user
+        if user and self.dim == 1 and lowerable(user).reads_in_parts(context.result, self.dim):
+            context.prologues[user] = Prologue(context.nodes, pieces, copies)
         else:
-            site.offer(alone(*copies))
+            context.add_kernel(alone(*copies))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
 
 
-@operation("Shape")
+@operation("Shape", in_cell=CellUse.ALONG_FEATURES)
 def cat(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
     """Joins tensors along an axis."""
     call.expect(bool(tensors), "needs at least one tensor")

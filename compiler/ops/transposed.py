@@ -2,24 +2,26 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from cgraph.compiler.ir import work
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType, expect_allocatable
-from cgraph.compiler.lowering.site import Site
-from cgraph.compiler.lowering.tiled.kernel import Axis
-from cgraph.compiler.lowering.tiled.stencil import Taps
-from cgraph.compiler.lowering.views import View
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.tiled.kernel import Axis
+from cgraph.compiler.kernels.tiled.stencil import Taps
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
 from cgraph.compiler.ops.padding import Padding
-from cgraph.compiler.ops.registry import operation, with_ranks
+from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
 
 _MAX_PHASES = 64
@@ -59,6 +61,13 @@ class TransposedConvolution(Filtering):
     def multiply_adds(self, result: Shape) -> Size:
         return product((*self.input.shape, *self.weight.shape[1:]))
 
+    def leaves_alone(self, axis: int) -> bool:
+        return axis == 0 or (not self.mixes_everywhere(axis) and self.windows[axis - 2].is_point)
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        uncropped = work.padded_elements(results[0], [window.margins for window in self.windows])
+        return super().numpy_work(results) + uncropped + math.prod(self.kernel) * work.TAP
+
     def compute(self, arrays: Arrays) -> Array:
         input, weight, windows = arrays[self.input], arrays[self.weight], self.windows
         batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], input.shape))
@@ -77,8 +86,8 @@ class TransposedConvolution(Filtering):
         cut = Padding([(-before, -after) for before, after in amounts(windows, input.ndim)])
         return self.biased(cut.compute(full.swapaxes(0, 1)), arrays)
 
-    def lower(self, site: Site) -> None:
-        input, weight, windows = site.views[self.input], site.views[self.weight], self.windows
+    def lower(self, context: LoweringContext) -> None:
+        input, weight, windows = context.views[self.input], context.views[self.weight], self.windows
 
         def direct(writer: Writer, index: Index) -> str:
             channels, filters = fixed(weight.shape[0]) // self.groups, fixed(weight.shape[1])
@@ -102,25 +111,25 @@ class TransposedConvolution(Filtering):
 
         def cropped(full: View) -> View:
             for axis, window in enumerate(windows, start=2):
-                full = full.slice(axis, window.before, site.result.shape[axis])
+                full = full.slice(axis, window.before, context.result.shape[axis])
             return full
 
         flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
         if any(window.is_vast for window in windows):
-            return self.offer(site, [], direct, flipped, None)
+            return self.add_kernel(context, [], direct, flipped, None)
         forms = []
         # The convolution whose gradient this is ignores a last, partial stride of its input, but no more.
         if all(-fixed(window.after) < window.stride for window in windows):
             within = [replace(window, after=max(fixed(window.after), 0)) for window in windows]
-            forms += self.form(site, "conv_dgrad", lambda recipe: input, within)
+            forms += self.form(context, "conv_dgrad", lambda alternative: input, within)
             uncut = [replace(window, before=0, after=min(fixed(window.after), 0)) for window in windows]
             if uncut != windows:
                 plain = [replace(window, after=0) for window in uncut]
                 crop = self.shape(uncut, input.shape), cropped
-                forms += self.form(site, "conv_dgrad", lambda recipe: input, plain, " without padding", crop)
-        cliff = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
+                forms += self.form(context, "conv_dgrad", lambda alternative: input, plain, " without padding", crop)
+        no_fusion_reason = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
         axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES else None
-        self.offer(site, forms, direct, flipped, axes, cliff if max(self.stride) > 1 else None)
+        self.add_kernel(context, forms, direct, flipped, axes, no_fusion_reason if max(self.stride) > 1 else None)
 
 
 def _phased(window: Window) -> Axis:
@@ -135,7 +144,7 @@ def _phased(window: Window) -> Axis:
     return Axis(Taps(1, tuple(tuple((tap, offset - least) for tap, offset in phase) for phase in phases)), -least)
 
 
-@operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"})
+@operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"}, in_cell=CellUse.NEVER)
 def conv_transpose(
     call: Call,
     input: Value,

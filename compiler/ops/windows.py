@@ -7,9 +7,9 @@ from typing import Self
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_divide, maximum, minimum
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, maximum, minimum
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.lowering.writer import Index, Writer
+from cgraph.compiler.kernels.writer import Index, Writer
 
 _MOST_TAPS, _FARTHEST = 1 << 16, 1 << 22
 
@@ -29,6 +29,16 @@ class Window:
         return self.dilation * (self.kernel - 1) + 1
 
     @property
+    def is_point(self) -> bool:
+        """Whether each result reads just the element at its own place."""
+        return self == Window(1, 1, 1, 0, 0)
+
+    @property
+    def margins(self) -> tuple[int, int, int]:
+        """What NumPy adds to an axis before it slides the window along, at fixed sizes."""
+        return abs(fixed(self.before)), abs(fixed(self.after)), self.reach - 1
+
+    @property
     def extent(self) -> int:
         """The largest of its numbers. A padding that varies is less than its reach."""
         return max(self.stride, self.reach, *(abs(each) for each in (self.before, self.after) if isinstance(each, int)))
@@ -42,7 +52,7 @@ class Window:
         if not ceil_mode:
             return (self.before + size + self.after - self.reach) // self.stride + 1
         # The last window may hang over the end, but must start before the trailing padding.
-        return minimum(self.positions(size + self.stride - 1), ceil_divide(size + self.before, self.stride))
+        return minimum(self.positions(size + self.stride - 1), ceil_div(size + self.before, self.stride))
 
     def padded_to_end(self, size: Size, ceil_mode: bool) -> Self:
         """With just the trailing padding that its last position reads."""
@@ -50,7 +60,7 @@ class Window:
 
     def same_padding(self, size: Size) -> Size:
         """How much padding in all gives a position for each stride of the input."""
-        return self._overhang(ceil_divide(size, self.stride), size)
+        return self._overhang(ceil_div(size, self.stride), size)
 
     def padded_by(self, total: Size, more_after: bool = True) -> Self:
         less, more = total // 2, total - total // 2

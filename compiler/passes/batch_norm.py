@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
-from cgraph.compiler.lowering.tail import Elementwise
+from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
@@ -23,7 +23,7 @@ def hoist_batch_norms(graph: Graph) -> Graph:
         if not (isinstance(op, BatchNorm) and isinstance(move := op.input.node.op, Permute | Reshape)):
             return None
         source = move.input
-        can_join = source.node.op.takes_tail or isinstance(source.node.op, Elementwise)
+        can_join = isinstance(source.node.op, TakesEpilogue | Elementwise)
         has_axis = isinstance(move, Permute) or move.shape[op.dim :] == source.shape[-1:]
         if not (can_join and has_axis and graph.has_one_use(node.op.operands[0])):
             return None
@@ -72,7 +72,7 @@ def _spelt_out(builder: Builder, norm: BatchNorm) -> Value:
 
 
 def _wide(builder: Builder, value: Value) -> Value:
-    return converted(builder, value, value.dtype.wide)
+    return converted(builder, value, value.dtype.compute_type)
 
 
 def _scale_and_shift(builder: Builder, norm: BatchNorm, bias: Value | None) -> tuple[Value, Value]:

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.traits import Elementwise
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.tail import Elementwise
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.pooling import Pool
-from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.shape import Permute, Reshape, permuted, reshaped
 from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.compiler.recurrence.recurrent import Recurrent
 from cgraph.grammar import limits
 
 Dense = Linear | Recurrent
@@ -81,7 +81,7 @@ def fold_linears(graph: Graph) -> Graph:
 
         def through(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
             def wide(value: Value) -> Value:
-                return converted(builder, value, value.dtype.wide)
+                return converted(builder, value, value.dtype.compute_type)
 
             if first.bias:
                 shift = builder.emit(Linear(wide(first.bias), wide(matrix), None))

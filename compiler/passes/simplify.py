@@ -9,10 +9,10 @@ from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import Pointwise
-from cgraph.compiler.ops.recurrent import Recurrent
 from cgraph.compiler.ops.shape import Flip, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.compiler.recurrence.recurrent import Recurrent
 
 
 def fold_constants(graph: Graph) -> Graph:

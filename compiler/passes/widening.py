@@ -12,21 +12,21 @@ from enum import Flag, auto
 
 import numpy as np
 
-from cgraph.compiler.cells.lifting import liftable
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, Number
-from cgraph.compiler.lowering.fusion import fused_groups
 from cgraph.compiler.ops.cast import Cast, converted
 from cgraph.compiler.ops.dense import Linear, Matmul
 from cgraph.compiler.ops.filters import Filtering
-from cgraph.compiler.ops.magnitudes import effect_of
 from cgraph.compiler.ops.normalization import BatchNorm
-from cgraph.compiler.ops.pointwise import Effect, Pointwise
-from cgraph.compiler.ops.scan import Scan
+from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.passes.cleanup import remove_dead_code
 from cgraph.compiler.passes.rewrite import keep, rewrite
+from cgraph.compiler.recurrence.hoisting import hoistable
+from cgraph.compiler.recurrence.scan import Scan
 
 _LEAST_TERM, _MOST_TERM = 2.0**-8, 2.0**5  # of the numbers in arithmetic that leave an activation an activation
 _ROUNDING = 2.0**-8
@@ -59,7 +59,7 @@ def magnified_weights(graph: Graph) -> set[str]:
     """The halves among its weights whose rounding arithmetic would magnify, as a logarithm does that of its floor."""
 
     def is_arithmetic(node: Node) -> bool:
-        return not _is_source(node.op) and effect_of(node.op) != Effect.NORMALIZES
+        return not _is_source(node.op) and node.op.effect != Effect.NORMALIZES
 
     magnifiers = [Value(node) for node in graph if is_arithmetic(node) and _magnifies(node)]
     magnifiers += [node.op.running_var for node in graph if isinstance(node.op, BatchNorm)]
@@ -73,7 +73,7 @@ def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | Non
         return None
     cell = op.cell
     graph, count = cell.graph.part_for(cell.results), len(cell.states)
-    widening, stateless = _Widening(graph, carried=[*graph.outputs][:count]), liftable(cell)
+    widening, stateless = _Widening(graph, carried=[*graph.outputs][:count]), hoistable(cell)
     at_risk = (value.node in stateless or isinstance(value.node.op, Cast) for value in widening.values)
     if not (any(at_risk) or widening.is_compared()):
         return None
@@ -107,7 +107,7 @@ class _Widening:
             halves = [value for value in node.results if value.dtype.is_half]
             fragile = {value for value in halves if value in magnified and _Traits.INEXACT in self._traits[value]}
             self.values |= fragile | {value for value in halves if value in read and self._is_wild(value)}
-            if effect_of(node.op) != Effect.PICKS or not self.values.isdisjoint(halves):
+            if node.op.effect != Effect.PICKS or not self.values.isdisjoint(halves):
                 self._readers.add(node)
                 read.update(node.op.operands)
             if fragile or _magnifies(node):
@@ -132,14 +132,16 @@ class _Widening:
                 return None
             # Each user casts for itself, since a cast that several shared would have to be stored.
             wide = {
-                new: in_f32.get(old) or converted(builder, new, new.dtype.wide)
+                new: in_f32.get(old) or converted(builder, new, new.dtype.compute_type)
                 for new, old in dict(zip(op.operands, node.op.operands)).items()
             }
             if isinstance(op, Cast):
-                dtype = op.dtype.wide if Value(node) in self.values else op.dtype
+                dtype = op.dtype.compute_type if Value(node) in self.values else op.dtype
                 results: tuple[Value, ...] = (converted(builder, wide[op.input], dtype, op.lazy),)
             else:
-                op = replace_leaves(replace_leaves(op, Value, wide.__getitem__), DType, operator.attrgetter("wide"))
+                op = replace_leaves(
+                    replace_leaves(op, Value, wide.__getitem__), DType, operator.attrgetter("compute_type")
+                )
                 results = builder.emit_all(op)
             in_f32.update((old, new) for old, new in zip(node.results, results) if new.dtype != old.dtype)
             # Those who read one of the `values` as a half must all find the same one, stored or not.
@@ -188,9 +190,9 @@ def _under_logarithms(graph: Graph) -> set[Node]:
     """The operations whose range a logarithm takes in, with no layer, norm or gate in between."""
 
     def keeps_range(node: Node) -> bool:
-        return not _is_source(node.op) and effect_of(node.op) not in (Effect.NORMALIZES, Effect.BOUNDS)
+        return not _is_source(node.op) and node.op.effect not in (Effect.NORMALIZES, Effect.BOUNDS)
 
-    logarithms = [Value(node) for node in graph if node.op.name in ("log", "log1p")]
+    logarithms = [Value(node) for node in graph if isinstance(node.op, Pointwise) and node.op.formula.logarithm]
     return set(graph.needed_for(logarithms, past=keeps_range))
 
 
@@ -206,7 +208,7 @@ def _magnifies(node: Node) -> bool:
 
 def _effect_and_numbers(node: Node) -> tuple[Effect, _Traits]:
     """What it does, and the traits of the numbers that it takes in place of tensors."""
-    op, effect, dtype = node.op, effect_of(node.op), node.types[0].dtype
+    op, effect, dtype = node.op, node.op.effect, node.types[0].dtype
     if not dtype.is_float:
         return effect, _Traits.NONE
     numbers = op.numbers

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cgraph.compiler.ir.trees import replace_leaves
-from cgraph.compiler.lowering.views import Buffer
+from cgraph.compiler.kernels.views import Buffer
 from cgraph.runtime.caches.disk import LIMITS, disk_cache
 from cgraph.runtime.caches.heap import note_drop
 from cgraph.runtime.caches.memory import Lru
@@ -15,7 +15,7 @@ from cgraph.runtime.errors import DeviceError
 
 Item = TypeVar("Item")
 
-_FORMAT = 3
+_FORMAT = 4
 """Part of every key. Raise it when an entry's encoding changes, or the same description would be built differently."""
 
 _MEMORY: dict[str, Lru[Any]] = {kind: Lru(1024, note_drop) for kind in LIMITS}

@@ -10,29 +10,34 @@ from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import Array, DType
-from cgraph.compiler.lowering.program import Alternative, Kernel, Program
-from cgraph.compiler.lowering.target import Device
-from cgraph.runtime.arrays import library_of
+from cgraph.compiler.kernels.program import Alternative, Kernel, Program
+from cgraph.compiler.kernels.target import Device
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.memory import Lru
-from cgraph.runtime.cuda import libraries
 from cgraph.runtime.cuda.call import Call
-from cgraph.runtime.cuda.capture import capturing_stream, keep_for_graph, refuse_in_capture, relaxed, release_unused
-from cgraph.runtime.cuda.carry import Carry
 from cgraph.runtime.cuda.context import FAILURES
 from cgraph.runtime.cuda.contexts import Contexts
-from cgraph.runtime.cuda.driver import describe_device
-from cgraph.runtime.cuda.memory import ConstantStore
-from cgraph.runtime.cuda.plan import Barred, LaunchRefused
+from cgraph.runtime.cuda.device import libraries
+from cgraph.runtime.cuda.device.capture import (
+    capturing_stream,
+    keep_for_graph,
+    refuse_in_capture,
+    relaxed,
+    release_unused,
+)
+from cgraph.runtime.cuda.device.driver import describe_device
+from cgraph.runtime.cuda.device.memory import ConstantStore
+from cgraph.runtime.cuda.device.refusals import LaunchRefused
+from cgraph.runtime.cuda.executable import Executable
+from cgraph.runtime.cuda.measuring.profiler import profile
+from cgraph.runtime.cuda.measuring.tracer import trace
+from cgraph.runtime.cuda.measuring.tuner import tune
 from cgraph.runtime.cuda.planner import Planner
-from cgraph.runtime.cuda.profiler import profile
-from cgraph.runtime.cuda.schedule import Schedule
-from cgraph.runtime.cuda.tracer import trace
-from cgraph.runtime.cuda.tuner import tune
+from cgraph.runtime.cuda.plans.plan import Barred
+from cgraph.runtime.cuda.stream_state import StreamState
 from cgraph.runtime.errors import DeviceError
-from cgraph.runtime.explain import Choice
-from cgraph.runtime.numpy_backend import Traced
-from cgraph.runtime.profile import KernelTime
+from cgraph.runtime.inputs.arrays import library_of
+from cgraph.runtime.records import Choice, KernelTime, Traced
 from cgraph.runtime.settings import Settings
 
 Result = TypeVar("Result")
@@ -43,28 +48,28 @@ class CudaBackend:
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
         self._names, self._gpu = names, gpu
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
-        self._schedules: Lru[Schedule] = Lru(_MAX_SHAPES)
-        self._recent: tuple[Dims, Barred, Schedule] | None = None
+        self._executables: Lru[Executable] = Lru(_MAX_SHAPES)
+        self._recent: tuple[Dims, Barred, Executable] | None = None
         self._barred: dict[int, Barred] = {}  # by stream
         self._contexts = Contexts(gpu)
 
     def choices(self, dims: Dims) -> Sequence[Choice]:
-        return self._on_device(self._schedule, dims).choices
+        return self._on_device(self._executable, dims).choices
 
     def tune(self, dims: Dims) -> str:
         refuse_in_capture(self._gpu, "a model cannot be tuned")
         try:
             return self._on_device(tune, dims, self._planner)
         finally:
-            self._schedules.clear()
+            self._executables.clear()
             self._recent = None
 
-    def carry(self, initial: Sequence[Array]) -> Carry:
+    def stream_state(self, initial: Sequence[Array]) -> StreamState:
         refuse_in_capture(self._gpu, "a stream cannot be pushed to")
-        return self._on_device(lambda dims: Carry(initial), {})
+        return self._on_device(lambda dims: StreamState(initial), {})
 
-    def run(self, inputs: Sequence[Any], dims: Dims, carry: Carry | None = None) -> list[Any]:
-        return self._on_device(self._call, dims, inputs, carry)
+    def run(self, inputs: Sequence[Any], dims: Dims, stream_state: StreamState | None = None) -> list[Any]:
+        return self._on_device(self._call, dims, inputs, stream_state)
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         refuse_in_capture(self._gpu, "a model cannot be profiled")
@@ -86,33 +91,33 @@ class CudaBackend:
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         run = functools.partial(self._run_and_wait, inputs)
-        return profile(self._planner.program.with_dims(dims), self._schedule(dims), run)
+        return profile(self._planner.program.with_dims(dims), self._executable(dims), run)
 
     def _trace(self, dims: Dims, inputs: Sequence[Array]) -> tuple[list[Traced], list[Array]]:
-        return trace(self._planner.program, dims, self._schedule(dims), functools.partial(self._run_and_wait, inputs))
+        return trace(self._planner.program, dims, self._executable(dims), functools.partial(self._run_and_wait, inputs))
 
-    def _run_and_wait(self, inputs: Sequence[Any], schedule: Schedule) -> list[Any]:
-        call = Call(self._names, inputs, schedule, self._gpu, None)
+    def _run_and_wait(self, inputs: Sequence[Any], executable: Executable) -> list[Any]:
+        call = Call(self._names, inputs, executable, self._gpu, None)
         call.must_wait = True
         self._contexts.lend(call.launch)
         return call.results()
 
-    def _call(self, dims: Dims, inputs: Sequence[Any], carry: Carry | None) -> list[Any]:
+    def _call(self, dims: Dims, inputs: Sequence[Any], stream_state: StreamState | None) -> list[Any]:
         """After a launch that the driver refuses, it plans again without that engine."""
         if stream := capturing_stream(self._gpu):
-            if carry:
+            if stream_state:
                 raise DeviceError("a stream cannot be pushed to while a CUDA graph is being captured")
             return relaxed(self._record, dims, inputs, stream)
         while True:
             barred = self._barred.get(self._stream_of(inputs), ()) if self._barred else ()
-            call = Call(self._names, inputs, self._schedule(dims, barred), self._gpu, carry)
+            call = Call(self._names, inputs, self._executable(dims, barred), self._gpu, stream_state)
             try:
                 self._contexts.lend(call.launch)
                 break
             except LaunchRefused as refusal:
                 self._barred[self._stream_of(inputs)] = (*barred, (refusal.engine, str(refusal)))
-        if carry:
-            carry.advance()
+        if stream_state:
+            stream_state.advance()
         return call.results()
 
     def _record(self, dims: Dims, inputs: Sequence[Any], stream: int) -> list[Any]:
@@ -123,34 +128,34 @@ class CudaBackend:
                 raise DeviceError(f"`{name}` must be a GPU array of the library that is capturing a CUDA graph")
         if not inputs:
             raise DeviceError("a model without inputs cannot be called while a CUDA graph is being captured")
-        schedule = self._schedule(dims, self._barred.get(stream, ()))
-        call = Call(self._names, inputs, schedule, self._gpu, None)
-        arena, address = owners[0].empty((schedule.arena_bytes,), DType.BOOL, self._gpu)
-        context = self._contexts.lend_for_graph(lambda lent: lent.record(schedule, call.addresses, stream, address))
+        executable = self._executable(dims, self._barred.get(stream, ()))
+        call = Call(self._names, inputs, executable, self._gpu, None)
+        arena, address = owners[0].empty((executable.arena_bytes,), DType.BOOL, self._gpu)
+        context = self._contexts.lend_for_graph(lambda lent: lent.record(executable, call.addresses, stream, address))
         arrays = () if all(each.keeps_for_graphs for each in owners) else (arena, call)
-        keep_for_graph(stream, (schedule, context), arrays)
+        keep_for_graph(stream, (executable, context), arrays)
         return call.results()
 
     def _stream_of(self, inputs: Sequence[Any]) -> int:
         on_gpu = (library for array in inputs if (library := library_of(array)).gpu(array) is not None)
         return next((library.stream(self._gpu) for library in on_gpu), 0)
 
-    def _schedule(self, dims: Dims, barred: Barred = ()) -> Schedule:
+    def _executable(self, dims: Dims, barred: Barred = ()) -> Executable:
         recent = self._recent
         if recent is None or (recent[0] is not dims and recent[0] != dims) or recent[1] != barred:
-            schedule = self._schedules.get((frozenset(dims.items()), barred), lambda: self._plan(dims, barred))
-            recent = self._recent = dims, barred, schedule
+            executable = self._executables.get((frozenset(dims.items()), barred), lambda: self._plan(dims, barred))
+            recent = self._recent = dims, barred, executable
         return recent[2]
 
-    def _plan(self, dims: Dims, barred: Barred) -> Schedule:
+    def _plan(self, dims: Dims, barred: Barred) -> Executable:
         if not capturing_stream(self._gpu):
             release_unused()
-            return self._planner.schedule(dims, barred)
+            return self._planner.executable(dims, barred)
         if not all(
             each.is_plain and not any(leaves(each, Kernel)) for each in leaves(self._planner.program, Alternative)
         ):
             raise DeviceError("call the model once at this shape first: it cannot be planned in a CUDA graph's capture")
-        return relaxed(self._planner.schedule, dims, barred, False)
+        return relaxed(self._planner.executable, dims, barred, False)
 
 
 def device_of(settings: Settings, gpu: int) -> Device:

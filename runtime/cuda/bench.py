@@ -11,26 +11,25 @@ import numpy as np
 
 from cgraph.compiler.ir.sizes import Dims, evaluate
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.program import CudaKernel, Kernel
-from cgraph.compiler.lowering.views import Buffer, View, allocate
-from cgraph.compiler.lowering.writer import C_TYPES
+from cgraph.compiler.kernels.program import CudaKernel, Kernel
+from cgraph.compiler.kernels.views import Buffer, View, allocate
 from cgraph.runtime.cuda.context import Context
-from cgraph.runtime.cuda.generated import KernelPlan
-from cgraph.runtime.cuda.memory import ConstantStore, Memory, copy_async
-from cgraph.runtime.cuda.ordering import whole_card
-from cgraph.runtime.cuda.plan import Launch, Plan, Workshop
-from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.cuda.device.memory import ConstantStore, Memory, copy_async
+from cgraph.runtime.cuda.device.ordering import whole_card
+from cgraph.runtime.cuda.executable import Executable
+from cgraph.runtime.cuda.plans.generated import KernelPlan
+from cgraph.runtime.cuda.plans.guards import guarded
+from cgraph.runtime.cuda.plans.kinds import plan_steps
+from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
 
 _THREADS = 1 << 18
 _LEAST_TIMED, _MAX_COPIES, _REPEATS = 200e-6, 20, 4
-# How many leading bits of a result have to agree: well short of honest rounding, and enough to show a misread operand.
-_AGREEING_BITS = {DType.BF16: 4, DType.F16: 6, DType.F32: 13, DType.F64: 33}
 _LEAST_FINITE = 0.25
 
 
 def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int]) -> CudaKernel:
     """A function of `checks.cuh`, for the type of the first buffer. All three share one source."""
-    element, tally = C_TYPES[buffers[0].dtype], "unsigned long long* tally"
+    element, tally = buffers[0].dtype.c_type, "unsigned long long* tally"
     entries = [
         f"fill_kernel({element}* data, Index n, Index a, Index b, Index c, Index d) {{ fill(data, n, a, b, c, d); }}",
         f"measure_kernel({element}* expected, {tally}, Index n) {{ measure(expected, tally, n); }}",
@@ -49,18 +48,23 @@ class _Tally(NamedTuple):
 
 
 class Bench:
-    """One kernel at one shape. `plain` are the plans that others are checked against, built on the same `constants`."""
+    """One kernel at one shape, on made-up inputs. Plans that are put on it must be built on the same `constants`."""
 
-    def __init__(
-        self, kernel: Kernel, plain: Sequence[Plan], dims: Dims, workshop: Workshop, constants: ConstantStore
-    ) -> None:
-        self._plain, self._dims, self._workshop, self._constants = plain, dims, workshop, constants
-        self._context = Context(workshop.gpu)
+    def __init__(self, kernel: Kernel, dims: Dims, plan_context: PlanContext, constants: ConstantStore) -> None:
+        def plan_plain(each: Kernel) -> list[Plan]:
+            plans = plan_steps(each.plain.steps, None, dims, plan_context, constants, plan_plain)
+            return guarded(each, plans, dims, constants)
+
+        plain = plan_plain(kernel)
+        self._plain, self._dims, self._plan_context, self._constants = plain, dims, plan_context, constants
+        self._context = Context(plan_context.gpu)
         self._stream = self._context.stream.ptr
         self._inputs = self._whole([view for view in kernel.inputs if not view.is_constant])
         self._outputs = self._whole(kernel.outputs)
         dtypes = [view.dtype for view in (*kernel.inputs, *kernel.outputs) if view.dtype.is_float]
-        self._bits = min(_AGREEING_BITS[each] for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes))
+        self._bits = min(
+            each.facts.agreeing_bits for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes)
+        )
         self._longest = {kernel.lengths.buffer: evaluate(kernel.outputs[0].shape[0], dims)} if kernel.lengths else {}
         self._tally = Memory(24)
         self._expected = {large: self._kept(self._run(plain, large)) for large in (False, True)}
@@ -89,14 +93,14 @@ class Bench:
 
     def seconds(self, plans: Sequence[Plan], hopeless: float) -> float:
         """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
-        schedule, context = self._prepare(plans), self._context
-        if not schedule.capturable:
-            return self._timed(lambda: context.run(schedule, (), self._stream))
+        executable, context = self._prepare(plans), self._context
+        if not executable.capturable:
+            return self._timed(lambda: context.run(executable, (), self._stream))
 
         def replay(copies: int, repeats: int) -> float:
-            graph = context.capture(*[schedule] * copies)
+            graph = context.capture(*[executable] * copies)
             graph.upload(context.stream)
-            launch, card = functools.partial(graph.launch, context.stream), whole_card(self._workshop.gpu)
+            launch, card = functools.partial(graph.launch, context.stream), whole_card(self._plan_context.gpu)
             return min(card.run(self._stream, self._timed, launch) for _ in range(repeats)) / copies
 
         once = replay(1, 1)
@@ -108,9 +112,9 @@ class Bench:
 
     def _run(self, plans: Sequence[Plan], large: bool, exact_bits: int = 0) -> list[int]:
         """Gives the addresses of the outputs."""
-        schedule = self._prepare(plans, large, exact_bits)
-        self._context.run(schedule, (), self._stream)
-        return [schedule.address(view, self._context.arena.address) for view in self._outputs]
+        executable = self._prepare(plans, large, exact_bits)
+        self._context.run(executable, (), self._stream)
+        return [executable.address(view, self._context.arena.address) for view in self._outputs]
 
     def _kept(self, addresses: Sequence[int]) -> list[Memory]:
         copies = [Memory(evaluate(view.bytes, self._dims)) for view in self._outputs]
@@ -118,17 +122,17 @@ class Bench:
             copy_async(memory.address, address, memory.size, self._stream)
         return copies
 
-    def _prepare(self, plans: Sequence[Plan], large: bool = False, exact_bits: int = 0) -> Schedule:
+    def _prepare(self, plans: Sequence[Plan], large: bool = False, exact_bits: int = 0) -> Executable:
         """With the inputs filled in and kept for repeated runs, and the outputs spoilt so that any gap shows."""
         views = [*self._inputs, *self._outputs]
-        schedule = Schedule(plans, views, views, self._dims, self._constants)
+        executable = Executable(plans, views, views, self._dims, self._constants)
         self._context.stream.synchronize()  # the arena may be about to move
-        self._context.reserve(schedule.arena_bytes)
+        self._context.reserve(executable.arena_bytes)
         for seed, view in enumerate(views):
-            place = {view.buffer: schedule.address(view, self._context.arena.address)}
+            place = {view.buffer: executable.address(view, self._context.arena.address)}
             kind = (large, exact_bits) if view in self._inputs else (False, 0)
             self._launch("fill", place, view, seed, *kind, self._longest.get(view.buffer, 0))
-        return schedule
+        return executable
 
     def _compare(self, found: Sequence[int], large: bool) -> _Tally:
         """The outputs at these addresses with the plain form's."""
@@ -149,7 +153,9 @@ class Bench:
 
     def _launch(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
         kernel = check_kernel(function, list(addresses), [evaluate(view.shape[0], self._dims), *more])
-        KernelPlan.of(kernel, self._dims, self._workshop).launch(Launch(addresses.__getitem__, 0, None, self._stream))
+        KernelPlan.of(kernel, self._dims, self._plan_context).launch(
+            Launch(addresses.__getitem__, 0, None, self._stream)
+        )
 
     def _timed(self, launch: Callable[[], None]) -> float:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()

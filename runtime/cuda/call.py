@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from cgraph.compiler.ir.types import DType
-from cgraph.runtime.arrays import Library, library_of, like_inputs
-from cgraph.runtime.binding import on_host
-from cgraph.runtime.cuda.carry import Carry
 from cgraph.runtime.cuda.context import Context
-from cgraph.runtime.cuda.ordering import queue_behind
-from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.runtime.cuda.device.ordering import queue_behind
+from cgraph.runtime.cuda.executable import Executable
+from cgraph.runtime.cuda.stream_state import StreamState
 from cgraph.runtime.errors import DeviceError, InputError
+from cgraph.runtime.inputs.arrays import Library, library_of, like_inputs
+from cgraph.runtime.inputs.binding import on_host
 
 _SMALL_BYTES = 1 << 16
 
@@ -21,10 +21,17 @@ _SMALL_BYTES = 1 << 16
 class Call:
     """`addresses` are those of its inputs, and then of its outputs. `streams` are the callers' current ones."""
 
-    def __init__(self, names: Sequence[str], inputs: Sequence[Any], schedule: Schedule, gpu: int, carry: Carry | None):
+    def __init__(
+        self,
+        names: Sequence[str],
+        inputs: Sequence[Any],
+        executable: Executable,
+        gpu: int,
+        stream_state: StreamState | None,
+    ):
         self._holders, sources, on_card, wait = list[object](), [], [], False
         on_gpu: list[Library] = []
-        for name, array, dtype in zip(names, inputs, schedule.input_types):
+        for name, array, dtype in zip(names, inputs, executable.input_types):
             library, borrowed = library_of(array), None
             if (place := library.gpu(array)) is not None:
                 if place != gpu:
@@ -44,26 +51,26 @@ class Call:
             sources.append(borrowed[1])
         self._results = [
             on_gpu[0].empty(shape, dtype, gpu) if on_gpu else _on_host(shape, dtype, inputs)
-            for shape, dtype in schedule.output_types
+            for shape, dtype in executable.output_types
         ]
         targets = [address for _, address in self._results]
-        now, next = carry.blocks(schedule) if carry else ((), ())
+        now, next = stream_state.blocks(executable) if stream_state else ((), ())
         self.addresses = (*sources, *now, *targets, *next)
         self._on_card = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *next)
         self.streams = [library.stream(gpu) for library in on_gpu]
-        self._schedule, self._carry, self.must_wait = schedule, carry, wait or not on_gpu
+        self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not on_gpu
 
     def launch(self, context: Context) -> None:
         """On the first of the callers' streams, in order with the others."""
         stream, *others = self.streams or [context.stream.ptr]
         for other in others:
             queue_behind(stream, other)
-        if self._carry:
-            self._carry.pass_to(context.calls, stream)
-        context.run(self._schedule, self.addresses, stream, self._on_card)
+        if self._stream_state:
+            self._stream_state.pass_to(context.calls, stream)
+        context.run(self._executable, self.addresses, stream, self._on_card)
         for other in others:
             queue_behind(other, stream)
-        self._schedule.inspect(context.arena.address, stream)
+        self._executable.inspect(context.arena.address, stream)
         if self.must_wait:
             context.wait()
 

@@ -14,13 +14,13 @@ import cudnn
 import cupy
 
 from cgraph.compiler.ir.sizes import fixed
-from cgraph.compiler.lowering.views import ALIGNMENT
-from cgraph.runtime.cuda.driver import count_nodes
-from cgraph.runtime.cuda.handles import return_handle, take_handle
-from cgraph.runtime.cuda.memory import Memory, copy_async
-from cgraph.runtime.cuda.ordering import Turnstile, whole_card
-from cgraph.runtime.cuda.plan import Refused
-from cgraph.runtime.cuda.schedule import Schedule
+from cgraph.compiler.kernels.views import ALIGNMENT
+from cgraph.runtime.cuda.device.driver import count_nodes
+from cgraph.runtime.cuda.device.handles import return_handle, take_handle
+from cgraph.runtime.cuda.device.memory import Memory, copy_async
+from cgraph.runtime.cuda.device.ordering import Turnstile, whole_card
+from cgraph.runtime.cuda.device.refusals import Refused
+from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.errors import OutOfMemory
 
 FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
@@ -32,11 +32,11 @@ _capturing = threading.Lock()
 
 
 class _Placed:
-    """A schedule in one arena. Holding it keeps its kernels loaded while they may be running."""
+    """A executable in one arena. Holding it keeps its kernels loaded while they may be running."""
 
-    def __init__(self, schedule: Schedule, arena: int) -> None:
-        views, self.inputs = [*schedule.inputs, *schedule.outputs], len(schedule.inputs)
-        self.addresses = [schedule.address(view, arena) for view in views]
+    def __init__(self, executable: Executable, arena: int) -> None:
+        views, self.inputs = [*executable.inputs, *executable.outputs], len(executable.inputs)
+        self.addresses = [executable.address(view, arena) for view in views]
         self.sizes = [fixed(view.bytes) for view in views]
         self.graph: Any = None
         self.direct_runs = 0
@@ -61,28 +61,28 @@ class Context:
     def __init__(self, gpu: int) -> None:
         self._handle, self.stream = take_handle(gpu)
         self.calls, self._whole_card = Turnstile(), whole_card(gpu)
-        self._placed: OrderedDict[Schedule, _Placed] = OrderedDict()
+        self._placed: OrderedDict[Executable, _Placed] = OrderedDict()
         self.arena = Memory(0)
         weakref.finalize(self, _retire, gpu, self._handle, self.stream, self.calls, self._placed).atexit = False
 
-    def run(self, schedule: Schedule, addresses: Sequence[int], stream: int, on_card: tuple[int, ...] = ()) -> None:
+    def run(self, executable: Executable, addresses: Sequence[int], stream: int, on_card: tuple[int, ...] = ()) -> None:
         """`addresses` are the inputs' and then the outputs'. `on_card` repeats them, with 0 for any on the host."""
-        placed = self._placed.get(schedule) or self._place(schedule)
-        self._placed.move_to_end(schedule)
-        if placed.graph is None and schedule.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
-            self._try_capture(schedule, placed)
-        in_place = on_card if on_card in placed.in_place else self._in_place(schedule, placed, on_card)
+        placed = self._placed.get(executable) or self._place(executable)
+        self._placed.move_to_end(executable)
+        if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
+            self._try_capture(executable, placed)
+        in_place = on_card if on_card in placed.in_place else self._in_place(executable, placed, on_card)
         graph, copied = placed.in_place.get(in_place) or (placed.graph, range(len(addresses)))
-        self.calls.run(stream, self._queue, schedule, placed, graph, addresses, copied, stream)
+        self.calls.run(stream, self._queue, executable, placed, graph, addresses, copied, stream)
 
-    def record(self, schedule: Schedule, addresses: Sequence[int], stream: int, arena: int) -> None:
+    def record(self, executable: Executable, addresses: Sequence[int], stream: int, arena: int) -> None:
         """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""
-        in_place = [each if schedule.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses]
-        placed, copied = _Placed(schedule, arena), [k for k, each in enumerate(in_place) if not each]
+        in_place = [each if executable.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses]
+        placed, copied = _Placed(executable, arena), [k for k, each in enumerate(in_place) if not each]
         cudnn.set_stream(self._handle, stream)
         placed.copy_in(addresses, copied, stream)
-        launch = functools.partial(schedule.launch, arena, self._handle, in_place, unattended=True)
-        if schedule.exclusive:
+        launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True)
+        if executable.exclusive:
             self._whole_card.capture(stream, launch)
         else:
             launch()
@@ -102,47 +102,47 @@ class Context:
         except OutOfMemory:
             self.arena = Memory(size)
 
-    def capture(self, *schedules: Schedule, in_place: Sequence[int] = ()) -> Any:
+    def capture(self, *executables: Executable, in_place: Sequence[int] = ()) -> Any:
         cudnn.set_stream(self._handle, self.stream.ptr)
         # Collecting another model would free its memory, which a thread may not do while it captures.
         with _capturing:
             collecting = gc.isenabled()
             try:
                 gc.disable()
-                return self._captured(schedules, in_place)
+                return self._captured(executables, in_place)
             finally:
                 if collecting:
                     gc.enable()
 
-    def _captured(self, schedules: Sequence[Schedule], in_place: Sequence[int]) -> Any:
+    def _captured(self, executables: Sequence[Executable], in_place: Sequence[int]) -> Any:
         try:
             self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
-            for schedule in schedules:
-                schedule.launch(self.arena.address, self._handle, in_place)
+            for executable in executables:
+                executable.launch(self.arena.address, self._handle, in_place)
         finally:
             graph = self.stream.end_capture()
         return graph
 
-    def _place(self, schedule: Schedule) -> _Placed:
-        self.reserve(schedule.arena_bytes)
+    def _place(self, executable: Executable) -> _Placed:
+        self.reserve(executable.arena_bytes)
         if len(self._placed) >= _MAX_GRAPHS:
             self.wait()
             self._placed.popitem(last=False)
-        return self._placed.setdefault(schedule, _Placed(schedule, self.arena.address))
+        return self._placed.setdefault(executable, _Placed(executable, self.arena.address))
 
-    def _try_capture(self, schedule: Schedule, placed: _Placed) -> None:
+    def _try_capture(self, executable: Executable, placed: _Placed) -> None:
         """Any thread that synchronises the whole device spoils a capture, so a failure is worth another try."""
         try:
-            placed.graph = self.capture(schedule)
+            placed.graph = self.capture(executable)
         except FAILURES as error:
             if placed.direct_runs == _CAPTURE_ATTEMPTS:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
         else:
             cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
-            placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and schedule.can_run_in_place)
+            placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and executable.can_run_in_place)
 
-    def _in_place(self, schedule: Schedule, placed: _Placed, addresses: tuple[int, ...]) -> tuple[int, ...]:
+    def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> tuple[int, ...]:
         """Allocators hand out the same few addresses again and again. A graph of their own spares their copies.
 
         Gives those of the best graph, with 0 for any that it does not have.
@@ -154,7 +154,7 @@ class Context:
                 placed.spare_captures -= 1
                 with suppress(*FAILURES):  # the graph with copies does the same work
                     copied = [k for k, each in enumerate(recurring) if not each]
-                    placed.in_place[recurring] = self.capture(schedule, in_place=recurring), copied
+                    placed.in_place[recurring] = self.capture(executable, in_place=recurring), copied
             if recurring in placed.in_place:
                 return recurring
         fitting = (known for known in placed.in_place if all(a == b for a, b in zip(known, addresses) if a))
@@ -162,7 +162,7 @@ class Context:
 
     def _queue(
         self,
-        schedule: Schedule,
+        executable: Executable,
         placed: _Placed,
         graph: Any,
         addresses: Sequence[int],
@@ -170,22 +170,22 @@ class Context:
         stream: int,
     ) -> None:
         placed.copy_in(addresses, copied, stream)
-        if schedule.exclusive:
-            self._whole_card.run(stream, self._launch, schedule, placed, graph, stream)
+        if executable.exclusive:
+            self._whole_card.run(stream, self._launch, executable, placed, graph, stream)
         else:
-            self._launch(schedule, placed, graph, stream)
+            self._launch(executable, placed, graph, stream)
         placed.copy_out(addresses, copied, stream)
 
-    def _launch(self, schedule: Schedule, placed: _Placed, graph: Any, stream: int) -> None:
+    def _launch(self, executable: Executable, placed: _Placed, graph: Any, stream: int) -> None:
         if graph is not None:
             cupy.cuda.runtime.graphLaunch(graph.graphExec, stream)
             return
         cudnn.set_stream(self._handle, stream)
-        schedule.launch(self.arena.address, self._handle)
+        executable.launch(self.arena.address, self._handle)
         placed.direct_runs += 1
 
 
-def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Schedule, _Placed]) -> None:
+def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Executable, _Placed]) -> None:
     calls.drain()
     placed.clear()
     return_handle(gpu, handle, stream)

@@ -24,7 +24,7 @@ try:
 except cgraph.DeviceError as error:
     sys.exit(f"unusable: {{error}}")
 import cudnn
-from cgraph.runtime.cuda.frontend import describe
+from cgraph.runtime.cuda.plans.frontend import describe
 from cgraph.runtime.settings import Limits
 
 model = cgraph.compile_source("graph g(x: f16[64, 64]) -> (y) {{ y = softplus(linear(x, 64)) }}", device="cpu")
@@ -36,7 +36,7 @@ print(open("/proc/self/maps").read())
 
 def planning(first="", searched=None):
     """Plan in a process that runs the code `first` before it, with the folder `searched` on LD_LIBRARY_PATH."""
-    code = f"import ctypes, sys, cgraph\nfrom cgraph.runtime.cuda import libraries\n{first}\n{PLANNING}"
+    code = f"import ctypes, sys, cgraph\nfrom cgraph.runtime.cuda.device import libraries\n{first}\n{PLANNING}"
     path = os.pathsep.join(map(str, filter(None, [searched, os.environ.get("LD_LIBRARY_PATH")])))
     environment = os.environ | {"LD_LIBRARY_PATH": path}
     return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)

@@ -10,16 +10,19 @@ from support import EXAMPLES, one_line
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lowering.headers import prelude
-from cgraph.compiler.lowering.listing import cuda_source
-from cgraph.compiler.lowering.program import CudnnGraph, Kernel, Resident
-from cgraph.compiler.lowering.resident.costs import ranked_schedules
-from cgraph.compiler.lowering.resident.source import HEADERS, kernel_source
-from cgraph.compiler.lowering.target import H100, Device, MmaType
-from cgraph.compiler.lowering.views import Buffer
+from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
+from cgraph.compiler.kernels.headers import prelude
+from cgraph.compiler.kernels.listing import cuda_source
+from cgraph.compiler.kernels.program import Kernel
+from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.source import HEADERS, kernel_source
+from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.step import Step
+from cgraph.compiler.kernels.target import H100, Device, MmaType
+from cgraph.compiler.kernels.views import Buffer
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
-from cgraph.runtime.cuda import libraries
-from cgraph.runtime.cuda.plan import Refused
+from cgraph.runtime.cuda.device import libraries
+from cgraph.runtime.cuda.device.refusals import Refused
 from cgraph.runtime.settings import Limits
 
 pytestmark = pytest.mark.planner
@@ -49,7 +52,7 @@ def plan():
     libraries.load()
     import cudnn
 
-    from cgraph.runtime.cuda.frontend import describe
+    from cgraph.runtime.cuda.plans.frontend import describe
 
     h100 = cudnn.create_device_properties((Path(__file__).parent / "h100.json").read_text())
     return lambda step, engine=None, **limits: describe(
@@ -62,7 +65,7 @@ def nvrtc():
     libraries.load()
     import cupy
 
-    from cgraph.runtime.cuda.nvrtc import compile_cubin
+    from cgraph.runtime.cuda.device.nvrtc import compile_cubin
 
     def compile_if_known(source, architecture):
         if architecture > max(cupy.cuda.nvrtc.getSupportedArchs()):
@@ -141,7 +144,7 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
     graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
     *_, step = leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident)
     best = {
-        (schedule.scope, schedule.wide): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
+        (schedule.scope, schedule.wgmma): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
     }
     assert len(best) == {80: 2, 90: 3 if step.shape.mma == MmaType.TF32X3 else 5, 120: 3}[architecture]
     for schedule in best.values():
@@ -175,7 +178,7 @@ def test_nvrtc_compiles_the_kernels_that_check_tuning(dtype, nvrtc):
 
 
 def test_an_engine_can_be_replayed_from_its_setting(plan):
-    from cgraph.runtime.cuda.frontend import engine_at
+    from cgraph.runtime.cuda.plans.frontend import engine_at
 
     (step,) = one_line("x: f16[64, 64]", "linear(x, 64)")._program.kernels[0].alternatives[0].steps
     listed = plan(step)
@@ -183,7 +186,7 @@ def test_an_engine_can_be_replayed_from_its_setting(plan):
 
 
 def test_deterministic_bars_some_engines(plan):
-    from cgraph.runtime.cuda.frontend import refusing
+    from cgraph.runtime.cuda.plans.frontend import refusing
 
     def buildable(graph):
         for index in range(graph.get_execution_plan_count()):
@@ -193,3 +196,16 @@ def test_deterministic_bars_some_engines(plan):
     kernel = one_line("x: f32[8, 16, 9, 9]", "conv_transpose2d(x, 16, 3)", precision="f32")._program.kernels[0]
     (step,) = leaves(kernel.alternatives[0], CudnnGraph)
     assert set() < set(buildable(plan(step, deterministic=True))) < set(buildable(plan(step)))
+
+
+def test_every_kind_of_step_has_a_planner():
+    libraries.load()
+    from cgraph.runtime.cuda.plans.kind import StepPlanner
+    from cgraph.runtime.cuda.plans.kinds import PLANNERS
+
+    kinds = [each for base in (Step, *Step.__subclasses__()) for each in base.__subclasses__() if hasattr(each, "kind")]
+    assert PLANNERS.keys() == {each.kind for each in kinds}
+    for each in kinds:
+        planner = type(PLANNERS[each.kind])
+        assert planner.plan is not StepPlanner.plan
+        assert each.is_plain or planner.searches is not StepPlanner.searches, "tuning needs its settings"

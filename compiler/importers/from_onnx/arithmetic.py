@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cgraph.compiler.importers import maths
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened, type_name
 from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, fitted, reshape, unsqueeze
@@ -47,7 +47,7 @@ def binary(node: Node, a: Tensor, b: Tensor, broadcast: int = 0, axis: int | Non
     for result, bias, sole_reader in zip((a, b), (b, a), node.sole_reader):
         step = result.step if node.kind == "Add" and sole_reader else None
         if step and step.operation == "linear" and not step.weights["bias"] and bias.shape == result.shape[-1:]:
-            return node.draft.results(replace(step, keywords={}, weights={**step.weights, "bias": bias}))[0]
+            return node.builder.results(replace(step, keywords={}, weights={**step.weights, "bias": bias}))[0]
     return a.pipe(_BINARY[node.kind], b)
 
 
@@ -97,7 +97,7 @@ def cast_like(node: Node, x: Tensor, other: Tensor, saturate: int = 1, round_mod
 
 @converts("Reciprocal")
 def reciprocal(node: Node, x: Tensor) -> Tensor:
-    return node.draft.call("div", 1, x)
+    return node.builder.call("div", 1, x)
 
 
 @converts("Sign")
@@ -183,7 +183,7 @@ def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
     if not (x.dtype.is_float and isinstance(count, int) and (count == 1 or aligned[1:2] == (count,))):
         return x.pipe("gt", 0).pipe("where", x, x * slope)
     x = x if count == 1 else fitted(x, 1, count)
-    return node.draft.layer("prelu", node.title, {"weight": reshape(slope, [count])}, x, count)[0]
+    return node.builder.layer("prelu", node.title, {"weight": reshape(slope, [count])}, x, count)[0]
 
 
 @converts("Dropout")
@@ -202,12 +202,12 @@ def reduction(
     kind = node.kind.removeprefix("Reduce")
     over = sorted(set(axes_in(axes, x.rank))) or ([] if noop_with_empty_axes else [*range(x.rank)])
     if kind == "Prod":
-        result = cast(functools.reduce(_multiplied, reversed(over), cast(x, x.dtype.wide)), x.dtype)
+        result = cast(functools.reduce(_multiplied, reversed(over), cast(x, x.dtype.compute_type)), x.dtype)
         return unsqueeze(result, *over) if keepdims else result
     if kind == "L2" and over:
         real = x if x.dtype.is_float else cast(x, DType.F64)  # the squares of integers may overflow
         return cast(real.pipe("norm", dim=collapsed(over), keepdim=bool(keepdims)), x.dtype)
-    terms = cast(x, x.dtype.wide) if kind in ("SumSquare", "LogSum") else x
+    terms = cast(x, x.dtype.compute_type) if kind in ("SumSquare", "LogSum") else x
     terms = terms.pipe("abs") if kind in ("L1", "L2") else terms * terms if kind == "SumSquare" else terms
     result = maths.reduced(terms, _REDUCTIONS.get(kind, "sum"), over, bool(keepdims))
     return cast(result.pipe("log") if kind == "LogSum" else result, x.dtype)
@@ -225,4 +225,4 @@ def _multiplied(x: Tensor, axis: int) -> Tensor:
 def arg_extreme(node: Node, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
     x = maths.reversed_order(x) if node.kind == "ArgMin" else x
     place = (x.pipe("flip", axis) if select_last_index else x).pipe("argmax", axis, keepdim=bool(keepdims))
-    return node.draft.sizes(x.shape[axis] - 1) - place if select_last_index else place
+    return node.builder.sizes(x.shape[axis] - 1) - place if select_last_index else place

@@ -1,7 +1,7 @@
 """ONNX's matrix products, softmax and normalisations."""
 
 from cgraph.compiler.importers import layers
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of
 from cgraph.compiler.importers.maths import in_full_width, reduced
@@ -64,7 +64,9 @@ def batch_norm(
     if not spatial and x.rank > 2 and scale.shape != x.shape[1:2]:
         scale, bias, mean, variance = (reshape(each, x.shape[1:]) for each in (scale, bias, mean, variance))
     if scale.rank > 1 or x.rank < 2:  # each element has statistics of its own
-        wide, scale, bias, mean, variance = (cast(each, each.dtype.wide) for each in (x, scale, bias, mean, variance))
+        wide, scale, bias, mean, variance = (
+            cast(each, each.dtype.compute_type) for each in (x, scale, bias, mean, variance)
+        )
         return cast((wide - mean) / (variance + epsilon).pipe("sqrt") * scale + bias, x.dtype)
     tensors: dict[str, Tensor | None] = {"weight": scale, "bias": bias, "running_mean": mean, "running_var": variance}
     return layers.norm("batch_norm", x, node.title, tensors, eps=epsilon)
@@ -99,7 +101,7 @@ def layer_norm(
 ) -> list[Tensor]:
     axes = range(axis_of(axis, x.rank), x.rank)
     dtype, x, shape = x.dtype, _stashed(x, stash_type), x.shape[axes[0] :]
-    wide = cast(x, x.dtype.wide)
+    wide = cast(x, x.dtype.compute_type)
     whole = scale.rank == len(shape) and all(a == b or 1 not in (a, b) for a, b in zip(scale.shape, shape))
     if whole and (not bias or bias.shape == scale.shape):
         result = layers.norm("layer_norm", x, node.title, {"weight": scale, "bias": bias}, scale.shape, eps=epsilon)
@@ -110,7 +112,7 @@ def layer_norm(
         return [cast(result, dtype)]
     mean = reduced(wide, "mean", axes, True)
     variance = reduced((wide - mean).pipe("pow", 2), "mean", axes, True)
-    statistics = mean, node.draft.call("div", 1, (variance + epsilon).pipe("sqrt"))
+    statistics = mean, node.builder.call("div", 1, (variance + epsilon).pipe("sqrt"))
     return [cast(result, dtype), *(cast(each, dtype_of(stash_type)) for each in statistics)]
 
 
@@ -120,7 +122,9 @@ def rms_norm(
 ) -> Tensor:
     x, shape = _stashed(x, stash_type), x.shape[axis_of(axis, x.rank) :]
     if scale.shape == shape:
-        return cast(node.draft.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0], scale.dtype)
+        return cast(
+            node.builder.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0], scale.dtype
+        )
     wide = cast(x, common_type(x.dtype, scale.dtype))
     return cast(wide.pipe("rms_norm", shape, eps=epsilon, elementwise_affine=False) * scale, scale.dtype)
 

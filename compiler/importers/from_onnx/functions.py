@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx.inliner
 
-from cgraph.compiler.importers.budget import Budget
+from cgraph.compiler.importers.budget import ImportBudget
 from cgraph.compiler.importers.refusals import expect
 
 _MAX_DEPTH = 100
@@ -14,7 +14,7 @@ _MAX_DEPTH = 100
 Key = tuple[str, str, str]
 
 
-def inlined(model: Any, budget: Budget) -> Any:
+def inlined(model: Any, budget: ImportBudget) -> Any:
     functions = {_key(each.domain, each.name, each.overload): each for each in model.functions}
     expect(len(functions) == len(model.functions), "it defines a function twice")
     nodes = [node for body in (model.graph, *model.functions) for node in _nodes(body.node)]
@@ -52,7 +52,7 @@ def _grown(graph: Any, functions: dict[Key, Any], weigh: Callable[[Any], int]) -
     return measure(graph.node, 0)[0]
 
 
-def _give_defaults(node: Any, functions: dict[Key, Any], budget: Budget) -> None:
+def _give_defaults(node: Any, functions: dict[Key, Any], budget: ImportBudget) -> None:
     """The library's inliner drops a function's defaults, and so would leave each operator with its own."""
     if function := functions.get(_callee(node)):
         given = {each.name for each in node.attribute}

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cgraph.compiler.importers.budget import Overspent
-from cgraph.compiler.importers.draft import Draft
+from cgraph.compiler.importers.builder import ProgramBuilder
 from cgraph.compiler.importers.from_onnx.reading import read
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened
 from cgraph.compiler.importers.from_onnx.walking import Walker
@@ -21,30 +21,30 @@ _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
 
 def translate(path: Path) -> tuple[str, dict[str, Array], tuple[Path, ...]]:
     model, budget, files = read(path)
-    draft, opset = Draft(budget), _opset(model, path)
-    walker = Walker(draft, opset)
+    builder, opset = ProgramBuilder(budget), _opset(model, path)
+    walker = Walker(builder, opset)
     try:
-        outputs = _outputs(draft, walker, model.graph)
+        outputs = _outputs(builder, walker, model.graph)
         walker.refusals.check(f"`{path}`")
-        return *written(draft, path.stem, outputs, f"ONNX, opset {opset}"), files
+        return *written(builder, path.stem, outputs, f"ONNX, opset {opset}"), files
     except Mistake as mistake:
         raise failure(f"cannot import `{path}`: {mistake.message}") from None
     except Overspent as error:
         raise failure(f"cannot import `{path}`: at `{walker.place}`, {error}") from None
 
 
-def _outputs(draft: Draft, walker: Walker, graph: Any) -> dict[str, Any]:
+def _outputs(builder: ProgramBuilder, walker: Walker, graph: Any) -> dict[str, Any]:
     constants = {tensor.name for tensor in graph.initializer}  # before IR version 4 they are listed as inputs too
     inputs = [each for each in graph.input if each.name not in constants]
-    names = draft.names.identifiers(each.name for each in (*inputs, *graph.output))
+    names = builder.names.identifiers(each.name for each in (*inputs, *graph.output))
     dims, outputs = dict[str, Size](), dict[str, Any]()
     for each in inputs:
-        expect(names[each.name] not in draft.inputs, f"it has two inputs called `{each.name}`")
-        tensor = draft.input(names[each.name], _declared(draft, each, names[each.name], dims))
+        expect(names[each.name] not in builder.inputs, f"it has two inputs called `{each.name}`")
+        tensor = builder.input(names[each.name], _declared(builder, each, names[each.name], dims))
         walker.define(each.name, tensor, is_widened(each.type.tensor_type.elem_type))
     for each, result in zip(graph.output, walker.run(graph)):
         expect(not isinstance(result, tuple), f"its output `{each.name}` is a sequence, and not a tensor")
-        outputs[draft.names.fresh(names[each.name]) if names[each.name] in outputs else names[each.name]] = result
+        outputs[builder.names.fresh(names[each.name]) if names[each.name] in outputs else names[each.name]] = result
     return outputs
 
 
@@ -56,7 +56,7 @@ def _opset(model: Any, path: Path) -> int:
     return opset
 
 
-def _declared(draft: Draft, input: Any, name: str, dims: dict[str, Size]) -> TensorType:
+def _declared(builder: ProgramBuilder, input: Any, name: str, dims: dict[str, Size]) -> TensorType:
     tensor = input.type.tensor_type
     expect(input.type.HasField("tensor_type"), f"its input `{input.name}` is not a tensor")
     expect(tensor.HasField("shape"), f"its input `{input.name}` has no declared rank")
@@ -65,9 +65,9 @@ def _declared(draft: Draft, input: Any, name: str, dims: dict[str, Size]) -> Ten
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
         if dim.dim_param in _ANONYMOUS:
-            return symbol(draft.names.fresh(f"{name}_{axis}"))
+            return symbol(builder.names.fresh(f"{name}_{axis}"))
         if dim.dim_param not in dims:
-            dims[dim.dim_param] = symbol(draft.names.fresh(identifier(dim.dim_param)))
+            dims[dim.dim_param] = symbol(builder.names.fresh(identifier(dim.dim_param)))
         return dims[dim.dim_param]
 
     return TensorType(dtype_of(tensor.elem_type), tuple(size(*each) for each in enumerate(tensor.shape.dim)))

@@ -7,8 +7,8 @@ an input, one parameter takes both. An attribute that a converter does not name 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.converters import Converters
-from cgraph.compiler.importers.draft import Draft, Tensor
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.moves import axis_of
 
@@ -21,7 +21,7 @@ converts = CONVERTERS.converts
 class Node:
     """`title` would suit a layer. `sole_reader` says, for each input, whether no other node reads it."""
 
-    draft: Draft
+    builder: ProgramBuilder
     kind: str
     opset: int
     title: str

@@ -7,17 +7,17 @@ from typing import Any
 
 import onnx
 
-from cgraph.compiler.importers.budget import Budget, Overspent
+from cgraph.compiler.importers.budget import ImportBudget, Overspent
 from cgraph.compiler.importers.from_onnx.functions import inlined
 from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import Mistake
 
 
-def read(path: Path) -> tuple[Any, Budget, tuple[Path, ...]]:
+def read(path: Path) -> tuple[Any, ImportBudget, tuple[Path, ...]]:
     """The model, what is left of the budget for its size, and the files that were read."""
     try:
         data = path.read_bytes()
-        model, budget = onnx.load_model_from_string(data), Budget(len(data))
+        model, budget = onnx.load_model_from_string(data), ImportBudget(len(data))
         del data
         if not model.graph.output:
             raise ValueError("it has no graph with outputs")
@@ -40,7 +40,7 @@ def read(path: Path) -> tuple[Any, Budget, tuple[Path, ...]]:
     return model, budget, (path, *map(Path, sorted(external)))
 
 
-def _load_external_data(graph: Any, folder: Path, budget: Budget) -> set[str]:
+def _load_external_data(graph: Any, folder: Path, budget: ImportBudget) -> set[str]:
     """Loads the external tensors, and gives their files.
 
     The library keeps to the folder. Its own search misses some tensors, which would then be sought elsewhere.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph.compiler.importers.draft import Step, Tensor
+from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx import cells
 from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.layers import initial_state
@@ -117,21 +117,21 @@ class _Layer:
             for role, tensors in zip(weights, (each.weights, each.biases)):
                 weights[role] |= {f"{role}_{part}{end}": tensor for part, tensor in zip(("ih", "hh"), tensors)}
         keywords |= {"nonlinearity": "relu"} if is_relu else {}
-        return self.node.draft.layer(kind.lower(), self.node.title, weights, self.x, self.hidden, **keywords)
+        return self.node.builder.layer(kind.lower(), self.node.title, weights, self.x, self.hidden, **keywords)
 
     def _as_cell(self, passes: dict[str, _Pass], keywords: dict[str, Any]) -> list[Tensor]:
         kind, x, first = self.node.kind, self.x, passes["_l0"]
         weights = {name + end: tensor for end, each in passes.items() for name, tensor in self._own(each).items()}
         variety = bool(first.peepholes), self.coupled, self.reset_last
         text = cells.definition(kind, first.functions, self.clip, x.dtype, *variety)
-        step = Step(f"{kind.lower()}_cell", (x, self.hidden), keywords, {"weight": weights}, self.node.title)
+        step = Statement(f"{kind.lower()}_cell", (x, self.hidden), keywords, {"weight": weights}, self.node.title)
         state = TensorType(x.dtype, (len(passes), x.shape[0 if self.options["batch_first"] else 1], self.hidden))
         sequence = TensorType(x.dtype, (*x.shape[:2], len(passes) * self.hidden))
-        return self.node.draft.scan(step, text, [sequence, *[state] * (1 + (kind == "LSTM"))])
+        return self.node.builder.scan(step, text, [sequence, *[state] * (1 + (kind == "LSTM"))])
 
     def _own(self, each: _Pass) -> dict[str, Tensor]:
         """In the order in which the cell uses them."""
-        zeros = self.node.draft.full(each.weights[0].shape[:1], 0, self.x.dtype)
+        zeros = self.node.builder.full(each.weights[0].shape[:1], 0, self.x.dtype)
         products = dict(zip(("ih", "hh"), zip(each.weights, each.biases or [zeros] * 2)))
         if self.node.kind == "GRU" and not self.reset_last:
             pieces = (split(tensor, 0, [2 * self.hidden, self.hidden]) for tensor in products["hh"])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, axes_in, converts
 from cgraph.compiler.importers.maths import in_full_width, size_of, sizes_in
 from cgraph.compiler.importers.moves import along, cast, collapsed
@@ -40,7 +40,7 @@ def upsample(
     width_scale: float = 1,
 ) -> Tensor:
     if not isinstance(scales, Tensor):
-        scales = node.draft.constant(np.array(scales or (1, 1, height_scale, width_scale)), DType.F32)
+        scales = node.builder.constant(np.array(scales or (1, 1, height_scale, width_scale)), DType.F32)
     axes, mode = _axes(x, scales, None, None), mode.replace("bilinear", "linear")
     return _resized(x, axes, mode, "asymmetric", "simple")
 
@@ -78,7 +78,7 @@ def _axes(x: Tensor, scales: Tensor | None, sizes: Tensor | None, which: tuple[i
     if not scales or scales.numbers is None:
         raise refusal("its `scales` must be constants")
     for axis, scale in zip(chosen, scales.numbers.tolist(), strict=True):
-        scaled = cast(cast(x.draft.sizes(x.shape[axis]), DType.F32) * scale, DType.I64)
+        scaled = cast(cast(x.builder.sizes(x.shape[axis]), DType.F32) * scale, DType.I64)
         expect(scaled.known is not None, f"it cannot scale the dynamic size `{x.shape[axis]}` by {scale:g} exactly")
         axes[axis] = _Axis(x.shape[axis], size_of(scaled, "a size"), scale)
     return axes
@@ -94,14 +94,14 @@ def _resized(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding
             top, bottom = axis.scale.as_integer_ratio()
             rest = axis.size * top - axis.count * bottom
             expect(not isinstance(rest, int) or not rest, "runtimes disagree on aligning a size that is not whole")
-            x.draft.require(rest, 0, 0)
+            x.builder.require(rest, 0, 0)
         if coordinates == "pytorch_half_pixel" and not isinstance(axis.count, int) and not axis.whole_scale:
-            x.draft.require(axis.count, 2)  # a single element is taken from the corner
+            x.builder.require(axis.count, 2)  # a single element is taken from the corner
     if changed and min(changed) >= 2 and (result := _interpolated(x, axes[2:], mode, coordinates, rounding)):
         return result
     expect(mode != "cubic" or not changed, "it is cubic only over the last two of four axes, as in PyTorch")
     for k, axis in changed.items():
-        places, last = _places(x, axis, coordinates), x.draft.sizes(axis.size - 1)
+        places, last = _places(x, axis, coordinates), x.builder.sizes(axis.size - 1)
         if mode == "nearest":
             nearest = cast(_rounded(places, axis, rounding), DType.I64)
             x = x.pipe("index_select", k, nearest.pipe("clamp", 0, last))
@@ -145,8 +145,8 @@ def _interpolated(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rou
 
 def _places(x: Tensor, axis: _Axis, coordinates: str) -> Tensor:
     """In f32 and in ONNX Runtime's order of operations, since rounding decides the ties."""
-    positions = cast(x.draft.call("arange", axis.count), DType.F32)
-    size, count = (cast(x.draft.sizes(each), DType.F32) for each in (axis.size, axis.count))
+    positions = cast(x.builder.call("arange", axis.count), DType.F32)
+    size, count = (cast(x.builder.sizes(each), DType.F32) for each in (axis.size, axis.count))
     scale = axis.scale or count / size
     if coordinates == "align_corners":
         return positions * (size - 1) / (count - 1).pipe("maximum", 1)

@@ -6,13 +6,13 @@ import numpy as np
 
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.budget import HELD
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
 from cgraph.compiler.importers.maths import progression, size_of, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_divide, fixed, maximum, minimum, nonnegative, product
+from cgraph.compiler.ir.sizes import Size, ceil_div, fixed, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -26,12 +26,12 @@ def identity(node: Node, x: Tensor) -> Tensor:
 
 @converts("Shape")
 def shape_of(node: Node, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
-    return node.draft.sizes(x.shape[start:end])
+    return node.builder.sizes(x.shape[start:end])
 
 
 @converts("Size")
 def size(node: Node, x: Tensor) -> Tensor:
-    return node.draft.sizes(product(x.shape))
+    return node.builder.sizes(product(x.shape))
 
 
 @converts("ConstantOfShape")
@@ -39,14 +39,14 @@ def constant_of_shape(node: Node, shape: Tensor, value: Any = None) -> Tensor:
     expect(value is None or not is_widened(value.data_type), "it makes unsigned or small integers")
     sizes = sizes_in(shape, "the shape")
     if value is None:
-        return node.draft.full(sizes, 0, DType.F32)
-    scalar = constant(node.draft, value, "")
-    return node.draft.full(sizes, _number(scalar, "the value"), scalar.dtype)
+        return node.builder.full(sizes, 0, DType.F32)
+    scalar = constant(node.builder, value, "")
+    return node.builder.full(sizes, _number(scalar, "the value"), scalar.dtype)
 
 
 @converts("Range")
 def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
-    first, last, step = (moves.cast(moves.reshape(each, ()), each.dtype.wide) for each in (start, limit, delta))
+    first, last, step = (moves.cast(moves.reshape(each, ()), each.dtype.compute_type) for each in (start, limit, delta))
     return progression(first, last, step, start.dtype)
 
 
@@ -64,7 +64,7 @@ def flatten(node: Node, x: Tensor, axis: int = 1) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(node: Node, x: Tensor, axes: Integers | None = None) -> Tensor:
-    ones = [axis for axis, size in enumerate(x.shape) if node.draft.is_one(size)]
+    ones = [axis for axis, size in enumerate(x.shape) if node.builder.is_one(size)]
     return moves.squeeze(x, axes_in(axes, x.rank) or ones)
 
 
@@ -89,7 +89,7 @@ def split(
 ) -> list[Tensor]:
     expect(num_outputs in (None, node.outputs), f"its `num_outputs` is {num_outputs}, but it has {node.outputs}")
     axis, sections = axis_of(axis, x.rank), sizes_in(split or (), "`split`")
-    piece, count = ceil_divide(x.shape[axis], node.outputs), node.outputs
+    piece, count = ceil_div(x.shape[axis], node.outputs), node.outputs
     return moves.split(x, axis, sections or [*[piece] * (count - 1), x.shape[axis] - piece * (count - 1)])
 
 
@@ -105,7 +105,7 @@ def slice_(
             raise refusal(f"it cannot step by {step}")
         if step < 0 and start not in (0, -1) and nonnegative(-start):
             # Unlike Python's, a start before the beginning still takes the first element.
-            node.draft.require(start, most=-1)
+            node.builder.require(start, most=-1)
             start = 0 if nonnegative(-ENDLESS - start) else maximum(x.shape[axis] + start, 0)
         # ONNX Runtime reads the largest integer as "no end" in both directions, and exporters count on it.
         x = moves.cut(x, axis, start, None if stop in (ENDLESS, (1 << 63) - 1) else stop, step)
@@ -159,7 +159,7 @@ def gather_together(node: Node, x: Tensor, indices: Tensor, batch_dims: int = 0)
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise refusal("its indices need a fixed depth")
-    batch = [moves.along(node.draft.call("arange", x.shape[k]), k, indices.rank - 1) for k in range(batch_dims)]
+    batch = [moves.along(node.builder.call("arange", x.shape[k]), k, indices.rank - 1) for k in range(batch_dims)]
     return moves.take_together(x, 0, [*batch, *(indices.pipe("select", -1, k) for k in range(depth))])
 
 
@@ -170,12 +170,12 @@ def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: 
     if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
         raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
     depth = places.shape[-1]
-    node.draft.budget.spend(work=HELD * (fixed(product(x.shape[:depth])) + places.size))
+    node.builder.budget.spend(work=HELD * (fixed(product(x.shape[:depth])) + places.size))
     sources = np.arange(product(x.shape[:depth])).reshape(x.shape[:depth])  # type: ignore[arg-type]
     rows = places.reshape(-1, depth)
     sources[tuple(rows.T)] = sources.size + np.arange(len(rows))
     both = [moves.reshape(each, (n, *x.shape[depth:])) for each, n in ((x, sources.size), (updates, len(rows)))]
-    return moves.take(moves.cat(both, 0), 0, node.draft.constant(sources, DType.I64, node.title))
+    return moves.take(moves.cat(both, 0), 0, node.builder.constant(sources, DType.I64, node.title))
 
 
 @converts("Trilu")
@@ -187,7 +187,7 @@ def triangle(node: Node, x: Tensor, k: Tensor | None = None, upper: int = 1) -> 
 def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     if lengths.fill == x.shape[time_axis]:
         return x.pipe("flip", time_axis)
-    steps = moves.along(node.draft.call("arange", x.shape[time_axis]), time_axis, x.rank)
+    steps = moves.along(node.builder.call("arange", x.shape[time_axis]), time_axis, x.rank)
     ends = moves.along(lengths, batch_axis, x.rank)
     return moves.along_dim(x, time_axis, steps.pipe("lt", ends).pipe("where", ends - 1 - steps, steps))
 
@@ -210,7 +210,7 @@ def split_to_sequence(
     whole, piece = x.shape[axis], size_of(split, "`split`") if split else 1
     if not isinstance(whole, int) or not isinstance(piece, int):
         raise refusal("the number of its pieces is known only at the call")
-    node.draft.budget.spend(len(starts := range(0, whole, piece)))
+    node.builder.budget.spend(len(starts := range(0, whole, piece)))
     pieces = moves.split(x, axis, [min(piece, whole - start) for start in starts])
     return tuple(each if split or keepdims else moves.squeeze(each, [axis]) for each in pieces)
 
@@ -230,7 +230,7 @@ def sequence_at(node: Node, tensors: tuple[Tensor, ...], position: Tensor) -> Te
 
 @converts("ConcatFromSequence")
 def concat_sequence(node: Node, tensors: tuple[Tensor, ...], axis: int, new_axis: int = 0) -> Tensor:
-    return node.draft.call("stack" if new_axis else "cat", tensors, dim=axis)
+    return node.builder.call("stack" if new_axis else "cat", tensors, dim=axis)
 
 
 def _number(x: Any, role: str) -> Number:

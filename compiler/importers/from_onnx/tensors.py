@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.types import DType
 
-_TYPES = {"FLOAT": DType.F32, "DOUBLE": DType.F64, "FLOAT16": DType.F16, "BFLOAT16": DType.BF16}
-_TYPES |= {"BOOL": DType.BOOL, "INT32": DType.I32, "INT64": DType.I64}
+_TYPES = {dtype.facts.onnx_name: dtype for dtype in DType}
 _WIDENED = dict.fromkeys(("INT8", "UINT8", "INT16", "UINT16"), DType.I32) | {"UINT32": DType.I64, "UINT64": DType.I64}
 _NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 
@@ -22,23 +21,23 @@ def type_name(code: int) -> str:
 
 def is_widened(code: int) -> bool:
     """Whether the language holds it in a wider integer, whose arithmetic would not wrap around as the model's does."""
-    return type_name(code) in _WIDENED
+    return type_name(code) in _WIDENED and type_name(code) not in _TYPES
 
 
 def dtype_of(code: int) -> DType:
-    if dtype := (_TYPES | _WIDENED).get(type_name(code)):
+    if dtype := (_WIDENED | _TYPES).get(type_name(code)):
         return dtype
     raise refusal(f"the element type {type_name(code)} is not supported")
 
 
-def constant(draft: Draft, proto: Any, name: str) -> Tensor:
+def constant(builder: ProgramBuilder, proto: Any, name: str) -> Tensor:
     dtype = dtype_of(proto.data_type)
     try:
         array = onnx.numpy_helper.to_array(proto)
     except (ValueError, TypeError, onnx.checker.ValidationError) as error:
         raise refusal(f"the tensor `{name}` is damaged: {error}") from None
     expect(array.dtype != np.uint64 or not (array >> 63).any(), f"`{name}` holds integers that do not fit in i64")
-    return draft.constant(array, dtype, label(name))
+    return builder.constant(array, dtype, label(name))
 
 
 def label(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import networkx as nx
 import onnx
 
-from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.from_onnx import (  # noqa: F401 (importing a family registers it)
     arithmetic,
     dense,
@@ -23,7 +23,7 @@ from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constan
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, refusal
 from cgraph.compiler.importers.squeezes import Squeezes
-from cgraph.grammar.diagnostics import BROKEN, Mistake
+from cgraph.grammar.diagnostics import POISON, Mistake
 
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
 _READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -35,12 +35,12 @@ _signature = functools.cache(inspect.signature)
 
 
 class Walker:
-    def __init__(self, draft: Draft, opset: int) -> None:
-        self.refusals, self._draft, self._opset = Refusals(), draft, opset
+    def __init__(self, builder: ProgramBuilder, opset: int) -> None:
+        self.refusals, self._builder, self._opset = Refusals(), builder, opset
         self.place = ""
         """The node that it has reached."""
         self._values: ChainMap[str, Any] = ChainMap()
-        self._widened, self._squeezes = set[str](), Squeezes(draft)
+        self._widened, self._squeezes = set[str](), Squeezes(builder)
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
 
@@ -66,7 +66,7 @@ class Walker:
         """A constant is read when it is first used, so that a quantised model is refused for its operators."""
         expect(name in self._values, f"nothing gives the tensor `{name}`")
         if isinstance(self._values[name], onnx.TensorProto):
-            self._values[name] = constant(self._draft, self._values[name], name)
+            self._values[name] = constant(self._builder, self._values[name], name)
         return self._values[name]
 
     def _visit(self, node: Any, readers: Counter[str]) -> None:
@@ -76,7 +76,7 @@ class Walker:
         try:
             if kind not in (*CONVERTERS, "If", "Constant"):
                 self.refusals.add(kind, place)
-            elif kind == "If" or not any(self._values.get(name) is BROKEN for name in node.input):
+            elif kind == "If" or not any(self._values.get(name) is POISON for name in node.input):
                 expect(not widened or kind in _MOVING | _READING, "it works on unsigned or small integers")
                 results = self._convert(node, readers)
                 for position, name in enumerate(node.output[len(results) :], len(results)):
@@ -86,7 +86,7 @@ class Walker:
         except MALFORMED as error:
             self.refusals.add(kind, place, f"the node is malformed ({error})")
         for position, name in enumerate(node.output):
-            result: Any = results[position] if position < len(results) else BROKEN
+            result: Any = results[position] if position < len(results) else POISON
             is_constant = isinstance(result, onnx.TensorProto)
             if name:
                 self.define(name, result, is_widened(result.data_type) if is_constant else widened and kind in _MOVING)
@@ -108,7 +108,7 @@ class Walker:
                 expect(value in (0, 1), f"its attribute `{name}` must be 0 or 1, found {value}")
         sole_reader = [readers[name] == 1 for name in node.input]
         outputs = len([*filter(None, node.output)]) if node.op_type != "Split" else len(node.output)
-        view = Node(self._draft, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
+        view = Node(self._builder, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
         results = converter(view, *inputs, **attributes)
         if node.op_type != "Reshape" or 0 in sizes_in(inputs[1], "the shape"):
             by_weights = node.op_type in ("MatMul", "Gemm") and inputs[1].numbers is not None and inputs[1].rank == 2
@@ -127,34 +127,34 @@ class Walker:
 
     def _choose(self, condition: Tensor, then_branch: Any, else_branch: Any) -> list[Any]:
         """If the condition is known only at the call, both branches run."""
-        if condition is BROKEN:
+        if condition is POISON:
             self.run(then_branch)  # for the operators that it lacks
-            return [BROKEN for _ in self.run(else_branch)]
+            return [POISON for _ in self.run(else_branch)]
         # PyTorch writes `squeeze(dim)` of a dynamic axis as a choice. The program then demands the size 1.
         squeezes = {node.op_type for node in then_branch.node} - {"Constant"} == {"Squeeze"}
         if squeezes and {node.op_type for node in else_branch.node} == {"Identity"} and _tests_for_one(condition):
-            self._draft.require(_tests_for_one(condition), 1, 1)
+            self._builder.require(_tests_for_one(condition), 1, 1)
             return self._branch(then_branch)
         if condition.numbers is not None:
             return self._branch(then_branch if condition.numbers.item() else else_branch)
         results, condition = [], condition.pipe("reshape", ())
         both = self._branch_if(condition, True, then_branch), self._branch_if(condition, False, else_branch)
         for then, otherwise in zip(*both, strict=True):
-            if then is BROKEN or otherwise is BROKEN:
-                results.append(BROKEN)
+            if then is POISON or otherwise is POISON:
+                results.append(POISON)
                 continue
             expect(then.rank == otherwise.rank, f"its branches give {then} and {otherwise}, as the call decides")
             for size, other in zip(then.shape, otherwise.shape):
-                self._draft.require(size, other, other)
+                self._builder.require(size, other, other)
             results.append(condition.pipe("where", then, otherwise))
         return results
 
     def _branch_if(self, condition: Tensor, wanted: bool, graph: Any) -> list[Any]:
-        self._draft.branches.append((condition, wanted))
+        self._builder.branches.append((condition, wanted))
         try:
             return self._branch(graph)
         finally:
-            self._draft.branches.pop()
+            self._builder.branches.pop()
 
     def _branch(self, graph: Any) -> list[Any]:
         """Its results are about to get other names, under which nothing more is known of them."""

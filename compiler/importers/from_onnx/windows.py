@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from cgraph.compiler.importers import layers
-from cgraph.compiler.importers.budget import ARITHMETIC, HELD
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.budget import HELD
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Node, converts
 from cgraph.compiler.importers.maths import reduced, size_of
 from cgraph.compiler.importers.moves import along, collapsed, pad, permute, reshape
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative
+from cgraph.compiler.ir.work import ARITHMETIC
 from cgraph.compiler.ops.windows import Window
 
 Ints = tuple[int, ...]
@@ -41,7 +42,7 @@ def _same(node: Node, window: Window, size: Size, auto_pad: str) -> Window:
     most = 1 + (auto_pad == "SAME_LOWER") + (node.kind == "Conv")
     if window.stride - window.reach > most:
         reason = "runtimes disagree on where SAME windows start if they leave elements over; give `pads` instead"
-        node.draft.require((size - 1) % window.stride + 1 - window.reach, most=most, reason=reason)
+        node.builder.require((size - 1) % window.stride + 1 - window.reach, most=most, reason=reason)
     return window.padded_by(window.same_padding(size), auto_pad == "SAME_UPPER")
 
 
@@ -135,7 +136,7 @@ def pool(
     if ceil and auto_pad == "VALID":
         for window, size in zip(windows, x.shape[2:]):
             reason = "runtimes disagree on whether `ceil_mode` adds a window to VALID padding; give `pads` instead"
-            node.draft.require((size - window.reach) % window.stride, 0, 0, reason)
+            node.builder.require((size - window.reach) % window.stride, 0, 0, reason)
     plain = all(w.before == w.after and isinstance(w.before, int) and 0 <= 2 * w.before <= w.kernel for w in windows)
     if plain and (is_max or all(window.dilation == 1 for window in windows)):
         counts_all = bool(count_include_pad) or not any(window.before for window in windows)
@@ -149,7 +150,7 @@ def pool(
         expect(all(nonnegative(-each) for each in overhangs), "runtimes disagree on a dilated window that overhangs")
     # The same mean of ones gives the share of each window that counts.
     counted = _pairs(windows) if count_include_pad else [(0, 0)] * len(windows)
-    ones = node.draft.full((1, 1, *(size + sum(pair) for size, pair in zip(x.shape[2:], counted))), 1, x.dtype)
+    ones = node.builder.full((1, 1, *(size + sum(pair) for size, pair in zip(x.shape[2:], counted))), 1, x.dtype)
     margins = [(window.before - before, window.after - after) for window, (before, after) in zip(reached, counted)]
     return _pooled(pad(x, _pairs(reached)), windows, False, {}) / _pooled(pad(ones, margins), windows, False, {})
 
@@ -160,7 +161,7 @@ def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[st
     if is_max:
         options["dilation"] = collapsed(steps["dilation"])
     elif set(steps["dilation"]) != {1}:  # only a convolution can skip elements
-        filters = x.draft.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
+        filters = x.builder.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
         planes = reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
         means = layers.convolution(planes, filters, None, "mean", False, 1, True, **steps)
         return reshape(means, (*x.shape[:2], *means.shape[2:]))
@@ -187,10 +188,13 @@ def short_time_fourier(
         raise refusal("it needs a real signal and frames of a fixed length")
     expect(not length or size_of(length, "`frame_length`") == count, "its `frame_length` is not that of its window")
     bins = count // 2 + 1 if onesided else count
-    node.draft.budget.spend(work=(ARITHMETIC + HELD) * 2 * bins * count)
+    node.builder.budget.spend(work=(ARITHMETIC + HELD) * 2 * bins * count)
     angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count
     basis = np.stack([np.cos(angles), np.sin(angles)], 1).reshape(-1, 1, count).astype(signal.dtype.numpy)
-    filters, samples = node.draft.constant(basis, signal.dtype), reshape(signal, (signal.shape[0], 1, signal.shape[1]))
+    filters, samples = (
+        node.builder.constant(basis, signal.dtype),
+        reshape(signal, (signal.shape[0], 1, signal.shape[1])),
+    )
     stride = [size_of(hop, "`frame_step`")]
     spectra = layers.convolution(
         samples, filters * window if window else filters, None, node.title, False, 1, True, stride=stride

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.compiler.importers import maths
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
 from cgraph.compiler.importers.moves import axis_of, cast, collapsed
 from cgraph.compiler.importers.refusals import expect
@@ -23,23 +23,23 @@ Dims = Sequence[int] | int | None
 
 @converts(*_RENAMED)
 def same(node: Node, *arguments: Any, **keywords: Any) -> Tensor:
-    return node.draft.call(_RENAMED[node.kind], *arguments, **keywords)
+    return node.builder.call(_RENAMED[node.kind], *arguments, **keywords)
 
 
 @converts("add", "sub", "rsub")
 def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
     a, b = (b, a) if node.kind == "rsub" else (a, b)
     if alpha != 1:
-        a, b = (cast(each, node.dtype.wide) if isinstance(each, Tensor) else each for each in (a, b))
+        a, b = (cast(each, node.dtype.compute_type) if isinstance(each, Tensor) else each for each in (a, b))
         b = b * alpha
-    return node.draft.call(node.kind.removeprefix("r"), a, b)
+    return node.builder.call(node.kind.removeprefix("r"), a, b)
 
 
 @converts("div", "fmod")
 def divide(node: Node, a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
     if node.kind == "div" and rounding_mode != "trunc":
         return a.pipe("floor_divide" if rounding_mode else "div", b)
-    b = b if isinstance(b, Tensor) else node.draft.full((), b, node.dtype)
+    b = b if isinstance(b, Tensor) else node.builder.full((), b, node.dtype)
     return (maths.truncated_remainder if node.kind == "fmod" else maths.truncated_quotient)(a, b)
 
 
@@ -47,12 +47,12 @@ def divide(node: Node, a: Tensor, b: Any, rounding_mode: str | None = None) -> T
 def logic(node: Node, *operands: Any) -> Tensor:
     expect(node.dtype == DType.BOOL, "it works on the bits of integers")
     truths = (cast(each, DType.BOOL) if isinstance(each, Tensor) else bool(each) for each in operands)
-    return node.draft.call(_LOGIC[node.kind.partition("_")[2]], *truths)
+    return node.builder.call(_LOGIC[node.kind.partition("_")[2]], *truths)
 
 
 @converts("reciprocal", "rsqrt")
 def reciprocal(node: Node, x: Tensor) -> Tensor:
-    return node.draft.call("div", 1, x.pipe("sqrt") if node.kind == "rsqrt" else x)
+    return node.builder.call("div", 1, x.pipe("sqrt") if node.kind == "rsqrt" else x)
 
 
 @converts("log10")
@@ -84,7 +84,7 @@ def hardtanh(node: Node, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
 
 @converts("elu")
 def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    x = x if scale == input_scale == 1 else cast(x, x.dtype.wide)
+    x = x if scale == input_scale == 1 else cast(x, x.dtype.compute_type)
     if input_scale != 1:
         return maths.scaled(x.pipe("gt", 0).pipe("where", x, (x * input_scale).pipe("expm1") * alpha), scale)
     return maths.scaled(x.pipe("elu", alpha=alpha), scale)
@@ -145,7 +145,7 @@ def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, 
     axes, keepdim = _axes(x, named.get("dim")), named.get("keepdim", keepdim)
     correction = int(named.get("unbiased", True)) if correction is None else correction
     expect(correction % 1 == 0, "its correction is not whole")
-    count = node.draft.sizes(maximum(product(x.shape[axis] for axis in axes) - int(correction), 0))
+    count = node.builder.sizes(maximum(product(x.shape[axis] for axis in axes) - int(correction), 0))
     length = (x - maths.reduced(x, "mean", axes, True)).pipe("norm", dim=collapsed(axes), keepdim=keepdim)
     deviation = length / cast(count, DType.F64).pipe("sqrt")
     return [deviation if "std" in node.kind else deviation * deviation, maths.reduced(x, "mean", axes, keepdim)]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from cgraph.compiler.importers import layers
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
 from cgraph.compiler.importers.maths import reduced
 from cgraph.compiler.importers.moves import along, cast, collapsed, reshape, squeeze, transpose, unsqueeze
 from cgraph.compiler.importers.names import weight_norm_pairs
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_divide, exact_quotient
+from cgraph.compiler.ir.sizes import Size, ceil_div, exact_quotient
 from cgraph.compiler.ops.registry import with_ranks
 
 Ints = Sequence[int]
@@ -95,7 +95,7 @@ def recurrent(
     options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
     keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
     keywords |= {"proj_size": width} if width != hidden else {"nonlinearity": kind} if kind == "relu" else {}
-    return node.draft.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
+    return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
 
 
 @converts("linear")
@@ -115,13 +115,13 @@ def add_product(node: Node, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1,
 
 @converts("embedding")
 def embedding(node: Node, weight: Tensor, indices: Tensor, *for_training: object) -> Tensor:
-    return node.draft.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape)[0]
+    return node.builder.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape)[0]
 
 
 @converts("prelu")
 def prelu(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     slopes = reshape(weight, [-1])
-    return node.draft.layer("prelu", node.title, {"weight": slopes}, x, *slopes.shape)[0]
+    return node.builder.layer("prelu", node.title, {"weight": slopes}, x, *slopes.shape)[0]
 
 
 @converts("_weight_norm")
@@ -131,11 +131,11 @@ def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) 
     name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
     is_pair = (magnitude.label, direction.label) in weight_norm_pairs(name)
     if direction.parameter is None or magnitude.parameter is None or not is_pair:
-        direction = cast(direction, direction.dtype.wide)
+        direction = cast(direction, direction.dtype.compute_type)
         norm = direction.pipe("norm", dim=axes, keepdim=True) if axes else direction.pipe("abs")
         return direction * (magnitude / norm)
     length = np.sqrt(np.square(direction.parameter, dtype=float).sum(axes, keepdims=True))
-    return node.draft.parameter(name, direction.parameter * (magnitude.parameter / length), direction.dtype)
+    return node.builder.parameter(name, direction.parameter * (magnitude.parameter / length), direction.dtype)
 
 
 @converts("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit_functional")
@@ -159,7 +159,7 @@ def batch_norm(
     expect(mean is None, "it is in training mode")
     if node.kind == "instance_norm":
         return layers.norm("instance_norm", x, node.title, affine, eps=eps)
-    channels_first = transpose(cast(x, x.dtype.wide), 0, 1)
+    channels_first = transpose(cast(x, x.dtype.compute_type), 0, 1)
     plain = layers.norm("layer_norm", channels_first, "", dict.fromkeys(affine), channels_first.shape[1:], eps=eps)
     result = transpose(plain, 0, 1) * along(weight, 1, x.rank) if weight else transpose(plain, 0, 1)
     return result + along(bias, 1, x.rank) if bias else result
@@ -192,7 +192,7 @@ def rms_norm(
     node: Node, x: Tensor, shape: Sequence[Size], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     options = {"eps": eps, "elementwise_affine": weight is not None}
-    return node.draft.layer("rms_norm", node.title, {"weight": weight}, x, tuple(shape), **options)[0]
+    return node.builder.layer("rms_norm", node.title, {"weight": weight}, x, tuple(shape), **options)[0]
 
 
 @converts("group_norm")
@@ -239,9 +239,9 @@ def adaptive_pool(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
         if (window := exact_quotient(size, count)) is not None:
             x = reduced(reshape(x, (*x.shape[:axis], count, window, *x.shape[axis + 1 :])), kind, [axis + 1], False)
         elif isinstance(count, int):
-            bounds = ((k * size // count, ceil_divide((k + 1) * size, count)) for k in range(count))
+            bounds = ((k * size // count, ceil_div((k + 1) * size, count)) for k in range(count))
             windows = (x.pipe("slice", axis, start, stop) for start, stop in bounds)
-            x = node.draft.call("cat", tuple(reduced(window, kind, [axis], True) for window in windows), dim=axis)
+            x = node.builder.call("cat", tuple(reduced(window, kind, [axis], True) for window in windows), dim=axis)
         else:
             raise refusal(f"it cannot pool `{size}` elements to `{count}`")
     return x

@@ -9,7 +9,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
 from cgraph.compiler.importers.from_torch.agreement import expect_agreement
 from cgraph.compiler.importers.from_torch.eager import borrowed
@@ -25,7 +25,7 @@ from cgraph.compiler.importers.squeezes import Squeezes
 from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.grammar.diagnostics import BROKEN, Mistake
+from cgraph.grammar.diagnostics import POISON, Mistake
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
@@ -43,7 +43,7 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
             expect_no_memory(eager)
             trace = traced(eager, dynamic_shapes)
             walker = _Walker(trace.program, root)
-            text, weights = written(walker.draft, root.title, walker.run(trace.examples, trace.assumed), "PyTorch")
+            text, weights = written(walker.builder, root.title, walker.run(trace.examples, trace.assumed), "PyTorch")
             expect_agreement(eager, text, weights, walker.places)
     except Mistake as mistake:
         raise failure(f"cannot import `{root.title}`: {mistake.message}") from None
@@ -52,8 +52,8 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 class _Walker:
     def __init__(self, program: Any, root: Root) -> None:
-        self.draft, self._program, self._root, self._refusals = Draft(), program, root, Refusals()
-        self._sizes, self._squeezes, self._values = Sizes(self.draft), Squeezes(self.draft), dict[Any, Any]()
+        self.builder, self._program, self._root, self._refusals = ProgramBuilder(), program, root, Refusals()
+        self._sizes, self._squeezes, self._values = Sizes(self.builder), Squeezes(self.builder), dict[Any, Any]()
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
         self.places: list[int] = []
         """Which leaves of the module's result are outputs."""
@@ -78,19 +78,19 @@ class _Walker:
         for test in assumed:
             self._sizes.require(inputs[0].meta["val"].fake_mode.shape_env.replace(test))
         values = {name: self._argument(node) for name, node in results.items()}
-        return {name: each if isinstance(each, Tensor) else self.draft.sizes(each) for name, each in values.items()}
+        return {name: each if isinstance(each, Tensor) else self.builder.sizes(each) for name, each in values.items()}
 
     def _declare(self, inputs: Sequence[Any], examples: Sequence[Example]) -> None:
-        names, dims = [self.draft.names.fresh(identifier(example.name)) for example in examples], dict[str, Size]()
+        names, dims = [self.builder.names.fresh(identifier(example.name)) for example in examples], dict[str, Size]()
         for node, example, input in zip(inputs, examples, names, strict=True):
             for axis, size in enumerate(node.meta["val"].shape):
                 if not isinstance(size, int) and size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols:
                     given = example.dims.get(axis, "")
                     name = given if is_identifier(given) else f"{input}_{axis}"
-                    dims[name] = dims[name] if name in dims else symbol(self.draft.names.fresh(name))
+                    dims[name] = dims[name] if name in dims else symbol(self.builder.names.fresh(name))
                     self._sizes.symbols[size.node.expr] = dims[name]
         for node, input in zip(inputs, names):
-            self._values[node] = self.draft.input(input, self._type(node.meta["val"]))
+            self._values[node] = self.builder.input(input, self._type(node.meta["val"]))
 
     def _results(self, end: Any) -> dict[str, Any]:
         """The nodes of the module's results, by name. Any other result, such as `None`, is left out."""
@@ -100,7 +100,7 @@ class _Walker:
         places = pytree.tree_leaves_with_path(pytree.tree_unflatten(nodes, self._program.call_spec.out_spec))
         named = ((path_name(path), node) for path, node in places if isinstance(node, torch.fx.Node))
         titled = ((name if name[:1].isalpha() else f"output_{name}".rstrip("_"), node) for name, node in named)
-        results = {self.draft.names.fresh(identifier(name)): node for name, node in titled}
+        results = {self.builder.names.fresh(identifier(name)): node for name, node in titled}
         expect(results, "it gives no tensor")
         return results
 
@@ -116,7 +116,7 @@ class _Walker:
         return self._sizes.tensor(value.node.expr) if isinstance(value, _SYMBOLIC) else value
 
     def _visit(self, node: Any) -> None:
-        kind, self._values[node] = name_of(node.target) or str(node.target), BROKEN
+        kind, self._values[node] = name_of(node.target) or str(node.target), POISON
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
         path = self._root.own_name(path)
         place = f"{node.name} in {path}" if path else node.name
@@ -127,7 +127,7 @@ class _Walker:
                 return
             elif kind not in CONVERTERS and node.target is not operator.getitem:
                 self._refusals.add(kind, place)
-            elif not any(self._values.get(each) is BROKEN for each in node.all_input_nodes):
+            elif not any(self._values.get(each) is POISON for each in node.all_input_nodes):
                 self._values[node] = self._convert(node, kind, path or kind)
         except Mistake as mistake:
             self._refusals.add(kind, place, mistake.message)
@@ -141,10 +141,10 @@ class _Walker:
         dtype = dtype_of(tensor.dtype)
         expect(not tensor.is_meta, "it has no values")
         # A copy, since what `eval` did to the module's tensors is undone after the import.
-        array = tensor.detach().to("cpu", getattr(torch, dtype.wide.numpy.name), copy=True).numpy()
+        array = tensor.detach().to("cpu", getattr(torch, dtype.compute_type.numpy.name), copy=True).numpy()
         label = self._root.own_name(spec.target)
         label = "constant" if label.rpartition(".")[2].startswith("lifted_tensor") else label
-        return self.draft.parameter(label, array, dtype) if saved else self.draft.constant(array, dtype, label)
+        return self.builder.parameter(label, array, dtype) if saved else self.builder.constant(array, dtype, label)
 
     def _convert(self, node: Any, kind: str, title: str) -> Any:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._argument)
@@ -159,7 +159,7 @@ class _Walker:
         if kind == "squeeze":
             dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
-        view = Node(self.draft, kind, node.target._overloadname, title, each_fake, self._sizes)
+        view = Node(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes)
         results = CONVERTERS[kind](view, *args, **{key: each for key, each in kwargs.items() if key not in _PLACEMENT})
         typed = list(map(self._typed, results if isinstance(results, list) else [results], each_fake))
         return typed if isinstance(fakes, tuple | list) else typed[0]

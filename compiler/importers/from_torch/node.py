@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from cgraph.compiler.importers.builder import ProgramBuilder
 from cgraph.compiler.importers.converters import Converters
-from cgraph.compiler.importers.draft import Draft
 from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.refusals import refusal
 from cgraph.compiler.ir.sizes import Shape
@@ -26,7 +26,7 @@ IGNORED |= {"sym_size", "sym_numel", "sym_stride"}
 class Node:
     """`results` are the fake tensors of the trace. What a converter gives is converted to their element types."""
 
-    draft: Draft
+    builder: ProgramBuilder
     kind: str
     overload: str
     title: str

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.compiler.importers import moves
-from cgraph.compiler.importers.draft import Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import Node, converts
 from cgraph.compiler.importers.maths import element_for, progression
 from cgraph.compiler.importers.moves import axis_of
@@ -23,7 +23,7 @@ def same_values(node: Node, x: Tensor, *how: object, **options: object) -> Tenso
 
 @converts(*(form.format(name) for name in _FILLS for form in ("{}", "{}_like", "new_{}")), "empty_strided")
 def filled(node: Node, *sizes: object, dtype: object = None) -> Tensor:
-    return node.draft.full(node.shape, next(_FILLS[name] for name in _FILLS if name in node.kind), node.dtype)
+    return node.builder.full(node.shape, next(_FILLS[name] for name in _FILLS if name in node.kind), node.dtype)
 
 
 @converts("full", "full_like", "new_full", "fill", "scalar_tensor")
@@ -31,7 +31,7 @@ def full(node: Node, *arguments: Any, dtype: object = None) -> Tensor:
     value = arguments[-1]
     if isinstance(value, Tensor):
         return moves.broadcast(moves.cast(value, node.dtype), node.shape)
-    return node.draft.full(node.shape, value, node.dtype)
+    return node.builder.full(node.shape, value, node.dtype)
 
 
 @converts("copy")
@@ -43,9 +43,9 @@ def copy(node: Node, destination: Tensor, source: Tensor, non_blocking: bool = F
 def arange(node: Node, *bounds: Any, dtype: object = None) -> Tensor:
     given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     working = DType.I64 if all(isinstance(each, Size) for each in given) else DType.F64
-    scalars = (node.draft.sizes(each) if isinstance(each, Symbolic) else each for each in given)
+    scalars = (node.builder.sizes(each) if isinstance(each, Symbolic) else each for each in given)
     start, stop, step = (
-        moves.cast(each, working) if isinstance(each, Tensor) else node.draft.full((), each, working)
+        moves.cast(each, working) if isinstance(each, Tensor) else node.builder.full((), each, working)
         for each in scalars
     )
     return progression(start, stop, step, node.dtype)
@@ -104,7 +104,7 @@ def overwrite(
     first, count = before.shape[axis], part.shape[axis]
     if step == 1:
         return moves.cat([before, moves.cast(part, x.dtype), moves.cut(x, axis, first + count, None)], axis)
-    positions = node.draft.call("arange", x.shape[axis])
+    positions = node.builder.call("arange", x.shape[axis])
     offsets = positions - first
     places = offsets.pipe("floor_divide", step)
     inside = offsets.pipe("ge", 0).pipe("logical_and", places.pipe("lt", count))
@@ -136,7 +136,7 @@ def cat(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @converts("stack")
 def stack(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return node.draft.call("stack", tuple(tensors), dim=dim)
+    return node.builder.call("stack", tuple(tensors), dim=dim)
 
 
 @converts("pad")
@@ -164,7 +164,7 @@ def gather(node: Node, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = F
 def one_hot(node: Node, x: Tensor, num_classes: Size = -1) -> Tensor:
     """Each class is looked up, so that one which does not exist is an error and not a row of zeros."""
     expect(num_classes != -1, "without `num_classes`, its size depends on values")
-    classes = node.draft.call("arange", num_classes)
+    classes = node.builder.call("arange", num_classes)
     return moves.unsqueeze(moves.take(classes, 0, x, negative=False), x.rank).pipe("eq", classes)
 
 
@@ -189,9 +189,9 @@ def put(node: Node, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, 
 @converts("unfold")
 def unfold(node: Node, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     axis = axis_of(dim, x.rank)
-    node.draft.require(x.shape[axis], size)
-    starts = moves.unsqueeze(node.draft.call("arange", node.shape[axis]) * step, 1)
-    frames = x.pipe("index_select", axis, starts + node.draft.call("arange", size))
+    node.builder.require(x.shape[axis], size)
+    starts = moves.unsqueeze(node.builder.call("arange", node.shape[axis]) * step, 1)
+    frames = x.pipe("index_select", axis, starts + node.builder.call("arange", size))
     return moves.permute(frames, [*(k for k in range(frames.rank) if k != axis + 1), axis + 1])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from cgraph.compiler.importers.draft import Draft, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.folding import Ratio
 from cgraph.compiler.importers.maths import size_of
 from cgraph.compiler.importers.moves import cast
@@ -24,8 +24,8 @@ _TRACED = "the module was traced on this assumption"
 
 
 class Sizes:
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder = builder
         self.symbols: dict[Any, Size] = {}
         self._tensors: dict[Any, Tensor] = {}
 
@@ -48,9 +48,9 @@ class Sizes:
         if size == own:
             return own
         if not isinstance(traced, int) and _agree(own, size):
-            self._tensors[traced.node.expr] = self._draft.sizes(own)
+            self._tensors[traced.node.expr] = self._builder.sizes(own)
             return own
-        self._draft.require(own, size, size, _TRACED)
+        self._builder.require(own, size, size, _TRACED)
         return size
 
     def require(self, test: Any) -> None:
@@ -60,9 +60,9 @@ class Sizes:
         elif test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)
-            self._draft.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), _TRACED)
+            self._builder.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), _TRACED)
         elif test != sympy.true:
-            self._draft.require(self._slack(test), 0, reason=_TRACED)
+            self._builder.require(self._slack(test), 0, reason=_TRACED)
 
     def _slack(self, test: Any) -> Size:
         """A size that is negative just where the test fails."""
@@ -80,11 +80,11 @@ class Sizes:
     def _tensor(self, expression: Any) -> Tensor:
         kind = type(expression).__name__
         if expression.is_Symbol and expression in self.symbols:
-            return self._draft.sizes(self.symbols[expression])
+            return self._builder.sizes(self.symbols[expression])
         if expression.is_Integer:
-            return self._draft.sizes(int(expression))
+            return self._builder.sizes(int(expression))
         if expression.is_Number:
-            return self._draft.constant(np.array(float(expression)), DType.F64)
+            return self._builder.constant(np.array(float(expression)), DType.F64)
         if kind == "TruncToInt" and (scaled := self._scaled(*expression.args[0].as_coeff_Mul())):
             return scaled
         parts = [self.tensor(part) for part in expression.args]

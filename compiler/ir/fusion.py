@@ -1,0 +1,45 @@
+"""Decides which nodes share a kernel."""
+
+from collections.abc import Container
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
+
+_MAX_GROUP = 64  # keeps a kernel's parameters and its compile time bounded
+
+
+def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
+    """Groups in running order. Each is at most one leading operation, then pointwise ones, with a single result."""
+    nodes = [node for node in graph if node not in done and not isinstance(node.op, Input)]
+    leaders = _leaders(nodes)
+    root_of: dict[Node, Node] = {}
+    members: dict[Node, list[Node]] = {}
+    for node in reversed(nodes):
+        users = list(graph.network.successors(node))
+        roots = {root_of[user] for user in users}
+        root = roots.pop() if len(roots) == 1 else node
+        joins = (
+            isinstance(node.op, TakesEpilogue | Elementwise)
+            and all(isinstance(user.op, Elementwise) for user in users)
+            and not graph.is_output(Value(node))
+            and node.types[0].shape == root.types[0].shape
+            and leaders[node] in (None, leaders[root])
+            and len(members.get(root, ())) < _MAX_GROUP
+        )
+        root_of[node] = root if joins else node
+        members.setdefault(root_of[node], []).append(node)
+    for group in members.values():
+        group.reverse()
+        group.sort(key=lambda node: isinstance(node.op, Elementwise))
+    return list(reversed(members.values()))
+
+
+def _leaders(nodes: list[Node]) -> dict[Node, Node | None]:
+    """For each node, the operation whose epilogue it could be. Where two epilogues meet, the first goes on."""
+    leaders: dict[Node, Node | None] = {}
+    for node in nodes:
+        leaders[node] = node if isinstance(node.op, TakesEpilogue) else None
+        if isinstance(node.op, Elementwise):
+            alike = (operand.node for operand in node.op.operands if operand.shape == node.types[0].shape)
+            leaders[node] = next(filter(None, map(leaders.get, alike)), None)
+    return leaders

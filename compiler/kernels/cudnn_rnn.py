@@ -1,0 +1,42 @@
+"""A call of cuDNN's RNN API. The frontend has no recurrent operation, so this is no operation graph."""
+
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.kernels.step import CudnnStep, tensor_of
+from cgraph.compiler.kernels.views import View
+
+
+@dataclass(frozen=True)
+class CudnnRnn(CudnnStep):
+    """One recurrent layer over dense [time, batch, features] data. Each direction has its own weights and biases."""
+
+    kind, title = "cudnn_rnn", "cuDNN RNN"
+
+    cell: str
+    hidden: int
+    clip: float | None
+    tensor_cores: bool
+    input: View
+    output: View
+    weights: tuple[tuple[View, ...], ...]
+    biases: tuple[tuple[View, ...], ...]
+    initial: tuple[View | None, ...]
+    final: tuple[View | None, ...]
+
+    @property
+    def gates(self) -> int:
+        return fixed(self.weights[0][0].shape[0]) // self.hidden
+
+    @property
+    def summary(self) -> str:
+        return f"cudnnRNNForward {self.cell}"
+
+    def call(self) -> dict[str, object]:
+        clip = self.clip and repr(self.clip)
+        return {
+            "tensor_cores": self.tensor_cores,
+            "rnn": {"cell": self.cell, "hidden": self.hidden, "directions": len(self.weights), "clip": clip},
+            "inputs": [tensor_of(self.input)],
+            "output": tensor_of(self.output),
+        }

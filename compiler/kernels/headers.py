@@ -1,0 +1,43 @@
+"""The hand-written CUDA that generated source is compiled after."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.kernels.target import MmaType
+
+TENSOR_CORES = ("basics", "hardware", "tf32x3", "quick")
+
+
+@functools.cache
+def header(name: str) -> str:
+    """The text of a header: `name` alone is in `include/`, and `folder/name` beside the kernel that it serves."""
+    return (resources.files(__package__) / (f"{name}.cuh" if "/" in name else f"include/{name}.cuh")).read_text("utf-8")
+
+
+@functools.cache
+def all_headers_digest() -> str:
+    """For cache keys that stand for a kernel but hold only its generated part."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.cuh"))))).hexdigest()
+
+
+def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
+    """What every kernel needs, and then `more` headers."""
+    types = f"using int64 = long long;\nusing Index = {'int64' if wide_index else 'int'};\n"
+    return "\n".join([types, *map(header, ("half", "memory", "math", *more))])
+
+
+def quick_math(dtype: DType, mma: MmaType) -> str:
+    """The line that lets a tensor-core kernel use those approximations that its own rounding hides."""
+    if mma == MmaType.TF32X3:
+        return "// Every function is exact."
+    return f"using quick::sigmoid, quick::softplus, quick::elu, {'quick' if dtype == DType.F32 else 'quicker'}::tanh;"
+
+
+def table(type: str, name: str, items: Sequence[object]) -> str:
+    """A member function that looks up a constant. Device code cannot index a static array."""
+    entries = ", ".join(map(str, items)) or "{}"
+    return f"static __device__ constexpr {type} {name}(int k) {{ const {type} all[] = {{{entries}}}; return all[k]; }}"

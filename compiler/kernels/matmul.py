@@ -1,0 +1,53 @@
+"""The generated kernel for a batch of matrix products, off the tensor cores."""
+
+import itertools
+
+from cgraph.compiler.ir.sizes import Size, ceil_div
+from cgraph.compiler.kernels.epilogue import Epilogue
+from cgraph.compiler.kernels.loops import Job, jobs_kernel
+from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.views import View, allocate
+from cgraph.compiler.kernels.writer import Index, Writer
+
+_ROWS, _COLUMNS = 8, 4
+
+
+def matmul_kernel(left: View, right: View, epilogue: Epilogue, output: View) -> CudaKernel:
+    """A thread keeps a tile of sums in registers, so that each element that it loads serves several of them.
+
+    A tile's columns lie far apart, and the next thread has their neighbours. Beyond the edge, it repeats the last.
+    """
+    *batch, height, width = output.shape
+    rows, columns = _at_most(_ROWS, height), _at_most(_COLUMNS, width)
+    tiles = allocate(output.dtype, (*batch, ceil_div(height, rows), ceil_div(width, columns)))
+
+    def tile(writer: Writer, index: Index) -> None:
+        *matrix, down, across = index
+
+        def row(number: object) -> str:
+            return f"({down} * {rows} + {number})"
+
+        def column(number: object) -> str:
+            return f"({across} + {number} * {writer.size(tiles.shape[-1])})"
+
+        own_rows = [writer.index(f"minimum<Index>({row(r)}, {writer.size(height - 1)})") for r in range(rows)]
+        own_columns = [writer.index(f"minimum<Index>({column(c)}, {writer.size(width - 1)})") for c in range(columns)]
+        writer.line(f"{left.dtype.compute_type.c_type} sums[{rows}][{columns}] = {{}};")
+        writer.line('_Pragma("unroll 4")')
+        with writer.loop(left.shape[-1]) as k:
+            lefts = [writer.load(left, [*matrix, each, k]) for each in own_rows]
+            rights = [writer.load(right, [*matrix, k, each]) for each in own_columns]
+            for (r, a), (c, b) in itertools.product(enumerate(lefts), enumerate(rights)):
+                writer.assign(f"sums[{r}][{c}]", f"sums[{r}][{c}] + {a} * {b}")
+        writer.line('_Pragma("unroll")')
+        with writer.loop(rows * columns) as n:
+            place = [writer.index(row(f"{n} / {columns}")), writer.index(column(f"{n} % {columns}"))]
+            with writer.block(f"if ({writer.inside(place, (height, width))})"):
+                total = writer.variable(left.dtype, f"sums[{n} / {columns}][{n} % {columns}]")
+                writer.store(output, [*matrix, *place], epilogue.write(writer, [*matrix, *place], total))
+
+    return jobs_kernel("matmul", Job(tiles, tile, lane_axes=[]))
+
+
+def _at_most(count: int, size: Size) -> int:
+    return max(min(count, size), 1) if isinstance(size, int) else count

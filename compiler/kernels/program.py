@@ -1,0 +1,250 @@
+"""What lowering produces. Sizes stay symbolic, so one program serves every call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from cgraph.compiler.ir.graph import Graph, Node, Value
+from cgraph.compiler.ir.ranges import IndexBounds
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate
+from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Step
+from cgraph.compiler.kernels.target import MmaType, Target
+from cgraph.compiler.kernels.views import Buffer, View
+
+PLAIN = "plain"
+"""The id under which any kernel gives its plain alternative."""
+
+_NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
+
+
+@dataclass(frozen=True)
+class RowTeams:
+    """Threads work in teams, each on a row of `length` elements."""
+
+    length: Size
+    contiguous: bool
+
+
+@dataclass(frozen=True)
+class CudaKernel(GeneratedStep):
+    """A generated function of `buffers` and then `sizes`. It has `work` items: one for each thread, or row.
+
+    `largest_fixed` is the largest of the sizes that are written into its source.
+    """
+
+    kind, is_plain, headers = "generated", True, ()
+
+    name: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
+    work: Size
+    rows: RowTeams | None = None
+    largest_fixed: int = 0
+
+    @property
+    def summary(self) -> str:
+        return self.name
+
+    def function(self, target: Target) -> Function:
+        return Function(self.name, self.source)
+
+    def needs_wide_index(self, dims: Dims) -> bool:
+        """A tensor that is expanded, or computed as it is read, may be far larger than any buffer."""
+        sizes = (self.work, self.largest_fixed, *self.sizes, *(buffer.elements for buffer in self.buffers))
+        return any(abs(evaluate(size, dims)) > _NARROW_INDEX_LIMIT for size in sizes)
+
+
+@dataclass(frozen=True)
+class LoopSlice:
+    """At step `t` of a loop, `buffer` stands for slab `first + t` of `slabs`, counting round their first axis."""
+
+    buffer: Buffer
+    slabs: View
+    first: int
+
+
+@dataclass(frozen=True)
+class Loop(Step):
+    """Launches its `body` once for each of `steps` time steps, with the `slices` moved on each time."""
+
+    kind, is_plain = "loop", True
+
+    steps: Size
+    slices: tuple[LoopSlice, ...]
+    body: tuple[Step, ...]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.steps} times ({'; '.join(step.summary for step in self.body)})"
+
+    @property
+    def inner(self) -> tuple[Step, ...]:
+        return self.body
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """One way to run a kernel: steps in order.
+
+    title: what dumps and reports call it.
+    detour: whether it spends copies to reach engines that the direct way lacks. It seldom wins otherwise.
+    last_resort: whether an option bars it unless no other has a plan, however fast it would be.
+    """
+
+    title: str
+    steps: tuple[Step, ...]
+    detour: bool = False
+    last_resort: bool = False
+
+    @property
+    def lead(self) -> Step:
+        """The step that does the work. The others only prepare for it, or finish after it."""
+        return max(self.steps, key=lambda step: (not step.is_plain, isinstance(step, Loop)))
+
+    @property
+    def summary(self) -> str:
+        return f"{self.title}: {'; '.join(step.summary for step in self.steps)}"
+
+    @property
+    def calls_cudnn(self) -> bool:
+        """Whether one of its own steps is cuDNN's. Those of a nested kernel do not count."""
+        return isinstance(self.lead, CudnnStep)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it does without cuDNN and the tensor cores, apart from nested kernels."""
+        return self.lead.is_plain
+
+    @property
+    def only_kernels(self) -> bool:
+        """Whether every choice is left to its steps, as for layers that run one by one."""
+        return all(isinstance(step, Kernel) for step in self.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Reserve:
+    """A plain alternative that is lowered on demand. It `may_serve` calls if no option has ruled it out."""
+
+    lower: Callable[[], Alternative]
+    may_serve: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """The check of the `indices` that a kernel reads, on a `line` of the program, against an axis of `size`.
+
+    The kernel writes a flag and a bad index to `report`. With `graph`, the runtime may prove that there can be none.
+    """
+
+    report: View
+    graph: Graph
+    indices: Value
+    size: Size
+    negative: bool
+    line: int
+
+    def bounds(self, dims: Dims) -> IndexBounds:
+        return IndexBounds(evaluate(self.size, dims), self.negative)
+
+
+@dataclass(frozen=True)
+class Kernel(Step):
+    """Operations that run together. Every alternative computes the same outputs; the best comes first.
+
+    The last is plain, except in a recurrent layer. That has a `reserve`, since its plain form is seldom needed.
+    A kernel may be a step of another's alternative, and then chooses among its own.
+    """
+
+    kind, is_plain = "kernel", True
+
+    operations: tuple[str, ...]
+    lines: tuple[int, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    alternatives: tuple[Alternative, ...]
+    notes: tuple[str, ...] = ()
+    preferred_algorithm: str = "auto"
+    multiply_adds: Size = 0
+    nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
+    reserve: Reserve | None = field(default=None, repr=False, compare=False)
+    lengths: View | None = field(default=None, repr=False, compare=False)  # of a recurrent layer's rows
+    guard: Guard | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def summary(self) -> str:
+        return " + ".join(self.operations)
+
+    @property
+    def inner(self) -> tuple[Step, ...]:
+        return self.alternatives[0].steps
+
+    def cudnn_steps(self) -> Iterator[CudnnStep]:
+        """The calls of its first alternative, and if that is not cuDNN's, those of the first that is."""
+        first, *others = self.alternatives
+        reaching = [] if first.calls_cudnn else [each for each in others if each.calls_cudnn or each.only_kernels]
+        for alternative in (first, *reaching[:1]):
+            for step in alternative.steps:
+                yield from step.cudnn_steps()
+
+    @functools.cached_property
+    def by_id(self) -> dict[str, Alternative]:
+        """The alternatives, each under the kind of its leading step. A second of one kind is `kind:2`, and so on."""
+        found, counts = dict[str, Alternative](), Counter[str]()
+        for alternative in self.alternatives:
+            kind = alternative.lead.kind
+            counts[kind] += 1
+            found[kind if counts[kind] == 1 else f"{kind}:{counts[kind]}"] = alternative
+        return found
+
+    def alternative(self, id: str) -> Alternative:
+        """One of `by_id`, or for `PLAIN` the plain one, which may be in reserve."""
+        return self.plain if id == PLAIN else self.by_id[id]
+
+    @property
+    def plain(self) -> Alternative:
+        """The alternative that others are checked against."""
+        return self.reserve.lower() if self.reserve else self.alternatives[-1]
+
+    @property
+    def bytes(self) -> Size:
+        return sum(view.bytes for view in (*self.inputs, *self.outputs))
+
+    @property
+    def rounds_factors(self) -> bool:
+        """Whether some alternative multiplies with less than f32's digits."""
+        by_cudnn = any(step.tensor_cores for step in leaves(self, CudnnStep))
+        return by_cudnn or any(mma != MmaType.TF32X3 for mma in leaves(self, MmaType))
+
+    def is_empty(self, dims: Dims) -> bool:
+        return all(0 in with_dims(view.shape, dims) for view in self.outputs)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Inputs and outputs are dense and row-major. In a stream, the last `states` outputs are the next call's inputs."""
+
+    inputs: tuple[View, ...]
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[View, ...]
+    states: int = 0
+    places: Mapping[Value, View] = field(default_factory=dict, repr=False, compare=False)
+
+    def with_dims(self, dims: Dims) -> Program:
+        return with_dims(self, dims)
+
+    def groups(self) -> list[range]:
+        """The numbers of the kernels that do the same nodes: one, or one for each layer of a recurrent call."""
+        runs = itertools.groupby(range(len(self.kernels)), lambda number: self.kernels[number].nodes)
+        return [range(numbers[0], numbers[-1] + 1) for numbers in (list(run) for _, run in runs)]
+
+    def written(self, group: range) -> dict[Value, View]:
+        """The values that a group of kernels leaves in memory."""
+        buffers = {view.buffer for number in group for view in self.kernels[number].outputs}
+        values = (value for node in self.kernels[group[0]].nodes for value in node.results if value in self.places)
+        return {value: self.places[value] for value in values if self.places[value].buffer in buffers}

@@ -1,0 +1,37 @@
+"""The step that runs a recurrent layer as a resident (persistent) kernel, which keeps its weights on chip."""
+
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.sizes import Size, known_or
+from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.narrowing import Narrowed
+from cgraph.compiler.kernels.resident.shape import CellShape
+from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
+from cgraph.compiler.kernels.step import Function, GeneratedStep
+from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.views import View
+
+
+@dataclass(frozen=True)
+class Resident(GeneratedStep):
+    """A whole layer in one launch. `source` is its cell, and each direction has `tensors` of [step, row, unit].
+
+    `narrowed` are f32 weights that it holds as f16, which only a look at their values can justify.
+    """
+
+    kind, is_plain, headers = "resident", False, HEADERS
+
+    source: str
+    shape: CellShape
+    steps: Size
+    batch: Size
+    tensors: tuple[tuple[View, ...], ...]
+    narrowed: tuple[Narrowed, ...]
+
+    @property
+    def summary(self) -> str:
+        return ENTRY
+
+    def function(self, target: Target) -> Function:
+        schedule = ranked_schedules(self.shape, known_or(self.batch, 1), target.device())[0]
+        return Function(ENTRY, kernel_source(self.source, schedule))

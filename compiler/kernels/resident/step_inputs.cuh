@@ -1,0 +1,109 @@
+// Brings in what a cell reads anew at each step, several steps ahead. Each warp has a ring of its own.
+template <class L, bool = L::WGMMA> struct StepInputs {
+  using Cell = typename L::Cell;
+  using Stored = typename L::Stored;
+  static constexpr int COUNT = larger(Cell::STEP_INPUTS, 1);
+  static constexpr int PER_PIECE = sizeof(Vec16) / sizeof(Stored), ROW_PIECES = 8 / PER_PIECE;
+  static constexpr int JOB_PIECES = COUNT * L::ROWS * ROW_PIECES, COPIES = divide_up(JOB_PIECES, 32);
+  static constexpr int RINGS = L::GROUPS * smaller(L::SPLIT, L::TILES* L::OCTETS);  // the warps that have jobs
+  struct Shared {
+    Vec16 rings[RINGS][L::DEPTH * L::ROUNDS * L::JOBS * JOB_PIECES];
+  };
+  const int steps;
+  Vec16* in;
+  const Stored *own_unit, *first_unit;
+  const Stored* next[COPIES][L::JOBS];  // of the first round
+  int rows_left[COPIES][L::JOBS];
+  int64 step_strides[COPIES], round_strides[COPIES];
+
+  __device__ StepInputs(const Thread<L>& me, Shared& shared, const Tensor* tensors, int steps) : steps(steps) {
+    Vec16* ring = shared.rings[me.warp % RINGS];
+    in = pinned_shared(ring + me.lane);
+    first_unit = reinterpret_cast<Stored*>(ring) + 8 * me.row;
+    own_unit = pinned_shared(first_unit + me.unit);
+    UNROLLED(copy, COPIES) {
+      const int piece = 32 * copy + me.lane, stream = piece / (L::ROWS * ROW_PIECES),
+                row = piece / ROW_PIECES % L::ROWS;
+      int width = 0;
+      UNROLLED(k, Cell::STEP_INPUTS) width = k == stream ? Cell::width(k) : width;
+      const Tensor& tensor = tensors[smaller(stream, COUNT - 1)];
+      step_strides[copy] = tensor.step;
+      round_strides[copy] = L::ROUND_ROWS * tensor.row;
+      UNROLLED(k, L::JOBS) {
+        const Job job = me.job(k);
+        const int unit = (width == 1 ? 0 : 8 * job.octet) + piece % ROW_PIECES * PER_PIECE;
+        rows_left[copy][k] = pinned(job.exists && unit < width ? me.rows_from(job.tile, row) : 0);
+        next[copy][k] = static_cast<const Stored*>(tensor.data) + me.batch_row(0, job.tile, row) * tensor.row + unit;
+      }
+    }
+#pragma unroll 1
+    for (int step = 0; step < L::DEPTH - 1; ++step) fetch(step);
+  }
+
+  // Afterwards `step` and the next two can be read, and the last can not.
+  __device__ void advance(int step) {
+    __syncwarp();
+    fetch(step + L::DEPTH - 1);
+    await();
+  }
+  __device__ void await() {
+    await_copies<L::DEPTH - 3>();
+    __syncwarp();
+  }
+
+  __device__ void read(int step, int round, int k, float (&values)[L::OWN_ROWS][COUNT]) const {
+    UNROLLED(j, L::OWN_ROWS)
+      UNROLLED(stream, Cell::STEP_INPUTS) {
+        const Stored* unit = Cell::width(stream) == 1 ? first_unit : own_unit;
+        values[j][stream] = unit[start(step, round, k) * PER_PIECE + 8 * (stream * L::ROWS + 4 * j)];
+      }
+  }
+
+  __device__ void fetch(int step) {
+    UNROLLED(copy, COPIES)
+      UNROLLED(k, L::JOBS) {
+        UNROLLED(round, L::ROUNDS) {
+          const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
+          start_copy_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+        }
+        next[copy][k] += step_strides[copy];
+      }
+    end_batch_of_copies();
+  }
+  static __device__ int start(Word step, int round, int k) {
+    return ((step % L::DEPTH * L::ROUNDS + round) * L::JOBS + k) * JOB_PIECES;
+  }
+};
+
+// Stores each step's output. Its parts lie side by side, in rows of a length that the cell knows.
+template <class L> struct Output {
+  using Cell = typename L::Cell;
+  static constexpr int BASES = L::SPLIT == 1 ? 1 : L::JOBS;  // a warp that has all the jobs knows how they lie
+  typename Cell::Result* next[BASES];
+  int rows_left[BASES], units[BASES];
+  const int64 step_stride;
+
+  __device__ Output(const Thread<L>& me, const Tensor& tensor) : step_stride(tensor.step) {
+    UNROLLED(k, BASES) {
+      const Job job = me.job(k);
+      units[k] = pinned(8 * job.octet + me.unit);
+      rows_left[k] = pinned(me.rows_from(job.tile, me.row));
+      next[k] = static_cast<typename Cell::Result*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
+                units[k] - Cell::LAG * step_stride;
+    }
+  }
+  __device__ bool is_within(int k, int width) const {
+    return width >= L::TEAM_UNITS || units[k % BASES] + 8 * (k / BASES % L::OCTETS) < width;
+  }
+  __device__ void write(int step, int round, int k, int j, const float* parts, bool real) {
+    const int row = round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
+    int start = row * Cell::OUTPUT_ROW + 8 * (k / BASES % L::OCTETS);
+    UNROLLED(part, Cell::PARTS) {
+      const int width = Cell::width(Cell::STEP_INPUTS + Cell::GATES + part);
+      if ((Cell::LAG == 0 || step >= Cell::LAG) && rows_left[k % BASES] > row && is_within(k, width))
+        next[k % BASES][start] = real ? parts[part] : 0;
+      start += width;
+    }
+    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS && k >= L::JOBS - BASES) next[k % BASES] += step_stride;
+  }
+};

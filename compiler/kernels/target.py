@@ -1,0 +1,67 @@
+"""What a graph is lowered for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+from cgraph.compiler.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Device:
+    """`shared_bytes` is the most that a block may have. `clusters[k]` is how many of `k + 1` blocks can run at once."""
+
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+    clusters: tuple[int, ...] = ()
+
+
+H100 = Device(90, 132, 232448, (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+
+
+class MmaType(Enum):
+    """How the tensor cores take a product's factors. The value names the type in CUDA source."""
+
+    F16 = "Half"
+    BF16 = "BFloat"
+    TF32 = "Tf32"
+    TF32X3 = "Tf32x3"  # as accurate as f32, in three passes; cuDNN has no such thing
+
+    @property
+    def dtype(self) -> DType:
+        """The type in which factors are stored."""
+        return {MmaType.F16: DType.F16, MmaType.BF16: DType.BF16}.get(self, DType.F32)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The options and the card that lowering has to know of.
+
+    strict: keeps f32 products off the tensor cores.
+    rnn: the option of that name.
+    device: describes the card. That takes a kernel, so it is called only where the answer matters.
+    tf32_linears: whether linear layers may round to TF32, as those within a built-in recurrent layer do.
+    prefers_cudnn: `kernels="cudnn"`, under which our own kernels are a last resort for what cuDNN can run.
+    """
+
+    strict: bool = False
+    rnn: str = "auto"
+    device: Callable[[], Device] = lambda: H100
+    tf32_linears: bool = False
+    prefers_cudnn: bool = False
+
+    def convolution_type(self, dtype: DType) -> MmaType | None:
+        """How the tensor cores run a convolution of `dtype`, if they may."""
+        types = {DType.F16: MmaType.F16, DType.BF16: MmaType.BF16, DType.F32: None if self.strict else MmaType.TF32}
+        return types.get(dtype)
+
+    def linear_type(self, dtype: DType) -> MmaType | None:
+        """The same for a matrix product. As in PyTorch, one in f32 keeps f32's accuracy."""
+        mma = self.convolution_type(dtype)
+        return MmaType.TF32X3 if mma == MmaType.TF32 and not self.tf32_linears else mma
+
+
+def cudnn_has(mma: MmaType | None) -> bool:
+    """Whether cuDNN may use the tensor cores for a product of this type."""
+    return mma not in (None, MmaType.TF32X3)

@@ -1,0 +1,1 @@
+"""A convolution on the tensor cores, for the shapes and epilogues that cuDNN runs badly."""

@@ -1,0 +1,129 @@
+"""Which inputs each output of a convolution reads, and the order in which the tensor cores take its filters."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Op, Value
+from cgraph.compiler.ir.sizes import ceil_div
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.kernels.target import MmaType
+from cgraph.compiler.kernels.views import ALIGNMENT
+
+_LONG_SUM = 64  # chunks
+CHUNK = 4
+"""Pieces of 16 bytes: the depth that a warp multiplies at once."""
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Along one axis, position `i` gives an output for each phase. It reads the input at `i * step + offset`.
+
+    A phase is its pairs of a filter's tap and that tap's offset, which is never negative. A lone phase has every tap,
+    at even distances from 0 up. With `pool`, a position stands for so many neighbours, whose results become one.
+    """
+
+    step: int = 1
+    phases: tuple[tuple[tuple[int, int], ...], ...] = (((0, 0),),)
+    pool: int = 1
+
+    @property
+    def stride(self) -> int:
+        return self.step * self.pool
+
+    @functools.cached_property
+    def reach(self) -> int:
+        furthest = max((offset for phase in self.phases for _, offset in phase), default=0)
+        return 1 + furthest + (self.pool - 1) * self.step
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """What a tiling has to know of a convolution. The batch is the first of its `axes`.
+
+    With `whole_pieces`, channels are copied 16 bytes at a time. `epilogue` is about how many instructions an output
+    takes.
+    """
+
+    axes: tuple[Taps, ...]
+    mma: MmaType
+    channels: int
+    filters: int
+    whole_pieces: bool
+    channels_last: bool
+    epilogue: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.mma.dtype
+
+    @property
+    def per_piece(self) -> int:
+        return ALIGNMENT // self.dtype.bytes
+
+    @property
+    def pieces(self) -> int:
+        """Of one position."""
+        return ceil_div(self.channels, self.per_piece)
+
+    @property
+    def slab(self) -> int:
+        return 16 if self.filters <= 16 else 32
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.filters, self.slab)
+
+    @property
+    def window(self) -> int:
+        return math.prod(axis.pool for axis in self.axes)
+
+    @property
+    def lanes(self) -> int:
+        """How many neighbouring channels are stored at once."""
+        return math.gcd(self.filters, self.slab // 8)
+
+    @functools.cached_property
+    def phases(self) -> list[list[tuple[tuple[int, int], ...]]]:
+        """Each tap of each phase, over all axes."""
+        return [list(itertools.product(*phase)) for phase in itertools.product(*(axis.phases for axis in self.axes))]
+
+    @functools.cached_property
+    def chunks(self) -> list[int]:
+        """Of each phase."""
+        counts = itertools.product(*(map(len, axis.phases) for axis in self.axes))
+        return [ceil_div(math.prod(taps) * self.pieces, CHUNK) for taps in counts]
+
+    @property
+    def sums_in_parts(self) -> bool:
+        return self.mma == MmaType.TF32X3 and max(self.chunks) > _LONG_SUM
+
+    @property
+    def packed_elements(self) -> int:
+        return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_piece
+
+
+@dataclass(frozen=True)
+class PackedFilters(Op):
+    """From `[filters, *taps of each axis, ...channels]` to what each lane gives the tensor cores, in turn."""
+
+    weight: Value
+    stencil: Stencil
+
+    def compute(self, arrays: Arrays) -> Array:
+        s = self.stencil
+        weight = arrays[self.weight].reshape(*arrays[self.weight].shape[: 1 + len(s.axes)], s.channels)
+        weight = np.moveaxis(weight, 0, -2)
+        rows = np.zeros((s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_piece), np.float32)
+        for phase, first_chunk in zip(s.phases, itertools.accumulate(s.chunks, initial=0)):
+            for number, taps in enumerate(phase):
+                start = (first_chunk * CHUNK + number * s.pieces) * s.per_piece
+                rows[: s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
+        if s.mma == MmaType.TF32:  # the tensor cores would cut it to TF32 rather than round it
+            rows = np.where(np.isnan(rows), np.float32("nan"), ((rows.view(np.uint32) + 0x1000) >> 13 << 13).view("f4"))
+        # Slab, lane // 4, strip, row; chunk, lane % 4, half, word, element.
+        parts = rows.reshape(s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_piece // 4)
+        return parts.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).reshape(-1)

@@ -1,0 +1,51 @@
+"""The step that runs a convolution or matrix product as a tiled kernel: an implicit GEMM on the tensor cores."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from cgraph.compiler.ir.sizes import Shape, known_or
+from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.step import Function, GeneratedStep
+from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
+from cgraph.compiler.kernels.tiled.stencil import Stencil
+from cgraph.compiler.kernels.tiled.tilings import fits, ranked_tilings
+
+_MIDDLING = 256
+
+
+class CudnnFit(IntEnum):
+    """How well cuDNN runs a convolution or matrix product."""
+
+    READY = 0  # a precompiled engine takes it, epilogue and all
+    COMPILED = 1  # the epilogue needs an engine that is compiled at run time
+    AWKWARD = 2  # it needs copies first, or has too few channels or filters for cuDNN's tiles
+    THIN = 3  # it has fewer channels than one load takes
+    WITHOUT_TENSOR_CORES = 4  # it has to keep f32's accuracy
+
+
+@dataclass(frozen=True)
+class Tiled(GeneratedStep):
+    """A convolution over a `grid` of positions. Its `kernel` lacks a tiling, which depends on the shape.
+
+    `cudnn_fit` says how well cuDNN would run the same, for the runtime's choice between the two.
+    """
+
+    kind, is_plain, headers = "tiled", False, HEADERS
+
+    kernel: CudaKernel
+    stencil: Stencil
+    grid: Shape
+    cudnn_fit: CudnnFit
+
+    @property
+    def summary(self) -> str:
+        return self.kernel.name
+
+    def function(self, target: Target) -> Function | None:
+        device = target.device()
+        if not fits(self.stencil, device):
+            return None
+        grid = (known_or(self.grid[0], 1), *(known_or(size, _MIDDLING) for size in self.grid[1:]))
+        tiling = ranked_tilings(self.stencil, grid, device)[0]
+        return Function(self.kernel.name, kernel_source(self.kernel, tiling, device))

@@ -1,0 +1,184 @@
+"""Writes the text of one CUDA kernel.
+
+Fixed sizes become literals and symbolic ones parameters, so a new input shape needs no new code. Every identifier is
+made up here: no name from a program reaches the source.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.sizes import Shape, Size
+from cgraph.compiler.ir.types import DType, Number
+from cgraph.compiler.kernels.program import CudaKernel, RowTeams
+from cgraph.compiler.kernels.views import Buffer, View
+
+Index = Sequence[str]
+"""A position in a tensor: one C expression for each axis."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Buffer):
+    """It takes no memory: loading an element writes the code for it. Its one view is never moved or reshaped."""
+
+    element: Callable[["Writer", Index], str]
+    lane_axes: Container[int] | None = None
+
+
+def c_literal(value: Number, dtype: DType) -> str:
+    if not dtype.is_float:
+        text = "-9223372036854775807 - 1" if value == -(1 << 63) else str(int(value))
+    elif math.isnan(value):
+        text = "NOT_A_NUMBER"
+    else:
+        text = repr(float(value)).replace("inf", "INF")
+    return f"{dtype.compute_type.c_type}({text})"
+
+
+class Writer:
+    """Values are packs of `lanes` elements along the output's `lane_axis`, and are handed around as `name[l]`."""
+
+    def __init__(self, lanes: int = 1, lane_axis: int | None = None) -> None:
+        self._lines: list[str] = []
+        self._depth = 1
+        self._numbers = itertools.count()
+        self._buffers: dict[Buffer, str] = {}
+        self._written: set[Buffer] = set()
+        self._sizes: dict[Size, str] = {}
+        self._largest = 0
+        self.set_lanes(lanes, lane_axis)
+
+    def set_lanes(self, lanes: int, axis: int | None) -> None:
+        """For the rest of the current block."""
+        self.lanes, self.lane_axis = lanes, axis
+        self.line(f"constexpr int LANES = {lanes};")
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def block(self, head: str, after: str = "") -> Iterator[None]:
+        self.line(f"{head} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}" + after)
+
+    @contextmanager
+    def loop(self, stop: Size, start: str = "0", step: str = "1") -> Iterator[str]:
+        i = self._fresh("i")
+        with self.block(f"for (Index {i} = {start}; {i} < {self.size(stop)}; {i} += {step})"):
+            yield i
+
+    @contextmanager
+    def loops(self, shape: Shape) -> Iterator[Index]:
+        with ExitStack() as stack:
+            yield ["0" if size == 1 else stack.enter_context(self.loop(size)) for size in shape]
+
+    def size(self, size: Size) -> str:
+        if isinstance(size, int):
+            self.allow_for(size)
+            return str(size) if size >= 0 else f"({size})"
+        return self._sizes.setdefault(size, f"n{len(self._sizes)}")
+
+    def allow_for(self, *numbers: int) -> None:
+        """Indices have to be wide enough for these."""
+        self._largest = max([self._largest, *map(abs, numbers)])
+
+    def index(self, expression: str) -> str:
+        i = self._fresh("i")
+        self.line(f"const Index {i} = {expression};")
+        return i
+
+    def real(self, expression: str) -> str:
+        """A position between elements. A float could not tell those of a long axis apart."""
+        name = self._fresh("r")
+        self.line(f"const double {name} = {expression};")
+        return name
+
+    def integer(self, view: View, index: Index) -> str:
+        """An element that is the same for every lane, and can be part of an index."""
+        return self.index(f"*({self.address(view, index)})")
+
+    def unravel(self, flat: str, shape: Shape, axes: Sequence[int]) -> dict[int, str]:
+        """The position on each of `axes`, outermost first, that a flat position stands for."""
+        positions = dict.fromkeys(axes, "0")
+        moving = [axis for axis in axes if shape[axis] != 1]
+        for axis in reversed(moving[1:]):
+            positions[axis] = self.index(f"{flat} % {self._divisor(shape[axis])}")
+            flat = self.index(f"{flat} / {self._divisor(shape[axis])}")
+        return positions | dict.fromkeys(moving[:1], flat)
+
+    def inside(self, index: Index, shape: Shape) -> str:
+        return " && ".join(f"{i} >= 0 && {i} < {self.size(size)}" for i, size in zip(index, shape)) or "true"
+
+    def variable(self, dtype: DType, expression: str) -> str:
+        name = self._fresh("v")
+        self.line(f"Pack<{dtype.compute_type.c_type}, LANES> {name}; FOR_LANES {name}[l] = {expression};")
+        return f"{name}[l]"
+
+    def assign(self, variable: str, expression: str) -> None:
+        self.line(f"FOR_LANES {variable} = {expression};")
+
+    @contextmanager
+    def along(self, axis: int | None) -> Iterator[None]:
+        """Load from views whose lanes run along another axis than the output's, or all hold the same element."""
+        usual, self.lane_axis = self.lane_axis, axis
+        yield
+        self.lane_axis = usual
+
+    def address(self, view: View, index: Index) -> str:
+        terms = [self._buffers.setdefault(view.buffer, f"p{len(self._buffers)}")]
+        offsets = [self.size(view.offset)] if view.offset != 0 else []
+        for i, size, stride in zip(index, view.shape, view.strides, strict=True):
+            if i != "0" and size != 1 and stride != 0:
+                offsets.append(i if stride == 1 else f"{i} * {self.size(stride)}")
+        return " + ".join(terms + ([f"({' + '.join(offsets)})"] if offsets else []))
+
+    def load(self, view: View, index: Index) -> str:
+        if isinstance(view.buffer, Computed):
+            return view.buffer.element(self, index)
+        name, address, stride = self._fresh("v"), self.address(view, index), self._lane_stride(view)
+        kind = f"<{view.dtype.compute_type.c_type}, LANES>"
+        call = f"load{kind}({address})" if stride is None else f"gather{kind}({address}, {stride})"
+        self.line(f"const auto {name} = {call};")
+        return f"{name}[l]"
+
+    def destination(self, view: View, index: Index) -> str:
+        """An address that may be written to."""
+        self._written.add(view.buffer)
+        return self.address(view, index)
+
+    def store(self, view: View, index: Index, variable: str) -> None:
+        address, stride = self.destination(view, index), self._lane_stride(view)
+        pack = variable.removesuffix("[l]")
+        self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
+
+    def finish(self, name: str, work: Size, rows: RowTeams | None = None, bounds: str = "256") -> CudaKernel:
+        parameters = [
+            f"{'' if buffer in self._written else 'const '}{buffer.dtype.c_type}* __restrict__ {pointer}"
+            for buffer, pointer in self._buffers.items()
+        ] + [f"Index {size}" for size in self._sizes.values()]
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}_kernel({", ".join(parameters)}) {{'
+        source = "\n".join([head, *self._lines, "}\n"])
+        return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows, self._largest)
+
+    def _fresh(self, letter: str) -> str:
+        return f"{letter}{next(self._numbers)}"
+
+    def _divisor(self, size: Size) -> str:
+        # Nothing runs when a size is zero, but the division must still compile.
+        return self.size(1 if size == 0 else size)
+
+    def _lane_stride(self, view: View) -> str | None:
+        """The distance between lanes, or `None` if they are neighbours and aligned for one wide access."""
+        axis = self.lane_axis
+        if self.lanes == 1:
+            return None
+        if axis is None or view.shape[axis] == 1:
+            return "0"
+        others = [stride for a, stride in enumerate(view.strides) if a != axis and view.shape[a] != 1]
+        aligned = all(size % self.lanes == 0 for size in (view.offset, *others))
+        return None if aligned and view.strides[axis] == 1 else self.size(view.strides[axis])

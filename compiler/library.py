@@ -1,0 +1,24 @@
+"""The language's library: every operation, by name. Importing a family of operations registers it."""
+
+from cgraph.compiler.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    convolution,
+    dense,
+    filling,
+    indexing,
+    interpolation,
+    measures,
+    normalization,
+    padding,
+    pooling,
+    rearrange,
+    reduction,
+    sequences,
+    shape,
+    transposed,
+)
+from cgraph.compiler.ops.registry import OPERATIONS
+from cgraph.compiler.recurrence import recurrent  # noqa: F401
+
+__all__ = ["OPERATIONS"]

@@ -1,0 +1,60 @@
+"""Collects the steps of one alternative, with the copies that bring views into the layouts a library needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cgraph.compiler.ir.graph import Order
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.kernels.loops import copy_kernel
+from cgraph.compiler.kernels.program import Alternative
+from cgraph.compiler.kernels.step import Step
+from cgraph.compiler.kernels.views import View, allocate, dense_strides, row_major
+
+
+class AlternativeBuilder:
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._copies_out: list[Step] = []
+
+    def add(self, step: Step) -> None:
+        self._steps += [step, *self._copies_out]
+        self._copies_out = []
+
+    def dense(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
+        """The elements of `view`, dense in `order`: in place, laid out at load, or copied now."""
+        order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
+        if dtype == view.dtype and (in_place := view.as_dense(order)):
+            return in_place
+        if view.is_fixed_constant:
+            return allocate(dtype, view.shape, order, constant=view.permute(order))
+        copy = allocate(dtype, view.shape, order)
+        self._steps.append(copy_kernel(view, copy))
+        return copy
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        """`view` in a new shape, through a copy if strides cannot express it."""
+        if in_place := view.reshape(shape):
+            return in_place
+        return replace(self.dense(view), shape=shape, strides=dense_strides(shape, row_major(len(shape))))
+
+    def destination(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
+        """Where the next step can write densely in `order`, so that the result ends up in `view`."""
+        order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
+        if dtype == view.dtype and (in_place := view.as_dense(order)):
+            return in_place
+        staging = allocate(dtype, view.shape, order)
+        self._copies_out.append(copy_kernel(staging, view))
+        return staging
+
+    def finish(self, title: str, detour: bool = False) -> Alternative:
+        return Alternative(title, tuple(self._steps), detour)
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+
+def cudnn_first(alternatives: Sequence[Alternative]) -> list[Alternative]:
+    """The same, for `kernels="cudnn"`: if cuDNN has any of them, the others are a last resort."""
+    own = [each for each in alternatives if each.calls_cudnn]
+    return own + [replace(each, last_resort=bool(own)) for each in alternatives if not each.calls_cudnn]

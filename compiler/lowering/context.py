@@ -1,0 +1,161 @@
+"""What an operation sees of the program while it is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from cgraph.compiler.ir.graph import Graph, Node, Op, Order, Value
+from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.kernels.epilogue import Epilogue, Fusable
+from cgraph.compiler.kernels.loops import Element, map_kernel
+from cgraph.compiler.kernels.program import Alternative, CudaKernel, Guard, Kernel, Reserve
+from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.tiled.kernel import ConvProblem
+from cgraph.compiler.kernels.views import View, allocate, row_major
+
+
+@dataclass(frozen=True)
+class Lowerable(Op):
+    """An operation that can describe its own kernels. Every operation but an input or a weight is one."""
+
+    def lower(self, context: LoweringContext) -> None:
+        """Define where the result lies, and add the kernels that compute it, if it takes any."""
+        raise NotImplementedError
+
+    @property
+    def takes_prologue(self) -> bool:
+        """Whether its kernel can apply the elementwise operations that give its first operand, as it reads it.
+
+        One that reads a row twice cannot: the CUDA compiler may round the two results differently.
+        """
+        return False
+
+    def reads_in_parts(self, operand: Value, axis: int) -> bool:
+        """Whether its kernel may be able to read an operand that is in several places, cut along that axis."""
+        return False
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        """The layout in which it would like its operands, given the one wanted of its result."""
+        return None
+
+
+def lowerable(node: Node) -> Lowerable:
+    """The operation of a node that computes something."""
+    assert isinstance(node.op, Lowerable)
+    return node.op
+
+
+@dataclass(frozen=True)
+class Seam:
+    """Parts lie end to end along `axis`, and are read from `start` on, with padding of the given `mode` around them."""
+
+    axis: int = 1
+    start: Size = 0
+    mode: str = "constant"
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Nodes that are left to their only user. It reads their `operands` itself, or else runs the `copies` first."""
+
+    nodes: Sequence[Node]
+    operands: Sequence[View]
+    copies: tuple[CudaKernel, ...] = ()
+    seam: Seam = field(default_factory=Seam)
+
+
+@dataclass
+class LoweringContext:
+    """One group of fused nodes. The first leads it, and the last gives its result.
+
+    All contexts of a graph share its `prologues`, by their users, and its `conv_problems`, by their results.
+    """
+
+    graph: Graph
+    nodes: Sequence[Node]
+    views: dict[Value, View]
+    kernels: list[Kernel]
+    wanted_order: Order | None
+    target: Target
+    prologues: dict[Node, Prologue] = field(default_factory=dict)
+    conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)
+
+    @property
+    def prologue(self) -> Prologue | None:
+        return self.prologues.get(self.nodes[0])
+
+    @property
+    def only_user(self) -> Node | None:
+        """The node that uses the result, if that is its one use."""
+        edges = list(self.graph.network.out_edges(self.result.node))
+        return edges[0][1] if len(edges) == 1 and not self.graph.is_output(self.result) else None
+
+    @property
+    def result(self) -> Value:
+        return Value(self.nodes[-1])
+
+    @property
+    def epilogue(self) -> Epilogue:
+        operations = tuple((Value(node), node.op) for node in self.nodes if isinstance(node.op, Fusable))
+        operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
+        head = None if isinstance(self.nodes[0].op, Fusable) else Value(self.nodes[0])
+        return Epilogue(head, operations, {value: self.views[value].with_rank(self.result.rank) for value in operands})
+
+    def is_used(self, value: Value) -> bool:
+        return bool(self.graph.users(value)) or self.graph.is_output(value)
+
+    def define(self, view: View) -> View:
+        """Say where the result lives."""
+        self.views[self.result] = view
+        return view
+
+    def allocate(self, order: Order) -> View:
+        return self.define(allocate(self.result.dtype, self.result.shape, order))
+
+    def allocate_like(self, *operands: View) -> View:
+        """For kernels that can write any layout: the one that the result's users want, or else an operand's."""
+        fitting = [view for view in operands if view.rank == self.result.rank]
+        widest = max(fitting, key=lambda view: sum(size != 1 for size in view.shape), default=None)
+        return self.allocate(self.wanted_order or (widest.order if widest else row_major(self.result.rank)))
+
+    def generated(self, output: View, element: Element, lane_axes: Container[int] | None = None) -> Alternative:
+        return alone(map_kernel(self.nodes[0].op.name, output, element, lane_axes))
+
+    def add_kernel(
+        self,
+        *alternatives: Alternative,
+        notes: Sequence[str] = (),
+        preferred_algorithm: str = "auto",
+        reads: Sequence[View] | None = None,
+        writes: Sequence[View] | None = None,
+        multiply_adds: Size | None = None,
+        reserve: Reserve | None = None,
+        lengths: View | None = None,
+        guard: Guard | None = None,
+    ) -> None:
+        """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
+        operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
+        nodes, read = list(self.nodes), reads or [self.views[operand] for operand in operands]
+        if prologue := self.prologue:
+            nodes, made = [*prologue.nodes, *nodes], self.views[Value(prologue.nodes[-1])]
+            read = [*prologue.operands, *(view for view in read if view is not made)]
+        kernel = Kernel(
+            tuple(node.op.name for node in nodes),
+            tuple(sorted({node.span.line for node in nodes})),
+            tuple(dict.fromkeys(read)),
+            tuple(writes or [self.views[self.result]]),
+            alternatives,
+            tuple(dict.fromkeys(notes)),
+            preferred_algorithm,
+            self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
+            tuple(nodes),
+            reserve,
+            lengths,
+            guard,
+        )
+        self.kernels.append(kernel)
+
+
+def alone(*kernels: CudaKernel) -> Alternative:
+    return Alternative("generated", kernels)

@@ -1,0 +1,125 @@
+"""The ways to run a convolution or matrix product with its epilogue, from best to surest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from cgraph.compiler.ir.graph import Order
+from cgraph.compiler.ir.sizes import Shape
+from cgraph.compiler.ir.trees import with_item
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Unfusable, to_graph
+from cgraph.compiler.kernels.epilogue import Epilogue
+from cgraph.compiler.kernels.loops import map_kernel
+from cgraph.compiler.kernels.program import Alternative
+from cgraph.compiler.kernels.target import MmaType, cudnn_has
+from cgraph.compiler.kernels.tiled.kernel import ConvProblem
+from cgraph.compiler.kernels.tiled.step import CudnnFit
+from cgraph.compiler.kernels.views import View, allocate
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
+from cgraph.compiler.lowering.context import LoweringContext
+from cgraph.compiler.lowering.tiled import tiled
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to put the product to cuDNN.
+
+    `head` brings the operands into place and gives the product's term. `arrange` turns a view that is shaped like the
+    output, or broadcasts to it, into cuDNN's shape, which is laid out in `order`. With `crop`, cuDNN computes that
+    larger shape instead, and the function finds the output in it.
+    """
+
+    title: str
+    head: Callable[[AlternativeBuilder], CudnnExpr]
+    arrange: Callable[[AlternativeBuilder, View], View]
+    order: Order
+    fuses: bool = True
+    crop: tuple[Shape, Callable[[View], View]] | None = None
+    detour: bool = False
+
+
+def tiled_leads(context: LoweringContext, problem: ConvProblem) -> bool:
+    """Whether a tiled kernel is the likely choice, before the shape is known."""
+    return problem.cudnn_fit >= CudnnFit.AWKWARD and not context.target.prefers_cudnn
+
+
+def lower_contraction(
+    context: LoweringContext,
+    output: View,
+    epilogue: Epilogue,
+    forms: Sequence[Form],
+    generated: Alternative,
+    mma: MmaType | None,
+    channel_axis: int,
+    problem: ConvProblem | None = None,
+    no_fusion_reason: str | None = None,
+    algorithm: str = "auto",
+) -> None:
+    """`generated` is the plain alternative, and `no_fusion_reason` is a reason not to fuse."""
+    assert epilogue.head is not None
+    dtype, notes = epilogue.head.dtype, []
+    tensor_cores = cudnn_has(mma)
+    if not tensor_cores:
+        no_fusion_reason = (
+            f"cuDNN's fused engines {'have no f64' if dtype == DType.F64 else 'are very slow without TF32'}"
+        )
+    front = epilogue.before_mask()  # cuDNN's best engines take no mask
+    for view in front.views.values():
+        # cuDNN 9.19 accepts an operand of [N, C, 1, 1] after a convolution, and then reads it wrongly.
+        if view.shape != output.shape and any(size != 1 for size in with_item(view.shape, channel_axis, 1)):
+            no_fusion_reason = (
+                f"cuDNN broadcasts reliably only a number or one for each channel, not {list(view.shape)}"
+            )
+
+    def fused(form: Form) -> Alternative:
+        if no_fusion_reason:
+            raise Unfusable(no_fusion_reason)
+        alternative = AlternativeBuilder()
+        result = front.fuse(
+            form.head(alternative), lambda view: alternative.dense(form.arrange(alternative, view), form.order)
+        )
+        alternative.add(
+            to_graph(result, alternative.destination(form.arrange(alternative, output), form.order), tensor_cores)
+        )
+        if front is not epilogue:
+            alternative.add(epilogue.masking(output))
+        return alternative.finish(f"{form.title}, fused", form.detour)
+
+    def unfused(form: Form, family: str) -> Alternative:
+        alternative = AlternativeBuilder()
+        head = form.head(alternative)
+        follows = bool(epilogue.names or form.crop)
+        shape = form.crop[0] if form.crop else output.shape
+        product = allocate(dtype, shape, output.order) if follows else output
+        alternative.add(
+            to_graph(
+                head, alternative.destination(form.arrange(alternative, product), form.order), tensor_cores, family
+            )
+        )
+        if follows:
+            kept = form.crop[1](product) if form.crop else product
+            alternative.add(
+                map_kernel("epilogue", output, epilogue.after(lambda writer, index: writer.load(kept, index)))
+            )
+        title = form.title if family == "gemm" else f"{form.title} by {family}"
+        return alternative.finish(f"{title}, then a generated epilogue" if follows else title, form.detour)
+
+    alternatives = [unfused(form, algorithm) for form in forms if algorithm in ("winograd", "fft")]
+    for form in forms:
+        if front.names and form.fuses and not form.crop:
+            try:
+                alternatives.append(fused(form))
+            except Unfusable as reason:
+                notes.append(f"the epilogue is not fused: {reason}")
+        alternatives.append(unfused(form, "gemm"))
+    alternatives.append(generated)
+    if context.prologue:
+        alternatives = [replace(each, steps=(*context.prologue.copies, *each.steps)) for each in alternatives]
+    if problem and (own := tiled(context, problem, output)):
+        leads = tiled_leads(context, problem) and algorithm == "auto"
+        alternatives.insert(0 if leads else -1, own)
+        if leads:
+            context.conv_problems[context.result] = problem
+    if context.target.prefers_cudnn:
+        alternatives = cudnn_first(alternatives)
+    context.add_kernel(*alternatives, notes=notes, preferred_algorithm=algorithm)

@@ -1,0 +1,69 @@
+"""Masks and counts come from positions and lengths by chains of tiny operations. One first kernel makes them all."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.kernels.epilogue import Fusable
+from cgraph.compiler.kernels.loops import Element, filling, jobs_kernels
+from cgraph.compiler.kernels.program import Kernel
+from cgraph.compiler.kernels.views import View, allocate
+from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.context import Lowerable, alone
+
+_MAX_TERMS = 64  # what is shared is written out again at each use
+
+
+@dataclass(frozen=True)
+class Positional(Lowerable):
+    """An operation that may do no more than read positions, or pass them on."""
+
+    def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
+        raise NotImplementedError
+
+
+def lower_masks(graph: Graph, constants: Container[Node], views: dict[Value, View]) -> tuple[set[Node], list[Kernel]]:
+    """Gives the nodes that are dealt with, and adds the `views` of those that others read."""
+    elements = _elements(graph, constants, views)
+    nodes = [node for node in graph if Value(node) in elements and Value(node) not in views]
+    if all(node.op.operands for node in nodes):  # with no `arange`, ordinary fusion does as well
+        return set(), []
+    done, operands = set(nodes), (operand for node in nodes for operand in node.op.operands)
+    reads = tuple(dict.fromkeys(views[operand] for operand in operands if operand in views))
+    wanted = [v for v in map(Value, nodes) if graph.is_output(v) or not done.issuperset(graph.users(v))]
+    views |= {value: allocate(value.dtype, value.shape) for value in wanted}
+    steps = jobs_kernels("masks", [filling(views[value], elements[value], []) for value in wanted])
+    names, lines = dict.fromkeys(node.op.name for node in nodes), sorted({node.span.line for node in nodes})
+    writes = tuple(map(views.__getitem__, wanted))
+    return done, [Kernel(tuple(names), tuple(lines), reads, writes, (alone(*steps),), nodes=tuple(nodes))]
+
+
+def _elements(graph: Graph, constants: Container[Node], views: Mapping[Value, View]) -> dict[Value, Element]:
+    elements, terms = dict[Value, Element](), dict[Value, int]()
+    for node in graph:
+        op, value = node.op, Value(node)
+        terms[value] = 1 + sum(terms.get(operand, 0) for operand in op.operands)
+        if value.dtype.is_float:
+            continue
+        if isinstance(op, Input) or node in constants:
+            if value.rank <= 1:
+                elements[value], terms[value] = partial(_loaded, views[value]), 1
+        elif terms[value] <= _MAX_TERMS and all(operand in elements for operand in op.operands):
+            if isinstance(op, Fusable):
+                elements[value] = partial(_applied, op, value, elements)
+            elif isinstance(op, Positional) and (element := op.mask_element(elements)):
+                elements[value] = element
+    return elements
+
+
+def _loaded(view: View, writer: Writer, index: Index) -> str:
+    return writer.load(view, index)
+
+
+def _applied(op: Fusable, result: Value, elements: Mapping[Value, Element], writer: Writer, index: Index) -> str:
+    def read(value: Value) -> str:
+        own = zip(index[len(index) - value.rank :], value.shape)
+        return elements[value](writer, ["0" if size == 1 else position for position, size in own])
+
+    return writer.variable(result.dtype, op.cuda({operand: read(operand) for operand in op.operands}))

@@ -1,0 +1,107 @@
+"""Decides whether a product can be a tiled kernel, and how that reads its input and its filters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cgraph.compiler.ir.graph import Input, Node, Value
+from cgraph.compiler.ir.sizes import ceil_div, fixed, product
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.kernels.program import Alternative, Kernel
+from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem, Pooling, write_kernel
+from cgraph.compiler.kernels.tiled.stencil import PackedFilters, Stencil, Taps
+from cgraph.compiler.kernels.tiled.step import Tiled
+from cgraph.compiler.kernels.views import ALIGNMENT, Derived, View, allocate, channels_last
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.context import LoweringContext
+
+_MAX_CHUNKS, _MAX_PARTS, _MAX_WINDOW = 1 << 12, 16, 64
+_SHALLOW = 32  # bytes of filter that are unfolded whole
+
+
+def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> None:
+    """Offers the last two kernels as one, if they are a tiled convolution that gives `input`, and then its pooling."""
+    work, apart = context.conv_problems.get(input), tuple(context.kernels[-2:])
+    if not work or apart[0].outputs != (context.views[input],) or not context.graph.has_one_use(input):
+        return
+    if len(work.axes) != len(pooling.window) or any(axis.taps.phases[1:] for axis in work.axes):
+        return
+    if input.dtype == DType.F64 or math.prod(pooling.window) > _MAX_WINDOW:
+        return
+    if both := tiled(context, work, context.views[context.result], pooling):
+        first, second = apart
+        context.kernels[-2:] = [
+            Kernel(
+                first.operations + second.operations,
+                tuple(sorted({*first.lines, *second.lines})),
+                tuple(dict.fromkeys(view for view in first.inputs + second.inputs if view not in first.outputs)),
+                second.outputs,
+                (both, Alternative("one by one", apart)),
+                multiply_adds=first.multiply_adds,
+                nodes=first.nodes + second.nodes,
+            )
+        ]
+
+
+def tiled(
+    context: LoweringContext, work: ConvProblem, output: View, pooling: Pooling | None = None
+) -> Alternative | None:
+    weight, alternative = work.weight, AlternativeBuilder()
+    if not (work.mma and weight.is_fixed_constant) or 0 in weight.shape:
+        return None
+    window = pooling.window if pooling else (1,) * len(work.axes)
+    axes = [Axis(), *(replace(axis, taps=replace(axis.taps, pool=size)) for axis, size in zip(work.axes, window))]
+    parts = [part.permute(work.order) for part in work.parts if part.shape[work.order[1]] != 0]
+    if len(parts) > _MAX_PARTS or not all(isinstance(part.shape[1], int) for part in parts):
+        return None
+    unfolded, per_piece = _unfolded_axes(weight, axes), ALIGNMENT // weight.dtype.bytes
+    # Where a stream's chunk is not channels-last, the few frames before it are no reason to copy it.
+    some = any if work.seam == 1 else all
+    whole = all(part.shape[1] % per_piece == 0 for part in parts) and some(map(_in_whole_pieces, parts))
+    if whole:
+        parts = [
+            part if _in_whole_pieces(part) else alternative.dense(part, channels_last(part.rank)) for part in parts
+        ]
+    stencil = Stencil(
+        axes=tuple(Taps(pool=axis.taps.pool) if k in unfolded else axis.taps for k, axis in enumerate(axes)),
+        mma=work.mma,
+        channels=fixed(product([weight.shape[1], *(weight.shape[k + 1] for k in unfolded)])),
+        filters=fixed(weight.shape[0]),
+        whole_pieces=whole,
+        channels_last=not unfolded and parts[0 if work.seam == 1 else -1].order[-1] == 1,
+        epilogue=work.epilogue.instructions,
+    )
+    if sum(stencil.chunks) > _MAX_CHUNKS:
+        return None
+    grid = tuple(ceil_div(size, len(axis.taps.phases)) for size, axis in zip(work.positions(output), axes))
+    filters = _packed(context, weight, unfolded, stencil)
+    kernel = write_kernel(replace(work, parts=parts, axes=axes[1:]), pooling, stencil, unfolded, filters, output)
+    alternative.add(Tiled(kernel, stencil, grid, work.cudnn_fit))
+    return alternative.finish("tiled kernel")
+
+
+def _in_whole_pieces(view: View) -> bool:
+    others = (stride for axis, stride in enumerate(view.strides) if axis != 1 and view.shape[axis] != 1)
+    return view.strides[1] == 1 and all(size * view.dtype.bytes % ALIGNMENT == 0 for size in (view.offset, *others))
+
+
+def _unfolded_axes(weight: View, axes: Sequence[Axis]) -> list[int]:
+    """Too few channels would leave most of a piece empty. So the taps of the last axes are stored as more channels."""
+    unfolded, depth = list[int](), fixed(weight.shape[1]) * weight.dtype.bytes
+    for k in reversed(range(1, len(axes))):
+        taps = fixed(weight.shape[k + 1])
+        if axes[k].taps.phases[1:] or (2 * depth > ALIGNMENT and (not unfolded or depth * taps > _SHALLOW)):
+            break
+        unfolded, depth = [k, *unfolded], depth * taps
+    return unfolded
+
+
+def _packed(context: LoweringContext, weight: View, unfolded: list[int], stencil: Stencil) -> View:
+    """The batch and the unfolded axes are left with one tap."""
+    source = weight.unsqueeze(2).permute((0, *range(2, weight.rank + 1), 1))
+    for k in unfolded:
+        source = source.unsqueeze(k + 1)
+    span, shape = context.nodes[0].span, (stencil.packed_elements,)
+    given = Value(Node(Input("weight", TensorType(weight.dtype, source.shape)), (), span))
+    packed = Value(Node(PackedFilters(given, stencil), (TensorType(weight.dtype, shape),), span))
+    return allocate(weight.dtype, shape, constant=Derived(packed, {given: source}))

@@ -1,1 +1,0 @@
-"""A convolution on the tensor cores, for the shapes and tails that cuDNN runs badly."""

@@ -1,0 +1,63 @@
+"""The IR as a plain networkx graph of names and attributes, for users to analyse."""
+
+import networkx as nx
+
+from cgraph.compiler.ir.graph import Called, Graph, Input, Node, Op, Value, Weight
+from cgraph.compiler.ir.printing import value_names
+from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.library import OPERATIONS
+from cgraph.compiler.recurrence.scan import Scan
+
+
+def to_networkx(parsed: Graph, graph: Graph) -> "nx.MultiDiGraph[str]":
+    """A copy of `graph`, which was made from `parsed`. A node is keyed by the name of its first result in a dump."""
+    names, layers = value_names(graph), layers_of(parsed, graph)
+    outputs = {name: (names[Value(value.node)], value.index) for name, value in graph.outputs.items()}
+    network: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=graph.name, outputs=outputs)
+    for node in graph:
+        op = node.op
+        network.add_node(
+            names[Value(node)],
+            op=op.name,
+            arguments={key: replace_leaves(each, Value, names.__getitem__) for key, each in _arguments(op).items()},
+            results=tuple(names[value] for value in node.results),
+            type=node.types[0],
+            types=node.types,
+            layer=next(iter(layers[node]), None),
+            layers=tuple(layers[node]),
+            line=node.span.line,
+            **({"name": op.label} if isinstance(op, Input | Weight) else {}),
+        )
+    for source, user, edge in graph.network.edges(data=True):
+        network.add_edge(names[Value(source)], names[Value(user)], **edge)
+    return network
+
+
+def _arguments(op: Op) -> dict[str, object]:
+    """Those of its call, with the defaults. One class may serve several functions, and not all take every field."""
+    if isinstance(op, Input | Weight):
+        return {}
+    if isinstance(op, Scan):
+        return op.all_arguments()
+    keywords = {*OPERATIONS[op.name].signature.parameters, *op.arguments()}
+    return {keyword: value for keyword, value in op.all_arguments().items() if keyword in keywords}
+
+
+def layers_of(parsed: Graph, graph: Graph) -> dict[Node, dict[str, Called]]:
+    """For each node of `graph`, the layers whose weights it reads, by name, each with its call in `parsed`.
+
+    There are several where a pass has folded one layer into another, or stacked them.
+    """
+    owners = {
+        node.op.label: {call.layer: call}
+        for call in parsed.calls
+        for node in call.nodes
+        if isinstance(node.op, Weight) and call.layer
+    }
+    constants, layers = graph.constants(), dict[Node, dict[str, Called]]()
+    for node in graph:
+        layers[node] = dict(owners[node.op.label]) if isinstance(node.op, Weight) else {}
+        for operand in node.op.operands:
+            if operand.node in constants:
+                layers[node] |= layers[operand.node]
+    return layers

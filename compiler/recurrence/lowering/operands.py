@@ -1,0 +1,59 @@
+"""One recurrent layer, with its tensors in their places on the GPU."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.cell import State
+from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.kernels.program import Kernel
+from cgraph.compiler.kernels.resident.narrowing import Narrowed
+from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.lowering.lower import lower_part
+from cgraph.compiler.recurrence.hoisting import Hoisted
+
+
+@dataclass(frozen=True)
+class LayerOperands:
+    """`operands` are the inputs of `Hoisted.before`. The output is time-major and dense within a step.
+
+    States are `[directions, batch, width]`, by name, where they are given or wanted. They may have a wider type than
+    the output. `lengths` is an i32 for each row: later steps leave its states as they are, and give zeros.
+    If every operand of the loop's products stays within ±1, `narrowable` has their matrices.
+    """
+
+    operands: Sequence[View]
+    backwards: Sequence[bool]
+    initial: Mapping[str, View]
+    output: View
+    final: Mapping[str, View]
+    lengths: View | None = None
+    narrowable: tuple[Narrowed, ...] = ()
+
+    @property
+    def steps(self) -> Size:
+        return self.output.shape[0]
+
+    @property
+    def batch(self) -> Size:
+        return self.output.shape[1]
+
+    def lower_before(
+        self, hoisted: Hoisted, wanted: Iterable[Value], target: Target
+    ) -> tuple[list[Kernel], dict[Value, View]]:
+        return lower_part(hoisted.before, self.operands, list(wanted), target)
+
+    def in_running_order(self, sequence: View, direction: int) -> View:
+        return sequence.flip(0) if self.backwards[direction] else sequence
+
+    def output_parts(self, parts: Sequence[Value], direction: int) -> list[View]:
+        widths = [part.shape[1] for part in parts]
+        output = self.in_running_order(self.output, direction)
+        return [output.slice(2, direction * sum(widths) + sum(widths[:k]), width) for k, width in enumerate(widths)]
+
+
+def state_part(states: Mapping[str, View], state: State, direction: int) -> View | None:
+    """As `[1, batch, width]`."""
+    view = states.get(state.name)
+    return view and view.slice(0, direction, 1).slice(2, state.start, state.before.shape[1])

@@ -1,0 +1,81 @@
+"""Decides which paths a recurrent layer is offered on."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cgraph.compiler.ir.cell import Cell
+from cgraph.compiler.kernels.program import Alternative, Kernel, Reserve
+from cgraph.compiler.kernels.resident.shape import NotResident
+from cgraph.compiler.lowering.alternatives import cudnn_first
+from cgraph.compiler.lowering.context import LoweringContext
+from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.lowering.per_step import per_step
+from cgraph.compiler.recurrence.lowering.resident import resident
+from cgraph.grammar.diagnostics import Code, Mistake
+
+
+def lower_layer(context: LoweringContext, cell: Cell, layer: LayerOperands, cudnn: Sequence[Alternative] = ()) -> None:
+    """Resident kernels first. Then `cudnn` for a cell that it has, and kernels for each step for any other."""
+    path, node, alternatives, notes = context.target.rnn, context.nodes[0], [], []
+
+    def refuse(reason: str) -> Mistake:
+        return Mistake(Code.OPTION, f'`rnn="{path}"` cannot be met: {reason}', 'use `rnn="auto"`', node.span)
+
+    if path == "cudnn" and not cudnn:
+        raise refuse(f"cuDNN has no cell `{node.op.name}`")
+    if path != "cudnn":
+        try:
+            alternatives = resident(cell, layer, context.target)
+        except NotResident as reason:
+            if path == "resident":
+                raise refuse(f"`{node.op.name}` has no resident kernel, since {reason}") from None
+            notes.append(f"there is no resident kernel, since {reason}")
+    if path != "resident":
+        alternatives += cudnn or [per_step(cell, layer, context.target)]
+    if context.target.prefers_cudnn:
+        alternatives = cudnn_first(alternatives)
+    if path != "auto":
+        notes.append(f'`rnn="{path}"` rules out the other paths')
+    _add_kernel(context, cell, layer, alternatives, notes)
+
+
+def lower_stack(context: LoweringContext, cell: Cell, layer: LayerOperands, layers: Sequence[Kernel]) -> None:
+    """As a wavefront, if the `cell` that has all of the `layers` can be resident. They can also run one by one."""
+    path = context.target.rnn
+    is_for_cudnn = path == "cudnn" or (path == "auto" and context.target.prefers_cudnn)
+    try:
+        together = [] if is_for_cudnn else resident(cell, layer, context.target)
+    except NotResident:
+        together = []
+    if together:
+        wavefronts = (replace(each, title=f"wavefront in a {each.title}") for each in together)
+        _add_kernel(context, cell, layer, [*wavefronts, Alternative("layer by layer", tuple(layers))], [])
+    else:
+        context.kernels += layers
+
+
+def _add_kernel(
+    context: LoweringContext,
+    cell: Cell,
+    layer: LayerOperands,
+    alternatives: Sequence[Alternative],
+    notes: Sequence[str],
+) -> None:
+    reads, writes = ([*layer.operands, *layer.initial.values()], [layer.output, *layer.final.values()])
+    if layer.lengths:
+        reads.append(layer.lengths)
+    reserve = None
+    if not alternatives[-1].is_plain:
+        plain = functools.cache(functools.partial(per_step, cell, layer, context.target))
+        reserve = Reserve(plain, may_serve=context.target.rnn == "auto")
+    multiply_adds = layer.steps * len(layer.backwards) * cell.multiply_adds
+    context.add_kernel(
+        *alternatives,
+        notes=notes,
+        reads=reads,
+        writes=writes,
+        multiply_adds=multiply_adds,
+        reserve=reserve,
+        lengths=layer.lengths,
+    )

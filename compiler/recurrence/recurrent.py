@@ -1,0 +1,336 @@
+"""LSTM, GRU and plain recurrent layers."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from cgraph.compiler.ir.cell import Cell
+from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.initializers import Initializer, default_for
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
+from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.kernels.resident.narrowing import Narrowed
+from cgraph.compiler.kernels.target import cudnn_has
+from cgraph.compiler.kernels.views import View, allocate
+from cgraph.compiler.lowering.context import LoweringContext
+from cgraph.compiler.ops.activations import sigmoid
+from cgraph.compiler.ops.call import Call, LayerWeights
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.suggestions import as_sequence
+from cgraph.compiler.recurrence.along_time import AlongTime
+from cgraph.compiler.recurrence.builtin import builtin_cell
+from cgraph.compiler.recurrence.lowering.cudnn import CudnnLayer
+from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.lowering.paths import lower_layer, lower_stack
+from cgraph.compiler.recurrence.running import if_real
+from cgraph.grammar import limits
+from cgraph.grammar.diagnostics import Code
+
+Tensors = tuple[Value, ...]
+_GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+_MAX_STACK, _SMALL_LAYER = 3, 1 << 18
+
+
+@dataclass(frozen=True)
+class Recurrent(AlongTime):
+    """Its results are the output sequence, the final `h` and, for an LSTM, the final `c`.
+
+    `weight` and `bias` are in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has
+    the matrices `ih`, `hh` and perhaps `hr`, and the biases `ih` and `hh`.
+    """
+
+    input: Value
+    kind: str
+    hidden_size: int
+    num_layers: int = 1
+    batch_first: bool = False
+    bidirectional: bool = False
+    reverse: bool = False
+    proj_size: int = 0
+    clip: float | None = None
+    nonlinearity: str = "tanh"
+    weight: Tensors = ()
+    bias: Tensors = ()
+    h: Value | None = None
+    c: Value | None = None
+    lengths: Value | None = None
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def cell(self) -> str:
+        return self.nonlinearity if self.kind == "rnn" else self.kind
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of each state."""
+        return (self.proj_size or self.hidden_size, self.hidden_size) if self.kind == "lstm" else (self.hidden_size,)
+
+    @property
+    def initial(self) -> tuple[Value | None, ...]:
+        return (self.h, self.c)[: len(self.widths)]
+
+    def arguments(self) -> dict[str, object]:
+        return {name: value for name, value in super().arguments().items() if name != "kind"} | {
+            "bias": self.bias or False
+        }
+
+    def parameters(self, which: int) -> tuple[Tensors, Tensors]:
+        matrices = 3 if self.proj_size else 2
+        return self.weight[which * matrices :][:matrices], self.bias[which * 2 :][:2]
+
+    @property
+    def stepped(self) -> tuple[Value, ...]:
+        return (self.input,)
+
+    def batch_axis(self, operand: Value) -> int | None:
+        return 1 if operand in self.initial and operand != self.input else super().batch_axis(operand)
+
+    def infer(self, builder: Builder) -> tuple[TensorType, ...]:
+        batch = self.batch_of(builder, self.input)
+        states = [(self.num_layers * self.directions, batch, width) for width in self.widths]
+        for name, state, shape in zip("hc", self.initial, states):
+            if state:
+                builder.require_shape(state, shape, f"the initial `{name}` of `{self.kind}`")
+        output = (*self.input.shape[:2], self.widths[0] * self.directions)
+        return tuple(TensorType(self.input.dtype, shape) for shape in (output, *states))
+
+    def multiply_adds(self, result: Shape) -> Size:
+        return product(result[:2]) * sum(product(matrix.shape) for matrix in self.weight)
+
+    def compute(self, arrays: Arrays) -> tuple[Array, ...]:
+        sequence, finals = arrays[self.input].transpose(self.time_major), []
+        lengths = arrays[self.lengths] if self.lengths else None
+        zeros = [np.zeros((sequence.shape[1], width), sequence.dtype) for width in self.widths]
+        for layer in range(self.num_layers):
+            output = np.empty((*sequence.shape[:2], self.directions, self.widths[0]), sequence.dtype)
+            for direction, backward in enumerate(self.backwards):
+                which, step = layer * self.directions + direction, -1 if backward else 1
+                matrices, biases = ([arrays[value] for value in part] for part in self.parameters(which))
+                state = [arrays[given][which] if given else zero for given, zero in zip(self.initial, zeros)]
+                gates = sequence.reshape(-1, sequence.shape[2]) @ matrices[0].T
+                gates += biases[0] if biases else 0
+                for t, inputs in list(enumerate(gates.reshape(*sequence.shape[:2], -1)))[::step]:
+                    following = self._step(inputs, state, matrices, biases)
+                    state = [if_real(t, lengths, new, old) for new, old in zip(following, state)]
+                    output[t, :, direction] = if_real(t, lengths, state[0], 0)
+                finals.append(state)
+            sequence = output.reshape(*output.shape[:2], -1)
+        return sequence.transpose(self.time_major), *map(np.stack, zip(*finals))
+
+    def _step(self, inputs: Array, state: list[Array], matrices: list[Array], biases: list[Array]) -> list[Array]:
+        size, gates = self.hidden_size, (matrices[1] @ state[0].T).T
+        if biases:
+            gates += biases[1]
+        if self.kind == "gru":
+            switches = sigmoid(inputs[:, : 2 * size] + gates[:, : 2 * size])
+            new = np.tanh(inputs[:, 2 * size :] + switches[:, :size] * gates[:, 2 * size :])
+            return [new + switches[:, size:] * (state[0] - new)]
+        gates = inputs + gates
+        if self.kind == "rnn":
+            return [np.tanh(gates) if self.nonlinearity == "tanh" else np.maximum(gates, 0)]
+        switches = sigmoid(gates)
+        kept = switches[:, size : 2 * size] * self._clipped(state[1])
+        cell = self._clipped(kept + switches[:, :size] * np.tanh(gates[:, 2 * size : 3 * size]))
+        hidden = switches[:, 3 * size :] * np.tanh(cell)
+        return [hidden @ matrices[2].T if self.proj_size else hidden, cell]
+
+    def _clipped(self, cell: Array) -> Array:
+        return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)
+
+    def lower(self, context: LoweringContext) -> None:
+        """A kernel for each layer, or for each stack of layers that can overlap."""
+        context = replace(context, target=replace(context.target, tf32_linears=True))
+        output, *states = context.nodes[0].results
+        finals = [allocate(state.dtype, state.shape) if context.is_used(state) else None for state in states]
+        context.views |= {state: view for state, view in zip(states, finals) if view}
+        sequences = [context.views[self.input].permute(self.time_major)]
+        # cuDNN runs only forwards, so it would need a reversed layer's output copied.
+        tensor_cores = cudnn_has(context.target.linear_type(output.dtype))
+        flipped = self.reverse and (context.target.rnn == "cudnn" or not tensor_cores)
+        for _ in range(self.num_layers):
+            sequence = allocate(output.dtype, (*sequences[0].shape[:2], output.shape[2]))
+            sequences.append(sequence.flip(0) if flipped else sequence)
+        for layers in self._stacks():
+            apart = replace(context, kernels=[]) if len(layers) > 1 else context
+            for layer in layers:
+                cell, layer_operands = self._sweep(context, range(layer, layer + 1), sequences, finals)
+                cudnn = CudnnLayer(
+                    self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, layer_operands
+                )
+                lower_layer(apart, cell, layer_operands, cudnn.alternatives())
+            if len(layers) > 1:
+                lower_stack(context, *self._sweep(context, layers, sequences, finals), apart.kernels)
+        context.define(sequences[-1].permute(self.time_major))
+
+    def _passes(self, layers: range) -> range:
+        return range(layers.start * self.directions, layers.stop * self.directions)
+
+    def _stacks(self) -> list[range]:
+        """A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap."""
+        weights = fixed(product(self.weight[1].shape))
+        most = 1 if self.bidirectional else 2 if weights > _SMALL_LAYER else _MAX_STACK
+        count = ceil_div(self.num_layers, most)
+        return list(
+            itertools.starmap(range, itertools.pairwise(self.num_layers * k // count for k in range(count + 1)))
+        )
+
+    def _sweep(
+        self, context: LoweringContext, layers: range, sequences: Sequence[View], finals: Sequence[View | None]
+    ) -> tuple[Cell, LayerOperands]:
+        source, count = sequences[layers.start], self.directions
+        weights = [context.views[v] for which in self._passes(layers) for part in self.parameters(which) for v in part]
+        given, wanted = (
+            {
+                f"{name}{k}": view.slice(0, layer * count, count)
+                for k, layer in enumerate(layers)
+                for name, view in zip("hc", side)
+                if view
+            }
+            for side in ([context.views[state] if state else None for state in self.initial], finals)
+        )
+        step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
+        cell = builtin_cell(self.cell, self.clip, step, passes, context.nodes[0].span)
+        lengths = context.views[self.lengths] if self.lengths else None
+        narrowable = self._narrowable(context, layers) if all(view.is_fixed_constant for view in weights) else ()
+        output = sequences[layers.stop]
+        return cell, LayerOperands([source, *weights], self.backwards, given, output, wanted, lengths, narrowable)
+
+    def _narrowable(self, context: LoweringContext, layers: range) -> tuple[Narrowed, ...]:
+        """The matrices that multiply a layer's output, if that stays within ±1 and they have biases."""
+        if self.h or self.proj_size or self.cell == "relu" or not self.bias:
+            return ()
+        found = []
+        for which in self._passes(layers):
+            (ih, hh), biases = (tuple(context.views[value] for value in part) for part in self.parameters(which))
+            is_stacked = which // self.directions > layers.start
+            found += [Narrowed(matrix, biases) for matrix in ((ih, hh) if is_stacked else (hh,))]
+        return tuple(found)
+
+
+@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+def lstm(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    proj_size: int = 0,
+    clip: float | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    lengths: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds every `c`, the initial one too."""
+    call.expect(
+        0 <= proj_size < max(hidden_size, 1), f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
+    )
+    call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}")
+    op = Recurrent(input, "lstm", hidden_size, num_layers, batch_first, bidirectional, reverse, proj_size, clip)
+    return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias)
+
+
+@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+def gru(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    h: Value | None = None,
+    lengths: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """Gated recurrent unit. Gives the sequence and `h`."""
+    op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
+    return _emit(op, call.layer(name, init, input.dtype), weight, bias)
+
+
+@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+def rnn(
+    call: Call,
+    input: Value,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool | Tensors = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    *,
+    nonlinearity: Literal["tanh", "relu"] = "tanh",
+    h: Value | None = None,
+    lengths: Value | None = None,
+    weight: Tensors | None = None,
+    name: str | None = None,
+    init: Initializer | None = None,
+) -> list[Value]:
+    """A plain recurrent layer. Gives the sequence and `h`."""
+    op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
+    return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
+
+
+def check_layers(
+    call: Call, input: Value, num_layers: int, batch_first: bool, bidirectional: bool, reverse: bool
+) -> int:
+    """What every recurrent call must meet. Gives the number of features."""
+    layout = "[batch, time, features]" if batch_first else "[time, batch, features]"
+    stage = as_sequence(input, batch_first)
+    call.expect_rank(input, 3, 3, layout, stage)
+    call.expect_float(input)
+    features = call.fixed_size(input, 2, "features", layout, stage)
+    call.expect_at_least(1, num_layers=num_layers, features=features)
+    call.expect(num_layers <= limits.LAYERS, f"has at most {limits.LAYERS} layers", code=Code.LIMIT)
+    call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")
+    return features
+
+
+def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
+    call, input = layer.call, op.input
+    features = check_layers(call, input, op.num_layers, op.batch_first, op.bidirectional, op.reverse)
+    call.expect_at_least(1, hidden_size=op.hidden_size)
+    shapes, default = dict(_parameter_shapes(op, features)), default_for(op.hidden_size)
+
+    def slots(role: str, given: Tensors | None) -> Iterator[tuple[str, Value | None]]:
+        names = [name for name in shapes if name.startswith(role)]
+        complaint = f"needs {len(names)} tensors in `{role}`: {', '.join(names)}"
+        call.expect(given is None or len(given) == len(names), complaint, code=Code.ARGUMENTS)
+        return zip(names, given or itertools.repeat(None))
+
+    weight = tuple(layer.weight(shapes[name], given, default, name) for name, given in slots("weight", weight))
+    wanted = slots("bias", None if bias is True else bias) if bias is not False else ()
+    biases = tuple(filter(None, (layer.bias(shapes[name], given or True, default, name) for name, given in wanted)))
+    for state in filter(None, op.initial):
+        call.expect_float(state)
+    h, c = (state and converted(call, state, input.dtype) for state in (op.h, op.c))
+    return list(call.emit_all(replace(op, weight=weight, bias=biases, h=h, c=c)))
+
+
+def _parameter_shapes(op: Recurrent, features: int) -> Iterator[tuple[str, Shape]]:
+    gates, width = _GATES[op.kind] * op.hidden_size, op.widths[0]
+    for layer, direction in itertools.product(range(op.num_layers), ["", "_reverse"][: op.directions]):
+        suffix = f"l{layer}{direction}"
+        yield f"weight_ih_{suffix}", (gates, width * op.directions if layer else features)
+        yield f"weight_hh_{suffix}", (gates, width)
+        if op.proj_size:
+            yield f"weight_hr_{suffix}", (width, op.hidden_size)
+        yield f"bias_ih_{suffix}", (gates,)
+        yield f"bias_hh_{suffix}", (gates,)

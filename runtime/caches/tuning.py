@@ -1,0 +1,65 @@
+"""What tuning found, kept for the shapes that were tuned and for those near them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cgraph.runtime.caches.cache import Cache
+
+_NEARBY = 1.5  # an RNN algorithm that wins at one batch can lose badly at twice that
+_MAX_SHAPES = 256
+
+Setting = tuple[int, ...]
+"""How to run a step: a cuDNN engine and its knobs, an RNN algorithm and its steps a call, a schedule or a tiling."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An alternative of a kernel, by its id. With no `setting`, the heuristics choose one."""
+
+    id: str
+    setting: Setting | None = None
+
+
+class TuningResults:
+    """Those of one kernel, by the values of the symbolic dimensions that it depends on."""
+
+    def __init__(self, cache: Cache, key: str) -> None:
+        self._cache, self._key = cache, key
+        self._found_here: dict[tuple[int, ...], Candidate] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in what other processes have tuned. This one's own results stand, whether or not they could be saved."""
+        rows = json.loads(self._cache.read("tuning", self._key) or "[]")
+        saved = {tuple(sizes): Candidate(id, setting and tuple(setting)) for sizes, id, setting in rows}
+        others = [record for record in saved.items() if record[0] not in self._found_here]
+        self._records = dict([*others, *self._found_here.items()][-_MAX_SHAPES:])
+
+    def nearest(self, sizes: Sequence[int]) -> tuple[Candidate, bool] | None:
+        """The winner at the closest shape, if that is near, and whether it is this very shape."""
+        records = self._records
+        closest = nearby(records, sizes)
+        return None if closest is None else (records[closest], closest == tuple(sizes))
+
+    def record(self, sizes: Sequence[int], winner: Candidate) -> None:
+        self._found_here = dict([*self._found_here.items(), (tuple(sizes), winner)][-_MAX_SHAPES:])
+        self.refresh()
+        rows = [[sizes, candidate.id, candidate.setting] for sizes, candidate in self._records.items()]
+        self._cache.write("tuning", self._key, json.dumps(rows).encode())
+
+
+def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int], factor: float = _NEARBY) -> tuple[int, ...] | None:
+    """The closest of `shapes`, if it is near."""
+
+    def distance(other: Sequence[int]) -> float:
+        return max((max(a, b, 1) / max(min(a, b), 1) for a, b in zip(sizes, other)), default=1)
+
+    closest = min(shapes, key=distance, default=None)
+    return None if closest is None or distance(closest) > factor else closest
+
+
+def tuning_results(cache: Cache, key: str) -> TuningResults:
+    winners = cache.in_memory("tuning", key, lambda: TuningResults(cache, key))
+    winners.refresh()
+    return winners

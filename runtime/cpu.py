@@ -1,0 +1,68 @@
+"""Runs the optimised IR on the CPU."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays, Graph, Input, Value
+from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.sizes import Dims, evaluate, product
+from cgraph.compiler.ir.types import Array
+from cgraph.runtime.constants import interpreted
+from cgraph.runtime.inputs.arrays import like_inputs
+from cgraph.runtime.inputs.binding import on_host
+from cgraph.runtime.records import KernelTime, Traced
+
+
+class NumpyBackend:
+    """In a stream, the graph's last inputs and outputs are the state that is carried."""
+
+    def __init__(self, graph: Graph, constants: Arrays) -> None:
+        self._graph, self._constants, self._outputs = graph, constants, set(graph.outputs.values())
+        folded = graph.constants()
+        self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
+
+    def stream_state(self, initial: Sequence[Array]) -> list[Array]:
+        return list(initial)
+
+    def run(self, inputs: Sequence[Any], dims: Dims, stream_state: list[Array] | None = None) -> list[Any]:
+        outputs, stream_state = self._graph.outputs.values(), [] if stream_state is None else stream_state
+        arrays = interpreted(self._nodes, self._known([*inputs, *stream_state]), self._outputs, dims, self._outputs)
+        # A result may be a view of an input, a weight or another result, so each is copied.
+        results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in outputs]
+        count = len(results) - len(stream_state)
+        stream_state[:] = results[count:]
+        return [like_inputs(result, inputs) for result in results[:count]]
+
+    def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
+        """NumPy fuses nothing, so each operation is a kernel. They are timed in one run."""
+        arrays, times = self._known(inputs), []
+        last_user = {operand: node for node in self._nodes for operand in node.op.operands}
+        for node in self._nodes:
+            start = time.perf_counter()
+            arrays |= interpreted([node], {v: arrays[v] for v in node.op.operands}, set(node.results), dims)
+            stop = time.perf_counter()
+            for operand in (operand for operand in set(node.op.operands) if last_user[operand] is node):
+                del arrays[operand]
+            size = sum(product(v.shape) * v.dtype.bytes for v in (*node.op.operands, *node.results))
+            work = 2 * evaluate(node.multiply_adds, dims), evaluate(size, dims)
+            times.append(KernelTime((node.op.name,), (node.span.line,), (("NumPy", stop - start),), *work))
+        return times
+
+    def trace(self, inputs: Sequence[Any], dims: Dims) -> tuple[list[Traced], list[Array]]:
+        """What each operation gives, and the outputs."""
+        wanted = {value for node in self._nodes for value in node.results}
+        arrays = (known := self._known(inputs)) | interpreted(self._nodes, known, wanted, dims, self._outputs)
+        traced = [
+            Traced(range(number, number + 1), (node,), {value: arrays[value] for value in node.results})
+            for number, node in enumerate(self._nodes)
+        ]
+        return traced, [arrays[value] for value in self._graph.outputs.values()]
+
+    def _known(self, inputs: Sequence[Any]) -> dict[Value, Array]:
+        known = dict(self._constants)
+        for (name, value), array in zip(self._graph.inputs.items(), inputs):
+            known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
+        return known

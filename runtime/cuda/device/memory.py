@@ -1,0 +1,97 @@
+"""GPU memory."""
+
+import threading
+import weakref
+
+import cupy
+import numpy as np
+
+from cgraph.compiler.ir.graph import Arrays
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.kernels.resident.narrowing import Narrowed, objection
+from cgraph.compiler.kernels.views import Buffer, View
+from cgraph.runtime.constants import MadeUp, contents, read, values
+from cgraph.runtime.errors import OutOfMemory
+
+_runtime = cupy.cuda.runtime
+
+
+class Memory:
+    """A block from the driver, not from CuPy's pool: that would tie it to one stream, and keep it once it is freed."""
+
+    held = peak = 0
+    """Bytes, over all of the process's models."""
+    _lock = threading.RLock()
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._block = cupy.cuda.Memory(max(size, 1))
+        except _runtime.CUDARuntimeError as error:
+            free, total = _runtime.memGetInfo()
+            raise OutOfMemory(
+                f"cannot allocate {size:,} bytes with {free:,} of {total:,} free on the GPU: {error}"
+            ) from None
+        self.size, self.address = size, int(self._block.ptr)
+        with Memory._lock:
+            Memory.held += size
+            Memory.peak = max(Memory.peak, Memory.held)
+        weakref.finalize(self, Memory._release, size).atexit = False
+
+    @staticmethod
+    def _release(size: int) -> None:
+        with Memory._lock:
+            Memory.held -= size
+
+
+def copy_async(to: int, source: int, size: int, stream: int) -> None:
+    """Either address may be on the host."""
+    if size:
+        _runtime.memcpyAsync(to, source, size, _runtime.memcpyDefault, stream)
+
+
+class ConstantStore:
+    """A model's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape."""
+
+    def __init__(self, arrays: Arrays, made_up: bool = False) -> None:
+        self.arrays, self._uploaded = arrays, MadeUp(arrays) if made_up else arrays
+        self._blocks: dict[Buffer, Memory] = {}
+        self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
+        self._objections: dict[Narrowed, str | None] = {}
+        self._lock = threading.Lock()
+
+    def for_trials(self) -> "ConstantStore":
+        """A store that uploads made-up weights instead, so that what a trial finds holds for any weights."""
+        return ConstantStore(self.arrays, made_up=True)
+
+    def address(self, buffer: Buffer) -> int:
+        with self._lock:
+            if buffer not in self._blocks:
+                self._blocks[buffer] = upload(contents(buffer, self._uploaded))
+            return self._blocks[buffer].address
+
+    def objection(self, narrowed: Narrowed) -> str | None:
+        """Why the values of these weights rule out f16, if they do."""
+        if narrowed not in self._objections:
+            matrix, *biases = (values(view, self.arrays) for view in (narrowed.matrix, *narrowed.biases))
+            self._objections[narrowed] = objection(matrix, np.abs(biases).sum(0))
+        return self._objections[narrowed]
+
+    def packed(self, pieces: tuple[tuple[View, int], ...], size: int) -> Buffer:
+        """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""
+        with self._lock:
+            if (pieces, size) not in self._packed:
+                blob = np.zeros(size, np.uint8)
+                flats = {buffer: contents(buffer, self._uploaded) for buffer in {view.buffer for view, _ in pieces}}
+                for view, offset in pieces:
+                    data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
+                    blob[offset : offset + data.size] = data
+                buffer = Buffer(DType.BOOL, size, constant=0.0)
+                self._blocks[buffer], self._packed[pieces, size] = upload(blob), buffer
+            return self._packed[pieces, size]
+
+
+def upload(array: Array) -> Memory:
+    memory, stream = Memory(array.nbytes), cupy.cuda.Stream(non_blocking=True)
+    copy_async(memory.address, array.ctypes.data, array.nbytes, stream.ptr)
+    stream.synchronize()
+    return memory

@@ -1,0 +1,96 @@
+"""The plans for one shape in running order, with a place in the arena for each buffer."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.kernels.views import Buffer, View, allocate
+from cgraph.runtime.cuda.arena import end_to_end, place
+from cgraph.runtime.cuda.device.memory import ConstantStore
+from cgraph.runtime.cuda.device.refusals import LaunchRefused, Refused
+from cgraph.runtime.cuda.plans.plan import Launch, Plan
+from cgraph.runtime.records import Choice
+
+
+class Executable:
+    """It does not change once built, and belongs to no arena, handle or stream.
+
+    Its last `states` inputs lie in one block, which is copied as one input, and so do its last outputs.
+    """
+
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        dims: Dims,
+        constants: ConstantStore,
+        choices: Sequence[Choice] = (),
+        states: int = 0,
+    ) -> None:
+        self._within: dict[Buffer, tuple[Buffer, int]] = {}
+        self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs[: len(outputs) - states]]
+        if states:
+            inputs, outputs = ([*side[:-states], self._block(side[-states:])] for side in (inputs, outputs))
+        self.output_block_bytes = fixed(outputs[-1].bytes) if states else 0
+        self.inputs, self.outputs, self.choices = inputs, outputs, choices
+        self.input_types = [view.dtype for view in inputs]
+        self.plans, self._dims, self._constants = plans, dims, constants
+        self.capturable = bool(plans) and all(plan.capturable for plan in plans)
+        self.exclusive = any(plan.exclusive for plan in plans)
+        self._reports = {plan: plan.report for plan in plans if plan.report}
+
+        # A plan stands for its own workspace.
+        steps: list[Sequence[Buffer | Plan]] = [[view.buffer for view in inputs]]
+        steps += [[plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans]
+        steps.append([view.buffer for view in (*outputs, *self._reports.values())])
+        sizes: dict[Buffer | Plan, int] = {}
+        for item in {item for step in steps for item in step}:
+            if isinstance(item, Plan):
+                sizes[item] = item.workspace
+            elif item.constant is None:
+                sizes[item] = evaluate(item.elements, dims) * item.dtype.bytes
+            else:
+                constants.address(item)  # uploads it now, since that cannot be captured
+        ends = [*inputs, *outputs]
+        self.can_run_in_place = len({view.buffer for view in ends}) == len(ends) and all(
+            sizes.get(view.buffer) == view.bytes for view in ends
+        )
+        self._offsets, self.arena_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
+
+    def with_plans(self, plans: Sequence[Plan]) -> "Executable":
+        return Executable(plans, self.inputs, self.outputs, self._dims, self._constants)
+
+    def address(self, view: View, arena: int) -> int:
+        return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
+
+    def launch(self, arena: int, handle: Any, in_place: Sequence[int] = (), unattended: bool = False) -> None:
+        """On the handle's stream. `in_place` has the addresses of inputs and outputs, or 0 for those in the arena."""
+        outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
+        base = functools.partial(self._base, arena=arena, outside=outside)
+        for plan in self.plans:
+            try:
+                plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream, unattended))
+            except Refused as refusal:
+                raise LaunchRefused(plan.engine, str(refusal)) from None
+
+    def inspect(self, arena: int, stream: int) -> None:
+        """After a launch, raise any error that a plan has reported. It waits only if one may have."""
+        for plan, report in self._reports.items():
+            plan.inspect(self.address(report, arena), stream)
+
+    def _block(self, views: Sequence[View]) -> View:
+        *offsets, size = end_to_end(fixed(view.bytes) for view in views)
+        block = allocate(DType.BOOL, (size,))
+        self._within |= {view.buffer: (block.buffer, offset) for view, offset in zip(views, offsets)}
+        return block
+
+    def _base(self, buffer: Buffer, arena: int, outside: Mapping[Buffer, int]) -> int:
+        if buffer in self._within:
+            block, offset = self._within[buffer]
+            return self._base(block, arena, outside) + offset
+        if buffer.constant is not None:
+            return self._constants.address(buffer)
+        return outside.get(buffer) or arena + self._offsets[buffer]

@@ -1,0 +1,1 @@
+"""Runs a model in order to measure it: tuning, profiling and tracing."""

@@ -1,0 +1,52 @@
+"""Plans and launches generated kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div, fixed
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.kernels.headers import prelude
+from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.runtime.cuda.device import driver
+from cgraph.runtime.cuda.device.nvrtc import load_function
+from cgraph.runtime.cuda.plans.kind import Request, StepPlanner
+from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
+
+_BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
+
+
+def load_kernel(kernel: CudaKernel, source: str, headers: Sequence[str], dims: Dims, context: PlanContext) -> Any:
+    whole = prelude(kernel.needs_wide_index(dims), headers) + source
+    return load_function(whole, kernel.name, context.gpu, context.cache)
+
+
+class KernelPlan(Plan):
+    def __init__(self, kernel: CudaKernel, function: Any, extent: driver.Extent) -> None:
+        self.engine, self.buffers = f"generated {kernel.name}", list(kernel.buffers)
+        self._sizes, self._function, self._extent = all_fixed(kernel.sizes), function, extent
+
+    @staticmethod
+    def of(kernel: CudaKernel, dims: Dims, context: PlanContext) -> "KernelPlan":
+        return KernelPlan(kernel, load_kernel(kernel, kernel.source, (), dims, context), _extent(kernel))
+
+    def launch(self, at: Launch) -> None:
+        if self._extent.blocks:
+            driver.launch(self._function, [*map(at.base, self.buffers), *self._sizes], at.stream, self._extent)
+
+
+def _extent(kernel: CudaKernel) -> driver.Extent:
+    """A kernel loops over any work beyond its blocks."""
+    work = fixed(kernel.work)
+    if kernel.rows is None:
+        return driver.Extent(min(ceil_div(work, _BLOCK), _MAX_BLOCKS), _BLOCK)
+    length = fixed(kernel.rows.length)
+    if length < 8 or (not kernel.rows.contiguous and length <= 1024 and work >= 1 << 14):
+        team = 1  # neighbouring threads then read neighbouring rows
+    else:
+        team = _WARP if length <= 1024 else _BLOCK
+    return driver.Extent(min(ceil_div(work, _BLOCK // team), _MAX_BLOCKS), team, _BLOCK // team)
+
+
+class GeneratedPlanner(StepPlanner[CudaKernel]):
+    def plan(self, step: CudaKernel, request: Request) -> list[Plan]:
+        return [KernelPlan.of(with_dims(step, request.dims), request.dims, request.context)]

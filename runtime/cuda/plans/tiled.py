@@ -1,0 +1,110 @@
+"""Plans tiled kernels. A setting is a tiling."""
+
+import json
+
+from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.kernels.program import Alternative, Kernel
+from cgraph.compiler.kernels.target import Device
+from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
+from cgraph.compiler.kernels.tiled.step import CudnnFit, Tiled
+from cgraph.compiler.kernels.tiled.tilings import Grid, Tiling, fits, microseconds, promising_tilings, ranked_tilings
+from cgraph.runtime.caches.tuning import Setting, nearby
+from cgraph.runtime.cuda.device import driver
+from cgraph.runtime.cuda.device.refusals import Refused
+from cgraph.runtime.cuda.plans.generated import KernelPlan, load_kernel
+from cgraph.runtime.cuda.plans.kind import Preference, Request, Search, StepPlanner
+from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS, Plan, PlanContext
+
+_GOOD_ENOUGH, _NEAR = 1.25, 2
+_TUNED_AS_OUTSIDER = 3  # how many tilings are tried where cuDNN should be faster
+# On an H100: microseconds to start, and then multiply-adds and bytes in each.
+# The tiled kernel's are the best that it does.
+_CUDNN_SPEEDS = {
+    CudnnFit.READY: (5.5, 300e6, 2.5e6),
+    CudnnFit.COMPILED: (8, 165e6, 1.5e6),
+    CudnnFit.AWKWARD: (12, 100e6, 0.9e6),
+    CudnnFit.THIN: (8, 20e6, 0.9e6),
+    CudnnFit.WITHOUT_TENSOR_CORES: (12, 12e6, 0.6e6),
+}
+_TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
+
+
+class TiledPlan(KernelPlan):
+    def __init__(self, step: Tiled, dims: Dims, context: PlanContext, setting: Setting | None) -> None:
+        device, grid = driver.describe_device(context.gpu, context.cache), grid_of(step, dims)
+        if not fits(step.stencil, device):
+            raise Refused("it needs sm_80 or later, and room in shared memory for a filter's whole window")
+        tiling = Tiling.of(step.stencil, setting or untuned_setting(step, grid, device, context))
+        if tiling.blocks(grid) > MAX_ELEMENTS:
+            raise Refused("it would have 2^31 blocks or more")
+        kernel = with_dims(step.kernel, dims)
+        function = load_kernel(kernel, kernel_source(kernel, tiling, device), HEADERS, dims, context)
+        driver.allow(function, tiling.shared_bytes, clusters=False)
+        extent = driver.Extent(tiling.blocks(grid), 32 * tiling.warps, 1, tiling.shared_bytes)
+        super().__init__(kernel, function, extent)
+        self.engine = str(tiling)
+
+
+def grid_of(step: Tiled, dims: Dims) -> Grid:
+    return all_fixed(with_dims(step.grid, dims))
+
+
+def untuned_setting(step: Tiled, grid: Grid, device: Device, context: PlanContext) -> Setting:
+    """A new shape should not wait for the compiler, or even a ranking, to gain a little.
+
+    What was chosen before makes no difference to a result: every tiling gives the same bits.
+    """
+    key = f"the tilings of {step.stencil} {step.kernel.source}"
+    earlier = context.cache.in_memory("plans", key, dict[Grid, Setting])
+
+    def time(setting: Setting) -> float:
+        return microseconds(Tiling.of(step.stencil, setting), grid, device)
+
+    def choose() -> tuple[Setting, bytes]:
+        ready = min(dict.fromkeys(list(earlier.values())), key=time, default=None)
+        if not (ready and nearby(list(earlier), grid, _NEAR)):
+            best = ranked_tilings(step.stencil, grid, device)[0].setting
+            ready = earlier[grid] = ready if ready and time(ready) <= _GOOD_ENOUGH * time(best) else best
+        return ready, json.dumps(ready).encode()
+
+    def load(stored: bytes) -> Setting:
+        setting = tuple(json.loads(stored))
+        if not nearby(list(earlier), grid, _NEAR):
+            earlier[grid] = setting
+        return setting
+
+    return context.cache.get("plans", f"{key} at {grid}", choose, load)
+
+
+class TiledPlanner(StepPlanner[Tiled]):
+    def plan(self, step: Tiled, request: Request) -> list[Plan]:
+        return [TiledPlan(step, request.dims, request.context, request.setting)]
+
+    def reorder(self, kernel: Kernel, preference: Preference, dims: Dims, context: PlanContext) -> Preference:
+        """It goes first if it should be faster than cuDNN, and otherwise just before the plain alternative."""
+        alternative = kernel.by_id[Tiled.kind]
+        step, ids = alternative.lead, [id for id in preference.ids if id != Tiled.kind]
+        assert isinstance(step, Tiled)
+        device, grid = driver.describe_device(context.gpu, context.cache), grid_of(step, dims)
+        if kernel.preferred_algorithm == "auto" and not alternative.last_resort and fits(step.stencil, device):
+            work = evaluate(kernel.multiply_adds, dims) * step.stencil.dtype.bytes / 2  # TF32 takes twice as long
+            launch, rate, bandwidth = _CUDNN_SPEEDS[step.cudnn_fit]
+            cudnn = launch + max(work / rate, evaluate(kernel.bytes, dims) / bandwidth)
+            if cudnn > _TILED_LAUNCH + work / _TILED_RATE:
+                own = microseconds(Tiling.of(step.stencil, untuned_setting(step, grid, device, context)), grid, device)
+                reason = f"it should take {own:.1f} µs as a tiled kernel, and {cudnn:.1f} µs by cuDNN"
+                if own < cudnn:
+                    return Preference([Tiled.kind, *ids], reason)
+                preference = Preference(preference.ids, reason)
+        ids.insert(max(len(ids) - 1, 1), Tiled.kind)
+        return Preference(ids, preference.reason)
+
+    def searches(
+        self, step: Tiled, alternative: Alternative, untuned: Alternative, dims: Dims, context: PlanContext
+    ) -> list[Search]:
+        device = driver.describe_device(context.gpu, context.cache)
+        tilings = promising_tilings(step.stencil, grid_of(step, dims), device)
+        return [
+            Search([tiling.setting]) for tiling in tilings[: None if alternative is untuned else _TUNED_AS_OUTSIDER]
+        ]

@@ -1,0 +1,1 @@
+"""Takes the arguments of a call: their arrays, their shapes and their lengths."""

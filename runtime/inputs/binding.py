@@ -1,0 +1,116 @@
+"""Matches the arguments of a call to a graph's inputs, and gives its symbolic dimensions their values."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Graph, Value
+from cgraph.compiler.ir.sizes import Dims, symbols
+from cgraph.compiler.ir.trees import symbols_in, with_dims
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.grammar.diagnostics import counted, quoted
+from cgraph.grammar.text import Source, Span
+from cgraph.runtime.errors import DeviceError, InputError
+from cgraph.runtime.inputs.arrays import UNREADABLE, as_array, convert, library_of
+
+Shapes = tuple[tuple[int, ...], ...]
+Inputs = Mapping[str, Value]
+
+
+def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    if not named and len(positional) == len(inputs):
+        return list(map(_as_array, inputs, inputs.values(), positional))
+    given = dict(zip(inputs, positional)) | dict(named)
+    if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
+        raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
+    return [_as_array(name, value, given[name]) for name, value in inputs.items()]
+
+
+def on_host(name: str, array: Any, dtype: DType) -> Array:
+    try:
+        host = library_of(array).to_host(array)
+        return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
+    except UNREADABLE as error:
+        raise InputError(f"the input `{name}` has the wrong type: {error}") from None
+    except MemoryError:
+        raise DeviceError(f"the host has no memory for a copy of the input `{name}`") from None
+
+
+def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
+    dims = dims_of(graph.inputs, shapes)
+    check_conditions(graph, source, dims)
+    return dims
+
+
+def named_dims(declared: Inputs, shapes: Shapes) -> dict[str, int]:
+    """Those that stand alone as the size of an axis."""
+    dims: dict[str, int] = {}
+    for value, shape in zip(declared.values(), shapes):
+        for size, found in zip(value.shape, shape) if value.rank == len(shape) else ():
+            if symbols(size) == {str(size)}:
+                dims.setdefault(str(size), found)
+    return dims
+
+
+def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
+    dims, inputs = named_dims(declared, shapes), zip(declared.items(), shapes)
+    for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):
+        try:
+            fits = with_dims(value.shape, dims) == shape
+        except ZeroDivisionError:
+            fits = False
+        if not fits:
+            values = where(symbols_in(value.shape), dims) if value.rank == len(shape) else ""
+            raise InputError(f"the input `{name}` must be {value.type}{values}, found the shape {list(shape)}")
+    return dims
+
+
+def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[str, int]:
+    """Validate dimensions that are given by name, not through arrays."""
+    known = graph.symbols()
+    for name, value in dims.items():
+        if name not in known:
+            raise InputError(f"`{graph.name}` has no dimension `{name}`; it takes {_signature(graph.inputs)}")
+        if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 0:
+            raise InputError(f"the dimension `{name}` must be an integer from 0 up, found {value!r}")
+    checked = {name: int(value) for name, value in dims.items()}
+    check_conditions(graph, source, checked)
+    return checked
+
+
+def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
+    for condition in graph.conditions.values():
+        if condition.fails(dims):
+            raise located(source, condition.span, condition.message + where(symbols(condition.slack), dims))
+
+
+def located(source: Source, span: Span, message: str) -> InputError:
+    return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)
+
+
+def _as_array(name: str, declared: Value, argument: Any) -> Any:
+    try:
+        return as_array(argument, declared.dtype)
+    except ValueError as error:
+        raise InputError(f"the input `{name}` cannot be used: {error}") from None
+
+
+def _misfit(inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
+    by_position = list(inputs)[: len(positional)]
+    if len(positional) > len(inputs):
+        return f"is given {counted(len(positional), 'input')}"
+    if unknown := [name for name in named if name not in inputs]:
+        return f"has no input {quoted(unknown)}"
+    if twice := [name for name in named if name in by_position]:
+        return f"is given {quoted(twice)} twice"
+    return f"needs {quoted(name for name in inputs if name not in (*by_position, *named))}"
+
+
+def _signature(inputs: Inputs) -> str:
+    return ", ".join(f"{name}: {value.type}" for name, value in inputs.items()) or "no inputs"
+
+
+def where(names: Container[str], dims: Dims) -> str:
+    values = ", ".join(f"{name} = {value}" for name, value in dims.items() if name in names)
+    return f" where {values}" if values else ""

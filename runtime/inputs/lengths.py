@@ -1,0 +1,101 @@
+"""Checks a call's lengths on the host, and finds the dimensions that they measure."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value, Weight
+from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.lengths.checks import Checks, Demand, Reading
+from cgraph.compiler.passes.widening import widen_halves
+from cgraph.grammar.text import Source
+from cgraph.runtime.constants import interpreted
+from cgraph.runtime.inputs.binding import check_conditions, located, on_host, where
+
+_REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
+
+
+class LengthReader:
+    """Lengths that the program computes are computed here too, by NumPy, so that nothing runs on wrong ones."""
+
+    def __init__(self, graph: Graph, checks: Checks, weights: Mapping[str, Array], source: Source) -> None:
+        self._graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
+        self._positions = {value.node: position for position, value in enumerate(graph.inputs.values())}
+        part = widen_halves(graph.part_for([reading.lengths for reading in checks.readings]), fused=False)
+        self._lengths = dict(zip(checks.readings, part.outputs.values()))
+        self.sources = {reading: part.needed_for([lengths]) for reading, lengths in self._lengths.items()}
+        self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
+        self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
+
+    def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
+        """Gives `dims` with the measured ones. A check that needs a missing dimension is left out."""
+        known: dict[Value, Array] = {}
+        rows: dict[str, list[int]] = {}
+        for reading, nodes in self.sources.items():
+            lengths = self._compute(self._lengths[reading], nodes, inputs, known, dims).tolist()
+            self._check(reading, lengths, dims)
+            if reading.symbol:
+                rows[reading.symbol] = lengths
+            if name := reading.longest_name or reading.total_name:
+                dims = {**dims, name: max([1, *lengths]) if reading.longest_name else sum(lengths)}
+                check_conditions(self._graph, self._source, dims)
+        for count in sorted({*map(len, rows.values())}) if self._has_demands else ():
+            # Batches of different sizes never meet, though a single row broadcasts.
+            batch = {name: each * count if len(each) == 1 else each for name, each in rows.items()}
+            self._check_rows({name: each for name, each in batch.items() if len(each) == count}, dims)
+        return dims
+
+    def _compute(
+        self, lengths: Value, nodes: Sequence[Node], inputs: Sequence[Any], known: dict[Value, Array], dims: Dims
+    ) -> Array:
+        if isinstance(given := lengths.node.op, Input):
+            return on_host(given.label, inputs[self._positions[lengths.node]], lengths.dtype)
+        for value, op in ((Value(node), node.op) for node in nodes if Value(node) not in known):
+            if isinstance(op, Input):
+                known[value] = rounded(on_host(op.label, inputs[self._positions[value.node]], value.dtype), value.dtype)
+            elif isinstance(op, Weight):
+                known[value] = rounded(self._weights[op.label], value.dtype)
+        if lengths not in known:
+            known |= interpreted([node for node in nodes if Value(node) not in known], known, {lengths}, dims)
+        return np.asarray(known[lengths])
+
+    def _check(self, reading: Reading, lengths: list[int], dims: Dims) -> None:
+        most, total = self._limits(reading, (*dims.items(),))
+        if min(lengths, default=0) < 0:
+            complaint = f"row {lengths.index(min(lengths))} has the negative length {min(lengths)}"
+        elif isinstance(most, int) and max(lengths, default=0) > most:
+            complaint = (
+                f"row {lengths.index(max(lengths))} has the length {max(lengths)}, but the padded size is {most}"
+            )
+        elif isinstance(total, int) and sum(lengths) != total:
+            complaint = f"the lengths add up to {sum(lengths)}, but the packed data has {total} elements"
+        else:
+            return
+        raise located(self._source, reading.span, complaint)
+
+    def _check_rows(self, rows: Mapping[str, list[int]], dims: Dims) -> None:
+        shared = (*dims.items(),)
+        for number, row in enumerate(zip(*rows.values())):
+            if demand := self._first_unmet(shared, (*zip(rows, row),)):
+                condition = demand.condition
+                values = where(symbols(condition.slack), {**dims, **dict(zip(rows, row))})
+                raise located(self._source, condition.span, f"in row {number}, {condition.message}{values}")
+
+
+def _limits(reading: Reading, dims: tuple[tuple[str, int], ...]) -> tuple[Size | None, Size | None]:
+    return with_dims((reading.most, reading.total), dict(dims))
+
+
+def _first_unmet(demands: Sequence[Demand], *values: tuple[tuple[str, int], ...]) -> Demand | None:
+    dims = {name: value for part in values for name, value in part}
+    failed = (demand for demand in demands if demand.condition.fails(dims))
+    return next(
+        (demand for demand in failed if not (isinstance(e := substitute(demand.excuse, dims), int) and e < 0)), None
+    )

@@ -1,0 +1,1 @@
+"""What a model tells about itself: explanations, profiles, comparisons, summaries and pictures."""

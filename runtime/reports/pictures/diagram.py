@@ -1,0 +1,141 @@
+"""What a picture shows, in no format yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.printing import call_text, value_names
+from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.trees import with_dims
+from cgraph.compiler.kernels.listing import group_text
+from cgraph.compiler.kernels.program import Kernel, Program
+from cgraph.compiler.network import layers_of
+from cgraph.runtime.errors import InputError
+from cgraph.runtime.reports.profile import Profile
+
+_MANY = 4
+
+
+@dataclass(frozen=True)
+class Box:
+    """Its `role` is "input", "output", "operation", or "view" for one that needs no kernel.
+
+    `layers` own the weights that it reads, and `lines` has theirs too, since a layer may have been folded into it.
+    """
+
+    id: str
+    role: str
+    title: str
+    layers: Sequence[str]
+    lines: Sequence[int]
+    statement: str
+
+
+@dataclass(frozen=True)
+class Arrow:
+    start: str
+    end: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """The boxes that run as one kernel. `heat` is its time as a share of the slowest group's."""
+
+    id: str
+    title: str
+    time: str
+    boxes: Sequence[Box]
+    kernels: Mapping[int, Kernel]
+    heat: float | None
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """Weights, and the work on them that is done at load, are left out."""
+
+    title: str
+    boxes: Sequence[Box]
+    arrows: Sequence[Arrow]
+    groups: Sequence[Group]
+
+    @staticmethod
+    def of(title: str, parsed: Graph, graph: Graph, program: Program, dims: Dims, profile: Profile | None) -> Diagram:
+        constants, names = graph.constants(), value_names(graph)
+        owners, fused = layers_of(parsed, graph), {node for each in program.kernels for node in each.nodes}
+
+        def typed(value: Value) -> str:
+            return str(with_dims(value.type, dims))
+
+        def box(node: Node) -> Box:
+            id, op, line = f"n{len(boxes)}", node.op, node.span.line
+            if isinstance(op, Input):
+                return Box(id, "input", op.label, (), (line,), f"{op.label}: {typed(Value(node))}")
+            calls = owners[node]
+            lines = dict.fromkeys([line, *(each.nodes[0].span.line for each in calls.values())])
+            results = ", ".join(f"{names[value]}: {typed(value)}" for value in node.results)
+            statement = f"{results} = {call_text(op.name, with_dims(op, dims), names)}"
+            return Box(id, "operation" if node in fused else "view", op.name, (*map(str, calls),), (*lines,), statement)
+
+        boxes: dict[Node, Box] = {}
+        for node in (node for node in graph if node not in constants):
+            boxes[node] = box(node)
+        for kernel in filter(_makes_masks, program.kernels):
+            boxes |= dict.fromkeys(kernel.nodes, _as_one([boxes[node] for node in kernel.nodes]))
+        ends = {
+            Box(f"o{k}", "output", name, (), (value.node.span.line,), f"{name}: {typed(value)}"): value
+            for k, (name, value) in enumerate(graph.outputs.items())
+        }
+        uses = [(value, each) for node, each in boxes.items() for value in dict.fromkeys(node.op.operands)]
+        uses += [(value, each) for each, value in ends.items()]
+        links = {(boxes[value.node].id, user.id, value): None for value, user in uses if value.node in boxes}
+        arrows = [Arrow(start, end, typed(value)) for start, end, value in links if start != end]
+        title += f": {_microseconds(profile.seconds)}" if profile else ""
+        return Diagram(
+            title, [*dict.fromkeys(boxes.values()), *ends], arrows, [*_groups(program, boxes, [*ends], profile)]
+        )
+
+
+def _makes_masks(kernel: Kernel) -> bool:
+    """Lengths bring dozens of tiny operations on integers, which would hide the network."""
+    return (
+        "arange" in kernel.operations
+        and len(kernel.nodes) > _MANY
+        and not any(v.dtype.is_float for v in kernel.outputs)
+    )
+
+
+def _as_one(boxes: Sequence[Box]) -> Box:
+    lines, statements = sorted({line for box in boxes for line in box.lines}), (box.statement for box in boxes)
+    return Box(boxes[0].id, "operation", "masks and counts", (), (*lines,), "\n".join(statements))
+
+
+def _groups(program: Program, boxes: Mapping[Node, Box], ends: list[Box], profile: Profile | None) -> Iterator[Group]:
+    """The one kernel that has no nodes copies outputs into their order."""
+    seconds = _seconds(program, [node for node in boxes if not isinstance(node.op, Input)], profile) if profile else {}
+    slowest = max(seconds.values(), default=0)
+    for group in program.groups():
+        time, heat = "", None
+        if profile and slowest:
+            time = f"{_microseconds(seconds[group])} · {seconds[group] / profile.seconds:.0%}"
+            heat = seconds[group] / slowest
+        kernels = {number: program.kernels[number] for number in group}
+        members = [*dict.fromkeys(boxes[node] for node in kernels[group[0]].nodes)]
+        yield Group(f"k{group[0]}", group_text(group), time, members or ends, kernels, heat)
+
+
+def _seconds(program: Program, nodes: Sequence[Node], profile: Profile) -> dict[range, float]:
+    """A GPU's profile has a row for each kernel, and NumPy's has one for each node."""
+    rows = [(kernel.operations, kernel.lines) for kernel in profile.kernels]
+    if rows == [(kernel.operations, kernel.lines) for kernel in program.kernels]:
+        return {group: sum(profile.kernels[number].seconds for number in group) for group in program.groups()}
+    if rows != [((node.op.name,), (node.span.line,)) for node in nodes]:
+        raise InputError("the profile is of another program, or of other options")
+    by_node = {node: kernel.seconds for node, kernel in zip(nodes, profile.kernels)}
+    return {group: sum(by_node[node] for node in program.kernels[group[0]].nodes) for group in program.groups()}
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f} µs"

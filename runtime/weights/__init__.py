@@ -1,0 +1,1 @@
+"""Reads checkpoints, and reads and writes saved models."""

@@ -1,0 +1,218 @@
+// Stands in for hardware.cuh and quartet_hardware.cuh on the CPU. Each thread of a launch is a coroutine, and they take turns in a random order.
+// Background copies land as late as they may, and shared memory starts as NaN, so that a missing wait shows.
+// It uses nothing of the C++ library, which would take as long to compile and link as the kernel.
+
+struct Barrier {
+  int waiting = 0, phase = 0;
+};
+struct Warp {
+  Barrier barrier;
+  Vec16 weights[32];
+  Word operand[32][2];
+  bool votes[32];
+};
+struct Block {
+  char* shared;
+  Barrier barriers[16], cluster;  // a cluster meets at its first block
+  Warp warps[32];
+};
+struct Copy {
+  Vec16* to;
+  const void* from;
+  int batch;
+};
+struct Fiber {
+  int thread, block, batch, phase, copies_started, copies_landed;
+  bool done;
+  const Barrier* waits_at;  // until it has left `phase`
+  Copy* copies;
+  void* stack;
+  jmp_buf place;
+};
+
+inline Block* blocks;
+inline Fiber* fiber;
+inline jmp_buf scheduler;
+inline int block_size, cluster_size;
+inline bool trapped;
+inline void (*kernel)(const void*);
+inline const void* kernel_arguments;
+inline unsigned seed;
+
+struct Coordinate {
+  unsigned x;
+};
+#define threadIdx \
+  Coordinate { unsigned(fiber->thread) }
+#define blockIdx \
+  Coordinate { unsigned(fiber->block) }
+
+inline void yield() {
+  if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
+}
+inline void meet(Barrier& barrier, int threads) {
+  if (++barrier.waiting == threads) barrier = {0, barrier.phase + 1};
+  else fiber->waits_at = &barrier, fiber->phase = barrier.phase, yield(), fiber->waits_at = nullptr;
+}
+inline Block* own_cluster() { return blocks + fiber->block / cluster_size * cluster_size; }
+inline Warp& own_warp() { return blocks[fiber->block].warps[fiber->thread / 32]; }
+
+inline void __trap() { trapped = true, yield(); }
+inline void __syncwarp() { meet(own_warp().barrier, 32); }
+#undef __syncthreads
+inline void __syncthreads() { meet(blocks[fiber->block].barriers[0], block_size); }
+inline void sync_warps(int barrier, int warps) { meet(blocks[fiber->block].barriers[barrier], 32 * warps); }
+inline void signal_warps(int number, int warps) {
+  Barrier& barrier = blocks[fiber->block].barriers[number];
+  if (++barrier.waiting == 32 * warps) barrier = {0, barrier.phase + 1};
+}
+inline void sync_cluster() { meet(own_cluster()->cluster, cluster_size * block_size); }
+inline bool __any_sync(Word, bool vote) {
+  own_warp().votes[fiber->thread % 32] = vote;
+  __syncwarp();
+  const bool any = memchr(own_warp().votes, true, 32);
+  __syncwarp();
+  return any;
+}
+
+inline Vec16* shared_memory() { return (Vec16*)blocks[fiber->block].shared; }
+
+inline int pinned(int value) { return value; }
+template <typename T> T* pinned_shared(T* pointer) { return pointer; }
+template <typename T> T* pinned_global(T* pointer) { return pointer; }
+
+// Converting each operand anew would be most of a kernel's time.
+template <typename Half> struct Widened {
+  float of[1 << 16];
+  Widened() {
+    for (int bits = 0; bits < 1 << 16; ++bits) of[bits] = float(__builtin_bit_cast(Half, short(bits)));
+  }
+};
+template <typename Half> inline const Widened<Half> widened;
+template <typename Operand> float dot(Word a, Word b) {
+  if constexpr (same<Operand, Tf32>) return __uint_as_float(a & 0xffffe000) * __uint_as_float(b & 0xffffe000);
+  else {
+    const float* of = widened<Operand>.of;
+    return of[a & 0xffff] * of[b & 0xffff] + of[a >> 16] * of[b >> 16];
+  }
+}
+template <typename Operand> void multiply_add(float (&sums)[4], const Vec16& weights, Word low, Word high) {
+  Warp& warp = own_warp();
+  const int lane = fiber->thread % 32;
+  warp.weights[lane] = weights, warp.operand[lane][0] = low, warp.operand[lane][1] = high;
+  __syncwarp();
+  for (int k = 0; k < 4; ++k)
+    for (int depth = 0; depth < 8; ++depth) {
+      const int row = lane / 4, column = lane % 4 * 2 + k % 2;
+      sums[k] += dot<Operand>(warp.weights[4 * row + depth % 4][k / 2 + depth / 4 * 2],
+                              warp.operand[4 * column + depth % 4][depth / 4]);
+    }
+  __syncwarp();
+}
+
+inline float quick_tanh(float x) { return __builtin_tanhf(x); }
+inline float quick_exp2(float x) { return __builtin_exp2f(x); }
+inline float quick_log2(float x) { return __builtin_log2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+
+inline void start_copy_if(bool wanted, Vec16* to, const void* from) {
+  if (!wanted) return;
+  memset(to, 0xff, sizeof(Vec16));
+  fiber->copies = (Copy*)realloc(fiber->copies, ++fiber->copies_started * sizeof(Copy));
+  fiber->copies[fiber->copies_started - 1] = {to, from, fiber->batch};
+}
+inline void end_batch_of_copies() { ++fiber->batch; }
+template <int UNFINISHED> void await_copies() {
+  const Copy* copies = fiber->copies;
+  for (int& k = fiber->copies_landed; k < fiber->copies_started && copies[k].batch < fiber->batch - UNFINISHED; ++k)
+    *copies[k].to = *static_cast<const Vec16*>(copies[k].from);
+}
+
+inline void load_whole_if(bool wanted, Vec16& piece, const Vec16* from) { piece = wanted ? *from : piece; }
+inline void store_whole_if(bool wanted, Vec16* to, const Vec16& piece) {
+  if (wanted) *to = piece;
+}
+inline void fence_card() {}
+
+struct Arrivals {
+  int bytes;
+  char callers, called;
+  bool parity;
+  void count(int change) {
+    if (!(bytes += change) && called == callers) called = 0, parity = !parity;
+  }
+};
+inline void start_counting(Arrivals* arrivals, int callers) { *arrivals = {0, char(callers)}; }
+inline void expect_bytes(Arrivals* arrivals, int bytes) { ++arrivals->called, arrivals->count(bytes); }
+inline bool has_arrived(Arrivals* arrivals, int parity) { return yield(), arrivals->parity != parity; }
+inline int distance_to(int block) { return block; }
+inline void send_if(bool wanted, int block, Vec16* to, const Vec16& piece, Arrivals* arrivals) {
+  if (!wanted) return;
+  char* there = own_cluster()[block].shared;
+  *(Vec16*)(there + ((char*)to - (char*)shared_memory())) = piece;
+  ((Arrivals*)(there + ((char*)arrivals - (char*)shared_memory())))->count(-int(sizeof(Vec16)));
+}
+
+inline void send_pieces(int block, Vec16* pieces, int count, Arrivals* arrivals) {
+  for (int k = 0; k < count; ++k) send_if(true, block, pieces + k, pieces[k], arrivals);
+}
+inline void publish_shared() {}
+
+struct Matrix {
+  const Vec16* first;
+  int stride;
+  Matrix(const Vec16* first, int stride) : first(first), stride(stride) {}
+  Matrix operator+(int pieces) const { return {first + pieces, stride}; }
+  Word word(int row, int depth) const { return first[row + depth / 4 * stride][depth % 4]; }
+};
+template <typename Operand, int COUNT, typename Weights>
+void start_product(float (&sums)[COUNT], const Weights& weights, Matrix operand, bool adds) {
+  Warp& warp = own_warp();
+  const int lane = fiber->thread % 32;
+  if constexpr (same<Weights, Vec16>) warp.weights[lane] = weights;
+  else UNROLLED(k, 4) warp.weights[lane][k] = weights.word(fiber->thread / 32 % 4 * 16 + k % 2 * 8 + lane / 4, k / 2 * 4 + lane % 4);
+  __syncwarp();
+  for (int k = 0; k < COUNT; ++k) {
+    if (!adds) sums[k] = 0;
+    for (int depth = 0; depth < 8; ++depth)
+      sums[k] += dot<Operand>(warp.weights[lane / 4 * 4 + depth % 4][k / 2 % 2 + depth / 4 * 2],
+                              operand.word(k / 4 * 8 + lane % 4 * 2 + k % 2, depth));
+  }
+  __syncwarp();
+}
+inline void begin_products() {}
+inline void await_products() {}
+inline float awaited(float sum) { return sum; }
+
+// Gives whether every thread finished.
+inline bool run_threads(void (*body)(const void*), const void* arguments, int block_count, int threads, int cluster, int shared_bytes) {
+  constexpr int STACK = 1 << 16, MOST_ROUNDS = 200000;
+  kernel = body, kernel_arguments = arguments, block_size = threads, cluster_size = cluster, trapped = false;
+  const int count = block_count * threads, bytes = divide_up(shared_bytes, 128) * 128;
+  blocks = (Block*)calloc(block_count, sizeof(Block));
+  for (int k = 0; k < block_count; ++k) memset(blocks[k].shared = (char*)aligned_alloc(128, bytes), 0xff, bytes);
+  Fiber* const fibers = (Fiber*)calloc(count, sizeof(Fiber));
+  static int round, left, warp, lane, first_lane;  // statics survive a longjmp
+  left = count;
+  for (round = 0; left && !trapped && round < MOST_ROUNDS; ++round)
+    for (warp = 0; warp < count / 32; ++warp) {
+      if ((warp + round / 64) * 2654435761u >> 30 == 0) continue;  // some warps fall well behind for a while
+      for (lane = 0, first_lane = (seed = seed * 1103515245 + 12345) >> 16; lane < 32; ++lane) {
+        const int number = 32 * warp + (unsigned(first_lane) + lane) % 32;
+        fiber = &fibers[number];
+        if (fiber->done || (fiber->waits_at && fiber->waits_at->phase == fiber->phase)) continue;
+        if (_setjmp(scheduler)) continue;
+        if (fiber->stack) _longjmp(fiber->place, 1);
+        fiber->thread = number % threads, fiber->block = number / threads, fiber->stack = malloc(STACK);
+        ucontext_t start;
+        getcontext(&start);
+        start.uc_stack = {fiber->stack, 0, STACK};
+        makecontext(&start, [] { kernel(kernel_arguments), fiber->done = true, --left, yield(); }, 0);
+        setcontext(&start);
+      }
+    }
+  for (int k = 0; k < count; ++k) free(fibers[k].stack), free(fibers[k].copies);
+  for (int k = 0; k < block_count; ++k) free(blocks[k].shared);
+  free(fibers), free(blocks);
+  return !left;
+}

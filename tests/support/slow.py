@@ -1,0 +1,34 @@
+"""The slow tests that `make test` only samples. `make test-long` and plain pytest run every case."""
+
+# By file and test: `--short` runs one case in so many, or none for 0. Cases for a GPU always run.
+ONE_IN = {
+    "test_bad_programs.py": {"test_any_program_gives_a_result_or_an_error": 3},
+    "test_cells.py": {"test_dump_compiles_back": 3},
+    "test_from_torch.py": {"test_a_twin_becomes_the_kernels_of_its_program": 5},
+    "test_inspecting.py": {
+        "test_a_random_program_compiles_back_after_every_pass": 3,
+        "test_an_example_compiles_back_to_itself_and_its_results": 3,
+        "test_dumps_and_pictures_are_the_same_in_every_process": 0,
+    },
+    "test_lengths.py": {"test_dumps_compile_back": 3, "test_generated_kernels_keep_rows_apart_on_the_host": 4},
+    "test_onnx.py": {
+        "test_onnxs_node_tests_pass_or_are_refused": 0,
+        "test_pretrained_models": 5,
+        "test_random_nodes_agree_with_onnx_runtime": 3,
+    },
+    "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
+    "test_passes.py": {"test_random_chains_on_the_host": 3},
+    "test_random_programs.py": {
+        "test_generated_cuda_on_the_host": 0,
+        "test_the_ir_before_and_after_the_passes_and_its_dump": 2,
+    },
+    "test_resident.py": {"test_every_cell": 3, "test_every_cell_by_warpgroups": 3, "test_stacked_layers_overlap": 3},
+    "test_shipping.py": {"test_no_result_is_lost_when_a_worker_is_killed": 0},
+    "test_streams.py": {
+        "test_any_resizing_streams_or_is_refused": 0,
+        "test_generated_kernels_stream_on_the_host": 4,
+        "test_the_pieces_equal_the_whole": 3,
+    },
+    "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3},
+    "test_workloads.py": {"test_matches_its_twin": 5, "test_the_live_example_finds_the_same_speech": 2},
+}
