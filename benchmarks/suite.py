@@ -1,7 +1,7 @@
 """Times the workloads beside their PyTorch twins, and checks the outputs as it goes.
 
 On a GPU it runs the ten cases of `twins.SUITE` against the best of eager, CUDA-graph and compiled PyTorch: in f16,
-untuned and then tuned, and in f32 with the default options of both.
+untuned, tuned and with `kernels="cudnn"`, and in f32 with the default options of both.
 On the CPU it runs each workload's smaller case in f32 against eager PyTorch.
 """
 
@@ -106,14 +106,8 @@ def measure_on_gpu(name, shape, rnn):
         default_bytes = thread.submit(eager_bytes, name, shape, False).result()
     peer_bytes = min(default_bytes, eager_bytes(name, shape, True))
     twin, peer, x = prepared(name, shape, "cuda", half=True)
-    peers, plain, check, ours, errors, our_bytes = (
-        peer_times(peer, x),
-        x.contiguous(),
-        checker(name, twin, x),
-        {},
-        [],
-        0,
-    )
+    peers, plain, check = peer_times(peer, x), x.contiguous(), checker(name, twin, x)
+    ours, errors, our_bytes = {}, [], 0
     with tempfile.TemporaryDirectory() as cache:
         for state in ("Untuned, ms", "Tuned, ms"):
             model = compile_workload(name, twin, precision="f16", device="cuda", rnn=rnn, cache_dir=cache)
@@ -136,11 +130,20 @@ def measure_on_gpu(name, shape, rnn):
         "Memory, MiB": our_bytes / 2**20,
         "PyTorch eager, MiB": peer_bytes / 2**20,
     }
+    by_cudnn, error = with_cudnn(name, twin, plain, check)
+    ours["cuDNN only, ms"], ratios["cuDNN only ratio"] = by_cudnn, best / by_cudnn
     return [
-        ours | floor | peers | ratios | {"Error": torch.tensor(errors).max().item(), "Bound": bound},
+        ours | floor | peers | ratios | {"Error": torch.tensor([*errors, error]).max().item(), "Bound": bound},
         host,
         with_defaults(name, shape, check, rnn) | {"Bound": bound},
     ]
+
+
+def with_cudnn(name, twin, x, check):
+    """The time and the error of `kernels="cudnn"`, untuned."""
+    with tempfile.TemporaryDirectory() as cache:
+        model = compile_workload(name, twin, precision="f16", device="cuda", kernels="cudnn", cache_dir=cache)
+        return milliseconds(lambda: model(x), "cuda"), check(model(x))
 
 
 def with_defaults(name, shape, check, rnn):

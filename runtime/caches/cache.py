@@ -1,4 +1,4 @@
-"""Looks in memory, then on disk, and only then builds."""
+"""The cache of plans, kernels and tuning results. It looks in memory, then on disk, and only then builds."""
 
 import os
 from collections import Counter
@@ -25,17 +25,21 @@ BUILDS: Counter[str] = Counter()
 
 
 class Stale(Exception):
-    """An entry is whole, but can no longer be used."""
+    """Raised for an entry that is whole, but can no longer be used."""
 
 
 def fingerprint(*parts: object) -> str:
-    """The same text for the same steps or kernels, whichever model or process they belong to."""
+    """A cache key: the same text for the same steps or kernels, whichever model or process they belong to."""
     numbers: dict[Buffer, int] = {}
     return repr(replace_leaves(parts, Buffer, lambda buffer: (numbers.setdefault(buffer, len(numbers)), buffer.dtype)))
 
 
 class Cache:
-    """`environment` names the card and the libraries. Identical cards share the disk, but not loaded objects."""
+    """The cache as one GPU sees it.
+
+    `environment` names the card and the libraries, and is part of every key. Identical cards share the disk, but not
+    loaded objects.
+    """
 
     def __init__(self, folder: Path, environment: str, gpu: int) -> None:
         self._disk, self._environment, self._gpu = disk_cache(folder), environment, gpu
@@ -47,7 +51,10 @@ class Cache:
         build: Callable[[], tuple[Item, bytes | None]],
         load: Callable[[bytes], Item] | None = None,
     ) -> Item:
-        """`build` gives the item and what to store, if anything. `load` makes the item from that, or raises `Stale`."""
+        """The item of a `kind` under a `key`, from memory, from disk, or newly built.
+
+        `build` gives the item and the bytes to store, if any. `load` makes the item from those, or raises `Stale`.
+        """
 
         def load_or_build() -> Item:
             try:
@@ -66,6 +73,7 @@ class Cache:
         return self.in_memory(kind, key, load_or_build)
 
     def in_memory(self, kind: str, key: str, make: Callable[[], Item]) -> Item:
+        """An item that is never stored on disk."""
         item: Item = _MEMORY[kind].get((self._disk.folder, self._gpu, self._qualified(key)), make)
         return item
 

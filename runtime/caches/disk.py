@@ -25,11 +25,14 @@ _CHECKSUM_BYTES = 32
 
 
 def cache_folder(option: str | os.PathLike[str] | None = None) -> Path:
+    """Where the cache lies: at the `option`, or `CGRAPH_CACHE_DIR`, or in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cgraph")
     return Path(os.path.expanduser(option or os.environ.get("CGRAPH_CACHE_DIR") or default)).absolute()
 
 
 class DiskCache:
+    """One cache folder, with a subfolder and a size limit for each kind of entry."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._unswept: dict[str, int] = {}
@@ -37,6 +40,7 @@ class DiskCache:
         self._lock = threading.Lock()
 
     def read(self, kind: str, key: str) -> bytes | None:
+        """The contents of an entry, or `None` if it is missing, damaged or not private."""
         path = self._path(kind, key)
         try:
             with path.open("rb") as file:
@@ -52,7 +56,7 @@ class DiskCache:
         return contents
 
     def write(self, kind: str, key: str, contents: bytes) -> None:
-        """A failure costs only time later, so it is a warning, once."""
+        """Store an entry. A failure costs only time later, so it is a warning, once."""
         try:
             self._replace(self._path(kind, key), _checksum(key, contents) + contents)
             if self._sweep_is_due(kind, len(contents)):
@@ -81,6 +85,7 @@ class DiskCache:
         return self.folder / kind / hashlib.sha256(key.encode()).hexdigest()
 
     def _replace(self, path: Path, data: bytes) -> None:
+        """Write a file under another name, and rename it into place."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent.stat()):
@@ -96,7 +101,7 @@ class DiskCache:
             Path(partial).unlink(missing_ok=True)
 
     def _sweep_is_due(self, kind: str, written: int) -> bool:
-        """At a process's first write, and whenever it has used up the room that a sweep leaves."""
+        """Whether to sweep: at a process's first write, and whenever it has used up the room that a sweep leaves."""
         with self._lock:
             self._unswept[kind] = self._unswept.get(kind, LIMITS[kind]) + max(written, _LEAST_CHARGE)
             if due := self._unswept[kind] > LIMITS[kind] // _SWEEP_SHARE:
@@ -104,7 +109,7 @@ class DiskCache:
         return due
 
     def _sweep(self, kind: str) -> None:
-        """What a killed writer left behind ages out like any other entry."""
+        """Remove the least recently used entries beyond the limit. What a killed writer left ages out with them."""
         room = LIMITS[kind] - LIMITS[kind] // _SWEEP_SHARE
         for path, status in sorted(self._files(kind), key=lambda file: -file[1].st_mtime_ns):
             room -= max(status.st_size, _LEAST_CHARGE)

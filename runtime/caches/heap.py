@@ -12,5 +12,6 @@ _drops = itertools.count(1)
 
 
 def note_drop() -> None:
+    """Count a dropped entry, and now and then ask glibc to return its free pages."""
     if next(_drops) % _DROPS_IN_A_TRIM == 0 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

@@ -11,7 +11,10 @@ Item = TypeVar("Item")
 
 
 class Lru(Generic[Item]):
-    """Drops the least recently used. Threads that want the same missing item wait for one of them to build it."""
+    """A table of at most `capacity` items, which drops the least recently used.
+
+    Threads that want the same missing item wait for one of them to build it.
+    """
 
     def __init__(self, capacity: int, after_drop: Callable[[], None] = lambda: None) -> None:
         self._capacity, self._after_drop = capacity, after_drop

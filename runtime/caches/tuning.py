@@ -22,7 +22,7 @@ class Candidate:
 
 
 class TuningResults:
-    """Those of one kernel, by the values of the symbolic dimensions that it depends on."""
+    """The winners of one kernel's tuning, by the values of the symbolic dimensions that it depends on."""
 
     def __init__(self, cache: Cache, key: str) -> None:
         self._cache, self._key = cache, key
@@ -43,6 +43,7 @@ class TuningResults:
         return None if closest is None else (records[closest], closest == tuple(sizes))
 
     def record(self, sizes: Sequence[int], winner: Candidate) -> None:
+        """Add the winner at a shape, and save it for other processes."""
         self._found_here = dict([*self._found_here.items(), (tuple(sizes), winner)][-_MAX_SHAPES:])
         self.refresh()
         rows = [[sizes, candidate.id, candidate.setting] for sizes, candidate in self._records.items()]
@@ -60,6 +61,7 @@ def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int], factor: floa
 
 
 def tuning_results(cache: Cache, key: str) -> TuningResults:
-    winners = cache.in_memory("tuning", key, lambda: TuningResults(cache, key))
-    winners.refresh()
-    return winners
+    """The up-to-date results of the kernel that has this `key`. A process has one object for each."""
+    results = cache.in_memory("tuning", key, lambda: TuningResults(cache, key))
+    results.refresh()
+    return results

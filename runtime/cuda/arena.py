@@ -4,17 +4,19 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from cgraph.compiler.ir.sizes import ceil_div
+
 Key = TypeVar("Key")
 _ALIGNMENT = 256
 
 
 def aligned_size(size: int) -> int:
-    """Rounded up, so that whatever follows is aligned."""
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    """A size in bytes, rounded up so that whatever follows is aligned."""
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
 def end_to_end(sizes: Iterable[int]) -> list[int]:
-    """An offset for each, and then the total."""
+    """The offsets of blocks of these sizes when they lie one after another, and then their total size."""
     return [0, *itertools.accumulate(map(aligned_size, sizes))]
 
 

@@ -16,7 +16,7 @@ from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda.call import Call
 from cgraph.runtime.cuda.context import FAILURES
-from cgraph.runtime.cuda.contexts import Contexts
+from cgraph.runtime.cuda.context_pool import ContextPool
 from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.cuda.device.capture import (
     capturing_stream,
@@ -42,18 +42,25 @@ from cgraph.runtime.settings import Settings
 
 Result = TypeVar("Result")
 _MAX_SHAPES = 256
+_NO_PUSH = "a stream cannot be pushed to"
 
 
 class CudaBackend:
+    """One lowered program on one GPU. It plans each shape when it first meets it, and keeps the executables.
+
+    `names` are those of the program's inputs, and `constants` the values that were folded at load.
+    """
+
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
         self._names, self._gpu = names, gpu
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
         self._executables: Lru[Executable] = Lru(_MAX_SHAPES)
         self._recent: tuple[Dims, Barred, Executable] | None = None
         self._barred: dict[int, Barred] = {}  # by stream
-        self._contexts = Contexts(gpu)
+        self._contexts = ContextPool(gpu)
 
     def choices(self, dims: Dims) -> Sequence[Choice]:
+        """How each kernel runs at a shape. It plans the shape if need be."""
         return self._on_device(self._executable, dims).choices
 
     def tune(self, dims: Dims) -> str:
@@ -65,7 +72,8 @@ class CudaBackend:
             self._recent = None
 
     def stream_state(self, initial: Sequence[Array]) -> StreamState:
-        refuse_in_capture(self._gpu, "a stream cannot be pushed to")
+        """Put a new stream's initial state on the card."""
+        refuse_in_capture(self._gpu, _NO_PUSH)
         return self._on_device(lambda dims: StreamState(initial), {})
 
     def run(self, inputs: Sequence[Any], dims: Dims, stream_state: StreamState | None = None) -> list[Any]:
@@ -80,6 +88,7 @@ class CudaBackend:
         return self._on_device(self._trace, dims, inputs)
 
     def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
+        """Do `work` with the model's GPU as the current one, and turn any failure into a `DeviceError`."""
         try:
             if cupy.cuda.runtime.getDevice() == self._gpu:
                 return work(dims, *arguments)
@@ -103,10 +112,10 @@ class CudaBackend:
         return call.results()
 
     def _call(self, dims: Dims, inputs: Sequence[Any], stream_state: StreamState | None) -> list[Any]:
-        """After a launch that the driver refuses, it plans again without that engine."""
+        """Run one call. If the driver refuses a launch, plan again without that engine, and retry."""
         if stream := capturing_stream(self._gpu):
             if stream_state:
-                raise DeviceError("a stream cannot be pushed to while a CUDA graph is being captured")
+                refuse_in_capture(self._gpu, _NO_PUSH)
             return relaxed(self._record, dims, inputs, stream)
         while True:
             barred = self._barred.get(self._stream_of(inputs), ()) if self._barred else ()
@@ -137,10 +146,12 @@ class CudaBackend:
         return call.results()
 
     def _stream_of(self, inputs: Sequence[Any]) -> int:
+        """The CUDA stream that a call on these inputs runs on, or 0 if they are all on the host."""
         on_gpu = (library for array in inputs if (library := library_of(array)).gpu(array) is not None)
         return next((library.stream(self._gpu) for library in on_gpu), 0)
 
     def _executable(self, dims: Dims, barred: Barred = ()) -> Executable:
+        """The executable for a shape. The last one is kept at hand, since most calls repeat their shape."""
         recent = self._recent
         if recent is None or (recent[0] is not dims and recent[0] != dims) or recent[1] != barred:
             executable = self._executables.get((frozenset(dims.items()), barred), lambda: self._plan(dims, barred))
@@ -148,17 +159,18 @@ class CudaBackend:
         return recent[2]
 
     def _plan(self, dims: Dims, barred: Barred) -> Executable:
+        """Build an executable. During a caller's capture, only a program with no choice to make can be planned."""
         if not capturing_stream(self._gpu):
             release_unused()
             return self._planner.executable(dims, barred)
-        if not all(
-            each.is_plain and not any(leaves(each, Kernel)) for each in leaves(self._planner.program, Alternative)
-        ):
+        alternatives = leaves(self._planner.program, Alternative)
+        if not all(each.is_plain and not any(leaves(each, Kernel)) for each in alternatives):
             raise DeviceError("call the model once at this shape first: it cannot be planned in a CUDA graph's capture")
         return relaxed(self._planner.executable, dims, barred, False)
 
 
 def device_of(settings: Settings, gpu: int) -> Device:
+    """Describe the card for lowering, which takes a probe kernel the first time."""
     refuse_in_capture(gpu, "a model cannot be compiled")
     try:
         return describe_device(gpu, _cache(settings, gpu))

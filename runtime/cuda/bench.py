@@ -27,6 +27,11 @@ _LEAST_TIMED, _MAX_COPIES, _REPEATS = 200e-6, 20, 4
 _LEAST_FINITE = 0.25
 
 
+@functools.cache
+def _checks_header() -> str:
+    return (resources.files(__package__) / "checks.cuh").read_text("utf-8")
+
+
 def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int]) -> CudaKernel:
     """A function of `checks.cuh`, for the type of the first buffer. All three share one source."""
     element, tally = buffers[0].dtype.c_type, "unsigned long long* tally"
@@ -35,20 +40,22 @@ def check_kernel(function: str, buffers: Sequence[Buffer], sizes: Sequence[int])
         f"measure_kernel({element}* expected, {tally}, Index n) {{ measure(expected, tally, n); }}",
         f"compare_kernel({element}* a, {element}* b, {tally}, Index n, Index k) {{ compare(a, b, tally, n, k); }}",
     ]
-    header = (resources.files(__package__) / "checks.cuh").read_text("utf-8")
-    source = header + "".join(f'extern "C" __global__ void {entry}\n' for entry in entries)
+    source = _checks_header() + "".join(f'extern "C" __global__ void {entry}\n' for entry in entries)
     return CudaKernel(f"{function}_kernel", source, tuple(buffers), tuple(sizes), min(sizes[0], _THREADS))
 
 
 class _Tally(NamedTuple):
-    """How many elements differ from the plain result, and how many of that are finite."""
+    """How many elements differ from the plain result, and how many of that result's are finite."""
 
     strays: int
     finite: int
 
 
 class Bench:
-    """One kernel at one shape, on made-up inputs. Plans that are put on it must be built on the same `constants`."""
+    """A test bench for one kernel at one shape: it checks and times candidates on made-up inputs.
+
+    Their plans must be built on the same `constants` as the bench, which runs the kernel's plain form as the reference.
+    """
 
     def __init__(self, kernel: Kernel, dims: Dims, plan_context: PlanContext, constants: ConstantStore) -> None:
         def plan_plain(each: Kernel) -> list[Plan]:
@@ -62,9 +69,9 @@ class Bench:
         self._inputs = self._whole([view for view in kernel.inputs if not view.is_constant])
         self._outputs = self._whole(kernel.outputs)
         dtypes = [view.dtype for view in (*kernel.inputs, *kernel.outputs) if view.dtype.is_float]
-        self._bits = min(
-            each.facts.agreeing_bits for each in ([*dtypes, DType.F16] if kernel.rounds_factors else dtypes)
-        )
+        if kernel.rounds_factors:
+            dtypes.append(DType.F16)  # TF32 has as many digits
+        self._bits = min(dtype.facts.agreeing_bits for dtype in dtypes)
         self._longest = {kernel.lengths.buffer: evaluate(kernel.outputs[0].shape[0], dims)} if kernel.lengths else {}
         self._tally = Memory(24)
         self._expected = {large: self._kept(self._run(plain, large)) for large in (False, True)}
@@ -92,7 +99,10 @@ class Bench:
         return True
 
     def seconds(self, plans: Sequence[Plan], hopeless: float) -> float:
-        """The best of a few replays, each long enough to measure. Beyond `hopeless`, one is enough."""
+        """How long the plans take: the best of a few replays, each long enough to measure.
+
+        If the first takes longer than `hopeless`, it is the only one.
+        """
         executable, context = self._prepare(plans), self._context
         if not executable.capturable:
             return self._timed(lambda: context.run(executable, (), self._stream))
@@ -107,23 +117,25 @@ class Bench:
         return once if once > hopeless else replay(min(math.ceil(_LEAST_TIMED / once), _MAX_COPIES), _REPEATS)
 
     def _whole(self, views: Sequence[View]) -> list[View]:
+        """A flat view of the whole of each buffer that the views lie in."""
         sizes = {view.buffer: evaluate(view.buffer.elements, self._dims) for view in views}
         return [View(buffer, (size,), (1,)) for buffer, size in sizes.items()]
 
     def _run(self, plans: Sequence[Plan], large: bool, exact_bits: int = 0) -> list[int]:
-        """Gives the addresses of the outputs."""
+        """Run the plans once on made-up inputs, and give the addresses of the outputs."""
         executable = self._prepare(plans, large, exact_bits)
         self._context.run(executable, (), self._stream)
         return [executable.address(view, self._context.arena.address) for view in self._outputs]
 
     def _kept(self, addresses: Sequence[int]) -> list[Memory]:
+        """Copies of the outputs at these addresses, which the next run will overwrite."""
         copies = [Memory(evaluate(view.bytes, self._dims)) for view in self._outputs]
         for address, memory in zip(addresses, copies):
             copy_async(memory.address, address, memory.size, self._stream)
         return copies
 
     def _prepare(self, plans: Sequence[Plan], large: bool = False, exact_bits: int = 0) -> Executable:
-        """With the inputs filled in and kept for repeated runs, and the outputs spoilt so that any gap shows."""
+        """An executable of the plans, with its inputs filled in, and its outputs spoilt so that any gap shows."""
         views = [*self._inputs, *self._outputs]
         executable = Executable(plans, views, views, self._dims, self._constants)
         self._context.stream.synchronize()  # the arena may be about to move
@@ -135,12 +147,9 @@ class Bench:
         return executable
 
     def _compare(self, found: Sequence[int], large: bool) -> _Tally:
-        """The outputs at these addresses with the plain form's."""
-        total, counts, tally = (
-            np.zeros(3, np.uint64),
-            np.zeros(3, np.uint64),
-            {Buffer(DType.I64, 3): self._tally.address},
-        )
+        """Compare the outputs at the addresses `found` with those of the plain form."""
+        total, counts = np.zeros(3, np.uint64), np.zeros(3, np.uint64)
+        tally = {Buffer(DType.I64, 3): self._tally.address}
         for view, address, memory in zip(self._outputs, found, self._expected[large]):
             expected = {allocate(view.dtype, view.shape).buffer: memory.address}
             cupy.cuda.runtime.memsetAsync(self._tally.address, 0, counts.nbytes, self._stream)
@@ -152,10 +161,10 @@ class Bench:
         return _Tally(int(total[1]), int(total[2]))
 
     def _launch(self, function: str, addresses: dict[Buffer, int], view: View, *more: int) -> None:
+        """Launch a function of `checks.cuh` over as many elements as `view` has."""
         kernel = check_kernel(function, list(addresses), [evaluate(view.shape[0], self._dims), *more])
-        KernelPlan.of(kernel, self._dims, self._plan_context).launch(
-            Launch(addresses.__getitem__, 0, None, self._stream)
-        )
+        plan = KernelPlan.of(kernel, self._dims, self._plan_context)
+        plan.launch(Launch(addresses.__getitem__, 0, None, self._stream))
 
     def _timed(self, launch: Callable[[], None]) -> float:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()

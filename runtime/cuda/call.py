@@ -19,7 +19,12 @@ _SMALL_BYTES = 1 << 16
 
 
 class Call:
-    """`addresses` are those of its inputs, and then of its outputs. `streams` are the callers' current ones."""
+    """One call of an executable: where its inputs and results lie, and which CUDA streams it is ordered with.
+
+    addresses: those of its inputs, and then of its outputs, on the card or on the host.
+    streams: the current stream of each array library that gave an input on the card.
+    must_wait: whether the call blocks until the card is done, because the host or another allocator needs its memory.
+    """
 
     def __init__(
         self,
@@ -54,14 +59,14 @@ class Call:
             for shape, dtype in executable.output_types
         ]
         targets = [address for _, address in self._results]
-        now, next = stream_state.blocks(executable) if stream_state else ((), ())
-        self.addresses = (*sources, *now, *targets, *next)
-        self._on_card = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *next)
+        now, after = stream_state.blocks(executable) if stream_state else ((), ())
+        self.addresses = (*sources, *now, *targets, *after)
+        self._on_card = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *after)
         self.streams = [library.stream(gpu) for library in on_gpu]
         self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not on_gpu
 
     def launch(self, context: Context) -> None:
-        """On the first of the callers' streams, in order with the others."""
+        """Queue the call on the first of the caller's streams, in order with the others."""
         stream, *others = self.streams or [context.stream.ptr]
         for other in others:
             queue_behind(stream, other)

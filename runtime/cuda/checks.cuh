@@ -1,5 +1,7 @@
-// Unless `large`, a number is from -2 to 2. Large ones are positive, which suits `log` too. An integer may be an index or a
-// row's length, and is at most `longest`.
+// The kernels of the test bench in bench.py: they make up a kernel's inputs, and compare two of its results.
+
+// Makes up one element from a hash. A float is from -2 to 2, or if `large` from 0 to 24, which suits `log` too.
+// An integer may be an index or a row's length, and is at most `longest`.
 template <typename T> __device__ void make_up(T& element, unsigned long long hash, bool large, double jitter, Index) {
   const double share = double(hash >> 40) / (1 << 24), noise = double(hash >> 24 & 0xffff) / (1 << 15) - 1;
   element = T((large ? 24 * share + 0.01 : 4 * share - 2) * (1 + jitter * noise));
@@ -12,7 +14,8 @@ __device__ inline void make_up(bool& element, unsigned long long hash, bool, dou
 
 #define EACH_ELEMENT(i) for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
 
-// Fills a buffer with numbers that depend only on their position. Unless `bits` is 0, all but so many of theirs are noise.
+// Fills a buffer with numbers that depend only on their position. Unless `bits` is 0, only that many
+// leading bits of each are kept, and the rest are noise.
 template <typename T> __device__ void fill(T* data, Index count, Index seed, bool large, Index bits, Index longest) {
   EACH_ELEMENT(i) {
     const unsigned long long hash = (i + 1ull + (1ull * seed << 40)) * 0x9e3779b97f4a7c15ull;

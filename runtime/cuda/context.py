@@ -32,7 +32,16 @@ _capturing = threading.Lock()
 
 
 class _Placed:
-    """A executable in one arena. Holding it keeps its kernels loaded while they may be running."""
+    """An executable as it lies in one arena, with its CUDA graphs. It keeps the kernels loaded while they may run.
+
+    addresses, sizes: of its inputs, and then of its outputs, in the arena.
+    inputs: how many of those are inputs.
+    graph: the CUDA graph that works on those addresses, once it is captured.
+    direct_runs: how often it was launched without a graph.
+    in_place: further graphs that work on the caller's own addresses, each with the places that are still copied.
+    spare_captures: how many more of those may be captured.
+    recent: the caller's addresses in the last few calls.
+    """
 
     def __init__(self, executable: Executable, arena: int) -> None:
         views, self.inputs = [*executable.inputs, *executable.outputs], len(executable.inputs)
@@ -41,7 +50,7 @@ class _Placed:
         self.graph: Any = None
         self.direct_runs = 0
         self.spare_captures = 0
-        self.in_place: dict[tuple[int, ...], tuple[Any, list[int]]] = {}  # a graph, and what is still copied
+        self.in_place: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(views))
 
     def copy_in(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
@@ -56,7 +65,11 @@ class _Placed:
 
 
 class Context:
-    """Its calls run one after another, each on the stream that it is given."""
+    """What runs executables: an arena, a cuDNN handle, and the CUDA graphs that were captured with them.
+
+    Its calls run one after another, each on the stream that it is given. A shape's first call launches its kernels one
+    by one, and its second captures them as a graph.
+    """
 
     def __init__(self, gpu: int) -> None:
         self._handle, self.stream = take_handle(gpu)
@@ -66,7 +79,10 @@ class Context:
         weakref.finalize(self, _retire, gpu, self._handle, self.stream, self.calls, self._placed).atexit = False
 
     def run(self, executable: Executable, addresses: Sequence[int], stream: int, on_card: tuple[int, ...] = ()) -> None:
-        """`addresses` are the inputs' and then the outputs'. `on_card` repeats them, with 0 for any on the host."""
+        """Queue one call on `stream`.
+
+        `addresses` are the inputs' and then the outputs'. `on_card` repeats them, with 0 for any that is on the host.
+        """
         placed = self._placed.get(executable) or self._place(executable)
         self._placed.move_to_end(executable)
         if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
@@ -92,6 +108,7 @@ class Context:
         self.calls.drain()
 
     def reserve(self, size: int) -> None:
+        """Grow the arena to at least `size` bytes. If it has to move, every graph is dropped."""
         if size <= self.arena.size:
             return
         self.wait()
@@ -103,6 +120,7 @@ class Context:
             self.arena = Memory(size)
 
     def capture(self, *executables: Executable, in_place: Sequence[int] = ()) -> Any:
+        """A CUDA graph of the executables in a row. `in_place` is as for `Executable.launch`."""
         cudnn.set_stream(self._handle, self.stream.ptr)
         # Collecting another model would free its memory, which a thread may not do while it captures.
         with _capturing:
@@ -131,7 +149,7 @@ class Context:
         return self._placed.setdefault(executable, _Placed(executable, self.arena.address))
 
     def _try_capture(self, executable: Executable, placed: _Placed) -> None:
-        """Any thread that synchronises the whole device spoils a capture, so a failure is worth another try."""
+        """Capture the executable's graph. Any thread that synchronises the device spoils that, so it retries."""
         try:
             placed.graph = self.capture(executable)
         except FAILURES as error:
@@ -140,12 +158,12 @@ class Context:
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
         else:
             cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
-            placed.spare_captures = _MAX_IN_PLACE_GRAPHS * (cheap and executable.can_run_in_place)
+            placed.spare_captures = _MAX_IN_PLACE_GRAPHS if cheap and executable.can_run_in_place else 0
 
     def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> tuple[int, ...]:
-        """Allocators hand out the same few addresses again and again. A graph of their own spares their copies.
+        """Pick the graph that works on most of the caller's `addresses` in place, and give those, with 0 for the rest.
 
-        Gives those of the best graph, with 0 for any that it does not have.
+        Allocators hand out the same few addresses again and again, so a graph is captured for those that recur.
         """
         if placed.spare_captures:
             recurring = tuple([each if each in placed.recent and not each % ALIGNMENT else 0 for each in addresses])
@@ -169,6 +187,7 @@ class Context:
         copied: Sequence[int],
         stream: int,
     ) -> None:
+        """Queue the copies into the arena, the kernels, and the copies out."""
         placed.copy_in(addresses, copied, stream)
         if executable.exclusive:
             self._whole_card.run(stream, self._launch, executable, placed, graph, stream)
@@ -186,6 +205,7 @@ class Context:
 
 
 def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Executable, _Placed]) -> None:
+    """Wait for the last call of a context that is gone, and give its handle back."""
     calls.drain()
     placed.clear()
     return_handle(gpu, handle, stream)

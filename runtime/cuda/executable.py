@@ -15,9 +15,15 @@ from cgraph.runtime.records import Choice
 
 
 class Executable:
-    """It does not change once built, and belongs to no arena, handle or stream.
+    """A program planned for one shape. It does not change, and belongs to no arena, handle or stream.
 
-    Its last `states` inputs lie in one block, which is copied as one input, and so do its last outputs.
+    plans: the launches, in order.
+    choices: how each kernel of the program runs, for reports.
+    arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
+    capturable, exclusive: as for a `Plan`, of all its plans together.
+    can_run_in_place: whether its inputs and outputs may be the caller's arrays themselves.
+
+    In a stream, its last `states` inputs lie in one block, which is copied as one input, and so do its last outputs.
     """
 
     def __init__(
@@ -67,7 +73,10 @@ class Executable:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
     def launch(self, arena: int, handle: Any, in_place: Sequence[int] = (), unattended: bool = False) -> None:
-        """On the handle's stream. `in_place` has the addresses of inputs and outputs, or 0 for those in the arena."""
+        """Launch every plan on the handle's stream, given the address of an arena.
+
+        `in_place` has the addresses of the inputs and outputs, with 0 for those that are in the arena.
+        """
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
         for plan in self.plans:
@@ -77,17 +86,19 @@ class Executable:
                 raise LaunchRefused(plan.engine, str(refusal)) from None
 
     def inspect(self, arena: int, stream: int) -> None:
-        """After a launch, raise any error that a plan has reported. It waits only if one may have."""
+        """Raise any error that a plan has reported in the last launch. It waits for the card only if one may have."""
         for plan, report in self._reports.items():
             plan.inspect(self.address(report, arena), stream)
 
     def _block(self, views: Sequence[View]) -> View:
+        """One buffer of bytes that holds the views end to end."""
         *offsets, size = end_to_end(fixed(view.bytes) for view in views)
         block = allocate(DType.BOOL, (size,))
         self._within |= {view.buffer: (block.buffer, offset) for view, offset in zip(views, offsets)}
         return block
 
     def _base(self, buffer: Buffer, arena: int, outside: Mapping[Buffer, int]) -> int:
+        """The address of a buffer: among the constants, `outside` in the caller's memory, or in the arena."""
         if buffer in self._within:
             block, offset = self._within[buffer]
             return self._base(block, arena, outside) + offset

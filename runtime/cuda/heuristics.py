@@ -9,9 +9,9 @@ from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.program import Alternative, Kernel
 from cgraph.compiler.kernels.views import View
 from cgraph.runtime.caches.tuning import Candidate
-from cgraph.runtime.cuda.plans.kind import Preference
 from cgraph.runtime.cuda.plans.kinds import PLANNERS
 from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS, PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Preference
 from cgraph.runtime.settings import Limits
 
 _PRODUCT_LAUNCH, _PRODUCT_RATE = 5, 250e6  # on an H100: microseconds, and multiply-adds in one

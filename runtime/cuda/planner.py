@@ -37,19 +37,28 @@ _MAX_THREADS = 4
 
 @dataclass(frozen=True)
 class _Record:
+    """What the planner keeps for a kernel: its cache key, the dimensions that it has, and its tuning results."""
+
     kernel: Kernel  # keeps its `id` taken
     key: str
     symbols: list[str]
-    winners: TuningResults
+    results: TuningResults
 
 
 class Planner:
+    """Builds the executables of one program.
+
+    For each kernel it takes what tuning found, or else the best-ranked alternative that has a plan.
+    """
+
     def __init__(self, program: Program, limits: Limits, gpu: int, cache: Cache, constants: ConstantStore) -> None:
         self.program, self.gpu, self.constants, self._limits, self._cache = program, gpu, constants, limits, cache
         self._has_planned = False
         self._records: dict[int, _Record] = {}
 
     def executable(self, dims: Dims, barred: Barred = (), threads: bool = True) -> Executable:
+        """Plan every kernel at a shape, without the `barred` engines."""
+
         def choose(kernel: Kernel, context: PlanContext) -> Planned:
             return self._choose(kernel, dims, replace(context, barred=barred), self.constants)
 
@@ -65,6 +74,8 @@ class Planner:
         return Executable(plans, inputs, outputs, dims, self.constants, choices, self.program.states)
 
     def in_parallel(self, work: Callable[[Job, PlanContext], Result], jobs: Iterable[Job]) -> list[Result]:
+        """Do `work` for each job on a few threads, each with a cuDNN handle of its own."""
+
         def run(job: Job) -> Result:
             cupy.cuda.runtime.setDevice(self.gpu)
             with lease_handle(self.gpu) as handle:
@@ -76,12 +87,13 @@ class Planner:
         return PlanContext(self.gpu, handle, self._cache, self._limits)
 
     def identity(self, kernel: Kernel, dims: Dims) -> tuple[str, tuple[int, ...]]:
-        """Kernels with the same identity do the same work, so one's tuning serves the others."""
+        """A kernel's cache key and sizes. Kernels that share both do the same work, and so share their tuning."""
         record = self._record(kernel)
         return record.key, tuple(dims[name] for name in record.symbols)
 
     def remember(self, kernel: Kernel, dims: Dims, winner: Candidate) -> None:
-        self._record(kernel).winners.record(self.identity(kernel, dims)[1], winner)
+        """Store what tuning found for a kernel at a shape."""
+        self._record(kernel).results.record(self.identity(kernel, dims)[1], winner)
 
     def first_that_plans(
         self,
@@ -105,7 +117,7 @@ class Planner:
     def planned(
         self, kernel: Kernel, candidate: Candidate, dims: Dims, context: PlanContext, constants: ConstantStore
     ) -> Planned:
-        """Raises `Refused` if the candidate has no plan at this shape."""
+        """Build one candidate's plans. Raises `Refused` if it has none at this shape."""
         alternative, refusals = kernel.alternative(candidate.id), list[tuple[str, str]]()
 
         def nested(inner: Kernel) -> list[Plan]:
@@ -128,9 +140,10 @@ class Planner:
         return self._records[id(kernel)]
 
     def _choose(self, kernel: Kernel, dims: Dims, context: PlanContext, constants: ConstantStore) -> Planned:
+        """Plan a kernel by its tuned candidate, if there is one near this shape, and otherwise by the ranking."""
         if kernel.is_empty(dims):
             return Choice(kernel.alternatives[0], (), 0, (), Candidate(next(iter(kernel.by_id)))), []
-        winner, exact = self._record(kernel).winners.nearest(self.identity(kernel, dims)[1]) or (None, False)
+        winner, exact = self._record(kernel).results.nearest(self.identity(kernel, dims)[1]) or (None, False)
         ranking = ranked(kernel, dims, context)
         tuned = [winner] if winner and winner.id not in ranking.last_resorts else []
         choice, plans = self.first_that_plans(kernel, [*tuned, *ranking.candidates], dims, context, constants)
@@ -139,7 +152,7 @@ class Planner:
         return replace(choice, reason=ranking.reason), plans
 
     def _checked(self, kernel: Kernel, choice: Choice, dims: Dims, context: PlanContext) -> Choice:
-        """Raises `Refused` if it strays from the kernel's plain form, on a card or a cuDNN that calls for a check."""
+        """Check a choice against the plain form if the card or cuDNN is untested, and refuse it if it strays."""
         novelty = tested.novelty(self.gpu)
         if not novelty or choice.alternative.is_plain:
             return choice
@@ -156,4 +169,5 @@ class Planner:
 
 
 def _reserve(kernel: Kernel) -> list[Candidate]:
+    """The candidate to try when all others are refused, if the kernel has one in reserve."""
     return [Candidate(PLAIN)] if kernel.reserve and kernel.reserve.may_serve else []

@@ -12,7 +12,10 @@ from cgraph.runtime.cuda.executable import Executable
 
 
 class StreamState:
-    """A push reads one block and writes the other. It advances a shallow copy, so one that fails loses nothing."""
+    """What a stream carries from push to push, as two blocks of GPU memory.
+
+    A push reads one block and writes the other. It advances a shallow copy, so one that fails loses nothing.
+    """
 
     def __init__(self, initial: Sequence[Array]) -> None:
         *offsets, size = end_to_end(array.nbytes for array in initial)
@@ -36,11 +39,12 @@ class StreamState:
         return (self._now.address,), (self._next.address,)
 
     def pass_to(self, calls: Turnstile, stream: int) -> None:
-        """One context's calls run in order. If another ran the last push, this one waits for that."""
+        """Hand the state to the context of these `calls`. If another ran the last push, `stream` waits for it."""
         for writer in self._writers:
             if writer is not calls:
                 writer.run(stream, lambda: None)
         self._writers[:] = [calls]
 
     def advance(self) -> None:
+        """Make what the last push wrote the current state."""
         self._now, self._next = self._next, self._now

@@ -200,8 +200,8 @@ def test_deterministic_bars_some_engines(plan):
 
 def test_every_kind_of_step_has_a_planner():
     libraries.load()
-    from cgraph.runtime.cuda.plans.kind import StepPlanner
     from cgraph.runtime.cuda.plans.kinds import PLANNERS
+    from cgraph.runtime.cuda.plans.step_planner import StepPlanner
 
     kinds = [each for base in (Step, *Step.__subclasses__()) for each in base.__subclasses__() if hasattr(each, "kind")]
     assert PLANNERS.keys() == {each.kind for each in kinds}

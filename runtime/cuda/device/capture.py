@@ -20,16 +20,21 @@ _kept: dict[int, tuple[Hashable, object]] = {}
 _unused: set[Hashable] = set()
 
 
+def is_capturing(stream: int) -> bool:
+    """Whether a CUDA stream is being captured. The default stream never is."""
+    return bool(stream and driver.cuStreamIsCapturing(stream)[1] != _NOT_CAPTURING)
+
+
 def capturing_stream(gpu: int) -> int | None:
-    """The current stream of an array library, if it is being captured. The default stream never is."""
+    """The current stream of an array library, if it is being captured."""
     for stream in current_streams(gpu):
-        if stream and driver.cuStreamIsCapturing(stream)[1] != _NOT_CAPTURING:
+        if is_capturing(stream):
             return stream
     return None
 
 
 def refuse_in_capture(gpu: int, what: str) -> None:
-    """For work that allocates or waits, which would spoil the capture."""
+    """Raise an error if the caller is capturing, for work that allocates or waits and so would spoil that."""
     if capturing_stream(gpu):
         raise DeviceError(f"{what} while a CUDA graph is being captured")
 
@@ -59,11 +64,8 @@ def keep_for_graph(stream: int, ours: Hashable, arrays: object) -> None:
     flags = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.value
     status, token = driver.cuUserObjectCreate(semaphore, post, 1, flags)
     check(status)
-    check(
-        *driver.cuGraphRetainUserObject(
-            graph, token, 1, driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE.value
-        )
-    )
+    move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE.value
+    check(*driver.cuGraphRetainUserObject(graph, token, 1, move))
 
 
 def release_unused() -> None:
@@ -73,7 +75,7 @@ def release_unused() -> None:
 
 
 def _drop_arrays() -> None:
-    """Those of graphs that are gone. They only go back to a pool, which a capture allows."""
+    """Let go of the arrays of graphs that are gone. They only go back to a pool, which a capture allows."""
     for semaphore in list(_kept):
         if _libc.sem_trywait(ctypes.c_void_p(semaphore)) == 0:
             _unused.add(_kept.pop(semaphore)[0])  # the semaphore stays, since another thread may be about to try it

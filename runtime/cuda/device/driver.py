@@ -22,7 +22,10 @@ _Attribute = driver.CUfunction_attribute
 
 
 class Extent(NamedTuple):
-    """A block is `width` by `height` threads. A cooperative launch has every block resident at once."""
+    """A launch configuration: `blocks` of `width` by `height` threads, in clusters of `cluster` blocks.
+
+    A `cooperative` launch has every block resident at once.
+    """
 
     blocks: int
     width: int
@@ -33,11 +36,15 @@ class Extent(NamedTuple):
 
 
 def describe_device(gpu: int, cache: Cache) -> Device:
+    """The limits of a card that kernels are scheduled by."""
     return cache.in_memory("plans", "the device", lambda: _examine(gpu, cache))
 
 
 def _examine(gpu: int, cache: Cache) -> Device:
-    """How many clusters fit depends on which multiprocessors a chip has lost, so even cards of one model differ."""
+    """Ask the driver for a card's limits.
+
+    How many clusters fit depends on which multiprocessors a chip has lost, so even cards of one model differ.
+    """
     with cupy.cuda.Device(gpu) as card:
         shared, clusters = card.attributes["MaxSharedMemoryPerBlockOptin"], []
         if int(card.compute_capability) >= 90:
@@ -58,7 +65,7 @@ def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
 
 
 def launch(function: Any, words: Sequence[int], stream: int, extent: Extent) -> None:
-    """Each parameter starts on one of the 64-bit `words`, and only the last may be longer."""
+    """Launch a kernel. Each parameter starts on one of the 64-bit `words`, and only the last may be longer."""
     values = (ctypes.c_int64 * len(words))(*words)
     slots = (ctypes.c_void_p * len(words))(*range(start := ctypes.addressof(values), start + 8 * len(words), 8))
     check(*driver.cuLaunchKernelEx(_config(extent, stream), function.ptr, ctypes.addressof(slots), 0))
@@ -94,6 +101,7 @@ def _config(extent: Extent, stream: int = 0) -> Any:
 
 
 def check(status: Any) -> None:
+    """Raise `Refused` if a status says that this launch does not fit, and a `DeviceError` for any other failure."""
     if status != driver.CUresult.CUDA_SUCCESS:
         if status.name.endswith(_REFUSALS):
             raise Refused(f"the driver refuses it: {status.name}", lasting=False)

@@ -22,7 +22,7 @@ def take_handle(gpu: int) -> tuple[Any, Any]:
 
 
 def return_handle(gpu: int, handle: Any, stream: Any) -> None:
-    """Nothing that was launched or captured with it may run any more."""
+    """Put a handle back among the idle ones. Nothing that was launched or captured with it may run any more."""
     _idle[gpu].append((handle, stream))
 
 

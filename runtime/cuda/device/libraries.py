@@ -51,6 +51,7 @@ def gpu_present() -> bool:
 
 
 def fitting_extra() -> str:
+    """The extra of this package whose CUDA the driver can run."""
     return "cuda13" if (driver_version() or 13000) >= 13000 else "cuda12"
 
 
@@ -80,6 +81,7 @@ def open_gpu(number: int | None) -> int:
 
 
 def card(gpu: int) -> str:
+    """A GPU's name, architecture and size, in words."""
     found = import_module("cupy").cuda.runtime.getDeviceProperties(gpu)
     size = f"{found['multiProcessorCount']} multiprocessors, {found['totalGlobalMem'] / 2**30:.0f} GiB"
     return f"{found['name'].decode()}, sm_{found['major']}{found['minor']}, {size}"
@@ -99,6 +101,7 @@ def load() -> dict[str, str]:
 
 @delays_forks
 def version_of(name: str) -> str:
+    """Load one of the `LIBRARIES`, and give its version."""
     try:
         with _loading:
             return LIBRARIES[name]()
@@ -138,6 +141,7 @@ def _open(name: str, major: int) -> ctypes.CDLL:
 
 
 def _folder(library: ctypes.CDLL) -> Path:
+    """The folder that a library was loaded from."""
     origin = ctypes.create_string_buffer(_PATH_MAX)
     ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_ORIGIN, origin)
     return Path(os.fsdecode(origin.value)).resolve()
@@ -145,6 +149,7 @@ def _folder(library: ctypes.CDLL) -> Path:
 
 @contextlib.contextmanager
 def _replacing(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+    """Set one entry of a mapping for the length of a `with` block."""
     before, mapping[key] = mapping.get(key), value
     try:
         yield
@@ -156,6 +161,7 @@ def _replacing(mapping: MutableMapping[str, Any], key: str, value: Any) -> Itera
 
 
 def _cudnn() -> str:
+    """Load cuDNN, make sure that it can be used, and give its version."""
     library = cudnn_library()
     version, major = library.cudnnGetVersion(), _cuda_major()
     subject = f"cuDNN {_dotted(version)} in {_folder(library)}"
@@ -175,7 +181,7 @@ def _cudnn() -> str:
 
 
 def _cudnn_12_advice() -> str:
-    """cuDNN's wheels for CUDA 12 and 13 write the same files, so one that is installed may have been overwritten."""
+    """How to get cuDNN for CUDA 12. The wheels for 12 and 13 write the same files, so it may have been overwritten."""
     try:
         installed = metadata.version("nvidia-cudnn-cu12")
     except metadata.PackageNotFoundError:
@@ -193,6 +199,7 @@ def _has_foreign_part(library: ctypes.CDLL) -> bool:
 
 
 def _frontend() -> str:
+    """Import cudnn-frontend over the cuDNN that is loaded, and give its version."""
     library = cudnn_library()
     # As it is imported, it loads whatever cuDNN this variable leads to, even beside one that is loaded already.
     with _replacing(os.environ, "LD_LIBRARY_PATH", str(_folder(library))):
@@ -206,6 +213,7 @@ def _frontend() -> str:
 
 
 def _runtime() -> str:
+    """Load the CUDA runtime that cuDNN was built for, and give its version."""
     major, version = _cuda_major(), ctypes.c_int()
     _open("cudart", major).cudaRuntimeGetVersion(ctypes.byref(version))
     os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"] = f"libcudart.so.{major}"  # or the frontend prefers 12, and warns
@@ -213,6 +221,7 @@ def _runtime() -> str:
 
 
 def _nvrtc() -> str:
+    """Load NVRTC for cuDNN and for CuPy, and give the version of CuPy's."""
     cupy, pathfinder = import_module("cupy"), import_module("cuda.pathfinder")
     _open_nvrtc(_cuda_major())
     own = SimpleNamespace(_handle_uint=_open_nvrtc(cupy.cuda.driver.get_build_version() // 1000)._handle)

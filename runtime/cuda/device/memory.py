@@ -1,4 +1,4 @@
-"""GPU memory."""
+"""GPU memory: blocks of it, copies, and the store of a model's constants."""
 
 import threading
 import weakref
@@ -17,7 +17,10 @@ _runtime = cupy.cuda.runtime
 
 
 class Memory:
-    """A block from the driver, not from CuPy's pool: that would tie it to one stream, and keep it once it is freed."""
+    """A block of GPU memory.
+
+    It comes from the driver, since CuPy's pool would tie it to one stream, and keep it once it is freed.
+    """
 
     held = peak = 0
     """Bytes, over all of the process's models."""
@@ -44,7 +47,7 @@ class Memory:
 
 
 def copy_async(to: int, source: int, size: int, stream: int) -> None:
-    """Either address may be on the host."""
+    """Queue a copy of `size` bytes on `stream`. Either address may be on the host."""
     if size:
         _runtime.memcpyAsync(to, source, size, _runtime.memcpyDefault, stream)
 
@@ -91,6 +94,7 @@ class ConstantStore:
 
 
 def upload(array: Array) -> Memory:
+    """A new block with the bytes of a dense array. It waits until they are there."""
     memory, stream = Memory(array.nbytes), cupy.cuda.Stream(non_blocking=True)
     copy_async(memory.address, array.ctypes.data, array.nbytes, stream.ptr)
     stream.synchronize()

@@ -11,11 +11,12 @@ _OPTIONS = ("--std=c++17",)
 
 
 def compile_cubin(source: str, architecture: int) -> bytes:
-    """It needs no GPU. `architecture` is 90 for sm_90, which is compiled for with its own instructions."""
+    """Compile source for an `architecture`, such as 90 for sm_90. It needs no GPU."""
     nvrtc = cupy.cuda.nvrtc
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # only sm_90a has wgmma
     program = nvrtc.createProgram(source, "cgraph.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*_OPTIONS, f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}"])
+        nvrtc.compileProgram(program, [*_OPTIONS, f"--gpu-architecture={target}"])
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         raise DeviceError(f"NVRTC cannot compile a kernel: {error}\n{nvrtc.getProgramLog(program)}") from None
@@ -24,6 +25,8 @@ def compile_cubin(source: str, architecture: int) -> bytes:
 
 
 def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
+    """The kernel `name` of some source, compiled or taken from the cache, and loaded on the card."""
+
     def load(cubin: bytes) -> Any:
         module = cupy.cuda.Module()
         module.load(cubin)

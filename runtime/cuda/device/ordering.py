@@ -14,7 +14,7 @@ _runtime = cupy.cuda.runtime
 
 
 class Turnstile:
-    """Work that goes through it runs one piece after another, whichever streams the pieces are on.
+    """Serialises work on the GPU with an event: each piece runs after the last, whichever streams they are on.
 
     It is no context manager, since Ctrl-C can come between the Python of an `__enter__` and its block.
     """
@@ -24,7 +24,7 @@ class Turnstile:
         self._stream, self._in_graphs = 0, False
 
     def run(self, stream: int, queue: Callable[..., Result], *arguments: object) -> Result:
-        """`queue` puts one piece on `stream`."""
+        """Call `queue`, which puts one piece of work on `stream`, so that the piece runs after all earlier ones."""
         with self._lock:
             if stream or self._stream or self._in_graphs:  # only the default stream is sure to be the same as before
                 _runtime.streamWaitEvent(stream, self._event.ptr)
@@ -43,6 +43,7 @@ class Turnstile:
         check(*driver.cuEventRecordWithFlags(self._event.ptr, stream, record.CU_EVENT_RECORD_EXTERNAL.value))
 
     def drain(self) -> None:
+        """Wait until the last piece has run."""
         self._event.synchronize()
 
 
@@ -50,11 +51,12 @@ _whole_cards: dict[int, Turnstile] = {}
 
 
 def whole_card(gpu: int) -> Turnstile:
-    """For kernels whose blocks wait for one another. Two at once could each hold half the card for ever."""
+    """The turnstile for kernels whose blocks wait for one another. Two at once could deadlock."""
     return _whole_cards.get(gpu) or _whole_cards.setdefault(gpu, Turnstile())
 
 
 def queue_behind(stream: int, earlier: int) -> None:
+    """Make `stream` wait for all that is now queued on the stream `earlier`."""
     event = cupy.cuda.Event(disable_timing=True)
     _runtime.eventRecord(event.ptr, earlier)
     _runtime.streamWaitEvent(stream, event.ptr)

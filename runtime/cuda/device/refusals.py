@@ -6,7 +6,7 @@ from cgraph.runtime.errors import DeviceError
 
 _FAULT = re.compile(r"ALLOC\w*_FAILED|OUT_OF_MEMORY|out of memory|SUBLIBRARY_|RUNTIME_PREREQUISITE_MISSING")
 # A failure to compile is not among these: NVRTC is known to be whole, and some of cuDNN's kernels never compile.
-_MISHAP = re.compile(r"INTERNAL_ERROR(?!_COMPILATION)|EXECUTION_FAILED|NOT_INITIALIZED(?! ==)|cudaError|CUDA_ERROR")
+_TRANSIENT = re.compile(r"INTERNAL_ERROR(?!_COMPILATION)|EXECUTION_FAILED|NOT_INITIALIZED(?! ==)|cudaError|CUDA_ERROR")
 
 
 class Refused(Exception):
@@ -18,13 +18,17 @@ class Refused(Exception):
 
 
 def refusal(reason: str) -> Refused:
-    """A refusal leads to a slower form, so a missing library or a lack of memory must not pass as one."""
+    """The `Refused` for one of cuDNN's error messages.
+
+    A refusal leads to a slower form, so a missing library or a lack of memory must not pass as one: those raise a
+    `DeviceError`.
+    """
     if fault := _FAULT.search(reason):
         raise DeviceError(f"cuDNN failed: {reason[max(fault.start() - 100, 0) :][:300]}; try `cgraph doctor`")
     # The frontend lists every engine's objection. The first few say enough.
     text = " ".join(reason.split())
     objections = list(dict.fromkeys(re.findall(r"Reason: (.+?)(?= at: | Warning: |$)", text)))
-    return Refused(("; ".join(objections[:3]) or text)[:300], lasting=not _MISHAP.search(reason))
+    return Refused(("; ".join(objections[:3]) or text)[:300], lasting=not _TRANSIENT.search(reason))
 
 
 class LaunchRefused(Refused):

@@ -1,4 +1,4 @@
-"""Where the GPU tests have run. Anywhere else, a fast kernel is checked before it is used."""
+"""The cuDNN versions and cards that the GPU tests have passed on. On any other, a fast kernel is checked before use."""
 
 import functools
 from importlib import import_module

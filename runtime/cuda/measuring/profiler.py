@@ -12,6 +12,7 @@ from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.program import Kernel, Program
 from cgraph.compiler.kernels.target import MmaType
+from cgraph.runtime.cuda.device.capture import is_capturing
 from cgraph.runtime.cuda.device.driver import check
 from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
@@ -24,17 +25,21 @@ _RATES |= {100: (4096, 128, 64), 120: (512, 128, 2)}
 
 
 class _Stamp(Plan):
+    """A plan that only records an event, to time the plans on either side of it."""
+
     def __init__(self) -> None:
         self.event, self.buffers = cupy.cuda.Event(), []
 
     def launch(self, at: Launch) -> None:
         # Unless it is called external, a captured event only orders the graph's nodes.
-        external = cupy.cuda.runtime.streamIsCapturing(at.stream) if at.stream else False
-        check(*driver.cuEventRecordWithFlags(self.event.ptr, at.stream, int(external)))
+        check(*driver.cuEventRecordWithFlags(self.event.ptr, at.stream, int(is_capturing(at.stream))))
 
 
 def profile(program: Program, executable: Executable, run: Callable[[Executable], object]) -> list[KernelTime]:
-    """`program` has its sizes filled in. `run` runs a executable on the caller's inputs, and waits."""
+    """Time each kernel of a `program` whose sizes are filled in.
+
+    `run` runs an executable on the caller's inputs, and waits.
+    """
     seconds, card, times = iter(_launch_seconds(executable, run)), cupy.cuda.Device(), []
     bandwidth = 2e3 * card.attributes["MemoryClockRate"] * card.attributes["GlobalMemoryBusWidth"] / 8
     for kernel, choice in zip(program.kernels, executable.choices):
@@ -50,7 +55,7 @@ def profile(program: Program, executable: Executable, run: Callable[[Executable]
 
 
 def _launch_seconds(executable: Executable, run: Callable[[Executable], object]) -> list[float]:
-    """A stamp takes time too. What they add to the whole run is shared out equally, and taken off."""
+    """The time of each plan. A stamp takes time too, so what they add to the whole run is shared out and taken off."""
     if not executable.plans:
         return []
     parts = list(_stamped(executable, [[plan] for plan in executable.plans], run))
@@ -61,6 +66,7 @@ def _launch_seconds(executable: Executable, run: Callable[[Executable], object])
 def _stamped(
     executable: Executable, parts: Sequence[Sequence[Plan]], run: Callable[[Executable], object]
 ) -> Iterator[float]:
+    """The median time of each part, when they run in a row with stamps between them."""
     stamps, runs = [_Stamp() for _ in range(len(parts) + 1)], []
     stamped = executable.with_plans([plan for stamp, part in zip(stamps, [*parts, []]) for plan in (stamp, *part)])
     for _ in range(_WARM_RUNS + _TIMED_RUNS):
@@ -70,7 +76,7 @@ def _stamped(
 
 
 def _peak_flops(card: cupy.cuda.Device, dtype: DType, kernel: Kernel) -> float:
-    """At the highest clock. A card that the table lacks is taken for the one before it."""
+    """The card's peak rate for a kernel's products. An unknown card counts as the one before it."""
     half, single, double = _RATES[max((a for a in _RATES if a <= int(card.compute_capability)), default=min(_RATES))]
     if kernel.rounds_factors:
         single = half // 2

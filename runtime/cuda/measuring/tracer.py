@@ -1,4 +1,4 @@
-"""Runs a executable with the plans that it always has, and keeps what each kernel writes."""
+"""Runs an executable with the plans that it always has, and keeps what each kernel writes."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -19,6 +19,8 @@ from cgraph.runtime.records import Traced
 
 
 class _Snapshot(Plan):
+    """A plan that copies some values to the host, before a later kernel reuses their memory."""
+
     capturable = False
 
     def __init__(self, views: Mapping[Value, View], dims: Dims) -> None:
@@ -31,7 +33,7 @@ class _Snapshot(Plan):
             copy_async(copy.ctypes.data, at.base(buffer), copy.nbytes, at.stream)
 
     def take(self) -> dict[Value, Array]:
-        """It lets go of them, since a context holds on to a executable for a long time."""
+        """The copied values. It lets go of them, since a context holds on to an executable for a long time."""
         copies, self._copies = self._copies, {}
         return {value: read(view, copies[view.buffer]) for value, view in self._views.items()}
 
@@ -39,7 +41,10 @@ class _Snapshot(Plan):
 def trace(
     program: Program, dims: Dims, executable: Executable, run: Callable[[Executable], list[Array]]
 ) -> tuple[list[Traced], list[Array]]:
-    """`run` runs a executable on the caller's inputs, waits, and gives the outputs."""
+    """What each group of kernels wrote during one run, and the outputs.
+
+    `run` runs an executable on the caller's inputs, waits, and gives the outputs.
+    """
     waiting, plans, snapshots = iter(executable.plans), list[Plan](), dict[range, _Snapshot]()
     for group in program.groups():
         plans += itertools.islice(waiting, sum(len(executable.choices[number].engines) for number in group))

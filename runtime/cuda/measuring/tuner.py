@@ -20,9 +20,9 @@ from cgraph.runtime.cuda.device.handles import lease_handle
 from cgraph.runtime.cuda.device.refusals import Refused
 from cgraph.runtime.cuda.heuristics import hoisted, ranked
 from cgraph.runtime.cuda.planner import Planned, Planner
-from cgraph.runtime.cuda.plans.kind import Search
 from cgraph.runtime.cuda.plans.kinds import PLANNERS
 from cgraph.runtime.cuda.plans.plan import PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Search
 from cgraph.runtime.errors import DeviceError, OutOfMemory
 from cgraph.runtime.records import Choice
 
@@ -33,12 +33,14 @@ _FREE_WORKSPACE = 64 << 20
 
 @dataclass(frozen=True)
 class _Result:
+    """A candidate that gave the right result, and its time."""
+
     choice: Choice
     seconds: float
 
 
 def tune(dims: Dims, planner: Planner) -> str:
-    """Gives a report."""
+    """Tune every distinct kernel of the planner's program at a shape, and give a report."""
     report, distinct = [], dict[object, tuple[str, Kernel]]()
     with lease_handle(planner.gpu) as handle:
         context = planner.plan_context(handle)
@@ -64,11 +66,14 @@ def _nested_contenders(kernel: Kernel, dims: Dims, context: PlanContext) -> Iter
 
 
 class _KernelTuner:
+    """The tuning of one kernel at one shape, on made-up weights."""
+
     def __init__(self, planner: Planner, kernel: Kernel, dims: Dims, context: PlanContext) -> None:
         self._planner, self._kernel, self._dims, self._context = planner, kernel, dims, context
         self._constants = planner.constants.for_trials()
 
     def run(self) -> list[str]:
+        """Plan the candidates, time those that are right, and remember the fastest. Gives the lines of a report."""
         ranking = ranked(self._kernel, self._dims, self._context)
         untuned = self._planner.first_that_plans(
             self._kernel, ranking.candidates, self._dims, self._context, self._constants
@@ -102,6 +107,7 @@ class _KernelTuner:
         return [*self._conclude(untuned[0], results), *dropped]
 
     def _conclude(self, untuned: Choice, results: list[_Result]) -> list[str]:
+        """Remember the fastest result, unless it gains too little on the untuned one, and say which it is."""
         winner = min(results, key=lambda result: result.seconds * (_WORTHWHILE if result.choice is untuned else 1))
         self._planner.remember(self._kernel, self._dims, winner.choice.candidate)
         before = f"{results[0].seconds * 1e6:.1f} µs" if results[0].choice is untuned else "wrong"
@@ -111,6 +117,7 @@ class _KernelTuner:
         return self._planner.planned(self._kernel, candidate, self._dims, context, self._constants)
 
     def _scratch(self, choice: Choice) -> int:
+        """The bytes that a choice needs besides its operands."""
         return choice.workspace + sum(fixed(view.bytes) for view in hoisted(choice.alternative, self._dims))
 
     def _admissible(self, untuned: Alternative) -> list[str]:

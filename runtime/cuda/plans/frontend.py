@@ -23,6 +23,7 @@ _describing = threading.Lock()  # the frontend imports modules as it plans, and 
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
+    """Turn the frontend's errors within a `with` block into refusals."""
     try:
         yield
     except FAILURES as error:
@@ -57,6 +58,7 @@ def describe(step: CudnnGraph, limits: Limits, engine: Setting | None = None, **
 
 
 def engine_at(graph: Any, index: int) -> Setting:
+    """The engine at a place in a graph's list, as its number and then each knob and its value."""
     number, knobs = graph.get_engine_and_knobs_at_index(index)
     return (int(number), *(int(part) for pair in knobs.items() for part in pair))
 
@@ -66,16 +68,16 @@ def compiles_at_run_time(graph: Any, index: int) -> bool:
 
 
 def _translate(step: CudnnGraph, target: dict[str, Any]) -> Any:
+    """Build the frontend's graph for a step. The inputs have the uids from 1 up, and the output has the next."""
+
     def data_type(dtype: DType) -> Any:
         return getattr(cudnn.data_type, str(dtype.facts.cudnn_name))
 
     def layout(view: View) -> dict[str, Any]:
         return {"dim": list(view.shape), "stride": list(view.strides), "data_type": data_type(view.dtype)}
 
-    wide = data_type(step.inputs[0].dtype.compute_type)
-    graph = cudnn.pygraph(
-        io_data_type=data_type(step.inputs[0].dtype), intermediate_data_type=wide, compute_data_type=wide, **target
-    )
+    stored, computed = data_type(step.inputs[0].dtype), data_type(step.inputs[0].dtype.compute_type)
+    graph = cudnn.pygraph(io_data_type=stored, intermediate_data_type=computed, compute_data_type=computed, **target)
     tensors = [graph.tensor(**layout(view), uid=uid) for uid, view in enumerate(step.inputs, start=1)]
     output = layout(step.output)
     for operation in step.operations:
@@ -90,11 +92,15 @@ def _translate(step: CudnnGraph, target: dict[str, Any]) -> Any:
 
 
 def _bar_engines(graph: Any, step: CudnnGraph, limits: Limits) -> None:
+    """Rule out the engines that are less accurate than the step allows, or that break the `limits`."""
     note = cudnn.numerical_note
     # Transforms lose accuracy and smear a NaN over a whole tile, so they are used only when asked for.
     transforms = {"winograd": note.WINOGRAD, "fft": note.FFT}
     if wanted := transforms.pop(step.algorithm, None):
         graph.select_numeric_notes([wanted])
     barred = [note.REDUCED_PRECISION_REDUCTION, note.DOWN_CONVERT_INPUTS, *transforms.values()]
-    barred += [note.TENSOR_CORE] * (not step.tensor_cores) + [note.NONDETERMINISTIC] * limits.deterministic
+    if not step.tensor_cores:
+        barred.append(note.TENSOR_CORE)
+    if limits.deterministic:
+        barred.append(note.NONDETERMINISTIC)
     graph.deselect_numeric_notes(barred)

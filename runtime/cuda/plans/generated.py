@@ -9,18 +9,21 @@ from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.runtime.cuda.device import driver
 from cgraph.runtime.cuda.device.nvrtc import load_function
-from cgraph.runtime.cuda.plans.kind import Request, StepPlanner
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Request, StepPlanner
 
 _BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
 
 
 def load_kernel(kernel: CudaKernel, source: str, headers: Sequence[str], dims: Dims, context: PlanContext) -> Any:
+    """Compile and load a kernel's `source` after its `headers`, with indices that are wide enough for `dims`."""
     whole = prelude(kernel.needs_wide_index(dims), headers) + source
     return load_function(whole, kernel.name, context.gpu, context.cache)
 
 
 class KernelPlan(Plan):
+    """One launch of a generated kernel, whose arguments are its buffers and then its sizes."""
+
     def __init__(self, kernel: CudaKernel, function: Any, extent: driver.Extent) -> None:
         self.engine, self.buffers = f"generated {kernel.name}", list(kernel.buffers)
         self._sizes, self._function, self._extent = all_fixed(kernel.sizes), function, extent
@@ -35,7 +38,7 @@ class KernelPlan(Plan):
 
 
 def _extent(kernel: CudaKernel) -> driver.Extent:
-    """A kernel loops over any work beyond its blocks."""
+    """The launch configuration of a plain kernel, which loops over any work beyond its blocks."""
     work = fixed(kernel.work)
     if kernel.rows is None:
         return driver.Extent(min(ceil_div(work, _BLOCK), _MAX_BLOCKS), _BLOCK)
@@ -48,5 +51,7 @@ def _extent(kernel: CudaKernel) -> driver.Extent:
 
 
 class GeneratedPlanner(StepPlanner[CudaKernel]):
+    """Plans plain generated kernels. They have no settings."""
+
     def plan(self, step: CudaKernel, request: Request) -> list[Plan]:
         return [KernelPlan.of(with_dims(step, request.dims), request.dims, request.context)]

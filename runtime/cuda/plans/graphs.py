@@ -24,14 +24,16 @@ from cgraph.runtime.caches.tuning import Setting, nearby
 from cgraph.runtime.cuda.device.memory import Memory, copy_async
 from cgraph.runtime.cuda.device.refusals import Refused
 from cgraph.runtime.cuda.plans.frontend import FAILURES, compiles_at_run_time, describe, engine_at, refusing
-from cgraph.runtime.cuda.plans.kind import Request, Search, StepPlanner
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 
 _TUNED, _TUNED_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled engines are tried, and how many that compile
 
 
 @dataclass(frozen=True)
 class _Built:
+    """A frontend graph with one engine built, that engine's name, and the bytes of workspace that it needs."""
+
     graph: Any
     engine: str
     workspace: int
@@ -39,6 +41,8 @@ class _Built:
 
 
 class GraphPlan(Plan):
+    """One execution of a cuDNN operation graph."""
+
     def __init__(self, step: CudnnGraph, dims: Dims, context: PlanContext, setting: Setting | None) -> None:
         builder = GraphBuilder(step, dims, context)
         self._views = (*builder.step.inputs, builder.step.output)
@@ -53,12 +57,14 @@ class GraphPlan(Plan):
 
 
 class GraphBuilder:
+    """Finds and builds a cuDNN engine for one graph at one shape."""
+
     def __init__(self, step: CudnnGraph, dims: Dims, context: PlanContext) -> None:
         self._symbolic, self.step, self._context = step, with_dims(step, dims), context
         self._sizes = tuple(dims[name] for name in symbols_in(step))
 
     def cached(self, setting: Setting | None) -> _Built:
-        """Refusals are kept too, since one can take as long as a plan."""
+        """The engine of a setting, or else cuDNN's best, through the cache. That keeps refusals too."""
 
         def build() -> tuple[_Built | str, bytes | None]:
             try:
@@ -96,7 +102,7 @@ class GraphBuilder:
         return self._first_built([(shared, self._describe(shared, setting[1:]), 0)])[0]
 
     def _build_untuned(self) -> _Built:
-        """Asking the heuristics is most of the time that a new shape takes, so an answer serves nearby shapes too."""
+        """Build cuDNN's best engine. Its heuristics are slow to ask, so an answer serves nearby shapes too."""
         limits = self._context.limits
         key = f"the heuristics' answers for {fingerprint(self._symbolic, limits)}"
         answers = self._context.cache.in_memory("plans", key, dict[tuple[int, ...], Setting])
@@ -109,6 +115,7 @@ class GraphBuilder:
         return built
 
     def _first_built(self, engines: Iterable[tuple[bool, Any, int]]) -> tuple[_Built, Setting]:
+        """Build the first of the engines that builds and is acceptable, and give its setting too."""
         last = Refused("no engine is admissible")
         for shared, graph, index in engines:
             try:
@@ -123,6 +130,7 @@ class GraphBuilder:
         raise last
 
     def _accepted(self, graph: Any, index: int) -> _Built:
+        """An engine that has been built. Raises `Refused` if it needs too much workspace, or loses NaN."""
         built = _Built(graph, str(graph.get_plan_name_at_index(index)), int(graph.get_workspace_size()))
         limit = self._context.limits.workspace
         if limit is not None and built.workspace > limit:
@@ -132,7 +140,7 @@ class GraphBuilder:
         return built
 
     def _keeps_nan(self, built: _Built, compiled: bool) -> bool:
-        """Some engines' relu turns NaN into 0, and cuDNN's notes do not tell them from the others."""
+        """Whether an engine passes NaN on. The relu of some turns it into 0, and cuDNN's notes do not say which."""
         kinds = [operation.kind for operation in self.step.operations]
         if "relu" not in kinds:
             return True
@@ -145,7 +153,7 @@ class GraphBuilder:
         )
 
     def _try_nan(self, built: _Built) -> bytes:
-        """Runs it on nothing but NaN, and gives the first element of the result if that is NaN too."""
+        """Run an engine on nothing but NaN, and give the first element of the result if that is NaN too."""
         runtime, handle, output = cupy.cuda.runtime, self._context.handle, self.step.output
         sizes = (max(fixed(view.bytes) for view in self.step.inputs), fixed(output.bytes), built.workspace)
         nans, result, workspace = map(Memory, sizes)
@@ -160,7 +168,7 @@ class GraphBuilder:
         return first[np.isnan(first)].tobytes()
 
     def _engines(self) -> Iterator[tuple[bool, Any, int]]:
-        """Whether each goes through the kernel cache, its graph, and its index there."""
+        """Each engine in the order to try: whether it uses the kernel cache, its graph, and its index there."""
         plain, postponed = self._describe(shared=False), list[tuple[bool, Any, int]]()
         for index in range(plain.get_execution_plan_count()):
             if not (self._sizes and compiles_at_run_time(plain, index)):
@@ -197,7 +205,7 @@ class _KernelCache:
                 self.kernels = cudnn.create_kernel_cache()
 
     def build(self, graph: Any, index: int, shared: bool) -> None:
-        """An engine whose kernel did not compile at one shape is not tried at the next."""
+        """Compile an engine's kernel. One that did not compile at one shape is not tried at the next."""
         engine = (shared, engine_at(graph, index))
         with self._lock:
             if engine in self._broken:
@@ -215,6 +223,8 @@ class _KernelCache:
 
 
 class GraphPlanner(StepPlanner[CudnnGraph]):
+    """Plans cuDNN operation graphs. A setting is an engine with its knobs."""
+
     def plan(self, step: CudnnGraph, request: Request) -> list[Plan]:
         return [GraphPlan(step, request.dims, request.context, request.setting)]
 

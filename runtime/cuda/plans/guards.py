@@ -19,7 +19,10 @@ _UNATTENDED = 0xFF
 
 
 class GuardedPlan(Plan):
-    """Clears the guard's report before the kernel runs. If nobody will read it, the kernel fails instead."""
+    """A plan whose kernel checks its indices. It clears the guard's report before the launch, and reads it afterwards.
+
+    If nobody will read the report, as in a caller's CUDA graph, a bad index makes the kernel fail instead.
+    """
 
     def __init__(self, plan: Plan, guard: Guard, dims: Dims) -> None:
         self._plan, self._guard, self._dims = plan, guard, dims
@@ -40,7 +43,7 @@ class GuardedPlan(Plan):
 
 
 def guarded(kernel: Kernel, plans: list[Plan], dims: Dims, constants: ConstantStore) -> list[Plan]:
-    """The kernel's plans as they are, unless it reads indices that cannot be proved to be in range."""
+    """A kernel's plans, each wrapped in a `GuardedPlan` if it reads indices that cannot be proved to be in range."""
     if not (guard := kernel.guard):
         return plans
 

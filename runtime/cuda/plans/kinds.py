@@ -14,15 +14,17 @@ from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.plans.generated import GeneratedPlanner
 from cgraph.runtime.cuda.plans.graphs import GraphPlanner
-from cgraph.runtime.cuda.plans.kind import Request, StepPlanner
 from cgraph.runtime.cuda.plans.loop import LoopPlanner
 from cgraph.runtime.cuda.plans.plan import Plan, PlanContext
 from cgraph.runtime.cuda.plans.resident import ResidentPlanner
 from cgraph.runtime.cuda.plans.rnn import RnnPlanner
+from cgraph.runtime.cuda.plans.step_planner import Request, StepPlanner
 from cgraph.runtime.cuda.plans.tiled import TiledPlanner
 
 
 class NestedPlanner(StepPlanner[Kernel]):
+    """Plans a kernel that is a step of another's alternative."""
+
     def plan(self, step: Kernel, request: Request) -> list[Plan]:
         return request.plan_kernel(step)
 

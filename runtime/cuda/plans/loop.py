@@ -6,13 +6,15 @@ from dataclasses import replace
 from cgraph.compiler.ir.sizes import evaluate, fixed
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.kernels.program import Loop, LoopSlice
-from cgraph.runtime.cuda.plans.kind import Request, StepPlanner
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
+from cgraph.runtime.cuda.plans.step_planner import Request, StepPlanner
 
 _MAX_CAPTURED_LAUNCHES = 1 << 17
 
 
 class LoopPlan(Plan):
+    """The launches of a loop's body, repeated for each time step with the addresses of its slices moved on."""
+
     def __init__(self, steps: int, slices: Sequence[LoopSlice], plans: Sequence[Plan]) -> None:
         self._steps, self._slices, self._plans = steps, slices, plans
         self.engine = f"{steps} times ({'; '.join(plan.engine for plan in plans)})"
@@ -35,6 +37,8 @@ class LoopPlan(Plan):
 
 
 class LoopPlanner(StepPlanner[Loop]):
+    """Plans the loop of a recurrent layer that runs as ordinary kernels."""
+
     def plan(self, step: Loop, request: Request) -> list[Plan]:
         steps, slices = evaluate(step.steps, request.dims), with_dims(step.slices, request.dims)
         return [LoopPlan(steps, slices, request.plan_steps(step.body))]

@@ -1,4 +1,4 @@
-"""What every kind of step becomes once its shape is known."""
+"""The plan: what every kind of step becomes once its shape is known."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,11 @@ MAX_ELEMENTS = (1 << 31) - 1
 
 @dataclass(frozen=True)
 class PlanContext:
-    """What plans are built with. `handle` is cuDNN's, and belongs to the calling thread for now."""
+    """What plans are built with.
+
+    handle: a cuDNN handle, which belongs to the calling thread for now.
+    barred: the engines that may not be used, since the driver has refused to launch them on this stream.
+    """
 
     gpu: int
     handle: Any
@@ -28,15 +32,18 @@ class PlanContext:
 
     @property
     def has_whole_card(self) -> bool:
-        """A stream on which a launch was refused may have only some of the multiprocessors."""
+        """Whether every multiprocessor can be counted on. A stream on which a launch was refused may have only some."""
         return not self.barred
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Where a step runs. `handle` is cuDNN's, and is already set to `stream`.
+    """Where one launch of a plan runs.
 
-    An `unattended` launch is part of a caller's graph, so nothing of ours runs after it.
+    base: gives the address of a buffer.
+    workspace: the address of the plan's scratch memory.
+    handle: a cuDNN handle, already set to `stream`.
+    unattended: whether the launch is part of a caller's CUDA graph, so that nothing of ours runs after it.
     """
 
     base: Callable[[Buffer], int]
@@ -50,9 +57,14 @@ class Launch:
 
 
 class Plan:
-    """An `exclusive` plan has blocks that wait for one another, so no other such plan may share the card with it.
+    """A step that is built for one shape, and ready to launch.
 
-    One that has a `report` leaves word there of bad input, which `inspect` reads once the whole executable has run.
+    engine: what runs it, in words, for reports.
+    buffers: all that it reads or writes, so that the arena keeps them alive.
+    workspace: the bytes of scratch memory that it needs.
+    capturable: whether it may be part of a CUDA graph.
+    exclusive: whether its blocks wait for one another, so that no other such plan may share the card with it.
+    report: where it leaves word of bad input, if it checks any.
     """
 
     engine: str
@@ -63,7 +75,9 @@ class Plan:
     report: View | None = None
 
     def launch(self, at: Launch) -> None:
+        """Queue it on the stream of `at`."""
         raise NotImplementedError
 
     def inspect(self, address: int, stream: int) -> None:
+        """Read its `report`, at `address`, once the whole executable has run, and raise the error that is there."""
         raise NotImplementedError

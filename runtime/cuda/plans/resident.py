@@ -16,13 +16,15 @@ from cgraph.runtime.cuda.device import driver
 from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.device.nvrtc import load_function
 from cgraph.runtime.cuda.device.refusals import Refused
-from cgraph.runtime.cuda.plans.kind import Request, Search, StepPlanner
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 
 _MAX_STEPS = (1 << 31) - 64
 
 
 class ResidentPlan(Plan):
+    """A resident kernel under one schedule. A batch that is too large for one launch takes several."""
+
     def __init__(self, step: Resident, context: PlanContext, constants: ConstantStore, setting: Setting | None) -> None:
         if fixed(step.steps) > _MAX_STEPS:
             raise Refused(f"it runs at most {_MAX_STEPS:,} steps")
@@ -48,6 +50,7 @@ class ResidentPlan(Plan):
 
 
 def _first_admissible(step: Resident, context: PlanContext, setting: Setting | None) -> Launches:
+    """The launches of the schedule `setting`, or else of the best one that the card and the limits allow."""
     reason = "its schedule does not fit this card" if context.has_whole_card else "it needs the whole card"
     limit = context.limits.workspace
     device = driver.describe_device(context.gpu, context.cache)
@@ -61,6 +64,8 @@ def _first_admissible(step: Resident, context: PlanContext, setting: Setting | N
 
 
 class ResidentPlanner(StepPlanner[Resident]):
+    """Plans resident kernels, and estimates them by the cost model of their schedules."""
+
     def plan(self, step: Resident, request: Request) -> list[Plan]:
         return [ResidentPlan(with_dims(step, request.dims), request.context, request.constants, request.setting)]
 

@@ -1,4 +1,4 @@
-"""Plans recurrent layers. A setting is an algorithm, and the most steps to give cuDNN in one call, or 0 for all."""
+"""Plans cuDNN's RNN calls. A setting is an algorithm, and the most steps to give cuDNN in one call, or 0 for all."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ from cgraph.runtime.cuda.arena import aligned_size
 from cgraph.runtime.cuda.device.memory import ConstantStore, copy_async
 from cgraph.runtime.cuda.device.ordering import whole_card
 from cgraph.runtime.cuda.device.refusals import Refused
-from cgraph.runtime.cuda.plans.kind import Preference, Request, Search, StepPlanner
 from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS, Launch, Plan, PlanContext
 from cgraph.runtime.cuda.plans.rnn_algorithms import RnnAlgorithm, rnn_algorithms, rnn_microseconds, rnn_part
 from cgraph.runtime.cuda.plans.rnn_api import RnnDescriptor
+from cgraph.runtime.cuda.plans.step_planner import Preference, Request, Search, StepPlanner
 
 _MAX_STEPS = 65535
 _MAX_WORKSPACE = (1 << 31) - 1  # a persistent GRU with more has made an illegal access
@@ -32,11 +32,12 @@ _WIDEST_PAIR = 512
 
 
 def likely_settings(step: CudnnRnn) -> list[Setting]:
+    """The settings that the heuristics would try, best first."""
     return [(algorithm, rnn_part(step, algorithm)) for algorithm in rnn_algorithms(step)]
 
 
 def rnn_settings(step: CudnnRnn) -> Iterator[Setting]:
-    """What tuning tries."""
+    """Every setting that is worth timing."""
     steps, batch, _ = all_fixed(step.input.shape)
     for algorithm in RnnAlgorithm:
         if algorithm != RnnAlgorithm.PERSIST_DYNAMIC:
@@ -46,7 +47,10 @@ def rnn_settings(step: CudnnRnn) -> Iterator[Setting]:
 
 
 class RnnPlan(Plan):
-    """A sequence may run in parts, with the states carried between spare buffers at the end of the workspace."""
+    """One recurrent layer as calls of `cudnnRNNForward`.
+
+    A long sequence runs in parts, with the states carried between spare buffers at the end of the workspace.
+    """
 
     def __init__(self, step: CudnnRnn, context: PlanContext, constants: ConstantStore, setting: Setting | None) -> None:
         self._step, self._steps = step, fixed(step.input.shape[0])
@@ -60,9 +64,9 @@ class RnnPlan(Plan):
             except Refused:
                 if number == settings[-1][0]:
                     raise
-        self.engine = f"cuDNN RNN {algorithm.name.lower()}" + (
-            f", {self._part} steps a call" * (self._part < self._steps)
-        )
+        self.engine = f"cuDNN RNN {algorithm.name.lower()}"
+        if self._part < self._steps:
+            self.engine += f", {self._part} steps a call"
         self.capturable = self._steps <= _MAX_CAPTURED_STEPS or algorithm != RnnAlgorithm.STANDARD
         self.exclusive = algorithm in _SPANNING
 
@@ -80,19 +84,16 @@ class RnnPlan(Plan):
         widest = batch * max(features, len(step.weights) * step.gates * step.hidden)
         part = min(part, self._steps, _MAX_STEPS, MAX_ELEMENTS // widest)
         reason = f"cuDNN cannot run {self._steps} steps of this layer in one call"
-        aligned = ALIGNMENT // math.gcd(
-            ALIGNMENT, *(fixed(v.strides[0]) * v.dtype.bytes for v in (step.input, step.output))
-        )
+        step_bytes = (fixed(view.strides[0]) * view.dtype.bytes for view in (step.input, step.output))
+        aligned = ALIGNMENT // math.gcd(ALIGNMENT, *step_bytes)
         while True:
             self._part = part if part == self._steps else part // aligned * aligned
             if not self._part or (self._part < self._steps and len(step.weights) > 1):
                 raise Refused(reason)
             needed = max(map(self._layer.prepare, {self._part, self._steps % self._part} - {0}))
-            self._spare = [
-                aligned_size(needed),
-                aligned_size(max(self._layer.state_bytes)) * (self._part < self._steps),
-            ]
-            self.workspace = self._spare[0] + 4 * self._spare[1]
+            self._spares_at = aligned_size(needed)
+            self._spare_bytes = aligned_size(max(self._layer.state_bytes)) if self._part < self._steps else 0
+            self.workspace = self._spares_at + 4 * self._spare_bytes  # h and c, before and after a part
             if limit is not None and self.workspace > limit:
                 reason = f"it needs {self.workspace:,} bytes of workspace, over the `workspace_limit`"
             elif needed <= _MAX_WORKSPACE:
@@ -108,7 +109,7 @@ class RnnPlan(Plan):
         before, final = ([at.address(v) if v else 0 for v in (*side, None)[:2]] for side in (step.initial, step.final))
         for number, start in enumerate(range(0, self._steps, self._part)):
             steps = min(self._part, self._steps - start)
-            spare = [at.workspace + self._spare[0] + (2 * (number % 2) + k) * self._spare[1] for k in range(2)]
+            spare = [at.workspace + self._spares_at + (2 * (number % 2) + k) * self._spare_bytes for k in range(2)]
             after = final if start + steps == self._steps else spare
             data = [at.address(view.slice(0, start, steps)) for view in (step.input, step.output)]
             states = [before[0], after[0], before[1], after[1]]
@@ -117,6 +118,7 @@ class RnnPlan(Plan):
 
 
 def _tried_layer(step: CudnnRnn, algorithm: RnnAlgorithm, context: PlanContext) -> RnnDescriptor:
+    """The descriptor of a layer under an algorithm. A persistent one may refuse late, so it is tried first."""
     if algorithm in _SPANNING and not context.has_whole_card:
         raise Refused("it needs the whole card")
     layer = RnnDescriptor(step, algorithm, context)
@@ -137,11 +139,13 @@ def _tried_layer(step: CudnnRnn, algorithm: RnnAlgorithm, context: PlanContext) 
 
 
 class RnnPlanner(StepPlanner[CudnnRnn]):
+    """Plans built-in recurrent layers that go to cuDNN."""
+
     def plan(self, step: CudnnRnn, request: Request) -> list[Plan]:
         return [RnnPlan(with_dims(step, request.dims), request.context, request.constants, request.setting)]
 
     def reorder(self, kernel: Kernel, preference: Preference, dims: Dims, context: PlanContext) -> Preference:
-        """Two wide directions do not fit on chip together, so the persistent kernel does better with one at a time."""
+        """Put one direction at a time first for a wide layer, whose two directions would not fit on chip together."""
         own = {id: step for id, each in kernel.by_id.items() if isinstance(step := each.lead, CudnnRnn)}
         together, *apart = own
         if not apart or own[together].hidden <= _WIDEST_PAIR:
@@ -157,7 +161,7 @@ class RnnPlanner(StepPlanner[CudnnRnn]):
     def searches(
         self, step: CudnnRnn, alternative: Alternative, untuned: Alternative, dims: Dims, context: PlanContext
     ) -> list[Search]:
-        """Where a resident kernel leads, cuDNN gets only its likely algorithms."""
+        """Every setting, or only the likely ones where a resident kernel leads."""
         step = with_dims(step, dims)
         if not untuned.calls_cudnn:
             return [Search([setting]) for setting in likely_settings(step)]

@@ -19,7 +19,7 @@ class RnnAlgorithm(IntEnum):
 
 
 def rnn_algorithms(rnn: CudnnRnn) -> list[RnnAlgorithm]:
-    """Best first. The persistent ones keep the weights on chip, which pays until the batch outgrows them."""
+    """The algorithms to try, best first. The persistent ones keep the weights on chip, which pays at a small batch."""
     batch, projects = fixed(rnn.input.shape[1]), len(rnn.weights[0]) == 3
     if rnn.input.dtype in (DType.BF16, DType.F64) or projects or rnn.clip is not None:
         return [RnnAlgorithm.STANDARD]

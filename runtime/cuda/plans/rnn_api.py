@@ -25,12 +25,14 @@ _NULL = c_void_p()
 
 
 def _call(name: str, *arguments: Any) -> None:
+    """Call the function `cudnn{name}`, and raise a refusal if it fails."""
     library = libraries.cudnn_library()
     if status := getattr(library, f"cudnn{name}")(*arguments):
         raise refusal(f"cudnn{name} gives {library.cudnnGetErrorString(status).decode()}")
 
 
 def _descriptor(kind: str) -> c_void_p:
+    """A new descriptor of cuDNN's, which is destroyed when it is collected."""
     descriptor = c_void_p()
     _call(f"Create{kind}Descriptor", byref(descriptor))
     weakref.finalize(descriptor, _call, f"Destroy{kind}Descriptor", c_void_p(descriptor.value)).atexit = False
@@ -41,24 +43,27 @@ def _ints(values: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * len(values))(*values)
 
 
+def _math_type(step: CudnnRnn) -> int:
+    """The `cudnnMathType_t` of a layer. In f32, cuDNN's default is TF32."""
+    if not step.tensor_cores:
+        return _FMA_MATH
+    return _DEFAULT_MATH if step.input.dtype == DType.F32 else _TENSOR_OP_MATH
+
+
 class RnnDescriptor:
-    """One algorithm's description of a layer. A layer with no biases gets zeros, since only STANDARD can omit them."""
+    """cuDNN's descriptors for one layer under one algorithm.
+
+    A layer with no biases gets zeros, since only the standard algorithm can omit them.
+    """
 
     def __init__(self, step: CudnnRnn, algorithm: RnnAlgorithm, context: PlanContext) -> None:
         self._step, self._handle, dtype = step, c_void_p(context.handle.backend_handle), step.input.dtype
         _, self._batch, self._features = all_fixed(step.input.shape)
         self._directions, self._width = len(step.weights), all_fixed(step.weights[0][1].shape)[1]
-        math_type = _FMA_MATH if not step.tensor_cores else _DEFAULT_MATH if dtype == DType.F32 else _TENSOR_OP_MATH
+        self._data_type = dtype.facts.cudnn_code
         modes = (algorithm, _CELLS[step.cell], _DOUBLE_BIAS, self._directions - 1, _LINEAR_INPUT)
-        layer = (
-            *modes,
-            dtype.facts.cudnn_code,
-            dtype.compute_type.facts.cudnn_code,
-            math_type,
-            self._features,
-            step.hidden,
-            self._width,
-        )
+        types = (self._data_type, dtype.compute_type.facts.cudnn_code, _math_type(step))
+        layer = (*modes, *types, self._features, step.hidden, self._width)
 
         def describe() -> c_void_p:
             rnn = _descriptor("RNN")
@@ -87,8 +92,7 @@ class RnnDescriptor:
         """Describe a run of `steps`, and give the workspace that it needs."""
         x, y, lengths = _descriptor("RNNData"), _descriptor("RNNData"), _ints([steps] * self._batch)
         for data, width in ((x, self._features), (y, self._directions * self._width)):
-            dtype = self._step.input.dtype.facts.cudnn_code
-            _call("SetRNNDataDescriptor", data, dtype, _PACKED, steps, self._batch, width, lengths, _NULL)
+            _call("SetRNNDataDescriptor", data, self._data_type, _PACKED, steps, self._batch, width, lengths, _NULL)
         workspace, reserve = c_size_t(), c_size_t()
         _call("GetRNNTempSpaceSizes", self._handle, self._rnn, _INFERENCE, x, byref(workspace), byref(reserve))
         self._data[steps] = x, y, workspace.value
@@ -107,15 +111,16 @@ class RnnDescriptor:
                 for views, address in zip((matrices, biases), found):
                     if side < len(views):
                         assert address.value is not None
-                        yield (
-                            views[side].slice(0, gate * hidden, self._width if side == 2 else hidden),
-                            address.value - base,
-                        )
+                        rows = views[side].slice(0, gate * hidden, self._width if side == 2 else hidden)
+                        yield rows, address.value - base
 
     def forward(
         self, handle: Any, steps: int, data: list[int], states: list[int], weights: int, workspace: int
     ) -> None:
-        """`data` has the addresses of x and y, and `states` of the initial and final h, then c. Zero is absent."""
+        """Queue `cudnnRNNForward` for a number of `steps` that has been prepared.
+
+        `data` has the addresses of x and y, and `states` those of the initial and final h, then c. Zero means absent.
+        """
         x, y, workspace_bytes = self._data[steps]
         _call(
             "RNNForward",
@@ -141,12 +146,5 @@ class RnnDescriptor:
     def _state_descriptor(self, width: int) -> c_void_p:
         descriptor, shape = _descriptor("Tensor"), (self._directions, self._batch, width)
         strides = (self._batch * width, width, 1)
-        _call(
-            "SetTensorNdDescriptor",
-            descriptor,
-            self._step.input.dtype.facts.cudnn_code,
-            3,
-            _ints(shape),
-            _ints(strides),
-        )
+        _call("SetTensorNdDescriptor", descriptor, self._data_type, 3, _ints(shape), _ints(strides))
         return descriptor

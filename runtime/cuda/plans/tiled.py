@@ -13,8 +13,8 @@ from cgraph.runtime.caches.tuning import Setting, nearby
 from cgraph.runtime.cuda.device import driver
 from cgraph.runtime.cuda.device.refusals import Refused
 from cgraph.runtime.cuda.plans.generated import KernelPlan, load_kernel
-from cgraph.runtime.cuda.plans.kind import Preference, Request, Search, StepPlanner
 from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS, Plan, PlanContext
+from cgraph.runtime.cuda.plans.step_planner import Preference, Request, Search, StepPlanner
 
 _GOOD_ENOUGH, _NEAR = 1.25, 2
 _TUNED_AS_OUTSIDER = 3  # how many tilings are tried where cuDNN should be faster
@@ -31,6 +31,8 @@ _TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
 
 
 class TiledPlan(KernelPlan):
+    """One launch of a tiled kernel under one tiling."""
+
     def __init__(self, step: Tiled, dims: Dims, context: PlanContext, setting: Setting | None) -> None:
         device, grid = driver.describe_device(context.gpu, context.cache), grid_of(step, dims)
         if not fits(step.stencil, device):
@@ -47,13 +49,14 @@ class TiledPlan(KernelPlan):
 
 
 def grid_of(step: Tiled, dims: Dims) -> Grid:
+    """How many output positions the step has along the batch and each spatial axis."""
     return all_fixed(with_dims(step.grid, dims))
 
 
 def untuned_setting(step: Tiled, grid: Grid, device: Device, context: PlanContext) -> Setting:
-    """A new shape should not wait for the compiler, or even a ranking, to gain a little.
+    """The tiling to use without tuning: one that is compiled already if it is nearly as good, and otherwise the best.
 
-    What was chosen before makes no difference to a result: every tiling gives the same bits.
+    What was chosen before makes no difference to a result, since every tiling gives the same bits.
     """
     key = f"the tilings of {step.stencil} {step.kernel.source}"
     earlier = context.cache.in_memory("plans", key, dict[Grid, Setting])
@@ -78,11 +81,13 @@ def untuned_setting(step: Tiled, grid: Grid, device: Device, context: PlanContex
 
 
 class TiledPlanner(StepPlanner[Tiled]):
+    """Plans tiled kernels, and weighs them against cuDNN."""
+
     def plan(self, step: Tiled, request: Request) -> list[Plan]:
         return [TiledPlan(step, request.dims, request.context, request.setting)]
 
     def reorder(self, kernel: Kernel, preference: Preference, dims: Dims, context: PlanContext) -> Preference:
-        """It goes first if it should be faster than cuDNN, and otherwise just before the plain alternative."""
+        """Put the tiled kernel first if it should be faster than cuDNN, and otherwise just before the plain one."""
         alternative = kernel.by_id[Tiled.kind]
         step, ids = alternative.lead, [id for id in preference.ids if id != Tiled.kind]
         assert isinstance(step, Tiled)

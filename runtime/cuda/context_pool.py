@@ -1,4 +1,4 @@
-"""A model's contexts, which its calls borrow."""
+"""The pool of contexts that a model's calls borrow."""
 
 import itertools
 import threading
@@ -10,8 +10,8 @@ from cgraph.runtime.errors import OutOfMemory
 _MOST = 4
 
 
-class Contexts:
-    """A call takes the first that is idle, so a second is made only when two calls overlap.
+class ContextPool:
+    """Up to four contexts, so that as many calls can overlap. A second is made only once two calls do.
 
     Each is held by a plain `with` on its lock, which Ctrl-C cannot leave locked.
     """
@@ -22,7 +22,7 @@ class Contexts:
         self._locks, self._turns = [threading.Lock() for _ in range(_MOST)], itertools.cycle(range(_MOST))
 
     def lend(self, work: Callable[[Context], None]) -> None:
-        """Without memory for its arena, `work` runs again when the others are idle and have given up theirs."""
+        """Do `work` in the first idle context. If memory runs out, retry once the others have freed theirs."""
         for number, lock in enumerate(self._locks):  # noqa: B007
             if not lock.locked():
                 break
@@ -35,12 +35,16 @@ class Contexts:
             self._lend_alone(work)
 
     def lend_for_graph(self, work: Callable[[Context], None]) -> Context:
-        """Callers' graphs have a context apart, since they may be replayed at any time. Gives it, for them to keep."""
+        """Do `work` in the context that serves callers' own CUDA graphs, and give that for the graph to keep alive.
+
+        It is apart from the others, since such a graph may be replayed at any time.
+        """
         with self._recording:
             work(context := self._context(_MOST))
             return context
 
     def _lend_alone(self, work: Callable[[Context], None], held: int = 0) -> None:
+        """Take every lock, drop every context, and do `work` in a new one."""
         if held == _MOST:
             self._made.clear()
             return work(self._context(0))
