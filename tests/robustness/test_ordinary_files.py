@@ -1,6 +1,8 @@
 """Programs, arrays and paths as people have them give the same result as clean ones."""
 
 import os
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -38,6 +40,72 @@ def test_files_as_editors_save_them(form, tmp_path):
     model, clean = cgraph.compile(path, seed=0, device="cpu"), cgraph.compile_source(CLEAN, seed=0, device="cpu")
     assert model.dump("parsed") == clean.dump("parsed")
     assert np.array_equal(model([1, 2]), clean([1, 2]))
+
+
+def naming(layer, comment=""):
+    return f'# {comment}\ngraph g(x: f32[2]) -> (y) {{ y = linear(x, 2, name="{layer}") }}\n'
+
+
+WESTERN = {
+    "one accent": ("tête", ""),
+    "only accents": ("à" * 40, ""),
+    "symbols": ("µ", "€ ± ° × ½ … " * 40),
+    "a false declaration of Windows-1252": ("tête", "-*- coding: cp1252 -*-"),
+    "a false declaration of UTF-8": ("tête", "-*- coding: utf-8 -*-"),
+    "an accent after much ASCII": ("tête", "plain words " * 10_000),
+}
+BEYOND_WESTERN = {
+    "two symbols, which also make sense as Windows-1252": ("µ", "σ"),
+    "Chinese": ("卷积层", "模型"),
+    "emoji": ("🚀", "🔥" * 40),
+    "a combining accent": ("e\u0301", ""),
+    "zero-width spaces": ("tête", "\u200b" * 40),
+    "a rule": ("σ", "─" * 100),
+    "mixed scripts": ("aŁσя" * 10, ""),
+}
+UNICODE = {"utf-8": b"", "utf-16-le": b"\xff\xfe", "utf-16-be": b"\xfe\xff", "utf-8-sig": b""}
+
+
+@pytest.mark.parametrize("case", WESTERN | BEYOND_WESTERN)
+def test_the_name_of_a_weight_is_never_misread(case, tmp_path):
+    layer, comment = (WESTERN | BEYOND_WESTERN)[case]
+    text, weights = naming(layer, comment), {f"{layer}.weight": np.eye(2), f"{layer}.bias": np.ones(2)}
+    files = [mark + text.encode(encoding) for encoding, mark in UNICODE.items()]
+    if case in WESTERN:
+        files.append(text.encode("cp1252"))
+    for data in files:
+        (tmp_path / "g.cgraph").write_bytes(data)
+        assert cgraph.compile(tmp_path / "g.cgraph", weights=weights, device="cpu")([1, 2]).tolist() == [2, 3]
+
+
+NOT_TEXT = {
+    "every byte": bytes(range(256)),
+    "bytes of no encoding": b"\x81\x8d\x8f",
+    "a NUL in a string": naming("a\0").encode(),
+    "a NUL after much text": naming("a", "words " * 10_000).encode() + b"\0",
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "UTF-16 cut short": CLEAN.encode("utf-16")[:-1],
+    "UTF-32": CLEAN.encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize("case", NOT_TEXT)
+def test_binary_data_is_refused(case, tmp_path):
+    (tmp_path / "g.cgraph").write_bytes(NOT_TEXT[case])
+    with pytest.raises(cgraph.CompileError, match="it is not a text file"):
+        cgraph.compile(tmp_path / "g.cgraph", device="cpu")
+
+
+@pytest.mark.parametrize("data", [b"", b"\n", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_an_empty_file_has_no_graph(data, tmp_path):
+    (tmp_path / "g.cgraph").write_bytes(data)
+    with pytest.raises(cgraph.CompileError, match="has no `graph`"):
+        cgraph.compile(tmp_path / "g.cgraph", device="cpu")
+
+
+def test_only_reading_a_file_loads_the_decoder():
+    code = f"import sys, cgraph.cli.main; cgraph.compile_source({PROGRAM!r}, device='cpu')"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'charset_normalizer' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("order", "CF")
