@@ -1,4 +1,4 @@
-"""Runs a model a chunk at a time."""
+"""Runs a model a chunk at a time, by driving the push graph that `compiler.streams` derives."""
 
 from __future__ import annotations
 
@@ -39,59 +39,72 @@ _MAX_LENGTHS_TRIED = 1 << 16
 
 
 class Streamer:
-    """What all streams of one model along one dimension share."""
+    """What all streams of one model along one dimension share: the push graph, and the back end that runs it.
+
+    chunks: the program's inputs that have the dimension, which are given at each push.
+    others: its other inputs, which are given when the stream is made.
+    outputs: packs a push's results, as for a call of the model.
+    """
 
     def __init__(self, graph: Graph, dim: str, lengths: LengthReader, backends: Backends, outputs: Callable[..., Any]):
-        self.graph, self.lengths, self.source, self.outputs = graph, lengths, backends.source, outputs
+        self.graph, self.lengths, self.outputs = graph, lengths, outputs
+        self.source = backends.source
         with reported(self.source):
             for reading, nodes in lengths.sources.items():
                 if dim in symbols_in(tuple(node.types for node in nodes)):
                     message = f"cannot stream along `{dim}`: these lengths are not known until the stream ends"
                     raise Mistake(Code.STREAM, message, span=reading.span)
-            self.step = step = derive_push_graph(graph, dim)
-        self.chunks = {name: graph.inputs[name] for name in step.chunks}
-        self.others = {name: value for name, value in graph.inputs.items() if name not in step.chunks}
-        self.backend = backends.running(step.graph, states=len(step.states))
-        self._prelude = backends.running(step.prelude) if step.prelude.outputs else None
-        self._courses: Lru[_Course] = Lru(_REMEMBERED_SIZES)
+            self.push_graph = push_graph = derive_push_graph(graph, dim)
+        self.chunks = {name: graph.inputs[name] for name in push_graph.chunks}
+        self.others = {name: value for name, value in graph.inputs.items() if name not in push_graph.chunks}
+        self.backend = backends.running(push_graph.graph, states=len(push_graph.states))
+        self._prelude = backends.running(push_graph.prelude) if push_graph.prelude.outputs else None
+        self._sizers: Lru[_PushSizer] = Lru(_REMEMBERED_SIZES)
 
-    def course(self, dims: Dims) -> _Course:
-        return self._courses.get(frozenset(dims.items()), lambda: _Course(self.graph, self.source, self.step, dims))
+    def sizer(self, dims: Dims) -> _PushSizer:
+        key = frozenset(dims.items())
+        return self._sizers.get(key, lambda: _PushSizer(self.graph, self.source, self.push_graph, dims))
 
     def first_state(self, others: Sequence[Array], dims: Dims) -> Any:
-        """As the back end carries it."""
-        computed = dict(zip(self.step.prelude.outputs, self._prelude.run(others, dims))) if self._prelude else {}
-        states = list(self.step.graph.inputs.items())[len(self.chunks) :]
+        """The state that a stream starts with, in the back end's own form: the prelude's results, or else zeros."""
+        computed = {}
+        if self._prelude:
+            computed = dict(zip(self.push_graph.prelude.outputs, self._prelude.run(others, dims)))
+        states = list(self.push_graph.graph.inputs.items())[len(self.chunks) :]
         zeros = {name: np.zeros(all_fixed(with_dims(value.shape, dims)), value.dtype.numpy) for name, value in states}
         return self.backend.stream_state([computed.get(name, each).reshape(each.shape) for name, each in zeros.items()])
 
 
-class _Course:
-    """The pushes of streams whose other dimensions are `dims`."""
+class _PushSizer:
+    """Works out the sizes of each push, for streams whose other dimensions are `dims`. `push` caches them."""
 
-    def __init__(self, graph: Graph, source: Source, step: PushGraph, dims: Dims) -> None:
-        self.dims, self._graph, self._step = dims, graph, step
-        self.frame_counts = FrameCounts(step.stages, step.holds, step.name, dims)
-        sizes = leaves(tuple((node.op, node.types) for node in step.graph), Symbolic)
-        self._by_length = tuple({size for size in sizes if step.name in symbols(size)})
+    def __init__(self, graph: Graph, source: Source, push_graph: PushGraph, dims: Dims) -> None:
+        self.dims, self._graph, self._push_graph = dims, graph, push_graph
+        self.frame_counts = FrameCounts(push_graph.stages, push_graph.delay_buffers, push_graph.dim, dims)
+        sizes = leaves(tuple((node.op, node.types) for node in push_graph.graph), Symbolic)
+        self._by_length = tuple({size for size in sizes if push_graph.dim in symbols(size)})
         # What waits for the end is computed all along, so it needs some whole length that the program would take.
-        self._meanwhile = _long_length(graph, source, step.name, dims) if self._by_length else 0
+        self._stand_in_length = _long_length(graph, source, push_graph.dim, dims) if self._by_length else 0
         self.push = functools.lru_cache(_REMEMBERED_PUSHES)(self._push)
 
     def ending(self, frames: int) -> Dims:
-        """Lengths that give the same sizes share a plan."""
-        name, usual = self._step.name, self._meanwhile
-        alike = with_dims(self._by_length, {name: usual}) == with_dims(self._by_length, {name: frames})
-        return {**self.dims, name: usual if alike else frames} | self.frame_counts.counts(frames, 0, ending=True)
+        """The push graph's dimensions for the flush after this many frames.
+
+        Lengths that give the same sizes get the same dimensions, and so share a plan.
+        """
+        dim, stand_in = self._push_graph.dim, self._stand_in_length
+        alike = with_dims(self._by_length, {dim: stand_in}) == with_dims(self._by_length, {dim: frames})
+        return {**self.dims, dim: stand_in if alike else frames} | self.frame_counts.counts(frames, 0, ending=True)
 
     def _push(self, position: int | None, shapes: Shapes) -> tuple[Dims, int, int | None]:
-        """The step's dimensions, the frames in the chunks, and the next position."""
-        step, found = self._step, dict(zip(self._step.chunks, shapes))
-        name, axis = next((name, flow.axis) for name, flow in step.chunks.items() if str(flow.total) == step.name)
+        """Checks the chunks' shapes. Gives the push graph's dimensions, the number of frames, and the next position."""
+        chunks, dim = self._push_graph.chunks, self._push_graph.dim
+        found = dict(zip(chunks, shapes))
+        name, axis = next((name, chunk.axis) for name, chunk in chunks.items() if str(chunk.total) == dim)
         frames = found[name][axis] if axis < len(found[name]) else 0
-        dims = {**self.dims, step.name: self._meanwhile, **self.frame_counts.counts(position, frames, ending=False)}
-        for name, flow in step.chunks.items():
-            if (expected := with_dims(flow.piece.shape, dims)) != found[name]:
+        dims = {**self.dims, dim: self._stand_in_length, **self.frame_counts.counts(position, frames, ending=False)}
+        for name, chunk in chunks.items():
+            if (expected := with_dims(chunk.piece.shape, dims)) != found[name]:
                 type = self._graph.inputs[name].type
                 values = where(symbols_in(type.shape), self.dims)
                 raise InputError(
@@ -102,6 +115,7 @@ class _Course:
 
 
 def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
+    """A length of stream at which every size has settled, and which meets the program's conditions."""
     conditions = graph.conditions.values()
     period = math.lcm(*(Growth(substitute(each.slack, dims), name).period for each in conditions))
     first = ceil_div(SETTLED, period) * period
@@ -113,9 +127,16 @@ def _long_length(graph: Graph, source: Source, name: str, dims: Dims) -> int:
 
 
 class _Progress(NamedTuple):
-    """All that a push changes. It is replaced whole, as the push's last act, so Ctrl-C leaves it as it was."""
+    """All that a push changes. It is replaced whole, as the push's last act, so Ctrl-C leaves it as it was.
 
-    course: _Course | None = None
+    sizer: `None` until the first push has fixed the other dimensions.
+    stream_state: the back end's state for the next push.
+    last_chunks: those of the latest push. The flush runs on empty slices of them, of the same library and device.
+    position: `frames`, reduced to the earliest position from which pushes have the same counts.
+    frames: how many have been pushed.
+    """
+
+    sizer: _PushSizer | None = None
     stream_state: Any = None
     last_chunks: Sequence[Any] = ()
     position: int | None = None
@@ -124,17 +145,20 @@ class _Progress(NamedTuple):
 
 
 class Stream:
-    """Made by `Model.stream`. For any cutting into chunks, the pieces that it gives, joined, equal the whole run."""
+    """A run of a model that takes its inputs a chunk at a time. `Model.stream` makes one.
+
+    For any cutting into chunks, the pieces that it gives, joined, equal the whole run.
+    """
 
     def __init__(self, streamer: Streamer, inputs: Mapping[str, Any]) -> None:
-        self._streamer, self._name = streamer, streamer.step.name
+        self._streamer, self._dim = streamer, streamer.push_graph.dim
         given = zip(streamer.others.items(), arguments_in_order("stream", streamer.others, (), inputs))
         self._others = [np.array(on_host(name, array, value.dtype)) for (name, value), array in given]
         self._progress = _Progress()
 
     def __repr__(self) -> str:
         progress = "ended" if self._progress.has_ended else f"after {self._progress.frames} frames"
-        return f"<cgraph stream of {self._streamer.graph.name} along {self._name}, {progress}>"
+        return f"<cgraph stream of {self._streamer.graph.name} along {self._dim}, {progress}>"
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a stream cannot be copied or pickled; start another with `model.stream`")
@@ -142,47 +166,53 @@ class Stream:
     @property
     def latency(self) -> int:
         """How many more input frames an output frame may wait for, after the one at which it starts."""
-        step, others = self._streamer.step, self._streamer.others
-        if course := self._progress.course:
-            return course.frame_counts.latency(step.rates)
+        push_graph, others = self._streamer.push_graph, self._streamer.others
+        if sizer := self._progress.sizer:
+            return sizer.frame_counts.latency(push_graph.output_rates)
         dims = named_dims(others, tuple(each.shape for each in self._others))
-        if unknown := sorted({*symbols_in((*step.stages, *step.holds))} - {*dims, self._name}):
+        if unknown := sorted({*symbols_in((*push_graph.stages, *push_graph.delay_buffers))} - {*dims, self._dim}):
             raise InputError(f"the latency depends on {quoted(unknown)}, which the first push fixes")
-        return FrameCounts(step.stages, step.holds, self._name, dims).latency(step.rates)
+        frame_counts = FrameCounts(push_graph.stages, push_graph.delay_buffers, self._dim, dims)
+        return frame_counts.latency(push_graph.output_rates)
 
     def push(self, /, *inputs: Any, **named: Any) -> Any:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
         streamer, before = self._streamer, self._progress_if_open()
         chunks = arguments_in_order("push", streamer.chunks, inputs, named)
         shapes = tuple([tuple(chunk.shape) for chunk in chunks])
-        course = before.course or streamer.course(self._first_dims(shapes))
-        dims, frames, position = course.push(before.position, shapes)
-        stream_state = before.stream_state.copy() if before.course else streamer.first_state(self._others, dims)
-        pairs = zip(streamer.backend.run(chunks, dims, stream_state), streamer.step.unstreamed)
+        sizer = before.sizer or streamer.sizer(self._first_dims(shapes))
+        dims, frames, position = sizer.push(before.position, shapes)
+        stream_state = before.stream_state.copy() if before.sizer else streamer.first_state(self._others, dims)
+        pairs = zip(streamer.backend.run(chunks, dims, stream_state), streamer.push_graph.unstreamed)
         result = streamer.outputs(*[None if whole else each for each, whole in pairs])
-        self._progress = _Progress(course, stream_state, chunks, position, before.frames + frames)
+        self._progress = _Progress(sizer, stream_state, chunks, position, before.frames + frames)
         return result
 
     def flush(self) -> Any:
         """End the stream, and give the rest. If it is too short for the program, that fails and it stays open."""
-        streamer, (course, stream_state, last, _, frames, _) = self._streamer, self._progress_if_open()
-        if not course:
+        streamer = self._streamer
+        sizer, stream_state, last, _, frames, _ = self._progress_if_open()
+        if not sizer:
             raise InputError("`flush` needs a `push` before it, though that may be of no frames")
-        self._check({**course.dims, self._name: frames})
-        axes = (flow.axis for flow in streamer.step.chunks.values())
+        self._check({**sizer.dims, self._dim: frames})
+        axes = (chunk.axis for chunk in streamer.push_graph.chunks.values())
         empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(last, axes)]
-        pairs = zip(streamer.backend.run(empty, course.ending(frames), stream_state.copy()), streamer.step.unstreamed)
+        results = streamer.backend.run(empty, sizer.ending(frames), stream_state.copy())
+        pairs = zip(results, streamer.push_graph.unstreamed)
         result = streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
-        self._progress = _Progress(course, has_ended=True)
+        self._progress = _Progress(sizer, has_ended=True)
         return result
 
     def _first_dims(self, shapes: Shapes) -> Dims:
+        """The dimensions other than the streamed one, as the first push fixes them."""
         dims = dims_of(self._streamer.others | self._streamer.chunks, (*(each.shape for each in self._others), *shapes))
-        del dims[self._name]
+        del dims[self._dim]
         return self._check(dims)
 
     def _check(self, dims: Dims) -> Dims:
-        streamer, others = self._streamer, dict(zip(self._streamer.others, self._others))
+        """Checks the program's conditions and lengths, and gives `dims` with those that the lengths measure."""
+        streamer = self._streamer
+        others = dict(zip(streamer.others, self._others))
         check_conditions(streamer.graph, streamer.source, dims)
         return streamer.lengths.read([others.get(name) for name in streamer.graph.inputs], dims)
 

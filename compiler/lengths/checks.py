@@ -12,9 +12,12 @@ from cgraph.grammar.text import Span
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """Lengths, which give the ragged `symbol` its value in each row.
+    """A tensor of lengths that each call reads and checks before it runs.
 
-    They may not pass `most`, or their sum be other than `total`. The longest and the sum may become dimensions.
+    symbol: the ragged symbol to which it gives a value in each row.
+    most: the size that no length may exceed.
+    total: the size that the lengths must add up to.
+    longest_name, total_name: the dimensions that the longest length and the sum define, for `unpack` and `pack`.
     """
 
     lengths: Value
@@ -28,7 +31,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Demand:
-    """A condition on each row, except one whose `excuse` is negative: that row is empty already."""
+    """A condition that each row must meet, unless its `excuse` is negative: such a row is too short, and so empty."""
 
     condition: Condition
     excuse: Size
@@ -36,6 +39,8 @@ class Demand:
 
 @dataclass
 class Checks:
+    """All that a call must verify about its lengths."""
+
     readings: list[Reading] = field(default_factory=list)
     demands: list[Demand] = field(default_factory=list)
 
@@ -46,14 +51,17 @@ class Checks:
 
 
 def as_graph(graph: Graph, checks: Checks) -> Graph:
-    """A graph of the same inputs that makes the `checks` itself: a row that fails one gives an index out of range."""
+    """A graph of the same inputs that makes the `checks` on the device, for when the host cannot read the lengths.
+
+    A row that fails one gives an index out of range, which kernels know how to report.
+    """
     readings = checks.readings
     part = graph.part_for([reading.lengths for reading in readings])
     rows = {reading.symbol: reading.lengths for reading in readings if reading.symbol}
     part.outputs.clear()
 
-    def expect(builder: Builder, holds: Value) -> None:
-        wrong = apply(builder, "where", holds, 0, 1)
+    def expect(builder: Builder, is_met: Value) -> None:
+        wrong = apply(builder, "where", is_met, 0, 1)
         part.outputs[str(len(part.outputs))] = builder.emit(TakeAlongDim(builder.emit(Arange(1)), wrong, 0))
 
     for reading in readings:
@@ -64,8 +72,8 @@ def as_graph(graph: Graph, checks: Checks) -> Graph:
     for demand in checks.demands:
         builder = Builder(part, demand.condition.span)
         slack, excuse = (as_tensor(builder, size, DType.I64, rows) for size in (demand.condition.slack, demand.excuse))
-        holds = apply(builder, "eq" if demand.condition.exact else "ge", slack, 0)
+        is_met = apply(builder, "eq" if demand.condition.exact else "ge", slack, 0)
         if isinstance(excuse, Value):
-            holds = apply(builder, "logical_or", holds, apply(builder, "lt", excuse, 0))
-        expect(builder, holds)
+            is_met = apply(builder, "logical_or", is_met, apply(builder, "lt", excuse, 0))
+        expect(builder, is_met)
     return part

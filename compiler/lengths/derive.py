@@ -1,4 +1,4 @@
-"""Follows the marks through a graph, and has each operation keep every row as it would be alone, or refuses it."""
+"""Follows the marks through a graph, and rewrites each operation so that every row is as it would be alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from cgraph.compiler.lengths.checks import Checks, Demand, Reading
 from cgraph.compiler.lengths.leaks import expect_no_leaks
 from cgraph.compiler.lengths.marks import Factor, Layout, Mark, regrouped
 from cgraph.compiler.lengths.norms import expand_norms
-from cgraph.compiler.lengths.rows import Rows
+from cgraph.compiler.lengths.rows import RowBuilder
 from cgraph.compiler.lengths.rules import Work, by_rows
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Matmul
@@ -40,7 +40,10 @@ _MIXES = "mixes the rows of the batch, each of which must be as if run alone"
 
 
 def derive_lengths(graph: Graph) -> tuple[Graph, Checks]:
-    """The graph with padded sizes only, and what a call must check. Raises a located `Mistake`."""
+    """The graph with padded sizes only, and what each call must check about its lengths.
+
+    Raises a located `Mistake` if some operation cannot keep the rows apart.
+    """
     ops = [node.op for node in graph]
     if not any(isinstance(op, WithLengths | Unpack | Pack) or (isinstance(op, AlongTime) and op.lengths) for op in ops):
         return graph, Checks()
@@ -50,14 +53,22 @@ def derive_lengths(graph: Graph) -> tuple[Graph, Checks]:
 
 
 class _Deriver:
+    """Walks the program in order, and records each value's padded counterpart and its mark.
+
+    Where a method takes both, `op` is an operation on padded tensors, and `ragged` is the same one as the program has
+    it.
+    """
+
     def __init__(self, source: Graph) -> None:
-        self._source, self._graph, self._checks = source, Graph(source.name), Checks()
+        self._source = source
+        self._graph = Graph(source.name)
+        self._checks = Checks()
         self._graph.measured = source.measured
         self._graph.conditions = {key: each for key, each in source.conditions.items() if not is_ragged(each.slack)}
-        self._values: dict[Value, Value] = {}
+        self._values: dict[Value, Value] = {}  # the padded value for each of the source's
         self._marks: dict[Value, Mark] = {}
-        self._clean: set[Value] = set()  # those whose padding is zero
-        self._lengths: dict[str, Value] = {}
+        self._zero_padded: set[Value] = set()
+        self._lengths: dict[str, Value] = {}  # by ragged symbol
 
     def run(self) -> tuple[Graph, Checks]:
         try:
@@ -74,6 +85,7 @@ class _Deriver:
         return self._graph, self._checks
 
     def _visit(self, node: Node) -> Sequence[Value]:
+        """Rewrites one node, and records the marks of its results."""
         op = as_padded(replace_leaves(node.op, Value, self._values.__getitem__))
         if isinstance(op, AlongTime) and op.lengths:
             self._read(op.lengths, most=op.operands[0].shape[op.time_major[0]])
@@ -93,50 +105,52 @@ class _Deriver:
         if isinstance(op, Scan):
             op = replace(op, cell=op.cell.with_batch(op.sequences[0].shape[op.time_major[1]]))
         layout, worked, conditions = self._reshape(node) if isinstance(node.op, Reshape) else self._follow(node)
-        mark = Mark(layout, self._meet(conditions, self._alive(node)))
+        mark = Mark(layout, self._meet(conditions, self._inherited_slack(node)))
         self._expect_room(node, mark)
         results = self._emit(node, op, mark, worked)
         for value in node.results[1:]:  # a recurrent layer's states have its batch on axis 1
             if isinstance(op, AlongTime) and is_ragged(value.shape[1]):
-                self._marks[value] = Mark({1: layout[op.time_major[1]]}, self._alive(node))
+                self._marks[value] = Mark({1: layout[op.time_major[1]]}, self._inherited_slack(node))
         if not mark.ragged:
-            return [Rows(self._builder, self._lengths, mark, results[0].rank).without_short_rows(results[0])]
+            rows = RowBuilder(self._builder, self._lengths, mark, results[0].rank)
+            return [rows.without_short_rows(results[0])]
         self._marks[Value(node)] = mark
         return results
 
     def _emit(self, node: Node, op: Op, mark: Mark, worked: set[int] | None) -> Sequence[Value]:
+        """Emits a node's operation as it is, or by its rule if it has `worked` axes."""
         result, operands = Value(node), node.op.operands
         if worked is None:
-            if (
-                isinstance(op, Permute | Reshape)
-                and operands[0] in self._clean
-                and self._marks[operands[0]].slack == mark.slack
-            ):
-                self._clean.add(result)
+            moves_zeros = isinstance(op, Permute | Reshape) and operands[0] in self._zero_padded
+            if moves_zeros and self._marks[operands[0]].slack == mark.slack:
+                self._zero_padded.add(result)
             return self._builder.emit_all(op)
-        rows, result_rows = self._rows(operands[0]), Rows(self._builder, self._lengths, mark, result.rank)
+        rows = self._rows(operands[0])
+        result_rows = RowBuilder(self._builder, self._lengths, mark, result.rank)
         used = any(self._source.users(value) or self._source.is_output(value) for value in node.results[1:])
         results = by_rows(Work(node, op, worked, rows, result_rows, self._zeroed, used))
         if not isinstance(results, tuple):
             return [results]
         if isinstance(layer := results[0].node.op, AlongTime) and layer.lengths and len(mark.ragged) == 1:
-            self._clean.add(result)
+            self._zero_padded.add(result)
         return results
 
     # Marks
 
     def _mark(self, node: Node, op: WithLengths | Unpack, ragged: WithLengths | Unpack) -> Value:
-        name, batch = str(ragged.size) if is_ragged(ragged.size) else None, op.lengths.shape[0]
+        """Rewrites `with_lengths` or `unpack`, the two operations that give a tensor a mark."""
+        name = str(ragged.size) if is_ragged(ragged.size) else None
+        batch = op.lengths.shape[0]
         if ragged.lengths in self._marks or (isinstance(ragged, Unpack) and ragged.data in self._marks):
             raise Mistake(Code.LENGTHS, f"`{op.name}` needs {'lengths' if name else 'data'} that are not marked")
         if name:
             self._lengths[name] = op.lengths
-        rows = (Factor(batch, True),) * (batch != 1)
+        rows = () if batch == 1 else (Factor(batch, is_batch=True),)
         if isinstance(op, Unpack):
             self._read(op.lengths, symbol=name, total=op.data.shape[0], longest_name=op.size_name)
             if name:
                 self._marks[Value(node)] = Mark({0: (Factor(ragged.size),)} | ({1: rows} if rows else {}))
-                self._clean.add(Value(node))
+                self._zero_padded.add(Value(node))
             return self._builder.emit(op)
         assert isinstance(ragged, WithLengths)
         self._read(op.lengths, symbol=name, most=op.size)
@@ -151,12 +165,12 @@ class _Deriver:
         return op.input
 
     def _pack(self, node: Node, op: Pack, ragged: Pack) -> Value:
-        time, mark = int(is_ragged(ragged.input.shape[1])), self._marks.get(ragged.input)
+        """Rewrites `pack`, which takes its lengths from its input's mark unless it is given some."""
+        time = 1 if is_ragged(ragged.input.shape[1]) else 0
+        mark = self._marks.get(ragged.input)
         if mark and (len(mark.ragged) > 1 or set(mark.layout) - {0, 1} or len(mark.layout.get(1 - time, [0])) > 1):
-            help = "put the axes in order with `rearrange`"
-            raise Mistake(
-                Code.LENGTHS, f"`pack` reads [time, batch, ...] or [batch, time, ...], found {ragged.input.type}", help
-            )
+            message = f"`pack` reads [time, batch, ...] or [batch, time, ...], found {ragged.input.type}"
+            raise Mistake(Code.LENGTHS, message, "put the axes in order with `rearrange`")
         lengths = op.lengths or self._rows(ragged.input).lengths(self._sequence_size(ragged.input, time))
         input = self._zeroed(ragged.input) if op.lengths else op.input
         input = permuted(self._builder, input, (time, 1 - time, *range(2, input.rank)))
@@ -164,8 +178,14 @@ class _Deriver:
         return self._builder.emit(replace(op, input=input, lengths=lengths))
 
     def _follow(self, node: Node) -> tuple[Layout, set[int] | None, list[Condition]]:
-        """The result's layout, the marked axes that are worked along, if any work is ragged, and its conditions."""
-        op, shape, layout, worked = node.op, node.types[0].shape, dict[int, tuple[Factor, ...]](), set[int]()
+        """Carries the operands' marks through an operation other than a reshape.
+
+        Gives the result's layout, the marked axes that it works along, and the conditions of its shape rule. The axes
+        are `None` if it needs no rule.
+        """
+        op, shape = node.op, node.types[0].shape
+        layout: dict[int, tuple[Factor, ...]] = {}
+        worked: set[int] = set()
         ragged_work = isinstance(op, Pad | Slice) and any(map(is_ragged, leaves(op, Symbolic)))
         for position, operand in enumerate(op.operands):
             mark = self._marks.get(operand, Mark({}))
@@ -176,9 +196,8 @@ class _Deriver:
                         raise Mistake(Code.LENGTHS, f"`{op.name}` combines axes that are folded in different ways")
                     continue
                 if any(factor.is_batch for factor in factors):
-                    raise Mistake(
-                        Code.LENGTHS, f"this operation works along axis {axis} of {operand.type}, and so {_MIXES}"
-                    )
+                    message = f"this operation works along axis {axis} of {operand.type}, and so {_MIXES}"
+                    raise Mistake(Code.LENGTHS, message)
                 if not (mark.is_sequence(axis) or isinstance(op, Reduction | Softmax)):
                     raise _folded(axis, operand)
                 if position and not _may_be_ragged(op, operand):
@@ -200,15 +219,18 @@ class _Deriver:
         return layout, worked if ragged_work else None, list(scratch.graph.conditions.values())
 
     def _reshape(self, node: Node) -> tuple[Layout, None, list[Condition]]:
+        """Carries a mark through a reshape. Gives the same as `_follow`."""
         (input,), shape = node.op.operands, node.types[0].shape
         if input not in self._marks and as_padded(shape) == input.shape:
             return {axis: (Factor(size),) for axis, size in enumerate(shape) if is_ragged(size)}, None, []
         layout = self._marks[input].layout if input in self._marks else {}
-        found, lost = regrouped(layout, input.shape, shape), list[Size]()
+        found = regrouped(layout, input.shape, shape)
+        lost: list[Size] = []
         if found is None:  # a size with a limit, like that of a row's last step, may be taken at that limit
             limits = {factor.size: _limit(factor.size) for factors in layout.values() for factor in factors}
             layout = {axis: tuple(replace(f, size=limits[f.size]) for f in each) for axis, each in layout.items()}
-            found, lost = regrouped(layout, input.shape, shape), [size - most for size, most in limits.items()]
+            found = regrouped(layout, input.shape, shape)
+            lost = [size - most for size, most in limits.items()]
         message = f"cannot reshape {input.type} to {list(shape)}"
         if found is None:
             help = "keep the batch and each marked axis whole, and give the size of a marked one as `size(x, dim)`"
@@ -217,20 +239,25 @@ class _Deriver:
         return found[0], None, conditions
 
     def _output(self, name: str, value: Value) -> Value:
+        """An output with zeros as its padding. Refuses one that has padding among a row's real elements."""
         for axis, factors in self._marks[value].layout.items() if value in self._marks else ():
-            first = min(k for k, factor in enumerate(factors) if not factor.is_batch) if factors[1:] else 0
+            first = min(k for k, factor in enumerate(factors) if not factor.is_batch) if len(factors) > 1 else 0
             if any(is_ragged(factor.size) for factor in factors[first + 1 :]):
                 raise _folded(axis, value, f"the output `{name}`")
         return self._zeroed(value)
 
     # Conditions
 
-    def _alive(self, node: Node) -> Size:
+    def _inherited_slack(self, node: Node) -> Size:
+        """The least slack of a node's operands: a row that was too short for one of them stays so."""
         slacks = [self._marks[value].slack for value in node.op.operands if value in self._marks]
         return _least(slacks)
 
     def _meet(self, conditions: Sequence[Condition], slack: Size) -> Size:
-        """A row that fails a condition which all long rows meet is too short. Any other failure is an error."""
+        """Adds an operation's conditions to the `slack`, or to the call's demands, and gives the new slack.
+
+        A row that fails a condition which all long rows meet is merely too short. Any other failure is an error.
+        """
         demands = []
         for condition in (each for each in conditions if is_ragged(each.slack)):
             own = minimum(condition.slack, -condition.slack) if condition.exact else condition.slack
@@ -243,7 +270,7 @@ class _Deriver:
         return slack
 
     def _expect_room(self, node: Node, mark: Mark) -> None:
-        """A result is as large as a full row makes it, so no shorter row may need more."""
+        """Makes sure that no row's result is larger than the padded one, which is sized for a full row."""
         for size in (place.size for place in mark.ragged):
             message = f"`{node.op.name}` gives a size, `{size}`, that can fall as a row gets longer"
             if not all(Growth(size, name).seems_to_rise() for name in ragged_symbols(size)):
@@ -260,12 +287,12 @@ class _Deriver:
 
     # Tensors
 
-    def _rows(self, value: Value) -> Rows:
-        return Rows(self._builder, self._lengths, self._marks.get(value, Mark({})), value.rank)
+    def _rows(self, value: Value) -> RowBuilder:
+        return RowBuilder(self._builder, self._lengths, self._marks.get(value, Mark({})), value.rank)
 
     def _zeroed(self, value: Value) -> Value:
-        """Later users get it too, so that the unfilled tensor need not be stored."""
-        if value not in self._marks or value in self._clean:
+        """A value with zeros as its padding. Later users get it too, so that the unfilled one need not be stored."""
+        if value not in self._marks or value in self._zero_padded:
             return self._values[value]
         op, mark = value.node.op, self._marks[value]
         if isinstance(op, Cat) and all(self._marks.get(each) == mark for each in op.tensors):
@@ -274,37 +301,41 @@ class _Deriver:
         else:
             zeroed = self._rows(value).filled(self._values[value], False)
         self._values[value] = reshaped(self._builder, zeroed, as_padded(value.shape))
-        self._clean.add(value)
+        self._zero_padded.add(value)
         return self._values[value]
 
     def _sequence_size(self, value: Value, axis: int) -> Size:
+        """The ragged size of an axis, which must have nothing else folded into it."""
         if not self._marks[value].is_sequence(axis):
             raise _folded(axis, value)
         return value.shape[axis]
 
 
 def _may_be_ragged(op: Op, operand: Value) -> bool:
-    """Along the axis that the operation works on, though it is not its first operand."""
+    """Whether an operand other than the first may be ragged along the axis that the operation works on."""
     return isinstance(op, Cat | Matmul) or (isinstance(op, Scan) and operand in op.sequences)
 
 
 def _folded(axis: int, value: Value, role: str | None = None) -> Mistake:
+    """The error for an axis that cannot be used, since a marked axis is folded into it."""
     message = f"axis {axis} of {role or value.type} has a marked axis folded into it, with padding among its elements"
     return Mistake(Code.LENGTHS, message, "take the axes apart again first, or put the marked one outermost")
 
 
 def _least(slacks: Sequence[Size]) -> Size:
+    """The minimum of the slacks that may be negative, or 0 if none may."""
     return minimum(*doubtful) if (doubtful := [each for each in slacks if not nonnegative(each)]) else 0
 
 
 def _limit(size: Size) -> Size:
+    """What a ragged size comes to in long rows, if it has a limit, and otherwise the size itself."""
     for name in ragged_symbols(size):
         size = found[0] if (found := limit(size, name)) else size
     return size
 
 
 def _as_threshold(condition: Condition, slack: Size) -> Size:
-    """As `length - least` if it can be, so that the conditions of many layers come to one."""
+    """A slack in the form `length - least` if it can be, so that the conditions of many layers come to one."""
     (name, bound), *_ = ragged_symbols(slack).items()
     if symbols(slack) == {name} and not condition.exact and rises(slack, name):
         return symbol(name, bound) - threshold(slack, name)

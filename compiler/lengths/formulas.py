@@ -15,26 +15,32 @@ from cgraph.compiler.ops.sequences import LengthsOf, Unpack, WithLengths
 
 @dataclass(frozen=True)
 class _Ratio:
-    """A size over a positive integer."""
+    """An exact fraction: a symbolic size over a positive integer."""
 
-    above: Size
-    below: int = 1
+    numerator: Size
+    denominator: int = 1
 
     def floor(self) -> "_Ratio":
-        return _Ratio(self.above // self.below)
+        return _Ratio(self.numerator // self.denominator)
 
     def ceil(self) -> "_Ratio":
-        return _Ratio(ceil_div(self.above, self.below))
+        return _Ratio(ceil_div(self.numerator, self.denominator))
 
     def truncated(self) -> "_Ratio":
-        return self if self.below == 1 else _Ratio(maximum(self.floor().above, minimum(self.ceil().above, 0)))
+        if self.denominator == 1:
+            return self
+        return _Ratio(maximum(self.floor().numerator, minimum(self.ceil().numerator, 0)))
 
 
-def _on_one_base(function: Callable[[Size, Size], Size]) -> Callable[[_Ratio, _Ratio], _Ratio]:
-    return lambda a, b: _Ratio(function(a.above * b.below, b.above * a.below), a.below * b.below)
+def _on_common_denominator(function: Callable[[Size, Size], Size]) -> Callable[[_Ratio, _Ratio], _Ratio]:
+    def apply(a: _Ratio, b: _Ratio) -> _Ratio:
+        numerator = function(a.numerator * b.denominator, b.numerator * a.denominator)
+        return _Ratio(numerator, a.denominator * b.denominator)
+
+    return apply
 
 
-_least, _most = _on_one_base(minimum), _on_one_base(maximum)
+_least, _most = _on_common_denominator(minimum), _on_common_denominator(maximum)
 
 
 def _clamp(ratio: _Ratio, low: _Ratio | None, high: _Ratio | None) -> _Ratio:
@@ -43,16 +49,20 @@ def _clamp(ratio: _Ratio, low: _Ratio | None, high: _Ratio | None) -> _Ratio:
 
 
 def _divide(a: _Ratio, b: _Ratio) -> _Ratio:
-    assert isinstance(b.above, int)
-    return _Ratio(a.above * b.below, a.below * b.above)
+    assert isinstance(b.numerator, int)
+    return _Ratio(a.numerator * b.denominator, a.denominator * b.numerator)
+
+
+def _floor_divide(a: _Ratio, b: _Ratio) -> _Ratio:
+    return _Ratio(a.numerator * b.denominator // (b.numerator * a.denominator) if b.numerator != 0 else 0)
 
 
 _ARITHMETIC: dict[str, Callable[..., _Ratio]] = {
-    "add": _on_one_base(lambda a, b: a + b),
-    "sub": _on_one_base(lambda a, b: a - b),
-    "mul": lambda a, b: _Ratio(a.above * b.above, a.below * b.below),
+    "add": _on_common_denominator(lambda a, b: a + b),
+    "sub": _on_common_denominator(lambda a, b: a - b),
+    "mul": lambda a, b: _Ratio(a.numerator * b.numerator, a.denominator * b.denominator),
     "div": _divide,
-    "floor_divide": lambda a, b: _Ratio(a.above * b.below // (b.above * a.below) if b.above != 0 else 0),
+    "floor_divide": _floor_divide,
     "floor": _Ratio.floor,
     "ceil": _Ratio.ceil,
     "minimum": _least,
@@ -63,7 +73,7 @@ _ARITHMETIC: dict[str, Callable[..., _Ratio]] = {
 
 
 def formula(graph: Graph, lengths: Value) -> Size:
-    """The lengths in terms of `LENGTH`, which stands for the first ones that they are worked out from."""
+    """Computed lengths as a symbolic size, in which `LENGTH` stands for the first ones that they come from."""
     ratios: dict[Value, _Ratio] = {}
 
     def ratio_of(given: object) -> _Ratio | None:
@@ -71,7 +81,7 @@ def formula(graph: Graph, lengths: Value) -> Size:
             return _Ratio(*given.as_integer_ratio())
         return ratios[given] if isinstance(given, Value) else None
 
-    exact: set[Node] = set()  # it leaves out arithmetic on floats that did not start as integers
+    exact: set[Node] = set()  # arithmetic on integers, and on floats that started as integers
     for node in graph.needed_for([lengths], past=_is_arithmetic):
         if _is_arithmetic(node) and all(each.node in exact for each in node.op.operands if each.dtype.is_float):
             exact.add(node)
@@ -84,11 +94,11 @@ def formula(graph: Graph, lengths: Value) -> Size:
             ratios[result] = _ARITHMETIC[op.name](*(ratio_of(each) for _, each in op.given))
         else:
             ratios[result] = ratios[op.operands[0]] if result.dtype.is_float else ratios[op.operands[0]].truncated()
-    return ratios[lengths].floor().above
+    return ratios[lengths].floor().numerator
 
 
 def _first_source(graph: Graph, op: Op) -> Size:
-    """The lengths of a marked tensor follow from those of its mark."""
+    """The size that stands for the first lengths of a formula. A marked tensor's follow from those of its mark."""
     if not (isinstance(op, LengthsOf) and len(names := ragged_symbols(size := op.input.shape[op.dim])) == 1):
         return LENGTH
     marks = (node.op for node in graph if isinstance(node.op, WithLengths | Unpack))
@@ -97,7 +107,10 @@ def _first_source(graph: Graph, op: Op) -> Size:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    """Whether it can be followed exactly. A half cannot count far, and a number like 0.1 is not what it seems."""
+    """Whether a node's arithmetic can be followed exactly.
+
+    A half cannot count far, and a float cannot hold a number like 0.1, so neither is followed.
+    """
     op = node.op
     if isinstance(op, Cast):
         return op.lazy or not op.dtype.is_half

@@ -9,14 +9,7 @@ from dataclasses import dataclass, replace
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
 from cgraph.compiler.ir.sizes import Size, is_ragged, minimum, padded, ragged_symbols, symbols
 from cgraph.compiler.lengths.formulas import formula
-from cgraph.compiler.lengths.tracks import (
-    LENGTH,
-    Track,
-    along,
-    is_move,
-    reshaped,
-    sizes_read,
-)
+from cgraph.compiler.lengths.tracks import LENGTH, Track, along, is_move, reshaped, sizes_read
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape
 from cgraph.compiler.recurrence.along_time import AlongTime
@@ -25,10 +18,13 @@ from cgraph.grammar.diagnostics import Code, Mistake
 
 @dataclass(frozen=True)
 class _Leak:
-    """What goes wrong if there is padding along the `origin`.
+    """A way in which a value would be wrong, if some axis turns out to have padding.
 
-    With a `batch`, it does so by mixing or moving the rows along that.
-    One that reads only the first element goes wrong only `if_empty`, so a marked tensor does not show it.
+    origin: that axis, as one of a track's `origins`.
+    batch: if given, the leak comes from mixing or moving the rows along this origin, and counts only if that is a
+        batch.
+    if_empty: whether only the first element is read, so that only an empty row goes wrong. A marked tensor does not
+        show that.
     """
 
     origin: str
@@ -37,11 +33,11 @@ class _Leak:
 
 
 _Leaks = Mapping[_Leak, Node]
-"""Each with the operation that is to blame."""
+"""Leaks, each with the operation that is to blame for it."""
 
 
 def expect_no_leaks(graph: Graph) -> None:
-    """Raises a located `Mistake`."""
+    """Raises a located `Mistake` if padding could change a row of some output."""
     if any(isinstance(node.op, WithLengths | Unpack) for node in graph):
         _Follower(graph).run()
 
@@ -50,8 +46,11 @@ class _Follower:
     """Follows every axis of every input, since only a later mark tells which of them have padding."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._tracks, self._leaks = graph, dict[Value, list[Track]](), dict[Value, _Leaks]()
-        self._padded, self._batches = set[str](), set[str]()  # of the origins
+        self._graph = graph
+        self._tracks: dict[Value, list[Track]] = {}
+        self._leaks: dict[Value, _Leaks] = {}
+        self._padded: set[str] = set()  # the origins that turn out to have padding
+        self._batches: set[str] = set()  # the origins that turn out to be a batch
         self._marked: set[tuple[Size, Size]] = set()  # `whole` and `clean` of the tracks that were cut and then marked
         given = [op.lengths for op in (node.op for node in graph) if isinstance(op, WithLengths | Unpack)]
         self._rows = {lengths.shape[0] for lengths in given}
@@ -72,9 +71,11 @@ class _Follower:
                     raise _refusal(leak, culprit, name)
 
     def _visit(self, node: Node) -> None:
+        """Works out the tracks and the leaks of a node's results from those of its operands."""
         op, result = node.op, Value(node)
         leaks = {_Leak(name): node for name in sizes_read(op)}
-        tracks, of_states = list[Track](), dict[_Leak, Node]()
+        tracks: list[Track] = []
+        of_states: dict[_Leak, Node] = {}  # leaks into a recurrent layer's final states alone
         for position, operand in enumerate(op.operands if not isinstance(op, LengthsOf | Unpack) else ()):
             for track in self._tracks[operand] if not isinstance(op, Pack) else ():
                 kept, reads_padding, works_along = _followed(node, position, track)
@@ -104,7 +105,8 @@ class _Follower:
 
     def _meets_mark(self, node: Node, track: Track) -> bool:
         """Notes that the track has padding, and says whether all that the mark calls real is free of it."""
-        op, extent = node.op, (track.whole, track.clean)
+        op = node.op
+        extent = track.whole, track.clean
         if track.outer == 1 and (isinstance(op, WithLengths) or track.has_rows):
             self._padded |= track.origins
         if not isinstance(op, WithLengths):
@@ -125,12 +127,15 @@ class _Follower:
         self._leaks[value] = {} if value in self._counts else leaks
 
     def _new_tracks(self, value: Value, taken: set[int]) -> Iterator[Track]:
-        """An input's axes start them, and so does an axis that is made to the size of a dimension."""
-        op, has_rows = value.node.op, not self._rows.isdisjoint(value.shape)
+        """The tracks that start at a value: an input's axes, and any axis that is made to the size of a dimension."""
+        op = value.node.op
+        has_rows = not self._rows.isdisjoint(value.shape)
         for axis, size in enumerate(value.shape):
-            origins = symbols(size) or ({f"{op.label} {axis}"} if isinstance(op, Input) and size not in (0, 1) else ())
+            origins = frozenset(symbols(size))
+            if not origins and isinstance(op, Input) and size not in (0, 1):
+                origins = frozenset({f"{op.label} {axis}"})
             if origins and axis not in taken and not is_ragged(size):
-                yield Track(axis, frozenset(origins), size, has_rows and isinstance(op, Input))
+                yield Track(axis, origins, size, has_rows and isinstance(op, Input))
 
 
 def _followed(node: Node, position: int, track: Track) -> tuple[Track | None, bool, bool]:
@@ -144,11 +149,13 @@ def _followed(node: Node, position: int, track: Track) -> tuple[Track | None, bo
     if (axis := node.op.mapped_axis(position, track.axis)) is None:
         return *along(node, position, track), True
     is_stretched = operand.shape[track.axis] == 1 != node.types[0].shape[axis]
-    return None if is_stretched else replace(track, axis=axis), is_stretched, is_stretched
+    if is_stretched:
+        return None, True, True
+    return replace(track, axis=axis), False, False
 
 
 def _merged(tracks: Iterable[Track]) -> list[Track]:
-    """Where branches meet, the one that padding has got furthest into counts."""
+    """One track for each axis and origin. Where branches meet, the one that padding has got furthest into counts."""
     found: dict[object, Track] = {}
     for track in tracks:
         other = found.setdefault(key := (track.axis, track.origins, track.outer), track)
@@ -158,6 +165,7 @@ def _merged(tracks: Iterable[Track]) -> list[Track]:
 
 
 def _blamed(tracks: Iterable[Track], node: Node) -> dict[_Leak, Node]:
+    """A leak for each origin of these tracks, blamed on the operation that spoilt the track, or else on `node`."""
     return {_Leak(origin): track.changed_by or node for track in tracks for origin in track.origins}
 
 

@@ -22,7 +22,11 @@ class Factor:
 
 @dataclass(frozen=True)
 class Place:
-    """A factor's index is that of its `axis`, divided by `inner`, modulo its padded size."""
+    """Where the batch or a ragged factor lies within an axis.
+
+    size: the factor's own. Its index is that of the `axis`, divided by `inner`, modulo its padded size.
+    outer, inner: the products of the padded sizes of the factors outside it and inside it.
+    """
 
     axis: int
     size: Size
@@ -36,7 +40,11 @@ Layout = Mapping[int, tuple[Factor, ...]]
 
 @dataclass(frozen=True)
 class Mark:
-    """`slack` is negative in a row that was too short for some layer. A batch that is fixed at 1 has no factor."""
+    """What is known of a tensor that has lengths.
+
+    layout: where its batch and its ragged sizes lie. A batch that is fixed at 1 has no factor.
+    slack: a size that is negative in any row that was too short for some earlier layer.
+    """
 
     layout: Layout
     slack: Size = 0
@@ -54,7 +62,7 @@ class Mark:
         return len(factors := self.layout.get(axis, ())) == 1 and not factors[0].is_batch
 
     def along(self, axes: set[int]) -> Mark:
-        """With only these axes taken to be ragged."""
+        """The same mark, with only these axes taken to be ragged."""
         layout = {
             axis: tuple(f if axis in axes else replace(f, size=padded(f.size)) for f in factors)
             for axis, factors in self.layout.items()
@@ -70,7 +78,9 @@ class Mark:
 
 def regrouped(layout: Layout, source: Shape, target: Shape) -> tuple[Layout, list[Size]] | None:
     """The layout after a reshape, with the differences that must be zero in each row. `None` if it would mix rows."""
-    left, result, differences = _joined(layout, source), dict[int, tuple[Factor, ...]](), list[Size]()
+    left = _joined(layout, source)
+    result: dict[int, tuple[Factor, ...]] = {}
+    differences: list[Size] = []
     for axis, wanted in reversed(list(enumerate(target))):
         taken: list[Factor] = []
         while wanted != 1:
@@ -86,7 +96,8 @@ def regrouped(layout: Layout, source: Shape, target: Shape) -> tuple[Layout, lis
             if factor.is_plain and rest * wanted != factor.size:
                 return None
             differences.append(rest * wanted - factor.size)
-            left += [Factor(rest)] * (rest != 1)
+            if rest != 1:
+                left.append(Factor(rest))
             taken, wanted = [Factor(wanted), *taken], 1
         if not all(factor.is_plain for factor in taken):
             result[axis] = _merged(taken)
@@ -94,11 +105,15 @@ def regrouped(layout: Layout, source: Shape, target: Shape) -> tuple[Layout, lis
 
 
 def _joined(layout: Layout, shape: Shape) -> list[Factor]:
+    """The factors of all the axes of a tensor, outermost first."""
     return list(_merged([factor for axis, size in enumerate(shape) for factor in layout.get(axis, [Factor(size)])]))
 
 
 def _merged(factors: list[Factor]) -> tuple[Factor, ...]:
-    """What follows a ragged factor only makes it longer: its real elements still come first."""
+    """Multiplies each plain factor into the one before it, unless that is the batch.
+
+    What follows a ragged factor only makes it longer: its real elements still come first.
+    """
     merged: list[Factor] = []
     for factor in (each for each in factors if each.size != 1):
         if factor.is_plain and merged and not merged[-1].is_batch:

@@ -11,6 +11,8 @@ from cgraph.compiler.passes.rewrite import rewrite
 
 
 def expand_norms(graph: Graph) -> Graph:
+    """The graph with each norm over a ragged axis replaced by means and pointwise operations."""
+
     def expand(builder: Builder, op: Op, node: Node) -> Value | None:
         if not (isinstance(op, RowNorm) and any(map(is_ragged, op.grouped(op.input.shape)[op.first :]))):
             return None

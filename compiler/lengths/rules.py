@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from cgraph.compiler.ir.graph import Node, Op, Value
 from cgraph.compiler.ir.sizes import is_ragged, maximum, padded, product
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lengths.rows import Rows
+from cgraph.compiler.lengths.rows import RowBuilder
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.dense import Matmul
@@ -29,17 +29,21 @@ from cgraph.grammar.diagnostics import Code, Mistake
 
 @dataclass(frozen=True)
 class Work:
-    """A `node` with ragged sizes, and its `op` with padded ones. It works along the `axes` of its first operand.
+    """One node to rewrite, with all that a rule needs for it.
 
-    `rows` are that operand's, and `result_rows` the result's. `zeroed` gives one of the node's operands with zeros as
-    its padding.
+    node: the program's node, with ragged sizes.
+    op: its operation on the padded tensors.
+    axes: the marked axes that it works along.
+    rows, result_rows: builders for tensors that are marked like its first operand, and like its result.
+    zeroed: gives one of the node's operands with zeros as its padding.
+    has_used_states: whether anything reads a recurrent layer's final states.
     """
 
     node: Node
     op: Op
     axes: set[int]
-    rows: Rows
-    result_rows: Rows
+    rows: RowBuilder
+    result_rows: RowBuilder
     zeroed: Callable[[Value], Value]
     has_used_states: bool
 
@@ -47,12 +51,13 @@ class Work:
         return self.rows.builder.emit(op)
 
     def windowed(self, input: Value, axis: int, window: Window, mode: str, fill: float) -> Value:
-        """Padded by each row's own length, for an operation that then pads nothing."""
+        """`input` padded for a window at each row's own length, so that the operation itself need pad nothing."""
         size = (padded(self.node.types[0].shape[axis]) - 1) * window.stride + window.reach
         return self.rows.extended(input, axis, self.node.op.operands[0].shape[axis], window.before, size, mode, fill)
 
 
 def by_rows(work: Work) -> Value | tuple[Value, ...]:
+    """Emits an operation by its rule, or raises a `Mistake` if it has none."""
     ragged, op = work.node.op, work.op
     match op, ragged:
         case Convolution(), Convolution():
@@ -84,12 +89,17 @@ def by_rows(work: Work) -> Value | tuple[Value, ...]:
 
 
 def _convolution(work: Work, op: Convolution, ragged: Convolution) -> Value:
-    mode, windows = ragged.explicit_padding(ragged.input.shape).mode, ragged.windows(ragged.input.shape)
+    """Zeroes the padding, or pads each row explicitly where the convolution's own padding depends on the row."""
+    mode = ragged.explicit_padding(ragged.input.shape).mode
+    windows = ragged.windows(ragged.input.shape)
     amounts = {axis: (windows[axis - 2].before, windows[axis - 2].after) for axis in work.axes}
     own = {axis for axis, pair in amounts.items() if (is_ragged(pair[0]) if mode == "constant" else any(pair))}
-    input, rows = op.input if own == work.axes else work.zeroed(ragged.input), work.rows
-    for axis, window in ((axis, windows[axis - 2]) for axis in sorted(own)):
-        input, op = work.windowed(input, axis, window, mode, 0), op.without_padding(axis)
+    input = op.input if own == work.axes else work.zeroed(ragged.input)
+    rows = work.rows
+    for axis in sorted(own):
+        window = windows[axis - 2]
+        input = work.windowed(input, axis, window, mode, 0)
+        op = op.without_padding(axis)
         if mode != "constant":  # some engines multiply what lies beyond a window by zero
             read = rows.size((work.node.types[0].shape[axis] - 1) * window.stride + window.reach)
             input = rows.apply("where", rows.apply("lt", rows.positions(axis, input.shape[axis]), read), input, 0)
@@ -97,12 +107,15 @@ def _convolution(work: Work, op: Convolution, ragged: Convolution) -> Value:
 
 
 def _pool(work: Work, op: Pool, ragged: Pool) -> Value:
-    input, rows, windows = op.input, work.rows, dict(enumerate(op.windows, op.leading))
+    """Fills the padding that a window can reach. An average is then rescaled by each row's own count."""
+    input, rows = op.input, work.rows
+    windows = dict(enumerate(op.windows, op.leading))
     overrun = {axis for axis in work.axes if op.ceil_mode or windows[axis].before}
     if not isinstance(ragged, AveragePool):
         return work.emit(replace(op, input=rows.within(overrun).filled(input, -math.inf)) if overrun else op)
     for axis in overrun:
-        input, op = work.windowed(input, axis, windows[axis], "constant", 0), op.without_padding(axis)
+        input = work.windowed(input, axis, windows[axis], "constant", 0)
+        op = op.without_padding(axis)
     result = work.emit(replace(op, input=input))
     for axis in overrun:
         if (margin := ragged.margin(axis)) is not None:
@@ -123,7 +136,7 @@ def _pad(work: Work, op: Pad, ragged: Pad) -> Value:
 
 
 def _interpolate(work: Work, op: Interpolate, ragged: Interpolate) -> Value:
-    """Beyond a row's end it reads the row's last element."""
+    """Repeats each row's last element beyond its end, since that is what interpolation reads there."""
     input = op.input
     for axis in (axis for axis in sorted(work.axes) if not op.repeats(axis)):
         input = work.rows.extended(input, axis, ragged.input.shape[axis], 0, input.shape[axis], "replicate", 0)
@@ -131,7 +144,8 @@ def _interpolate(work: Work, op: Interpolate, ragged: Interpolate) -> Value:
 
 
 def _slice(work: Work, op: Slice, ragged: Slice) -> Value:
-    (start, count), rows = ragged.extent(), work.rows
+    start, count = ragged.extent()
+    rows = work.rows
     if not is_ragged(start):
         return work.emit(op)
     steps = rows.apply("mul", rows.positions(op.dim, count), op.step)
@@ -148,8 +162,10 @@ def _flip(work: Work, op: Flip, ragged: Flip) -> Value:
 
 
 def _cat(work: Work, op: Cat, ragged: Cat) -> Value:
-    """Each piece's padding is skipped."""
-    joined, rows, lengths = work.emit(op), work.result_rows, [tensor.shape[op.dim] for tensor in ragged.tensors]
+    """Joins the padded pieces, and then gathers each row so as to close the gaps that their padding leaves."""
+    joined = work.emit(op)
+    rows = work.result_rows
+    lengths = [tensor.shape[op.dim] for tensor in ragged.tensors]
     if not any(map(is_ragged, lengths[:-1])):
         return joined
     sources = positions = rows.positions(op.dim, sum(lengths))
@@ -161,6 +177,7 @@ def _cat(work: Work, op: Cat, ragged: Cat) -> Value:
 
 
 def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
+    """Fills the padding with the reduction's identity. A mean divides by each row's own count."""
     builder, dtype = work.rows.builder, op.input.dtype
     input = work.rows.within(work.axes).filled(op.input, lowest(dtype) if op.seeks_largest else False)
     if op.kind != "mean":
@@ -171,8 +188,12 @@ def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
 
 
 def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
-    """Going forwards, the padding comes last. It then shows only in the final states."""
-    builder, rows, (time, batch, _) = work.rows.builder, work.result_rows, op.time_major
+    """Gives a recurrent layer its rows' lengths, if it needs them.
+
+    Going forwards, the padding comes last, and so shows only in the final states.
+    """
+    builder, rows = work.rows.builder, work.result_rows
+    time, batch, _ = op.time_major
     if op.lengths:
         raise Mistake(Code.LENGTHS, f"`{op.name}` is given `lengths`, but its input has them already")
     if not (any(op.backwards) or work.has_used_states):
@@ -182,7 +203,6 @@ def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
     shape = work.node.types[0].shape
     lengths = converted(builder, rows.along_batch(rows.lengths(shape[time])), DType.I32)
     if lengths.shape != (padded(shape[batch]),):  # they all belong to the one row of a batch that is fixed at 1
-        lengths = rows.apply(
-            "add", lengths, rows.apply("mul", builder.emit(Arange(padded(shape[batch]), DType.I32)), 0)
-        )
+        zeros = rows.apply("mul", builder.emit(Arange(padded(shape[batch]), DType.I32)), 0)
+        lengths = rows.apply("add", lengths, zeros)
     return builder.emit_all(replace(op, lengths=lengths))

@@ -1,4 +1,4 @@
-"""How far padding gets along an axis that has no mark."""
+"""Works out how far padding spreads along an axis that has no mark, one operation at a time."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ _FROM_THE_START = ("constant", "zeros", "replicate")  # the modes whose leading 
 
 @dataclass(frozen=True)
 class Track:
-    """An axis of an input, as it lies in some tensor.
+    """An unmarked axis that may have padding, followed from where it started to some later tensor.
 
-    axis: where it lies now.
+    axis: where it lies in that tensor.
     origins: the dimensions in its size, or else a name for it.
     full: its size where it started.
     has_rows: whether it started in an input that has a batch, unlike a table of positions.
@@ -64,24 +64,27 @@ class Track:
     changed_by: Node | None = None
 
     def covers(self, size: Size, length: str = str(LENGTH)) -> bool:
-        """Whether that many elements are clean in any row that is not empty. `size` has a symbol for its `length`."""
+        """Whether the first `size` elements are clean in any row that is not empty.
+
+        `length` names the symbol that stands for the row's length in `size`.
+        """
         some = symbol(length) + 1
         spare = substitute(maximum(self.clean, 0) - size, {str(LENGTH): some, length: some})
         return nonnegative(spare) or ((growth := Growth(spare, length)).rate >= 0 and min(growth.values()) >= 0)
 
     @property
     def is_first_element(self) -> bool:
-        """Whether no more than that is left of the axis."""
+        """Whether all that is left of the axis is the row's first element."""
         return self.clean == LENGTH and nonnegative(1 - self.whole)
 
 
 def is_move(op: Op) -> bool:
-    """Whether its elements are its operands', in another order."""
+    """Whether the operation only picks or reorders the elements of its operands."""
     return isinstance(op, Slice | Flip | Cat | Reshape | TakeAlongDim)
 
 
 def sizes_read(op: Op) -> list[str]:
-    """The dimensions on which the values of its elements depend, and not only their number."""
+    """The dimensions on which the values of an operation's results depend, and not only their number."""
     match op:
         case Slice():
             return symbols_in(op.extent()[0])
@@ -93,7 +96,7 @@ def sizes_read(op: Op) -> list[str]:
 
 
 def reshaped(track: Track, source: Shape, target: Shape) -> Track | None:
-    """`None` if the real elements of a row would no longer come first."""
+    """The track after a reshape, or `None` if the real elements of a row would no longer come first."""
     source, target = as_padded((source, target))
     around, given = product(source[: track.axis]) * track.outer, product(source[track.axis + 1 :])
     for axis in reversed(range(len(target))):
@@ -108,7 +111,10 @@ def reshaped(track: Track, source: Shape, target: Shape) -> Track | None:
 
 
 def along(node: Node, position: int, track: Track) -> tuple[Track | None, bool]:
-    """The track after an operation that works along it, and whether any element may then depend on the padding."""
+    """The track after an operation that works along it, and whether any element may then depend on the padding.
+
+    `position` says which operand has the track.
+    """
     op, axis = node.op, track.axis
     operand, shape = op.operands[position], node.types[0].shape
     if isinstance(op, Recurrent | Scan) and operand in op.stepped and axis == op.time_major[0]:
@@ -160,13 +166,12 @@ def _sizes(op: Op, position: int, track: Track) -> tuple[Size, Size] | None:
 
 
 def _within(window: Window, size: Size) -> Size:
-    """How many of its positions end within that size."""
+    """How many of a window's positions end within the first `size` elements."""
     return replace(window, after=0).positions(size)
 
 
 def _longest(op: Cat) -> int:
-    """The piece that is taken for the sequence: the last whose size varies, or else the last of the largest."""
+    """Which operand of a `cat` is the sequence: the last whose size varies, or else the last of the largest."""
     sizes = [tensor.shape[op.dim] for tensor in op.tensors]
-    return max(
-        range(len(sizes)), key=lambda k: (not isinstance(sizes[k], int), isinstance(sizes[k], int) and sizes[k], k)
-    )
+    varying = [k for k, size in enumerate(sizes) if not isinstance(size, int)]
+    return varying[-1] if varying else max(range(len(sizes)), key=lambda k: (sizes[k], k))

@@ -1,4 +1,4 @@
-"""The graph of one push, and the means to build it: stages, held frames and other state."""
+"""The graph of one push, and the builder that adds its stages, delay buffers and other state."""
 
 from __future__ import annotations
 
@@ -15,18 +15,25 @@ from cgraph.compiler.ops.indexing import as_tensor
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import permuted, reshaped
 from cgraph.compiler.ops.splice import Splice
-from cgraph.compiler.streams.frame_counts import ENDING, Counts, DelayBuffer, Need, Rate, Stage, Tap
+from cgraph.compiler.streams.frame_counts import ENDING, DelayBuffer, DelayCounts, Need, Rate, Stage, Tap
 from cgraph.grammar.diagnostics import Code, Mistake
 
 SETTLED = 1 << 24
 """A length of stream by which every size that a frame depends on must have reached its limit."""
 
-_FEW_FRAMES = 1 << 10
+_FEW_FRAMES = 1 << 10  # a result of at most this many frames is given whole
 
 
 @dataclass(frozen=True)
 class StreamedValue:
-    """A tensor that comes in pieces. Its `axis` has `total` frames in the whole run, each `outer` times over."""
+    """A tensor that arrives a few frames at a time.
+
+    piece: its frames of this push, as a value of the push graph.
+    axis: the axis that the frames lie along.
+    rate: which frames each push has.
+    total: how many frames it has in a whole run.
+    outer: the product of the sizes that are folded into the axis outside the frames, such as `n` in `(n t)`.
+    """
 
     piece: Value
     axis: int
@@ -37,9 +44,10 @@ class StreamedValue:
 
 @dataclass(frozen=True)
 class Whole:
-    """A tensor that each push computes whole. It is right once its `needs` are met.
+    """A tensor that each push computes whole, though it may not be right yet.
 
-    If it is `late`, it is right only at the flush, because of that node.
+    needs: what must have arrived before it is right.
+    late: if it is right only at the flush, the node that makes it so.
     """
 
     value: Value
@@ -48,94 +56,119 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Cut:
-    """What a hold gives a push: the frames that were held, then the new ones, and the symbols that count them."""
+class Buffered:
+    """What a delay buffer gives a push: the held frames, then the new ones, and the symbols that count them."""
 
     pieces: tuple[Value, Value]
-    counts: Counts
+    counts: DelayCounts
 
 
 @dataclass
 class PushGraph:
-    """The graph's inputs are the chunks and then the state. Its outputs are the program's, and then the next state.
+    """The graph that one push runs, with all that a stream needs to drive it.
 
-    A state starts as zeros, unless it is named as an output of the `prelude`, which has the inputs that do not stream.
+    dim: the name of the streamed dimension.
+    graph: its inputs are the chunks and then the state. Its outputs are the program's, and then the next state.
+    prelude: runs once, on the inputs that do not stream. Each output is the first value of the state of that name. Any
+        other state starts as zeros.
+    stages, delay_buffers: what `FrameCounts` works out the graph's symbols from.
+    states: the next value of each state, by the name of its input.
+    chunks: the inputs that stream, by name.
+    output_rates: the rates of the outputs that are given a push at a time.
+    unstreamed: for each output, whether it lacks the dimension. It then has a new first axis, which is empty until the
+        flush.
     """
 
-    name: str
+    dim: str
     graph: Graph
     prelude: Graph
     stages: list[Stage]
-    holds: list[DelayBuffer] = field(default_factory=list)
+    delay_buffers: list[DelayBuffer] = field(default_factory=list)
     states: dict[str, Value] = field(default_factory=dict)
     chunks: dict[str, StreamedValue] = field(default_factory=dict)
-    rates: list[Rate] = field(default_factory=list)
+    output_rates: list[Rate] = field(default_factory=list)
     unstreamed: list[bool] = field(default_factory=list)
-    """For each output: whether it lacks the dimension. It then has a new first axis, which is empty until the flush."""
 
 
 class PushGraphBuilder(Builder):
-    def __init__(self, step: PushGraph, node: Node) -> None:
-        super().__init__(step.graph, node.span)
-        self.step, self.node = step, node
+    """Emits the operations that do the work of one `node` of the program in the push graph."""
+
+    def __init__(self, push_graph: PushGraph, node: Node) -> None:
+        super().__init__(push_graph.graph, node.span)
+        self.push_graph, self.node = push_graph, node
+        self.dim = push_graph.dim
 
     def refuse(self, reason: str, help: str | None = None) -> Mistake:
-        return Mistake(Code.STREAM, f"cannot stream along `{self.step.name}`: {reason}", help, self.span)
+        """The error to raise, at this node, for a program that cannot stream."""
+        return Mistake(Code.STREAM, f"cannot stream along `{self.dim}`: {reason}", help, self.span)
 
     def typed(self, op: Op, *types: TensorType) -> tuple[Value, ...]:
-        """Shape rules do not know that counts agree, or that a push may have no frames."""
+        """Emits `op` with the given result types, bypassing its shape rule.
+
+        Shape rules do not know that counts agree, or that a push may have no frames.
+        """
         self.graph.add(node := Node(op, types, self.span))
         return node.results
 
     def sized(self, op: Op, axis: int, size: Size) -> Value:
-        """`op` with the type of the node's result, but for one axis."""
+        """Emits `op` with the type of the node's result, except that `axis` has this size."""
         whole = self.node.types[0]
         return self.typed(op, replace(whole, shape=with_item(whole.shape, axis, size)))[0]
 
     def grows(self, size: Size) -> bool:
-        return self.step.name in symbols(size) and Growth(size, self.step.name).rate != 0
+        """Whether a size grows without bound as the stream gets longer."""
+        return self.dim in symbols(size) and Growth(size, self.dim).rate != 0
 
     def is_long(self, frames: Size) -> bool:
-        """Whether they had better come in pieces, even if their number has a limit."""
-        varies = self.step.name in symbols(frames)
-        return self.grows(frames) or (varies and max(Growth(frames, self.step.name).values()) > _FEW_FRAMES)
+        """Whether this many frames should be streamed: their number grows, or its limit is large."""
+        varies = self.dim in symbols(frames)
+        return self.grows(frames) or (varies and max(Growth(frames, self.dim).values()) > _FEW_FRAMES)
 
     def settling(self, size: Size, role: str) -> tuple[Need, ...]:
-        """How long a stream must be for a size to stay as it is."""
-        if not (found := limit(size, self.step.name)) or found[1] > SETTLED:
+        """The need that the stream be long enough for a size to have reached its limit.
+
+        It refuses a size that has none. `role` names the size in that error.
+        """
+        if not (found := limit(size, self.dim)) or found[1] > SETTLED:
             raise self.refuse(f"{role}, `{size}`, is not known until the stream ends")
-        return (Need(Rate(), found[1]),) * bool(found[1])
+        _, length = found
+        return (Need(Rate(), length),) if length else ()
 
     def stage(self, total: Size, taps: Sequence[Tap] = (), needs: Sequence[Need] = ()) -> Rate:
-        """Tensors that keep in step have the same rate, and so can be combined without holding either."""
-        if not Growth(total, self.step.name).seems_to_rise():
+        """The rate of a stage, which is added unless an equivalent one exists.
+
+        Sharing stages gives tensors that keep in step the same rate, so that they are combined without a delay buffer.
+        """
+        if not Growth(total, self.dim).seems_to_rise():
             raise self.refuse(f"the size `{total}` can fall as the stream gets longer")
-        drifts = (total * tap.stride - self.step.stages[tap.source.stage].total * tap.source.scale for tap in taps)
+        stages = self.push_graph.stages
+        drifts = (total * tap.stride - stages[tap.source.stage].total * tap.source.scale for tap in taps)
         if self.grows(total) and any(map(self.grows, drifts)):
             lag = "so its frames would wait ever longer"
             raise self.refuse(f"the result of `{self.node.op.name}` grows at another rate than what it reads, {lag}")
-        stage, stages = Stage(total, tuple(dict.fromkeys(taps)), tuple(dict.fromkeys(needs))), self.step.stages
+        stage = Stage(total, tuple(dict.fromkeys(taps)), tuple(dict.fromkeys(needs)))
         if len(stage.taps) == 1 and not needs:
             tap = stage.taps[0]
             if (tap.stride, tap.before, total) == (1, tap.reach - 1, stages[tap.source.stage].total * tap.source.scale):
-                return tap.source
+                return tap.source  # a causal window gives one frame for each that arrives
         if stage not in stages:
             stages.append(stage)
         return Rate(stages.index(stage))
 
     def state(self, type: TensorType) -> Value:
+        """Adds a state: an input of the graph, whose value for the next push is set by `carry`."""
         return self.emit(Input(f"state {len(self.graph.inputs)}", type))
 
     def carry(self, state: Value, next: Splice) -> None:
-        """Being a `Splice` that nothing reads, the next state gets a buffer of its own."""
+        """Sets a state's value for the next push. As a `Splice` that nothing reads, it gets a buffer of its own."""
         assert isinstance(state.node.op, Input)
-        self.step.states[state.node.op.label] = self.emit(next)
+        self.push_graph.states[state.node.op.label] = self.emit(next)
 
     def carry_whole(self, state: Value, next: Value) -> None:
         self.carry(state, Splice((next,), 0, 0, next.shape[0]))
 
     def counter(self, count: Size) -> Value:
-        """How many frames came before this push's `count`."""
+        """A state of one element that has the sum of `count` over all earlier pushes."""
         state = self.state(TensorType(DType.I64, (1,)))
         self.carry_whole(state, apply(self, "add", state, as_tensor(self, count, DType.I64, {})))
         return state
@@ -145,35 +178,38 @@ class PushGraphBuilder(Builder):
         count = ENDING if late else self.stage(1, needs=needs).count
         return apply(self, "gt", apply(self, "add", self.counter(count), as_tensor(self, count, DType.I64, {})), 0)
 
-    def hold(self, hold: DelayBuffer) -> Counts:
-        self.step.holds.append(hold)
-        return Counts.of(len(self.step.holds) - 1)
+    def add_delay_buffer(self, delay: DelayBuffer) -> DelayCounts:
+        """Has each push count a delay buffer's frames. The caller makes the state that stores them."""
+        self.push_graph.delay_buffers.append(delay)
+        return DelayCounts.of(len(self.push_graph.delay_buffers) - 1)
 
-    def cut(self, flow: StreamedValue, hold: DelayBuffer, order: Order | None = None) -> Cut:
-        """Frames are stored in the `order` in which they will be read."""
-        counts, order = self.hold(hold), order or tuple(range(flow.piece.rank))
-        new, axis = permuted(self, flow.piece, order), order.index(flow.axis)
+    def buffered(self, streamed: StreamedValue, delay: DelayBuffer, order: Order | None = None) -> Buffered:
+        """Passes a tensor through a new delay buffer, which stores its axes in the `order` that they are read in."""
+        counts = self.add_delay_buffer(delay)
+        order = order or tuple(range(streamed.piece.rank))
+        new, axis = permuted(self, streamed.piece, order), order.index(streamed.axis)
         held = self.state(replace(new.type, shape=with_item(new.shape, axis, counts.held)))
         self.carry(held, Splice((held, new), axis, counts.dropped, counts.kept))
-        return Cut((permuted(self, held, tuple(map(order.index, range(len(order))))), flow.piece), counts)
+        return Buffered((permuted(self, held, tuple(map(order.index, range(len(order))))), streamed.piece), counts)
 
     def window(
-        self, flow: StreamedValue, hold: DelayBuffer, mode: str = "constant", fill: Number = 0
-    ) -> tuple[Value, Counts]:
-        """What the target's frames of this push read, with any padding."""
+        self, streamed: StreamedValue, delay: DelayBuffer, mode: str = "constant", fill: Number = 0
+    ) -> tuple[Value, DelayCounts]:
+        """The frames that a delay buffer's tap reads in this push, padded by `mode` or `fill`, and their counts."""
         op = self.node.op
         order = op.operand_order(None) if isinstance(op, Filtering) else None
-        cut = self.cut(flow, hold, order if order and len(order) == flow.piece.rank else None)
-        return self.emit(Splice(cut.pieces, flow.axis, cut.counts.start, cut.counts.length, mode, fill)), cut.counts
+        buffered = self.buffered(streamed, delay, order if order and len(order) == streamed.piece.rank else None)
+        counts = buffered.counts
+        return self.emit(Splice(buffered.pieces, streamed.axis, counts.start, counts.length, mode, fill)), counts
 
-    def delayed(self, flow: StreamedValue, target: Rate) -> Value:
-        """The frames of a flow that go with those of a slower one."""
-        if flow.rate == target:
-            return flow.piece
-        shape, axis = flow.piece.shape, flow.axis
-        if flow.outer != 1:
-            apart = reshaped(self, flow.piece, (*shape[:axis], flow.outer, flow.rate.count, *shape[axis + 1 :]))
-            flow = replace(flow, piece=apart, axis=axis + 1)
-        cut = self.cut(flow, DelayBuffer(Tap(flow.rate), target))
-        frames = self.emit(Splice(cut.pieces, flow.axis, 0, target.count))
-        return reshaped(self, frames, with_item(shape, axis, flow.outer * target.count))
+    def delayed(self, streamed: StreamedValue, target: Rate) -> Value:
+        """A tensor's frames, delayed so that they line up with those of a `target` rate that lags behind it."""
+        if streamed.rate == target:
+            return streamed.piece
+        shape, axis = streamed.piece.shape, streamed.axis
+        if streamed.outer != 1:
+            unfolded = (*shape[:axis], streamed.outer, streamed.rate.count, *shape[axis + 1 :])
+            streamed = replace(streamed, piece=reshaped(self, streamed.piece, unfolded), axis=axis + 1)
+        buffered = self.buffered(streamed, DelayBuffer(Tap(streamed.rate), target))
+        frames = self.emit(Splice(buffered.pieces, streamed.axis, 0, target.count))
+        return reshaped(self, frames, with_item(shape, axis, streamed.outer * target.count))

@@ -211,10 +211,10 @@ def test_a_long_stream_repeats_a_few_steps_and_holds_no_more(monkeypatch):
     stream, seen, held = model.stream("T"), set(), []
     backend, run = stream._streamer.backend, stream._streamer.backend.run
 
-    def watched(chunks, dims, carry):
+    def watched(chunks, dims, stream_state):
         seen.add(frozenset(dims.items()))
-        held.append(sum(state.size for state in carry))
-        return run(chunks, dims, carry)
+        held.append(sum(state.size for state in stream_state))
+        return run(chunks, dims, stream_state)
 
     monkeypatch.setattr(backend, "run", watched)
     for _ in range(600):
@@ -226,7 +226,7 @@ def test_a_causal_network_plans_no_more_for_its_start_or_its_length(monkeypatch)
     model = one_line(SEQUENCE, 'x |> for i in 0..7 { conv1d(4, 2, padding="causal", dilation=2 ** i) }')
     backend, seen = model.stream("T")._streamer.backend, set()
     run = backend.run
-    monkeypatch.setattr(backend, "run", lambda x, dims, carry: seen.add((*dims.items(),)) or run(x, dims, carry))
+    monkeypatch.setattr(backend, "run", lambda x, dims, state: seen.add((*dims.items(),)) or run(x, dims, state))
     for frames in (1, 2, 30, 150):
         joined(model.stream("T"), np.split(normal(1, 4, frames), frames, 2), 2)
     assert len(seen) == 2  # a push and a flush

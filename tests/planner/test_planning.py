@@ -118,7 +118,7 @@ def test_nvrtc_compiles_the_workloads(name, architecture, nvrtc):
 @pytest.mark.parametrize("name", ["keyword", "enhance"])
 def test_nvrtc_compiles_a_streams_step(name, nvrtc):
     model = workload(name, "f16")
-    program = model._backends.lowered(model.stream("T")._streamer.step.graph)
+    program = model._backends.lowered(model.stream("T")._streamer.push_graph.graph)
     assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
 
 

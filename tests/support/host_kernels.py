@@ -90,7 +90,7 @@ def stream_generated(model, dim, folder, best=False):
     """A stream whose pushes run as in `run_generated`."""
     stream = model.stream(dim)
     streamer = stream._streamer = copy.copy(stream._streamer)
-    graph = streamer.step.graph
+    graph = streamer.push_graph.graph
     program, folded = model._backends.lowered(graph), fold_weights(graph, model.weights)
 
     def run(chunks, dims, stream_state):
