@@ -11,7 +11,7 @@ from lark.visitors import Transformer_NonRecursive
 
 from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_together
-from cgraph.grammar.recovery import DEFINITIONS, Mishap, span_of, wrong_definition, wrong_word
+from cgraph.grammar.recovery import DEFINITIONS, ParseFailure, span_of, wrong_definition, wrong_word
 from cgraph.grammar.source import too_long
 from cgraph.grammar.text import START, Source, Span
 
@@ -23,6 +23,7 @@ _ESCAPES = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 
 
 def parse(source: Source) -> tuple[syntax.Definition, ...]:
+    """The definitions of a program. Raises one `CompileError` for all the syntax mistakes that it finds."""
     if len(source.text) > limits.SOURCE_CHARACTERS:
         raise too_long(source.name)
     try:
@@ -45,7 +46,7 @@ def _lark() -> Lark:
 
 
 def _parse(text: str, start: str, place: Span = START) -> Any:
-    """`place` is where the text begins, if it is a field of a string."""
+    """Parses text from the grammar's rule `start`. `place` is where the text begins, if it is a field of a string."""
     builder = _TreeBuilder()
     result = builder.transform(_tree(_tokens(text, place), start))
     raise_together(builder.mistakes[: limits.SYNTAX_MISTAKES])
@@ -53,23 +54,29 @@ def _parse(text: str, start: str, place: Span = START) -> Any:
 
 
 def _lex(text: str) -> list[Token]:
-    """`Lark.lex` would build a new lexer for every field of every string."""
+    """Splits text into tokens with the parser's own lexer.
+
+    `Lark.lex` would build a new one for every field of every string.
+    """
     parser: Any = _lark().parse_interactive(text, "start")
     return list(parser.lexer_thread.lex(parser.parser_state))
 
 
 def _tokens(text: str, place: Span) -> list[Token]:
+    """The tokens of text that begins at `place` in the source, followed by an end marker."""
     tokens = _lex(text)
-    for token in tokens if place != START else ():
-        span, shift = span_of(token), place.column - 1
-        token.line = token.end_line = place.line
-        token.column, token.end_column = span.column + shift, span.end_column + shift
+    if place != START:
+        shift = place.column - 1
+        for token in tokens:
+            span = span_of(token)
+            token.line = token.end_line = place.line
+            token.column, token.end_column = span.column + shift, span.end_column + shift
     end = span_of(tokens[-1]).end if tokens else place
     return [*tokens, Token("$END", "", len(text), end.line, end.column, end.line, end.column, len(text))]
 
 
 def _tree(tokens: list[Token], start: str) -> Tree[Token]:
-    """After a mistake it parses on only to find the others."""
+    """Lark's parse tree of the tokens. After a mistake it parses on only to find the others, and raises them all."""
     mistakes: list[Mistake] = []
     while not isinstance(outcome := _attempt(tokens, start), Tree):
         mistakes.append(outcome.mistake())
@@ -82,23 +89,31 @@ def _tree(tokens: list[Token], start: str) -> Tree[Token]:
     return outcome
 
 
-def _attempt(tokens: list[Token], start: str) -> Tree[Token] | Mishap:
+def _attempt(tokens: list[Token], start: str) -> Tree[Token] | ParseFailure:
+    """Feeds the tokens to the LALR parser, and stops at the first one that it does not accept."""
     parser: Any = _lark().parse_interactive(start=start)
-    first = depth = 0
+    first = depth = 0  # where the current definition begins, and how many braces are open
     for index, token in enumerate(tokens):
         try:
             tree: Tree[Token] = parser.feed_token(token)
         except UnexpectedToken:
             spellings = {each.name: each.pattern.value for each in _lark().terminals if each.pattern.type == "str"}
             expected = {spellings.get(name, name) for name in parser.accepts()}
-            return Mishap(tokens, index, expected, first if start == "start" else None)
-        depth += (token == "{") - (token == "}")
-        first = index + 1 if token == "}" and not depth else first
+            return ParseFailure(tokens, index, expected, first if start == "start" else None)
+        if token == "{":
+            depth += 1
+        elif token == "}":
+            depth -= 1
+            if depth == 0:
+                first = index + 1
     return tree
 
 
 class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
-    """Each rule's method takes the rule's span and then its children."""
+    """Turns Lark's parse tree into the syntax tree, and collects the `mistakes` that the grammar lets through.
+
+    Each rule has a method of its name, which takes the rule's span and then its children.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -190,6 +205,7 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
 
 
 def _string_parts(text: str, span: Span) -> Iterator[str | syntax.Expression]:
+    """Splits the inside of a string literal into text, with its escapes resolved, and parsed `{...}` fields."""
     for part in _STRING_PART.finditer(text):
         column = span.column + 1 + part.start()
         here = Span(span.line, column, span.line, column + len(part[0]))

@@ -12,9 +12,9 @@ DEFINITIONS = ("graph", "block", "cell")
 _MODULES = ("nn", "F", "torch", "functional", "keras", "layers", "tf", "np")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _PUNCTUATION = ("(", ")", "]", "{", "}", ",", ":", "=", "->", "..", "|>", "in", "else")
-_COMMENT_WORDS = 12
-_HEAD = "graph _() -> (_) {"
-_NOTHING = Token("NOTHING", "", 0, 0, 0, 0, 0, 0)
+_COMMENT_WORDS = 12  # how many tokens to look back for a `//` that was meant as a comment
+_HEAD = "graph _() -> (_) {"  # stands in for the start of a definition when parsing resumes inside it
+_NOTHING = Token("NOTHING", "", 0, 0, 0, 0, 0, 0)  # what lies beyond either end of the tokens
 _STRAYS = {
     ";": "statements need no separator",
     "@": "multiply matrices with `matmul(a, b)`",
@@ -33,6 +33,7 @@ def span_of(token: Token) -> Span:
 
 
 def wrong_word(token: Token, words: Sequence[str], rule: str, otherwise: str | None = None) -> Mistake:
+    """A mistake for a name that is not one of `words`. It suggests the nearest, or else its help is `otherwise`."""
     mistake = misspelt(Code.SYNTAX, f"{rule}, found `{token}`", token, words, otherwise)
     mistake.span = span_of(token)
     return mistake
@@ -44,10 +45,12 @@ def wrong_definition(kind: Token) -> Mistake:
 
 
 @dataclass(frozen=True)
-class Mishap:
-    """The token at `index` is not among the `expected` spellings, where a name is "NAME" and a number "NUMBER".
+class ParseFailure:
+    """The place where the parser met a token that it does not accept.
 
-    Its definition begins at `first`, or that is `None` in a string's field.
+    index: where that token is among the `tokens`.
+    expected: the spellings that would have been accepted, where a name is "NAME" and a number "NUMBER".
+    first: where the enclosing definition begins among the `tokens`, or `None` in a field of a string.
     """
 
     tokens: Sequence[Token]
@@ -56,16 +59,21 @@ class Mishap:
     first: int | None
 
     def __getitem__(self, offset: int) -> Token:
+        """The token at an offset from the unexpected one, which is `self[0]`."""
         index = self.index + offset
         return self.tokens[index] if 0 <= index < len(self.tokens) else _NOTHING
 
     def mistake(self) -> Mistake:
+        """The most specific explanation that fits."""
         if self.first is not None and (kind := self.tokens[self.first]) not in DEFINITIONS and kind.type == "NAME":
             return wrong_definition(kind)  # it explains whatever is odd after it
         return self._comment() or self._stray() or self._pipe() or self._statement() or self._unexpected()
 
     def resumption(self) -> tuple[int, str] | None:
-        """The next line that surely starts a definition, statement or stage, and text that would lead up to it."""
+        """Where parsing can go on, if anywhere: the index of a token, and text to parse as a lead-in to it.
+
+        The token begins the next line that surely starts a definition, a statement or a stage of a pipe.
+        """
         if self.first is None:
             return None
         opened, indent = list[Token](), 0
@@ -88,12 +96,18 @@ class Mishap:
         return index == 0 or self.tokens[index - 1].line != self.tokens[index].line
 
     def _mistake(self, message: str, help: str | None, span: Span | None = None, fix: str | None = None) -> Mistake:
+        """A syntax mistake at `span`, by default the unexpected token's. `fix` is text to put in its place."""
         span = span or span_of(self[0])
         return Mistake(Code.SYNTAX, message, help, span, fix=[] if fix is None else [Edit(span, fix)])
 
     def _comment(self) -> Mistake | None:
-        """`//` divides, so it may be the words after it that are found wrong."""
-        for back in range(-_COMMENT_WORDS, 1) if self._opener() in ("{", None) else ():
+        """Explains a `//` that was meant as a comment.
+
+        It divides, so the parser may fail only at the words after it.
+        """
+        if self._opener() not in ("{", None):
+            return None
+        for back in range(-_COMMENT_WORDS, 1):
             token, words = self[back], [self[back + 1], self[back + 2]]
             if token != "//" or span_of(token).line < span_of(self[0]).line - 1:
                 continue
@@ -103,6 +117,7 @@ class Mishap:
         return None
 
     def _stray(self) -> Mistake | None:
+        """Explains text that is no token of the language, such as `.`, `;` or an unclosed string."""
         found = self[0]
         if found.type != "STRAY":
             return None
@@ -122,11 +137,12 @@ class Mishap:
             return self._mistake(message, "the pipe is `|>`, with no space", span_of(found).to(span_of(self[1])), "|>")
         if found[0].isdigit():  # no number ends in a letter
             return self._mistake("this is neither a number nor a name", "a size on two axes is `[3, 3]`, or just `3`")
-        return self._mistake(
-            message, _STRAYS.get(found), fix=" " * (self[1].line == found.line) if found == ";" else None
-        )
+        if found == ";":
+            return self._mistake(message, _STRAYS[found], fix=" " if self[1].line == found.line else "")
+        return self._mistake(message, _STRAYS.get(found))
 
     def _pipe(self) -> Mistake | None:
+        """Explains a misplaced `|>`, or arithmetic straight after a pipe."""
         # A pipe at the end of a statement takes the first name of the next one for its stage.
         back = 2 if self[-2] == "|>" and self[0] in ("=", ",", ":") and self[-2].line != self[-1].line else 1
         if self[-back] == "|>" and (back == 2 or self[0] in ("}", ")", ",", "|>") or self[0].type == "$END"):
@@ -142,6 +158,7 @@ class Mishap:
         return None
 
     def _statement(self) -> Mistake | None:
+        """Explains a habit from Python, such as `return` or `+=`, or a call whose result goes nowhere."""
         found, before, in_body = self[0], self[-1], self._opener() == "{"
         if in_body and (word := next((each for each in (before, self[-2]) if each == "return"), None)):
             help = "the results are the names after `->`, so assign to those"
@@ -167,6 +184,7 @@ class Mishap:
         return None
 
     def _unexpected(self) -> Mistake:
+        """The general "expected ..., found ..." mistake, with a hint if the cause can be guessed."""
         found, opener, expected = self[0], self._opener(), self.expected
         shown = "the end of the text" if found.type == "$END" else f"`{found}`"
         mistake = self._mistake(f"expected {self._expectation()}{self._construct()}, found {shown}", None)
@@ -188,17 +206,23 @@ class Mishap:
         return mistake
 
     def _expectation(self) -> str:
+        """What the parser expected, in words."""
         if "NUMBER" in self.expected:
             return "a value"
         if "for" in self.expected and "NAME" in self.expected and "|>" not in self.expected:
             return "an operation or `for`"
-        # What could only go on with a whole value is seldom what is missing.
+        if self.first is None and not self._opener():
+            return "the end of the field"
+        # `(` and `|>` would only extend a value that is already complete, so they are seldom what is missing.
         options = [each for each in _PUNCTUATION if each in self.expected]
         options = [each for each in options if each not in ("(", "|>")] or options
-        words = [f"`{each}`" for each in options] + ["a name"] * ("NAME" in self.expected)
-        return " or ".join(words or ["`[`"]) if self.first is not None or self._opener() else "the end of the field"
+        words = [f"`{each}`" for each in options]
+        if "NAME" in self.expected:
+            words.append("a name")
+        return " or ".join(words or ["`[`"])
 
     def _construct(self) -> str:
+        """A phrase for the parentheses around the failure, such as " in the arguments of `f`", or ""."""
         opener = self._opener()
         if opener != "(":
             return ""
@@ -217,6 +241,7 @@ class Mishap:
 
 
 def _nest(opened: list[Token], token: Token) -> None:
+    """Updates the stack of open brackets for one more token."""
     if token in _CLOSERS:
         opened.append(token)
     elif opened and token == _CLOSERS[opened[-1]]:

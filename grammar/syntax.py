@@ -9,35 +9,47 @@ from cgraph.grammar.text import Span
 
 @dataclass(frozen=True)
 class Located:
+    """A node of the syntax tree, with its place in the source."""
+
     span: Span
 
 
 class Expression(Located):
-    pass
+    """A node that has a value."""
 
 
 @dataclass(frozen=True)
 class Name(Expression):
+    """A use of a name, such as `x`."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Number(Expression):
+    """An integer or float literal. A minus sign before it is a `Unary`."""
+
     value: int | float
 
 
 @dataclass(frozen=True)
 class String(Expression):
+    """A string literal, such as `"layer.{i}"`. Its parts are text and the expressions of its fields."""
+
     parts: tuple[str | Expression, ...]
 
 
 @dataclass(frozen=True)
 class List(Expression):
+    """A list: `[a, b]`, or `(a, b)`, which means the same."""
+
     items: tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
 class Range(Located):
+    """The head of a `for`: `variable in start..stop`, which excludes `stop`."""
+
     variable: str
     start: Expression
     stop: Expression
@@ -45,24 +57,32 @@ class Range(Located):
 
 @dataclass(frozen=True)
 class Comprehension(Expression):
+    """A list comprehension, `[item for i in 0..n]`."""
+
     item: Expression
     range: Range
 
 
 @dataclass(frozen=True)
 class Index(Expression):
+    """A subscript, `items[index]`."""
+
     items: Expression
     index: Expression
 
 
 @dataclass(frozen=True)
 class Unary(Expression):
+    """A prefix operator with its operand: `-x`, `+x` or `not x`."""
+
     operator: str
     operand: Expression
 
 
 @dataclass(frozen=True)
 class Binary(Expression):
+    """An arithmetic operator, `and` or `or`, with its two operands."""
+
     left: Expression
     operator: str
     right: Expression
@@ -70,12 +90,16 @@ class Binary(Expression):
 
 @dataclass(frozen=True)
 class Comparison(Expression):
+    """A comparison or a chain of them, such as `a < b <= c`."""
+
     operands: tuple[Expression, ...]
     operators: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Conditional(Expression):
+    """A conditional expression, `then if condition else otherwise`."""
+
     then: Expression
     condition: Expression
     otherwise: Expression
@@ -83,12 +107,16 @@ class Conditional(Expression):
 
 @dataclass(frozen=True)
 class Keyword(Located):
+    """A keyword argument, `name=value`."""
+
     name: str
     value: Expression
 
 
 @dataclass(frozen=True)
 class Call(Expression):
+    """A call, `name(arguments, keywords)`. As a stage of a pipe it may be a bare name."""
+
     name: str
     arguments: tuple[Expression, ...]
     keywords: tuple[Keyword, ...]
@@ -96,18 +124,24 @@ class Call(Expression):
 
 @dataclass(frozen=True)
 class Loop(Located):
+    """A stage of a pipe that repeats other stages: `for i in 0..n { a |> b }`."""
+
     range: Range
     stages: tuple[Call | Loop, ...]
 
 
 @dataclass(frozen=True)
 class Pipe(Expression):
+    """A pipe, `source |> a |> b`. Each stage takes the result before it as its first argument."""
+
     source: Expression
     stages: tuple[Call | Loop, ...]
 
 
 @dataclass(frozen=True)
 class Annotation(Located):
+    """A type, such as `f32[N, 80]`. The shape may be left out."""
+
     name: str
     shape: List | None
 
@@ -122,19 +156,23 @@ class Target(Located):
 
     @property
     def named_sizes(self) -> list[tuple[int, Name]]:
-        """The axes of its shape that are a bare name, which a parameter binds."""
+        """Each axis of its annotated shape that is a bare name, with that name. A parameter binds these."""
         shape = self.annotation and self.annotation.shape
         return [(axis, item) for axis, item in enumerate(shape.items if shape else ()) if isinstance(item, Name)]
 
 
 @dataclass(frozen=True)
 class Assignment(Located):
+    """An assignment to one or more names, `a, b = value`."""
+
     targets: tuple[Target, ...]
     value: Expression
 
 
 @dataclass(frozen=True)
 class WeightDeclaration(Located):
+    """A weight's declaration, `weight name: f32[8]`, perhaps followed by keywords such as `init=`."""
+
     name: str
     annotation: Annotation
     keywords: tuple[Keyword, ...]
@@ -142,6 +180,8 @@ class WeightDeclaration(Located):
 
 @dataclass(frozen=True)
 class StateDeclaration(Located):
+    """A state's declaration, `state name: [64]`. A cell carries a state from one time step to the next."""
+
     name: str
     shape: List
 
@@ -151,6 +191,8 @@ Statement = Assignment | WeightDeclaration | StateDeclaration
 
 @dataclass(frozen=True)
 class Definition(Located):
+    """A `graph`, `block` or `cell`: `kind name(parameters) -> (results) { body }`. Its span is that of its name."""
+
     kind: str
     name: str
     parameters: tuple[Target, ...]

@@ -13,21 +13,23 @@ _SHOWN_COLUMNS = 160
 
 
 def plain(role: str, text: str) -> str:
+    """The `Paint` that adds no style."""
     return text
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that a terminal would obey, or that XML cannot hold."""
+    """The text with escapes for the characters that a terminal would obey, or that XML cannot hold."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def one_line(text: str) -> str:
+    """The text made `printable`, with its newlines escaped too."""
     return printable(text).replace("\n", r"\n")
 
 
 @dataclass(frozen=True, order=True)
 class Span:
-    """A stretch of source, counted from 1. The end is exclusive."""
+    """A stretch of source. Lines and columns count from 1, and the end is exclusive."""
 
     line: int
     column: int
@@ -35,13 +37,16 @@ class Span:
     end_column: int
 
     def first(self, length: int) -> Span:
+        """The span of its first `length` characters."""
         return Span(self.line, self.column, self.line, self.column + length)
 
     @property
     def end(self) -> Span:
+        """The empty span at its end."""
         return Span(self.end_line, self.end_column, self.end_line, self.end_column)
 
     def to(self, other: Span) -> Span:
+        """The span from its start to the end of `other`."""
         return Span(self.line, self.column, other.end_line, other.end_column)
 
 
@@ -50,7 +55,7 @@ START = Span(1, 1, 1, 1)
 
 @dataclass(frozen=True)
 class Edit:
-    """Puts `text` in the place of a span."""
+    """A suggested change to the source, which puts `text` in the place of a span."""
 
     span: Span
     text: str
@@ -58,6 +63,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Source:
+    """A program's text, and the name that messages give it, such as its path."""
+
     text: str
     name: str = "<source>"
 
@@ -71,9 +78,11 @@ class Source:
         line = "".join(" " if each.isspace() else each for each in self.line(span.line)).rstrip()
         if not line:
             return location
-        start, end = span.column - 1, span.end_column - 1 if span.end_line == span.line else len(line)
+        start = span.column - 1
+        end = span.end_column - 1 if span.end_line == span.line else len(line)
         before, marked, after = line[:start].ljust(start), line[start:end], line[end:]
-        before = "..." + before[-_SHOWN_COLUMNS // 2 :] if len(before) > _SHOWN_COLUMNS else before
+        if len(before) > _SHOWN_COLUMNS:
+            before = "..." + before[-_SHOWN_COLUMNS // 2 :]
         if len(marked + after) > _SHOWN_COLUMNS:
             marked, after = marked[:_SHOWN_COLUMNS], after[: max(_SHOWN_COLUMNS - len(marked), 0)] + "..."
         before, marked, after = map(printable, (before, marked, after))
@@ -83,5 +92,6 @@ class Source:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns."""
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))
+    """How many columns the text takes in a terminal."""
+    spacing = (each for each in text if not unicodedata.combining(each))
+    return sum(2 if unicodedata.east_asian_width(each) in ("W", "F") else 1 for each in spacing)
