@@ -1,4 +1,4 @@
-"""What `cgraph check` finds, for people and as JSON for editors."""
+"""The work of `cgraph check`, and its report: as text for people, and as JSON for editors."""
 
 from __future__ import annotations
 
@@ -32,7 +32,12 @@ from cgraph.runtime.reports.values import named_values
 
 @dataclass
 class _Passed:
-    """A graph that has no mistake, its own of the given dimensions, and what the checkpoint has `unused`."""
+    """A graph that has no mistake.
+
+    dims: those dimensions from the command line that this graph has.
+    conditions: what each call's sizes have to satisfy.
+    unused: the names of the checkpoint's unused tensors.
+    """
 
     graph: Graph
     dims: dict[str, int]
@@ -40,6 +45,7 @@ class _Passed:
     unused: Sequence[str] = ()
 
     def lines(self, values: bool) -> Iterator[str]:
+        """The report for people: the signature, then a table of the layers or of the named `values`, then remarks."""
         yield signature(self.graph, self.dims)
         yield ""
         if values:
@@ -49,10 +55,13 @@ class _Passed:
             yield from summary.table(summary.layers(self.graph, self.dims))
         # A size that has to equal another is often a slip in broadcasting. One that has to be large enough is not.
         remarks = [f"line {line} needs {text} at each call" for line, text in self._conditions() if "==" in text]
-        remarks += [one_line(f"the checkpoint also has {quoted(self.unused)}")] * bool(self.unused)
-        yield from ["", *remarks] if remarks else ()
+        if self.unused:
+            remarks.append(one_line(f"the checkpoint also has {quoted(self.unused)}"))
+        if remarks:
+            yield from ["", *remarks]
 
     def record(self) -> dict[str, object]:
+        """The graph's entry in the JSON report."""
         graph, layers = self.graph, summary.layers(self.graph, self.dims)
         return {
             "name": graph.name,
@@ -69,6 +78,7 @@ class _Passed:
         return {name: str(with_dims(as_padded(value.type), self.dims)) for name, value in values.items()}
 
     def _conditions(self) -> Iterator[tuple[int, str]]:
+        """The line number and the text of each condition that `dims` do not settle."""
         for each in self.conditions:
             if isinstance(slack := substitute(each.slack, self.dims), Symbolic):
                 sides = [positive_part(slack), positive_part(-slack)]
@@ -78,6 +88,14 @@ class _Passed:
 
 @dataclass
 class Checked:
+    """The outcome of checking one file.
+
+    source: the program, unless it could not be read.
+    diagnostics: its errors and warnings, in source order.
+    graphs: the graphs that passed.
+    weight_error: what is wrong with the checkpoint, if one was given.
+    """
+
     path: Path
     source: Source | None = None
     diagnostics: list[Diagnostic] = dataclasses.field(default_factory=list)
@@ -88,6 +106,7 @@ class Checked:
     def of(
         path: Path, graph: str | None, dims: dict[str, int], precision: str | None, weights: Path | None, strict: bool
     ) -> Checked:
+        """Checks a file with the command's options. Mistakes are collected, not raised."""
         checked = Checked(path)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ProgramWarning)
@@ -99,8 +118,8 @@ class Checked:
                 checked.diagnostics.append(Diagnostic(Code.UNREADABLE, str(error)))
         for other in (each for each in caught if not isinstance(each.message, ProgramWarning)):
             warnings.showwarning(other.message, other.category, other.filename, other.lineno)
-        doubts = [each.message.diagnostic for each in caught if isinstance(each.message, ProgramWarning)]
-        checked.diagnostics = sorted(dict.fromkeys([*doubts, *checked.diagnostics]), key=lambda each: each.span)
+        warned = [each.message.diagnostic for each in caught if isinstance(each.message, ProgramWarning)]
+        checked.diagnostics = sorted(dict.fromkeys([*warned, *checked.diagnostics]), key=lambda each: each.span)
         if weights:
             checked._check_weights(weights, strict)
         return checked
@@ -123,8 +142,10 @@ class Checked:
         return json.dumps(report | {"weight_error": self.weight_error}, indent=2, default=str)
 
     def _check(self, chosen: str | None, dims: dict[str, int], precision: str | None) -> None:
+        """Checks the `chosen` graph, or else every graph, and then its conditions at the given dimensions."""
         self.source, saved_precision = _read(self.path)
-        dtype, graphs = precision or saved_precision, []
+        dtype = precision or saved_precision
+        graphs = []
         names: list[str | None] = [chosen] if chosen else [*graph_names(self.source)]
         for name in names or [None]:
             try:
@@ -145,6 +166,7 @@ class Checked:
                 self.graphs.append(_Passed(graph, own, [*padded.conditions.values()]))
 
     def _check_weights(self, path: Path, strict: bool) -> None:
+        """Checks that the checkpoint loads into each graph that passed, and notes its unused tensors."""
         from cgraph.runtime.weights.checkpoints import locate, opened
         from cgraph.runtime.weights.loading import load_weights, unused_keys
 
@@ -159,7 +181,7 @@ class Checked:
 
 
 def _read(path: Path) -> tuple[Source, str | None]:
-    """The program, and the precision that it was saved with."""
+    """The program in a file of any kind, and its precision if it is a saved model."""
     if path.suffix.lower() == ".onnx":
         from cgraph.compiler.importers.entry import import_onnx
 
@@ -169,10 +191,13 @@ def _read(path: Path) -> tuple[Source, str | None]:
 
         saved = read_saved(path)
         return Source(saved.source, f"<saved in {path}>"), saved.precision
-    return from_file(Path("<stdin>"), lambda _: sys.stdin.buffer.read()) if str(path) == "-" else from_file(path), None
+    if str(path) == "-":
+        return from_file(Path("<stdin>"), lambda _: sys.stdin.buffer.read()), None
+    return from_file(path), None
 
 
 def _diagnostic(diagnostic: Diagnostic, source: Source | None) -> dict[str, object]:
+    """A diagnostic's entry in the JSON report."""
     return {
         "severity": diagnostic.severity,
         "code": diagnostic.code,

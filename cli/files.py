@@ -26,11 +26,14 @@ from cgraph.runtime.weights.saved import encoded
 
 
 def model_of(program: Path, **options: Any) -> cgraph.Model:
-    return (cgraph.load if program.suffix.lower() == ".safetensors" else cgraph.compile)(program, **options)
+    """Loads a saved model, or compiles a `.cgraph` or `.onnx` file."""
+    if program.suffix.lower() == ".safetensors":
+        return cgraph.load(program, **options)
+    return cgraph.compile(program, **options)
 
 
 def profiled(model: cgraph.Model, inputs: tuple[str, ...]) -> Profile:
-    """`inputs` are files, or else dimensions."""
+    """Profiles a model on the command line's `inputs`: files, or else dimensions at which to make inputs up."""
     names = [each.partition("=")[0] if "=" in each else "" for each in inputs]
     if all(name.isidentifier() and name not in model.inputs for name in names):
         return model.profile(**made_up_inputs(model, sizes(inputs)))
@@ -39,7 +42,7 @@ def profiled(model: cgraph.Model, inputs: tuple[str, ...]) -> Profile:
 
 
 def write_imported(model: Path, program: Path, weights: Path, force: bool) -> str:
-    """Gives the program's type."""
+    """Imports an ONNX file, writes its program and its weights, and returns the program's signature."""
     imported = import_onnx(model)
     checked = signature(check(Source(imported.text, f"<imported from {model}>")))
     for path in (program, weights):
@@ -54,7 +57,10 @@ def protect_sources(output: Path, program: Path, model: cgraph.Model, inputs: Se
 
 
 def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
-    """A file that differs may have been edited, so none is written unless that is forced."""
+    """Writes several files. Unless `force` is set, it writes none if one exists with other contents.
+
+    Such a file may have been edited.
+    """
     for path, data in contents.items():
         unchanged = os.access(path, os.R_OK) and path.is_file() and path.read_bytes() == data
         if os.path.lexists(path) and not (unchanged or force):
@@ -65,6 +71,10 @@ def write_all(contents: Mapping[Path, bytes], force: bool) -> None:
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Array], dict[str, Array]]:
+    """Reads the positional and the named arrays of a call from `FILE` and `NAME=FILE` arguments.
+
+    `names` are the model's inputs.
+    """
     positional: list[Array] = []
     named: dict[str, Array] = {}
     for argument in arguments:
@@ -83,13 +93,13 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[Ar
 
 
 def _named(argument: str) -> tuple[str, str]:
-    """The input's name, or "", and the file, of an argument that is `NAME=FILE` or `FILE`."""
+    """Splits an argument `NAME=FILE` into the name and the file. A bare `FILE` has the name ""."""
     name, _, path = argument.partition("=")
     return (name, path) if path and name.isidentifier() and not os.path.exists(argument) else ("", argument)
 
 
 def _read(path: str) -> dict[str, Array]:
-    """The one array of a `.npy` file has the name ""."""
+    """The arrays of a `.npz` or `.npy` file, by name. The one array of a `.npy` file has the name ""."""
     if path.isdecimal() and not os.path.exists(path):
         raise InputError(f"the inputs here are .npy or .npz files, found the size {path}")
     if path.lower().endswith(".safetensors"):
@@ -111,17 +121,18 @@ def _format(path: Path, count: int) -> str:
 
 
 def check_destination(path: Path, names: Sequence[str]) -> None:
+    """Refuses an output file that cannot hold the results with these names, before they are computed."""
     suffix = _format(path, len(names))
     if suffix != ".npz" and (suffix != ".npy" or len(names) > 1):
         kinds = "a .npz file" if len(names) > 1 else "a .npy or .npz file"
         raise Error(f"cannot write {', '.join(names)} to `{path}`: name {kinds}")
-    for name in names if suffix == ".npz" else ():
-        if leaves_folder(f"{name}.npy") or "\0" in name:
+    for name in names:
+        if suffix == ".npz" and (leaves_folder(f"{name}.npy") or "\0" in name):
             raise Error(f"`{name}` cannot name a member of an archive; fetch it alone, into a .npy file")
 
 
 def deliver(arrays: Mapping[str, Array], types: Mapping[str, TensorType], path: Path | None) -> None:
-    """To a file, or else to the screen."""
+    """Writes the results to a file and prints their types. With no file, it prints their elements too."""
     if path:
         _write_outputs(path, arrays)
     for name, array in arrays.items():
@@ -135,7 +146,10 @@ def report(text: str, output: Path | None) -> None:
 
 
 def _write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
-    """An earlier file is replaced only by a whole one. NumPy's files have no bf16, so that is widened to f32."""
+    """Writes a `.npy` or `.npz` file, which replaces an earlier one only once it is complete.
+
+    NumPy's files have no bf16, so that is widened to f32.
+    """
     arrays = {name: array.astype(np.float32) if is_bf16(array) else array for name, array in arrays.items()}
     with writing(path) as stream:
         if _format(path, len(arrays)) == ".npy":

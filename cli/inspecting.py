@@ -28,7 +28,7 @@ _PICTURES = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm"
 @click.option("--values", is_flag=True, help="List the names that `run --fetch` takes, instead of the layers.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with the mistakes in it.")
 def check(program: Path, values: bool, as_json: bool, **choices: Any) -> None:
-    """Report mistakes, or else each layer's shape and cost.
+    """Report a program's mistakes, or each layer's shape and cost.
 
     DIMS, such as N=8 W=256, fill in symbolic dimensions. A PROGRAM of - is read from the standard input.
     """
@@ -93,7 +93,7 @@ def dump(program: Path, dims: dict[str, int], stage: str, lists: bool, **choices
 def draw(
     program: Path, inputs: tuple[str, ...], output: Path | None, format: str | None, profile: bool, **choices: Any
 ) -> None:
-    """Draw the graph and its kernels as SVG, DOT or a page to explore.
+    """Draw the graph and its kernels as SVG, DOT or interactive HTML.
 
     INPUTS are dimensions, such as N=8 W=256. With --profile they are as for `profile`. SVG and HTML need Graphviz.
     """
@@ -102,8 +102,11 @@ def draw(
     named = _PICTURES.get(output.suffix.lower()) if output else None
     if not (format or named) and output and not is_stream(output):
         raise click.BadParameter("name a .svg, .dot or .html file, or give --format", param_hint="--output")
-    format, dims = format or named or "svg", {} if profile else options.sizes(inputs)
-    model = files.model_of(program, **choices if profile else choices | {"device": "cpu"})
+    format = format or named or "svg"
+    dims = {} if profile else options.sizes(inputs)
+    if not profile:
+        choices["device"] = "cpu"
+    model = files.model_of(program, **choices)
     if output:
         files.protect_sources(output, program, model, inputs)
     picture = model.draw(format, files.profiled(model, inputs) if profile else None, **dims).encode()

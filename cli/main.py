@@ -11,7 +11,8 @@ import click
 from cgraph.cli import inspecting, options, running, terminal, upkeep
 from cgraph.grammar.diagnostics import Error
 
-_INTERRUPTED, _YOUNG_OBJECTS = 130, 200_000
+_INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+_GC_THRESHOLD = 200_000  # new objects between collections
 _EXAMPLES = """
     cgraph check net.cgraph
     cgraph run net.cgraph x.npy --weights net.safetensors -o y.npy
@@ -22,9 +23,14 @@ _STATUSES = "The exit status is 0 for success, 1 for a failure, and 2 for a mist
 
 
 class _Commands(click.Group):
+    """The group of subcommands. It turns errors into messages and exit statuses, and keeps its own order in help."""
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """As a process of its own. Loading makes many objects and no garbage, so collecting would only slow it."""
-        gc.set_threshold(_YOUNG_OBJECTS)
+        """Runs the command as a process of its own, with little garbage collection.
+
+        Loading makes many objects and no garbage, so collecting would only slow it.
+        """
+        gc.set_threshold(_GC_THRESHOLD)
         try:
             return super().__call__(*arguments, **keywords)
         finally:

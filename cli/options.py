@@ -15,11 +15,15 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def examples(lines: str) -> str:
-    """For a command's epilog. click does not wrap a paragraph that starts with a backspace."""
+    """Formats example commands as the epilog of a command's help.
+
+    click does not wrap a paragraph that starts with a backspace.
+    """
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in inspect.cleandoc(lines).splitlines())
 
 
 def sizes(dims: tuple[str, ...]) -> dict[str, int]:
+    """Parses arguments such as `N=8` into sizes by name."""
     found = {}
     for name, _, size in (dim.partition("=") for dim in dims):
         if not (size.isdecimal() and len(size) < 20):
@@ -29,6 +33,8 @@ def sizes(dims: tuple[str, ...]) -> dict[str, int]:
 
 
 def _together(*decorators: Decorator) -> Decorator:
+    """One decorator that applies several, as if they were stacked in this order."""
+
     def decorate(command: Callable[..., None]) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)

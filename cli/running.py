@@ -21,7 +21,7 @@ from cgraph.cli import options
 @click.option(
     "--fetch", multiple=True, metavar="NAME", help="Give this value instead of the outputs. It may be repeated."
 )
-@click.option("--compare", is_flag=True, help="Set each kernel against float64, and fail at the first that strays.")
+@click.option("--compare", is_flag=True, help="Compare each kernel with float64, and fail at the first that strays.")
 @options.running
 def run(
     program: Path, inputs: tuple[str, ...], output: Path | None, fetch: tuple[str, ...], compare: bool, **choices: Any
@@ -42,9 +42,8 @@ def run(
         files.deliver(model.fetch(fetch, *positional, **named), model.values, output)
     elif output or not compare:
         results = model(*positional, **named)
-        files.deliver(
-            dict(zip(model.outputs, results if isinstance(results, tuple) else [results])), model.outputs, output
-        )
+        arrays = results if isinstance(results, tuple) else [results]
+        files.deliver(dict(zip(model.outputs, arrays)), model.outputs, output)
     if compare:
         comparison = model.compare(*positional, **named)
         files.report(comparison.removesuffix("\n"), output)
@@ -61,7 +60,7 @@ def run(
 @click.argument("inputs", nargs=-1)
 @options.running
 def profile(program: Path, inputs: tuple[str, ...], **choices: Any) -> None:
-    """Time each kernel, against the card's limits.
+    """Time each kernel, and compare it with the card's limits.
 
     INPUTS are files, as for `run`, or else dimensions, such as N=8 W=256, at which inputs are made up.
     """
@@ -79,7 +78,7 @@ def profile(program: Path, inputs: tuple[str, ...], **choices: Any) -> None:
 @options.lowering
 @options.planning
 def tune(program: Path, dims: dict[str, int], **choices: Any) -> None:
-    """Time the candidate kernels, and keep the winners in the cache.
+    """Time the candidate kernels, and cache the fastest choices.
 
     DIMS, such as N=8 W=256, give every symbolic dimension.
     """

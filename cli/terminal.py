@@ -1,4 +1,4 @@
-"""How errors and warnings reach a person."""
+"""Prints errors and warnings to the standard error, in colour where it can."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _COLOURS = {"error": "red", "warning": "yellow", "frame": "blue", "strong": None
 
 
 def paint(role: str, text: str) -> str:
-    """click takes the colour out again unless it writes to a terminal."""
+    """Colours a text for its role, as a `Paint`. click takes the colour out again unless it writes to a terminal."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return text if plain else click.style(text, fg=_COLOURS[role], bold=True)
 
@@ -33,6 +33,8 @@ def show_error(error: Error) -> None:
 
 @contextlib.contextmanager
 def showing_warnings() -> Iterator[None]:
+    """Prints Python's warnings in the style of the command's own messages, for the length of a `with`."""
+
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         if isinstance(message, ProgramWarning):
             show(message.diagnostic, message.source)

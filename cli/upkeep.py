@@ -1,4 +1,4 @@
-"""The commands that bring a model in, and look after the machine."""
+"""The commands that import an ONNX model, manage the cache and check the installation."""
 
 from pathlib import Path
 
@@ -25,7 +25,8 @@ def import_(model: Path, output: Path | None, force: bool) -> None:
     from cgraph.cli import files
 
     program = output or model.parent
-    program = program / f"{model.stem}.cgraph" if program.is_dir() else program
+    if program.is_dir():
+        program /= f"{model.stem}.cgraph"
     if program.suffix != ".cgraph":
         raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
     weights = program.with_suffix(".safetensors")
@@ -57,9 +58,9 @@ def doctor() -> None:
     """Check the driver, the card and the libraries."""
     from cgraph.runtime.doctor import findings
 
-    faults = 0
+    all_healthy = True
     for subject, healthy, text in findings():
         click.echo(f"{'ok' if healthy else 'FAULT':<6}{subject:<16}{text}")
-        faults += not healthy
-    if faults:
+        all_healthy = all_healthy and healthy
+    if not all_healthy:
         raise DeviceError('models cannot run on a GPU here; they still run with device="cpu"')
