@@ -1,4 +1,4 @@
-"""Whether f16 can hold the weights that folding has made. A batch norm may scale any channel far out of its range."""
+"""Checks that f16 can hold the weights made by folding a batch norm, which may scale a channel far out of range."""
 
 from collections.abc import Callable
 
@@ -12,11 +12,14 @@ from cgraph.grammar.text import Span
 
 _LEAST, _MOST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
 _FAINT = 2.0**-21  # below it, f16 keeps fewer than four bits
-_NOTHING = 2.0**-25  # it rounds to 0
+_ROUNDS_TO_ZERO = 2.0**-25
 
 
 def misfolded(graph: Graph, fold: Callable[[Graph], Arrays]) -> set[Span]:
-    """The places of the batch norms whose folded weights f16 cannot hold. `fold` runs a graph of weights alone."""
+    """The source spans of the batch norms whose folded weights overflow or underflow in f16.
+
+    `fold` evaluates a graph that depends on weights alone.
+    """
     casts = {
         node: node.op.input for node in graph.constants() if isinstance(node.op, Cast) and node.op.dtype == DType.F16
     }
@@ -30,12 +33,13 @@ def misfolded(graph: Graph, fold: Callable[[Graph], Arrays]) -> set[Span]:
 
 
 def _factors(folded: Value) -> tuple[Value, ...]:
-    """The layer's weight and the scale of each channel, if it is their product."""
+    """The layer's weight and the scale of each channel, if `folded` is their product. Otherwise it is empty."""
     node: Node = folded.node.op.input.node if isinstance(folded.node.op, Reshape) else folded.node
     return (*node.op.operands,) if node.op.name == "mul" and len(node.op.operands) == 2 and folded.rank > 1 else ()
 
 
 def _overflows(array: Array) -> bool:
+    """Whether any finite element is too large for f16."""
     return bool(np.abs(array).max(initial=0, where=np.isfinite(array)) > _MOST)
 
 
@@ -50,4 +54,4 @@ def _underflows(weight: Array, scale: Array) -> bool:
     within = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
     peak, total = scaled.max(within, keepdims=True, initial=0), scaled.sum(within, np.float64, keepdims=True)
     lost = ((peak < _LEAST) & (np.abs(scale) < 1)) | ((scaled < _FAINT) & (np.abs(weight) >= _LEAST))
-    return bool((lost & (total * _MOST > _NOTHING)).any())
+    return bool((lost & (total * _MOST > _ROUNDS_TO_ZERO)).any())

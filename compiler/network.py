@@ -10,7 +10,7 @@ from cgraph.compiler.recurrence.scan import Scan
 
 
 def to_networkx(parsed: Graph, graph: Graph) -> "nx.MultiDiGraph[str]":
-    """A copy of `graph`, which was made from `parsed`. A node is keyed by the name of its first result in a dump."""
+    """Exports `graph`, which was made from `parsed`. A node's key is the name of its first result in a dump."""
     names, layers = value_names(graph), layers_of(parsed, graph)
     outputs = {name: (names[Value(value.node)], value.index) for name, value in graph.outputs.items()}
     network: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=graph.name, outputs=outputs)
@@ -34,7 +34,10 @@ def to_networkx(parsed: Graph, graph: Graph) -> "nx.MultiDiGraph[str]":
 
 
 def _arguments(op: Op) -> dict[str, object]:
-    """Those of its call, with the defaults. One class may serve several functions, and not all take every field."""
+    """The arguments of an operation's call, by keyword, with the defaults.
+
+    One class may serve several functions, and not all of them take every field.
+    """
     if isinstance(op, Input | Weight):
         return {}
     if isinstance(op, Scan):
@@ -44,7 +47,7 @@ def _arguments(op: Op) -> dict[str, object]:
 
 
 def layers_of(parsed: Graph, graph: Graph) -> dict[Node, dict[str, Called]]:
-    """For each node of `graph`, the layers whose weights it reads, by name, each with its call in `parsed`.
+    """Maps each node of `graph` to the layers whose weights it reads: their names, and their calls in `parsed`.
 
     There are several where a pass has folded one layer into another, or stacked them.
     """

@@ -30,19 +30,20 @@ class Stages:
 
     @staticmethod
     def names() -> tuple[str, ...]:
-        """What `at` takes, in order."""
+        """The names of the stages that `at` takes, in order."""
         return ("parsed", derive_lengths.__name__, *passes(), "optimized")
 
     def at(self, name: str) -> Graph:
-        """The IR at one stage. That after a single pass is not kept, so it is made again."""
+        """The IR at one stage. The IR after a single pass is not kept, so the passes run again up to it."""
         kept = {"parsed": self.parsed, derive_lengths.__name__: self.padded, "optimized": self.optimized}
         return kept[name] if name in kept else optimize(self.padded, last=name)
 
 
 def compile_graph(parsed: Graph, fold: Callable[[Graph], Arrays]) -> Stages:
-    """Derive lengths, and run the passes.
+    """Derives lengths, and runs the passes.
 
-    `fold` runs a graph of weights alone. It is asked only whether f16 can hold what folding a batch norm has made.
+    `fold` evaluates a graph that depends on weights alone. It is used only to check that f16 can hold the weights made
+    by folding a batch norm. If it cannot, the passes run again with that norm kept apart.
     """
     padded, checks = derive_lengths(parsed)
     optimized = optimize(padded)

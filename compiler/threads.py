@@ -10,8 +10,13 @@ Result = TypeVar("Result")
 
 
 def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job], most: int) -> list[Result]:
-    """After a failure or an interrupt, no further job starts."""
-    waiting, results, failures = deque(enumerate(jobs)), dict[int, Result](), dict[int, BaseException]()
+    """Runs `work` on each job, on up to `most` threads, and returns the results in the jobs' order.
+
+    After a failure or an interrupt, no further job starts. If several fail, the earliest job's exception is raised.
+    """
+    waiting = deque(enumerate(jobs))
+    results: dict[int, Result] = {}
+    failures: dict[int, BaseException] = {}
 
     def drain() -> None:
         while not failures:

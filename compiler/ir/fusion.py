@@ -9,10 +9,14 @@ _MAX_GROUP = 64  # keeps a kernel's parameters and its compile time bounded
 
 
 def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
-    """Groups in running order. Each is at most one leading operation, then pointwise ones, with a single result."""
+    """Partitions the nodes into groups that each become one kernel, in running order.
+
+    A group is at most one leading operation, then its epilogue of pointwise ones, and has a single result. Inputs, and
+    the nodes that are already `done`, are left out.
+    """
     nodes = [node for node in graph if node not in done and not isinstance(node.op, Input)]
     leaders = _leaders(nodes)
-    root_of: dict[Node, Node] = {}
+    root_of: dict[Node, Node] = {}  # a group's root is the node that gives its result
     members: dict[Node, list[Node]] = {}
     for node in reversed(nodes):
         users = list(graph.network.successors(node))
@@ -35,7 +39,7 @@ def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
 
 
 def _leaders(nodes: list[Node]) -> dict[Node, Node | None]:
-    """For each node, the operation whose epilogue it could be. Where two epilogues meet, the first goes on."""
+    """Maps each node to the operation whose epilogue it could join. Where two epilogues meet, the first goes on."""
     leaders: dict[Node, Node | None] = {}
     for node in nodes:
         leaders[node] = node if isinstance(node.op, TakesEpilogue) else None

@@ -64,10 +64,11 @@ class Value:
 
 
 Arrays = Mapping[Value, Array]
+"""The NumPy array that each value holds."""
 Range = tuple[float, float]
 """The least and the greatest element that a tensor can hold."""
 Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[TensorType, ...]]]
-"""Of a node's operation and types."""
+"""A function from a node's operation and result types to those of its copy."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,15 @@ class Op:
 
     @functools.cached_property
     def operands(self) -> Sequence[Value]:
+        """The tensors among its arguments, in the order of its fields."""
         return tuple(leaves(self, Value))
 
     @property
     def identity(self) -> tuple[Op, str]:
-        """Equal for operations that give the same result. The text tells 0.0 from -0.0, which compare equal."""
+        """A key that is equal for operations that give the same result.
+
+        Its text tells 0.0 from -0.0, which compare equal.
+        """
         return self, repr(self)
 
     @property
@@ -94,16 +99,19 @@ class Op:
 
     @property
     def is_layer(self) -> bool:
-        """Whether it has products. Only such an operation has to be given its halves rounded."""
+        """Whether it has multiply-adds, as a convolution has. Only then must its half-precision operands be rounded."""
         return type(self).multiply_adds is not Op.multiply_adds
 
     def multiply_adds(self, result: Shape) -> Size:
-        """Of its products, given the shape of its first result. Other arithmetic is too little to count."""
+        """How many multiply-adds its products take, given the shape of its first result.
+
+        Other arithmetic is too little to count.
+        """
         return 0
 
     @property
     def effect(self) -> Effect:
-        """What it does to the size of its operands. Unless an operation knows better, its result may be of any size."""
+        """What it does to the magnitude of its operands. By default, its result may be of any size."""
         return Effect.GROWS
 
     def mapped_axis(self, position: int, axis: int) -> int | None:
@@ -132,21 +140,23 @@ class Op:
         return {field.name: value for field, value in values if value != field.default}
 
     def all_arguments(self) -> dict[str, object]:
-        """The same with the defaults."""
+        """The arguments of the call that builds it, by keyword, with the defaults."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return self.arguments() | {name: value for name, value in defaults.items() if getattr(self, name) == value}
 
     def infer(self, builder: Builder) -> TensorType | tuple[TensorType, ...]:
-        """The shape rule."""
+        """The shape rule: checks the operands, through `builder`, and returns the type of each result."""
         raise NotImplementedError
 
     def compute(self, arrays: Arrays) -> Array | tuple[Array, ...]:
-        """The meaning, in NumPy. Every size is known, and half-precision operands arrive as f32."""
+        """Computes its results in NumPy. Every size is known, and half-precision operands arrive as f32."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Input(Op):
+    """A tensor that each call supplies. `label` is its name."""
+
     label: str
     type: TensorType
 
@@ -156,6 +166,8 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Weight(Op):
+    """A tensor that is fixed at load. `label` is its name in a checkpoint, and `init` draws it if there is none."""
+
     label: str
     type: TensorType
     init: Initializer
@@ -166,6 +178,8 @@ class Weight(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An operation in a graph, with the types of its results and its place in the source. It compares by identity."""
+
     op: Op
     types: tuple[TensorType, ...]
     span: Span
@@ -185,7 +199,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Condition:
-    """A demand on sizes that could not be proved, left for each call: `slack` is zero, or at least zero."""
+    """A requirement on sizes that could not be proved at compile time, so each call checks it.
+
+    slack: a size that must be zero if the condition is `exact`, and otherwise at least zero.
+    message, span: what to report if it fails, and where.
+    """
 
     slack: Size
     exact: bool
@@ -193,7 +211,7 @@ class Condition:
     span: Span
 
     def fails(self, dims: Dims) -> bool:
-        """Not yet, if a symbol has no value."""
+        """Whether `dims` violate the condition. False while the outcome depends on an unbound symbol."""
         try:
             slack = substitute(self.slack, dims)
         except ZeroDivisionError:
@@ -203,7 +221,12 @@ class Condition:
 
 @dataclass
 class Called:
-    """A call as its author wrote it, what it made, and the name of its layer. An operator has no `operation`."""
+    """A call as its author wrote it, for reports.
+
+    operation: the name that was called. An operator, such as `+`, has none.
+    nodes: the nodes that the call added.
+    layer: the name of its layer, if it has one.
+    """
 
     operation: str
     nodes: Sequence[Node]
@@ -211,7 +234,7 @@ class Called:
 
 
 class Outputs(MutableMapping[str, Value]):
-    """Values by name, which can say at once whether a value is among them."""
+    """A graph's outputs by name. `counts` says in constant time how many of them a value is."""
 
     def __init__(self, values: Mapping[str, Value]) -> None:
         self._values, self.counts = dict(values), Counter(values.values())
@@ -239,10 +262,18 @@ class Outputs(MutableMapping[str, Value]):
 
 
 class Graph:
-    """Nodes in an order in which they can run, with an edge for each use of a value. Graphs may share nodes.
+    """A program in the IR: nodes in an order in which they can run. Graphs may share nodes.
 
-    A dimension that is `measured` comes from the values of some lengths, and not from an input's shape.
-    Only the checker's graph has `calls`, and the values that were `named`, each name with all that it has stood for.
+    network: the nodes, with an edge for each use of a value.
+    inputs, outputs, weights: values by name.
+    conditions: what each call's sizes have to satisfy, keyed by `slack` and `exact`.
+    measured: the dimensions that come from the values of some lengths, and not from an input's shape.
+
+    Only the checker's graph has these:
+
+    layers: the names of its layers.
+    calls: the calls that its source makes.
+    named: each name in the source, with all the values that it has stood for.
     """
 
     def __init__(self, name: str) -> None:
@@ -273,17 +304,22 @@ class Graph:
         return iter(self.network)
 
     def add(self, node: Node) -> None:
+        """Appends a node, whose operands must be in the graph already."""
         self.network.add_node(node)
         self._places[node] = len(self._places)
         for position, operand in enumerate(node.op.operands):
             self.network.add_edge(operand.node, node, operand=position, result=operand.index)
-        if isinstance(node.op, Input | Weight):
-            (self.inputs if isinstance(node.op, Input) else self.weights)[node.op.label] = Value(node)
-        if isinstance(node.op, Weight):
+        if isinstance(node.op, Input):
+            self.inputs[node.op.label] = Value(node)
+        elif isinstance(node.op, Weight):
+            self.weights[node.op.label] = Value(node)
             self.weight_bytes += fixed(product(node.op.type.shape)) * node.op.type.dtype.bytes
 
     def made_of(self, nodes: Iterable[Node], replacements: Mapping[Value, Value]) -> Graph:
-        """The same program from other nodes. What it demands of its inputs does not depend on them."""
+        """The same program built from other nodes, with `replacements` applied to its outputs.
+
+        It keeps the conditions, since what a program requires of its inputs does not depend on its nodes.
+        """
         graph = Graph(self.name)
         for node in nodes:
             graph.add(node)
@@ -292,13 +328,16 @@ class Graph:
         return graph
 
     def part_for(self, values: Sequence[Value]) -> Graph:
-        """What computes just these values, from the same inputs. They are its outputs, by number."""
+        """The subgraph that computes just these values from the same inputs.
+
+        They are its outputs "0", "1" and so on.
+        """
         part = self.made_of(self.needed_for([*self.inputs.values(), *values]), {})
         part.outputs = {str(number): value for number, value in enumerate(values)}
         return part
 
     def transformed(self, change: Change) -> tuple[Graph, dict[Value, Value]]:
-        """A copy, node for node, and where each value is in it."""
+        """A copy with `change` applied to each node, and a map from each value to its copy."""
         graph, moved = Graph(self.name), dict[Value, Value]()
         for node in self:
             op, types = change((node.op, node.types))
@@ -309,6 +348,7 @@ class Graph:
         return graph, moved
 
     def remember(self, name: str, value: object) -> None:
+        """Records in `named` that a name stands for `value`, if that is a tensor."""
         if isinstance(value, Value) and self.named.get(name, [])[-1:] != [value]:
             self.named.setdefault(name, []).append(value)
 
@@ -323,6 +363,7 @@ class Graph:
         return self.outputs.counts[value] > 0
 
     def has_one_use(self, value: Value) -> bool:
+        """Whether exactly one node reads the value, and it is not an output."""
         return len(list(itertools.islice(self._users(value), 2))) == 1 and not self.is_output(value)
 
     def facts(self) -> Iterable[Size]:
@@ -336,16 +377,21 @@ class Graph:
         return self._facts.values()
 
     def symbols(self) -> list[str]:
+        """The names of its symbolic dimensions: those of the inputs, in order, then the measured ones."""
         names = (name for value in self.inputs.values() for size in value.shape for name in sorted(symbols(size)))
         return list(dict.fromkeys([*names, *self.measured]))
 
     def needed_for(self, values: Iterable[Value], past: Callable[[Node], bool] = lambda node: True) -> list[Node]:
-        """The nodes of `values` and those that they depend on, in order, looking no further than `past` allows."""
+        """The nodes of `values` and all that they depend on, in order.
+
+        A node for which `past` is false is included, but its operands are not followed.
+        """
         waiting, found = [value.node for value in values], set[Node]()
         while waiting:
             if (node := waiting.pop()) not in found and node in self._places:
                 found.add(node)
-                waiting += self.network.predecessors(node) if past(node) else ()
+                if past(node):
+                    waiting += self.network.predecessors(node)
         return sorted(found, key=self._places.__getitem__)
 
     def constants(self, given: Iterable[Value] = ()) -> set[Node]:
@@ -360,22 +406,28 @@ class Graph:
 
 
 def expect_few_axes(axes: Sized) -> None:
-    """Whatever takes a shape from a program calls this first, before it multiplies the sizes together."""
+    """Refuses more axes than a tensor may have. Call it on a program's shape before multiplying the sizes together."""
     if len(axes) > limits.RANK:
         raise Mistake(Code.LIMIT, f"a tensor has at most {limits.RANK} axes")
 
 
 class Builder:
-    """Adds operations to a graph on behalf of one place in the source."""
+    """Adds operations to a graph on behalf of one place in the source, and checks their shapes.
+
+    default_float: the type of a float result when no operand decides it.
+    nodes: the nodes that it has added.
+    """
 
     def __init__(self, graph: Graph, span: Span, default_float: DType = DType.F32) -> None:
         self.graph, self.span, self.default_float = graph, span, default_float
         self.nodes: list[Node] = []
 
     def emit(self, op: Op) -> Value:
+        """Adds an operation, and returns its first result."""
         return self.emit_all(op)[0]
 
     def emit_all(self, op: Op) -> tuple[Value, ...]:
+        """Adds an operation after running its shape rule, and returns all its results."""
         types = op.infer(self)
         node = Node(op, types if isinstance(types, tuple) else (types,), self.span)
         expect_few_axes(node.types[0].shape)
@@ -384,10 +436,11 @@ class Builder:
         return node.results
 
     def knows_nonnegative(self, size: Size) -> bool:
-        """Whether it can be proved, perhaps from one of the conditions that every call has to meet."""
+        """Whether `size >= 0` can be proved, perhaps from one of the conditions that every call has to meet."""
         return nonnegative(size) or any(nonnegative(size - fact) for fact in self.graph.facts())
 
     def require_equal(self, a: Size, b: Size, message: str, about: Value | None = None) -> None:
+        """Requires `a == b`. It is a mistake if that is provably false, and a condition if it is undecided."""
         if a == b:
             return
         if is_ragged(a) != is_ragged(b):  # a tensor with no lengths serves each row as far as it goes
@@ -398,12 +451,14 @@ class Builder:
             self._defer(a - b, True, message)
 
     def require_at_least(self, size: Size, least: Size, message: str) -> None:
+        """Requires `size >= least`. It is a mistake if that is provably false, and a condition if it is undecided."""
         if nonnegative(least - size - 1):
             raise Mistake(Code.SHAPE, message)
         if not nonnegative(size - least):
             self._defer(size - least, False, message)
 
     def require_shape(self, value: Value, shape: Shape, role: str) -> None:
+        """Requires a value to have a shape. `role` is what the message calls the value."""
         message = f"{role} must have the shape {list(shape)}, found {value.type}"
         if value.rank != len(shape):
             raise Mistake(Code.RANK, message, about=value)

@@ -9,12 +9,14 @@ from fractions import Fraction
 
 from cgraph.compiler.ir.sizes import Atom, Size, atoms, evaluate, nonnegative, substitute, symbol, symbols, terms
 
-_TYPICAL, _MAX_SAMPLES, _FAR = 12, 1 << 11, 1 << 40
+_TYPICAL = 12  # the first of the values that the other symbols are given
+_MAX_SAMPLES = 1 << 11
+_FAR = 1 << 40  # larger than any real size
 
 
 @dataclass(frozen=True)
 class Growth:
-    """Any other symbol is taken at a typical value."""
+    """A symbolic size as a function of the one symbol `name`. Any other symbol is fixed at a typical value."""
 
     size: Size
     name: str
@@ -24,24 +26,26 @@ class Growth:
 
     @functools.cached_property
     def period(self) -> int:
+        """How far the symbol has to grow for the rounding of the size's floor divisions to repeat."""
         return _period(self._alone)
 
     @functools.cached_property
     def horizon(self) -> int:
-        """Past it, no minimum or maximum changes sides for good."""
+        """A value of the symbol past which no minimum or maximum changes sides for good."""
         extremes = (atom for atom in atoms(self._alone) if atom.kind in ("minimum", "maximum"))
         return max((2 * _offset_of(atom) * self.period for atom in extremes), default=0)
 
     @functools.cached_property
     def rate(self) -> Fraction:
+        """How much the size gains for each unit of the symbol, on average, past the horizon."""
         return Fraction(self.at(self.horizon + self.period) - self.at(self.horizon), self.period)
 
     def eventual(self) -> list[int]:
-        """Its values over a period."""
+        """The size's values over one period past the horizon, up to `_MAX_SAMPLES` of them."""
         return [self.at(self.horizon + k) for k in range(min(self.period, _MAX_SAMPLES))]
 
     def values(self) -> list[int]:
-        """In order: the first ones, and then a period's."""
+        """Samples of the size, in order: its first values, and then those of one period past the horizon."""
         return [
             *map(self.at, range(min(self.horizon, _MAX_SAMPLES))),
             *self.eventual(),
@@ -49,17 +53,18 @@ class Growth:
         ]
 
     def seems_to_rise(self) -> bool:
-        """Whether it never falls: by proof, or else among its `values`."""
+        """Whether the size never falls: by proof, or else among its sampled `values`."""
         return rises(self.size, self.name) or all(a <= b for a, b in itertools.pairwise(self.values()))
 
     @functools.cached_property
     def _alone(self) -> Size:
+        """The size with every other symbol given its typical value."""
         others = sorted(symbols(self.size) - {self.name})
         return substitute(self.size, {other: _TYPICAL + k for k, other in enumerate(others)})
 
 
 def rises(size: Size, name: str) -> bool:
-    """Whether its form shows that it never falls as the symbol grows."""
+    """Whether the form of a size proves that it never falls as the symbol `name` grows."""
 
     def atom_rises(atom: Atom) -> bool:
         if atom.kind == "//" and (name in symbols(atom.operands[1]) or not nonnegative(atom.operands[1])):
@@ -75,7 +80,7 @@ def rises(size: Size, name: str) -> bool:
 
 
 def limit(size: Size, name: str) -> tuple[Size, int] | None:
-    """What it provably stays at once the symbol is large, and from which value on."""
+    """The size that `size` provably settles at as the symbol grows, and the value from which it does, or `None`."""
 
     def beyond(start: int) -> Size:
         return substitute(size, {name: symbol(name) + start})
@@ -88,7 +93,7 @@ def limit(size: Size, name: str) -> tuple[Size, int] | None:
 
 
 def threshold(size: Size, name: str) -> int:
-    """The least value of its only symbol at which a size that `rises` is not negative."""
+    """The least value of `name` at which `size` is not negative. The size must have no other symbol, and never fall."""
     return bisect.bisect_left(range(_FAR), True, key=lambda value: evaluate(size, {name: value}) >= 0)
 
 
@@ -101,6 +106,8 @@ def _period(size: Size) -> int:
 
 
 def _offset_of(atom: Atom) -> int:
-    """A bound on how far it strays from a line through zero."""
+    """A bound on how far an atom strays from a line through zero."""
     offsets = [sum(abs(k) * math.prod(map(_offset_of, monomial)) for monomial, k in terms(o)) for o in atom.operands]
-    return (offsets[0] // max(offsets[1], 1) + 1 if atom.kind == "//" else max(offsets, default=0)) + 1
+    if atom.kind == "//":
+        return offsets[0] // max(offsets[1], 1) + 2
+    return max(offsets, default=0) + 1

@@ -14,7 +14,12 @@ SCALED_BY_FAN = ("kaiming_uniform", "kaiming_normal", "xavier_uniform", "xavier_
 
 @dataclass(frozen=True, repr=False)
 class Initializer:
-    """A way to draw a weight. It is `explicit` if the program chose it with `init=`; a default one needs a `seed`."""
+    """A way to draw a weight.
+
+    kind: "constant", "uniform", "normal", or one of `SCALED_BY_FAN`.
+    parameters: the constant, the two bounds, or the mean and the standard deviation.
+    explicit: whether the program chose it with `init=`. A default one needs a `seed`.
+    """
 
     kind: str
     parameters: tuple[float, ...] = ()
@@ -32,6 +37,7 @@ class Initializer:
         return distribution(self.parameters[0], self.parameters[1], shape)
 
     def _scaled(self, shape: tuple[int, ...]) -> Initializer:
+        """The plain distribution that a Kaiming or Xavier scheme comes to for a weight of this shape."""
         scheme, distribution = self.kind.split("_")
         fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
         deviation = math.sqrt(2 / max(fan_in if scheme == "kaiming" else fan_in + fan_out, 1))

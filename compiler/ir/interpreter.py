@@ -1,4 +1,4 @@
-"""Gives each operation its NumPy meaning, in order."""
+"""The NumPy interpreter of the IR, which defines what a graph means."""
 
 from collections.abc import Collection, Container, Sequence
 
@@ -12,25 +12,26 @@ from cgraph.grammar.diagnostics import Mistake
 
 
 def rounded(array: Array, dtype: DType) -> Array:
-    """`array` with the values that `dtype` can hold. Halves are kept in f32, where NumPy is fast."""
+    """Rounds an array to the values that `dtype` can hold. Halves are kept in f32, where NumPy is fast."""
     with np.errstate(over="ignore"):
         return np.asarray(array).astype(dtype.numpy, copy=False).astype(dtype.compute_type.numpy, copy=False)
 
 
 def unrounded(node: Node, arrays: Arrays) -> Array:
-    """The result of a node that has one, and no symbolic argument. Only an explicit `cast` rounds it to a half."""
+    """Computes a node that has one result and no symbolic argument. Only an explicit `cast` rounds it to a half."""
     return np.asarray(node.op.compute(arrays), node.types[0].dtype.compute_type.numpy)
 
 
 def interpret(
     nodes: Sequence[Node], known: Arrays, wanted: Collection[Value], dims: Dims, stored: Container[Value] = ()
 ) -> dict[Value, Array]:
-    """Run `nodes` on the `known` values, dropping each array after its last use.
+    """Runs `nodes` on the `known` values and returns the `wanted` ones, dropping each other array after its last use.
 
-    A half is rounded if it is `stored`, or where a layer reads or gives it. Elsewhere it keeps the digits of an f32,
+    A half is rounded if it is `stored`, or where a layer reads or gives it. Elsewhere it keeps the precision of an f32,
     as it does inside a kernel.
     """
-    arrays, loose = dict(known), set[Value]()
+    arrays = dict(known)
+    loose: set[Value] = set()  # results that have not been rounded to their type
     last_user = {operand: node for node in nodes for operand in node.op.operands}
     with np.errstate(all="ignore"):
         for node in nodes:
@@ -50,6 +51,7 @@ def interpret(
 
 
 def _compute(node: Node, arrays: Arrays, dims: Dims) -> Sequence[Array]:
+    """Computes a node's results at these dimensions, and checks them against its shape rule."""
     shapes = [all_fixed(with_dims(type.shape, dims)) for type in node.types]
     for shape in shapes:
         expect_allocatable(shape)

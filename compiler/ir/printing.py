@@ -30,6 +30,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t
 
 
 def value_names(graph: Graph) -> dict[Value, str]:
+    """Names each value for a dump. Inputs keep their names, weights are `w0`, `w1`..., and the rest `v0`, `v1`..."""
     names = {value: name for name, value in graph.inputs.items()}
     taken = {*graph.inputs, *graph.outputs, *graph.symbols()}
     fresh = {
@@ -44,7 +45,9 @@ def value_names(graph: Graph) -> dict[Value, str]:
 
 
 def to_text(graph: Graph, dims: Dims) -> str:
-    names, cells = value_names(graph), list[str]()
+    """Prints a graph as a program with one statement for each node, after its cells. `dims` fill in dimensions."""
+    names = value_names(graph)
+    cells: list[str] = []
     dims = {name: size for name, size in dims.items() if name not in graph.measured}  # no source can fix those
     spellings = {**dims, **_ragged_spellings(names)}
 
@@ -59,7 +62,8 @@ def to_text(graph: Graph, dims: Dims) -> str:
         callee = node.op.name
         for cell in leaves(node.op, Cell):
             callee = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', callee)}_{len(cells)}"  # a dump's own number is not kept
-            callee += "_" * (callee == graph.name)
+            if callee == graph.name:
+                callee += "_"
             cells.append(_cell_text(cell, callee))
         return f"{targets} = {call_text(callee, with_dims(node.op, spellings), names)}"
 
@@ -74,7 +78,7 @@ def to_text(graph: Graph, dims: Dims) -> str:
 
 
 def _ragged_spellings(names: Mapping[Value, str]) -> dict[str, Size]:
-    """A row's length is written as the `size` of the first axis to have it."""
+    """How to write each ragged symbol, which is a row's length: as the `size` of the first axis to have it."""
     spellings: dict[str, Size] = {}
     for value, name in names.items():
         for axis, size in enumerate(value.shape):
@@ -84,7 +88,7 @@ def _ragged_spellings(names: Mapping[Value, str]) -> dict[str, Size]:
 
 
 def _cell_text(cell: Cell, name: str) -> str:
-    """Its one symbolic size is the batch, and the call gives its weights."""
+    """Prints a cell's definition. Its one symbolic size, the batch, is written `N`, and the call gives its weights."""
     parameters = {value: f"p{k}" for k, value in enumerate((*cell.sequences, *cell.shared))}
     weights = {value: f"w{k}" for k, value in enumerate(cell.weights)}
     nodes = [node for node in cell.nodes() if not isinstance(node.op, Input)]
@@ -108,6 +112,7 @@ def _definition(head: str, lines: list[str]) -> str:
 
 
 def signature(graph: Graph, dims: Dims | None = None) -> str:
+    """A graph's name with its typed inputs and outputs, such as `g(x: f32[N]) -> (y: f32[N])`."""
     inputs, outputs = (
         ", ".join(f"{name}: {with_dims(as_padded(value.type), dims or {})}" for name, value in side.items())
         for side in (graph.inputs, graph.outputs)
@@ -116,6 +121,7 @@ def signature(graph: Graph, dims: Dims | None = None) -> str:
 
 
 def call_text(callee: str, op: Op, names: Mapping[Value, str]) -> str:
+    """Prints an operation as a call of `callee`, or with its infix operator if it has one."""
     texts = {keyword: literal(argument, names) for keyword, argument in op.arguments().items()}
     if callee in INFIX:
         return f" {INFIX[callee]} ".join(texts.values())
@@ -144,12 +150,12 @@ def literal(value: object, names: Mapping[Value, str] | None = None) -> str:
 def shown(value: object) -> str:
     """A `literal` for a message. A long list or string is cut short."""
     if isinstance(value, str):
-        return literal(value[:_SHOWN_CHARACTERS] + "..." if value[_SHOWN_CHARACTERS:] else value)
+        return literal(value[:_SHOWN_CHARACTERS] + "..." if len(value) > _SHOWN_CHARACTERS else value)
     if not isinstance(value, tuple):
         return literal(value)
     text = ""
     for item in value:
-        text += ", " * bool(text) + shown(item)
+        text += f", {shown(item)}" if text else shown(item)
         if len(text) > _SHOWN_CHARACTERS:
             return f"[{text[:_SHOWN_CHARACTERS]}...]"
     return f"[{text}]"

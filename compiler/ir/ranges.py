@@ -14,7 +14,7 @@ _EXACT = 2.0**53  # a float holds every integer up to here
 
 @dataclass(frozen=True)
 class IndexBounds:
-    """The indices that an axis of `size` takes. If it takes `negative` ones, they count from its end."""
+    """The valid indices into an axis of `size`. If `negative` ones are allowed, they count from its end."""
 
     size: int
     negative: bool
@@ -31,8 +31,10 @@ class IndexBounds:
 
 
 def value_range(graph: Graph, value: Value, dims: Dims, compute: Callable[[Sequence[Value]], Arrays]) -> Range:
-    """Bounds on `value`, at any inputs of these `dims`. `compute` gives the values of tensors that depend on no
-    input."""
+    """Bounds on the elements of `value` that hold for any inputs with these `dims`.
+
+    `compute` evaluates tensors that depend on no input.
+    """
     varying: set[Node] = set()
     for node in graph.needed_for([value]):
         if isinstance(node.op, Input) or any(operand.node in varying for operand in node.op.operands):
@@ -46,6 +48,7 @@ def value_range(graph: Graph, value: Value, dims: Dims, compute: Callable[[Seque
 
 
 def _limits(dtype: DType) -> Range:
+    """The whole range of an integer or boolean type."""
     return (0, 1) if dtype == DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
 
 

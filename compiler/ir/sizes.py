@@ -19,13 +19,22 @@ from typing import NoReturn, overload
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
 
-_REMEMBERED = 1 << 12
-_PROOF_STEPS, _PROOF_DEPTH, _CHARACTERS_IN_A_STEP = 1 << 10, 1 << 6, 1 << 8
+_CACHE_SIZE = 1 << 12
+# The budget of one proof in `nonnegative`. A size costs steps in proportion to the length of its text.
+_PROOF_STEPS = 1 << 10
+_PROOF_DEPTH = 1 << 6
+_CHARACTERS_IN_A_STEP = 1 << 8
 
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A symbol, or a floor division, minimum or maximum that does not simplify. Only a ragged symbol is `padded`."""
+    """A factor of a polynomial: a symbol, or a floor division, minimum or maximum that does not simplify.
+
+    text: how it prints. Atoms compare by this alone.
+    kind: "symbol", "//", "minimum" or "maximum".
+    padded: for a ragged symbol, the size of the padded axis. Any other atom has none.
+    depth: how deeply divisions, minima and maxima nest in it.
+    """
 
     text: str
     kind: str = field(default="symbol", compare=False)
@@ -35,10 +44,16 @@ class Atom:
 
 
 _Monomial = tuple[Atom, ...]
+"""A product of atoms, sorted. The empty one is 1."""
 
 
 @dataclass(frozen=True, repr=False)
 class Symbolic:
+    """A size that is not constant: a polynomial over atoms, with the arithmetic operators of an `int`.
+
+    terms: each monomial with its coefficient, from the highest degree down.
+    """
+
     terms: tuple[tuple[_Monomial, int], ...]
 
     def __hash__(self) -> int:
@@ -81,7 +96,8 @@ class Symbolic:
     def _ragged(self) -> tuple[tuple[str, Size], ...]:
         found: dict[str, Size] = {}
         for atom in (atom for monomial, _ in self.terms for atom in monomial):
-            found |= {} if atom.padded is None else {atom.text: atom.padded}
+            if atom.padded is not None:
+                found[atom.text] = atom.padded
             found.update(pair for operand in atom.operands for pair in _ragged(operand))
         return tuple(found.items())
 
@@ -93,22 +109,24 @@ class Symbolic:
             factors = [f"({atom.text})" if atom.kind == "//" and not alone else atom.text for atom in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
-            signs = (" + ", " - ") if text else ("", "-")
-            text += signs[coefficient < 0] + " * ".join(factors)
+            plus, minus = (" + ", " - ") if text else ("", "-")
+            text += (minus if coefficient < 0 else plus) + " * ".join(factors)
         return text
 
 
 Size = int | Symbolic
 Shape = tuple[Size, ...]
 Dims = Mapping[str, int]
+"""The values of symbolic dimensions, by name."""
 
 
 def symbol(name: str, padded: Size | None = None) -> Size:
+    """The size that is just this symbol. It is ragged if it is given a `padded` size."""
     return _from_atom(Atom(name, padded=padded))
 
 
 def atoms(size: Size) -> Iterator[Atom]:
-    """At every depth."""
+    """Yields the atoms of a size, and those nested within them."""
     for atom in (atom for monomial, _ in terms(size) for atom in monomial):
         yield atom
         for operand in atom.operands:
@@ -120,7 +138,7 @@ def symbols(size: Size) -> set[str]:
 
 
 def ragged_symbols(size: Size) -> dict[str, Size]:
-    """Each with its padded size."""
+    """The ragged symbols in a size, each with its padded size."""
     return dict(_ragged(size))
 
 
@@ -134,7 +152,7 @@ def is_ragged(size: Size) -> bool:
 
 
 def padded(size: Size) -> Size:
-    """What it is for a row that has no padding."""
+    """The size with each ragged symbol at its padded size, as in a row that needs no padding."""
     return substitute(size, ragged) if (ragged := ragged_symbols(size)) else size
 
 
@@ -152,6 +170,7 @@ def ceil_div(size: Size, divisor: Size) -> Size:
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    """The quotient, or `None` unless the division provably leaves no remainder."""
     return quotient if divisor != 0 and (quotient := dividend // divisor) * divisor == dividend else None
 
 
@@ -167,18 +186,19 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum"
 
 
 def substitute(size: Size, dims: Mapping[str, Size]) -> Size:
-    """Give values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
+    """Gives values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
     if isinstance(size, int):
         return size
     return sum(k * product(_substitute_atom(atom, dims) for atom in monomial) for monomial, k in size.terms)
 
 
 def evaluate(size: Size, dims: Dims) -> int:
+    """The value of a size, given `dims` for all its symbols."""
     return fixed(substitute(size, dims))
 
 
 def fixed(size: Size) -> int:
-    """A size that is known by now, as an `int`."""
+    """Asserts that a size is constant, and returns it as an `int`."""
     assert isinstance(size, int), f"{size} has no value"
     return size
 
@@ -187,7 +207,7 @@ def all_fixed(sizes: Iterable[Size]) -> tuple[int, ...]:
     return tuple(map(fixed, sizes))
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(_CACHE_SIZE)
 def nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved for all values of its symbols.
 
@@ -217,15 +237,15 @@ def nonnegative(size: Size) -> bool:
     return proved(size, 0)
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(_CACHE_SIZE)
 def fits_64_bits(size: Size) -> bool:
-    """Whether each number in it can be written in a program."""
+    """Whether every number in a size fits in 64 bits, so that it can be written in a program."""
     parts = (size, *(operand for atom in atoms(size) for operand in atom.operands))
     return all(abs(k) < 1 << 63 for part in parts for _, k in terms(part))
 
 
 def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
-    """Replace each minimum and maximum whose outcome is known."""
+    """Replaces each minimum and maximum by the operand that `known_nonnegative` proves it to be, if any."""
 
     def resolved(atom: Atom) -> Size:
         operands = [resolve(operand, known_nonnegative) for operand in atom.operands]
@@ -239,31 +259,33 @@ def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
 
 
 def simplest(sizes: Iterable[Size]) -> Size:
-    """Of sizes that are equal, the one to carry on with. Otherwise they would grow with every layer.
+    """Picks the simplest of several sizes that are equal, so that sizes do not grow with every layer.
 
-    A ragged one goes first, since it equals a padded one only in a full row.
+    A ragged one is preferred, since it equals a padded one only in a full row.
     """
     return min(sizes, key=lambda size: (not is_ragged(size), not isinstance(size, int), len(str(size))))
 
 
 def possible_signs(size: Size, prover: Callable[[Size], bool] = nonnegative) -> list[int]:
-    """Those of -1, 0 and 1 that are not ruled out by what `prover` knows not to be negative."""
+    """The signs, among -1, 0 and 1, that a size may have. `prover` says whether a size is provably not negative."""
     ruled_out = {-1: prover(size), 0: prover(size - 1) or prover(-size - 1), 1: prover(-size)}
     return [sign for sign in ruled_out if not ruled_out[sign]]
 
 
 def never_equal(a: Size, b: Size) -> bool:
+    """Whether one size is provably greater than the other."""
     return nonnegative(a - b - 1) or nonnegative(b - a - 1)
 
 
 def terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
+    """The monomials of any size, each with its coefficient. Zero has none."""
     if isinstance(size, Symbolic):
         return size.terms
     return (((), size),) if size else ()
 
 
 def positive_part(size: Size) -> Size:
-    """The terms that are added."""
+    """The sum of the terms that have a positive coefficient."""
     return _polynomial((monomial, k) for monomial, k in terms(size) if k > 0)
 
 
@@ -275,21 +297,21 @@ def _ragged(size: Size) -> tuple[tuple[str, Size], ...]:
     return size._ragged if isinstance(size, Symbolic) else ()
 
 
-def _remembered(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
-    """A program has few sizes, and does the same sums on them at every layer.
+def _memoized(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
+    """Caches a binary operation on sizes. A program has few sizes, and does the same sums on them at every layer.
 
     Ragged symbols of two programs may be equal and yet be padded differently, so the padding is part of the key.
     """
-    cached = functools.lru_cache(_REMEMBERED, typed=True)(lambda a, b, *padding: operation(a, b))
+    cached = functools.lru_cache(_CACHE_SIZE, typed=True)(lambda a, b, *padding: operation(a, b))
     return lambda a, b: cached(a, b, _ragged(a), _ragged(b))
 
 
-@_remembered
+@_memoized
 def _add(a: Size, b: Size) -> Size:
     return _polynomial([*terms(a), *terms(b)])
 
 
-@_remembered
+@_memoized
 def _multiply(a: Size, b: Size) -> Size:
     if math.prod(sum(len(monomial) for monomial, _ in terms(size)) for size in (a, b)) > limits.SIZE_PRODUCTS:
         _refuse(f"{limits.SIZE_PRODUCTS:,} products to multiply out")
@@ -297,6 +319,7 @@ def _multiply(a: Size, b: Size) -> Size:
 
 
 def _polynomial(summands: Iterable[tuple[_Monomial, int]]) -> Size:
+    """Sums terms into the canonical form, which is an `int` if only a constant is left."""
     totals: Counter[_Monomial] = Counter()
     for monomial, k in summands:
         totals[monomial] += k
@@ -309,6 +332,7 @@ def _polynomial(summands: Iterable[tuple[_Monomial, int]]) -> Size:
 
 
 def _compound(text: str, kind: str, operands: tuple[Size, ...]) -> Size:
+    """A size that is one new division, minimum or maximum, taken as it stands."""
     depth = 1 + max(atom.depth for operand in operands for monomial, _ in terms(operand) for atom in monomial)
     if depth > limits.SIZE_DEPTH:
         _refuse(f"{limits.SIZE_DEPTH} levels of `//`, `minimum` and `maximum`")
@@ -316,6 +340,7 @@ def _compound(text: str, kind: str, operands: tuple[Size, ...]) -> Size:
 
 
 def _if_short(size: Symbolic) -> Symbolic:
+    """Returns the size, or refuses it if its text is over the limit."""
     if len(str(size)) > limits.SIZE_CHARACTERS:
         _refuse(f"{limits.SIZE_CHARACTERS:,} characters")
     return size
@@ -326,7 +351,7 @@ def _refuse(amount: str) -> NoReturn:
 
 
 def _linear_atoms(size: Size) -> Iterator[tuple[Atom, int, Size]]:
-    """Each way to write `size` as `k * atom + rest`, where the atom is no symbol."""
+    """Yields `(atom, k, rest)` for each way to write `size` as `k * atom + rest`, where the atom is no symbol."""
     return ((m[0], k, size - k * _from_atom(m[0])) for m, k in terms(size) if len(m) == 1 and m[0].operands)
 
 
@@ -340,8 +365,12 @@ def _substitute_atom(atom: Atom, dims: Mapping[str, Size]) -> Size:
     return _FUNCTIONS[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
 
 
-@_remembered
+@_memoized
 def _floor_divide(dividend: Size, divisor: Size) -> Size:
+    """`dividend // divisor`, in canonical form.
+
+    For a constant divisor, it takes out whole multiples, cancels a common factor, and merges nested divisions.
+    """
     if isinstance(divisor, Symbolic):
         quotient = _divide_exactly(dividend, divisor)
         return _quotient_atom(dividend, divisor) if quotient is None else quotient
@@ -379,6 +408,7 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
 
 
 def _extreme(kind: str, sign: int, sizes: tuple[Size, ...]) -> Size:
+    """The maximum (`sign` 1) or minimum (`sign` -1) of sizes, without those that another provably makes redundant."""
     if len(numbers := [size for size in sizes if isinstance(size, int)]) == len(sizes):
         return max(numbers) if sign > 0 else min(numbers)
     kept: list[Size] = []
@@ -393,7 +423,10 @@ def _extreme(kind: str, sign: int, sizes: tuple[Size, ...]) -> Size:
 
 
 def _unnest(kind: str, size: Size) -> list[Size]:
-    """Inside another maximum, `maximum(a, b) + c` is the two candidates `a + c` and `b + c`."""
+    """The candidates that a size adds to an outer extreme of this `kind`.
+
+    Inside another maximum, `maximum(a, b) + c` is the two candidates `a + c` and `b + c`.
+    """
     for atom, k, rest in _linear_atoms(size):
         if atom.kind == kind and k == 1:
             return [operand + rest for operand in atom.operands]

@@ -1,4 +1,4 @@
-"""Traits: base classes that say what kind of operation one is, for the passes and for fusion."""
+"""Traits: base classes that say what kind an operation is, for the passes and for fusion."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

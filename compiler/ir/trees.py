@@ -15,6 +15,7 @@ Leaf = TypeVar("Leaf")
 
 
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
+    """Yields every instance of `kind` in a tree, from left to right, without looking inside one."""
     waiting = [tree]
     while waiting:
         if isinstance(part := waiting.pop(), kind):
@@ -26,6 +27,8 @@ def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
 
 
 def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], object]) -> Tree:
+    """A copy of a tree with `replacement` applied to every instance of `kind`."""
+
     def walk(part: Any) -> Any:
         if isinstance(part, kind):
             return replacement(part)
@@ -39,14 +42,17 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
 
 
 def with_item(items: tuple[Leaf, ...], place: int, item: Leaf) -> tuple[Leaf, ...]:
+    """A copy of a tuple with the item at `place` replaced."""
     return (*items[:place], item, *items[place + 1 :])
 
 
 def with_dims(tree: Tree, dims: Mapping[str, Size]) -> Tree:
+    """The tree with `dims` substituted into every symbolic size."""
     return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims)) if dims else tree
 
 
 def as_padded(tree: Tree) -> Tree:
+    """The tree with every ragged size replaced by its padded size."""
     return replace_leaves(tree, Symbolic, padded)
 
 
@@ -56,6 +62,7 @@ def symbols_in(tree: object) -> list[str]:
 
 @functools.cache
 def _field_names(kind: type) -> tuple[str, ...]:
+    """The fields to walk in an instance of a class. A leaf has none."""
     if kind is Symbolic or not dataclasses.is_dataclass(kind) or kind.__eq__ is object.__eq__:
         return ()
     return tuple(field.name for field in dataclasses.fields(kind))

@@ -124,17 +124,23 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
 
 
 def expect_allocatable(shape: Sequence[int]) -> None:
-    """NumPy would raise a `ValueError` for such a shape, even with a 0 in it."""
+    """Raises `MemoryError` for a shape too large for any array.
+
+    NumPy would raise a `ValueError`, even with a 0 in it.
+    """
     if math.prod(filter(None, shape)) >> 58:
         raise MemoryError(f"no array can have the shape {list(shape)}")
 
 
 def is_bf16(array: Array) -> bool:
+    """Whether an array holds bf16. It goes by name, so that `ml_dtypes` need not be loaded."""
     return array.dtype.type.__name__ == DType.BF16.numpy_name
 
 
 @dataclass(frozen=True, repr=False)
 class TensorType:
+    """An element type and a shape, such as `f32[N, 80]`."""
+
     dtype: DType
     shape: Shape
 

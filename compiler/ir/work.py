@@ -27,4 +27,4 @@ def padded_elements(shape: Shape, margins: Sequence[Iterable[int]]) -> int:
 
 def time_steps(sequence: Shape, batch_first: bool) -> int:
     """The price of a Python loop over a sequence."""
-    return fixed(sequence[batch_first]) * _TIME_STEP
+    return fixed(sequence[1 if batch_first else 0]) * _TIME_STEP

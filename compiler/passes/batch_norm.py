@@ -17,7 +17,10 @@ from cgraph.grammar.text import Span
 
 
 def hoist_batch_norms(graph: Graph) -> Graph:
-    """Ahead of the reshape or permutation that only brought the channels to axis 1, as PyTorch needs them."""
+    """Moves a batch norm ahead of the reshape or permutation before it, so that it can fold or fuse.
+
+    Such a move often only brings the channels to axis 1, where PyTorch needs them.
+    """
 
     def hoist(builder: Builder, op: Op, node: Node) -> Value | None:
         if not (isinstance(op, BatchNorm) and isinstance(move := op.input.node.op, Permute | Reshape)):
@@ -34,7 +37,10 @@ def hoist_batch_norms(graph: Graph) -> Graph:
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
-    """Into the weights of the layer just before, if nothing else uses that layer. Otherwise into a scale and shift."""
+    """Folds each batch norm into the weights of the layer just before it, if nothing else uses that layer.
+
+    Any other becomes a scale and a shift.
+    """
     constants = graph.constants()
 
     def fold(builder: Builder, op: Op, node: Node) -> Value | None:
@@ -50,43 +56,48 @@ def fold_batch_norms(graph: Graph) -> Graph:
             and parameters <= constants
         ):
             return _into_layer(builder, op, layer)
-        return _spelt_out(builder, op)
+        return _unfolded(builder, op)
 
     return rewrite(graph, fold)
 
 
 def keep_apart(graph: Graph, places: Container[Span]) -> Graph:
-    """Makes a scale and a shift of the batch norms at these places, so that no layer takes them in."""
+    """Turns the batch norms at these places in the source into a scale and a shift, so that they are not folded."""
 
-    def spell_out(builder: Builder, op: Op, node: Node) -> Value | None:
-        return _spelt_out(builder, op) if isinstance(op, BatchNorm) and node.span in places else None
+    def unfold(builder: Builder, op: Op, node: Node) -> Value | None:
+        return _unfolded(builder, op) if isinstance(op, BatchNorm) and node.span in places else None
 
-    return rewrite(graph, spell_out)
+    return rewrite(graph, unfold)
 
 
-def _spelt_out(builder: Builder, norm: BatchNorm) -> Value:
+def _unfolded(builder: Builder, norm: BatchNorm) -> Value:
+    """Emits a batch norm as a pointwise `x * scale + shift`."""
     input = norm.input
     scale, shift = (along_axis(builder, each, norm.dim, input.rank) for each in _scale_and_shift(builder, norm, None))
-    scaled = apply(builder, "mul", _wide(builder, input), scale)
+    scaled = apply(builder, "mul", _widened(builder, input), scale)
     return converted(builder, apply(builder, "add", scaled, shift), input.dtype)
 
 
-def _wide(builder: Builder, value: Value) -> Value:
+def _widened(builder: Builder, value: Value) -> Value:
+    """The value in the type that its arithmetic is done in, which is f32 for a half."""
     return converted(builder, value, value.dtype.compute_type)
 
 
 def _scale_and_shift(builder: Builder, norm: BatchNorm, bias: Value | None) -> tuple[Value, Value]:
-    """Such that `norm(x + bias)` is `x * scale + shift`."""
-    deviation = apply(builder, "sqrt", apply(builder, "add", _wide(builder, norm.running_var), norm.eps))
-    scale = apply(builder, "div", _wide(builder, norm.weight) if norm.weight else 1, deviation)
-    offset = apply(builder, "sub", _wide(builder, bias) if bias else 0, _wide(builder, norm.running_mean))
+    """Emits the per-channel vectors for which `norm(x + bias)` is `x * scale + shift`."""
+    deviation = apply(builder, "sqrt", apply(builder, "add", _widened(builder, norm.running_var), norm.eps))
+    scale = apply(builder, "div", _widened(builder, norm.weight) if norm.weight else 1, deviation)
+    offset = apply(builder, "sub", _widened(builder, bias) if bias else 0, _widened(builder, norm.running_mean))
     shift = apply(builder, "mul", offset, scale)
-    return scale, apply(builder, "add", shift, _wide(builder, norm.bias)) if norm.bias else shift
+    if norm.bias:
+        shift = apply(builder, "add", shift, _widened(builder, norm.bias))
+    return scale, shift
 
 
 def _into_layer(builder: Builder, norm: BatchNorm, layer: Filtering | Linear) -> Value:
+    """Emits `layer` again, with the norm folded into its weight and bias."""
     scale, shift = _scale_and_shift(builder, norm, layer.bias)
-    weight, shape = _wide(builder, layer.weight), layer.weight.shape
+    weight, shape = _widened(builder, layer.weight), layer.weight.shape
     if isinstance(layer, TransposedConvolution):  # its filters are [in, out of the group, ...]
         weight = reshaped(builder, weight, (layer.groups, shape[0] // layer.groups, *shape[1:]))
         scale = reshaped(builder, scale, (layer.groups, 1, shape[1], *[1] * len(layer.kernel)))

@@ -7,16 +7,20 @@ from cgraph.compiler.passes.rewrite import keep, rewrite
 
 
 def remove_dead_code(graph: Graph) -> Graph:
+    """Drops the nodes that no output depends on. The inputs always stay."""
     live = graph.needed_for([*graph.inputs.values(), *graph.outputs.values()])
-    for node in reversed([*graph]) if graph.measured else ():
+    if graph.measured:
         # A dump has to define a measured dimension, even if nothing uses the tensor that it comes with.
-        if isinstance(node.op, Pack | Unpack) and node not in live:
-            used = symbols_in(tuple(each.op for each in live))
-            live = graph.needed_for(map(Value, [*live, node])) if node.op.size_name in used else live
+        for node in reversed([*graph]):
+            if isinstance(node.op, Pack | Unpack) and node not in live:
+                used = symbols_in(tuple(each.op for each in live))
+                if node.op.size_name in used:
+                    live = graph.needed_for(map(Value, [*live, node]))
     return graph if len(live) == len(graph.network) else graph.made_of(live, {})
 
 
 def remove_repeated_code(graph: Graph) -> Graph:
+    """Eliminates common subexpressions: equal operations on the same operands share one node."""
     seen: dict[tuple[Op, str], tuple[Value, ...]] = {}
 
     def share(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:

@@ -21,9 +21,10 @@ Dense = Linear | Recurrent
 
 
 def order_features(graph: Graph) -> Graph:
-    """Where a convolution's channels are merged with other axes into a layer's features, puts the channels last.
+    """Reorders a linear or recurrent layer's input features to match the layout of the convolution before it.
 
-    That is how they lie in memory, so the layer's weights are shuffled instead of its input.
+    Where the convolution's channels are merged with other axes into features, this puts the channels last. That is how
+    they lie in memory, so the layer's weights are shuffled instead of its input.
     """
     constants = graph.constants()
 
@@ -32,8 +33,10 @@ def order_features(graph: Graph) -> Graph:
             return None
         if not (graph.has_one_use(node.op.operands[0]) and _has_constant_weights(node, constants)):
             return None
-        (source, axes), kept = merge, op.input.rank - 1
-        merged, sizes = axes[kept:], tuple(source.shape[axis] for axis in axes[kept:])
+        source, axes = merge
+        kept = op.input.rank - 1
+        merged = axes[kept:]
+        sizes = tuple(source.shape[axis] for axis in merged)
         if tuple(source.shape[axis] for axis in axes[:kept]) != op.input.shape[:kept]:
             return None
         if 1 not in merged[:-1] or not _is_channels_last(source):
@@ -80,13 +83,13 @@ def fold_linears(graph: Graph) -> Graph:
             return None
 
         def through(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
-            def wide(value: Value) -> Value:
+            def widened(value: Value) -> Value:
                 return converted(builder, value, value.dtype.compute_type)
 
             if first.bias:
-                shift = builder.emit(Linear(wide(first.bias), wide(matrix), None))
-                bias = converted(builder, apply(builder, "add", shift, wide(bias)) if bias else shift, matrix.dtype)
-            both = builder.emit(Linear(wide(matrix), permuted(builder, wide(first.weight), (1, 0)), None))
+                shift = builder.emit(Linear(widened(first.bias), widened(matrix), None))
+                bias = converted(builder, apply(builder, "add", shift, widened(bias)) if bias else shift, matrix.dtype)
+            both = builder.emit(Linear(widened(matrix), permuted(builder, widened(first.weight), (1, 0)), None))
             return converted(builder, both, matrix.dtype), bias
 
         return builder.emit_all(_with_input(op, first.input, through))
@@ -95,9 +98,9 @@ def fold_linears(graph: Graph) -> Graph:
 
 
 def stack_layers(graph: Graph) -> Graph:
-    """Makes one call of like recurrent layers in a row, so that lowering can overlap their steps."""
-    layers: dict[Node, int] = {}  # of each stack, as far as this node
-    joined: set[Node] = set()  # to the layer after them
+    """Merges matching recurrent layers in a row into one call, so that lowering can overlap their steps."""
+    layers: dict[Node, int] = {}  # how many layers each stack has, up to and including this node
+    joined: set[Node] = set()  # the nodes that merge into the layer after them
     for node in graph:
         if isinstance(op := node.op, Recurrent):
             below = op.input.node
@@ -123,7 +126,7 @@ def stack_layers(graph: Graph) -> Graph:
 
 
 def _can_stack(graph: Graph, node: Node) -> bool:
-    """Whether a recurrent layer goes on as the one before it would, and no state of either is given or used."""
+    """Whether a recurrent layer has the settings of the one before it, and no state of either is given or used."""
     op = node.op
     if not (isinstance(op, Recurrent) and isinstance(first := op.input.node.op, Recurrent)) or op.bidirectional:
         return False
@@ -141,13 +144,16 @@ def _has_constant_weights(node: Node, constants: set[Node]) -> bool:
 
 
 def _merged_features(value: Value) -> tuple[Value, tuple[int, ...]] | None:
-    """The tensor that it is a reshape of, once that has its axes in the given order."""
+    """If `value` is a reshape, the tensor and the order of axes such that it is `reshape(permute(tensor, axes))`.
+
+    It sees through a permutation before the reshape, and through one after it that moves the merged axis last.
+    """
     match value.node.op:
         case Reshape(source):
             axes = tuple(range(source.rank))
         case Permute(Value(Node(Reshape(source, shape))), (*leading, first)) if source.rank > len(shape):
             extra = source.rank - len(shape)
-            axes = (*(axis + extra * (axis > first) for axis in leading), *range(first, first + extra + 1))
+            axes = (*(axis + extra if axis > first else axis for axis in leading), *range(first, first + extra + 1))
             if source.shape[:first] + source.shape[first + extra + 1 :] != shape[:first] + shape[first + 1 :]:
                 return None
         case _:
@@ -157,13 +163,14 @@ def _merged_features(value: Value) -> tuple[Value, tuple[int, ...]] | None:
 
 
 def _is_channels_last(value: Value) -> bool:
+    """Whether a value comes from a convolution, through pointwise operations and pools, and so lies channels-last."""
     while isinstance(op := value.node.op, Elementwise | Pool):
         value = next((operand for operand in op.operands if operand.shape == value.shape), op.operands[0])
     return isinstance(op, Filtering)
 
 
 def _with_input(op: Dense, input: Value, adapt: Callable[[Value, Value | None], tuple[Value, Value | None]]) -> Dense:
-    """`adapt` changes each matrix that multiplies the input, and its bias."""
+    """A copy of a layer with another input. `adapt` changes each matrix that multiplies the input, and its bias."""
     if isinstance(op, Linear):
         return Linear(input, *adapt(op.weight, op.bias))
     weights, biases = list(op.weight), list(op.bias)

@@ -36,18 +36,21 @@ PIPELINE = (
 
 
 def passes() -> dict[str, Callable[[Graph], Graph]]:
-    """By name. One that runs again is `name:2`, and so on."""
-    named, runs = dict[str, Callable[[Graph], Graph]](), Counter[str]()
+    """The passes by name, in order. The second run of one is `name:2`, and so on."""
+    named: dict[str, Callable[[Graph], Graph]] = {}
+    runs: Counter[str] = Counter()
     for run in PIPELINE:
-        runs[run.__name__] += 1
-        named[run.__name__ + f":{runs[run.__name__]}" * (runs[run.__name__] > 1)] = run
+        name = run.__name__
+        runs[name] += 1
+        named[name if runs[name] == 1 else f"{name}:{runs[name]}"] = run
     return named
 
 
 def optimize(graph: Graph, last: str | None = None) -> Graph:
-    """Runs all the passes, or those up to the `last`."""
+    """Runs all the passes, or those up to and including `last`, and verifies the IR after each change."""
     for name, run in passes().items():
-        graph, before = run(graph), graph
+        before = graph
+        graph = run(before)
         if graph is not before:
             verify(graph, before, name)
         if name == last:

@@ -1,4 +1,4 @@
-"""Local identities."""
+"""Peephole rewrites, each of which looks at one operation or at two in a row."""
 
 import math
 from dataclasses import replace
@@ -75,16 +75,17 @@ def fold_crops(graph: Graph) -> Graph:
         match op:
             case Slice(Value(Node(Convolution() | TransposedConvolution() as source)), axis, step=1) if axis >= 2:
                 before, length = op.extent()
-                after, pair = op.input.shape[axis] - before - length, source.padding[axis - 2]
+                after = op.input.shape[axis] - before - length
+                pair = source.padding[axis - 2]
                 if not (isinstance(before, int) and isinstance(after, int)) or length == 0 or pair == "same":
                     return None
                 # A transposed convolution's padding is what it cuts off.
                 each = 1 if isinstance(source, TransposedConvolution) else -source.stride[axis - 2]
                 pair = pair[0] + before * each, pair[1] + after * each
                 if min(pair) >= 0 and graph.has_one_use(node.op.operands[0]):
-                    line = Builder(builder.graph, op.input.node.span)
+                    there = Builder(builder.graph, op.input.node.span)
                     padding: tuple[Any, ...] = with_item(source.padding, axis - 2, pair)
-                    return line.emit(replace(source, padding=padding))
+                    return there.emit(replace(source, padding=padding))
         return None
 
     return rewrite(graph, fold)

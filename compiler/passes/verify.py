@@ -1,4 +1,4 @@
-"""Checks what a pass left behind."""
+"""Checks that a pass has left valid IR."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,13 @@ from cgraph.grammar.diagnostics import Mistake
 
 
 def verify(graph: Graph, before: Graph, pass_name: str) -> None:
+    """Raises an `AssertionError` if `graph`, which a pass made from `before`, is not valid."""
     if fault := next(_faults(graph, before), None):
         raise AssertionError(f"cgraph's pass `{pass_name}` broke the IR: {fault}")
 
 
 def _faults(graph: Graph, before: Graph) -> Iterator[str]:
+    """Yields each way in which the graph is broken: a use before its definition, a wrong type, or a new signature."""
     defined: set[Node] = set()
     scratch = Graph(graph.name)
     for node in graph:
@@ -29,6 +31,7 @@ def _faults(graph: Graph, before: Graph) -> Iterator[str]:
 
 
 def _type_fault(node: Node, scratch: Graph) -> str | None:
+    """What is wrong with a node's recorded types, if its shape rule fails or gives others."""
     try:
         types = node.op.infer(Builder(scratch, node.span))
     except Mistake as mistake:

@@ -1,6 +1,7 @@
-"""Keeps in f32 the halves that are not activations, such as a square on its way to a logarithm, or a count of frames.
+"""Keeps in f32 the half-precision values, or halves, that f16 and bf16 would ruin.
 
-A kernel computes in f32, and rounds only what it stores. That does no harm to an activation, but it ruins these.
+A kernel computes in f32, and rounds only what it stores. That does no harm to an activation, but it ruins a square on
+its way to a logarithm, say, or a count of frames.
 """
 
 import functools
@@ -28,8 +29,9 @@ from cgraph.compiler.passes.rewrite import keep, rewrite
 from cgraph.compiler.recurrence.hoisting import hoistable
 from cgraph.compiler.recurrence.scan import Scan
 
-_LEAST_TERM, _MOST_TERM = 2.0**-8, 2.0**5  # of the numbers in arithmetic that leave an activation an activation
-_ROUNDING = 2.0**-8
+# Arithmetic with a number whose magnitude is in this range leaves an activation at the scale of an activation.
+_LEAST_NUMBER, _MOST_NUMBER = 2.0**-8, 2.0**5
+_ROUNDING = 2.0**-8  # the largest relative error with which a half still counts as holding a number
 
 
 class _Traits(Flag):
@@ -46,7 +48,10 @@ class _Traits(Flag):
 
 
 def widen_halves(graph: Graph, fused: bool = True) -> Graph:
-    """If the graph is to be `fused` as it stands, and that keeps all such halves inside kernels, it needs no change."""
+    """Computes in f32 the halves that need its range or precision, in cells too.
+
+    If the graph is to be `fused` as it stands, and that keeps all such halves inside kernels, it needs no change.
+    """
     if not any(type.dtype.is_half for node in graph for type in node.types):
         return graph
     graph = rewrite(graph, _widen_cell)
@@ -56,7 +61,7 @@ def widen_halves(graph: Graph, fused: bool = True) -> Graph:
 
 
 def magnified_weights(graph: Graph) -> set[str]:
-    """The halves among its weights whose rounding arithmetic would magnify, as a logarithm does that of its floor."""
+    """The names of the half weights whose rounding error arithmetic would magnify, such as the floor of a logarithm."""
 
     def is_arithmetic(node: Node) -> bool:
         return not _is_source(node.op) and node.op.effect != Effect.NORMALIZES
@@ -68,28 +73,33 @@ def magnified_weights(graph: Graph) -> set[str]:
 
 
 def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-    """A cell's loop is all in f32 already. What reads no state may be taken out of it, and stored."""
+    """The rule that widens the halves in a `Scan`'s cell, if any of them would be rounded.
+
+    A cell's loop is all in f32 already, but what reads no state may be hoisted out of it, and stored.
+    """
     if not isinstance(op, Scan):
         return None
     cell = op.cell
-    graph, count = cell.graph.part_for(cell.results), len(cell.states)
-    widening, stateless = _Widening(graph, carried=[*graph.outputs][:count]), hoistable(cell)
+    graph = cell.graph.part_for(cell.results)
+    count = len(cell.states)
+    widening = _Widening(graph, carried=[*graph.outputs][:count])
+    stateless = hoistable(cell)
     at_risk = (value.node in stateless or isinstance(value.node.op, Cast) for value in widening.values)
     if not (any(at_risk) or widening.is_compared()):
         return None
     graph = widening.applied()
     results = tuple(graph.outputs.values())
     states = tuple(replace(state, after=after) for state, after in zip(cell.states, results))
-    return keep(
-        builder.graph, replace(op, cell=replace(cell, graph=graph, states=states, output=results[count:])), node
-    )
+    widened = replace(cell, graph=graph, states=states, output=results[count:])
+    return keep(builder.graph, replace(op, cell=widened), node)
 
 
 class _Widening:
-    """Finds the halves that need f32, its `values`. The outputs that are `carried` may stay in f32.
+    """Finds the halves of a graph that need f32, as its `values`, and rewrites the graph to keep them in it.
 
-    They are the wild ones that more arithmetic reads, and the inexact ones whose rounding it would magnify.
-    A layer between a wild value and a logarithm, as a mel filterbank is, counts as arithmetic.
+    They are the `WILD` ones that more arithmetic reads, and the `INEXACT` ones whose rounding it would magnify. A layer
+    between a wild value and a logarithm, as a mel filterbank is, counts as arithmetic. The outputs named in `carried`,
+    which are a cell's states, may stay in f32.
     """
 
     def __init__(self, graph: Graph, carried: Collection[str] = ()) -> None:
@@ -99,8 +109,9 @@ class _Widening:
         for node in graph:
             self._traits |= {value: self._traits_of(value) for value in node.results if value.dtype.is_float}
         self.values: set[Value] = set()
-        self._readers: set[Node] = set()
-        read, magnified = {graph.outputs[name] for name in carried}, set[Value]()
+        self._readers: set[Node] = set()  # the nodes that do arithmetic, or that pass on one of the `values`
+        read = {graph.outputs[name] for name in carried}
+        magnified: set[Value] = set()
         for node in reversed([*graph]):
             if self._is_source(node):
                 continue
@@ -114,17 +125,18 @@ class _Widening:
                 magnified.update(node.op.operands)
 
     def is_compared(self) -> bool:
-        """Whether one is compared with a number, for which a half is rounded even inside a kernel."""
+        """Whether one of the `values` is compared with a number, for which a half is rounded even inside a kernel."""
         return any(isinstance(node.op, Pointwise) and node.op.rounds for node in self._graph if self._is_wide(node))
 
     def is_stored(self) -> bool:
-        """Whether one goes through memory on its way to further arithmetic."""
+        """Whether one of the `values` goes through memory on its way to further arithmetic."""
         groups = fused_groups(self._graph, self._graph.constants())
         kernel = {node: number for number, group in enumerate(groups) for node in group}
         uses = ((value, user) for value in self.values for user in self._graph.users(value) if user in self._readers)
         return any(kernel.get(value.node) != kernel.get(user) for value, user in uses)
 
     def applied(self) -> Graph:
+        """The graph with the `values` computed in f32, and cast back for the nodes that still read halves."""
         in_f32: dict[Value, Value] = {}
 
         def widen(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
@@ -139,12 +151,10 @@ class _Widening:
                 dtype = op.dtype.compute_type if Value(node) in self.values else op.dtype
                 results: tuple[Value, ...] = (converted(builder, wide[op.input], dtype, op.lazy),)
             else:
-                op = replace_leaves(
-                    replace_leaves(op, Value, wide.__getitem__), DType, operator.attrgetter("compute_type")
-                )
-                results = builder.emit_all(op)
+                op = replace_leaves(op, Value, wide.__getitem__)
+                results = builder.emit_all(replace_leaves(op, DType, operator.attrgetter("compute_type")))
             in_f32.update((old, new) for old, new in zip(node.results, results) if new.dtype != old.dtype)
-            # Those who read one of the `values` as a half must all find the same one, stored or not.
+            # Every node that reads one of the `values` as a half must see the same rounding, stored or not.
             pairs = zip(node.results, results)
             return tuple(converted(builder, new, old.dtype, lazy=old not in self.values) for old, new in pairs)
 
@@ -154,13 +164,17 @@ class _Widening:
         return remove_dead_code(graph)
 
     def _is_wide(self, node: Node) -> bool:
-        """A comparison of activations stays one of halves, so that a half equals the number that it was given."""
+        """Whether a node is to compute in f32.
+
+        A comparison of activations stays one of halves, so that a half equals the number that it was given.
+        """
         operands = [operand for operand in node.op.operands if operand in self.values]
         if isinstance(node.op, Pointwise) and node.op.formula.predicate:
             return any(map(self._is_wild, operands))
         return node in self._readers and bool(operands or self.values.intersection(node.results))
 
     def _is_source(self, node: Node) -> bool:
+        """Like the module's `_is_source`, but false for a layer between a wild value and a logarithm."""
         if node in self._logged and isinstance(node.op, Linear | Matmul | Filtering):
             return not any(map(self._is_wild, node.op.operands))
         return _is_source(node.op)
@@ -169,12 +183,15 @@ class _Widening:
         return _Traits.WILD in self._traits[value]
 
     def _traits_of(self, value: Value) -> _Traits:
+        """A value's traits, from the effect of its operation and the traits of the operands."""
         op = value.node.op
         if isinstance(op, Cast) and (op.lazy or not value.dtype.is_half or op.input.dtype == DType.BOOL):
             return _Traits.NONE if op.input.dtype == DType.BOOL else self._traits.get(op.input, _Traits.ALL)
         effect, numbers = _effect_and_numbers(value.node)
         if self._is_source(value.node) or isinstance(op, Cast) or effect == Effect.NORMALIZES:
-            return (_Traits.NONE if isinstance(op, Weight) else _Traits.LARGE) if value.dtype.is_half else _Traits.ALL
+            if not value.dtype.is_half:
+                return _Traits.ALL
+            return _Traits.NONE if isinstance(op, Weight) else _Traits.LARGE
         parts = [numbers, *(self._traits[operand] for operand in op.operands if operand.dtype.is_float)]
         joined = functools.reduce(operator.or_, parts)
         if effect == Effect.PICKS:
@@ -187,7 +204,7 @@ class _Widening:
 
 
 def _under_logarithms(graph: Graph) -> set[Node]:
-    """The operations whose range a logarithm takes in, with no layer, norm or gate in between."""
+    """The nodes whose range reaches a logarithm, with no layer, norm or gate in between."""
 
     def keeps_range(node: Node) -> bool:
         return not _is_source(node.op) and node.op.effect not in (Effect.NORMALIZES, Effect.BOUNDS)
@@ -197,17 +214,18 @@ def _under_logarithms(graph: Graph) -> set[Node]:
 
 
 def _is_source(op: Op) -> bool:
-    """Whether its result is a half by the program's own word, whatever it reads."""
+    """Whether an operation is an input, a weight or a layer, whose result has the program's type whatever it reads."""
     return op.is_layer or isinstance(op, Input | Weight)
 
 
 def _magnifies(node: Node) -> bool:
+    """Whether a node would magnify a rounding error in its operands."""
     effect, numbers = _effect_and_numbers(node)
     return effect == Effect.MAGNIFIES or (effect != Effect.PICKS and _Traits.WILD in numbers)
 
 
 def _effect_and_numbers(node: Node) -> tuple[Effect, _Traits]:
-    """What it does, and the traits of the numbers that it takes in place of tensors."""
+    """A node's effect, and the joint traits of the numbers that it takes in place of tensors."""
     op, effect, dtype = node.op, node.op.effect, node.types[0].dtype
     if not dtype.is_float:
         return effect, _Traits.NONE
@@ -219,9 +237,10 @@ def _effect_and_numbers(node: Node) -> tuple[Effect, _Traits]:
 
 
 def _number_traits(number: Number, dtype: DType, is_picked: bool) -> _Traits:
+    """The traits of a number in an operation on `dtype`. It `is_picked` if it is only copied, as padding is."""
     if not (number and math.isfinite(number)):
         return _Traits.NONE
     error = abs(float(rounded(np.array(number), dtype)) / number - 1)
-    if error > _ROUNDING or not (is_picked or _LEAST_TERM <= abs(number) <= _MOST_TERM):
+    if error > _ROUNDING or not (is_picked or _LEAST_NUMBER <= abs(number) <= _MOST_NUMBER):
         return _Traits.ALL
     return (_Traits.INEXACT if error else _Traits.NONE) | (_Traits.LARGE if abs(number) > 1 else _Traits.NONE)
