@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Backends:
-    """A model has one for its own graph, and more for the steps of its streams."""
+    """Lowers graphs and makes back ends for them, all with one model's weights and settings.
+
+    A model runs several graphs: its own, the push graphs and preludes of its streams, and its checks of lengths.
+    """
 
     def __init__(self, source: Source, weights: Mapping[str, Array], settings: Settings) -> None:
         self.source, self._weights, self._settings = source, weights, settings
@@ -38,8 +41,13 @@ class Backends:
             return lower(graph, self.target)
 
     def running(self, graph: Graph, program: Program | None = None, states: int = 0) -> NumpyBackend | CudaBackend:
-        """`program` is the graph as `lowered`, if that has been done."""
-        constants, gpu = fold_weights(graph, self._weights), self._settings.gpu
+        """A back end that runs the graph: NumPy's on the CPU, and otherwise CUDA's.
+
+        program: the graph as `lowered`, if that has been done.
+        states: how many of the graph's last inputs and outputs are a stream's state.
+        """
+        constants = fold_weights(graph, self._weights)
+        gpu = self._settings.gpu
         if gpu is None:
             return NumpyBackend(graph, constants)
         from cgraph.runtime.cuda.backend import CudaBackend

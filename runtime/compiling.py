@@ -1,4 +1,4 @@
-"""Where the stages are put together."""
+"""The functions that make a `Model`: from a file, from text, from a PyTorch module, or from a saved model."""
 
 import os
 from collections.abc import Sequence
@@ -82,16 +82,18 @@ def _path_for(function: str, path: object) -> Path:
 
 
 def _unpacked(program: Imported, name: str, options: Options) -> tuple[Source, Options]:
-    """A program's own weights serve unless others are given."""
+    """The source and the options for a program that brings its own weights. Those serve unless others are given."""
     check_options(options)
     own: Options = {"weights": program.weights, "strict": False} if options.get("weights") is None else {}
     return Source(program.text, name), options | own
 
 
 def _compile(source: Source, options: Options, files: Sequence[Path] = ()) -> Model:
-    """`files` are those of the program."""
+    """Checks the program, loads or draws its weights, and makes the model. `files` are what it was read from."""
     check_options(options)
-    graph, settings, checkpoint = graph_for(source, options), settings_for(options), options.get("weights")
+    graph = graph_for(source, options)
+    settings = settings_for(options)
+    checkpoint = options.get("weights")
     if checkpoint is None:
         weights = initial_weights(graph, options.get("seed"))
     else:

@@ -17,7 +17,7 @@ from cgraph.runtime.errors import DeviceError, input_error_at
 
 
 def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Array]:
-    """Run whatever depends on weights alone, and keep the results that the rest of the graph reads."""
+    """Constant folding: runs whatever depends on weights alone, and keeps what the rest of the graph reads."""
     constants = graph.constants()
     read = [
         *(operand for node in graph if node not in constants for operand in node.op.operands),
@@ -33,6 +33,7 @@ def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Arra
 def interpreted(
     nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims, stored: Container[Value] = ()
 ) -> dict[Value, Array]:
+    """Runs nodes on the NumPy interpreter, and turns its failures into the errors that a caller expects."""
     try:
         return interpret(nodes, known, wanted, dims, stored)
     except Mistake as mistake:
@@ -55,24 +56,25 @@ class MadeUp(dict[Value, Array]):
         real = np.asarray(self._real[value])
         if not value.dtype.is_float:
             return real
-        drawn, fan_in = np.random.default_rng(self._seeds[value]).random(real.shape), math.prod(real.shape[1:])
+        drawn = np.random.default_rng(self._seeds[value]).random(real.shape)
+        fan_in = math.prod(real.shape[1:])
         scaled = (2 * drawn - 1) / math.sqrt(fan_in) if fan_in > 1 else drawn  # a vector may be a variance
         return self.setdefault(value, np.asarray(scaled, real.dtype))
 
 
 def contents(buffer: Buffer, constants: Arrays) -> Array:
-    """The buffer's elements, flat and in its own type."""
+    """A constant buffer's elements, flat and in its own type, ready to upload."""
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(_widened(buffer, constants), buffer.dtype.numpy).reshape(-1)
 
 
 def values(view: View, constants: Arrays) -> Array:
-    """A view's elements, with halves as f32."""
+    """The elements of a view of a constant buffer, with halves as f32."""
     return read(view, np.ascontiguousarray(_widened(view.buffer, constants), view.dtype.compute_type.numpy).reshape(-1))
 
 
 def read(view: View, flat: Array) -> Array:
-    """A view's elements, given its buffer's."""
+    """A view's elements, given the `flat` array of its buffer's."""
     strides = [stride * flat.itemsize for stride in all_fixed(view.strides)]
     # NumPy cannot take a strided view of bf16, so it is done on the bits.
     bits = flat.view(f"u{flat.itemsize}")[fixed(view.offset) :]
@@ -80,6 +82,7 @@ def read(view: View, flat: Array) -> Array:
 
 
 def _widened(buffer: Buffer, constants: Arrays) -> Array:
+    """A constant buffer's elements, not yet rounded to its type."""
     match source := buffer.constant:
         case Value():
             return constants[source]
@@ -91,6 +94,7 @@ def _widened(buffer: Buffer, constants: Arrays) -> Array:
 
 
 def _derived(value: Value, origin: Derived, constants: Arrays, known: dict[Value, Array]) -> Array:
+    """Computes a value of a `Derived` constant from its sources. `known` has the values computed so far."""
     if value in origin.sources:
         return values(origin.sources[value], constants)
     if value not in known:

@@ -1,4 +1,4 @@
-"""Runs the optimised IR on the CPU."""
+"""The CPU back end, which runs the optimised IR on NumPy."""
 
 import time
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from cgraph.runtime.records import KernelTime, Traced
 
 
 class NumpyBackend:
-    """In a stream, the graph's last inputs and outputs are the state that is carried."""
+    """Runs a graph an operation at a time. In a stream, the graph's last inputs and outputs are the state."""
 
     def __init__(self, graph: Graph, constants: Arrays) -> None:
         self._graph, self._constants, self._outputs = graph, constants, set(graph.outputs.values())
@@ -28,16 +28,18 @@ class NumpyBackend:
         return list(initial)
 
     def run(self, inputs: Sequence[Any], dims: Dims, stream_state: list[Array] | None = None) -> list[Any]:
-        outputs, stream_state = self._graph.outputs.values(), [] if stream_state is None else stream_state
+        """The outputs, in the array library of the inputs. A `stream_state` is advanced in place."""
+        if stream_state is None:
+            stream_state = []
         arrays = interpreted(self._nodes, self._known([*inputs, *stream_state]), self._outputs, dims, self._outputs)
         # A result may be a view of an input, a weight or another result, so each is copied.
-        results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in outputs]
+        results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in self._graph.outputs.values()]
         count = len(results) - len(stream_state)
         stream_state[:] = results[count:]
         return [like_inputs(result, inputs) for result in results[:count]]
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
-        """NumPy fuses nothing, so each operation is a kernel. They are timed in one run."""
+        """Times each operation, in one run. NumPy fuses nothing, so each counts as a kernel."""
         arrays, times = self._known(inputs), []
         last_user = {operand: node for node in self._nodes for operand in node.op.operands}
         for node in self._nodes:
@@ -52,9 +54,10 @@ class NumpyBackend:
         return times
 
     def trace(self, inputs: Sequence[Any], dims: Dims) -> tuple[list[Traced], list[Array]]:
-        """What each operation gives, and the outputs."""
+        """Runs the graph, and gives the results of every operation as well as the outputs."""
         wanted = {value for node in self._nodes for value in node.results}
-        arrays = (known := self._known(inputs)) | interpreted(self._nodes, known, wanted, dims, self._outputs)
+        known = self._known(inputs)
+        arrays = known | interpreted(self._nodes, known, wanted, dims, self._outputs)
         traced = [
             Traced(range(number, number + 1), (node,), {value: arrays[value] for value in node.results})
             for number, node in enumerate(self._nodes)
@@ -62,6 +65,7 @@ class NumpyBackend:
         return traced, [arrays[value] for value in self._graph.outputs.values()]
 
     def _known(self, inputs: Sequence[Any]) -> dict[Value, Array]:
+        """The values that a run starts from: the constants, and the inputs on the host."""
         known = dict(self._constants)
         for (name, value), array in zip(self._graph.inputs.items(), inputs):
             known[value] = rounded(on_host(name, array, value.dtype), value.dtype)

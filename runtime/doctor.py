@@ -14,7 +14,7 @@ _PROGRAM = 'graph doctor(x: f16[2, 8, 8, 8]) -> (y) { y = x |> conv2d(8, 3, algo
 
 
 def findings() -> Iterator[tuple[str, bool, str]]:
-    """Each thing that was examined, whether it is in order, and what was found."""
+    """Runs the checks. Yields each one's subject, whether it passed, and what was found."""
     basics = [
         _examine("driver", _driver),
         *(_examine(name, libraries.version_of, name) for name in libraries.LIBRARIES),
@@ -49,6 +49,7 @@ def _kernel_checks() -> str:
 
 
 def _fused_graph() -> str:
+    """Compiles a convolution with an epilogue, and checks that cuDNN fuses it and gets it right."""
     x = np.random.default_rng(0).standard_normal((2, 8, 8, 8))
     with tempfile.TemporaryDirectory() as empty:  # a cached plan would prove nothing about compiling
         model = compile_source(_PROGRAM, seed=0, device="cuda", cache_dir=empty)

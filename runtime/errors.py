@@ -1,4 +1,4 @@
-"""What can go wrong once a program has been checked."""
+"""The errors that can arise once a program has been checked."""
 
 from cgraph.grammar.diagnostics import Error
 

@@ -1,4 +1,4 @@
-"""A compiled program."""
+"""`Model`, the compiled program that users call, stream, inspect and save."""
 
 from __future__ import annotations
 
@@ -57,13 +57,17 @@ _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
 
 
 class Model:
-    """Made by `compile`, `compile_source`, `from_torch` and `load`. Call it with its inputs, by position or by name."""
+    """A compiled program with its weights. Call it with its inputs, by position or by name.
+
+    `compile`, `compile_source`, `from_torch` and `load` make one.
+    """
 
     def __init__(
         self, source: Source, graph: Graph, weights: Weights, options: Options, settings: Settings | None
     ) -> None:
-        """Without `settings` it takes a device when it first needs one."""
-        self._source, self._weights, self._outputs = source, weights, packing(tuple(graph.outputs))
+        """Runs the compiler's passes on a checked graph. Without `settings`, it takes a device only on first need."""
+        self._source, self._weights = source, weights
+        self._outputs = packing(tuple(graph.outputs))
         self._options: Options = {**options, "weights": None, "graph": graph.name}
         with reported(source):
             self._stages = stages = compile_graph(graph, functools.partial(fold_weights, weights=weights.arrays))
@@ -77,6 +81,7 @@ class Model:
             self._take_device(settings)
 
     def _take_device(self, settings: Settings) -> None:
+        """Makes the back end, lowering the graph first if it is to run on a GPU."""
         backends = Backends(self._source, self._weights.arrays, settings)
         # A path that cannot be forced fails here on the CPU too, as it would on a GPU.
         if settings.gpu is not None or settings.rnn != "auto":
@@ -87,6 +92,7 @@ class Model:
     if not TYPE_CHECKING:  # it would hide misspelt attributes
 
         def __getattr__(self, name: str) -> Any:
+            """Takes a device for an unpickled model, the first time that one is needed."""
             if name not in ("_settings", "_backends", "_backend"):
                 raise AttributeError(f"a Model has no attribute {name!r}", name=name, obj=self)
             with self._lock:
@@ -95,7 +101,7 @@ class Model:
             return self.__dict__[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A GPU's number means nothing in another process."""
+        """What a pickle holds. It leaves out the GPU's number, which means nothing in another process."""
         options = {**self._options, "device": str(self._options.get("device", "auto")).partition(":")[0]}
         text, name = self._source.text, self._source.name
         weights = None if self._weights.stand_ins else self._weights.arrays
@@ -103,7 +109,7 @@ class Model:
         return state | {"files": [*map(str, self._weights.files)]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It leaves the GPU alone, since a scheduler may only be passing the model on."""
+        """Compiles a pickled model again, but leaves the GPU alone, since a scheduler may only be passing it on."""
         check_version(str(state["version"]), "the pickled model")
         source, options = Source(state["source"], state["name"]), state["options"]
         graph = graph_for(source, options)
@@ -112,7 +118,7 @@ class Model:
         Model.__init__(self, source, graph, weights, options, None)
 
     def __copy__(self) -> Model:
-        """Nothing in it can be changed, and a copy should stay on its device."""
+        """The model itself: nothing in it can be changed, and a copy should stay on its device."""
         return self
 
     def __deepcopy__(self, memo: object) -> Model:
@@ -126,7 +132,7 @@ class Model:
         write_saved(Path(path), Saved(self.source, self._parsed.name, self._options.get("precision"), self.weights))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        """One array, or a named tuple of several, of the same library as the inputs."""
+        """Run the model. Gives one array, or a named tuple of several, of the same library as the inputs."""
         self._expect_weights()
         return self._outputs(*self._backend.run(*self._arguments(inputs, named)))
 
@@ -148,10 +154,12 @@ class Model:
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
+        """The type of each input, by name and in order."""
         return {name: value.type for name, value in self._parsed.inputs.items()}
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:
+        """The type of each output, by name and in order."""
         return {name: value.type for name, value in self._optimized.outputs.items()}
 
     @property
@@ -166,16 +174,18 @@ class Model:
 
     @property
     def weights(self) -> Mapping[str, Array]:
-        """Read-only NumPy arrays. To change one, compile again with new `weights`."""
+        """The weights by name, as read-only NumPy arrays. To change one, compile again with new `weights`."""
         self._expect_weights()
         return dict(self._weights.arrays)
 
     @property
     def source(self) -> str:
+        """The text of the program."""
         return self._source.text
 
     @property
     def device(self) -> str:
+        """Where the model runs: "cpu", or like "cuda:0"."""
         return "cpu" if self._settings.gpu is None else f"cuda:{self._settings.gpu}"
 
     @functools.cached_property
@@ -225,7 +235,9 @@ class Model:
             return Model(self._source, giving(self._parsed, wanted), self._weights, self._options, self._settings)
 
         results = self._fetchers.get(tuple(wanted), fetcher)(*inputs, **named)
-        return results if isinstance(names, str) else dict(zip(wanted, results if len(wanted) > 1 else [results]))
+        if isinstance(names, str):
+            return results
+        return dict(zip(wanted, results if len(wanted) > 1 else [results]))
 
     def compare(self, /, *inputs: Any, **named: Any) -> Comparison:
         """Run on these inputs, set each kernel's results against float64, and name the first that strays."""
@@ -243,12 +255,13 @@ class Model:
         if profile and not dims.items() <= profile.dims.items():
             raise InputError(f"the profile was taken at other sizes: {dict(profile.dims)}")
         dims = check_dims(self._optimized, self._source, profile.dims if profile else dims)
-        program, choices = self._program.with_dims(dims), self._choices(dims) if profile else None
+        program = self._program.with_dims(dims)
+        choices = self._choices(dims) if profile else None
         diagram = Diagram.of(self._title(dims, bool(profile)), self._parsed, self._optimized, program, dims, profile)
         return picture(format, diagram, self._source, self._backends.target, choices)
 
     def _repr_svg_(self) -> str | None:
-        """For notebooks."""
+        """The picture that a notebook shows for the model."""
         try:
             return self.draw()
         except Error as error:
@@ -256,17 +269,19 @@ class Model:
             return None
 
     def tune(self, /, **dims: int) -> str:
-        """Time the candidates for a shape, and remember the winners for it and for shapes near it. Gives a report."""
+        """Time the candidates for a shape, and remember the fastest for it and for shapes near it. Gives a report."""
         dims = self._every_dim(dims, "tuning")
         if isinstance(self._backend, NumpyBackend):
             raise DeviceError("tuning needs a GPU, but the model is on the CPU")
         return self._backend.tune(dims)
 
     def _expect_weights(self) -> None:
+        """Refuses to go on if the weights are only stand-ins."""
         if self._weights.stand_ins:
             raise no_weights(self._parsed, self._weights)
 
     def _arguments(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Dims]:
+        """Checks a call's arguments. Gives the arrays in the order of the inputs, and the dimensions that they fix."""
         arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)
         dims = self._bind(tuple([tuple(array.shape) for array in arrays]))
         if self._checks.readings and not self._checks.find_dimensions and any(map(is_captured, arrays)):
@@ -275,13 +290,14 @@ class Model:
         return arrays, self._lengths.read(arrays, dims)
 
     def _every_dim(self, dims: Dims, purpose: str) -> dict[str, int]:
+        """Checks dimensions that are given by name, of which none may be missing."""
         checked = check_dims(self._optimized, self._source, dims)
         if missing := [name for name in self._parsed.symbols() if name not in checked]:
             raise InputError(f"{purpose} needs a value for {quoted(missing)}")
         return checked
 
     def _option(self, name: str, by_position: Any, dims: dict[str, Any], default: str | None = None) -> Any:
-        """It may come by name too, unless that is a dimension's."""
+        """An option that comes by position, or is taken out of `dims` by name unless that is a dimension's too."""
         is_dimension = name in self._parsed.symbols() and isinstance(dims.get(name), numbers.Integral)
         given = dims.pop(name, None) if by_position is None and not is_dimension else by_position
         return default if given is None else given
@@ -290,6 +306,7 @@ class Model:
         return None if isinstance(self._backend, NumpyBackend) else self._backend.choices(dims)
 
     def _title(self, dims: Dims, with_device: bool = True) -> str:
+        """A report's title, such as `net(N=2) on cpu`."""
         call = f"{self._parsed.name}({', '.join(f'{name}={value}' for name, value in dims.items())})"
         return f"{call} on {self.device}" if with_device else call.removesuffix("()")
 
@@ -299,7 +316,10 @@ class Model:
 
     @functools.cached_property
     def _checks_on_card(self) -> Any:
-        """For a call in a CUDA graph, whose lengths are not known until it is replayed."""
+        """A back end that checks lengths on the GPU, for a call that is captured in the caller's CUDA graph.
+
+        The host cannot check those, since they are not known until the graph is replayed.
+        """
         return self._backends.running(optimize(as_graph(self._stages.padded, self._checks)))
 
 
@@ -309,8 +329,10 @@ def files_read(model: Model) -> tuple[Path, ...]:
 
 
 def made_up_inputs(model: Model, dims: Dims) -> dict[str, Array]:
-    """Floats are drawn from the normal distribution, since zeros let a card run cooler and so faster."""
-    dims, generator, inputs = model._every_dim(dims, "profiling without input files"), np.random.default_rng(0), {}
+    """Inputs for profiling. Floats are drawn at random, since zeros let a card run cooler and so faster."""
+    dims = model._every_dim(dims, "profiling without input files")
+    generator = np.random.default_rng(0)
+    inputs = {}
     for name, type in model.inputs.items():
         shape = all_fixed(with_dims(type.shape, dims))
         try:

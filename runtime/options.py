@@ -17,6 +17,8 @@ from cgraph.runtime.weights.checkpoints import Checkpoint
 
 
 class Options(TypedDict, total=False):
+    """The keyword options, as the caller gave them. `compile` documents each."""
+
     weights: Checkpoint | None
     seed: int | None
     strict: bool
@@ -31,18 +33,21 @@ class Options(TypedDict, total=False):
 
 
 def check_options(options: Options) -> None:
+    """Raises a `CompileError` that lists every unknown option and every wrong value."""
     if mistakes := list(_option_mistakes(options)):
         raise CompileError(mistakes)
 
 
 def graph_for(source: Source, options: Options) -> Graph:
+    """Parses and checks the source, and gives the graph that the options choose, at their precision."""
     precision = options.get("precision")
     return check(source, options.get("graph"), DType(precision) if precision else None)
 
 
 def settings_for(options: Options) -> Settings:
-    """It opens the GPU, if one is to be used."""
-    gpu, workspace = choose_gpu(options.get("device", "auto")), options.get("workspace_limit")
+    """Resolves the options that decide how a graph runs. It opens the GPU, if one is to be used."""
+    gpu = choose_gpu(options.get("device", "auto"))
+    workspace = options.get("workspace_limit")
     limits = Limits(bool(options.get("deterministic")), None if workspace is None else int(workspace))
     folder = cache_folder(options.get("cache_dir"))
     kernels, rnn = options.get("kernels", "auto"), options.get("rnn", "auto")
@@ -53,6 +58,7 @@ def _is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
+# For each option: what it must be, in words, and the test of that.
 _RULES: dict[str, tuple[str, Callable[[object], bool]]] = {
     "precision": (f"one of {quoted(PRECISIONS)}", lambda value: value in (None, *PRECISIONS)),
     "kernels": (f"one of {quoted(KERNEL_CHOICES)}", lambda value: value in KERNEL_CHOICES),

@@ -8,7 +8,10 @@ from typing import Any
 
 @functools.lru_cache(maxsize=256)
 def packing(names: tuple[str, ...]) -> Callable[..., Any]:
-    """Makes one array stand alone, and several a named tuple that a worker can send back."""
+    """A function that packs a call's results: one array stands alone, and several make a named tuple.
+
+    The tuple can be pickled, although its class is made here, so that a worker process can send it back.
+    """
     if len(names) == 1:
         return lambda only: only
 

@@ -10,9 +10,16 @@ from cgraph.runtime.caches.tuning import Candidate
 
 @dataclass(frozen=True)
 class Choice:
-    """How a kernel runs at one shape, and why each better alternative was passed over.
+    """How a kernel runs at one shape, and why.
 
-    `checked_since` is the reason why it was checked against the kernel's plain form, if it was.
+    alternative: the one of the kernel's alternatives that runs.
+    engines: the name of what runs each of its plans, such as a cuDNN engine.
+    workspace: the most bytes of scratch memory that any of those plans needs.
+    refusals: the title of each preferred alternative that had no plan, with the reason.
+    candidate: the alternative's id and setting, as tuning results store them.
+    chosen_by: "heuristics", "tuning" or "tuning at a nearby shape".
+    reason: why the heuristics ranked the alternatives as they did, if they say.
+    checked_since: why it was checked against the kernel's plain form, if it was.
     """
 
     alternative: Alternative
@@ -27,10 +34,15 @@ class Choice:
 
 @dataclass(frozen=True)
 class KernelTime:
-    """`flops` counts the products alone, and `bytes` one trip for each operand and result.
+    """One kernel's row of a profile.
 
-    `floor` is the seconds that these would take at the card's peak, and `limit` says which takes longer. On the CPU
-    both are `None`. `launches` has each engine with its seconds.
+    operations, lines: the names of the operations that it does, and their source lines.
+    launches: each engine that it launches, with its seconds.
+    flops: those of its products alone.
+    bytes: its memory traffic, counting one trip for each operand and result.
+    workspace: its scratch memory, in bytes.
+    floor: the seconds that it would take at the card's peak, or `None` on the CPU.
+    limit: what sets that floor, "memory" or "arithmetic", or `None` on the CPU.
     """
 
     operations: tuple[str, ...]
@@ -49,7 +61,13 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Traced:
-    """What a group of kernels left in memory during a run. `tf32` says that its f32 products may be that coarse."""
+    """What a group of kernels left in memory during a run.
+
+    numbers: the kernels' places in the program.
+    nodes: the nodes that they compute.
+    results: a host copy of each value that they stored.
+    tf32: whether their f32 products may have been rounded to TF32.
+    """
 
     numbers: range
     nodes: Sequence[Node]

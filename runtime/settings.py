@@ -10,7 +10,7 @@ RNN_PATHS = ("auto", "cudnn", "resident")
 
 @dataclass(frozen=True)
 class Limits:
-    """What every plan must respect."""
+    """What every plan must respect: whether it has to be `deterministic`, and its most bytes of `workspace`."""
 
     deterministic: bool = False
     workspace: int | None = None
@@ -18,7 +18,12 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    """`gpu` is `None` for the CPU, and `true_f32` turns TF32 off."""
+    """The options of a model that concern running it, with every default and the device resolved.
+
+    gpu: the number of the GPU, or `None` for the CPU.
+    true_f32: whether TF32 is turned off.
+    kernels, rnn: one of `KERNEL_CHOICES`, and one of `RNN_PATHS`.
+    """
 
     gpu: int | None
     true_f32: bool

@@ -1,4 +1,7 @@
-"""The array libraries that callers use. None is imported here: whoever passes its arrays has done that."""
+"""Adapts to the array libraries that callers use: NumPy, PyTorch, CuPy and JAX.
+
+Only NumPy is imported here. Whoever passes another library's arrays has imported it already.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.types import Array, DType, is_bf16
+from cgraph.compiler.ir.types import Array, DType, Kind, is_bf16
 
 UNREADABLE = (ValueError, TypeError, NotImplementedError)
 """What `to_host` and `convert` raise for an array of the wrong type, or a meta tensor."""
+
+_ACCEPTED_KINDS = {Kind.FLOAT: "fiu", Kind.INTEGER: "iu", Kind.BOOL: "b"}  # as NumPy's `dtype.kind` spells them
 
 
 def as_array(given: Any, dtype: DType) -> Any:
@@ -44,7 +49,7 @@ def _numpy_array(given: Any, dtype: DType) -> Array:
 
 
 def _check_parts(given: object, dtype: DType) -> None:
-    """Joining the arrays of a list drops their masks, and hides their types under the widest."""
+    """Checks each array in a nested list, since joining them drops their masks and hides their types."""
     if isinstance(given, list | tuple | deque) and not {*map(type, given)} <= {bool, int, float}:
         for part in given:
             if isinstance(part, list | tuple | deque):
@@ -54,8 +59,9 @@ def _check_parts(given: object, dtype: DType) -> None:
 
 
 def _check_type(array: Array, dtype: DType) -> None:
+    """Raises `ValueError` if the array's kind of element may not be converted to `dtype`."""
     kind = "f" if is_bf16(array) else array.dtype.kind
-    if kind not in ("fiu" if dtype.is_float else "b" if dtype == DType.BOOL else "iu"):
+    if kind not in _ACCEPTED_KINDS[dtype.facts.kind]:
         raise ValueError(f"expected {dtype}, found {array.dtype}")
     if dtype.is_float and (kind == "u" or (kind == "i" and array.itemsize < 4)):
         raise ValueError(
@@ -65,7 +71,10 @@ def _check_type(array: Array, dtype: DType) -> None:
 
 
 def convert(array: Array, dtype: DType) -> Array:
-    """Floats convert to any float type. Integers convert if they fit exactly, but only i32 and i64 to floats."""
+    """A host array as `dtype`, or a `ValueError`.
+
+    Floats convert to any float type. Integers convert if they fit exactly, but only i32 and i64 to floats.
+    """
     if array.dtype == dtype.numpy:
         return array
     _check_type(array, dtype)
@@ -80,7 +89,10 @@ def convert(array: Array, dtype: DType) -> Array:
 
 
 class Library:
-    """NumPy, and anything that it can read. The methods for GPU arrays are used only if `gpu` gives a number."""
+    """The adapter for one array library. This base class serves NumPy, and anything that NumPy can read.
+
+    The methods for GPU arrays are used only if `gpu` gives a number.
+    """
 
     frees_in_order = True
     """Whether a dropped array's memory is safe until the work on `stream` is done. If not, a call waits for it."""
@@ -92,6 +104,7 @@ class Library:
         return _MASKED if hasattr(array, "mask") else None
 
     def gpu(self, array: Any) -> int | None:
+        """The number of the GPU that the array lies on, or `None` if it has to be read through the host."""
         return None
 
     def is_captured(self, array: Any) -> bool:
@@ -102,6 +115,7 @@ class Library:
         return np.asarray(array)
 
     def from_host(self, array: Array, like: Any) -> Any:
+        """A NumPy array as one of this library, on the same device as `like`."""
         return array
 
     def stream(self, gpu: int) -> int:
@@ -109,15 +123,20 @@ class Library:
         return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
-        """Something that holds the array densely as `dtype`, and its address; `None` if the host must check values."""
+        """A GPU array as dense `dtype` elements: an object that keeps them alive, and their address.
+
+        It is `None` if the conversion needs the host to check the values.
+        """
         raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        """A function that gives a new GPU array once it has been filled, and the address to fill."""
+        """Allocates an output. Gives a function that returns the array once it is filled, and the address to fill."""
         raise NotImplementedError
 
 
 class _CuPy(Library):
+    """The adapter for CuPy."""
+
     def gpu(self, array: Any) -> int | None:
         return int(array.device.id)
 
@@ -146,7 +165,7 @@ class _CuPy(Library):
 
 
 class _Jax(_CuPy):
-    """Goes through CuPy by DLPack, which also orders the two libraries' streams."""
+    """The adapter for JAX. It goes through CuPy by DLPack, which also orders the two libraries' streams."""
 
     frees_in_order = False
 
@@ -167,12 +186,14 @@ class _Jax(_CuPy):
         return super().borrow(sys.modules["cupy"].from_dlpack(array), dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        """XLA may let go of a block once its last use is queued, too early for CuPy to reuse. So JAX gets a copy."""
+        """Gives JAX a copy: XLA may let go of a block once its last use is queued, too early for CuPy to reuse."""
         jax, (result, address) = sys.modules["jax"], super().empty(shape, dtype, gpu)
         return lambda: jax.dlpack.from_dlpack(result()).copy().block_until_ready(), address
 
 
 class _Torch(Library):
+    """The adapter for PyTorch."""
+
     keeps_for_graphs = True
 
     def flaw(self, array: Any) -> str | None:
@@ -224,7 +245,7 @@ class _Torch(Library):
 
 @functools.cache
 def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
-    """`new_empty` has no keywords to parse, which shows in the time of a call."""
+    """A function that allocates tensors. `new_empty` has no keywords to parse, which shows in the time of a call."""
     torch = sys.modules["torch"]
     maker: Callable[[tuple[int, ...]], Any] = torch.empty(0, dtype=getattr(torch, _NAMES[dtype]), device=gpu).new_empty
     return maker
@@ -242,6 +263,7 @@ _BY_CLASS: dict[type, Library] = {}
 
 
 def library_of(array: object) -> Library:
+    """The adapter for an array's library. Anything unknown goes to NumPy's."""
     if type(array) not in _BY_CLASS:
         matches = (
             each for module, name, each in _OTHERS if isinstance(array, getattr(sys.modules.get(module), name, ()))
@@ -255,12 +277,12 @@ def is_captured(array: object) -> bool:
 
 
 def current_streams(gpu: int) -> list[int]:
-    """That of each library which can capture a CUDA graph. CuPy has to be loaded."""
+    """The current CUDA stream of each library that can capture a CUDA graph. CuPy has to be loaded."""
     has_started = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)  # it may be absent, or half imported
     return [NUMPY.stream(gpu), _TORCH.stream(gpu)] if has_started() else [NUMPY.stream(gpu)]
 
 
 def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
-    """A result from the host, as an array of the first input that is not NumPy's."""
+    """A result from the host, in the library and on the device of the first input that is not NumPy's."""
     like = next((array for array in inputs if library_of(array) is not NUMPY), None)
     return library_of(like).from_host(result, like)

@@ -19,6 +19,7 @@ Inputs = Mapping[str, Value]
 
 
 def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """One array for each of the `inputs`, in their order. `callee` names what was called, in errors."""
     if not named and len(positional) == len(inputs):
         return list(map(_as_array, inputs, inputs.values(), positional))
     given = dict(zip(inputs, positional)) | dict(named)
@@ -28,6 +29,7 @@ def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], n
 
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:
+    """An input as a NumPy array of `dtype`."""
     try:
         host = library_of(array).to_host(array)
         return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
@@ -38,13 +40,14 @@ def on_host(name: str, array: Any, dtype: DType) -> Array:
 
 
 def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
+    """The dimensions that the inputs' shapes fix, checked against the program's conditions."""
     dims = dims_of(graph.inputs, shapes)
     check_conditions(graph, source, dims)
     return dims
 
 
 def named_dims(declared: Inputs, shapes: Shapes) -> dict[str, int]:
-    """Those that stand alone as the size of an axis."""
+    """The values of the dimensions that stand alone as the size of some input's axis."""
     dims: dict[str, int] = {}
     for value, shape in zip(declared.values(), shapes):
         for size, found in zip(value.shape, shape) if value.rank == len(shape) else ():
@@ -54,7 +57,10 @@ def named_dims(declared: Inputs, shapes: Shapes) -> dict[str, int]:
 
 
 def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
-    dims, inputs = named_dims(declared, shapes), zip(declared.items(), shapes)
+    """The dimensions that the shapes fix. Raises `InputError` if any shape does not fit its declared type."""
+    dims = named_dims(declared, shapes)
+    inputs = zip(declared.items(), shapes)
+    # An input of the wrong rank is reported first, since it may have left a dimension without a value.
     for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):
         try:
             fits = with_dims(value.shape, dims) == shape
@@ -67,7 +73,7 @@ def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
 
 
 def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[str, int]:
-    """Validate dimensions that are given by name, not through arrays."""
+    """Validates dimensions that are given by name, not through arrays."""
     known = graph.symbols()
     for name, value in dims.items():
         if name not in known:
@@ -80,12 +86,14 @@ def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[st
 
 
 def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
+    """Raises a located `InputError` if `dims` violate one of the program's conditions on sizes."""
     for condition in graph.conditions.values():
         if condition.fails(dims):
             raise located(source, condition.span, condition.message + where(symbols(condition.slack), dims))
 
 
 def located(source: Source, span: Span, message: str) -> InputError:
+    """An `InputError` that shows the place in the source."""
     return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)
 
 
@@ -97,6 +105,7 @@ def _as_array(name: str, declared: Value, argument: Any) -> Any:
 
 
 def _misfit(inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
+    """What is wrong with a call whose arguments do not match the inputs, as the rest of a sentence."""
     by_position = list(inputs)[: len(positional)]
     if len(positional) > len(inputs):
         return f"is given {counted(len(positional), 'input')}"
@@ -112,5 +121,6 @@ def _signature(inputs: Inputs) -> str:
 
 
 def where(names: Container[str], dims: Dims) -> str:
+    """A clause for an error, such as " where N = 2", with the values of these dimensions. It may be empty."""
     values = ", ".join(f"{name} = {value}" for name, value in dims.items() if name in names)
     return f" where {values}" if values else ""

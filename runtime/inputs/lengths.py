@@ -23,10 +23,15 @@ _REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
 
 
 class LengthReader:
-    """Lengths that the program computes are computed here too, by NumPy, so that nothing runs on wrong ones."""
+    """Makes a program's `Checks` for each call, before anything runs.
+
+    Lengths that the program computes are computed here too, by NumPy, so that no kernel runs on wrong ones. `sources`
+    has the nodes that compute each reading's lengths.
+    """
 
     def __init__(self, graph: Graph, checks: Checks, weights: Mapping[str, Array], source: Source) -> None:
-        self._graph, self._weights, self._source, self._has_demands = graph, weights, source, bool(checks.demands)
+        self._graph, self._weights, self._source = graph, weights, source
+        self._has_demands = bool(checks.demands)
         self._positions = {value.node: position for position, value in enumerate(graph.inputs.values())}
         part = widen_halves(graph.part_for([reading.lengths for reading in checks.readings]), fused=False)
         self._lengths = dict(zip(checks.readings, part.outputs.values()))
@@ -35,7 +40,10 @@ class LengthReader:
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
-        """Gives `dims` with the measured ones. A check that needs a missing dimension is left out."""
+        """Checks the lengths, and gives `dims` with the dimensions that they measure.
+
+        A check that needs a missing dimension is left out.
+        """
         known: dict[Value, Array] = {}
         rows: dict[str, list[int]] = {}
         for reading, nodes in self.sources.items():
@@ -55,6 +63,7 @@ class LengthReader:
     def _compute(
         self, lengths: Value, nodes: Sequence[Node], inputs: Sequence[Any], known: dict[Value, Array], dims: Dims
     ) -> Array:
+        """A tensor of lengths on the host. `known` keeps the values that several readings share."""
         if isinstance(given := lengths.node.op, Input):
             return on_host(given.label, inputs[self._positions[lengths.node]], lengths.dtype)
         for value, op in ((Value(node), node.op) for node in nodes if Value(node) not in known):
@@ -67,6 +76,7 @@ class LengthReader:
         return np.asarray(known[lengths])
 
     def _check(self, reading: Reading, lengths: list[int], dims: Dims) -> None:
+        """Raises if a length is negative or too large, or if their sum is wrong."""
         most, total = self._limits(reading, (*dims.items(),))
         if min(lengths, default=0) < 0:
             complaint = f"row {lengths.index(min(lengths))} has the negative length {min(lengths)}"
@@ -81,6 +91,7 @@ class LengthReader:
         raise located(self._source, reading.span, complaint)
 
     def _check_rows(self, rows: Mapping[str, list[int]], dims: Dims) -> None:
+        """Raises if some row fails a demand. `rows` has each ragged symbol's value in every row."""
         shared = (*dims.items(),)
         for number, row in enumerate(zip(*rows.values())):
             if demand := self._first_unmet(shared, (*zip(rows, row),)):
@@ -94,8 +105,11 @@ def _limits(reading: Reading, dims: tuple[tuple[str, int], ...]) -> tuple[Size |
 
 
 def _first_unmet(demands: Sequence[Demand], *values: tuple[tuple[str, int], ...]) -> Demand | None:
+    """The first demand that a row fails and is not excused from. Its `values` come as pairs, to be cached."""
     dims = {name: value for part in values for name, value in part}
-    failed = (demand for demand in demands if demand.condition.fails(dims))
-    return next(
-        (demand for demand in failed if not (isinstance(e := substitute(demand.excuse, dims), int) and e < 0)), None
-    )
+    for demand in demands:
+        if demand.condition.fails(dims):
+            excuse = substitute(demand.excuse, dims)
+            if not (isinstance(excuse, int) and excuse < 0):
+                return demand
+    return None

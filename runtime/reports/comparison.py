@@ -1,4 +1,4 @@
-"""The report behind `Model.compare`."""
+"""The report behind `Model.compare`, which measures each kernel's results against float64."""
 
 from __future__ import annotations
 
@@ -23,13 +23,22 @@ _DRIFT = 5  # how many times the bound the rounding of all the kernels so far ma
 
 @dataclass(frozen=True, order=True)
 class _Gap:
+    """How far an array is from its reference, and a description of its worst element."""
+
     error: float = 0
     detail: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
 class KernelError:
-    """`own` is against float64 on the inputs that the kernel was given, and `total` against a whole run in float64."""
+    """How far one kernel's results are from float64. It is a row of a `Comparison`, not an exception.
+
+    numbers: the kernel's place in the program, or the places of those that make up one recurrent call.
+    operations, lines: the names of the operations that it does, and their source lines.
+    own: its error against float64 on the inputs that it was given, as a share of the largest value.
+    total: its error against a whole run in float64.
+    bound: the `own` error beyond which it strays.
+    """
 
     numbers: range
     operations: tuple[str, ...]
@@ -40,10 +49,17 @@ class KernelError:
 
 
 _Fault = tuple[KernelError, str]
+"""A kernel that strays, and the verdict that says how."""
 
 
 class Comparison(Report):
-    """A table and a verdict, as text. `stray` is the first of the `kernels` to stray, if one does."""
+    """A table of each kernel's error and a verdict, as text.
+
+    kernels: the table's rows.
+    stray: the first of them to stray, if one does.
+    outputs: each output's error against the program as it was written.
+    agrees: whether nothing strays.
+    """
 
     kernels: tuple[KernelError, ...]
     stray: KernelError | None
@@ -59,9 +75,10 @@ class Comparison(Report):
         optimized: Reference,
         written: Reference,
     ) -> Comparison:
-        """The outputs are set against the program as it was `written`, so that a wrong pass shows too."""
+        """Builds the report. The outputs are set against the program as `written`, so that a wrong pass shows too."""
         kernels, wrong, drifted = _measured(trace, optimized, source)
-        outputs, allowed = written.graph.outputs, _DRIFT * _bound(written.graph, any(each.tf32 for each in trace))
+        outputs = written.graph.outputs
+        allowed = _DRIFT * _bound(written.graph, any(each.tf32 for each in trace))
         expected = written.values(outputs.values(), {})
         gaps = {name: _gap(result, expected[value], allowed) for (name, value), result in zip(outputs.items(), results)}
         name = next((name for name, gap in gaps.items() if gap.error > allowed), None)
@@ -80,34 +97,39 @@ class Comparison(Report):
 def _measured(
     trace: Sequence[Traced], reference: Reference, source: Source
 ) -> tuple[list[KernelError], list[_Fault], list[_Fault]]:
-    """Each kernel's errors, those that are wrong by themselves, and those that have drifted."""
+    """Each kernel's errors; then the kernels that are wrong by themselves, and those whose rounding has grown."""
     whole = reference.values([value for traced in trace for value in traced.results], {})
-    kernels, wrong, drifted, seen, loosest = [], [], [], dict[Value, Array](), 0.0
+    kernels, wrong, drifted = [], [], []
+    seen: dict[Value, Array] = {}
+    loosest = 0.0
     for traced in trace:
-        nodes, bound = traced.nodes, _bound(traced.nodes, traced.tf32)
+        nodes = traced.nodes
+        bound = _bound(nodes, traced.tf32)
         loosest = max(loosest, bound)
         own = _worst(traced.results, reference.values(traced.results, seen), bound)
         total = _worst(traced.results, whole, _DRIFT * loosest)
-        names, lines = tuple(node.op.name for node in nodes), tuple(sorted({node.span.line for node in nodes}))
+        names = tuple(node.op.name for node in nodes)
+        lines = tuple(sorted({node.span.line for node in nodes}))
         kernels.append(kernel := KernelError(traced.numbers, names, lines, own.error, total.error, bound))
         if own.error > bound:
             reason = f"Even on the inputs that it was given, {own.detail}."
-            wrong.append((kernel, _accusation(kernel, source, nodes, reason)))
+            wrong.append((kernel, _verdict(kernel, source, nodes, reason)))
         elif total.error > _DRIFT * loosest:
             reason = f"It is right for its inputs, but the rounding in those has grown: {total.detail}."
-            drifted.append((kernel, _accusation(kernel, source, nodes, reason)))
+            drifted.append((kernel, _verdict(kernel, source, nodes, reason)))
         seen |= traced.results
     return kernels, wrong, drifted
 
 
-def _accusation(kernel: KernelError, source: Source, nodes: Sequence[Node], reason: str) -> str:
+def _verdict(kernel: KernelError, source: Source, nodes: Sequence[Node], reason: str) -> str:
+    """The text that names a straying kernel, with its source lines."""
     place = f"{group_text(kernel.numbers)}, {' + '.join(kernel.operations)} ({lines_text(kernel.lines)})"
     spans = sorted({node.span.line: node.span for node in reversed(nodes)}.values())[:_SHOWN_LINES]
     return "\n".join([f"The first to stray is {place}.", *map(source.excerpt, spans), reason])
 
 
 def _bound(nodes: Iterable[Node], tf32: bool) -> float:
-    """That of the coarsest float that they compute in. Integers have to be exact."""
+    """The error bound of the coarsest float that these nodes compute in. Integers have to be exact."""
     inside = [each for node in nodes for each in (node, *(n for cell in leaves(node.op, Cell) for n in cell.graph))]
     dtypes = {type.dtype for node in inside for type in node.types}
     return max(((DType.F16 if tf32 and each == DType.F32 else each).facts.error_bound for each in dtypes), default=0)
@@ -142,7 +164,9 @@ def _table(
     for kernel in kernels:
         numbers = "-".join(map(str, dict.fromkeys([kernel.numbers[0], kernel.numbers[-1]])))
         errors = [f"{kernel.own:.1e}", f"{kernel.bound:.0e}", f"{kernel.total:.1e}"]
-        work = " + ".join(kernel.operations) + "  <- strays" * (kernel is stray)
+        work = " + ".join(kernel.operations)
+        if kernel is stray:
+            work += "  <- strays"
         rows.append([numbers, ",".join(map(str, kernel.lines)), *errors, work])
     rows += [["output", "", "", "", f"{error:.1e}", name] for name, error in outputs.items()]
     yield f"{title}, against float64"

@@ -1,4 +1,4 @@
-"""The report behind `Model.explain`."""
+"""The report behind `Model.explain`, which says what each kernel does and how it runs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +12,7 @@ from cgraph.runtime.records import Choice
 
 
 def explanation(title: str, program: Program, choices: Sequence[Choice] | None = None) -> str:
+    """The report's text. `choices` say how each kernel was planned, if a GPU has planned this shape."""
     lines = [title]
     for number, kernel in enumerate(program.kernels):
         facts = facts_of(kernel, choices[number] if choices else None)
@@ -20,10 +21,14 @@ def explanation(title: str, program: Program, choices: Sequence[Choice] | None =
 
 
 def facts_of(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]:
+    """The label and text of each line about a kernel. Without a `choice`, they describe its first alternative."""
     alternative = choice.alternative if choice else kernel.alternatives[0]
     yield "runs as", alternative.summary
-    yield "engine", "; ".join(choice.engines) or "none, it is empty" if choice else "chosen on the GPU"
-    if choice and (kernel.alternatives[1:] or not alternative.is_plain):
+    if choice:
+        yield "engine", "; ".join(choice.engines) or "none, it is empty"
+    else:
+        yield "engine", "chosen on the GPU"
+    if choice and (len(kernel.alternatives) > 1 or not alternative.is_plain):
         yield "chosen by", choice.chosen_by
     if choice and choice.reason:
         yield "because", choice.reason

@@ -1,4 +1,4 @@
-"""The report behind `Model.profile`."""
+"""The report behind `Model.profile`, which gives each kernel's time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from cgraph.runtime.reports.tables import Report, aligned
 
 
 class Profile(Report):
-    """A table, as text. Its numbers are in `kernels`, in the order of `explain`."""
+    """A table of each kernel's time, as text.
+
+    kernels: the table's numbers, in the order of `explain`.
+    dims: the dimensions at which it was taken.
+    """
 
     kernels: tuple[KernelTime, ...]
     dims: Dims
@@ -27,7 +31,9 @@ class Profile(Report):
 
 
 def _lines(title: str, kernels: Sequence[KernelTime]) -> Iterator[str]:
-    total, floor = sum(kernel.seconds for kernel in kernels), sum(kernel.floor or 0 for kernel in kernels)
+    """The table's lines. A profile from the CPU has no floors, and no rows for engines."""
+    total = sum(kernel.seconds for kernel in kernels)
+    floor = sum(kernel.floor or 0 for kernel in kernels)
     rows = [["kernel", "lines", "µs", "share", "GFLOP", "MB", "floor µs", "of limit", "", ""]]
     for number, kernel in enumerate(kernels):
         work = [f"{kernel.flops / 1e9:,.3f}", f"{kernel.bytes / 1e6:,.2f}"]
@@ -38,10 +44,12 @@ def _lines(title: str, kernels: Sequence[KernelTime]) -> Iterator[str]:
         time = [_microseconds(kernel.seconds), _share(kernel.seconds, total)]
         rows.append([*place, *time, *work, *bound, " + ".join(kernel.operations)])
         for engine, seconds in kernel.launches if kernel.limit else ():
-            rows.append(["", "", f"({_microseconds(seconds)})" * (len(kernel.launches) > 1), *[""] * 6, f"  {engine}"])
+            own_time = f"({_microseconds(seconds)})" if len(kernel.launches) > 1 else ""
+            rows.append(["", "", own_time, *[""] * 6, f"  {engine}"])
     if not any(kernel.limit for kernel in kernels):
         rows = [[*row[:6], row[-1]] for row in rows]
-    yield f"{title}: {_microseconds(total)} µs" + f", over a floor of {_microseconds(floor)}" * bool(floor)
+    headline = f"{title}: {_microseconds(total)} µs"
+    yield f"{headline}, over a floor of {_microseconds(floor)}" if floor else headline
     yield ""
     yield from aligned(rows, left=[len(rows[0]) - 1])
 

@@ -16,17 +16,23 @@ Tree = TypeVar("Tree")
 
 
 class Reference:
-    """It starts from the weights and inputs as the model holds them, and rounds nothing, not even at a `cast`."""
+    """A copy of a graph in float64, which can compute any of the original's values.
+
+    It starts from the weights and inputs as the model holds them, and rounds nothing, not even at a `cast`.
+    """
 
     def __init__(self, graph: Graph, weights: Mapping[str, Array], inputs: Sequence[Array], dims: Dims) -> None:
         wide, self._moved = graph.transformed(_in_f64)
-        self.graph, self._dims, self._order = graph, dims, {node: place for place, node in enumerate(wide)}
+        self.graph, self._dims = graph, dims
+        self._order = {node: place for place, node in enumerate(wide)}
         self._given = fold_weights(wide, weights)
         self._given |= {value: _widened(array, value) for value, array in zip(wide.inputs.values(), inputs)}
 
     def values(self, wanted: Collection[Value], known: Arrays) -> dict[Value, Array]:
-        """Computed from the nearest of the `known` values on which they depend, or else from the inputs."""
-        arrays, nodes, waiting = dict[Value, Array](), set[Node](), list(wanted)
+        """The `wanted` values, computed from the nearest `known` ones that they depend on, or else from the inputs."""
+        arrays: dict[Value, Array] = {}
+        nodes: set[Node] = set()
+        waiting = list(wanted)
         while waiting:
             wide = self._moved[value := waiting.pop()]
             if value in known or wide in self._given:

@@ -1,4 +1,4 @@
-"""What each call in a program gives and costs, as its author wrote it."""
+"""The summary of a program: what each call gives and costs, as its author wrote it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,10 @@ COUNTS = ("parameters", "parameter_bytes", "output_bytes", "flops")
 
 @dataclass(frozen=True)
 class SummaryRow:
-    """A shared weight counts where it is first used. `flops` counts products alone, as a profile does."""
+    """One call in the program, with its outputs and its costs.
+
+    A shared weight counts where it is first used. `flops` counts products alone, as a profile does.
+    """
 
     line: int
     column: int
@@ -29,6 +32,7 @@ class SummaryRow:
 
 
 def layers(graph: Graph, dims: Dims) -> list[SummaryRow]:
+    """A row for each call, at padded sizes and with any `dims` filled in."""
     calls = (call for call in graph.calls if not isinstance(call.nodes[0].op, Input))
     return [with_dims(as_padded(_layer(call)), dims) for call in calls]
 
@@ -40,7 +44,9 @@ def totals(layers: Sequence[SummaryRow]) -> dict[str, Size]:
 def table(layers: Sequence[SummaryRow]) -> Iterator[str]:
     rows = [["line", "operation", "name", "output", "parameters", "their bytes", "output bytes", "FLOPs"]]
     for layer in layers:
-        output = f"{layer.outputs[0]}" + f" and {len(layer.outputs) - 1} more" * (len(layer.outputs) > 1)
+        output = str(layer.outputs[0])
+        if len(layer.outputs) > 1:
+            output += f" and {len(layer.outputs) - 1} more"
         counts = (_shown(getattr(layer, count)) for count in COUNTS)
         rows.append([str(layer.line), layer.operation, one_line(layer.name or ""), output, *counts])
     # A sum of symbolic sizes is too long to tell anything.
@@ -52,7 +58,8 @@ def _layer(call: Called) -> SummaryRow:
     weights = [node.types[0] for node in call.nodes if isinstance(node.op, Weight)]
     used = {operand for node in call.nodes for operand in node.op.operands}
     outputs = [value.type for node in call.nodes for value in node.results if value not in used]
-    parameters, span = sum(product(type.shape) for type in weights), call.nodes[0].span
+    parameters = sum(product(type.shape) for type in weights)
+    span = call.nodes[0].span
     operation = call.operation or call.nodes[-1].op.name
     computed = [] if operation == "weight" else outputs
     counts = parameters, _bytes(weights), _bytes(computed), 2 * sum(node.multiply_adds for node in call.nodes)
@@ -64,4 +71,6 @@ def _bytes(types: Sequence[TensorType]) -> Size:
 
 
 def _shown(count: Size) -> str:
-    return "" if count == 0 else f"{count:,}" if isinstance(count, int) else str(count)
+    if count == 0:
+        return ""
+    return f"{count:,}" if isinstance(count, int) else str(count)

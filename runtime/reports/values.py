@@ -10,21 +10,27 @@ from cgraph.runtime.errors import InputError
 
 
 def named_values(graph: Graph) -> dict[str, Value]:
-    """In running order. A name stands for its last value. If it has had several, they are also `name:0` and so on."""
+    """The program's named values, in running order.
+
+    A name stands for its last value. If it has had several, they are also `name:0`, `name:1` and so on.
+    """
     found = {name: values[-1] for name, values in graph.named.items()}
-    earlier = ((f"{name}:{k}", value) for name, each in graph.named.items() if each[1:] for k, value in enumerate(each))
+    reused = {name: values for name, values in graph.named.items() if len(values) > 1}
+    earlier = ((f"{name}:{k}", value) for name, values in reused.items() for k, value in enumerate(values))
     found |= {name: value for name, value in earlier if name not in found}
     places = {node: place for place, node in enumerate(graph)}
 
     def place(value: Value) -> float:
-        """What is inside a cell comes just after what the layer reads."""
+        """A value's position in the order. One inside a cell comes just after what the layer reads."""
         return places[value.node] if value.node in places else max(map(place, value.node.op.operands)) + 0.5
 
     return dict(sorted(found.items(), key=lambda item: place(item[1])))
 
 
 def values_called(graph: Graph, names: object) -> dict[str, Value]:
-    known, wanted = named_values(graph), [*names] if isinstance(names, Iterable) else []
+    """The values of these names, which come straight from the caller of `fetch`."""
+    known = named_values(graph)
+    wanted = [*names] if isinstance(names, Iterable) else []
     if not wanted or not all(isinstance(name, str) for name in wanted):
         raise InputError("`fetch` takes a name, or a list of names, and then the inputs")
     for name in wanted:

@@ -26,7 +26,7 @@ def leaves_folder(name: str) -> bool:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a FIFO, a device or the like, which is written to and never replaced."""
+    """Whether a path is a FIFO, a device or the like, which is written to and never replaced."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
@@ -42,13 +42,14 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _buffering(path: Path) -> Iterator[BinaryIO]:
+    """Collects the contents in memory, for a destination that cannot seek or be replaced."""
     yield (buffer := io.BytesIO())
     path.write_bytes(buffer.getbuffer())
 
 
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[BinaryIO]:
-    """An earlier file stays as it is until the new one is on the disk."""
+    """Writes a temporary file and renames it, so that an earlier file stays until the new one is on the disk."""
     partial = target.parent / f".cgraph-{secrets.token_hex(8)}.partial"
     try:
         with partial.open("xb") as stream:

@@ -41,6 +41,7 @@ def opened(checkpoint: Checkpoint) -> tuple[Mapping[str, Any], tuple[Path, ...]]
 
 
 def _tensors(path: Path) -> Mapping[str, Array]:
+    """The tensors of one file: a saved model, a `.safetensors` file or an `.npz` archive."""
     if is_saved(path):
         return read_saved(path).weights
     if (suffix := path.suffix.lower()) not in (".safetensors", ".npz"):
@@ -72,6 +73,7 @@ def _sharded(index: Path) -> tuple[Mapping[str, Array], tuple[Path, ...]]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns any failure into a `WeightError` that names the file."""
     try:
         yield
     except Exception as error:  # damage surfaces from zipfile, zlib, tokenize and more
@@ -93,10 +95,12 @@ class Located:
 
     @property
     def used(self) -> set[str]:
+        """The checkpoint's keys that hold some weight."""
         return {key for keys in self.places.values() for key in keys}
 
     @property
     def found(self) -> int:
+        """How many of the weights were found."""
         return sum(map(bool, self.places.values()))
 
 
@@ -105,10 +109,10 @@ def locate(names: Collection[str], checkpoint: Mapping[str, Any]) -> Located:
     forms = {name: [*_forms(name, names)] for name in names}
     choices = [each for stored in _mappings(checkpoint, _MOST_NESTING) for each in _choices(forms, stored)]
     best = max(choices, key=lambda each: each.found)
-    rivals = [each.prefix for each in choices if each.stored is best.stored and each.found == len(names)]
-    if len(rivals) > 1 and not _is_parallel(best.prefix):
+    complete = [each.prefix for each in choices if each.stored is best.stored and each.found == len(names)]
+    if len(complete) > 1 and not _is_parallel(best.prefix):
         raise WeightError(
-            f"the checkpoint has all the weights under each of {quoted(rivals)}; pass those of one, as in "
+            f"the checkpoint has all the weights under each of {quoted(complete)}; pass those of one, as in "
             f"`{{k: v for k, v in state.items() if k.startswith({best.prefix!r})}}`"
         )
     return best
@@ -136,7 +140,7 @@ def _mappings(checkpoint: Mapping[str, Any], depth: int) -> Iterator[Mapping[str
 
 
 def _choices(forms: Mapping[str, list[tuple[str, ...]]], stored: Mapping[str, Any]) -> Iterator[Located]:
-    """The weights under each of the prefixes that have the most of them, with no prefix and `DataParallel`'s first."""
+    """Where the weights lie under each prefix that has the most of them. No prefix, or `DataParallel`'s, is first."""
     texts = [key for key in stored if isinstance(key, str)]
     keys = {uncompiled(key): key for key in texts} | {key: key for key in texts}
     owners = {uncompiled(part): name for name, each in forms.items() for parts in each for part in parts}
@@ -154,7 +158,10 @@ def _choices(forms: Mapping[str, list[tuple[str, ...]]], stored: Mapping[str, An
         return ()
 
     def is_submodule(prefix: str) -> bool:
-        """A part of the model may have layers of the same names as the whole, and must not stand in for it."""
+        """Whether a prefix names only a part of the model.
+
+        A part may have layers of the same names as the whole, and must not stand in for it.
+        """
         ends = [0, *(dot + 1 for dot, letter in enumerate(prefix) if letter == ".")]
         return any(under.get(prefix[:end]) and not _is_parallel(prefix[end:]) for end in ends)
 
@@ -181,7 +188,7 @@ def _forms(name: str, names: Collection[str]) -> Iterator[tuple[str, ...]]:
 
 
 def assembled(dtype: DType, *parts: Any) -> Array:
-    """One tensor on the host, or the weight that a weight-norm pair stands for."""
+    """A weight on the host, from its one tensor or from the magnitude and direction of a weight-norm pair."""
     arrays = [library_of(part).to_host(as_array(part, dtype)) for part in parts]
     if len(arrays) == 1:
         return arrays[0]

@@ -1,4 +1,4 @@
-"""A file's tensors, each read when it is wanted, so that one which is never used cannot stand in the way."""
+"""A mapping of a file's tensors that reads each only when it is wanted."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,6 +7,8 @@ from cgraph.compiler.ir.types import Array
 
 
 class LazyTensors(Mapping[str, Array]):
+    """Reads each tensor on first use, so that a damaged or unsupported one that is never used does no harm."""
+
     def __init__(self, names: Iterable[str], read: Callable[[str], Array]) -> None:
         self._names, self._read = dict.fromkeys(names), functools.cache(read)
 

@@ -26,7 +26,7 @@ _COUNTER = "num_batches_tracked"
 _NAMED = 6  # enough to show which layers lack weights
 _ADVISED = 20  # each piece of advice searches every name, which adds up when the whole checkpoint is the wrong one
 _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
-"""By the names of the weights that each one adds."""
+"""The options of a layer that add weights, each under a pattern for the names of those weights."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Weights:
 
 
 def no_weights(graph: Graph, weights: Weights) -> WeightError:
+    """The error for running a model whose weights are only stand-ins."""
     return WeightError(
         f"`{graph.name}` was given no weights, and needs {_some(weights.stand_ins, _NAMED)}; "
         "give a checkpoint as `weights=` (--weights), or `seed=0` (--seed 0) to draw them at random"
@@ -73,8 +74,10 @@ def load_weights(graph: Graph, checkpoint: Checkpoint, source: Source | None = N
     """Reads the weights. Given the graph's `source`, it is strict: every tensor must serve a graph of that file."""
     contents, files = opened(checkpoint)
     located = locate(graph.weights, contents)
-    stored, forgotten = located.stored, dict(_forgotten(graph, located))
-    weights, problems = {}, [*forgotten.values()]
+    stored = located.stored
+    forgotten = dict(_forgotten(graph, located))
+    problems = [*forgotten.values()]
+    weights = {}
     for name, keys in located.places.items():
         type = graph.weights[name].type
         if keys:
@@ -120,23 +123,26 @@ def _is_note(stored: Mapping[str, Any], key: str) -> bool:
 
 
 def _some(names: Sequence[str], most: int) -> str:
+    """The first few names, quoted, and how many more there are."""
     return f"{quoted(names[:most])} and {len(names) - most} more" if len(names) > most else quoted(names)
 
 
 def _spare(located: Located) -> list[str]:
+    """The checkpoint's keys that hold no weight of the graph, apart from batch norms' counters."""
     used = located.used
     return [key for key in located.stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
 
 
 def _advice(name: str, type: TensorType, located: Located) -> str:
-    """For a weight that is missing, or that does not fit."""
+    """A hint to append to the complaint about a weight that is missing or does not fit. It may be empty."""
 
     def fitting(keys: list[str]) -> list[str]:
         with contextlib.suppress(RuntimeError):  # a nested tensor has no shape
             return [key for key in keys if getattr(glimpse(located.stored, key), "shape", ()) == type.shape]
         return []
 
-    spare, own = _spare(located), name.rpartition(".")[2]
+    spare = _spare(located)
+    own = name.rpartition(".")[2]
     if keys := located.places[name]:
         if len(keys) == 1 and fitting([*keys]):  # the tensor is the one meant, and its elements are at fault
             return ""
@@ -147,11 +153,16 @@ def _advice(name: str, type: TensorType, located: Located) -> str:
 
 
 def _nearest(name: str, keys: list[str]) -> str:
+    """A hint that names the keys most like `name`, if any are."""
     near = difflib.get_close_matches(name, keys, cutoff=0.4)
-    return f"; did you mean `{near[0]}`?" + f" Also near: {quoted(near[1:])}" * bool(near[1:]) if near else ""
+    if not near:
+        return ""
+    others = f" Also near: {quoted(near[1:])}" if len(near) > 1 else ""
+    return f"; did you mean `{near[0]}`?{others}"
 
 
 def _owned(array: Array, type: TensorType) -> Array:
+    """A read-only copy of an array as a weight of this type. Raises `ValueError` if it does not fit."""
     if array.shape != type.shape:
         raise ValueError(f"expected the shape {list(type.shape)}, found {list(array.shape)}")
     converted = convert(array, type.dtype)

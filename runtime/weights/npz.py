@@ -13,7 +13,11 @@ _INFLATED_BYTES, _INFLATED_TIMES = 256 << 20, 100
 
 
 def read_npy(stream: IO[bytes]) -> Array:
-    """NumPy stops where the header says. A damaged one would go unnoticed, since an archive checks only at the end."""
+    """Reads one array, and refuses any bytes after it.
+
+    NumPy stops where the header says, so a damaged header would go unnoticed: an archive checks a member only at its
+    end.
+    """
     array: Array = np.lib.format.read_array(stream, allow_pickle=False)
     if stream.read(1):
         raise ValueError(f"it holds more than the {array.dtype}{list(array.shape)} that its header describes")
@@ -21,7 +25,9 @@ def read_npy(stream: IO[bytes]) -> Array:
 
 
 def open_npz(path: Path) -> LazyTensors:
-    archive, most = zipfile.ZipFile(path), _INFLATED_BYTES + _INFLATED_TIMES * path.stat().st_size
+    """The arrays of an archive, read lazily. It refuses one that would inflate out of proportion to its size."""
+    archive = zipfile.ZipFile(path)
+    most = _INFLATED_BYTES + _INFLATED_TIMES * path.stat().st_size
     # zipfile holds only these two methods to the size that a member declares.
     if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
         raise ValueError("it is not compressed as NumPy does it; write it with `numpy.savez`")
@@ -39,5 +45,5 @@ def open_npz(path: Path) -> LazyTensors:
 
 
 def _is_array(name: str) -> bool:
-    """An archive that was made by hand may also hold notes, and what macOS adds."""
+    """Whether a member is an array. An archive that was made by hand may also hold notes, and what macOS adds."""
     return name.endswith(".npy") and not name.startswith("__MACOSX/")

@@ -36,7 +36,7 @@ CONVERSION = (
 
 @dataclass(frozen=True)
 class Saved:
-    """All that decides a model's results. Where and how it runs is for whoever loads it to say."""
+    """The contents of a saved model: all that decides its results. Where and how it runs is for its loader to say."""
 
     source: str
     graph: str
@@ -49,7 +49,7 @@ class Saved:
 
     @property
     def checksum(self) -> str:
-        """safetensors has none, so a flipped bit would be a wrong answer."""
+        """A SHA-256 of the program and weights. safetensors has none, so a flipped bit would give a wrong answer."""
         names = sorted(self.weights)
         types = [[name, self.weights[name].dtype.name, self.weights[name].shape] for name in names]
         digest = hashlib.sha256(json.dumps([self.fields, types]).encode())
@@ -66,6 +66,7 @@ def write_saved(path: Path, saved: Saved) -> None:
 
 
 def encoded(weights: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    """The bytes of a `.safetensors` file."""
     if "__metadata__" in weights:
         raise WeightError("a `.safetensors` file cannot hold a weight called `__metadata__`")
     try:
@@ -75,7 +76,7 @@ def encoded(weights: Mapping[str, Array], metadata: dict[str, str] | None = None
 
 
 def tensors_in(file: Any) -> LazyTensors:
-    """Of an open `.safetensors` file."""
+    """The tensors of an open `.safetensors` file, read lazily."""
 
     def read(name: str) -> Any:
         stored = file.get_slice(name).get_dtype()
@@ -90,6 +91,7 @@ def tensors_in(file: Any) -> LazyTensors:
 
 
 def is_saved(path: Path) -> bool:
+    """Whether a file is a saved model, as opposed to a plain checkpoint or anything else."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return bool((file.metadata() or {}).get("format") == _FORMAT)
@@ -98,6 +100,7 @@ def is_saved(path: Path) -> bool:
 
 
 def read_saved(path: Path) -> Saved:
+    """Reads a saved model, and verifies its version and checksum."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -120,6 +123,7 @@ def read_saved(path: Path) -> Saved:
 
 
 def check_version(version: str, subject: str) -> None:
+    """Refuses a format version that is damaged or too new. `subject` names what has it, in the error."""
     if not (version.isascii() and version.isdecimal() and len(version) < 20 and int(version)):
         raise WeightError(f"{subject} is damaged: its format version is {version!r}")
     if int(version) > VERSION:

@@ -83,7 +83,7 @@ def test_dumps_compile_back(seed, stage):
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=gpu) for name in ("resident", "cudnn", "strict"))])
 def options(request):
-    """For each way that a recurrent layer runs."""
+    """The options of `compile` for each way that a recurrent layer can run."""
     if request.param == "cpu":
         return {"device": "cpu", "precision": "f64"}
     path = {"precision": "f32"} if request.param == "strict" else {"precision": "f16", "rnn": request.param}

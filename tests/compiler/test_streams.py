@@ -301,7 +301,7 @@ def test_a_program_for_short_inputs_only_is_refused():
 
 
 def test_a_rate_that_depends_on_another_size():
-    """At 12 it keeps up with its input, and at 6 frames pile up."""
+    """The result keeps up with its input when that size is 12, and frames pile up when it is 6."""
     model, x = one_line(f"{SEQUENCE}, k: f32[K]", "slice(x, dim=2, stop=T * K // 12)"), normal(1, 4, 90)
     for k in (normal(12), normal(6)):
         assert_agree(joined(model.stream("T", k=k), np.split(x, 90, 2), 2), model(x, k), "f32")

@@ -51,7 +51,8 @@ def test_an_example_compiles_back_to_itself_and_its_results(path):
 def test_a_random_program_compiles_back_after_every_pass(seed):
     program, marked = network(seed), seed % 3 == 0
     model = program.compile(marked, precision="f64")
-    inputs = [normal(2, program.channels, 60), *[[60, 47]] * marked]
+    x = normal(2, program.channels, 60)
+    inputs = [x, [60, 47]] if marked else [x]
     stages = model.stages[: model.stages.index("optimized") + 1]
     for stage in {model.dump(stage): stage for stage in stages}.values():
         assert_agree(compiled_back(model, stage)(*inputs), model(*inputs), "f64", stage)
@@ -210,5 +211,6 @@ def test_no_kernel_of_an_example_strays(name):
 def test_no_kernel_of_a_random_program_strays(seed):
     program, marked = network(seed), seed % 3 == 0
     model = program.compile(marked, **gpu_options(seed))
-    comparison = model.compare(normal(2, program.channels, 60), *[[60, 47]] * marked)
+    x = normal(2, program.channels, 60)
+    comparison = model.compare(x, [60, 47]) if marked else model.compare(x)
     assert comparison.agrees, f"{model.source}\n{comparison}"

@@ -229,6 +229,8 @@ def test_saving_spares_the_program_and_its_checkpoint(tmp_path, monkeypatch):
 
 
 class Trap:
+    """Creates a file if it is ever unpickled."""
+
     def __init__(self, path):
         self.path = path
 

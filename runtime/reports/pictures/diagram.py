@@ -1,4 +1,4 @@
-"""What a picture shows, in no format yet."""
+"""The boxes, arrows and groups that a picture shows, independent of its format."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from cgraph.compiler.network import layers_of
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.reports.profile import Profile
 
-_MANY = 4
+_MANY = 4  # a mask kernel with more nodes than this is drawn as one box
 
 
 @dataclass(frozen=True)
 class Box:
-    """Its `role` is "input", "output", "operation", or "view" for one that needs no kernel.
+    """One node of the picture.
 
-    `layers` own the weights that it reads, and `lines` has theirs too, since a layer may have been folded into it.
+    role: "input", "output", "operation", or "view" for an operation that needs no kernel.
+    layers: the names of the layers whose weights it reads.
+    lines: its source line, and those of its layers, since a layer may have been folded into it.
+    statement: its text in the IR.
     """
 
     id: str
@@ -35,6 +38,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Arrow:
+    """A tensor of some `type` that goes from one box to another, by their ids."""
+
     start: str
     end: str
     type: str
@@ -54,7 +59,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Diagram:
-    """Weights, and the work on them that is done at load, are left out."""
+    """A picture of the optimised graph. Weights, and the work on them that is done at load, are left out."""
 
     title: str
     boxes: Sequence[Box]
@@ -63,8 +68,11 @@ class Diagram:
 
     @staticmethod
     def of(title: str, parsed: Graph, graph: Graph, program: Program, dims: Dims, profile: Profile | None) -> Diagram:
-        constants, names = graph.constants(), value_names(graph)
-        owners, fused = layers_of(parsed, graph), {node for each in program.kernels for node in each.nodes}
+        """Draws the optimised `graph`, grouped by the `program`'s kernels. Layers get their names from `parsed`."""
+        constants = graph.constants()
+        names = value_names(graph)
+        owners = layers_of(parsed, graph)
+        fused = {node for each in program.kernels for node in each.nodes}
 
         def typed(value: Value) -> str:
             return str(with_dims(value.type, dims))
@@ -93,13 +101,12 @@ class Diagram:
         links = {(boxes[value.node].id, user.id, value): None for value, user in uses if value.node in boxes}
         arrows = [Arrow(start, end, typed(value)) for start, end, value in links if start != end]
         title += f": {_microseconds(profile.seconds)}" if profile else ""
-        return Diagram(
-            title, [*dict.fromkeys(boxes.values()), *ends], arrows, [*_groups(program, boxes, [*ends], profile)]
-        )
+        groups = list(_groups(program, boxes, [*ends], profile))
+        return Diagram(title, [*dict.fromkeys(boxes.values()), *ends], arrows, groups)
 
 
 def _makes_masks(kernel: Kernel) -> bool:
-    """Lengths bring dozens of tiny operations on integers, which would hide the network."""
+    """Whether a kernel computes the masks and counts of lengths, whose many tiny nodes would hide the network."""
     return (
         "arange" in kernel.operations
         and len(kernel.nodes) > _MANY
@@ -108,12 +115,13 @@ def _makes_masks(kernel: Kernel) -> bool:
 
 
 def _as_one(boxes: Sequence[Box]) -> Box:
-    lines, statements = sorted({line for box in boxes for line in box.lines}), (box.statement for box in boxes)
+    lines = sorted({line for box in boxes for line in box.lines})
+    statements = (box.statement for box in boxes)
     return Box(boxes[0].id, "operation", "masks and counts", (), (*lines,), "\n".join(statements))
 
 
 def _groups(program: Program, boxes: Mapping[Node, Box], ends: list[Box], profile: Profile | None) -> Iterator[Group]:
-    """The one kernel that has no nodes copies outputs into their order."""
+    """A group for each kernel. The one that has no nodes copies outputs into their order, so it gets their boxes."""
     seconds = _seconds(program, [node for node in boxes if not isinstance(node.op, Input)], profile) if profile else {}
     slowest = max(seconds.values(), default=0)
     for group in program.groups():
@@ -127,7 +135,7 @@ def _groups(program: Program, boxes: Mapping[Node, Box], ends: list[Box], profil
 
 
 def _seconds(program: Program, nodes: Sequence[Node], profile: Profile) -> dict[range, float]:
-    """A GPU's profile has a row for each kernel, and NumPy's has one for each node."""
+    """The time of each group. A GPU's profile has a row for each kernel, and NumPy's has one for each node."""
     rows = [(kernel.operations, kernel.lines) for kernel in profile.kernels]
     if rows == [(kernel.operations, kernel.lines) for kernel in program.kernels]:
         return {group: sum(profile.kernels[number].seconds for number in group) for group in program.groups()}

@@ -31,6 +31,7 @@ def to_dot(diagram: Diagram) -> str:
 
 
 def to_svg(diagram: Diagram) -> str:
+    """Lays the diagram out by running Graphviz's `dot`."""
     program = shutil.which("dot")
     if program is None:
         raise Error(
@@ -46,7 +47,9 @@ def to_svg(diagram: Diagram) -> str:
 
 
 def _lines(diagram: Diagram) -> Iterator[str]:
-    font, grouped = 'fontname="Helvetica,Arial,sans-serif"', {box.id for each in diagram.groups for box in each.boxes}
+    """The lines of the DOT text, with a cluster for each kernel."""
+    font = 'fontname="Helvetica,Arial,sans-serif"'
+    grouped = {box.id for each in diagram.groups for box in each.boxes}
     trunk = set(nx.dag_longest_path(nx.DiGraph([(arrow.start, arrow.end) for arrow in diagram.arrows])))
     yield "digraph cgraph {"
     yield f'  graph [{font}, label=<<b>{_text(diagram.title, 80)}</b>>, labelloc=t, fontcolor="{_INK}", fontsize=12,'
@@ -69,13 +72,14 @@ def _lines(diagram: Diagram) -> Iterator[str]:
 
 
 def _box(box: Box, trunk: set[str]) -> str:
-    """Graphviz keeps the arrows within a `group` straight."""
+    """A box's DOT statement. `trunk` has the ids of the boxes on the longest path."""
     label = f"<b>{_text(box.title)}</b>"
     if box.role in ("operation", "view"):
         caption = " · ".join(filter(None, [", ".join(box.layers), lines_text(box.lines)]))
         gap = "<br/>" if len(box.title + caption) > _ONE_LINE else "   "
         label += f'{gap}<font point-size="9" color="{_FAINT}">{_text(caption)}</font>'
-    return f"{box.id} [id={box.id}, label=<{label}>, {_LOOKS[box.role]}{', group=trunk' * (box.id in trunk)}]"
+    straight = ", group=trunk" if box.id in trunk else ""  # Graphviz keeps the arrows within a group straight
+    return f"{box.id} [id={box.id}, label=<{label}>, {_LOOKS[box.role]}{straight}]"
 
 
 def _colour(group: Group) -> str:
@@ -85,7 +89,7 @@ def _colour(group: Group) -> str:
 
 
 def _text(text: str, width: int = _LABEL_WIDTH) -> str:
-    r"""For an HTML-like label, where Graphviz still expands `\N` and the like."""
+    r"""Text wrapped and escaped for an HTML-like label, in which Graphviz still expands `\N` and the like."""
     text = one_line(text)
     lines = textwrap.wrap(text if len(text) <= _LONGEST_LABEL else f"{text[:_LONGEST_LABEL]}…", width) or [" "]
     return "<br/>".join(html.escape(line.replace("\\", r"\\")) for line in lines)

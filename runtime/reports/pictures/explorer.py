@@ -27,8 +27,10 @@ _TOKEN = re.compile(
 
 
 def to_html(diagram: Diagram, source: Source, target: Target, choices: Sequence[Choice] | None) -> str:
+    """Fills in `page.html`, with a hidden panel for each box and each kernel, which `page.js` shows on a click."""
     page, style, script = (resources.files(__package__).joinpath(f"page.{each}") for each in ("html", "css", "js"))
-    lines, code = source.text.rstrip("\n").split("\n"), script.read_text("utf-8")
+    lines = source.text.rstrip("\n").split("\n")
+    code = script.read_text("utf-8")
     groups = {box.id: group for group in diagram.groups for box in group.boxes}
     panels = [_box_panel(box, groups.get(box.id), lines) for box in diagram.boxes]
     panels += [_group_panel(group, target, choices) for group in diagram.groups]
@@ -48,6 +50,7 @@ def _escaped(text: str) -> str:
 
 
 def _line(number: int, lines: Sequence[str]) -> str:
+    """One line of the source, highlighted."""
     tokens = ((token.lastgroup, _escaped(token[0])) for token in _TOKEN.finditer(lines[number - 1]))
     text = "".join(text if kind == "plain" else f'<span class="{kind}">{text}</span>' for kind, text in tokens)
     return f'<div class="line" data-line="{number}">{text}</div>'
@@ -57,7 +60,8 @@ def _box_panel(box: Box, group: Group | None, lines: Sequence[str]) -> str:
     parts = [f"<h2>{_escaped(box.title)} <small>{_escaped(', '.join(box.layers))}</small></h2>"]
     parts += [_line(number, lines) for number in box.lines]
     parts += [f'<pre class="statement">{_escaped(box.statement)}</pre>']
-    parts += ["<p>It needs no kernel: its users read the same memory in another way.</p>"] * (box.role == "view")
+    if box.role == "view":
+        parts.append("<p>It needs no kernel: its users read the same memory in another way.</p>")
     links = (
         f'data-node="{box.id}" data-lines="{" ".join(map(str, box.lines))}" data-kernel="{group.id if group else ""}"'
     )
@@ -71,13 +75,16 @@ def _group_panel(group: Group, target: Target, choices: Sequence[Choice] | None)
 
 
 def _kernel(number: int, kernel: Kernel, target: Target, choice: Choice | None) -> Iterator[str]:
+    """The HTML about one kernel: its facts, and the code of each alternative, with the one that runs first."""
     facts = ((label, text) for label, text in facts_of(kernel, choice) if choice or label not in _ONLY_ON_A_GPU)
     yield f"<h3>{_escaped(heading(number, kernel))}</h3>"
     yield f"<dl>{''.join(f'<dt>{label}</dt><dd>{_escaped(text)}</dd>' for label, text in facts)}</dl>"
-    yield "<p>The GPU chooses among these forms.</p>" * (not choice and len(kernel.alternatives) > 1)
+    if not choice and len(kernel.alternatives) > 1:
+        yield "<p>The GPU chooses among these forms.</p>"
     shown = choice.alternative.title if choice else kernel.alternatives[0].title
     for alternative in sorted(kernel.alternatives, key=lambda each: each.title != shown):
-        yield f"<details{' open' * (alternative.title == shown)}><summary>{_escaped(alternative.title)}</summary>"
+        yield "<details open>" if alternative.title == shown else "<details>"
+        yield f"<summary>{_escaped(alternative.title)}</summary>"
         for title, code in code_of(alternative.steps, target):
             yield f"<h4>{_escaped(title)}</h4><pre>{_escaped(code)}</pre>"
         yield "</details>"

@@ -12,7 +12,7 @@ from cgraph.runtime.reports.pictures.explorer import to_html
 
 
 def picture(format: object, diagram: Diagram, source: Source, target: Target, choices: Sequence[Choice] | None) -> str:
-    """`choices` say how each kernel ran, if it has been timed on a GPU."""
+    """A diagram as text in a format. `choices` say how each kernel ran, if it has been timed on a GPU."""
     match format if isinstance(format, str) else type(format).__name__:
         case "dot":
             return to_dot(diagram)
