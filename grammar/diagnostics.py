@@ -125,11 +125,16 @@ def warn(diagnostic: Diagnostic, source: Source) -> None:
 
 
 class Mistake(Exception):
-    """A mistake found by code that may not know where it stands. The checker locates it.
+    """An error in a program, raised by code that may not know where in the source it is. The checker locates it.
 
-    It underlines the tensor that the mistake is `about`, or else the argument that the message names in backquotes.
-    From there it makes the `fix`: a `respelling` replaces that place, where "" removes an argument, and a `stage` goes
-    into the pipe before the call.
+    span: what to underline, if that is known. Otherwise `about` or `argument` picks it out of the call being checked.
+    about: the tensor at fault.
+    argument: the parameter whose argument is at fault. It is ignored if the call does not give that argument.
+    respelling: a fix that replaces the underlined text. "" removes the argument, or the stage of the pipe.
+    stage: a fix that inserts this stage into the pipe, before the call.
+    companions: further mistakes that were found with it. Iterating gives this one, and then those.
+
+    The other fields are those of a `Diagnostic`.
     """
 
     def __init__(
@@ -140,6 +145,7 @@ class Mistake(Exception):
         span: Span | None = None,
         *,
         about: object = None,
+        argument: str | None = None,
         notes: Sequence[str] = (),
         respelling: str | None = None,
         stage: str | None = None,
@@ -147,7 +153,8 @@ class Mistake(Exception):
     ) -> None:
         super().__init__(message)
         self.code, self.message, self.help, self.span, self.notes = code, message, help, span, tuple(notes)
-        self.about, self.respelling, self.stage, self.fix = about, respelling, stage, tuple(fix)
+        self.about, self.argument = about, argument
+        self.respelling, self.stage, self.fix = respelling, stage, tuple(fix)
         self.label: str | None = None
         self.guess = stage is not None
         self.companions: Sequence[Mistake] = ()
@@ -182,6 +189,16 @@ def located(span: Span) -> Iterator[None]:
 
 
 @contextmanager
+def blaming(argument: str) -> Iterator[None]:
+    """Attributes a `Mistake` raised within to an argument of the call, for code that does not know which it checks."""
+    try:
+        yield
+    except Mistake as mistake:
+        mistake.argument = mistake.argument or argument
+        raise
+
+
+@contextmanager
 def reported(source: Source) -> Iterator[None]:
     """For the stages after the checker, whose mistakes know where they stand."""
     try:
@@ -201,10 +218,13 @@ def suggest(word: str, known: Iterable[str]) -> str | None:
     return (close := nearest(word, known)) and f"did you mean `{close}`?"
 
 
-def misspelt(code: Code, message: str, word: str, known: Iterable[str], otherwise: str | None = None) -> Mistake:
-    """Its fix is the nearest of `known`. If none is near, its help is `otherwise`."""
+def misspelt(
+    code: Code, message: str, word: str, known: Iterable[str], otherwise: str | None = None, argument: str | None = None
+) -> Mistake:
+    """A mistake whose fix replaces `word` by the nearest of `known`. If none is near, its help is `otherwise`."""
     close = nearest(word, known)
-    mistake = Mistake(code, message, f"did you mean `{close}`?" if close else otherwise, respelling=close)
+    help = f"did you mean `{close}`?" if close else otherwise
+    mistake = Mistake(code, message, help, argument=argument, respelling=close)
     mistake.guess = close is not None and close.lower() != word.lower()
     return mistake
 

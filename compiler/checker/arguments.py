@@ -1,9 +1,7 @@
 """A call as its author wrote it, so that a mistake can underline the argument at fault, and be mended there."""
 
-import itertools
-import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.checker.cell_body import Keywords
@@ -12,15 +10,12 @@ from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.trees import as_padded
 from cgraph.compiler.library import OPERATIONS
-from cgraph.compiler.ops import suggestions as habits
+from cgraph.compiler.ops import suggestions
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.registry import Operation
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake
 from cgraph.grammar.text import Edit, Source, Span
-
-_SIZE_KEYWORDS = {"out_channels", "kernel_size", "out_features", "hidden_size"}
-_TAKE_A_LIST = ("permute", "reshape", "expand", "flip")
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,11 @@ class Arguments:
     def values(self) -> list[object]:
         return [*self.positional, *(value for _, value in self.keywords)]
 
-    def locate(self, mistake: Mistake, parameters: Sequence[str]) -> None:
-        """`parameters` are the callee's, in order."""
+    def locate(self, mistake: Mistake, parameters: Sequence[str], aliases: Mapping[str, str]) -> None:
+        """Gives a mistake the narrowest span that this call offers: a tensor, an argument, or else the whole call.
+
+        `parameters` are those that the callee takes by position, and `aliases` are its other names for parameters.
+        """
         if mistake.span:
             return
         mistake.span = self.call.span
@@ -54,26 +52,26 @@ class Arguments:
             mistake.fix = self._before_the_call(mistake.stage)
         if isinstance(mistake.about, Value):
             self._point_at_tensor(mistake, mistake.about)
-        elif named := self._named(mistake, parameters):
-            self._point_at_argument(mistake, named)
+        elif written := self._written_for(mistake.argument, parameters, aliases):
+            # Of an argument that is given twice, the first is the one that was checked, and the last is one too many.
+            self._point_at_argument(mistake, written[-1] if mistake.code == Code.ARGUMENTS else written[0])
         elif mistake.code in (Code.SHAPE, Code.RANK) and isinstance(input := next(iter(self.values), None), Value):
             self._point_at_tensor(mistake, input)
 
     def unknown(self, known: Collection[str]) -> Mistake:
         """For a callee that does not exist. If it is an operation by another name, its keywords are checked too."""
-        mistake = habits.unknown_operation(self.call.name, known)
+        mistake = suggestions.unknown_operation(self.call.name, known)
         mistake.span = self.call.span.first(len(self.call.name))
         if mistake.respelling == "" and self.piped:
             mistake.fix = self._removal(self.call.span, "|>")
-        if operation := OPERATIONS.get(habits.our_name(self.call.name, known) or ""):
-            if self._has_class_arguments(operation.name):
+        if operation := OPERATIONS.get(suggestions.our_name(self.call.name, known) or ""):
+            keywords = dict(self.keywords)
+            if suggestions.has_constructor_arguments(self.call.name, operation.name, self.positional, keywords):
                 mistake.help = f"write `{operation.name}`, without the input size, which is inferred"
+                mistake.fix, mistake.respelling = (), None
                 # Until the input is known, so that the number can be checked, the name is not mended either.
-                removal = self._removal(self._first_number(), ",") if isinstance(self.positional[0], Value) else ()
-                mistake.fix, mistake.respelling = (
-                    (Edit(mistake.span, operation.name), *removal) if removal else (),
-                    None,
-                )
+                if isinstance(self.positional[0], Value) and (removal := self._removal(self._after_input[0].span, ",")):
+                    mistake.fix = (Edit(mistake.span, operation.name), *removal)
             parameters = [*operation.signature.parameters, *operation.aliases]
             unknown = (keyword for keyword in self.call.keywords if keyword.name not in parameters)
             mistake.companions = [self._unknown_keyword(keyword, operation) for keyword in unknown]
@@ -81,50 +79,41 @@ class Arguments:
 
     def input_size(self, scope: Scope) -> Diagnostic | None:
         """A warning, if the first number looks like the input size that PyTorch's constructors start with."""
-        if "groups" in dict(self.keywords) or not habits.leads_with_input_size(self.call.name, self.positional):
+        if "groups" in dict(self.keywords) or not suggestions.leads_with_input_size(self.call.name, self.positional):
             return None
         _, first, second = list(OPERATIONS[self.call.name].signature.parameters)[:3]
         message = f"`{self.call.name}` reads {self.positional[1]} as `{first}`, and {self.positional[2]} as `{second}`"
         help = "input sizes are inferred, so leave the first number out"
         help += f", or else write `{second}=`" * (second != "bias")
-        span, related = self._first_number(), scope.related()
+        span, related = self._after_input[0].span, scope.related()
         fix = self._removal(span, ",")
         return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=fix, guess=True)
 
     def expect_no_spread_list(self) -> None:
         """PyTorch's methods take `permute(0, 2, 1)` for `permute([0, 2, 1])`."""
-        items, written = self.positional[1:], self.call.arguments[self.piped is None :]
-        if self.call.name in _TAKE_A_LIST and items[1:] and all(isinstance(item, Size) for item in items):
-            span, message = written[0].span.to(written[-1].span), f"`{self.call.name}` takes one list, found its items"
+        items, operation = self.positional[1:], OPERATIONS.get(self.call.name)
+        if len(items) > 1 and operation and operation.takes_one_list and all(isinstance(item, Size) for item in items):
+            span = self._after_input[0].span.to(self._after_input[-1].span)
+            message = f"`{self.call.name}` takes one list, found its items"
             fix = Edit(span.first(0), "["), Edit(span.end, "]")
             raise Mistake(Code.ARGUMENTS, message, "put them in square brackets", span, fix=fix)
 
-    def _has_class_arguments(self, operation: str) -> bool:
-        """As in `Conv1d(80, 128, 5)`. Keras, whose names end in `D`, starts with the output size."""
-        needed = 2 if "conv" in operation else 1 if operation in ("linear", "lstm", "gru", "rnn") else math.inf
-        input, *others = self.positional or [None]
-        numbers = [*itertools.takewhile(lambda each: type(each) in (int, tuple), others)]
-        named = _SIZE_KEYWORDS.intersection(dict(self.keywords))
-        is_pytorch = self.call.name[0].isupper() and "D" not in self.call.name
-        if not (is_pytorch and numbers and len(numbers) + len(named) > needed):
-            return False
-        return not isinstance(input, Value) or numbers[0] in input.shape[1:]
-
-    def _first_number(self) -> Span:
-        return self.call.arguments[self.piped is None].span
+    @property
+    def _after_input(self) -> Sequence[syntax.Expression]:
+        """The positional arguments that follow the input, whether that is piped or written in the call."""
+        return self.call.arguments if self.piped else self.call.arguments[1:]
 
     def _unknown_keyword(self, keyword: syntax.Keyword, operation: Operation) -> Mistake:
-        mistake = habits.unknown_argument(operation.name, keyword.name, operation.signature.parameters)
+        mistake = suggestions.unknown_argument(operation.name, keyword.name, operation.signature.parameters)
         self._point_at_argument(mistake, keyword)
         return mistake
 
-    def _named(self, mistake: Mistake, parameters: Sequence[str]) -> syntax.Keyword | syntax.Expression | None:
-        """The first argument that the message names, unless it also names one that is missing."""
-        given: dict[str, syntax.Keyword | syntax.Expression | None] = dict(zip(parameters, self._expressions()))
-        given |= {keyword.name: keyword for keyword in self.call.keywords}
-        words = re.findall(r"`(\w+)`", mistake.message.replace(f"`{self.call.name}`", "", 1))
-        found = [given.get(word) for word in words if word in given or word in parameters]
-        return found[0] if found and all(found) else None
+    def _written_for(
+        self, parameter: str | None, parameters: Sequence[str], aliases: Mapping[str, str]
+    ) -> list[syntax.Keyword | syntax.Expression]:
+        """The arguments that the call gives for a parameter: by position, by its name, or by an alias."""
+        by_position = [each for name, each in zip(parameters, self._expressions()) if each and name == parameter]
+        return [*by_position, *(each for each in self.call.keywords if aliases.get(each.name, each.name) == parameter)]
 
     def _point_at_argument(self, mistake: Mistake, argument: syntax.Keyword | syntax.Expression) -> None:
         if not isinstance(argument, syntax.Keyword):

@@ -20,7 +20,7 @@ from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.compiler.recurrence.recurrent import check_layers
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, counted
+from cgraph.grammar.diagnostics import Code, blaming, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
@@ -41,7 +41,7 @@ def call_cell(
     whole([*positional, *dict(keywords).values()])
     first, directions = cell.parameters[0].name, 1 + options["bidirectional"]
     sequence = arguments[first]
-    check_argument(f"`{first}` of `{cell.name}`", sequence, Value)
+    check_argument(f"`{first}` of `{cell.name}`", sequence, Value, first)
     assert isinstance(sequence, Value)
     layout = {name: options[name] for name in ("batch_first", "bidirectional", "reverse")}
     check_layers(call, sequence, options["num_layers"], **layout)
@@ -56,12 +56,14 @@ def call_cell(
         if options["weight"] is None:
             call.graph.layers.add(layer.name)
             return call.weight(f"{layer.name}.{inner.label}{suffix}", inner.type, inner.init)
-        call.expect(bool(given), f"lacks a tensor in `weight` for `{inner.label}{suffix}`", code=Code.ARGUMENTS)
-        return fitted(call, given.pop(0), inner.type, f"`{inner.label}{suffix}` of `{cell.name}`")
+        with blaming("weight"):
+            call.expect(bool(given), f"lacks a tensor in `weight` for `{inner.label}{suffix}`", code=Code.ARGUMENTS)
+            return fitted(call, given.pop(0), inner.type, f"`{inner.label}{suffix}` of `{cell.name}`")
 
     def own_part(name: str, state: Value, number: int) -> Value:
         whole = TensorType(state.dtype, (options["num_layers"] * directions, *state.shape))
-        value = fitted(call, initial[name], whole, f"the initial `{name}` of `{cell.name}`")
+        with blaming(name):
+            value = fitted(call, initial[name], whole, f"the initial `{name}` of `{cell.name}`")
         start = number * directions
         return value if options["num_layers"] == 1 else call.emit(Slice(value, 0, start, start + directions))
 
@@ -81,12 +83,20 @@ def call_cell(
         _remember_inner_values(call, layer.name, scan)
         # A cell may give a wider type than it is given, and so widen the later layers.
         finals.append([converted(call, each, layer.dtype) for each in final])
-    call.expect(not given, f"is given {counted(len(given), 'tensor')} too many in `weight`", code=Code.ARGUMENTS)
+    complaint = f"is given {counted(len(given), 'tensor')} too many in `weight`"
+    call.expect(not given, complaint, code=Code.ARGUMENTS, argument="weight")
     return [sequence, *(call.emit(Cat(each, 0)) if each[1:] else each[0] for each in zip(*finals))]
 
 
 def state_names(cell: syntax.Definition) -> list[str]:
     return [statement.name for statement in cell.body if isinstance(statement, syntax.StateDeclaration)]
+
+
+def positional_parameters(cell: syntax.Definition) -> list[str]:
+    """What a call of the cell can give by position: its own parameters, and then the options of a recurrent layer."""
+    own = [parameter.name for parameter in cell.parameters]
+    hidden = {*own, *state_names(cell)}
+    return own + [name for name in _POSITIONAL_OPTIONS if name not in hidden]
 
 
 def _remember_inner_values(call: Call, layer: str, scan: Scan) -> None:
@@ -103,7 +113,7 @@ def _sorted_arguments(
     """The cell's own, the initial states, and the options. A parameter or state hides the option of its name."""
     own = {parameter.name: parameter.default is None or not k for k, parameter in enumerate(cell.parameters)}
     states = state_names(cell)
-    in_order = own | {name: False for name in _POSITIONAL_OPTIONS if name not in (*own, *states)}
+    in_order = dict.fromkeys(positional_parameters(cell), False) | own
     by_keyword = {name: False for name in (*states, *_KEYWORD_OPTIONS) if name not in own}
     kinds = {name: type(default) for name, default in _POSITIONAL_OPTIONS.items()} | _KEYWORD_OPTIONS
     kinds = {name: kind for name, kind in (kinds | dict.fromkeys(states, Value | None)).items() if name not in own}

@@ -10,7 +10,7 @@ from cgraph.compiler.checker import constants
 from cgraph.compiler.checker.arguments import Arguments, Piped
 from cgraph.compiler.checker.budget import Budget, Excess
 from cgraph.compiler.checker.cell_body import CellBody, Keywords
-from cgraph.compiler.checker.cells import call_cell, state_names
+from cgraph.compiler.checker.cells import call_cell, positional_parameters, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
 from cgraph.compiler.checker.evaluator import Evaluator
 from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, whole
@@ -21,7 +21,7 @@ from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.library import OPERATIONS
-from cgraph.compiler.ops import suggestions as habits
+from cgraph.compiler.ops import suggestions
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import Operation, bind, check_argument
@@ -33,6 +33,7 @@ from cgraph.grammar.diagnostics import (
     CompileError,
     Diagnostic,
     Mistake,
+    blaming,
     counted,
     located,
     misspelt,
@@ -205,7 +206,7 @@ class Checker(Evaluator):
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
         with located(annotation.span):
             if annotation.name not in list(DType):
-                message, word = f"`{annotation.name}` is not a tensor type", habits.TYPE_NAMES.get(annotation.name)
+                message, word = f"`{annotation.name}` is not a tensor type", suggestions.TYPE_NAMES.get(annotation.name)
                 with located(annotation.span.first(len(annotation.name))):
                     help = f"the element types are {quoted(DType)}"
                     raise misspelt(Code.UNKNOWN_NAME, message, word or annotation.name, DType, help)
@@ -263,7 +264,7 @@ class Checker(Evaluator):
                 results = self._dispatch(call, positional, keywords, scope)
             except Mistake as mistakes:
                 for mistake in mistakes:
-                    given.locate(mistake, self._parameters(call.name))
+                    given.locate(mistake, *self._parameters(call.name))
                 raise
             if not one or len(results) == 1:
                 return results
@@ -278,10 +279,15 @@ class Checker(Evaluator):
             self._warned.add(warning.span)
             warn(warning, self._source)
 
-    def _parameters(self, callee: str) -> list[str]:
+    def _parameters(self, callee: str) -> tuple[list[str], Mapping[str, str]]:
+        """The parameters that a callee takes by position, and the aliases of its parameters."""
+        if self._kind(callee) == "cell":
+            return positional_parameters(self._definitions[callee]), {}
         if callee in self._definitions:
-            return [parameter.name for parameter in self._definitions[callee].parameters]
-        return [*(OPERATIONS[callee].signature.parameters if callee in OPERATIONS else constants.INITIALIZERS[callee])]
+            return [parameter.name for parameter in self._definitions[callee].parameters], {}
+        if callee in OPERATIONS:
+            return OPERATIONS[callee].positional_parameters, OPERATIONS[callee].aliases
+        return list(constants.INITIALIZERS[callee]), {}
 
     def _kind(self, name: str) -> str | None:
         return self._definitions[name].kind if name in self._definitions else None
@@ -322,7 +328,7 @@ class Checker(Evaluator):
         given = bind(call.name, required | {"name": required.get("name", False)}, len(required), positional, keywords)
         # A block with a parameter called `name` takes over the naming of its layers.
         name = None if "name" in required else given.get("name")
-        check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None)
+        check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None, "name")
         counted_ahead = scope.counted
         if any(value is POISON for value in given.values()):
             if call.name in self._surveyed:
@@ -359,7 +365,8 @@ class Checker(Evaluator):
             if parameter.name not in given and parameter.default is not None:
                 given[parameter.name] = self._evaluate(parameter.default, inner)
             value = given[parameter.name]
-            inner.bind(parameter.name, value)
+            with blaming(parameter.name):
+                inner.bind(parameter.name, value)
             for axis, size in parameter.named_sizes:
                 if size.name in inner.names or size.name in names:
                     continue
@@ -368,7 +375,8 @@ class Checker(Evaluator):
                 elif value is POISON:
                     inner.bind(size.name, POISON)
         for parameter in definition.parameters:
-            inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
+            with blaming(parameter.name):
+                inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
         return whole(self._run(definition, inner))
 
 

@@ -29,7 +29,7 @@ def initializer(name: str, positional: Sequence[object], keywords: Sequence[tupl
     given = bind(name, {key: default is None for key, default in defaults.items()}, len(defaults), positional, keywords)
     values = []
     for key, value in (defaults | given).items():
-        check_argument(f"`{key}` of `{name}`", value, float)
+        check_argument(f"`{key}` of `{name}`", value, float, key)
         assert isinstance(value, int | float)
         values.append(value)
     spread = values[1] - values[0] if name == "uniform" else values[1] if name == "normal" else 0

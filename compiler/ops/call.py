@@ -28,7 +28,7 @@ class Prefix:
 
     def qualify(self, name: str) -> str:
         if not name:
-            raise Mistake(Code.VALUE, "a name cannot be empty")
+            raise Mistake(Code.VALUE, "a name cannot be empty", argument="name")
         return f"{self.text}.{name}" if self.text else name
 
 
@@ -63,13 +63,20 @@ class Call(Builder):
         """The 2 of `conv2d`."""
         return int(self.name[-2])
 
-    def expect(self, holds: bool, complaint: str, help: str | None = None, code: Code = Code.VALUE) -> None:
+    def expect(
+        self, holds: bool, complaint: str, help: str | None = None, code: Code = Code.VALUE, argument: str | None = None
+    ) -> None:
+        """Raises a `Mistake` unless the condition `holds`.
+
+        `complaint` continues a sentence that starts with the operation's name. `argument` is the one to underline.
+        """
         if not holds:
-            raise Mistake(code, f"`{self.name}` {complaint}", help)
+            raise Mistake(code, f"`{self.name}` {complaint}", help, argument=argument)
 
     def expect_at_least(self, least: int, **arguments: float) -> None:
+        """Checks a lower bound on arguments, each given under the name of its parameter."""
         for name, value in arguments.items():
-            self.expect(value >= least, f"needs `{name}` to be at least {least}, found {value}")
+            self.expect(value >= least, f"needs `{name}` to be at least {least}, found {value}", argument=name)
 
     def expect_float(self, input: Value) -> None:
         if not input.dtype.is_float:
@@ -97,7 +104,7 @@ class Call(Builder):
     def per_axis(self, name: str, value: Ints, least: int = 1) -> tuple[int, ...]:
         values = value if isinstance(value, tuple) else (value,) * self.spatial_rank
         complaint = f"needs {counted(self.spatial_rank, 'value')} for `{name}`, found {len(values)}"
-        self.expect(len(values) == self.spatial_rank, complaint)
+        self.expect(len(values) == self.spatial_rank, complaint, argument=name)
         self.expect_at_least(least, **{name: min(values)})
         return values
 
@@ -159,9 +166,8 @@ class LayerWeights:
             init = replace(init, explicit=self.init is not None)
             return self.call.weight(f"{self.name}.{suffix}", TensorType(self.dtype, shape), init)
         self.call.require_shape(given, shape, f"`{suffix}` of `{self.call.name}`")
-        self.call.expect(
-            given.dtype.is_float, f"needs a floating-point `{suffix}`, found {given.type}", code=Code.DTYPE
-        )
+        complaint = f"needs a floating-point `{suffix}`, found {given.type}"
+        self.call.expect(given.dtype.is_float, complaint, code=Code.DTYPE, argument=suffix)
         return converted(self.call, given, self.dtype)
 
     def weight(self, shape: Shape, given: Value | None, default: Initializer, suffix: str = "weight") -> Value:

@@ -126,7 +126,8 @@ def linear(
     call.expect_rank(input, 1, None, "[..., features]")
     call.expect_float(input)
     if out_features is None:
-        call.expect(weight is not None and weight.rank == 2, "needs `out_features`", code=Code.ARGUMENTS)
+        is_matrix = weight is not None and weight.rank == 2
+        call.expect(is_matrix, "needs `out_features`", code=Code.ARGUMENTS, argument="out_features")
     else:
         call.expect_at_least(1, out_features=out_features)
     out = weight.shape[0] if weight and out_features is None else out_features or 0

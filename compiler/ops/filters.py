@@ -198,13 +198,16 @@ def filter_and_bias(
     call.expect_float(input)
     channels = call.fixed_size(input, 1, "channels", layout, stage)
     if weight is not None:
-        call.expect(weight.rank == rank, f"needs a rank-{rank} `weight`, found {weight.type}", code=Code.RANK)
+        complaint = f"needs a rank-{rank} `weight`, found {weight.type}"
+        call.expect(weight.rank == rank, complaint, code=Code.RANK, argument="weight")
         given = tuple(call.fixed_size(weight, axis, "weights") for axis in range(rank))
         out = out if out is not None else given[1] * groups if transposed else given[0]
         kernel_size = given[2:] if kernel_size is None else kernel_size
-    call.expect(out is not None and kernel_size is not None, "needs `out` and `kernel_size`", code=Code.ARGUMENTS)
+    for parameter, value in (("out", out), ("kernel_size", kernel_size)):
+        call.expect(value is not None, "needs `out` and `kernel_size`", code=Code.ARGUMENTS, argument=parameter)
     assert out is not None and kernel_size is not None
-    call.expect_at_least(1, out=out, groups=groups, channels=channels)
+    call.expect_at_least(1, out=out, groups=groups)
+    call.expect(channels >= 1, f"needs `channels` to be at least 1, found {channels}")
     complaint = f"cannot divide {channels} input and {out} output channels into {groups} groups"
     call.expect(channels % groups == 0 and out % groups == 0, complaint, code=Code.SHAPE)
     leading = (channels, out // groups) if transposed else (out, channels // groups)
@@ -218,7 +221,7 @@ def filter_and_bias(
 
 def padding_pair(call: Call, padding: Ints) -> tuple[int, int]:
     pair = padding if isinstance(padding, tuple) else (padding, padding)
-    call.expect(len(pair) == 2, f"needs a pair `[before, after]` in `padding`, found {list(pair)}")
+    call.expect(len(pair) == 2, f"needs a pair `[before, after]` in `padding`, found {list(pair)}", argument="padding")
     call.expect_at_least(0, padding=min(pair))
     return pair[0], pair[1]
 
@@ -226,4 +229,4 @@ def padding_pair(call: Call, padding: Ints) -> tuple[int, int]:
 def expect_one_per_axis(call: Call, padding: tuple[object, ...]) -> None:
     help = "pad one axis unevenly with `[[before, after]]`" if call.spatial_rank == 1 else None
     complaint = f"needs one `padding` for each of its {call.spatial_rank} axes, found {len(padding)}"
-    call.expect(len(padding) == call.spatial_rank, complaint, help)
+    call.expect(len(padding) == call.spatial_rank, complaint, help, argument="padding")

@@ -30,7 +30,7 @@ from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, reshaped
-from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.diagnostics import Code, Mistake, blaming
 
 _FUNCTIONS = {"//": "floor_divide"}
 
@@ -153,10 +153,10 @@ def take_along_dim(
     call: Call, input: Value, indices: Value, dim: int, *, negative: bool = True, check: bool = True
 ) -> Value:
     """The elements at `indices` along an axis. One outside it is an error, or with `check=false` gives NaN or 0."""
-    call.expect(indices.dtype.is_integer, f"needs integer `indices`, found {indices.type}", code=Code.DTYPE)
-    call.expect(
-        indices.rank == input.rank, f"needs `indices` of rank {input.rank}, found {indices.type}", code=Code.RANK
-    )
+    found = f"found {indices.type}"
+    with blaming("indices"):
+        call.expect(indices.dtype.is_integer, f"needs integer `indices`, {found}", code=Code.DTYPE)
+        call.expect(indices.rank == input.rank, f"needs `indices` of rank {input.rank}, {found}", code=Code.RANK)
     return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank), negative, check))
 
 
@@ -165,7 +165,7 @@ def index_select(
     call: Call, input: Value, dim: int, index: Value, *, negative: bool = True, check: bool = True
 ) -> Value:
     """The slices at `index`, whose axes take the place of `dim`. If `negative` allows it, -1 is the last."""
-    call.expect(index.dtype.is_integer, f"needs integer indices, found {index.type}", code=Code.DTYPE)
+    call.expect(index.dtype.is_integer, f"needs integer indices, found {index.type}", code=Code.DTYPE, argument="index")
     axis, picks = call.axis(dim, input.rank), index.shape or (1,)
     after = input.shape[axis + 1 :]
     spread = reshaped(call, input, (*input.shape[: axis + 1], *[1] * len(picks[1:]), *after))
@@ -189,7 +189,9 @@ def embedding(
     call.expect(input.dtype.is_integer, f"needs integers, found {input.type}", code=Code.DTYPE)
     given = weight.shape if weight and weight.rank == 2 else (None, None)
     rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))
-    call.expect(None not in (rows, width), "needs `num_embeddings` and `embedding_dim`", code=Code.ARGUMENTS)
+    complaint = "needs `num_embeddings` and `embedding_dim`"
+    call.expect(rows is not None, complaint, code=Code.ARGUMENTS, argument="num_embeddings")
+    call.expect(width is not None, complaint, code=Code.ARGUMENTS, argument="embedding_dim")
     assert rows is not None and width is not None
     for size in (rows, width):
         call.require_at_least(size, 1, f"`embedding` needs a table with elements, found {[rows, width]}")

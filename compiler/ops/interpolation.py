@@ -162,7 +162,8 @@ def interpolate(
     rank = _RANKS.get(mode)
     call.expect_rank(input, rank or 3, rank, f'[batch, channels, ...] in the mode "{mode}"')
     call.expect_float(input)
-    call.expect((size is None) != (scale_factor is None), "needs `size` or `scale_factor`", code=Code.ARGUMENTS)
+    has_one = (size is None) != (scale_factor is None)
+    call.expect(has_one, "needs `size` or `scale_factor`", code=Code.ARGUMENTS, argument="size")
     call.expect(rank is not None or not align_corners, f'cannot align the corners in the mode "{mode}"')
     axes = input.rank - 2
     sizes = size if isinstance(size, tuple | None) else (size,) * axes

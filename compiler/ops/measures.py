@@ -17,7 +17,7 @@ from cgraph.compiler.ops.shape import reshaped
 @operation("Pooling")
 def norm(call: Call, input: Value, p: float = 2, dim: Ints | None = None, keepdim: bool = False) -> Value:
     """The `p`-norm over the given axes, or over all. `p` is positive, or `inf`."""
-    call.expect(p > 0, f"needs a positive `p`, found {p}")
+    call.expect(p > 0, f"needs a positive `p`, found {p}", argument="p")
     magnitudes, axes = apply(call, "abs", _wide(call, input)), reduced_axes(call, input, dim)
     if p == math.inf:
         return converted(call, call.emit(Reduction("amax", magnitudes, axes, keepdim)), input.dtype, lazy=True)

@@ -265,7 +265,7 @@ def _channels_and_eps(call: Call, input: Value, axis: int, given: float | None, 
     """The count is inferred, so what is `given` in its place is either the count, as in PyTorch, or already `eps`."""
     channels = call.fixed_size(input, axis, "channels")
     if isinstance(given, float):
-        call.expect(eps == _EPS, "is given `eps` twice", code=Code.ARGUMENTS)
+        call.expect(eps == _EPS, "is given `eps` twice", code=Code.ARGUMENTS, argument="eps")
         return channels, given
     call.expect(given in (None, channels), f"is given {given} channels, but finds {input.type}", code=Code.SHAPE)
     return channels, eps

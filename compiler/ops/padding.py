@@ -145,7 +145,7 @@ def pad(
     """Pads by `[before, after]` amounts that start with the last axis. A negative amount crops."""
     fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.rank
     call.expect(fits, f"needs two amounts for each padded axis of {input.type}, found {list(pad)}")
-    call.expect(mode == "constant" or not value, f'takes no `value` in the mode "{mode}"')
+    call.expect(mode == "constant" or not value, f'takes no `value` in the mode "{mode}"', argument="value")
     return call.emit(Pad(input, pad, mode, fill_for(call, input.type, value or 0)))
 
 

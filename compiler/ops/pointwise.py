@@ -240,7 +240,8 @@ def broadcast(builder: Builder, shapes: Sequence[Shape], message: str) -> Shape:
 def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -> Value | Number:
     condition = arguments.get("condition", True)
     if not isinstance(condition, bool) and not (isinstance(condition, Value) and condition.dtype == DType.BOOL):
-        raise Mistake(Code.DTYPE, f"`{formula.name}` needs a boolean `condition`", "make one with a comparison")
+        message = f"`{formula.name}` needs a boolean `condition`"
+        raise Mistake(Code.DTYPE, message, "make one with a comparison", argument="condition")
     promoted = {name: value for name, value in arguments.items() if name != "condition"}
     tensors = [value for value in arguments.values() if isinstance(value, Value)]
     on_numbers = not tensors

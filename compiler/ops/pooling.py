@@ -206,7 +206,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Value:
     """The mean of each window. The stride defaults to the kernel's size."""
-    call.expect(divisor_override != 0, "cannot divide by a `divisor_override` of 0")
+    call.expect(divisor_override != 0, "cannot divide by a `divisor_override` of 0", argument="divisor_override")
     kernel, stride, padding = _geometry(call, input, kernel_size, stride, padding)
     return call.emit(AveragePool(input, kernel, stride, padding, ceil_mode, count_include_pad, divisor_override))
 

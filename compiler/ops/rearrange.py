@@ -20,16 +20,19 @@ def rearrange(call: Call, /, input: Value, pattern: str, **lengths: Size) -> Val
     left, right = _parse(call, pattern, input)
     axes, wanted = ([axis for group in side for axis in group] for side in (left, right))
     expect_few_axes(axes)
-    call.expect(len(set(axes)) == len(axes) and len(set(wanted)) == len(wanted), f'names an axis twice in "{pattern}"')
-    call.expect(set(axes) == set(wanted), f"has {quoted(sorted(set(axes) ^ set(wanted)))} on one side only")
-    call.expect(set(lengths) <= set(axes), f"has no axis {quoted(sorted(set(lengths) - set(axes)))} in its pattern")
+    distinct = len(set(axes)) == len(axes) and len(set(wanted)) == len(wanted)
+    call.expect(distinct, f'names an axis twice in "{pattern}"', argument="pattern")
+    unpaired, strays = sorted(set(axes) ^ set(wanted)), sorted(set(lengths) - set(axes))
+    call.expect(not unpaired, f"has {quoted(unpaired)} on one side only", argument="pattern")
+    call.expect(not strays, f"has no axis {quoted(strays)} in its pattern", argument=min(strays, default=None))
     for group, size in zip(left, input.shape):
         unknown = [axis for axis in group if axis not in lengths]
         help = "give all but one as keywords"
         call.expect(len(unknown) <= 1, f"cannot infer the sizes of {quoted(unknown)}", help, Code.ARGUMENTS)
         known = product(lengths[axis] for axis in group if axis in lengths)
         call.expect(not unknown or known != 0, f"cannot infer {quoted(unknown)} beside an axis of size 0")
-        lengths |= dict.fromkeys(unknown, size // known)
+        if unknown:
+            lengths[unknown[0]] = size // known
         message = f"`rearrange` cannot read the size `{size}` of {input.type} as ({' '.join(group)})"
         message += f" with a factor of {known}" if group else ""
         call.require_equal(product(lengths[axis] for axis in group), size, message)

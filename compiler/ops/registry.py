@@ -70,6 +70,17 @@ class Operation:
     in_cell: CellUse = CellUse.CONSTANTS
     only_moves: bool = False
 
+    @property
+    def positional_parameters(self) -> list[str]:
+        """The names of the parameters that can be given by position, in order."""
+        return [name for name, each in self.signature.parameters.items() if each.kind < each.KEYWORD_ONLY]
+
+    @property
+    def takes_one_list(self) -> bool:
+        """Whether all that it takes by position is its input and a list of integers, as `permute` does."""
+        names = self.positional_parameters
+        return len(names) == 2 and _matches((0, 1), self.signature.parameters[names[1]].annotation)
+
     def bind(self, positional: Sequence[object], keywords: Sequence[tuple[str, object]]) -> dict[str, object]:
         keywords = [(self.aliases.get(keyword, keyword), value) for keyword, value in keywords]
         parameters = dict(self.signature.parameters)
@@ -78,9 +89,8 @@ class Operation:
             del parameters[last.name]
             parameters |= {name: last for name, _ in keywords if name not in parameters}
         required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
-        slots = sum(parameter.kind < parameter.KEYWORD_ONLY for parameter in parameters.values())
         annotations = {name: parameter.annotation for name, parameter in parameters.items()}
-        given = bind(self.name, required, slots, positional, keywords, annotations)
+        given = bind(self.name, required, len(self.positional_parameters), positional, keywords, annotations)
         return {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
 
 
@@ -128,22 +138,27 @@ def bind(
         mistakes.append(Mistake(Code.ARGUMENTS, f"`{callee}` needs {quoted(missing)}"))
     for name, value in given.items():
         if annotations and name in annotations and not _matches(value, annotations[name]):
-            mistakes.append(_misfit(f"`{name}` of `{callee}`", value, annotations[name]))
+            mistakes.append(_misfit(f"`{name}` of `{callee}`", value, annotations[name], name))
     raise_together(mistakes)
     return given
 
 
-def check_argument(role: str, value: object, annotation: object) -> None:
+def check_argument(role: str, value: object, annotation: object, argument: str | None = None) -> None:
+    """Raises a `Mistake` unless `value` has the type `annotation`.
+
+    `role` is what the message calls the value. `argument` is the one to underline, if it is an argument of a call.
+    """
     if not _matches(value, annotation):
-        raise _misfit(role, value, annotation)
+        raise _misfit(role, value, annotation, argument)
 
 
-def _misfit(role: str, value: object, annotation: object) -> Mistake:
+def _misfit(role: str, value: object, annotation: object, argument: str | None) -> Mistake:
+    """The mistake for a value of the wrong type. A misspelt string is mended to the nearest of those allowed."""
     message = f"{role} must be {describe(annotation)}, found "
     if isinstance(value, Symbolic):
-        return Mistake(Code.SYMBOLIC, f"{message}the symbolic size `{value}`")
+        return Mistake(Code.SYMBOLIC, f"{message}the symbolic size `{value}`", argument=argument)
     words = [kind for kind in _kinds(annotation, False) if kind.startswith('"') and isinstance(value, str)]
-    return misspelt(Code.VALUE, message + shown(value), shown(value), words)
+    return misspelt(Code.VALUE, message + shown(value), shown(value), words, argument=argument)
 
 
 def describe(annotation: object, plural: bool = False) -> str:

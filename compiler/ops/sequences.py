@@ -22,7 +22,7 @@ from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import CellUse, operation
-from cgraph.grammar.diagnostics import Code, Mistake, quoted
+from cgraph.grammar.diagnostics import Code, Mistake, blaming, quoted
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: 
         call.expect(len(alike) == 1, complaint, "give `batch_dim`", Code.LENGTHS)
         batch_dim = alike[0]
     batch = call.axis(batch_dim, input.rank)
-    call.expect(batch != axis, f"needs different axes for `dim` and `batch_dim`, found {axis} twice", code=Code.LENGTHS)
+    complaint = f"needs different axes for `dim` and `batch_dim`, found {axis} twice"
+    call.expect(batch != axis, complaint, code=Code.LENGTHS, argument="dim")
     return call.emit(WithLengths(input, lengths, axis, batch, _row_size(call, lengths, padded(input.shape[axis]))))
 
 
@@ -84,7 +85,7 @@ def lengths_of(call: Call, input: Value, dim: int | None = None) -> Value:
     call.expect(bool(marked), f"needs a tensor with lengths, found {input.type}", "use `with_lengths`", Code.LENGTHS)
     axes = marked if dim is None else [call.axis(dim, input.rank)]
     complaint = f"needs `dim` to be one of the marked axes {marked} of {input.type}"
-    call.expect(len(axes) == 1 and axes[0] in marked, complaint, code=Code.LENGTHS)
+    call.expect(len(axes) == 1 and axes[0] in marked, complaint, code=Code.LENGTHS, argument="dim")
     names = ragged_symbols(input.shape[axes[0]])
     return call.emit(LengthsOf(input, axes[0], next(op.lengths.type for op in _marks(call) if str(op.size) in names)))
 
@@ -190,7 +191,7 @@ def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: s
         expect_lengths(call.name, lengths)
     else:
         complaint = f"needs `lengths`, or a tensor that has them on its first or second axis, found {input.type}"
-        call.expect(any(map(is_ragged, input.shape[:2])), complaint, code=Code.LENGTHS)
+        call.expect(any(map(is_ragged, input.shape[:2])), complaint, code=Code.LENGTHS, argument="lengths")
     name = _measured(call, size_name, "S")
     return call.emit(Pack(input, lengths, symbol(name), name))
 
@@ -198,7 +199,7 @@ def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: s
 def expect_lengths(callee: str, lengths: Value) -> None:
     if not lengths.dtype.is_integer or lengths.rank != 1:
         message = f"`{callee}` needs `lengths` to be an `i32` or `i64` for each row, found {lengths.type}"
-        raise Mistake(Code.DTYPE if lengths.rank == 1 else Code.RANK, message)
+        raise Mistake(Code.DTYPE if lengths.rank == 1 else Code.RANK, message, argument="lengths")
 
 
 def with_row_sizes(call: Call, arguments: dict[str, object]) -> dict[str, object]:
@@ -236,9 +237,12 @@ def _row_size(builder: Builder, lengths: Value, bound: Size) -> Size:
 def _measured(call: Call, name: str | None, letter: str) -> str:
     taken = {*call.graph.symbols(), *call.graph.inputs}
     name = name or next(each for k in itertools.count() if (each := f"{letter}{k or ''}") not in taken)
-    call.expect(name.isidentifier() and name[0].isupper(), f'needs `size_name` to start with a capital, found "{name}"')
-    call.expect(bool(re.fullmatch(r"\w+", name)), f'needs `size_name` to be letters, digits and `_`, found "{name}"')
-    call.expect(name not in taken, f"cannot call a dimension `{name}`, since that name is taken", code=Code.DUPLICATE)
+    needs, found = "needs `size_name` to", f'found "{name}"'
+    with blaming("size_name"):
+        call.expect(name.isidentifier() and name[0].isupper(), f"{needs} start with a capital, {found}")
+        call.expect(bool(re.fullmatch(r"\w+", name)), f"{needs} be letters, digits and `_`, {found}")
+        complaint = f"cannot call a dimension `{name}`, since that name is taken"
+        call.expect(name not in taken, complaint, code=Code.DUPLICATE)
     call.graph.measured.append(name)
     return name
 

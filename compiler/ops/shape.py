@@ -228,7 +228,7 @@ def slice_(
     call: Call, input: Value, dim: int = 0, start: Size | None = None, stop: Size | None = None, step: int = 1
 ) -> Value:
     """Python's `start:stop:step` on one axis, with a positive step. A symbolic bound may not change sign."""
-    call.expect(step > 0, f"needs a positive `step`, found {step}", "reverse an axis with `flip`")
+    call.expect(step > 0, f"needs a positive `step`, found {step}", "reverse an axis with `flip`", argument="step")
     start, stop = (max(each, -_FAR) if isinstance(each, int) else each for each in (start, stop))
     part = call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
     # The last step of `T` is `T - maximum(T - 1, 0)` long, which is 1 if an earlier layer needed a step.

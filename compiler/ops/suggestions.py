@@ -1,5 +1,6 @@
 """What people write from habit in PyTorch or Keras, and what it is here."""
 
+import itertools
 import re
 from collections.abc import Collection
 
@@ -101,6 +102,8 @@ _OTHERWISE = {
     "dtype": "a layer has the type of its input; use `cast`, or the option `precision`",
 }
 
+_RECURRENT = ("lstm", "gru", "rnn")
+_SIZE_KEYWORDS = {"out_channels", "kernel_size", "out_features", "hidden_size"}
 _AXES = {3: "nct", 4: "nchw", 5: "ncdhw"}
 
 TYPE_NAMES = {"float16": DType.F16, "half": DType.F16, "bfloat16": DType.BF16, "float32": DType.F32}
@@ -130,21 +133,42 @@ def unknown_operation(name: str, known: Collection[str]) -> Mistake:
 def unknown_argument(callee: str, name: str, known: Collection[str]) -> Mistake:
     message = f"`{callee}` has no argument `{name}`"
     if ours := next((each for each in _ARGUMENTS.get(name, ()) if each in known), None):
-        return Mistake(Code.ARGUMENTS, message, f"did you mean `{ours}`?", respelling=ours)
+        return Mistake(Code.ARGUMENTS, message, f"did you mean `{ours}`?", argument=name, respelling=ours)
     if name in _UNNEEDED:
-        return Mistake(Code.ARGUMENTS, message, _UNNEEDED[name], respelling="")
+        return Mistake(Code.ARGUMENTS, message, _UNNEEDED[name], argument=name, respelling="")
     if name.endswith("activation") and "num_layers" in known:
         help = "`lstm` and `gru` use tanh and sigmoid, and `rnn` takes `nonlinearity`; for any other, write a `cell`"
-        return Mistake(Code.ARGUMENTS, message, help)
+        return Mistake(Code.ARGUMENTS, message, help, argument=name)
     if name in _OTHERWISE:
-        return Mistake(Code.ARGUMENTS, message, _OTHERWISE[name])
-    return misspelt(Code.ARGUMENTS, message, name, known, f"it takes {quoted(known)}")
+        return Mistake(Code.ARGUMENTS, message, _OTHERWISE[name], argument=name)
+    return misspelt(Code.ARGUMENTS, message, name, known, f"it takes {quoted(known)}", argument=name)
 
 
 def given_twice(callee: str, name: str) -> Mistake:
     shifted = name in ("kernel_size", "num_layers", "hidden_size", "out", "out_features")
     help = "if the first number is the input's size, leave it out, since that is inferred" if shifted else None
-    return Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice", help)
+    return Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice", help, argument=name)
+
+
+def has_constructor_arguments(
+    written: str, operation: str, positional: list[object], keywords: Collection[str]
+) -> bool:
+    """Whether a call of a PyTorch class starts with the input size, as `Conv1d(80, 128, 5)` does.
+
+    `written` is the class's name, and `operation` is ours for it. Keras, whose names end in `D`, takes no input size.
+    """
+    if "conv" in operation:
+        needed = 2
+    elif operation in ("linear", *_RECURRENT):
+        needed = 1
+    else:
+        return False
+    input, *others = positional or [None]
+    numbers = [*itertools.takewhile(lambda each: type(each) in (int, tuple), others)]
+    is_pytorch = written[0].isupper() and "D" not in written
+    if not (is_pytorch and numbers and len(numbers) + len(_SIZE_KEYWORDS.intersection(keywords)) > needed):
+        return False
+    return not isinstance(input, Value) or numbers[0] in input.shape[1:]
 
 
 def leads_with_input_size(operation: str, positional: list[object]) -> bool:
@@ -152,7 +176,7 @@ def leads_with_input_size(operation: str, positional: list[object]) -> bool:
     match positional:
         case [_, int(), int(second), *_] if operation == "linear":
             return type(second) is int
-        case [Value(shape=(*_, features)), first, int(layers), *_] if operation in ("lstm", "gru", "rnn"):
+        case [Value(shape=(*_, features)), first, int(layers), *_] if operation in _RECURRENT:
             return first == features and layers > 12
         case [Value(shape=(_, channels, *_)), first, int(kernel), stride, *_] if operation.startswith("conv"):
             strides = [each for each in (stride if isinstance(stride, tuple) else [stride]) if isinstance(each, int)]

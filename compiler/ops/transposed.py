@@ -169,7 +169,8 @@ def conv_transpose(
     stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
     output_padding = call.per_axis("output_padding", output_padding, least=0)
     fits = all(extra < max(steps) for extra, *steps in zip(output_padding, stride, dilation))
-    call.expect(fits, f"needs `output_padding` below its stride or dilation, found {list(output_padding)}")
+    complaint = f"needs `output_padding` below its stride or dilation, found {list(output_padding)}"
+    call.expect(fits, complaint, argument="output_padding")
     paddings = padding if isinstance(padding, tuple) else (padding,) * call.spatial_rank
     expect_one_per_axis(call, paddings)
     return call.emit(

@@ -235,10 +235,9 @@ def lstm(
     init: Initializer | None = None,
 ) -> list[Value]:
     """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds every `c`, the initial one too."""
-    call.expect(
-        0 <= proj_size < max(hidden_size, 1), f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
-    )
-    call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}")
+    complaint = f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
+    call.expect(0 <= proj_size < max(hidden_size, 1), complaint, argument="proj_size")
+    call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}", argument="clip")
     op = Recurrent(input, "lstm", hidden_size, num_layers, batch_first, bidirectional, reverse, proj_size, clip)
     return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias)
 
@@ -297,9 +296,10 @@ def check_layers(
     call.expect_rank(input, 3, 3, layout, stage)
     call.expect_float(input)
     features = call.fixed_size(input, 2, "features", layout, stage)
-    call.expect_at_least(1, num_layers=num_layers, features=features)
+    call.expect_at_least(1, num_layers=num_layers)
+    call.expect(features >= 1, f"needs `features` to be at least 1, found {features}")
     call.expect(num_layers <= limits.LAYERS, f"has at most {limits.LAYERS} layers", code=Code.LIMIT)
-    call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`")
+    call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`", argument="reverse")
     return features
 
 
@@ -312,7 +312,7 @@ def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool
     def slots(role: str, given: Tensors | None) -> Iterator[tuple[str, Value | None]]:
         names = [name for name in shapes if name.startswith(role)]
         complaint = f"needs {len(names)} tensors in `{role}`: {', '.join(names)}"
-        call.expect(given is None or len(given) == len(names), complaint, code=Code.ARGUMENTS)
+        call.expect(given is None or len(given) == len(names), complaint, code=Code.ARGUMENTS, argument=role)
         return zip(names, given or itertools.repeat(None))
 
     weight = tuple(layer.weight(shapes[name], given, default, name) for name, given in slots("weight", weight))

@@ -63,7 +63,8 @@ MISTAKES = [
     ('y = conv_transpose1d(x, 8, 3, padding=^"same")', "E0105", "`padding`"),
     ("y = conv_transpose1d(x, 8, 3, output_padding=^1)", "E0105", "below its stride"),
     ("y = x |> permute([2, 0, 1]) |> gru(4, reverse=^true, bidirectional=true)", "E0105", "both"),
-    ('y = ^rearrange(x, "n c t -> n c")', "E0105", "`t` on one side"),
+    ('y = rearrange(x, ^"n c t -> n c")', "E0105", "`t` on one side"),
+    ('y = rearrange(^x, "n c t -> n c t", c=0)', "E0202", "with a factor of 0"),
     ("y = x * (^1 // 0)", "E0105", "division by zero"),
     ("y = ^[x][1]", "E0105", "no index 1"),
     ("y = ^x if x > 0 else x", "E0105", "use `where`"),
@@ -105,6 +106,51 @@ def test_mistake(body, code, text):
     (found,), rendered = diagnostics(HEAD + body.replace("^", "") + "\n}")
     assert (found.code, found.line, found.column) == (code, 3, body.index("^") + 1), rendered
     assert text in rendered
+
+
+CALLEES = """block sized(x, T: int = 1, rate: float = 1) -> (y) { y = x }
+cell step(x, features = 2) -> (h) { state h: [features] h = linear(x, features) + h }
+graph g(x: f32[N, 4, T], q: f32[T, N, 4], e: f32[T, N, 0], k: i32[1, N, 2]) -> (y) {
+"""
+
+
+def underlined(call):
+    line = f"y = {call} }}"
+    return [line[each.column - 1 : each.span.end_column - 1] for each in diagnostics(CALLEES + line)[0]]
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        ("sized(x, rate=T)", "T"),  # "the symbolic size `T`" is not the parameter `T`
+        ('conv1d(x, 8, 3, padding="`groups`")', '"`groups`"'),
+        ('rearrange(x, "n (T c) t -> n T c t", T=2, t=T + 1)', "x"),  # "the size `T`" is not the keyword
+        ("step(e, features=3)", "step(e, features=3)"),  # it is the input that has no `features`
+        ("conv1d(x, 8, none)", "none"),  # the message names `out` first
+    ],
+)
+def test_a_word_in_backquotes_does_not_mislead_the_underline(call, text):
+    assert underlined(call) == [text]
+
+
+@pytest.mark.parametrize(
+    ("call", "texts"),
+    [
+        ("conv1d(x, out_channels=0, kernel_size=3)", ["0"]),
+        ("linear(q, out=1.5)", ["1.5"]),
+        ("conv1d(x, 1.5, 3, out_channels=8)", ["out_channels", "1.5"]),
+        ("linear(q, 3, true, q, weight=1.5)", ["linear(q, 3, true, q, weight=1.5)", "1.5"]),
+        ("step(q, 2, 0)", ["0"]),
+        ("step(q, num_layers=0)", ["0"]),
+        ("step(q, h=k)", ["k"]),
+        ("step(q, weight=[])", ["weight"]),
+        ("sized(x, name=3)", ["3"]),
+        ("linear(q, 3, init=normal(0, true))", ["true"]),
+        ("squeeze(x, 0, 1)", ["0, 1"]),
+    ],
+)
+def test_an_argument_is_underlined_however_it_is_given(call, texts):
+    assert underlined(call) == texts
 
 
 def test_the_rendered_form_follows_block_calls():
@@ -274,7 +320,7 @@ def test_python_constants_and_tuples_are_accepted():
 )
 def test_a_leading_input_size_is_doubted(call, warns, recwarn):
     one_line("x: f32[N, 4, T]" if "conv" in call else "x: f32[T, N, 4]", f"x |> {call}")
-    assert ["leave the first number out" in str(each.message) for each in recwarn] == [True] * warns
+    assert ["leave the first number out" in str(each.message) for each in recwarn] == ([True] if warns else [])
 
 
 def test_an_excerpt_is_safe_short_and_aligned():
