@@ -14,7 +14,12 @@ _MIRRORED |= {"cmp_lt": "cmp_gt", "cmp_gt": "cmp_lt", "cmp_le": "cmp_ge", "cmp_g
 
 @dataclass(frozen=True)
 class CudnnOperation:
-    """A method of the frontend's graph. Operands count through the graph's inputs, then its operations' results."""
+    """One operation of a cuDNN graph.
+
+    kind: the frontend's method that adds it.
+    operands: numbers that count through the graph's inputs, and then its operations' results.
+    attributes: the method's other arguments, by name.
+    """
 
     kind: str
     operands: tuple[int, ...]
@@ -59,7 +64,7 @@ class Unfusable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class CudnnExpr:
-    """The result of one cuDNN operation, of the same shape as the graph's output."""
+    """A cuDNN expression: one operation on its operands, with the same shape as the graph's output."""
 
     kind: str
     operands: tuple[Operand, ...]
@@ -88,7 +93,11 @@ Operand = CudnnExpr | View | float
 
 
 def apply(kind: str, *operands: Operand, **attributes: object) -> CudnnExpr:
-    """A pointwise operation. cuDNN broadcasts only the later operands, so a term has to come first."""
+    """A pointwise operation as a cuDNN expression.
+
+    cuDNN broadcasts only the later operands, so an expression has to come first. Where it comes last, the operation is
+    turned round if it can be, and is otherwise `Unfusable`.
+    """
     first, last = operands[0], operands[-1]
     if isinstance(first, CudnnExpr):
         return CudnnExpr(kind, operands, tuple(attributes.items()))
@@ -103,29 +112,31 @@ def apply(kind: str, *operands: Operand, **attributes: object) -> CudnnExpr:
 
 
 def select(condition: Operand, then: Operand, otherwise: Operand) -> CudnnExpr:
+    """`where` as a cuDNN expression. All three operands must be expressions, or it is `Unfusable`."""
     if not isinstance(condition, CudnnExpr) or not isinstance(then, CudnnExpr) or not isinstance(otherwise, CudnnExpr):
         raise Unfusable("cuDNN selects only between values computed in the same graph")
     return CudnnExpr("binary_select", (then, otherwise, condition))
 
 
 def to_graph(result: CudnnExpr, output: View, tensor_cores: bool, algorithm: str = "gemm") -> CudnnGraph:
-    terms: dict[CudnnExpr, None] = {}
+    """Flattens an expression into the graph that writes its `result` to `output`. Numbers become constant tensors."""
+    expressions: dict[CudnnExpr, None] = {}
     tensors: dict[View | float, None] = {}
 
     def visit(operand: Operand) -> None:
         if not isinstance(operand, CudnnExpr):
             tensors[operand] = None
-        elif operand not in terms:
+        elif operand not in expressions:
             for inner in operand.operands:
                 visit(inner)
-            terms[operand] = None
+            expressions[operand] = None
 
     visit(result)
     # cuDNN loses an operand of a convolution if both are one tensor, so the product has an input for each.
-    head, *rest = terms
+    head, *rest = expressions
     factors = [each for each in head.operands if isinstance(each, View)]
     inputs = [*factors, *(each for each in tensors if each not in factors)]
-    number = {operand: position for position, operand in enumerate([*inputs, *terms])}
+    number = {operand: position for position, operand in enumerate([*inputs, *expressions])}
     ones = (1,) * output.rank
     return CudnnGraph(
         tuple(t if isinstance(t, View) else allocate(DType.F32, ones, constant=float(t)) for t in inputs),

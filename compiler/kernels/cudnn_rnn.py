@@ -9,7 +9,13 @@ from cgraph.compiler.kernels.views import View
 
 @dataclass(frozen=True)
 class CudnnRnn(CudnnStep):
-    """One recurrent layer over dense [time, batch, features] data. Each direction has its own weights and biases."""
+    """One recurrent layer over dense `[time, batch, features]` data, as a call of `cudnnRNNForward`.
+
+    cell: "lstm", "gru", "tanh" or "relu".
+    clip: the bound on an LSTM's cell state, if any.
+    weights, biases: those of each direction.
+    initial, final: `h`, and for an LSTM `c`. Each is `None` if it is not given, or not wanted.
+    """
 
     kind, title = "cudnn_rnn", "cuDNN RNN"
 

@@ -26,16 +26,23 @@ class Fusable(Elementwise):
         raise NotImplementedError
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
+        """Its C expression, given that of each operand."""
         raise NotImplementedError
 
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
-        """Raises `Unfusable` if cuDNN cannot express it."""
+        """Its cuDNN expression, given that of each operand. Raises `Unfusable` if cuDNN has none."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`head` is the result that it starts from, if any. Its other operands are `views`, of the output's rank."""
+    """The elementwise operations that are fused after a kernel's leading operation.
+
+    head: the leading operation's result, or `None` if the whole kernel is elementwise.
+    operations: pairs of a result and its operation, in running order.
+    views: where the other operands lie, with the output's rank.
+    bias: what is added to the head first, if anything.
+    """
 
     head: Value | None
     operations: tuple[tuple[Value, Fusable], ...]
@@ -44,29 +51,36 @@ class Epilogue:
 
     @property
     def names(self) -> list[str]:
-        return ["bias"] * (self.bias is not None) + [op.name for _, op in self.operations]
+        names = [op.name for _, op in self.operations]
+        return names if self.bias is None else ["bias", *names]
 
     @property
     def instructions(self) -> int:
-        """Roughly, for one element."""
+        """About how many instructions it takes for one element."""
         return 1 + sum(1 if op.is_cheap else 8 for _, op in self.operations)
 
     def with_bias(self, bias: View | None) -> Epilogue:
         return replace(self, bias=bias)
 
     def before_mask(self) -> Epilogue:
-        """Without a last `where` that only puts a number where a given mask is false."""
+        """This epilogue without its final mask, or itself if it has none.
+
+        A final mask is a last `where` that only puts a number where a given tensor is false.
+        """
         if not self.operations or (last := self.operations[-1][1]).name != "where":
             return self
         mask, kept, fill = last.arguments().values()
-        before = self.operations[-2][0] if self.operations[1:] else self.head
+        before = self.operations[-2][0] if len(self.operations) > 1 else self.head
         if mask not in self.views or kept != before or isinstance(fill, Value):
             return self
         read = {operand for _, op in self.operations[:-1] for operand in op.operands}
         return replace(self, operations=self.operations[:-1], views={v: self.views[v] for v in self.views if v in read})
 
     def masking(self, output: View) -> CudaKernel:
-        """Finishes an `output` that was stored `before_mask`. It reads none of it, and writes only what is masked."""
+        """The kernel that applies the final mask to an `output` that was stored `before_mask`.
+
+        It reads none of the output, and writes only what is masked.
+        """
         value, op = self.operations[-1]
         condition, kept = op.operands
         mask = self.views[condition]
@@ -79,6 +93,7 @@ class Epilogue:
         return jobs_kernel("mask", Job(output, blank, [axis for axis, size in enumerate(mask.shape) if size == 1]))
 
     def write(self, writer: Writer, index: Index, head: str | None) -> str:
+        """Writes the code for one index, starting from the C expression `head`. Gives the result's variable."""
         variables = {value: writer.load(view, index) for value, view in self.views.items()}
         if self.head and head:
             if self.bias:
@@ -90,10 +105,14 @@ class Epilogue:
         return head
 
     def after(self, element: Element) -> Element:
+        """The element that applies this epilogue to the value of `element`."""
         return lambda writer, index: self.write(writer, index, element(writer, index))
 
     def fuse(self, head: CudnnExpr, tensor: Callable[[View], View]) -> CudnnExpr:
-        """Continue a cuDNN graph. `tensor` brings a view into that graph's shape and layout."""
+        """Continues the cuDNN expression `head` with this epilogue, or raises `Unfusable`.
+
+        `tensor` brings a view into that graph's shape and layout.
+        """
         assert self.head is not None
         if len(self.operations) > _MAX_FUSED:
             raise Unfusable(f"it has more than {_MAX_FUSED} operations")

@@ -20,12 +20,12 @@ def header(name: str) -> str:
 
 @functools.cache
 def all_headers_digest() -> str:
-    """For cache keys that stand for a kernel but hold only its generated part."""
+    """A hash of every header, for cache keys that stand for a kernel but hold only its generated part."""
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.cuh"))))).hexdigest()
 
 
 def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
-    """What every kernel needs, and then `more` headers."""
+    """The text that precedes a kernel: the headers that all need, and then `more`. A `wide_index` has 64 bits."""
     types = f"using int64 = long long;\nusing Index = {'int64' if wide_index else 'int'};\n"
     return "\n".join([types, *map(header, ("half", "memory", "math", *more))])
 
@@ -38,6 +38,6 @@ def quick_math(dtype: DType, mma: MmaType) -> str:
 
 
 def table(type: str, name: str, items: Sequence[object]) -> str:
-    """A member function that looks up a constant. Device code cannot index a static array."""
+    """The source of a member function that looks up a constant, since device code cannot index a static array."""
     entries = ", ".join(map(str, items)) or "{}"
     return f"static __device__ constexpr {type} {name}(int k) {{ const {type} all[] = {{{entries}}}; return all[k]; }}"

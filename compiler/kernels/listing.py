@@ -16,23 +16,26 @@ def heading(number: int, kernel: Kernel) -> str:
 
 
 def describe(kernel: Kernel) -> str:
+    """A kernel's operations and source lines, such as `conv1d + relu  (line 3)`."""
     return f"{' + '.join(kernel.operations)}  ({lines_text(kernel.lines)})"
 
 
 def lines_text(lines: Sequence[int]) -> str:
-    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+    return f"{'lines' if len(lines) > 1 else 'line'} {', '.join(map(str, lines))}"
 
 
 def group_text(group: range) -> str:
-    return f"kernels {group[0]} to {group[-1]}" if group[1:] else f"kernel {group[0]}"
+    return f"kernels {group[0]} to {group[-1]}" if len(group) > 1 else f"kernel {group[0]}"
 
 
 def kernels_text(program: Program) -> str:
+    """The `kernels` dump: what each kernel reads and writes, and its alternatives in order."""
     names = {buffer: f"b{k}" for k, buffer in enumerate(dict.fromkeys(leaves(program, Buffer)))}
 
     def show(view: View) -> str:
         place = names[view.buffer] + (f" + {view.offset}" if view.offset != 0 else "")
-        return f"{place}: {'constant ' * view.is_constant}{view.dtype}{list(view.shape)} strides {list(view.strides)}"
+        constant = "constant " if view.is_constant else ""
+        return f"{place}: {constant}{view.dtype}{list(view.shape)} strides {list(view.strides)}"
 
     lines = [f"input {show(view)}" for view in program.inputs]
     for number, kernel in enumerate(program.kernels):
@@ -80,7 +83,7 @@ def code_of(steps: Iterable[Step], target: Target) -> Iterator[tuple[str, str]]:
 
 
 def _flat_json(call: dict[str, object]) -> str:
-    """With a line for each tensor and operation."""
+    """A cuDNN call as JSON, with a line for each tensor and operation."""
 
     def entry(value: object) -> str:
         if not isinstance(value, list):

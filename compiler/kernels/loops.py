@@ -1,4 +1,7 @@
-"""The two shapes of generated kernel: a thread for each output element, and a team of threads for each row."""
+"""The two shapes of plain generated kernel: a thread for each output element, and a team of threads for each row.
+
+Both are grid-stride loops.
+"""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +23,11 @@ _SHORT_ROW = 1 << 18  # beyond it, a thread adds so many elements that a sum in 
 
 @dataclass(frozen=True)
 class Job:
-    """Runs `body` at each index of `view`, in memory order. It can take several at once along the `lane_axes`."""
+    """A loop over every index of a view, in memory order. One kernel can run several.
+
+    body: writes the code for one index.
+    lane_axes: the axes along which the body can take several elements at once, or `None` for any.
+    """
 
     view: View
     body: Callable[[Writer, Index], None]
@@ -28,10 +35,12 @@ class Job:
 
     @property
     def axis(self) -> int | None:
+        """The view's innermost axis in memory."""
         return self.view.order[-1] if self.view.rank else None
 
     @property
     def lanes(self) -> int:
+        """How many neighbouring elements a thread takes at once, so that its accesses are vectorised."""
         if self.axis is None or (self.lane_axes is not None and self.axis not in self.lane_axes):
             return 1
         size, most = self.view.shape[self.axis], ALIGNMENT // self.view.dtype.bytes
@@ -39,10 +48,12 @@ class Job:
 
     @property
     def packs(self) -> Shape:
+        """The view's shape, counted in packs of `lanes` elements."""
         shape = self.view.shape
         return shape if self.axis is None else with_item(shape, self.axis, shape[self.axis] // self.lanes)
 
     def write(self, writer: Writer, flat: str) -> None:
+        """Writes the code for the pack whose number is the C expression `flat`."""
         positions = writer.unravel(flat, self.packs, self.view.order)
         if self.axis is not None and self.lanes > 1:
             positions[self.axis] = writer.index(f"{positions[self.axis]} * LANES")
@@ -50,6 +61,7 @@ class Job:
 
 
 def filling(output: View, element: Element, lane_axes: Container[int] | None = None) -> Job:
+    """The job that stores the value of `element` at each index of `output`."""
     return Job(output, lambda writer, index: writer.store(output, index, element(writer, index)), lane_axes)
 
 
@@ -59,28 +71,30 @@ def copying(source: View, destination: View) -> Job:
 
 
 def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
-    """No job may read what another writes."""
+    """One kernel that runs all the jobs. No job may read what another writes."""
     writer, jobs = Writer(first.lanes, first.axis), (first, *others)
     work = sum(product(job.packs) for job in jobs)
     done: Size = 0
     with writer.loop(work, _FIRST_THREAD, _THREADS) as flat:
         if not others:
             first.write(writer, flat)
-        for job in jobs if others else ():
-            own, count = writer.index(f"{flat} - {writer.size(done)}"), product(job.packs)
-            with writer.block(f"if ({writer.inside([own], (count,))})"):
-                writer.set_lanes(job.lanes, job.axis)
-                job.write(writer, own)
-            done += count
+        else:
+            for job in jobs:
+                own, count = writer.index(f"{flat} - {writer.size(done)}"), product(job.packs)
+                with writer.block(f"if ({writer.inside([own], (count,))})"):
+                    writer.set_lanes(job.lanes, job.axis)
+                    job.write(writer, own)
+                done += count
     return writer.finish(name, work)
 
 
 def jobs_kernels(name: str, jobs: Sequence[Job]) -> tuple[CudaKernel, ...]:
-    """In as few launches as can be."""
+    """Kernels that run independent jobs in as few launches as can be."""
     return tuple(jobs_kernel(name, *jobs[k : k + _MAX_JOBS]) for k in range(0, len(jobs), _MAX_JOBS))
 
 
 def map_kernel(name: str, output: View, element: Element, lane_axes: Container[int] | None = None) -> CudaKernel:
+    """A kernel that stores the value of `element` at each index of `output`."""
     return jobs_kernel(name, filling(output, element, lane_axes))
 
 
@@ -89,12 +103,15 @@ def copy_kernel(source: View, destination: View) -> CudaKernel:
 
 
 def copy_kernels(pairs: Sequence[tuple[View, View]]) -> tuple[CudaKernel, ...]:
-    """From each source to its destination."""
+    """Kernels that copy each pair's source to its destination, in as few launches as can be."""
     return jobs_kernels("copy", [copying(*pair) for pair in pairs])
 
 
 class Row:
-    """The elements of a view that differ only on some axes. `index` is the first of them."""
+    """Writes the code by which a team of threads goes over one row of a view, as a reduction does.
+
+    A row is the elements that differ only on some axes. `index` is the first of them.
+    """
 
     def __init__(self, writer: Writer, view: View, axes: Sequence[int], fixed: dict[int, str]) -> None:
         self.writer, self._view, self._axes, self._fixed = writer, view, axes, fixed
@@ -103,7 +120,7 @@ class Row:
 
     @contextmanager
     def elements(self) -> Iterator[tuple[Index, str]]:
-        """Visit the calling thread's share of the row."""
+        """Opens a loop over the calling thread's share of the row. Gives an element's index and variable."""
         with self.writer.loop(self.length, "threadIdx.x", "blockDim.x") as flat:
             positions = self._fixed | self.writer.unravel(flat, self._view.shape, self._axes)
             index = [positions[axis] for axis in range(self._view.rank)]
@@ -121,6 +138,7 @@ class Row:
 
 
 def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row], None]) -> CudaKernel:
+    """A kernel with a team of threads for each row along `axes`. `body` writes what a team does."""
     along = [axis for axis in view.order if axis in axes]
     across = [axis for axis in view.order if axis not in axes]
     count = product(view.shape[axis] for axis in across)

@@ -13,9 +13,10 @@ _ROWS, _COLUMNS = 8, 4
 
 
 def matmul_kernel(left: View, right: View, epilogue: Epilogue, output: View) -> CudaKernel:
-    """A thread keeps a tile of sums in registers, so that each element that it loads serves several of them.
+    """A batched matrix product with its epilogue, register-tiled.
 
-    A tile's columns lie far apart, and the next thread has their neighbours. Beyond the edge, it repeats the last.
+    A thread keeps a tile of sums in registers, so that each element that it loads serves several of them. A tile's
+    columns lie far apart, and the next thread has their neighbours. Beyond the edge, it repeats the last.
     """
     *batch, height, width = output.shape
     rows, columns = _at_most(_ROWS, height), _at_most(_COLUMNS, width)
@@ -50,4 +51,5 @@ def matmul_kernel(left: View, right: View, epilogue: Epilogue, output: View) -> 
 
 
 def _at_most(count: int, size: Size) -> int:
+    """`count`, cut down to `size` if that is fixed, but at least 1."""
     return max(min(count, size), 1) if isinstance(size, int) else count

@@ -1,4 +1,7 @@
-"""What lowering produces. Sizes stay symbolic, so one program serves every call."""
+"""The program that lowering produces: a list of kernels, each with alternatives, each of which is a list of steps.
+
+Sizes stay symbolic, so one program serves every call.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ _NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 @dataclass(frozen=True)
 class RowTeams:
-    """Threads work in teams, each on a row of `length` elements."""
+    """How a kernel's threads work in teams, each on a row of `length` elements.
+
+    A row is `contiguous` if it runs along the innermost axis in memory.
+    """
 
     length: Size
     contiguous: bool
@@ -32,9 +38,11 @@ class RowTeams:
 
 @dataclass(frozen=True)
 class CudaKernel(GeneratedStep):
-    """A generated function of `buffers` and then `sizes`. It has `work` items: one for each thread, or row.
+    """A generated `__global__` function, and what it takes to launch it.
 
-    `largest_fixed` is the largest of the sizes that are written into its source.
+    buffers, sizes: its arguments, in that order.
+    work: how many items it has to do, each of them for one thread or, with `rows`, for one team.
+    largest_fixed: the largest of the sizes that are written into its source.
     """
 
     kind, is_plain, headers = "generated", True, ()
@@ -55,14 +63,20 @@ class CudaKernel(GeneratedStep):
         return Function(self.name, self.source)
 
     def needs_wide_index(self, dims: Dims) -> bool:
-        """A tensor that is expanded, or computed as it is read, may be far larger than any buffer."""
+        """Whether its indices need 64 bits at these sizes.
+
+        A tensor that is expanded, or computed as it is read, may be far larger than any buffer.
+        """
         sizes = (self.work, self.largest_fixed, *self.sizes, *(buffer.elements for buffer in self.buffers))
         return any(abs(evaluate(size, dims)) > _NARROW_INDEX_LIMIT for size in sizes)
 
 
 @dataclass(frozen=True)
 class LoopSlice:
-    """At step `t` of a loop, `buffer` stands for slab `first + t` of `slabs`, counting round their first axis."""
+    """A buffer that stands for a different slice of a tensor at each step of a `Loop`.
+
+    At step `t`, `buffer` is `slabs[first + t]`, wrapping round at the end of that axis.
+    """
 
     buffer: Buffer
     slabs: View
@@ -129,7 +143,11 @@ class Alternative:
 
 @dataclass(frozen=True, eq=False)
 class Reserve:
-    """A plain alternative that is lowered on demand. It `may_serve` calls if no option has ruled it out."""
+    """A plain alternative that is lowered only on demand.
+
+    lower: gives the alternative.
+    may_serve: whether it may run calls, rather than only check other alternatives. An option can rule that out.
+    """
 
     lower: Callable[[], Alternative]
     may_serve: bool
@@ -137,9 +155,13 @@ class Reserve:
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """The check of the `indices` that a kernel reads, on a `line` of the program, against an axis of `size`.
+    """The bounds check of a kernel that reads by index.
 
-    The kernel writes a flag and a bad index to `report`. With `graph`, the runtime may prove that there can be none.
+    report: where the kernel writes a flag and a bad index.
+    graph, indices: the indices as a value of that graph, from which the runtime may prove that none can be bad.
+    size: that of the axis that they index.
+    negative: whether they may count from its end.
+    line: the line of the program that an error names.
     """
 
     report: View
@@ -155,10 +177,18 @@ class Guard:
 
 @dataclass(frozen=True)
 class Kernel(Step):
-    """Operations that run together. Every alternative computes the same outputs; the best comes first.
+    """Fused operations that run together, and the ways to run them.
 
-    The last is plain, except in a recurrent layer. That has a `reserve`, since its plain form is seldom needed.
     A kernel may be a step of another's alternative, and then chooses among its own.
+
+    operations, lines: the operations' names, and their lines in the program.
+    alternatives: ways to compute the same outputs, best first. The last is plain, except in a recurrent layer.
+    notes: remarks for `explain`, such as why something is not fused.
+    preferred_algorithm: a convolution's `algorithm` argument.
+    nodes: the nodes of the IR that it computes.
+    reserve: a recurrent layer's plain form, which is seldom needed.
+    lengths: those of a recurrent layer's rows, if it is given any.
+    guard: its bounds check, if it reads by index.
     """
 
     kind, is_plain = "kernel", True
@@ -173,7 +203,7 @@ class Kernel(Step):
     multiply_adds: Size = 0
     nodes: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # no part of a cache key
     reserve: Reserve | None = field(default=None, repr=False, compare=False)
-    lengths: View | None = field(default=None, repr=False, compare=False)  # of a recurrent layer's rows
+    lengths: View | None = field(default=None, repr=False, compare=False)
     guard: Guard | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -213,6 +243,7 @@ class Kernel(Step):
 
     @property
     def bytes(self) -> Size:
+        """The size of all its inputs and outputs."""
         return sum(view.bytes for view in (*self.inputs, *self.outputs))
 
     @property
@@ -227,7 +258,12 @@ class Kernel(Step):
 
 @dataclass(frozen=True)
 class Program:
-    """Inputs and outputs are dense and row-major. In a stream, the last `states` outputs are the next call's inputs."""
+    """A lowered graph: kernels in running order.
+
+    inputs, outputs: dense, row-major views.
+    states: in a stream, how many of the last outputs are the next call's inputs.
+    places: where each value of the graph lies, if it has a view.
+    """
 
     inputs: tuple[View, ...]
     kernels: tuple[Kernel, ...]

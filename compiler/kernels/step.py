@@ -64,7 +64,7 @@ class GeneratedStep(Step):
     headers: ClassVar[tuple[str, ...]]
 
     def function(self, target: Target) -> Function | None:
-        """Its source, if the card can run it. Where sizes are not known, it is that for one sample of middling size."""
+        """Gives its source, if the card can run it. Unknown sizes are taken for one sample of middling size."""
         raise NotImplementedError
 
 

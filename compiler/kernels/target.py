@@ -9,7 +9,12 @@ from cgraph.compiler.ir.types import DType
 
 @dataclass(frozen=True)
 class Device:
-    """`shared_bytes` is the most that a block may have. `clusters[k]` is how many of `k + 1` blocks can run at once."""
+    """The limits of a card that generated kernels are planned for.
+
+    architecture: its compute capability, such as 90 for sm_90.
+    shared_bytes: the most shared memory that a block may have.
+    clusters: item `k` is how many thread block clusters of `k + 1` blocks can run at once. It is empty before sm_90.
+    """
 
     architecture: int
     multiprocessors: int
@@ -57,7 +62,7 @@ class Target:
         return types.get(dtype)
 
     def linear_type(self, dtype: DType) -> MmaType | None:
-        """The same for a matrix product. As in PyTorch, one in f32 keeps f32's accuracy."""
+        """How the tensor cores run a matrix product, if they may. As in PyTorch, one in f32 keeps f32's accuracy."""
         mma = self.convolution_type(dtype)
         return MmaType.TF32X3 if mma == MmaType.TF32 and not self.tf32_linears else mma
 

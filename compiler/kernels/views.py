@@ -16,7 +16,11 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True, eq=False)
 class Derived:
-    """A value of a graph that lowering has made, whose inputs are the constant `sources`."""
+    """A constant that lowering adds, such as packed filters. It is computed at load.
+
+    value: its value in a graph that lowering has made.
+    sources: the constant view for each input of that graph.
+    """
 
     value: Value
     sources: Mapping[Value, View]
@@ -24,7 +28,11 @@ class Derived:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`constant` says what it holds from load on: a value of the IR, another constant laid out anew, or a number."""
+    """A block of GPU memory, which the runtime gives an address.
+
+    constant: what it holds from load on, if anything. That is a value of the IR, a derived value, another constant laid
+        out anew, or a number.
+    """
 
     dtype: DType
     elements: Size
@@ -33,7 +41,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Strides and the offset count elements. A stride may be zero or negative."""
+    """A tensor in a buffer. Strides and the offset count elements, and a stride may be zero or negative."""
 
     buffer: Buffer
     shape: Shape
@@ -63,11 +71,12 @@ class View:
 
     @property
     def order(self) -> Order:
-        """Its axes by falling stride, after those that never move through memory."""
+        """The axes from outermost to innermost in memory. Those that never move through memory come first."""
 
         def place(axis: int) -> tuple[bool, int]:
-            moves = self.shape[axis] != 1 and self.strides[axis] != 0
-            return moves, -abs(_typical(self.strides[axis])) * moves
+            if self.shape[axis] == 1 or self.strides[axis] == 0:
+                return False, 0
+            return True, -abs(_typical(self.strides[axis]))
 
         return tuple(sorted(range(self.rank), key=place))
 
@@ -95,7 +104,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def with_rank(self, rank: int, first: int | None = None) -> View:
-        """Among new axes of size 1, with its own from `first` on, or last as in broadcasting."""
+        """This view with axes of size 1 added. Its own axes start at `first`, or come last as in broadcasting."""
         view = self
         for _ in range(rank - self.rank if first is None else first):
             view = view.unsqueeze(0)
@@ -130,6 +139,7 @@ class View:
 def allocate(
     dtype: DType, shape: Shape, order: Order | None = None, constant: Value | Derived | View | float | None = None
 ) -> View:
+    """A dense view of a new buffer. `order` lists the axes from the outermost in, and is row-major by default."""
     strides = dense_strides(shape, row_major(len(shape)) if order is None else order)
     return View(Buffer(dtype, product(shape), constant), shape, strides)
 
@@ -147,7 +157,7 @@ def channels_last(rank: int) -> Order:
 
 
 def _typical(size: Size) -> int:
-    """Layouts are chosen once for all calls, so strides are compared at a large size."""
+    """A size with every symbol large. Layouts are chosen once for all calls, so strides are compared that way."""
     try:
         return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))
     except ZeroDivisionError:

@@ -21,7 +21,10 @@ Index = Sequence[str]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Computed(Buffer):
-    """It takes no memory: loading an element writes the code for it. Its one view is never moved or reshaped."""
+    """A buffer that takes no memory: loading an element writes the code that computes it.
+
+    Its one view is never moved or reshaped. `lane_axes` is as for a `Job`.
+    """
 
     element: Callable[["Writer", Index], str]
     lane_axes: Container[int] | None = None
@@ -38,7 +41,11 @@ def c_literal(value: Number, dtype: DType) -> str:
 
 
 class Writer:
-    """Values are packs of `lanes` elements along the output's `lane_axis`, and are handed around as `name[l]`."""
+    """Builds the source of one kernel line by line, and collects the buffers and sizes that become its parameters.
+
+    A thread takes `lanes` neighbouring elements along the output's `lane_axis` at once, so that its accesses are
+    vectorised. A variable is thus a `Pack`, and is handed around as the C expression `name[l]`, for lane `l`.
+    """
 
     def __init__(self, lanes: int = 1, lane_axis: int | None = None) -> None:
         self._lines: list[str] = []
@@ -51,7 +58,7 @@ class Writer:
         self.set_lanes(lanes, lane_axis)
 
     def set_lanes(self, lanes: int, axis: int | None) -> None:
-        """For the rest of the current block."""
+        """Sets the number of lanes, and their axis, for the rest of the current block."""
         self.lanes, self.lane_axis = lanes, axis
         self.line(f"constexpr int LANES = {lanes};")
 
@@ -74,32 +81,35 @@ class Writer:
 
     @contextmanager
     def loops(self, shape: Shape) -> Iterator[Index]:
+        """Opens nested loops over a shape, and gives their index."""
         with ExitStack() as stack:
             yield ["0" if size == 1 else stack.enter_context(self.loop(size)) for size in shape]
 
     def size(self, size: Size) -> str:
+        """The C expression for a size: a literal if it is fixed, and otherwise a parameter."""
         if isinstance(size, int):
             self.allow_for(size)
             return str(size) if size >= 0 else f"({size})"
         return self._sizes.setdefault(size, f"n{len(self._sizes)}")
 
     def allow_for(self, *numbers: int) -> None:
-        """Indices have to be wide enough for these."""
+        """Notes numbers that the kernel's index type has to hold."""
         self._largest = max([self._largest, *map(abs, numbers)])
 
     def index(self, expression: str) -> str:
+        """Declares a constant of the index type, and gives its name."""
         i = self._fresh("i")
         self.line(f"const Index {i} = {expression};")
         return i
 
     def real(self, expression: str) -> str:
-        """A position between elements. A float could not tell those of a long axis apart."""
+        """Declares a position between elements, as a double. A float could not tell those of a long axis apart."""
         name = self._fresh("r")
         self.line(f"const double {name} = {expression};")
         return name
 
     def integer(self, view: View, index: Index) -> str:
-        """An element that is the same for every lane, and can be part of an index."""
+        """Loads an element that is the same for every lane, so that it can be part of an index."""
         return self.index(f"*({self.address(view, index)})")
 
     def unravel(self, flat: str, shape: Shape, axes: Sequence[int]) -> dict[int, str]:
@@ -112,9 +122,11 @@ class Writer:
         return positions | dict.fromkeys(moving[:1], flat)
 
     def inside(self, index: Index, shape: Shape) -> str:
+        """The C condition that an index is within a shape."""
         return " && ".join(f"{i} >= 0 && {i} < {self.size(size)}" for i, size in zip(index, shape)) or "true"
 
     def variable(self, dtype: DType, expression: str) -> str:
+        """Declares a variable in the type that `dtype` is computed in, and sets each lane to the expression."""
         name = self._fresh("v")
         self.line(f"Pack<{dtype.compute_type.c_type}, LANES> {name}; FOR_LANES {name}[l] = {expression};")
         return f"{name}[l]"
@@ -130,6 +142,7 @@ class Writer:
         self.lane_axis = usual
 
     def address(self, view: View, index: Index) -> str:
+        """The C expression for the address of an element."""
         terms = [self._buffers.setdefault(view.buffer, f"p{len(self._buffers)}")]
         offsets = [self.size(view.offset)] if view.offset != 0 else []
         for i, size, stride in zip(index, view.shape, view.strides, strict=True):
@@ -138,6 +151,7 @@ class Writer:
         return " + ".join(terms + ([f"({' + '.join(offsets)})"] if offsets else []))
 
     def load(self, view: View, index: Index) -> str:
+        """Loads the lanes that start at an index, in one access if they allow it. Gives their variable."""
         if isinstance(view.buffer, Computed):
             return view.buffer.element(self, index)
         name, address, stride = self._fresh("v"), self.address(view, index), self._lane_stride(view)
@@ -157,6 +171,7 @@ class Writer:
         self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
 
     def finish(self, name: str, work: Size, rows: RowTeams | None = None, bounds: str = "256") -> CudaKernel:
+        """Wraps the lines in a `__global__` function. `bounds` is the text of its `__launch_bounds__`."""
         parameters = [
             f"{'' if buffer in self._written else 'const '}{buffer.dtype.c_type}* __restrict__ {pointer}"
             for buffer, pointer in self._buffers.items()
@@ -173,7 +188,7 @@ class Writer:
         return self.size(1 if size == 0 else size)
 
     def _lane_stride(self, view: View) -> str | None:
-        """The distance between lanes, or `None` if they are neighbours and aligned for one wide access."""
+        """The distance between lanes, or `None` if they are neighbours and aligned for one vectorised access."""
         axis = self.lane_axis
         if self.lanes == 1:
             return None

@@ -13,16 +13,19 @@ from cgraph.compiler.kernels.views import View, allocate, dense_strides, row_maj
 
 
 class AlternativeBuilder:
+    """Collects the steps of one alternative, and adds the copies that their layouts need before and after them."""
+
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._copies_out: list[Step] = []
 
     def add(self, step: Step) -> None:
+        """Adds a step, and then the copies out of any `destination` that was made for it."""
         self._steps += [step, *self._copies_out]
         self._copies_out = []
 
     def dense(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
-        """The elements of `view`, dense in `order`: in place, laid out at load, or copied now."""
+        """Gives the elements of `view`, dense in `order`: in place, laid out at load, or copied by a new step."""
         order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
         if dtype == view.dtype and (in_place := view.as_dense(order)):
             return in_place
@@ -33,13 +36,13 @@ class AlternativeBuilder:
         return copy
 
     def reshape(self, view: View, shape: Shape) -> View:
-        """`view` in a new shape, through a copy if strides cannot express it."""
+        """Gives `view` in a new shape, through a copy if strides cannot express it."""
         if in_place := view.reshape(shape):
             return in_place
         return replace(self.dense(view), shape=shape, strides=dense_strides(shape, row_major(len(shape))))
 
     def destination(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
-        """Where the next step can write densely in `order`, so that the result ends up in `view`."""
+        """Gives a view that the next step can write densely in `order`, so that the result ends up in `view`."""
         order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
         if dtype == view.dtype and (in_place := view.as_dense(order)):
             return in_place
@@ -55,6 +58,6 @@ class AlternativeBuilder:
 
 
 def cudnn_first(alternatives: Sequence[Alternative]) -> list[Alternative]:
-    """The same, for `kernels="cudnn"`: if cuDNN has any of them, the others are a last resort."""
+    """Reorders alternatives for `kernels="cudnn"`: if cuDNN has any of them, the others are a last resort."""
     own = [each for each in alternatives if each.calls_cudnn]
     return own + [replace(each, last_resort=bool(own)) for each in alternatives if not each.calls_cudnn]

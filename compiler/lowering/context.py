@@ -48,7 +48,10 @@ def lowerable(node: Node) -> Lowerable:
 
 @dataclass(frozen=True)
 class Seam:
-    """Parts lie end to end along `axis`, and are read from `start` on, with padding of the given `mode` around them."""
+    """How a convolution reads an input that is in parts.
+
+    They lie end to end along `axis`, and are read from `start` on, with padding of the given `mode` around them.
+    """
 
     axis: int = 1
     start: Size = 0
@@ -57,7 +60,10 @@ class Seam:
 
 @dataclass(frozen=True)
 class Prologue:
-    """Nodes that are left to their only user. It reads their `operands` itself, or else runs the `copies` first."""
+    """Nodes that have no kernel of their own, and are fused in front of their only user.
+
+    That user reads their `operands` itself, joined as `seam` says, or else runs the `copies` first.
+    """
 
     nodes: Sequence[Node]
     operands: Sequence[View]
@@ -67,9 +73,13 @@ class Prologue:
 
 @dataclass
 class LoweringContext:
-    """One group of fused nodes. The first leads it, and the last gives its result.
+    """What an operation is given as it is lowered: its group of fused nodes, and the program so far.
 
-    All contexts of a graph share its `prologues`, by their users, and its `conv_problems`, by their results.
+    nodes: the group. The first leads it, and the last gives its result.
+    views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
+    wanted_order: the layout that the result's user would like, if any.
+    prologues: each `Prologue` of the graph, by its user.
+    conv_problems: the convolutions that are likely to run as tiled kernels, by their results, for pooling to join.
     """
 
     graph: Graph
@@ -97,6 +107,7 @@ class LoweringContext:
 
     @property
     def epilogue(self) -> Epilogue:
+        """The group's elementwise operations."""
         operations = tuple((Value(node), node.op) for node in self.nodes if isinstance(node.op, Fusable))
         operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
         head = None if isinstance(self.nodes[0].op, Fusable) else Value(self.nodes[0])
@@ -111,15 +122,20 @@ class LoweringContext:
         return view
 
     def allocate(self, order: Order) -> View:
+        """Gives the result a new buffer, dense in `order`."""
         return self.define(allocate(self.result.dtype, self.result.shape, order))
 
     def allocate_like(self, *operands: View) -> View:
-        """For kernels that can write any layout: the one that the result's users want, or else an operand's."""
+        """Gives the result a new buffer, in the layout that its user wants, or else in an operand's.
+
+        It is for kernels that can write any layout.
+        """
         fitting = [view for view in operands if view.rank == self.result.rank]
         widest = max(fitting, key=lambda view: sum(size != 1 for size in view.shape), default=None)
         return self.allocate(self.wanted_order or (widest.order if widest else row_major(self.result.rank)))
 
     def generated(self, output: View, element: Element, lane_axes: Container[int] | None = None) -> Alternative:
+        """The plain alternative that stores the value of `element` at each index of `output`."""
         return alone(map_kernel(self.nodes[0].op.name, output, element, lane_axes))
 
     def add_kernel(
@@ -158,4 +174,5 @@ class LoweringContext:
 
 
 def alone(*kernels: CudaKernel) -> Alternative:
+    """The plain alternative that runs just these generated kernels."""
     return Alternative("generated", kernels)

@@ -22,11 +22,14 @@ from cgraph.compiler.lowering.tiled import tiled
 
 @dataclass(frozen=True)
 class Form:
-    """One way to put the product to cuDNN.
+    """One way to put a convolution or matrix product to cuDNN.
 
-    `head` brings the operands into place and gives the product's term. `arrange` turns a view that is shaped like the
-    output, or broadcasts to it, into cuDNN's shape, which is laid out in `order`. With `crop`, cuDNN computes that
-    larger shape instead, and the function finds the output in it.
+    head: brings the operands into place, and gives the product's cuDNN expression.
+    arrange: turns a view that is shaped like the output, or broadcasts to it, into cuDNN's shape.
+    order: the layout of that shape.
+    fuses: whether an epilogue may join the graph.
+    crop: a larger shape that cuDNN computes instead, and the function that finds the output in it.
+    detour: as for an `Alternative`.
     """
 
     title: str
@@ -55,7 +58,12 @@ def lower_contraction(
     no_fusion_reason: str | None = None,
     algorithm: str = "auto",
 ) -> None:
-    """`generated` is the plain alternative, and `no_fusion_reason` is a reason not to fuse."""
+    """Adds the kernel of a convolution or matrix product, with all of its alternatives.
+
+    Each of the `forms` is offered with the epilogue fused, unless there is a `no_fusion_reason`, and then without. The
+    plain alternative, `generated`, comes last. If there is a `problem`, a tiled kernel may come first or just before
+    that.
+    """
     assert epilogue.head is not None
     dtype, notes = epilogue.head.dtype, []
     tensor_cores = cudnn_has(mma)
@@ -72,6 +80,7 @@ def lower_contraction(
             )
 
     def fused(form: Form) -> Alternative:
+        """One cuDNN graph, epilogue and all. Raises `Unfusable` if there is none."""
         if no_fusion_reason:
             raise Unfusable(no_fusion_reason)
         alternative = AlternativeBuilder()
@@ -86,6 +95,7 @@ def lower_contraction(
         return alternative.finish(f"{form.title}, fused", form.detour)
 
     def unfused(form: Form, family: str) -> Alternative:
+        """cuDNN's product alone, by that family of engines, and then any epilogue as a generated kernel."""
         alternative = AlternativeBuilder()
         head = form.head(alternative)
         follows = bool(epilogue.names or form.crop)

@@ -16,6 +16,7 @@ from cgraph.compiler.lowering.masks import lower_masks
 
 
 def lower(graph: Graph, target: Target) -> Program:
+    """Turns an optimised graph into a program of kernels for a target."""
     constants = graph.constants()
     views = {value: allocate(value.dtype, value.shape) for value in graph.inputs.values()}
     inputs = tuple(views.values())
@@ -28,7 +29,7 @@ def lower(graph: Graph, target: Target) -> Program:
 def lower_part(
     graph: Graph, inputs: Sequence[View], wanted: Sequence[Value], target: Target
 ) -> tuple[list[Kernel], dict[Value, View]]:
-    """For a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
+    """Lowers a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
     graph = graph.part_for(wanted)
     views = dict(zip(graph.inputs.values(), inputs, strict=True))
     sources = {value: view for value, view in views.items() if view.is_fixed_constant}
@@ -57,7 +58,7 @@ def _wanted_orders(graph: Graph) -> dict[Value, Order]:
 
 
 def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernels: list[Kernel]) -> tuple[View, ...]:
-    """One last kernel copies all that are not so already."""
+    """Gives the outputs as dense, row-major views. It adds one last kernel that copies all that are not so already."""
     outputs, copies, lines = list[View](), list[tuple[View, View]](), set[int]()
     for value in values:
         view = views[value]

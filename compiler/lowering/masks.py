@@ -1,4 +1,7 @@
-"""Masks and counts come from positions and lengths by chains of tiny operations. One first kernel makes them all."""
+"""Fuses all of a graph's masks and counts into one first kernel.
+
+They come from positions and lengths, by chains of tiny operations.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -12,19 +15,20 @@ from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, alone
 
-_MAX_TERMS = 64  # what is shared is written out again at each use
+_MAX_OPERATIONS = 64  # what is shared is written out again at each use
 
 
 @dataclass(frozen=True)
 class Positional(Lowerable):
-    """An operation that may do no more than read positions, or pass them on."""
+    """An operation that can be part of the masks' kernel, where it only makes positions or passes them on."""
 
     def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
+        """How to compute one of its elements from those of its operands, or `None` if it cannot join that kernel."""
         raise NotImplementedError
 
 
 def lower_masks(graph: Graph, constants: Container[Node], views: dict[Value, View]) -> tuple[set[Node], list[Kernel]]:
-    """Gives the nodes that are dealt with, and adds the `views` of those that others read."""
+    """Gives the nodes that the masks' kernel computes, and that kernel. Adds the `views` of those that others read."""
     elements = _elements(graph, constants, views)
     nodes = [node for node in graph if Value(node) in elements and Value(node) not in views]
     if all(node.op.operands for node in nodes):  # with no `arange`, ordinary fusion does as well
@@ -40,16 +44,20 @@ def lower_masks(graph: Graph, constants: Container[Node], views: dict[Value, Vie
 
 
 def _elements(graph: Graph, constants: Container[Node], views: Mapping[Value, View]) -> dict[Value, Element]:
-    elements, terms = dict[Value, Element](), dict[Value, int]()
+    """How to compute an element of each value that can be in the masks' kernel.
+
+    Those are the integers and booleans that come from positions, and from inputs and constants of at most one axis.
+    """
+    elements, operations = dict[Value, Element](), dict[Value, int]()
     for node in graph:
         op, value = node.op, Value(node)
-        terms[value] = 1 + sum(terms.get(operand, 0) for operand in op.operands)
+        operations[value] = 1 + sum(operations.get(operand, 0) for operand in op.operands)
         if value.dtype.is_float:
             continue
         if isinstance(op, Input) or node in constants:
             if value.rank <= 1:
-                elements[value], terms[value] = partial(_loaded, views[value]), 1
-        elif terms[value] <= _MAX_TERMS and all(operand in elements for operand in op.operands):
+                elements[value], operations[value] = partial(_loaded, views[value]), 1
+        elif operations[value] <= _MAX_OPERATIONS and all(operand in elements for operand in op.operands):
             if isinstance(op, Fusable):
                 elements[value] = partial(_applied, op, value, elements)
             elif isinstance(op, Positional) and (element := op.mask_element(elements)):
@@ -62,6 +70,8 @@ def _loaded(view: View, writer: Writer, index: Index) -> str:
 
 
 def _applied(op: Fusable, result: Value, elements: Mapping[Value, Element], writer: Writer, index: Index) -> str:
+    """Writes one element of an elementwise operation, with its operands broadcast."""
+
     def read(value: Value) -> str:
         own = zip(index[len(index) - value.rank :], value.shape)
         return elements[value](writer, ["0" if size == 1 else position for position, size in own])

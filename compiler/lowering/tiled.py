@@ -16,19 +16,19 @@ from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import LoweringContext
 
 _MAX_CHUNKS, _MAX_PARTS, _MAX_WINDOW = 1 << 12, 16, 64
-_SHALLOW = 32  # bytes of filter that are unfolded whole
+_SHALLOW = 32  # bytes; once unfolding has begun, it goes on while the depth stays within this
 
 
 def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> None:
     """Offers the last two kernels as one, if they are a tiled convolution that gives `input`, and then its pooling."""
-    work, apart = context.conv_problems.get(input), tuple(context.kernels[-2:])
-    if not work or apart[0].outputs != (context.views[input],) or not context.graph.has_one_use(input):
+    problem, apart = context.conv_problems.get(input), tuple(context.kernels[-2:])
+    if not problem or apart[0].outputs != (context.views[input],) or not context.graph.has_one_use(input):
         return
-    if len(work.axes) != len(pooling.window) or any(axis.taps.phases[1:] for axis in work.axes):
+    if len(problem.axes) != len(pooling.window) or any(axis.taps.has_several_phases for axis in problem.axes):
         return
     if input.dtype == DType.F64 or math.prod(pooling.window) > _MAX_WINDOW:
         return
-    if both := tiled(context, work, context.views[context.result], pooling):
+    if both := tiled(context, problem, context.views[context.result], pooling):
         first, second = apart
         context.kernels[-2:] = [
             Kernel(
@@ -44,60 +44,65 @@ def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> No
 
 
 def tiled(
-    context: LoweringContext, work: ConvProblem, output: View, pooling: Pooling | None = None
+    context: LoweringContext, problem: ConvProblem, output: View, pooling: Pooling | None = None
 ) -> Alternative | None:
-    weight, alternative = work.weight, AlternativeBuilder()
-    if not (work.mma and weight.is_fixed_constant) or 0 in weight.shape:
+    """The alternative that runs `problem`, and any `pooling`, as a tiled kernel, or `None` if there can be none."""
+    weight, alternative = problem.weight, AlternativeBuilder()
+    if not (problem.mma and weight.is_fixed_constant) or 0 in weight.shape:
         return None
-    window = pooling.window if pooling else (1,) * len(work.axes)
-    axes = [Axis(), *(replace(axis, taps=replace(axis.taps, pool=size)) for axis, size in zip(work.axes, window))]
-    parts = [part.permute(work.order) for part in work.parts if part.shape[work.order[1]] != 0]
+    window = pooling.window if pooling else (1,) * len(problem.axes)
+    axes = [Axis(), *(replace(axis, taps=replace(axis.taps, pool=size)) for axis, size in zip(problem.axes, window))]
+    parts = [part.permute(problem.order) for part in problem.parts if part.shape[problem.order[1]] != 0]
     if len(parts) > _MAX_PARTS or not all(isinstance(part.shape[1], int) for part in parts):
         return None
-    unfolded, per_piece = _unfolded_axes(weight, axes), ALIGNMENT // weight.dtype.bytes
+    unfolded, per_vector = _unfolded_axes(weight, axes), ALIGNMENT // weight.dtype.bytes
     # Where a stream's chunk is not channels-last, the few frames before it are no reason to copy it.
-    some = any if work.seam == 1 else all
-    whole = all(part.shape[1] % per_piece == 0 for part in parts) and some(map(_in_whole_pieces, parts))
+    some = any if problem.seam == 1 else all
+    whole = all(part.shape[1] % per_vector == 0 for part in parts) and some(map(_in_whole_vectors, parts))
     if whole:
         parts = [
-            part if _in_whole_pieces(part) else alternative.dense(part, channels_last(part.rank)) for part in parts
+            part if _in_whole_vectors(part) else alternative.dense(part, channels_last(part.rank)) for part in parts
         ]
     stencil = Stencil(
         axes=tuple(Taps(pool=axis.taps.pool) if k in unfolded else axis.taps for k, axis in enumerate(axes)),
-        mma=work.mma,
+        mma=problem.mma,
         channels=fixed(product([weight.shape[1], *(weight.shape[k + 1] for k in unfolded)])),
         filters=fixed(weight.shape[0]),
-        whole_pieces=whole,
-        channels_last=not unfolded and parts[0 if work.seam == 1 else -1].order[-1] == 1,
-        epilogue=work.epilogue.instructions,
+        whole_vectors=whole,
+        channels_last=not unfolded and parts[0 if problem.seam == 1 else -1].order[-1] == 1,
+        epilogue_instructions=problem.epilogue.instructions,
     )
     if sum(stencil.chunks) > _MAX_CHUNKS:
         return None
-    grid = tuple(ceil_div(size, len(axis.taps.phases)) for size, axis in zip(work.positions(output), axes))
+    grid = tuple(ceil_div(size, len(axis.taps.phases)) for size, axis in zip(problem.positions(output), axes))
     filters = _packed(context, weight, unfolded, stencil)
-    kernel = write_kernel(replace(work, parts=parts, axes=axes[1:]), pooling, stencil, unfolded, filters, output)
-    alternative.add(Tiled(kernel, stencil, grid, work.cudnn_fit))
+    kernel = write_kernel(replace(problem, parts=parts, axes=axes[1:]), pooling, stencil, unfolded, filters, output)
+    alternative.add(Tiled(kernel, stencil, grid, problem.cudnn_fit))
     return alternative.finish("tiled kernel")
 
 
-def _in_whole_pieces(view: View) -> bool:
+def _in_whole_vectors(view: View) -> bool:
+    """Whether a view's channels are contiguous, and start on a multiple of 16 bytes at every position."""
     others = (stride for axis, stride in enumerate(view.strides) if axis != 1 and view.shape[axis] != 1)
     return view.strides[1] == 1 and all(size * view.dtype.bytes % ALIGNMENT == 0 for size in (view.offset, *others))
 
 
 def _unfolded_axes(weight: View, axes: Sequence[Axis]) -> list[int]:
-    """Too few channels would leave most of a piece empty. So the taps of the last axes are stored as more channels."""
+    """The last axes, whose taps are stored as more channels, as in im2col.
+
+    Too few channels would otherwise leave most of a 16-byte vector empty.
+    """
     unfolded, depth = list[int](), fixed(weight.shape[1]) * weight.dtype.bytes
     for k in reversed(range(1, len(axes))):
         taps = fixed(weight.shape[k + 1])
-        if axes[k].taps.phases[1:] or (2 * depth > ALIGNMENT and (not unfolded or depth * taps > _SHALLOW)):
+        if axes[k].taps.has_several_phases or (2 * depth > ALIGNMENT and (not unfolded or depth * taps > _SHALLOW)):
             break
         unfolded, depth = [k, *unfolded], depth * taps
     return unfolded
 
 
 def _packed(context: LoweringContext, weight: View, unfolded: list[int], stencil: Stencil) -> View:
-    """The batch and the unfolded axes are left with one tap."""
+    """The filters as a constant that is packed at load. The batch and the unfolded axes are left with one tap."""
     source = weight.unsqueeze(2).permute((0, *range(2, weight.rank + 1), 1))
     for k in unfolded:
         source = source.unsqueeze(k + 1)

@@ -16,10 +16,13 @@ Pass = tuple[Sequence[Value], Sequence[Value]]
 
 
 def builtin_cell(kind: str, clip: float | None, step: TensorType, layers: Sequence[Pass], span: Span) -> Cell:
-    """`kind` is "lstm", "gru" or a plain layer's nonlinearity. The weights give only their types.
+    """The cell of a built-in layer, or of a stack of them.
 
-    Each further layer reads what the one before it gave a step earlier, so that all of them can step at once.
-    LayerWeights `k` has the states `h{k}` and `c{k}`.
+    `kind` is "lstm", "gru" or a plain layer's nonlinearity, and `step` is the type of one step of the input. The
+    weights give only their types.
+
+    Each further layer reads what the one before it gave a step earlier, so that all of them can step at once. Layer `k`
+    has the states `h{k}` and `c{k}`.
     """
     builder = Builder(Graph(kind), span)
     first = x = _given(builder, step)
@@ -34,13 +37,14 @@ def builtin_cell(kind: str, clip: float | None, step: TensorType, layers: Sequen
 
 
 def _given(builder: Builder, type: TensorType) -> Value:
+    """Adds an input to the cell's graph."""
     return builder.emit(Input(str(len(builder.graph.inputs)), type))
 
 
 def _layer(
     builder: Builder, kind: str, clip: float | None, x: Value, matrices: Sequence[Value], b: Sequence[Value]
 ) -> list[tuple[Value, Value]]:
-    """Each state, before and after a step."""
+    """Emits one layer's step, with the biases `b`. Gives each state before and after it."""
 
     def f(name: str, *arguments: Argument) -> Value:
         return apply(builder, name, *arguments)

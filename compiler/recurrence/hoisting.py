@@ -1,4 +1,4 @@
-"""Takes the work that does not depend on a state out of a cell's loop, to be done once for the whole sequence.
+"""Hoists the work that does not depend on a state out of a cell's loop, to be done once for the whole sequence.
 
 Products of the same input become one, across gates and directions. Pointwise work stays in the loop unless hoisted work
 needs it, since it costs less there than its own trip through memory would.
@@ -18,15 +18,18 @@ from cgraph.compiler.ops.padding import pad_axis
 from cgraph.compiler.ops.shape import Cat, Slice
 
 OCTET = 8
-"""Widths are padded to a multiple of this, so that rows start on whole 16-byte pieces."""
+"""Widths are padded to a multiple of this, so that rows start on whole 16-byte vectors."""
 
 
 @dataclass(frozen=True)
 class Hoisted:
-    """The inputs of `before` are the whole sequences, the shared tensors, and each direction's weights in turn.
+    """A cell, divided into the work before its loop and the work within it.
 
-    `loop` is what is left of the cell's nodes. For each direction, `supplies` gives the value of `before` for every
-    other value that the loop reads, states aside. It has rank 3 if it changes with time.
+    before: the hoisted work. Its inputs are the whole sequences, the shared tensors, and each direction's weights in
+        turn.
+    loop: what is left of the cell's nodes.
+    supplies: for each direction, the value of `before` for every other value that the loop reads, states aside. It has
+        rank 3 if it changes with time.
     """
 
     before: Graph
@@ -35,6 +38,7 @@ class Hoisted:
 
 
 def hoist(cell: Cell, steps: Size, directions: int) -> Hoisted:
+    """Divides a cell that runs for `steps` time steps in each of its directions."""
     stepwise = cell.stepwise()
     leaving = {node for node, worthwhile in hoistable(cell).items() if worthwhile}
     needed = cell.graph.needed_for(cell.results, past=lambda node: node not in leaving)
@@ -48,13 +52,14 @@ def hoist(cell: Cell, steps: Size, directions: int) -> Hoisted:
 
 
 def pad_to_octets(builder: Builder, value: Value, axis: int) -> Value:
+    """Pads an axis with zeros to a multiple of `OCTET`."""
     return pad_axis(builder, value, axis, 0, -fixed(value.shape[axis]) % OCTET)
 
 
 def hoistable(cell: Cell) -> dict[Node, bool]:
     """The nodes that read no state, and whether each should be hoisted for its own sake."""
     stepwise, found = cell.stepwise(), {value.node: True for value in cell.sequences}
-    streamed = (cell.sequences[0].dtype, DType.BOOL)  # a resident kernel reads only these at each step
+    step_input_types = (cell.sequences[0].dtype, DType.BOOL)  # a resident kernel reads only these at each step
     for node in cell.graph:
         operands = [operand.node for operand in node.op.operands]
         if node not in stepwise:
@@ -64,7 +69,7 @@ def hoistable(cell: Cell) -> dict[Node, bool]:
                 found[node] = found[operands[0]]
             elif isinstance(node.op, Elementwise):
                 found[node] = any(
-                    found[n] and n.types[0].dtype not in streamed for n in stepwise.intersection(operands)
+                    found[n] and n.types[0].dtype not in step_input_types for n in stepwise.intersection(operands)
                 )
             elif not isinstance(node.op, Cat) or stepwise.issuperset(operands):  # `cat` cannot broadcast over time
                 found[node] = not isinstance(node.op, Cat)
@@ -72,6 +77,8 @@ def hoistable(cell: Cell) -> dict[Node, bool]:
 
 
 class _Hoister:
+    """Builds the graph before the loop. For each direction, `known` maps the cell's values to that graph's."""
+
     def __init__(self, cell: Cell, steps: Size, directions: int) -> None:
         self.graph = Graph(cell.graph.name)
         self._emitted: dict[tuple[Op, str], Value] = {}
@@ -80,6 +87,7 @@ class _Hoister:
         self.known = [common | {value: self._input(value) for value in cell.weights} for _ in range(directions)]
 
     def move(self, node: Node, stepwise: bool, siblings: Sequence[Node]) -> None:
+        """Emits a node for each direction: over all time steps at once, if it is `stepwise`."""
         builder = Builder(self.graph, node.span)
         for known in self.known:
             if Value(node) in known:
@@ -93,6 +101,7 @@ class _Hoister:
             known[Value(node)] = self._emitted[key] = self._emitted.get(key) or builder.emit(op)
 
     def _multiply_together(self, builder: Builder, input: Value, nodes: Sequence[Node]) -> None:
+        """Emits every product of `input` among `nodes`, in all directions, as one, and slices out each result."""
         members = [
             (known, Value(node), known[node.op.weight])
             for known in self.known
@@ -101,7 +110,7 @@ class _Hoister:
             if Value(node) not in known
         ]
         weights = tuple(pad_to_octets(builder, weight, 0) for _, _, weight in members)
-        product = builder.emit(Linear(input, builder.emit(Cat(weights, 0)) if weights[1:] else weights[0], None))
+        product = builder.emit(Linear(input, builder.emit(Cat(weights, 0)) if len(weights) > 1 else weights[0], None))
         start = 0
         for (known, value, _), weight in zip(members, weights):
             known[value] = builder.emit(Slice(product, 2, start, start + value.shape[1]))

@@ -14,7 +14,10 @@ from cgraph.compiler.recurrence.hoisting import hoist
 def run_layer(
     cell: Cell, operands: Sequence[Array], backwards: Sequence[bool], states: Mapping[str, Array], lengths: Array | None
 ) -> tuple[Array, dict[str, Array]]:
-    """`operands` are the inputs of `Hoisted.before`, time-major. Gives the output and the final states."""
+    """Runs one layer in every direction, and gives its output and final states.
+
+    `operands` are the inputs of `Hoisted.before`, time-major.
+    """
     steps, batch, _ = operands[0].shape
     hoisted = hoist(cell, steps, len(backwards))
     before = dict(zip(hoisted.before.inputs.values(), operands, strict=True))
@@ -27,7 +30,7 @@ def run_layer(
         step_inputs = {value: array for value, array in arrays.items() if array.ndim > value.rank}
         carried = {state.before: _part(states, state)[direction] for state in cell.states}
         for t in range(steps)[:: -1 if backward else 1]:
-            arrays |= carried | {value: stream[t] for value, stream in step_inputs.items()}
+            arrays |= carried | {value: sequence[t] for value, sequence in step_inputs.items()}
             _evaluate(hoisted.loop, arrays)
             parts = [if_real(t, lengths, arrays[part], 0) for part in cell.output]
             np.concatenate(parts, 1, out=output[t, :, direction], casting="unsafe")
@@ -38,6 +41,7 @@ def run_layer(
 
 
 def if_real(step: int, lengths: Array | None, then: Array, otherwise: Array | int) -> Array:
+    """Takes `then` for the rows that are longer than `step`, and `otherwise` for those that are in their padding."""
     return then if lengths is None else np.where((step < lengths)[:, None], then, otherwise)
 
 

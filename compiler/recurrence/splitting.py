@@ -24,14 +24,21 @@ from cgraph.compiler.recurrence.hoisting import hoistable
 
 _MAX_PARTS = 16
 _Link = tuple[Value, int, Value]
-"""The last value lines up with the first, from that unit on."""
+"""`(outer, start, inner)`: the units of `inner` line up with those of `outer` from `start` on."""
 
 
 def split(cell: Cell) -> Cell:
+    """The same cell with its values cut into parts. Raises `NotResident` if that cannot be done."""
     return _Splitter(cell).run()
 
 
 class _Splitter:
+    """Rebuilds a cell's graph in parts.
+
+    `_whole` has the new value for each old one that is computed uncut, and `_parts` that for each part, by its first
+    unit. The `_recurrent` nodes are those that cannot be hoisted.
+    """
+
     def __init__(self, cell: Cell) -> None:
         self._cell, self._graph = cell, Graph(cell.graph.name)
         self._stepwise = cell.stepwise()
@@ -57,6 +64,7 @@ class _Splitter:
         return Cell(self._graph, sequences, shared, weights, states, output)
 
     def _links(self) -> Iterator[_Link]:
+        """The pairs of values whose units line up, so that a cut in one is a cut in the other."""
         yield from ((state.before, 0, state.after) for state in self._cell.states)
         for node in filter(self._stepwise.__contains__, self._cell.nodes()):
             match node.op:
@@ -78,6 +86,7 @@ class _Splitter:
                 self._parts[value, start] = self._part(node, builder, start, stop)
 
     def _part(self, node: Node, builder: Builder, start: int, stop: int) -> Value:
+        """The new value for the units of a node from `start` to `stop`."""
         value = Value(node)
         match node.op if node in self._stepwise else None:
             case Input(label) if node in self._recurrent:
@@ -101,7 +110,10 @@ class _Splitter:
         return self._parts.get((operand, start)) or self._whole[operand]
 
     def _gate(self, builder: Builder, op: Linear, start: int, stop: int) -> Value:
-        """Its terms are added in the order in which they are ready."""
+        """Emits some units of a `linear`, as a sum of one product for each part of its input.
+
+        The terms are added in the order in which they are ready.
+        """
         rows = _cut(builder, self._whole[op.weight], 0, start, stop)
         if op.input.node in self._recurrent:
             inputs = list(zip(self._all_parts(op.input), self._extents(op.input)))
@@ -113,6 +125,7 @@ class _Splitter:
         return functools.reduce(functools.partial(apply, builder, "add"), terms)
 
     def _extents(self, value: Value) -> list[tuple[int, int]]:
+        """The start and stop of each part of a value."""
         return list(itertools.pairwise(sorted({0, width_of(value), *self._cuts.get(value, ())})))
 
     def _all_parts(self, value: Value) -> list[Value]:
@@ -120,15 +133,17 @@ class _Splitter:
 
 
 def _cuts(links: list[_Link]) -> dict[Value, set[int]]:
+    """The units at which each value is cut. Cuts spread along the links until there are no new ones."""
     cuts: dict[Value, set[int]] = defaultdict(set)
-    count = -1
-    while count < (count := sum(map(len, cuts.values()))):
+    while True:
+        count = sum(map(len, cuts.values()))
         for outer, start, inner in links:
             cuts[outer] |= {start, start + width_of(inner), *(start + cut for cut in cuts[inner])}
             cuts[inner] |= {cut - start for cut in cuts[outer] if start <= cut <= start + width_of(inner)}
             if len(cuts[outer]) > _MAX_PARTS + 1:
                 raise NotResident(f"slices cut the value of line {outer.node.span.line} into over {_MAX_PARTS} parts")
-    return dict(cuts)
+        if count == sum(map(len, cuts.values())):
+            return dict(cuts)
 
 
 def _starts(tensors: tuple[Value, ...]) -> Iterator[int]:
@@ -136,5 +151,6 @@ def _starts(tensors: tuple[Value, ...]) -> Iterator[int]:
 
 
 def _cut(builder: Builder, value: Value, axis: int, start: int, stop: int) -> Value:
+    """A slice of a value, or the value itself if that would be all of it."""
     whole = not value.rank or value.shape[axis] == stop - start
     return value if whole else builder.emit(Slice(value, axis % value.rank, start, stop))

@@ -37,7 +37,7 @@ def any_in(scope, seed=0, wgmma=False):
 
 
 def wavefronts(program):
-    """Without the layers that run one by one."""
+    """The program without the alternatives that run a stack layer by layer."""
     kept = (replace(k, alternatives=tuple(a for a in k.alternatives if not a.only_kernels)) for k in program.kernels)
     return replace(program, kernels=tuple(kept))
 
@@ -91,12 +91,13 @@ def test_every_cell_in_every_scope(cell, scope, run):
     [
         pytest.param(place, number, cell, marks=mark, id=f"{place}-{' '.join(cell)}")
         for number, cell in enumerate(EVERY_CELL)
-        for place, mark in [("cuda", gpu), *[("host", needs_compiler)] * (cell[0] in ("lstm", "low_rank", "packed"))]
+        for place, mark in [("cuda", gpu), ("host", needs_compiler)]
+        if place == "cuda" or cell[0] in ("lstm", "low_rank", "packed")
     ],
     indirect=["run"],
 )
 def test_every_cell_by_warpgroups(number, cell, run):
-    layer, precision = varied(*cell, "wgmma", [70, 40][number % 2])
+    layer, precision = varied(*cell, "wgmma", 40 if number % 2 else 70)
     inputs = layer.inputs(6, 21)
     model, results = run(
         layer, inputs, any_in(SyncScope.BLOCK if number % 2 else SyncScope.CLUSTER, number, True), precision=precision
@@ -119,7 +120,7 @@ def test_warpgroups_at_a_large_batch(name, hidden, precision, run):
 def test_stacked_layers_overlap(number, cell, run):
     layer, precision = varied(*cell, number, 72)
     layer = replace(layer, layers=[2, 3, 5][number % 3], bidirectional=False)
-    inputs = layer.inputs([1, 5][number < 6], 3)
+    inputs = layer.inputs(5 if number < 6 else 1, 3)
     model, results = run(layer, inputs, any_in(SyncScope(number // 2 % 3), number, number == 6), precision=precision)
     assert "wavefront in a resident kernel" in titles(model)
     check(layer, model, inputs, results, precision)
@@ -210,10 +211,8 @@ def test_models_that_each_need_the_whole_card_share_it():
     import cupy
 
     layer = Layer("lstm", 1024, bidirectional=True)
-    models, (x,) = (
-        [layer.compile(device="cuda", precision="f16", rnn="resident") for _ in range(2)],
-        layer.inputs(40, 2),
-    )
+    models = [layer.compile(device="cuda", precision="f16", rnn="resident") for _ in range(2)]
+    (x,) = layer.inputs(40, 2)
     assert "across the card" in models[0].explain(T=40, N=2)
     expected = layer.expected(models[0], [x])[0]
 

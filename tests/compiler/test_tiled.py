@@ -41,6 +41,8 @@ NETWORKS = {
 
 
 def only_tiled(program):
+    """The program with every kernel that can be tiled left no other alternative."""
+
     def keep(kernel):
         tiled = [each for each in kernel.alternatives if isinstance(each.steps[-1], Tiled)]
         return replace(kernel, alternatives=tuple(tiled) or kernel.alternatives)

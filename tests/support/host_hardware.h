@@ -1,10 +1,14 @@
-// Stands in for hardware.cuh and quartet_hardware.cuh on the CPU. Each thread of a launch is a coroutine, and they take turns in a random order.
-// Background copies land as late as they may, and shared memory starts as NaN, so that a missing wait shows.
+// An emulator that stands in for hardware.cuh and wgmma_hardware.cuh on the CPU. Those files say what each function
+// does.
+// Each thread of a launch is a coroutine, and they take turns in a random order. Copies by cp.async land as late as
+// they may, and shared memory starts as NaN, so that a missing wait shows.
 // It uses nothing of the C++ library, which would take as long to compile and link as the kernel.
 
+// A barrier for any number of threads. Its `phase` goes up each time that all of them have arrived.
 struct Barrier {
   int waiting = 0, phase = 0;
 };
+// What the lanes of a warp show one another, for mma and votes.
 struct Warp {
   Barrier barrier;
   Vec16 weights[32];
@@ -16,13 +20,15 @@ struct Block {
   Barrier barriers[16], cluster;  // a cluster meets at its first block
   Warp warps[32];
 };
+// One cp.async, and the number of its group.
 struct Copy {
   Vec16* to;
   const void* from;
-  int batch;
+  int group;
 };
+// One CUDA thread, as a coroutine.
 struct Fiber {
-  int thread, block, batch, phase, copies_started, copies_landed;
+  int thread, block, group, phase, copies_started, copies_landed;
   bool done;
   const Barrier* waits_at;  // until it has left `phase`
   Copy* copies;
@@ -50,6 +56,7 @@ struct Coordinate {
 inline void yield() {
   if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
 }
+// Waits until `threads` threads have reached the barrier.
 inline void meet(Barrier& barrier, int threads) {
   if (++barrier.waiting == threads) barrier = {0, barrier.phase + 1};
   else fiber->waits_at = &barrier, fiber->phase = barrier.phase, yield(), fiber->waits_at = nullptr;
@@ -81,7 +88,7 @@ inline int pinned(int value) { return value; }
 template <typename T> T* pinned_shared(T* pointer) { return pointer; }
 template <typename T> T* pinned_global(T* pointer) { return pointer; }
 
-// Converting each operand anew would be most of a kernel's time.
+// The float for every 16-bit pattern. Converting each operand anew would be most of a kernel's time.
 template <typename Half> struct Widened {
   float of[1 << 16];
   Widened() {
@@ -89,6 +96,7 @@ template <typename Half> struct Widened {
   }
 };
 template <typename Half> inline const Widened<Half> widened;
+// The dot product of two words: one TF32 number each, or two halves.
 template <typename Operand> float dot(Word a, Word b) {
   if constexpr (same<Operand, Tf32>) return __uint_as_float(a & 0xffffe000) * __uint_as_float(b & 0xffffe000);
   else {
@@ -96,7 +104,7 @@ template <typename Operand> float dot(Word a, Word b) {
     return of[a & 0xffff] * of[b & 0xffff] + of[a >> 16] * of[b >> 16];
   }
 }
-template <typename Operand> void multiply_add(float (&sums)[4], const Vec16& weights, Word low, Word high) {
+template <typename Operand> void mma_sync(float (&sums)[4], const Vec16& weights, Word low, Word high) {
   Warp& warp = own_warp();
   const int lane = fiber->thread % 32;
   warp.weights[lane] = weights, warp.operand[lane][0] = low, warp.operand[lane][1] = high;
@@ -115,26 +123,26 @@ inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_log2(float x) { return __builtin_log2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 
-inline void start_copy_if(bool wanted, Vec16* to, const void* from) {
+inline void cp_async_if(bool wanted, Vec16* to, const void* from) {
   if (!wanted) return;
   memset(to, 0xff, sizeof(Vec16));
   fiber->copies = (Copy*)realloc(fiber->copies, ++fiber->copies_started * sizeof(Copy));
-  fiber->copies[fiber->copies_started - 1] = {to, from, fiber->batch};
+  fiber->copies[fiber->copies_started - 1] = {to, from, fiber->group};
 }
-inline void end_batch_of_copies() { ++fiber->batch; }
-template <int UNFINISHED> void await_copies() {
+inline void cp_async_commit() { ++fiber->group; }
+template <int UNFINISHED> void cp_async_wait() {
   const Copy* copies = fiber->copies;
-  for (int& k = fiber->copies_landed; k < fiber->copies_started && copies[k].batch < fiber->batch - UNFINISHED; ++k)
+  for (int& k = fiber->copies_landed; k < fiber->copies_started && copies[k].group < fiber->group - UNFINISHED; ++k)
     *copies[k].to = *static_cast<const Vec16*>(copies[k].from);
 }
 
-inline void load_whole_if(bool wanted, Vec16& piece, const Vec16* from) { piece = wanted ? *from : piece; }
-inline void store_whole_if(bool wanted, Vec16* to, const Vec16& piece) {
-  if (wanted) *to = piece;
+inline void load_relaxed_if(bool wanted, Vec16& vector, const Vec16* from) { vector = wanted ? *from : vector; }
+inline void store_relaxed_if(bool wanted, Vec16* to, const Vec16& vector) {
+  if (wanted) *to = vector;
 }
-inline void fence_card() {}
+inline void fence_gpu() {}
 
-struct Arrivals {
+struct Mbarrier {
   int bytes;
   char callers, called;
   bool parity;
@@ -142,35 +150,36 @@ struct Arrivals {
     if (!(bytes += change) && called == callers) called = 0, parity = !parity;
   }
 };
-inline void start_counting(Arrivals* arrivals, int callers) { *arrivals = {0, char(callers)}; }
-inline void expect_bytes(Arrivals* arrivals, int bytes) { ++arrivals->called, arrivals->count(bytes); }
-inline bool has_arrived(Arrivals* arrivals, int parity) { return yield(), arrivals->parity != parity; }
+inline void mbarrier_init(Mbarrier* mbarrier, int callers) { *mbarrier = {0, char(callers)}; }
+inline void mbarrier_expect_tx(Mbarrier* mbarrier, int bytes) { ++mbarrier->called, mbarrier->count(bytes); }
+inline bool mbarrier_try_wait(Mbarrier* mbarrier, int parity) { return yield(), mbarrier->parity != parity; }
 inline int distance_to(int block) { return block; }
-inline void send_if(bool wanted, int block, Vec16* to, const Vec16& piece, Arrivals* arrivals) {
+inline void st_async_if(bool wanted, int block, Vec16* to, const Vec16& vector, Mbarrier* mbarrier) {
   if (!wanted) return;
   char* there = own_cluster()[block].shared;
-  *(Vec16*)(there + ((char*)to - (char*)shared_memory())) = piece;
-  ((Arrivals*)(there + ((char*)arrivals - (char*)shared_memory())))->count(-int(sizeof(Vec16)));
+  *(Vec16*)(there + ((char*)to - (char*)shared_memory())) = vector;
+  ((Mbarrier*)(there + ((char*)mbarrier - (char*)shared_memory())))->count(-int(sizeof(Vec16)));
 }
 
-inline void send_pieces(int block, Vec16* pieces, int count, Arrivals* arrivals) {
-  for (int k = 0; k < count; ++k) send_if(true, block, pieces + k, pieces[k], arrivals);
+inline void cp_async_bulk(int block, Vec16* vectors, int count, Mbarrier* mbarrier) {
+  for (int k = 0; k < count; ++k) st_async_if(true, block, vectors + k, vectors[k], mbarrier);
 }
-inline void publish_shared() {}
+inline void fence_proxy_async() {}
 
-struct Matrix {
+struct MatrixDescriptor {
   const Vec16* first;
   int stride;
-  Matrix(const Vec16* first, int stride) : first(first), stride(stride) {}
-  Matrix operator+(int pieces) const { return {first + pieces, stride}; }
+  MatrixDescriptor(const Vec16* first, int stride) : first(first), stride(stride) {}
+  MatrixDescriptor operator+(int vectors) const { return {first + vectors, stride}; }
   Word word(int row, int depth) const { return first[row + depth / 4 * stride][depth % 4]; }
 };
 template <typename Operand, int COUNT, typename Weights>
-void start_product(float (&sums)[COUNT], const Weights& weights, Matrix operand, bool adds) {
+void wgmma_async(float (&sums)[COUNT], const Weights& weights, MatrixDescriptor operand, bool adds) {
   Warp& warp = own_warp();
   const int lane = fiber->thread % 32;
   if constexpr (same<Weights, Vec16>) warp.weights[lane] = weights;
-  else UNROLLED(k, 4) warp.weights[lane][k] = weights.word(fiber->thread / 32 % 4 * 16 + k % 2 * 8 + lane / 4, k / 2 * 4 + lane % 4);
+  else UNROLLED(k, 4)
+    warp.weights[lane][k] = weights.word(fiber->thread / 32 % 4 * 16 + k % 2 * 8 + lane / 4, k / 2 * 4 + lane % 4);
   __syncwarp();
   for (int k = 0; k < COUNT; ++k) {
     if (!adds) sums[k] = 0;
@@ -180,15 +189,16 @@ void start_product(float (&sums)[COUNT], const Weights& weights, Matrix operand,
   }
   __syncwarp();
 }
-inline void begin_products() {}
-inline void await_products() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit_and_wait() {}
 inline float awaited(float sum) { return sum; }
 
-// Gives whether every thread finished.
-inline bool run_threads(void (*body)(const void*), const void* arguments, int block_count, int threads, int cluster, int shared_bytes) {
+// Runs one launch, and gives whether every thread finished, rather than trapped or hung.
+inline bool run_threads(void (*body)(const void*), const void* arguments, int block_count, int threads, int cluster,
+                        int shared_bytes) {
   constexpr int STACK = 1 << 16, MOST_ROUNDS = 200000;
   kernel = body, kernel_arguments = arguments, block_size = threads, cluster_size = cluster, trapped = false;
-  const int count = block_count * threads, bytes = divide_up(shared_bytes, 128) * 128;
+  const int count = block_count * threads, bytes = ceil_div(shared_bytes, 128) * 128;
   blocks = (Block*)calloc(block_count, sizeof(Block));
   for (int k = 0; k < block_count; ++k) memset(blocks[k].shared = (char*)aligned_alloc(128, bytes), 0xff, bytes);
   Fiber* const fibers = (Fiber*)calloc(count, sizeof(Fiber));

@@ -72,9 +72,10 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no
 
 
 def run_generated(model, inputs, folder, program=None, schedule=None, best=False):
-    """The model's results by each kernel's last alternative without cuDNN, or its `best`. A misaligned access traps.
+    """Runs a model on the host, by each kernel's last alternative without cuDNN, or with `best` by its first.
 
-    `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first.
+    `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first. A
+    misaligned access traps.
     """
     _, dims = model._arguments(inputs, {})
     folded = fold_weights(model._optimized, model.weights)
@@ -82,6 +83,7 @@ def run_generated(model, inputs, folder, program=None, schedule=None, best=False
 
 
 def runs_without_cudnn(part):
+    """Whether every kernel in `part` has an alternative that the host can run."""
     kernels = leaves(part, Kernel)
     return all(any(not each.calls_cudnn and runs_without_cudnn(each) for each in k.alternatives) for k in kernels)
 
@@ -104,6 +106,7 @@ def stream_generated(model, dim, folder, best=False):
 
 
 def _run(program, folded, inputs, dims, library):
+    """Builds a program and runs it in an arena that starts as NaN. Gives its outputs."""
     program = program.with_dims(dims)
     library.wide_index = any(kernel.needs_wide_index(dims) for kernel in leaves(program.kernels, CudaKernel))
     plans = library.plans([kernel for kernel in program.kernels if not kernel.is_empty(dims)])
@@ -129,6 +132,8 @@ def _run(program, folded, inputs, dims, library):
 
 @dataclass
 class _HostPlan(Plan):
+    """A plan whose launch calls a function of the host."""
+
     buffers: list
     run: Callable
     engine = "host"
@@ -138,6 +143,8 @@ class _HostPlan(Plan):
 
 
 class _Library:
+    """Collects a program's kernels as it plans them, and compiles them into one shared library."""
+
     def __init__(self, folder, pick, best):
         self._choice = 0 if best else -1
         self._folder, self._pick, self._plain, self._threaded = folder, pick or (lambda all: all[0]), [], []
@@ -202,10 +209,8 @@ class _Library:
 
     def _resident_plan(self, step):
         name, schedule = f"resident{len(self._threaded)}", self._pick(ranked_schedules(step.shape, step.batch, SMALL))
-        cluster, launches = (
-            schedule.blocks if schedule.scope == SyncScope.CLUSTER else 1,
-            Launches.of(step, schedule, SMALL),
-        )
+        cluster = schedule.blocks if schedule.scope == SyncScope.CLUSTER else 1
+        launches = Launches.of(step, schedule, SMALL)
         self._threaded.append(f"""{kernel_source(step.source, schedule).replace(ENTRY, name)}
             extern "C" bool run_{name}(int blocks, const Arguments<{name}_parts::Cell>* arguments) {{
               auto body = [](const void* given) {{ {name}_parts::{name}(*(decltype(arguments))given); }};

@@ -1,4 +1,4 @@
-// f16 storage. CUDA's own header would need a toolkit at run time.
+// The f16 storage type, which converts to and from float. CUDA's own cuda_fp16.h would need a toolkit at run time.
 struct Half {
   unsigned short bits;
   Half() = default;

@@ -1,13 +1,20 @@
-// The instructions that resident and tiled kernels need, one to a function. Clusters need sm_90, and the rest sm_80.
+// Inline PTX for resident and tiled kernels, one instruction to a function: named barriers, mma, cp.async, relaxed
+// loads and stores, mbarrier, and distributed shared memory. wgmma is in resident/wgmma_hardware.cuh. Everything from
+// Mbarrier on needs a thread block cluster, and so sm_90; the rest needs sm_80.
+//
+// The tests replace this file with tests/support/host_hardware.h, to run the same kernels on a CPU.
 
+// The block's dynamic shared memory.
 __device__ inline Vec16* shared_memory() {
-  extern __shared__ __align__(128) Vec16 all_of_it[];
-  return all_of_it;
+  extern __shared__ __align__(128) Vec16 dynamic_shared[];
+  return dynamic_shared;
 }
 
+// The 32-bit address by which PTX names a place in shared memory.
 __device__ inline Word shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// The compiler would rather compute an address anew at every step than keep it. It cannot see through these.
+// Pinning keeps a value in a register, by hiding from the compiler where it came from. The compiler would rather
+// compute an address anew at every step than keep it.
 __device__ inline int pinned(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -20,27 +27,33 @@ template <typename T> __device__ T* pinned_global(T* pointer) {
   return pointer;
 }
 
+// Waits at a named barrier until `warps` warps have reached it.
 __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
+// Arrives at a named barrier without waiting.
 __device__ inline void signal_warps(int barrier, int warps) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
-// sums += weights * operand, across a warp: 16 rows of weights and 8 columns of operand, each 32 bytes deep.
 #define MMA(kind)                                                                                     \
   asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                    \
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low), "r"(high))
 
+// mma.sync: sums += weights * operand, across a warp. The A fragment is 16 rows of `weights`, and the B fragment, `low`
+// and `high`, is 8 columns of operand. Both are 32 bytes deep.
+// Neither kernel needs ldmatrix. A sum does not care in which order its depth is taken, so a lane loads a whole vector
+// of operand and feeds it to two instructions, and the weights are arranged to match beforehand.
 template <typename Operand>
-__device__ void multiply_add(float (&sums)[4], const Vec16& weights, Word low, Word high) {
+__device__ void mma_sync(float (&sums)[4], const Vec16& weights, Word low, Word high) {
   if constexpr (same<Operand, Half>) MMA("m16n8k16.row.col.f32.f16.f16");
   if constexpr (same<Operand, BFloat>) MMA("m16n8k16.row.col.f32.bf16.bf16");
   if constexpr (same<Operand, Tf32>) MMA("m16n8k8.row.col.f32.tf32.tf32");
 }
 
+// The special function unit's approximations, which quick.cuh builds on.
 #define APPROXIMATE(name, instruction)                    \
   __device__ inline float name(float x) {                 \
     asm(instruction ".f32 %0, %1;" : "=f"(x) : "f"(x));   \
@@ -54,80 +67,91 @@ APPROXIMATE(quick_reciprocal, "rcp.approx.ftz")
 // One instruction under a predicate, where the compiler might spend a branch.
 #define IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction " }"
 
-// Copies from global to shared memory that run in the background, and finish in the batches that they were started in.
-__device__ inline void start_copy_if(bool wanted, Vec16* to, const void* from) {
+// cp.async: starts to copy one vector from global to shared memory, in the background.
+__device__ inline void cp_async_if(bool wanted, Vec16* to, const void* from) {
   asm volatile(IF("%0", "cp.async.cg.shared.global.L2::128B [%1], [%2], 16;")
                :: "r"(int(wanted)), "r"(shared_address(to)), "l"(from) : "memory");
 }
-__device__ inline void end_batch_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int UNFINISHED> __device__ void await_copies() {
+// Closes a group of copies. Groups finish in order.
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until all of this thread's groups have landed, but for the last UNFINISHED.
+template <int UNFINISHED> __device__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
 }
 
-// Global memory as every block sees it. A piece is read or written whole, or not at all.
-#define WHOLE(instruction)                                                                                  \
+// Relaxed 128-bit loads and stores of global memory, as every block sees it. They are atomic: a vector is read or
+// written whole, or not at all.
+#define RELAXED_128(instruction)                                                                                  \
   "{ .reg .b128 all; .reg .b64 low, high; mov.b64 low, {%0, %1}; mov.b64 high, {%2, %3}; mov.b128 all, {low, high};" \
   IF("%4", instruction)
-__device__ inline void load_whole_if(bool wanted, Vec16& piece, const Vec16* from) {
-  asm volatile(WHOLE("ld.relaxed.gpu.global.b128 all, [%5];")
+__device__ inline void load_relaxed_if(bool wanted, Vec16& vector, const Vec16* from) {
+  asm volatile(RELAXED_128("ld.relaxed.gpu.global.b128 all, [%5];")
                "mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
-               : "+r"(piece[0]), "+r"(piece[1]), "+r"(piece[2]), "+r"(piece[3])
+               : "+r"(vector[0]), "+r"(vector[1]), "+r"(vector[2]), "+r"(vector[3])
                : "r"(int(wanted)), "l"(from) : "memory");
 }
-__device__ inline void store_whole_if(bool wanted, Vec16* to, const Vec16& piece) {
-  asm volatile(WHOLE("st.relaxed.gpu.global.b128 [%5], all;") "}"
-               :: "r"(piece[0]), "r"(piece[1]), "r"(piece[2]), "r"(piece[3]), "r"(int(wanted)), "l"(to) : "memory");
+__device__ inline void store_relaxed_if(bool wanted, Vec16* to, const Vec16& vector) {
+  asm volatile(RELAXED_128("st.relaxed.gpu.global.b128 [%5], all;") "}"
+               :: "r"(vector[0]), "r"(vector[1]), "r"(vector[2]), "r"(vector[3]), "r"(int(wanted)), "l"(to) : "memory");
 }
-__device__ inline void fence_card() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+// Orders this thread's memory accesses, as seen from anywhere on the card.
+__device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// A counter in shared memory. Each of its phases ends when as many bytes have arrived as all its callers expect.
-using Arrivals = unsigned long long;
+// An mbarrier in shared memory. Each of its phases ends when all its callers have arrived, and so have all the bytes
+// that they expect.
+using Mbarrier = unsigned long long;
 
+// Before sm_90 these functions compile, but trap.
 #if __CUDA_ARCH__ >= 900
 #define CLUSTER_INSTRUCTION asm volatile
 #else
 #define CLUSTER_INSTRUCTION(...) __trap()
 #endif
 
+// A barrier for every thread of the cluster. It also makes newly initialised mbarriers visible to the other blocks.
 __device__ inline void sync_cluster() {
   CLUSTER_INSTRUCTION("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
                       ::: "memory");
 }
-__device__ inline void start_counting(Arrivals* arrivals, int callers) {
-  CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(arrivals)), "r"(callers) : "memory");
+__device__ inline void mbarrier_init(Mbarrier* mbarrier, int callers) {
+  CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], %1;"
+                      :: "r"(shared_address(mbarrier)), "r"(callers) : "memory");
 }
-__device__ inline void expect_bytes(Arrivals* arrivals, int bytes) {
+// Arrives, and adds `bytes` to what the current phase waits for.
+__device__ inline void mbarrier_expect_tx(Mbarrier* mbarrier, int bytes) {
   CLUSTER_INSTRUCTION("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                      :: "r"(shared_address(arrivals)), "r"(bytes) : "memory");
+                      :: "r"(shared_address(mbarrier)), "r"(bytes) : "memory");
 }
-__device__ inline bool has_arrived(Arrivals* arrivals, int parity) {
+// Whether the phase of that parity has ended. It may wait a little first.
+__device__ inline bool mbarrier_try_wait(Mbarrier* mbarrier, int parity) {
   Word done = 0;
   CLUSTER_INSTRUCTION("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                      : "=r"(done) : "r"(shared_address(arrivals)), "r"(parity) : "memory");
+                      : "=r"(done) : "r"(shared_address(mbarrier)), "r"(parity) : "memory");
   return done;
 }
 
-// From an address in this block's shared memory to the same place in another block's.
+// What to add to an address in this block's shared memory to reach the same place in another block of the cluster,
+// through distributed shared memory.
 __device__ inline int distance_to(int block) {
   Word here = shared_address(shared_memory()), there = 0;
   CLUSTER_INSTRUCTION("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(here), "r"(block));
   return there - here;
 }
 
-// Writes a piece into another block, and counts it there.
-__device__ inline void send_if(bool wanted, int distance, Vec16* to, const Vec16& piece, Arrivals* arrivals) {
+// st.async: writes a vector into the block at `distance`, and counts its bytes on that block's mbarrier.
+__device__ inline void st_async_if(bool wanted, int distance, Vec16* to, const Vec16& vector, Mbarrier* mbarrier) {
   CLUSTER_INSTRUCTION(
       IF("%0", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2, %3, %4, %5}, [%6];")
-      :: "r"(int(wanted)), "r"(shared_address(to) + distance), "r"(piece[0]), "r"(piece[1]), "r"(piece[2]),
-         "r"(piece[3]), "r"(shared_address(arrivals) + distance) : "memory");
+      :: "r"(int(wanted)), "r"(shared_address(to) + distance), "r"(vector[0]), "r"(vector[1]), "r"(vector[2]),
+         "r"(vector[3]), "r"(shared_address(mbarrier) + distance) : "memory");
 }
 
-// Copies pieces to the same place in another block, and counts them there.
-__device__ inline void send_pieces(int distance, Vec16* pieces, int count, Arrivals* arrivals) {
+// cp.async.bulk: copies vectors to the same place in the block at `distance`, and counts their bytes on its mbarrier.
+__device__ inline void cp_async_bulk(int distance, Vec16* vectors, int count, Mbarrier* mbarrier) {
   CLUSTER_INSTRUCTION("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                      :: "r"(shared_address(pieces) + distance), "r"(shared_address(pieces)), "r"(16 * count),
-                         "r"(shared_address(arrivals) + distance) : "memory");
+                      :: "r"(shared_address(vectors) + distance), "r"(shared_address(vectors)), "r"(16 * count),
+                         "r"(shared_address(mbarrier) + distance) : "memory");
 }
 
-// Lets `send_pieces` and `start_product` see what this thread has written to shared memory.
-__device__ inline void publish_shared() { CLUSTER_INSTRUCTION("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets `cp_async_bulk` and `wgmma_async` see what this thread has written to shared memory.
+__device__ inline void fence_proxy_async() { CLUSTER_INSTRUCTION("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,3 +1,6 @@
+// The accurate math that generated kernels call: activations, Python's integer arithmetic, and reductions across
+// threads. quick.cuh has approximations for tensor-core kernels.
+
 #define INF __uint_as_float(0x7f800000)
 #define NOT_A_NUMBER __uint_as_float(0x7fffffff)
 
@@ -19,12 +22,14 @@ template <typename T> __device__ T softplus(T x, T beta, T threshold) {
   return scaled > threshold ? x : (maximum(scaled, T(0)) + log1p(exp(-fabs(scaled)))) / beta;
 }
 template <typename T> __device__ T logsigmoid(T x) { return minimum(x, T(0)) - log1p(exp(-fabs(x))); }
+// The weight, in bicubic interpolation, of a sample at a distance `d` from 0 to 2.
 template <typename T> __device__ T cubic_weight(T d) {
   return d <= 1 ? (T(1.25) * d - T(2.25)) * d * d + 1 : T(-0.75) * (d - 1) * (d - 2) * (d - 2);
 }
 
 template <typename T> constexpr bool is_integer = T(1) / 2 == 0;
 
+// floor and rint, which leave an integer as it is.
 template <typename T> __device__ T whole_below(T x) { if constexpr (is_integer<T>) return x; else return floor(x); }
 template <typename T> __device__ T whole_nearest(T x) { if constexpr (is_integer<T>) return x; else return rint(x); }
 
@@ -45,6 +50,7 @@ template <typename T> __device__ T floor_divide(T a, T b) {
   }
 }
 
+// pow. Integers go by repeated squaring, and a negative exponent gives 0 unless the base is 1 or -1.
 template <typename T> __device__ T power(T base, T exponent) {
   if constexpr (is_integer<T>) {
     if (exponent < 0 && base != 1 && base != -1) return 0;
@@ -57,7 +63,8 @@ template <typename T> __device__ T power(T base, T exponent) {
   }
 }
 
-// Combines one value from each of the blockDim.x threads on a row: one thread, a warp, or a whole block.
+// An all-reduce over a team, the blockDim.x threads that share a row: one thread, a warp, or a whole block. It shuffles
+// within a warp, and goes through shared memory between warps.
 template <typename T, typename Combine>
 __device__ T across_team(T value, Combine combine) {
   if (blockDim.x == 1) return value;

@@ -1,4 +1,7 @@
-// bf16 storage: the upper half of a float, rounded to the nearest even.
+// How generated kernels read and write tensors: bf16, vectorised loads and stores, padding modes and index checks.
+// `T` is the type in memory, and `Compute` the type that arithmetic is done in, such as float for Half.
+
+// The bf16 storage type: the upper half of a float, rounded to the nearest even.
 struct BFloat {
   unsigned short bits;
   BFloat() = default;
@@ -13,9 +16,11 @@ struct BFloat {
   __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
-// A thread works on LANES neighbouring elements at once, so that its loads and stores can be wide.
+// A thread works on LANES neighbouring elements at once, so that its loads and stores can be vectorised. These lanes
+// are the elements of a Pack, not the threads of a warp.
 #define FOR_LANES _Pragma("unroll") for (int l = 0; l < LANES; ++l)
 
+// One element for each lane, aligned so that it moves in as few instructions as can be.
 template <typename T, int LANES>
 struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
   T lanes[LANES];
@@ -23,26 +28,30 @@ struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
   __device__ const T& operator[](int l) const { return lanes[l]; }
 };
 
-template <typename Wide, int LANES, typename T>
-__device__ Pack<Wide, LANES> gather(const T* from, Index stride) {
-  Pack<Wide, LANES> pack;
-  FOR_LANES pack[l] = Wide(from[l * stride]);
+// Loads elements that are `stride` apart, one by one.
+template <typename Compute, int LANES, typename T>
+__device__ Pack<Compute, LANES> gather(const T* from, Index stride) {
+  Pack<Compute, LANES> pack;
+  FOR_LANES pack[l] = Compute(from[l * stride]);
   return pack;
 }
 
-template <typename Wide, int LANES, typename T>
-__device__ Pack<Wide, LANES> load(const T* from) {
+// Loads neighbouring elements in one vectorised access. `from` must be aligned for their Pack.
+template <typename Compute, int LANES, typename T>
+__device__ Pack<Compute, LANES> load(const T* from) {
   const Pack<T, LANES> stored = *reinterpret_cast<const Pack<T, LANES>*>(from);
-  return gather<Wide, LANES>(stored.lanes, 1);
+  return gather<Compute, LANES>(stored.lanes, 1);
 }
 
-template <typename T, typename Wide, int LANES>
-__device__ void scatter(T* to, Index stride, const Pack<Wide, LANES>& pack) {
+// Stores elements `stride` apart, one by one.
+template <typename T, typename Compute, int LANES>
+__device__ void scatter(T* to, Index stride, const Pack<Compute, LANES>& pack) {
   FOR_LANES to[l * stride] = T(pack[l]);
 }
 
-template <typename T, typename Wide, int LANES>
-__device__ void store(T* to, const Pack<Wide, LANES>& pack) {
+// Stores neighbouring elements in one vectorised access. `to` must be aligned for their Pack.
+template <typename T, typename Compute, int LANES>
+__device__ void store(T* to, const Pack<Compute, LANES>& pack) {
   Pack<T, LANES> stored;
   scatter(stored.lanes, 1, pack);
   *reinterpret_cast<Pack<T, LANES>*>(to) = stored;

@@ -1,4 +1,7 @@
-// Beside the tensor cores, these hide the functions of math.cuh. Each is within 4e-5 of the value, far below TF32's rounding.
+// Approximate activations, on the special function unit, for the epilogues and cells of tensor-core kernels. A kernel's
+// using-declaration makes them hide the accurate functions of math.cuh.
+
+// Each is within 4e-5 of the value, far below TF32's rounding.
 namespace quick {
 constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -18,7 +21,7 @@ __device__ inline float elu(float x, float alpha) {
 }
 }  // namespace quick
 
-// One instruction, and only as accurate as f16.
+// For f16 and bf16 kernels: one instruction, and only as accurate as f16.
 namespace quicker {
 __device__ inline float tanh(float x) { return quick_tanh(x); }
 }  // namespace quicker

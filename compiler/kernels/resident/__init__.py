@@ -1,1 +1,1 @@
-"""The kernel that runs a whole recurrent layer in one launch, and the ways to spread it over a card."""
+"""The resident (persistent) kernel, which runs a whole recurrent layer in one launch. Start at `layout.cuh`."""

@@ -1,36 +1,45 @@
-// What a generated cell is written against. One instance of a cell computes one hidden unit of one batch row.
+// The types that a generated `Cell` is written against. A Cell is a resident kernel's epilogue: the pointwise
+// arithmetic around the products of a step, for one hidden unit of one batch row. recurrence/lowering/cell_source.py
+// writes it:
+//   start(Place)     loads the constants and the initial states
+//   run(Phase, ...)  takes step inputs and the last stage's gates, and gives the next stage's operands
+//   finish(Place)    stores the final states
 
-// Strides count elements.
+// A tensor of [step, row, unit] in global memory. Strides count elements.
 struct Tensor {
   void* data;
   int64 step, row, unit;
 };
 
-// Matrices, or gates, that multiply the same operand. A stage's operands depend on the results of earlier stages.
+// The matrices, one for each of its `gates`, that multiply the same operand of `width` units. The products of a stage
+// are independent of one another, and their operands depend on the results of earlier stages.
 struct Product {
   int stage, first_gate, gates, width;
 };
 
+// A tag that picks an overload of Cell::run. Phase k comes before stage k, and the last phase after the last stage.
 template <int NUMBER> struct Phase {};
 
-// A step, counted from a row's first real one. A state is kept as it is over the others.
+// The current step, counted from a row's first real one, and the row's length. Over padding, a state is kept as it is.
+// `delay` is how many steps late a layer of a stack runs.
 struct Clock {
   int step, length;
   __device__ bool is_real(int delay) const { return Word(step - delay) < Word(length); }
 };
 
-// A value that is one unit wide stands for every unit, as in broadcasting.
+// The row and unit of one Cell, through which it reads and writes the tensor of a given `number`. A value that is one
+// unit wide stands for every unit, as in broadcasting.
 struct Place {
   const Tensor* tensors;
   int64 row;
   int unit;
   bool row_exists;
 
-  template <typename Wide, typename T, int WIDTH, bool BY_ROW> __device__ Wide read(int number) const {
+  template <typename Compute, typename T, int WIDTH, bool BY_ROW> __device__ Compute read(int number) const {
     const Tensor& tensor = tensors[number];
     const int own = WIDTH == 1 ? 0 : unit;
     if (own >= WIDTH || (BY_ROW && !row_exists)) return 0;
-    return Wide(static_cast<const T*>(tensor.data)[(BY_ROW ? row * tensor.row : 0) + own * tensor.unit]);
+    return Compute(static_cast<const T*>(tensor.data)[(BY_ROW ? row * tensor.row : 0) + own * tensor.unit]);
   }
 
   template <typename T, int WIDTH> __device__ void write(int number, float value) const {

@@ -12,9 +12,10 @@ from cgraph.compiler.kernels.views import View
 
 @dataclass(frozen=True)
 class Launches:
-    """There is one, unless teams that span the card cannot all be resident at once.
+    """The launches that run a resident kernel for one batch, in `teams` teams of up to `rows` rows each.
 
-    Before each, the mailbox must be filled with ones.
+    There is one launch, unless teams that span the card cannot all be resident at once. Before each, every bit of the
+    mailbox must be set.
     """
 
     step: Resident
@@ -31,11 +32,12 @@ class Launches:
 
     @property
     def mailbox_bytes(self) -> int:
+        """The workspace through which teams that span the card exchange operands."""
         schedule = self.schedule
         return self.teams_per_launch * schedule.slots * schedule.step_bytes if schedule.scope == SyncScope.CARD else 0
 
     def each(self, address: Callable[[View], int], mailbox: int) -> Iterator[tuple[int, list[int]]]:
-        """Its number of blocks, and its `Arguments` as 64-bit words."""
+        """Gives each launch's number of blocks, and the `Arguments` of `layout.cuh` as 64-bit words."""
         step = self.step
         tensors = [
             word for views in step.tensors for view in views for word in (address(view), *all_fixed(view.strides))
@@ -48,5 +50,6 @@ class Launches:
         schedule = self.schedule
         team = ("one block", f"a cluster of {schedule.blocks}", f"{schedule.blocks} blocks across the card")
         tiling = f"{schedule.groups}x{schedule.split} warps, {schedule.rounds}x{schedule.tiles}x{schedule.rows} rows"
-        tiling += ", wgmma" * schedule.wgmma
+        if schedule.wgmma:
+            tiling += ", wgmma"
         return f"resident in {team[schedule.scope]} for every {self.rows} of the batch ({tiling})"

@@ -1,87 +1,111 @@
-// Who computes what.
+// Who computes what in a resident kernel: a persistent kernel that runs every time step of a recurrent layer, with the
+// recurrent weights held in registers and shared memory. Read this file first, and then recurrence.cuh.
+//
+// A unit is one hidden unit, and a row is one sequence of the batch. A product multiplies an operand, such as the state
+// h, by the matrices of one or more gates. Its depth is the GEMM's K, the operand's width.
 //
 // A team of BLOCKS blocks runs one direction for some rows of the batch, and holds that direction's weights.
-// Units go in octets, and rows in tiles of ROWS. A block has GROUPS groups of warps, each with OCTETS octets.
-// The SPLIT warps of a group divide the depth of each product, and then share out the jobs: an octet of a tile each.
-// In a job, lane 4 * u + r has unit u of rows r and r + 4, with all of their gates and states.
-// A WGMMA schedule has the parts in wide.cuh.
+// Units go in octets of 8, and rows in tiles of ROWS. A block has GROUPS groups of warps, each with OCTETS octets.
+// The SPLIT warps of a group divide the depth of each product (split-K), and then share out the jobs: an octet of a
+// tile each. In a job, lane 4 * u + r has unit u of rows r and r + 4, with all of their gates and states.
 // A step takes ROUNDS rounds of TILES tiles, so that one round's operands travel while another's are multiplied.
+//
+// source.py generates those numbers as a `Schedule`, and with them:
+//   SCOPE       how far a team reaches, which decides its exchange (exchange.cuh)
+//   WGMMA       whether warpgroups multiply by wgmma (wgmma.cuh), rather than warps by mma (products.cuh)
+//   HELD        how many fragments of weights a thread keeps in registers
+//   RING_STEPS  how many steps of inputs are buffered in shared memory (step_inputs.cuh)
+//   SLOTS       how many steps of operands the mailbox of a team across the card holds
 
+// A loop over the numbers of one stage's products.
 #define PRODUCTS_OF(number, STAGE) UNROLLED(number, L::Cell::PRODUCTS) if (L::Cell::product(number).stage == STAGE)
 
+// What a team is: one block, a thread block cluster, or blocks anywhere on the card.
 enum class SyncScope { BLOCK, CLUSTER, CARD };
 
+// The kernel's one parameter, which launches.py fills in. `first_team` is the first of this launch, if there are
+// several. `mailbox` is the global memory through which teams across the card exchange operands.
 template <class Cell> struct Arguments {
   int64 steps, batch, rows_per_team, first_team;
   Vec16* mailbox;
-  Tensor tensors[Cell::DIRECTIONS][Cell::TENSORS];  // the step_inputs, the gates, the output, any lengths, and the rest
+  Tensor tensors[Cell::DIRECTIONS][Cell::TENSORS];  // step inputs, gates' weights, output, any lengths, and the rest
 };
 
+// A cell and a schedule, and the sizes and positions that follow from them. Every other template takes it as `L`.
 template <class C, class S> struct Layout : S {
   using Cell = C;
   using Operand = typename C::Operand;
   using Stored = typename C::Stored;
 
   static constexpr int WARPS = S::GROUPS * S::SPLIT;
-  static constexpr int JOBS = divide_up(S::TILES * S::OCTETS, S::SPLIT);  // of a warp, in a round
+  static constexpr int JOBS = ceil_div(S::TILES * S::OCTETS, S::SPLIT);  // of a warp, in a round
   static constexpr int OWN_ROWS = S::ROWS / 4, ROUND_ROWS = S::TILES * S::ROWS;
-  static constexpr int PER_PIECE = sizeof(Vec16) / sizeof(Operand);
-  static constexpr int OCTET_PIECES = 8 / PER_PIECE;
-  static constexpr int TEAM_UNITS = 8 * S::BLOCKS * S::GROUPS * S::OCTETS, TEAM_PIECES = TEAM_UNITS / PER_PIECE;
+  static constexpr int PER_VECTOR = sizeof(Vec16) / sizeof(Operand);
+  static constexpr int OCTET_VECTORS = 8 / PER_VECTOR;
+  static constexpr int TEAM_UNITS = 8 * S::BLOCKS * S::GROUPS * S::OCTETS, TEAM_VECTORS = TEAM_UNITS / PER_VECTOR;
 
-  using Operands = float[larger(C::PRODUCTS, 1)][OWN_ROWS];  // what a lane has of a job's
+  using Operands = float[larger(C::PRODUCTS, 1)][OWN_ROWS];  // a lane's share of a job's operands
 
-  // A chunk is four pieces of depth, one for each lane of a row. Across the card, the widest operand is awaited from
-  // every block, so that none can fall behind.
+  // The chunks of a product that one warp multiplies. A chunk is four vectors of depth, one for each lane of a row.
+  // Across the card, the widest operand is awaited from every block, so that none can fall behind.
   static __device__ constexpr int chunks(int product) {
     const int width = S::SCOPE == SyncScope::CARD && product == C::WIDEST ? C::UNITS : C::product(product).width;
-    return divide_up(width, 4 * PER_PIECE * S::SPLIT);
+    return ceil_div(width, 4 * PER_VECTOR * S::SPLIT);
   }
-  // A strip is one gate of one octet. The tensor cores take two at once.
+  // A strip is the 8 weight rows of one gate of one octet. An mma takes a pair of them at once.
   static __device__ constexpr int strip_pairs(int product) {
-    return divide_up(C::product(product).gates * S::OCTETS, 2);
+    return ceil_div(C::product(product).gates * S::OCTETS, 2);
   }
+  // A fragment is a lane's weights for one mma: a pair of strips, half a chunk deep. They are numbered through all
+  // products.
   static __device__ constexpr int fragments_before(int product) {
     return product ? fragments_before(product - 1) + 2 * chunks(product - 1) * strip_pairs(product - 1) : 0;
   }
 
+  // The number of a fragment of product P. `depth` counts half chunks.
   template <int P> static __device__ int fragment(int depth, int pair) {
     constexpr int FIRST = fragments_before(P);
     return FIRST + depth * strip_pairs(P) + pair;
   }
+  // How many products a stage has, among those before product `end`.
   static __device__ constexpr int products_in(int stage, int end = C::PRODUCTS) {
     return end ? products_in(stage, end - 1) + (C::product(end - 1).stage == stage) : 0;
   }
-  // Counts the gates of a stage, before a product.
+  // How many gates a stage has, in the products before `end`.
   static __device__ constexpr int gates_in(int stage, int end = C::PRODUCTS) {
     return end ? gates_in(stage, end - 1) + (C::product(end - 1).stage == stage) * C::product(end - 1).gates : 0;
   }
 
-  static constexpr int MOST_CHUNKS = divide_up(C::UNITS, 4 * PER_PIECE * S::SPLIT);
-  static constexpr int TILE_PIECES = 8 * larger(TEAM_PIECES, 4 * S::SPLIT * MOST_CHUNKS);
-  static constexpr int STEP_PIECES = S::ROUNDS * C::PRODUCTS * S::TILES * TILE_PIECES;
+  static constexpr int MOST_CHUNKS = ceil_div(C::UNITS, 4 * PER_VECTOR * S::SPLIT);
+  static constexpr int TILE_VECTORS = 8 * larger(TEAM_VECTORS, 4 * S::SPLIT * MOST_CHUNKS);
+  static constexpr int STEP_VECTORS = S::ROUNDS * C::PRODUCTS * S::TILES * TILE_VECTORS;
 
-  // Where operands lie among those of a step. The exclusive-or spreads a warp's reads over the banks.
+  // Where a round's operand for a product starts among those of a step, in vectors.
   static __device__ int start(int round, int product) {
-    return (round * C::PRODUCTS + product) * S::TILES * TILE_PIECES;
+    return (round * C::PRODUCTS + product) * S::TILES * TILE_VECTORS;
   }
-  // In two buffers, which steps use in turn.
+  // The same, with double buffering: steps use two buffers in turn.
   static __device__ int buffered(int step, int round, int product) {
-    return (step & 1) * STEP_PIECES + start(round, product);
+    return (step & 1) * STEP_VECTORS + start(round, product);
   }
-  static __device__ int position(int tile, int piece, int row) {
-    return tile * TILE_PIECES + 8 * piece + (row ^ (piece & 3));
+  // Where a vector of a row lies within an operand. The exclusive-or is a swizzle, against bank conflicts.
+  static __device__ int position(int tile, int vector, int row) {
+    return tile * TILE_VECTORS + 8 * vector + (row ^ (vector & 3));
   }
-  static __device__ Operand* element(Vec16* piece, int unit) {
-    return reinterpret_cast<Operand*>(piece) + unit % PER_PIECE;
+  // A unit's place in the vector that holds it.
+  static __device__ Operand* element(Vec16* vector, int unit) {
+    return reinterpret_cast<Operand*>(vector) + unit % PER_VECTOR;
   }
 };
 
+// An octet of units for a tile of rows. A warp's last job may not exist, if they do not share out evenly.
 struct Job {
   bool exists;
   int tile, octet;
 };
 
+// The calling thread's place in the layout. `block` counts within its team, which serves `rows` rows from `first_row`
+// on.
 template <class L> struct Thread {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = blockIdx.x % L::BLOCKS;
   const int unit = lane / 4, row = lane % 4;
@@ -98,6 +122,7 @@ template <class L> struct Thread {
     rows = minimum(arguments.rows_per_team, arguments.batch - first_row);
   }
 
+  // This warp's job number `k`.
   __device__ Job job(int k) const {
     const int number = split + k * L::SPLIT;
     return {(k + 1) * L::SPLIT <= L::TILES * L::OCTETS || number < L::TILES * L::OCTETS,
@@ -107,29 +132,31 @@ template <class L> struct Thread {
   __device__ int64 batch_row(int round, int tile, int row) const {
     return first_row + round * L::ROUND_ROWS + tile * L::ROWS + row;
   }
-  // The team's rows from this one of the first round on.
+  // How many of the team's rows there are from this row of the first round on. The row exists if that is positive.
   __device__ int rows_from(int tile, int row) const { return rows - tile * L::ROWS - row; }
 
-  // What this lane first gives to the tensor cores, so that their results land as described above.
+  // The row and first vector of an operand that this lane gives to mma, so that the results land as described above.
   __device__ int operand_row() const { return lane / 8 + (lane & 4); }
-  __device__ int operand_piece(int product) const { return 4 * split * L::chunks(product) + lane % 4; }
-  __device__ int operand_position(int product) const { return L::position(0, operand_piece(product), operand_row()); }
+  __device__ int operand_vector(int product) const { return 4 * split * L::chunks(product) + lane % 4; }
+  __device__ int operand_position(int product) const { return L::position(0, operand_vector(product), operand_row()); }
 
-  // Of this lane's row in a strip. Rows are padded with zeros to whole pieces.
-  template <int P> __device__ const Vec16* weights_at(const Tensor* tensors, int strip, int piece) const {
+  // The address of a vector of this lane's weight row in a strip, or null beyond the matrix. Rows are padded with zeros
+  // to whole vectors.
+  template <int P> __device__ const Vec16* weights_at(const Tensor* tensors, int strip, int vector) const {
     using Cell = typename L::Cell;
     constexpr Product PRODUCT = Cell::product(P);
     const int gate = Cell::STEP_INPUTS + PRODUCT.first_gate + strip % PRODUCT.gates, octet = strip / PRODUCT.gates;
     const int own = Cell::width(gate) == 1 ? 0 : 8 * (first_octet + octet) + unit;
-    if (octet >= L::OCTETS || own >= Cell::width(gate) || piece * L::PER_PIECE >= PRODUCT.width) return nullptr;
-    return static_cast<const Vec16*>(tensors[gate].data) + (own * int(tensors[gate].row / L::PER_PIECE) + piece);
+    if (octet >= L::OCTETS || own >= Cell::width(gate) || vector * L::PER_VECTOR >= PRODUCT.width) return nullptr;
+    return static_cast<const Vec16*>(tensors[gate].data) + (own * int(tensors[gate].row / L::PER_VECTOR) + vector);
   }
-  template <int P> __device__ Vec16 weights(const Tensor* tensors, int strip, int piece) const {
-    const Vec16* from = weights_at<P>(tensors, strip, piece);
+  // That vector, or one word of it, rounded for the tensor cores. Beyond the matrix it is zero.
+  template <int P> __device__ Vec16 weights(const Tensor* tensors, int strip, int vector) const {
+    const Vec16* from = weights_at<P>(tensors, strip, vector);
     return from ? rounded<typename L::Operand>(*from) : Vec16{};
   }
-  template <int P> __device__ Word weights(const Tensor* tensors, int strip, int piece, int word) const {
-    const Vec16* from = weights_at<P>(tensors, strip, piece);
+  template <int P> __device__ Word weights(const Tensor* tensors, int strip, int vector, int word) const {
+    const Vec16* from = weights_at<P>(tensors, strip, vector);
     return from ? rounded<typename L::Operand>(Vec16{(*from)[word]})[0] : 0;
   }
 };

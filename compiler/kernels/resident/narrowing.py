@@ -24,7 +24,7 @@ class Narrowed:
 
 
 def objection(matrix: Array, bias: Array) -> str | None:
-    """Why f16 would be less accurate than TF32, if it could be. `bias` is the size of each gate's."""
+    """Why f16 would be less accurate than TF32, if it could be. `bias` is the magnitude of each row's bias."""
     sizes = np.abs(matrix)
     if not sizes.max() <= _LARGEST / WEIGHT_SCALE:
         return f"a weight of {sizes.max():.3g} is too large for f16"

@@ -1,8 +1,11 @@
-// Runs a cell over a whole sequence.
+// The main loop of a resident (persistent) kernel, which runs a cell over a whole sequence. layout.cuh explains the
+// terms.
 //
-// A step alternates between the cell's phases and its stages of products: phase 0, stage 0, phase 1, ... The last
-// phase updates the states. The loop is rotated, so that the next step's operands leave before this one's output.
-// In a stack of layers, each is a step behind the one before, so the last is LAG steps late.
+// A step alternates between the cell's phases of pointwise arithmetic and its stages of products: phase 0, stage 0,
+// phase 1, ... The last phase updates the states. The loop is rotated, so that the next step's operands leave before
+// this one's output. In a stack of layers, each is a step behind the one before, so the last is LAG steps late.
+
+// All that one thread keeps from step to step. It has a Cell for each of its rows `j`, in each job `k` of each round.
 template <class L> struct Recurrence {
   using Cell = typename L::Cell;
   using Inputs = float[L::OWN_ROWS][StepInputs<L>::COUNT];
@@ -26,6 +29,7 @@ template <class L> struct Recurrence {
   Cell cells[L::ROUNDS][L::JOBS][L::OWN_ROWS];
   int lengths[L::ROUNDS][L::JOBS][L::OWN_ROWS];
 
+  // The body of the kernel.
   static __device__ __forceinline__ void launch(const Arguments<Cell>& arguments) {
     // Padding is multiplied by zero weights, so it must not be NaN.
     for (int k = threadIdx.x; k < sizeof(Zeroed) / sizeof(Vec16); k += 32 * L::WARPS) shared_memory()[k] = {};
@@ -56,13 +60,15 @@ template <class L> struct Recurrence {
     exchange.close(steps + Cell::LAG);
   }
 
+  // The prologue of the loop: loads the initial states, and sends the first step's operands.
   __device__ __forceinline__ void start() {
     UNROLLED(round, L::ROUNDS)
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {
           cells[round][k][j].start(place(round, k, j));
           if constexpr (Cell::HAS_LENGTHS)
-            lengths[round][k][j] = place(round, k, j).template read<int, int, 1, true>(Cell::STEP_INPUTS + Cell::GATES + 1);
+            lengths[round][k][j] =
+                place(round, k, j).template read<int, int, 1, true>(Cell::STEP_INPUTS + Cell::GATES + 1);
         }
     step_inputs.await();
     UNROLLED(round, L::ROUNDS) {
@@ -80,9 +86,11 @@ template <class L> struct Recurrence {
     if constexpr (STAGE + 1 < Cell::STAGES) run_stages_from<STAGE + 1>(step);
   }
 
+  // Runs a stage's products for one round, and the phase after them. The last stage goes on to phase 0 of the next
+  // step, and then stores the output.
   template <int STAGE> __device__ __forceinline__ void run_stage(int step, int round) {
     constexpr bool LAST = STAGE + 1 == Cell::STAGES;
-    // Chores go where the warp would be idle: while operands travel, or else while the tensor cores work.
+    // Step inputs are fetched where the warp would be idle: while operands travel, or else while the tensor cores work.
     constexpr bool FETCHES_FIRST = L::WGMMA || L::SCOPE != SyncScope::BLOCK;
     const bool fetches = STAGE == 0 && round == 0;
     if (fetches && FETCHES_FIRST) step_inputs.advance(step);
@@ -131,7 +139,8 @@ template <class L> struct Recurrence {
     return {tensors, me.batch_row(round, job.tile, row), 8 * job.octet + me.unit, exists};
   }
 
-  // A reversed direction is given flipped tensors, so a short row's padding comes first.
+  // Where a row stands in its sequence. A reversed direction is given flipped tensors, so a short row's padding comes
+  // first.
   __device__ Clock clock(int step, int round, int k, int j) const {
     if constexpr (!Cell::HAS_LENGTHS) return {step, steps};
     else return {step - (Cell::reversed(me.direction) ? steps - lengths[round][k][j] : 0), lengths[round][k][j]};

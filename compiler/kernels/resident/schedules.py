@@ -11,12 +11,17 @@ from cgraph.compiler.ir.sizes import ceil_div
 from cgraph.compiler.kernels.resident.shape import CellShape
 from cgraph.compiler.kernels.target import Device, MmaType
 
-_PIECE, _MAX_WARPS, _MAX_JOBS = 16, 16, 6
+_VECTOR = 16  # bytes
+_MAX_WARPS = 16  # in a block
+_MAX_JOBS = 6  # of a warp, in all the rounds of a step
+# The ways in which a team can take its share of the batch, as (rows, tiles, rounds).
 _BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
 _BATCHINGS += [(8, 4, 1), (8, 4, 2), (8, 4, 4)]
 
 
 class SyncScope(IntEnum):
+    """What a team is: one block, a thread block cluster, or blocks anywhere on the card."""
+
     BLOCK = 0
     CLUSTER = 1
     CARD = 2
@@ -24,6 +29,19 @@ class SyncScope(IntEnum):
 
 @dataclass(frozen=True)
 class Schedule:
+    """One way to spread a cell over the card, multiplying by `mma.sync`. Its sizes must match the headers'.
+
+    shared_limit: the most shared memory that a block may have, in bytes.
+    scope: how far a team reaches. A team holds one direction's weights, and serves some rows of the batch.
+    groups: the groups of warps in a block.
+    split: the warps of a group, which divide each product's depth among them (split-K).
+    octets: the hidden units of a group, in eights.
+    rows: the batch rows in a tile.
+    tiles: the tiles in a round.
+    rounds: the rounds in a time step.
+    slots: how many steps of operands the mailbox holds, for a team across the card.
+    """
+
     cell: CellShape
     shared_limit: int
     scope: SyncScope
@@ -39,6 +57,7 @@ class Schedule:
 
     @property
     def setting(self) -> tuple[int, ...]:
+        """The numbers that name it in tuning results."""
         return (
             int(self.scope),
             self.groups,
@@ -52,6 +71,7 @@ class Schedule:
 
     @property
     def blocks(self) -> int:
+        """The blocks in a team."""
         return ceil_div(self.cell.units, 8 * self.groups * self.octets)
 
     @property
@@ -69,10 +89,12 @@ class Schedule:
 
     @property
     def jobs(self) -> int:
+        """The jobs of a warp in a round. A job is an octet of units for a tile of rows."""
         return ceil_div(self.tiles * self.octets, self.split)
 
     @functools.cached_property
     def chunks(self) -> list[int]:
+        """For each product, how many chunks of its depth one warp multiplies. A chunk is four vectors."""
         widths = [product.width for product in self.cell.products]
         if self.scope == SyncScope.CARD:
             widths[self.cell.widest] = self.cell.units
@@ -80,58 +102,66 @@ class Schedule:
 
     @functools.cached_property
     def strip_pairs(self) -> list[int]:
+        """For each product, a warp's weight rows in sixteens, as one mma takes them."""
         return [ceil_div(product.gates * self.octets, 2) for product in self.cell.products]
 
     @functools.cached_property
     def fragments(self) -> int:
+        """How many mma fragments of weights each thread has."""
         return sum(2 * chunks * pairs for chunks, pairs in zip(self.chunks, self.strip_pairs))
 
     @functools.cached_property
     def working_registers(self) -> int:
-        """An estimate of a thread's needs apart from weights. Too low a one spills, which is slow but right."""
+        """Estimates a thread's registers apart from weights. Too low an estimate spills, which is slow but right."""
         cell, own_rows, pairs = self.cell, self.rows // 4, max(ceil_div(self.cell.most_gates * self.octets, 2), 1)
         copies = ceil_div(cell.step_inputs * self.rows * cell.stored_bytes, 64)
         each_job = own_rows * (self.rounds * cell.kept + cell.step_inputs) + cell.constants + 3 * copies + 6
         sums = 4 * pairs * ceil_div(2 if self.warps > 4 else 4, pairs * self.tiles) * min(self.tiles, 2)
         inbox = 4 * self.tiles * self._chunks(cell.units) * ceil_div(len(cell.products), max(cell.stages, 1))
-        operands = (inbox + 12 if self.scope == SyncScope.CARD else 16) + 24 * (cell.mma == MmaType.TF32X3)
-        return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + 8 * (self.split > 1)
+        operands = inbox + 12 if self.scope == SyncScope.CARD else 16
+        if cell.mma == MmaType.TF32X3:
+            operands += 24
+        split_k = 8 if self.split > 1 else 0
+        return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + split_k
 
     @property
     def register_limit(self) -> int:
-        """A quarter of a multiprocessor has 512 for each lane."""
+        """The most registers that a thread may have. A quarter of a multiprocessor has 512 for each lane."""
         return min(512 // ceil_div(self.warps, 4) // 8 * 8, 255)
 
     @property
     def fragment_registers(self) -> int:
-        """The compiler splits a held fragment once, before the loop, and keeps both parts."""
+        """The registers of a held fragment. In 3xTF32 the compiler splits it before the loop, and keeps both parts."""
         return 8 if self.cell.mma == MmaType.TF32X3 else 4
 
     @functools.cached_property
     def held(self) -> int:
+        """How many fragments stay in registers. The rest are in shared memory."""
         return min(self.fragments, max(self.register_limit - self.working_registers, 0) // self.fragment_registers)
 
     @functools.cached_property
-    def depth(self) -> int:
+    def ring_steps(self) -> int:
+        """How many time steps of step inputs are buffered in shared memory."""
         return 8 if self._shared_bytes(8) <= self.shared_limit else 4
 
     @functools.cached_property
     def shared_bytes(self) -> int:
-        return self._shared_bytes(self.depth)
+        return self._shared_bytes(self.ring_steps)
 
     @property
-    def team_pieces(self) -> int:
-        """Of one row of an operand."""
+    def team_vectors(self) -> int:
+        """The 16-byte vectors that a team sends for one row of an operand."""
         return self.blocks * self.groups * self.octets * self.cell.operand_bytes // 2
 
     @property
     def step_bytes(self) -> int:
-        """The room for all of a step's operands."""
-        pieces = 8 * max(self.team_pieces, 4 * self.split * self._chunks(self.cell.units))
-        return self.rounds * len(self.cell.products) * self.tiles * pieces * _PIECE
+        """The room for all of a time step's operands."""
+        vectors = 8 * max(self.team_vectors, 4 * self.split * self._chunks(self.cell.units))
+        return self.rounds * len(self.cell.products) * self.tiles * vectors * _VECTOR
 
     @property
-    def sum_pieces(self) -> int:
+    def sum_vectors(self) -> int:
+        """The vectors that a lane's sums for one job take, in the stage with the most gates."""
         return ceil_div(self.cell.most_gates * self.rows // 4, 4)
 
     @functools.cached_property
@@ -140,9 +170,11 @@ class Schedule:
         return max(min(512 // registers, self.shared_limit // (self.shared_bytes + 1024), 4), 1)
 
     def teams_at_once(self, device: Device) -> int:
+        """How many teams the card holds at once, with one block on each multiprocessor."""
         if self.scope == SyncScope.CLUSTER:
             return device.clusters[self.blocks - 1] if self.blocks <= len(device.clusters) else 0
-        return max(device.multiprocessors // self.blocks, self.scope == SyncScope.BLOCK)
+        teams = device.multiprocessors // self.blocks
+        return max(teams, 1) if self.scope == SyncScope.BLOCK else teams
 
     def spread(self, batch: int, device: Device) -> tuple[int, int]:
         """The rows for each team and the number of teams: as few waves as can be, and then as few rows."""
@@ -156,49 +188,48 @@ class Schedule:
         return has_room and self.teams_at_once(device) > 0
 
     def _chunks(self, width: int) -> int:
-        return ceil_div(width * self.cell.operand_bytes, 4 * _PIECE * self.split)
+        return ceil_div(width * self.cell.operand_bytes, 4 * _VECTOR * self.split)
 
-    def _shared_bytes(self, depth: int) -> int:
-        cell, staging = self.cell, 16 * _PIECE * self.warps * len(self.cell.products)
-        counters = _PIECE * self.rounds * len(cell.products)
-        exchange = (2 * self.step_bytes + 2 * _PIECE, 2 * self.step_bytes + staging + counters, staging)[self.scope]
+    def _shared_bytes(self, ring_steps: int) -> int:
+        """A block's shared memory: the exchange, the step inputs, weights that are not held, and partial sums."""
+        cell, staging = self.cell, 16 * _VECTOR * self.warps * len(self.cell.products)
+        mbarriers = _VECTOR * self.rounds * len(cell.products)
+        exchange = (2 * self.step_bytes + 2 * _VECTOR, 2 * self.step_bytes + staging + mbarriers, staging)[self.scope]
         rings = self.groups * min(self.split, self.tiles * self.octets)
         step_inputs = (
-            rings * depth * self.rounds * self.jobs * max(cell.step_inputs, 1) * self.rows * 8 * cell.stored_bytes
+            rings * ring_steps * self.rounds * self.jobs * max(cell.step_inputs, 1) * self.rows * 8 * cell.stored_bytes
         )
-        partial = 2 * self.tiles * self.octets * self.sum_pieces * (self.split > 1)
-        return exchange + step_inputs + (self.fragments - self.held + partial) * self.threads * _PIECE + 2 * _PIECE
+        partial = 2 * self.tiles * self.octets * self.sum_vectors if self.split > 1 else 0
+        return exchange + step_inputs + (self.fragments - self.held + partial) * self.threads * _VECTOR + 2 * _VECTOR
 
 
 @dataclass(frozen=True)
 class WgmmaSchedule(Schedule):
-    """`wgmma.cuh` explains it. It has one round: more were never faster."""
+    """A schedule whose warpgroups multiply by `wgmma`, as in `wgmma.cuh`. It has one round: more were never faster."""
 
     wgmma = True
 
     @functools.cached_property
     def working_registers(self) -> int:
-        cell, sums = (
-            self.cell,
-            4 * self.tiles * (ceil_div(self.cell.most_gates * self.octets, 2) + len(self.cell.products) - 1),
-        )
+        cell = self.cell
+        sums = 4 * self.tiles * (ceil_div(cell.most_gates * self.octets, 2) + len(cell.products) - 1)
         return 54 + 2 * cell.step_inputs + sums + 2 * self.jobs * cell.kept + self.octets * cell.constants
 
     @functools.cached_property
-    def depth(self) -> int:
+    def ring_steps(self) -> int:
         return 4 if self._shared_bytes(4) <= self.shared_limit else 3
 
-    def _shared_bytes(self, depth: int) -> int:
+    def _shared_bytes(self, ring_steps: int) -> int:
         cell, alignment = self.cell, 128
-        exchange = 2 * self.step_bytes + _PIECE * cell.stages
-        step_inputs = (
-            depth * max(cell.step_inputs, 1) * 8 * self.groups * self.octets * cell.stored_bytes * (self.capacity + 2)
-        )
-        return exchange + step_inputs + max(self.fragments - self.held, 1) * self.threads * _PIECE + alignment
+        exchange = 2 * self.step_bytes + _VECTOR * cell.stages
+        row_bytes = 8 * self.groups * self.octets * cell.stored_bytes
+        step_inputs = ring_steps * max(cell.step_inputs, 1) * row_bytes * (self.capacity + 2)
+        return exchange + step_inputs + max(self.fragments - self.held, 1) * self.threads * _VECTOR + alignment
 
 
 @functools.lru_cache(256)
 def schedules(cell: CellShape, device: Device) -> list[Schedule]:
+    """Every schedule that fits the card, in no useful order."""
     return list(_fitting(cell, device))
 
 
@@ -226,11 +257,11 @@ def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
 
 
 def _teams(cell: CellShape, device: Device) -> Iterator[tuple[SyncScope, int, int, int]]:
-    """Each scope, with its groups, split and octets."""
+    """The shapes of team that are worth trying, as `(scope, groups, split, octets)`."""
     if not cell.products:  # then units never meet, and any number of blocks can share them
         yield from {(SyncScope.BLOCK, min(groups, ceil_div(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
         return
-    depth = ceil_div(cell.units * cell.operand_bytes, 4 * _PIECE)
+    depth = ceil_div(cell.units * cell.operand_bytes, 4 * _VECTOR)
     for octets, split in itertools.product((1, 2, 4), (1, 2, 4)):
         sizes = range(1, max(len(device.clusters), 1) + 1)
         for groups in dict.fromkeys(ceil_div(cell.units, 8 * octets * blocks) for blocks in sizes):

@@ -11,7 +11,10 @@ class NotResident(Exception):
 
 @dataclass(frozen=True)
 class Product:
-    """Matrices, or gates, that multiply one operand of `width`. A stage's operands depend on earlier stages."""
+    """The matrices, one for each of its `gates`, that multiply one operand of `width` units.
+
+    The products of a `stage` are independent of one another, and their operands depend on earlier stages.
+    """
 
     stage: int
     gates: int
@@ -20,7 +23,16 @@ class Product:
 
 @dataclass(frozen=True)
 class CellShape:
-    """What a schedule has to know of a cell. `kept` counts a unit's values that outlive a stage."""
+    """What a schedule has to know of a cell.
+
+    units: the width of its widest value.
+    stored_bytes: the size of an element of a step input.
+    step_inputs: how many tensors it reads anew at each step.
+    constants: how many it reads once, such as biases.
+    kept: how many of a unit's values outlive a stage.
+    plain_operations: how many of its pointwise operations take about one instruction.
+    functions: how many take more, such as `tanh`.
+    """
 
     units: int
     directions: int
@@ -39,6 +51,7 @@ class CellShape:
 
     @property
     def widest(self) -> int:
+        """The number of the product with the widest operand."""
         return max(range(len(self.products)), key=lambda k: self.products[k].width, default=0)
 
     @property
@@ -47,9 +60,10 @@ class CellShape:
 
     @property
     def most_gates(self) -> int:
-        """Of a stage."""
+        """The most gates that any one stage computes."""
         return max((sum(p.gates for p in self.products if p.stage == each.stage) for each in self.products), default=1)
 
     @property
     def weight_bytes(self) -> int:
+        """The size of one direction's matrices, each padded to `units` rows."""
         return sum(product.gates * product.width for product in self.products) * self.units * self.operand_bytes

@@ -9,8 +9,9 @@ HEADERS = (*TENSOR_CORES, *(f"resident/{name}" for name in _OWN))
 
 
 def kernel_source(cell: str, schedule: Schedule) -> str:
+    """The kernel for the source of a `Cell` structure under one schedule. It is compiled after `HEADERS`."""
     numbers = ("blocks", "groups", "split", "octets", "rows", "tiles", "rounds")
-    sizes = ("held", "depth", "slots", "shared_bytes")
+    sizes = ("held", "ring_steps", "slots", "shared_bytes")
     lines = [", ".join(f"{name.upper()} = {getattr(schedule, name)}" for name in names) for names in (numbers, sizes)]
     return f"""namespace {ENTRY}_parts {{
 {cell}

@@ -14,9 +14,12 @@ from cgraph.compiler.kernels.views import View
 
 @dataclass(frozen=True)
 class Resident(GeneratedStep):
-    """A whole layer in one launch. `source` is its cell, and each direction has `tensors` of [step, row, unit].
+    """A whole recurrent layer in one launch. Its schedule is chosen once the batch is known.
 
-    `narrowed` are f32 weights that it holds as f16, which only a look at their values can justify.
+    source: its `Cell` structure, in CUDA.
+    steps: the number of time steps.
+    tensors: for each direction, views of `[step, row, unit]`, in the order that `CellSource` gives.
+    narrowed: f32 weights that it holds as f16, which only a look at their values can justify.
     """
 
     kind, is_plain, headers = "resident", False, HEADERS

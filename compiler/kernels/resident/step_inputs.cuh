@@ -1,13 +1,17 @@
-// Brings in what a cell reads anew at each step, several steps ahead. Each warp has a ring of its own.
+// What a resident kernel reads from and writes to global memory at each step: the step inputs, and the output.
+// A step input is whatever a cell reads anew at each step, such as one gate's share of the hoisted input product.
+
+// Prefetches the step inputs by cp.async, several steps ahead, into a ring in shared memory. Each warp has its own
+// ring.
 template <class L, bool = L::WGMMA> struct StepInputs {
   using Cell = typename L::Cell;
   using Stored = typename L::Stored;
   static constexpr int COUNT = larger(Cell::STEP_INPUTS, 1);
-  static constexpr int PER_PIECE = sizeof(Vec16) / sizeof(Stored), ROW_PIECES = 8 / PER_PIECE;
-  static constexpr int JOB_PIECES = COUNT * L::ROWS * ROW_PIECES, COPIES = divide_up(JOB_PIECES, 32);
+  static constexpr int PER_VECTOR = sizeof(Vec16) / sizeof(Stored), ROW_VECTORS = 8 / PER_VECTOR;
+  static constexpr int JOB_VECTORS = COUNT * L::ROWS * ROW_VECTORS, COPIES = ceil_div(JOB_VECTORS, 32);
   static constexpr int RINGS = L::GROUPS * smaller(L::SPLIT, L::TILES* L::OCTETS);  // the warps that have jobs
   struct Shared {
-    Vec16 rings[RINGS][L::DEPTH * L::ROUNDS * L::JOBS * JOB_PIECES];
+    Vec16 rings[RINGS][L::RING_STEPS * L::ROUNDS * L::JOBS * JOB_VECTORS];
   };
   const int steps;
   Vec16* in;
@@ -22,56 +26,59 @@ template <class L, bool = L::WGMMA> struct StepInputs {
     first_unit = reinterpret_cast<Stored*>(ring) + 8 * me.row;
     own_unit = pinned_shared(first_unit + me.unit);
     UNROLLED(copy, COPIES) {
-      const int piece = 32 * copy + me.lane, stream = piece / (L::ROWS * ROW_PIECES),
-                row = piece / ROW_PIECES % L::ROWS;
+      const int vector = 32 * copy + me.lane, input = vector / (L::ROWS * ROW_VECTORS),
+                row = vector / ROW_VECTORS % L::ROWS;
       int width = 0;
-      UNROLLED(k, Cell::STEP_INPUTS) width = k == stream ? Cell::width(k) : width;
-      const Tensor& tensor = tensors[smaller(stream, COUNT - 1)];
+      UNROLLED(k, Cell::STEP_INPUTS) width = k == input ? Cell::width(k) : width;
+      const Tensor& tensor = tensors[smaller(input, COUNT - 1)];
       step_strides[copy] = tensor.step;
       round_strides[copy] = L::ROUND_ROWS * tensor.row;
       UNROLLED(k, L::JOBS) {
         const Job job = me.job(k);
-        const int unit = (width == 1 ? 0 : 8 * job.octet) + piece % ROW_PIECES * PER_PIECE;
+        const int unit = (width == 1 ? 0 : 8 * job.octet) + vector % ROW_VECTORS * PER_VECTOR;
         rows_left[copy][k] = pinned(job.exists && unit < width ? me.rows_from(job.tile, row) : 0);
         next[copy][k] = static_cast<const Stored*>(tensor.data) + me.batch_row(0, job.tile, row) * tensor.row + unit;
       }
     }
 #pragma unroll 1
-    for (int step = 0; step < L::DEPTH - 1; ++step) fetch(step);
+    for (int step = 0; step < L::RING_STEPS - 1; ++step) fetch(step);
   }
 
-  // Afterwards `step` and the next two can be read, and the last can not.
+  // Moves the ring on. Afterwards `step` and the next two can be read, and the one before cannot.
   __device__ void advance(int step) {
     __syncwarp();
-    fetch(step + L::DEPTH - 1);
+    fetch(step + L::RING_STEPS - 1);
     await();
   }
   __device__ void await() {
-    await_copies<L::DEPTH - 3>();
+    cp_async_wait<L::RING_STEPS - 3>();
     __syncwarp();
   }
 
+  // This lane's step inputs for job `k`, in each of its rows.
   __device__ void read(int step, int round, int k, float (&values)[L::OWN_ROWS][COUNT]) const {
     UNROLLED(j, L::OWN_ROWS)
-      UNROLLED(stream, Cell::STEP_INPUTS) {
-        const Stored* unit = Cell::width(stream) == 1 ? first_unit : own_unit;
-        values[j][stream] = unit[start(step, round, k) * PER_PIECE + 8 * (stream * L::ROWS + 4 * j)];
+      UNROLLED(input, Cell::STEP_INPUTS) {
+        const Stored* unit = Cell::width(input) == 1 ? first_unit : own_unit;
+        values[j][input] = unit[start(step, round, k) * PER_VECTOR + 8 * (input * L::ROWS + 4 * j)];
       }
   }
 
+  // Starts the copies for one step, as one cp.async group. Steps must come in order.
   __device__ void fetch(int step) {
     UNROLLED(copy, COPIES)
       UNROLLED(k, L::JOBS) {
         UNROLLED(round, L::ROUNDS) {
           const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
-          start_copy_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+          cp_async_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
         }
         next[copy][k] += step_strides[copy];
       }
-    end_batch_of_copies();
+    cp_async_commit();
   }
+  // Where a job's step inputs start in the ring, in vectors.
   static __device__ int start(Word step, int round, int k) {
-    return ((step % L::DEPTH * L::ROUNDS + round) * L::JOBS + k) * JOB_PIECES;
+    return ((step % L::RING_STEPS * L::ROUNDS + round) * L::JOBS + k) * JOB_VECTORS;
   }
 };
 
@@ -88,13 +95,15 @@ template <class L> struct Output {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
-      next[k] = static_cast<typename Cell::Result*>(tensor.data) + me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW +
-                units[k] - Cell::LAG * step_stride;
+      next[k] = static_cast<typename Cell::Result*>(tensor.data) +
+                me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW + units[k] - Cell::LAG * step_stride;
     }
   }
+  // Whether this lane's unit in job `k` exists in a value of `width` units.
   __device__ bool is_within(int k, int width) const {
     return width >= L::TEAM_UNITS || units[k % BASES] + 8 * (k / BASES % L::OCTETS) < width;
   }
+  // Stores row `j` of job `k`, or zeros if the step is not `real`. A step's last calls move on to the next step.
   __device__ void write(int step, int round, int k, int j, const float* parts, bool real) {
     const int row = round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
     int start = row * Cell::OUTPUT_ROW + 8 * (k / BASES % L::OCTETS);

@@ -1,12 +1,14 @@
-// The parts of a resident kernel for many rows, on sm_90. Four warps, a warpgroup, multiply together by `wgmma`, which
-// reads operands straight from shared memory. Quartets take turns, so that one multiplies while another runs its cells.
+// The exchange, step inputs and products of a WGMMA schedule, which suits a large batch on sm_90. The four warps of a
+// warpgroup multiply together by wgmma, which reads operands straight from shared memory. Warpgroups take turns
+// (ping-pong), so that one multiplies while another runs its cells.
 
-template <class L> struct Quartet {
-  static constexpr int COUNT = L::WARPS / 4, FIRST_TURN = 1, FIRST_MEETING = FIRST_TURN + COUNT;
+// The calling thread's warpgroup, and its named barriers: one to take turns at the tensor cores, and one of its own.
+template <class L> struct Warpgroup {
+  static constexpr int COUNT = L::WARPS / 4, FIRST_TURN = 1, FIRST_SYNC = FIRST_TURN + COUNT;
   static_assert(L::SPLIT == 1 && L::ROWS == 8 && L::WARPS % 4 == 0);
 
   static __device__ int number() { return COUNT == 1 ? 0 : threadIdx.x / 128; }
-  static __device__ void meet() { sync_warps(FIRST_MEETING + number(), 4); }
+  static __device__ void sync() { sync_warps(FIRST_SYNC + number(), 4); }
   static __device__ void await_turn() {
     if constexpr (COUNT > 1) sync_warps(FIRST_TURN + number(), 8);
   }
@@ -15,50 +17,52 @@ template <class L> struct Quartet {
   }
 };
 
-// Operands lie by piece, tile and row, so a warp's are all together. It writes them in its own block, and copies them to
-// the others. Two buffers are enough, as for any cluster.
+// The exchange within a block or a cluster, in the layout that wgmma reads. Operands lie by vector, tile and row, so a
+// warp's are all together. It writes them in its own block, and cp.async.bulk copies them to the others through
+// distributed shared memory. Two buffers are enough, as for any cluster.
 template <class L, SyncScope SCOPE> struct Exchange<L, SCOPE, true> {
   using Cell = typename L::Cell;
-  static constexpr int COUNTERS = L::ROUNDS * Cell::STAGES, PIECE_STRIDE = 8 * L::TILES;
-  static constexpr int WARP_PIECES = L::OCTETS * L::OCTET_PIECES * PIECE_STRIDE;
+  static constexpr int MBARRIERS = L::ROUNDS * Cell::STAGES, VECTOR_STRIDE = 8 * L::TILES;
+  static constexpr int WARP_VECTORS = L::OCTETS * L::OCTET_VECTORS * VECTOR_STRIDE;
   struct Shared {
-    Vec16 operands[2 * L::STEP_PIECES];
-    Arrivals arrivals[2 * COUNTERS];
+    Vec16 operands[2 * L::STEP_VECTORS];
+    Mbarrier mbarriers[2 * MBARRIERS];
   };
   const Thread<L>& me;
   Shared& shared;
   typename L::Operand* place;
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Vec16*) : me(me), shared(shared) {
-    place = pinned_shared(L::element(own() + me.unit / L::PER_PIECE * PIECE_STRIDE + 2 * me.row, me.unit));
-    if (threadIdx.x < 2 * COUNTERS) start_counting(shared.arrivals + threadIdx.x, L::WARPS);
-    publish_shared();
+    place = pinned_shared(L::element(own() + me.unit / L::PER_VECTOR * VECTOR_STRIDE + 2 * me.row, me.unit));
+    if (threadIdx.x < 2 * MBARRIERS) mbarrier_init(shared.mbarriers + threadIdx.x, L::WARPS);
+    fence_proxy_async();
     sync_cluster();
   }
 
   template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
-    const int first = k % L::OCTETS * L::OCTET_PIECES * PIECE_STRIDE + 8 * (k / L::OCTETS);
+    const int first = k % L::OCTETS * L::OCTET_VECTORS * VECTOR_STRIDE + 8 * (k / L::OCTETS);
     PRODUCTS_OF(product, STAGE)
-      UNROLLED(j, 2) place[(L::buffered(step, round, product) + first + j) * L::PER_PIECE] = values[product][j];
+      UNROLLED(j, 2) place[(L::buffered(step, round, product) + first + j) * L::PER_VECTOR] = values[product][j];
   }
   template <int STAGE> __device__ void flush(int step, int round) {
-    constexpr int BYTES = L::products_in(STAGE) * (L::BLOCKS - 1) * WARP_PIECES * sizeof(Vec16);
-    publish_shared();
+    constexpr int BYTES = L::products_in(STAGE) * (L::BLOCKS - 1) * WARP_VECTORS * sizeof(Vec16);
+    fence_proxy_async();
     __syncwarp();
     if (me.lane == me.block) {
-      expect_bytes(counter(step, round, STAGE), BYTES);
+      mbarrier_expect_tx(mbarrier_for(step, round, STAGE), BYTES);
     } else if (me.lane < L::BLOCKS) {
       PRODUCTS_OF(product, STAGE)
-        send_pieces(distance_to(me.lane), own() + L::buffered(step, round, product), WARP_PIECES,
-                    counter(step, round, STAGE));
+        cp_async_bulk(distance_to(me.lane), own() + L::buffered(step, round, product), WARP_VECTORS,
+                    mbarrier_for(step, round, STAGE));
     }
     __syncwarp();
   }
   template <int STAGE> __device__ void receive(int step, int round) {
-    await_arrival(counter(step, round, STAGE), step);
+    mbarrier_wait(mbarrier_for(step, round, STAGE), step);
   }
-  __device__ Matrix operand(int step, int round, int product) const {
-    return Matrix(shared.operands + L::buffered(step, round, product), PIECE_STRIDE);
+  // A product's operand for a whole round, as wgmma's B matrix.
+  __device__ MatrixDescriptor operand(int step, int round, int product) const {
+    return MatrixDescriptor(shared.operands + L::buffered(step, round, product), VECTOR_STRIDE);
   }
   __device__ void pass(Moment, int, int) {}
   __device__ void close(int steps) {
@@ -66,22 +70,25 @@ template <class L, SyncScope SCOPE> struct Exchange<L, SCOPE, true> {
     sync_cluster();
   }
 
-  __device__ Vec16* own() const { return shared.operands + me.first_octet * L::OCTET_PIECES * PIECE_STRIDE; }
-  __device__ Arrivals* counter(int step, int round, int stage) const {
-    return shared.arrivals + (step & 1) * COUNTERS + round * Cell::STAGES + stage;
+  // Where this warp's operands start in the first buffer.
+  __device__ Vec16* own() const { return shared.operands + me.first_octet * L::OCTET_VECTORS * VECTOR_STRIDE; }
+  __device__ Mbarrier* mbarrier_for(int step, int round, int stage) const {
+    return shared.mbarriers + (step & 1) * MBARRIERS + round * Cell::STAGES + stage;
   }
 };
 
-// A warpgroup shares a ring, so that it reads longer runs of each row.
+// Prefetches the step inputs as in step_inputs.cuh, but a warpgroup shares a ring, so that it reads longer runs of each
+// row.
 template <class L> struct StepInputs<L, true> {
   using Cell = typename L::Cell;
   using Stored = typename L::Stored;
-  static constexpr int COUNT = larger(Cell::STEP_INPUTS, 1), PER_PIECE = sizeof(Vec16) / sizeof(Stored);
-  static constexpr int OCTET_PIECES = 8 / PER_PIECE, ROW_PIECES = 4 * L::OCTETS * OCTET_PIECES;
-  static constexpr int ROWS = L::ROUNDS * L::ROUND_ROWS, ROWS_AT_ONCE = 128 / ROW_PIECES;
-  static constexpr int PIECE_STRIDE = ROWS + 2, STREAM_PIECES = ROW_PIECES * PIECE_STRIDE;  // the 2 spreads the banks
+  static constexpr int COUNT = larger(Cell::STEP_INPUTS, 1), PER_VECTOR = sizeof(Vec16) / sizeof(Stored);
+  static constexpr int OCTET_VECTORS = 8 / PER_VECTOR, ROW_VECTORS = 4 * L::OCTETS * OCTET_VECTORS;
+  static constexpr int ROWS = L::ROUNDS * L::ROUND_ROWS, ROWS_AT_ONCE = 128 / ROW_VECTORS;
+  static constexpr int VECTOR_STRIDE = ROWS + 2;  // the 2 avoids bank conflicts
+  static constexpr int INPUT_VECTORS = ROW_VECTORS * VECTOR_STRIDE;
   struct Shared {
-    Vec16 rings[Quartet<L>::COUNT][L::DEPTH * COUNT * STREAM_PIECES];
+    Vec16 rings[Warpgroup<L>::COUNT][L::RING_STEPS * COUNT * INPUT_VECTORS];
   };
   const Tensor* tensors;
   const int steps;
@@ -91,90 +98,91 @@ template <class L> struct StepInputs<L, true> {
 
   __device__ StepInputs(const Thread<L>& me, Shared& shared, const Tensor* tensors, int steps)
       : tensors(tensors), steps(steps) {
-    Vec16* ring = shared.rings[Quartet<L>::number()];
-    const int own_piece = me.warp % 4 * L::OCTETS * OCTET_PIECES + me.unit / PER_PIECE;
+    Vec16* ring = shared.rings[Warpgroup<L>::number()];
+    const int own_vector = me.warp % 4 * L::OCTETS * OCTET_VECTORS + me.unit / PER_VECTOR;
     first_unit = reinterpret_cast<Stored*>(ring + me.row);
-    own_unit = pinned_shared(first_unit + own_piece * PIECE_STRIDE * PER_PIECE + me.unit % PER_PIECE);
-    const int piece = threadIdx.x % ROW_PIECES, row = threadIdx.x % 128 / ROW_PIECES;
-    in = pinned_shared(ring + piece * PIECE_STRIDE + row);
-    unit = 8 * (me.first_octet - me.warp % 4 * L::OCTETS) + piece * PER_PIECE;
+    own_unit = pinned_shared(first_unit + own_vector * VECTOR_STRIDE * PER_VECTOR + me.unit % PER_VECTOR);
+    const int vector = threadIdx.x % ROW_VECTORS, row = threadIdx.x % 128 / ROW_VECTORS;
+    in = pinned_shared(ring + vector * VECTOR_STRIDE + row);
+    unit = 8 * (me.first_octet - me.warp % 4 * L::OCTETS) + vector * PER_VECTOR;
     rows_left = pinned(me.rows - row);
-    UNROLLED(stream, Cell::STEP_INPUTS)
-      next[stream] = static_cast<const Stored*>(tensors[stream].data) + (me.first_row + row) * tensors[stream].row +
-                     (Cell::width(stream) == 1 ? 0 : unit);
+    UNROLLED(input, Cell::STEP_INPUTS)
+      next[input] = static_cast<const Stored*>(tensors[input].data) + (me.first_row + row) * tensors[input].row +
+                     (Cell::width(input) == 1 ? 0 : unit);
 #pragma unroll 1
-    for (int step = 0; step < L::DEPTH - 1; ++step) fetch(step);
+    for (int step = 0; step < L::RING_STEPS - 1; ++step) fetch(step);
   }
 
-  // Afterwards `step` and the next can be read, and the last can not.
+  // Moves the ring on. Afterwards `step` and the next can be read, and the one before cannot.
   __device__ void advance(int step) {
     await();
-    fetch(step + L::DEPTH - 1);
+    fetch(step + L::RING_STEPS - 1);
   }
   __device__ void await() {
-    await_copies<L::DEPTH - 3>();
-    Quartet<L>::meet();
+    cp_async_wait<L::RING_STEPS - 3>();
+    Warpgroup<L>::sync();
   }
 
   __device__ void read(int step, int round, int k, float (&values)[2][COUNT]) const {
     UNROLLED(j, 2)
-      UNROLLED(stream, Cell::STEP_INPUTS) {
-        const int piece = start(step, stream) + round * L::ROUND_ROWS + 8 * (k / L::OCTETS) + 4 * j;
-        if (Cell::width(stream) == 1) values[j][stream] = first_unit[piece * PER_PIECE];
-        else values[j][stream] = own_unit[(piece + k % L::OCTETS * OCTET_PIECES * PIECE_STRIDE) * PER_PIECE];
+      UNROLLED(input, Cell::STEP_INPUTS) {
+        const int vector = start(step, input) + round * L::ROUND_ROWS + 8 * (k / L::OCTETS) + 4 * j;
+        if (Cell::width(input) == 1) values[j][input] = first_unit[vector * PER_VECTOR];
+        else values[j][input] = own_unit[(vector + k % L::OCTETS * OCTET_VECTORS * VECTOR_STRIDE) * PER_VECTOR];
       }
   }
 
   __device__ void fetch(int step) {
-    UNROLLED(stream, Cell::STEP_INPUTS) {
-      const int width = Cell::width(stream);
+    UNROLLED(input, Cell::STEP_INPUTS) {
+      const int width = Cell::width(input);
       const bool wanted = step < steps && (width == 1 || width >= L::TEAM_UNITS || unit < width);
-      UNROLLED(pass, divide_up(ROWS, ROWS_AT_ONCE)) {
+      UNROLLED(pass, ceil_div(ROWS, ROWS_AT_ONCE)) {
         const int row = pass * ROWS_AT_ONCE;
-        start_copy_if(wanted && row < rows_left, in + start(step, stream) + row, next[stream] + row * tensors[stream].row);
+        cp_async_if(wanted && row < rows_left, in + start(step, input) + row, next[input] + row * tensors[input].row);
       }
-      next[stream] += tensors[stream].step;
+      next[input] += tensors[input].step;
     }
-    end_batch_of_copies();
+    cp_async_commit();
   }
-  static __device__ int start(Word step, int stream) { return (step % L::DEPTH * COUNT + stream) * STREAM_PIECES; }
+  static __device__ int start(Word step, int input) { return (step % L::RING_STEPS * COUNT + input) * INPUT_VECTORS; }
 };
 
-// A fragment is two pieces deep. In shared memory, a warpgroup's lies by piece, warp, strip and unit.
+// Holds a warpgroup's share of the weights, and multiplies by it, with the same methods as in products.cuh. A fragment
+// is two vectors deep. In shared memory, a warpgroup's lies by vector, warp, strip and unit.
 template <class L> struct Products<L, true> {
   using Cell = typename L::Cell;
   static constexpr int GATES = Cell::GATES;
   static constexpr int FRAGMENTS = L::fragments_before(Cell::PRODUCTS), HELD = smaller(L::HELD, FRAGMENTS);
   using Gates = float[L::JOBS][2][GATES];
-  using Sums = float[Cell::PRODUCTS][divide_up(Cell::MOST_GATES * L::OCTETS, 2)][4 * L::TILES];
+  using Sums = float[Cell::PRODUCTS][ceil_div(Cell::MOST_GATES * L::OCTETS, 2)][4 * L::TILES];
   struct alignas(128) Shared {
-    Vec16 fragments[Quartet<L>::COUNT][larger(FRAGMENTS - HELD, 1) * 128];
+    Vec16 fragments[Warpgroup<L>::COUNT][larger(FRAGMENTS - HELD, 1) * 128];
   };
   const Thread<L>& me;
   Vec16 held[larger(HELD, 1)];
   Vec16* others;
 
   __device__ Products(const Thread<L>& me, Shared& shared, const Tensor* tensors)
-      : me(me), others(shared.fragments[Quartet<L>::number()]) {
+      : me(me), others(shared.fragments[Warpgroup<L>::number()]) {
     load_from<0>(tensors);
-    if (Quartet<L>::number() == Quartet<L>::COUNT - 1) Quartet<L>::pass_turn();
+    if (Warpgroup<L>::number() == Warpgroup<L>::COUNT - 1) Warpgroup<L>::pass_turn();
   }
   __device__ void close() {
-    if (Quartet<L>::number() == 0) Quartet<L>::await_turn();
+    if (Warpgroup<L>::number() == 0) Warpgroup<L>::await_turn();
   }
 
   template <int P> __device__ __forceinline__ void load_from(const Tensor* tensors) {
     if constexpr (P < Cell::PRODUCTS) {
       UNROLLED(depth, 2 * L::chunks(P))
         UNROLLED(pair, L::strip_pairs(P)) {
-          const int k = L::template fragment<P>(depth, pair), piece = me.lane % 2, lower = me.lane / 2 % 2;
+          const int k = L::template fragment<P>(depth, pair), vector = me.lane % 2, lower = me.lane / 2 % 2;
           if (k < HELD) {
             UNROLLED(word, 4)
               held[k][word] = me.template weights<P>(tensors, 2 * pair + word % 2, 2 * depth + word / 2, me.lane % 4);
           } else {
-            Vec16& to = others[128 * (k - HELD) + 64 * piece + 16 * (me.warp % 4) + 8 * lower + me.unit];
+            Vec16& to = others[128 * (k - HELD) + 64 * vector + 16 * (me.warp % 4) + 8 * lower + me.unit];
             UNROLLED(strip, 2) {
-              if (strip == lower) to = me.template weights<P>(tensors, 2 * pair + strip, 2 * depth + piece);
+              if (strip == lower) to = me.template weights<P>(tensors, 2 * pair + strip, 2 * depth + vector);
             }
           }
         }
@@ -186,11 +194,11 @@ template <class L> struct Products<L, true> {
   __device__ __forceinline__ void run_stage(Exchange<L>& exchange, int step, int round, Gates& gates) {
     Sums sums;
     exchange.template receive<STAGE>(step, round);
-    Quartet<L>::await_turn();
-    begin_products();
+    Warpgroup<L>::await_turn();
+    wgmma_fence();
     multiply_from<STAGE, 0>(exchange, step, round, sums);
-    Quartet<L>::pass_turn();
-    await_products();
+    Warpgroup<L>::pass_turn();
+    wgmma_commit_and_wait();
     collect_from<STAGE, 0>(sums, gates);
   }
 
@@ -198,13 +206,13 @@ template <class L> struct Products<L, true> {
   __device__ __forceinline__ void multiply_from(Exchange<L>& exchange, int step, int round, Sums& sums) {
     if constexpr (P < Cell::PRODUCTS) {
       if constexpr (Cell::product(P).stage == STAGE) {
-        const Matrix operand = exchange.operand(step, round, P), weights(others, 64);
+        const MatrixDescriptor operand = exchange.operand(step, round, P), weights(others, 64);
         UNROLLED(depth, 2 * L::chunks(P))
           UNROLLED(pair, L::strip_pairs(P)) {
             const int k = L::template fragment<P>(depth, pair);
-            const Matrix part = operand + 2 * depth * Exchange<L>::PIECE_STRIDE;
-            if (k < HELD) start_product<typename L::Operand>(sums[P][pair], held[k], part, depth > 0);
-            else start_product<typename L::Operand>(sums[P][pair], weights + 128 * (k - HELD), part, depth > 0);
+            const MatrixDescriptor part = operand + 2 * depth * Exchange<L>::VECTOR_STRIDE;
+            if (k < HELD) wgmma_async<typename L::Operand>(sums[P][pair], held[k], part, depth > 0);
+            else wgmma_async<typename L::Operand>(sums[P][pair], weights + 128 * (k - HELD), part, depth > 0);
           }
       }
       multiply_from<STAGE, P + 1>(exchange, step, round, sums);

@@ -1,1 +1,1 @@
-"""A convolution on the tensor cores, for the shapes and epilogues that cuDNN runs badly."""
+"""The tiled kernel: an implicit GEMM for the convolutions that cuDNN runs badly. Start at `tiled.cuh`."""

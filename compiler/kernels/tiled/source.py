@@ -11,29 +11,36 @@ from cgraph.compiler.kernels.tiled.tilings import Tiling, patch, pitch
 from cgraph.compiler.kernels.views import ALIGNMENT
 
 HEADERS = (*TENSOR_CORES, "tiled/tiled")
-_NOWHERE = -(1 << 30)
+_NOWHERE = -(1 << 30)  # an offset that the kernel clamps to its vector of zeros
 
 
 def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
+    """The kernel under one tiling, which `tiled.cuh` takes as its `T`. It is compiled after `HEADERS`."""
     t, s, extent = tiling, tiling.stencil, patch(tiling.stencil, tiling.tile)
     strides = [math.prod(extent[axis + 1 :]) * pitch(s) for axis in range(len(extent))]
     offsets: list[int] = []
     for phase in s.phases:
         starts = [sum(offset * stride for (_, offset), stride in zip(taps, strides)) for taps in phase]
-        offsets += [(start + piece) * ALIGNMENT for start in starts for piece in range(s.pieces)]
+        offsets += [(start + vector) * ALIGNMENT for start in starts for vector in range(s.vectors)]
         offsets += [_NOWHERE] * (-len(offsets) % CHUNK)
     numbers = [
-        {"rank": len(s.axes), "phases": len(s.phases), "chunks": sum(s.chunks), "pieces": s.pieces, "pitch": pitch(s)},
+        {
+            "rank": len(s.axes),
+            "phases": len(s.phases),
+            "chunks": sum(s.chunks),
+            "vectors": s.vectors,
+            "pitch": pitch(s),
+        },
         {
             "filters": s.filters,
             "slab": s.slab,
             "lanes": s.lanes,
             "most_chunks": max(s.chunks),
-            "window": s.window,
+            "pool_size": s.pool_size,
             "patch": math.prod(extent),
         },
         {name: getattr(t, name) for name in ("along", "across", "octets", "slabs", "splits", "ahead")},
-        {"whole_pieces": s.whole_pieces, "channels_last": s.channels_last, "ragged": _NOWHERE in offsets},
+        {"whole_vectors": s.whole_vectors, "channels_last": s.channels_last, "ragged": _NOWHERE in offsets},
         {"sums_in_parts": s.sums_in_parts},
         {"threads": 32 * t.warps, "together": t.blocks_per_multiprocessor(device)},
     ]

@@ -13,17 +13,21 @@ from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.kernels.target import MmaType
 from cgraph.compiler.kernels.views import ALIGNMENT
 
-_LONG_SUM = 64  # chunks
+_LONG_SUM = 64  # chunks; in 3xTF32, a longer sum is taken in parts
 CHUNK = 4
-"""Pieces of 16 bytes: the depth that a warp multiplies at once."""
+"""The 16-byte vectors in a chunk, which is the depth that a warp multiplies at once."""
 
 
 @dataclass(frozen=True)
 class Taps:
-    """Along one axis, position `i` gives an output for each phase. It reads the input at `i * step + offset`.
+    """Which inputs a convolution reads along one axis.
 
-    A phase is its pairs of a filter's tap and that tap's offset, which is never negative. A lone phase has every tap,
-    at even distances from 0 up. With `pool`, a position stands for so many neighbours, whose results become one.
+    Position `i` gives one output for each phase, and reads the input at `i * step + offset`. Only a strided transposed
+    convolution has several phases.
+
+    phases: for each, its pairs of a filter's tap and that tap's offset, which is never negative. A lone phase has every
+        tap, at even distances from 0 up.
+    pool: how many neighbouring outputs a position stands for, whose results are pooled into one.
     """
 
     step: int = 1
@@ -31,46 +35,57 @@ class Taps:
     pool: int = 1
 
     @property
+    def has_several_phases(self) -> bool:
+        return len(self.phases) > 1
+
+    @property
     def stride(self) -> int:
+        """The distance in the input from one position to the next."""
         return self.step * self.pool
 
     @functools.cached_property
     def reach(self) -> int:
+        """How many inputs one position spans."""
         furthest = max((offset for phase in self.phases for _, offset in phase), default=0)
         return 1 + furthest + (self.pool - 1) * self.step
 
 
 @dataclass(frozen=True)
 class Stencil:
-    """What a tiling has to know of a convolution. The batch is the first of its `axes`.
+    """What a tiling has to know of a convolution.
 
-    With `whole_pieces`, channels are copied 16 bytes at a time. `epilogue` is about how many instructions an output
-    takes.
+    axes: the taps along each axis, the batch first.
+    channels: the input's, times the taps of any axes that are unfolded into them.
+    whole_vectors: whether channels can be copied 16 bytes at a time.
+    channels_last: whether an input's channels are its innermost axis in memory.
+    epilogue_instructions: about how many instructions an output takes.
     """
 
     axes: tuple[Taps, ...]
     mma: MmaType
     channels: int
     filters: int
-    whole_pieces: bool
+    whole_vectors: bool
     channels_last: bool
-    epilogue: int
+    epilogue_instructions: int
 
     @property
     def dtype(self) -> DType:
         return self.mma.dtype
 
     @property
-    def per_piece(self) -> int:
+    def per_vector(self) -> int:
+        """The elements in a vector of 16 bytes."""
         return ALIGNMENT // self.dtype.bytes
 
     @property
-    def pieces(self) -> int:
-        """Of one position."""
-        return ceil_div(self.channels, self.per_piece)
+    def vectors(self) -> int:
+        """The vectors that the channels of one input position take."""
+        return ceil_div(self.channels, self.per_vector)
 
     @property
     def slab(self) -> int:
+        """The filters in a slab, which is the fewest that a warp takes."""
         return 16 if self.filters <= 16 else 32
 
     @property
@@ -78,7 +93,8 @@ class Stencil:
         return ceil_div(self.filters, self.slab)
 
     @property
-    def window(self) -> int:
+    def pool_size(self) -> int:
+        """How many outputs are pooled into one."""
         return math.prod(axis.pool for axis in self.axes)
 
     @property
@@ -93,22 +109,26 @@ class Stencil:
 
     @functools.cached_property
     def chunks(self) -> list[int]:
-        """Of each phase."""
+        """The depth of each phase, in chunks."""
         counts = itertools.product(*(map(len, axis.phases) for axis in self.axes))
-        return [ceil_div(math.prod(taps) * self.pieces, CHUNK) for taps in counts]
+        return [ceil_div(math.prod(taps) * self.vectors, CHUNK) for taps in counts]
 
     @property
     def sums_in_parts(self) -> bool:
+        """Whether the depth is summed in parts, since one running sum would drift by more than f32 may."""
         return self.mma == MmaType.TF32X3 and max(self.chunks) > _LONG_SUM
 
     @property
     def packed_elements(self) -> int:
-        return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_piece
+        return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_vector
 
 
 @dataclass(frozen=True)
 class PackedFilters(Op):
-    """From `[filters, *taps of each axis, ...channels]` to what each lane gives the tensor cores, in turn."""
+    """Packs filters at load into mma fragments, in the order in which the kernel's lanes read them.
+
+    `weight` is `[filters, *taps of each axis, ...channels]`.
+    """
 
     weight: Value
     stencil: Stencil
@@ -117,13 +137,13 @@ class PackedFilters(Op):
         s = self.stencil
         weight = arrays[self.weight].reshape(*arrays[self.weight].shape[: 1 + len(s.axes)], s.channels)
         weight = np.moveaxis(weight, 0, -2)
-        rows = np.zeros((s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_piece), np.float32)
+        rows = np.zeros((s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_vector), np.float32)
         for phase, first_chunk in zip(s.phases, itertools.accumulate(s.chunks, initial=0)):
             for number, taps in enumerate(phase):
-                start = (first_chunk * CHUNK + number * s.pieces) * s.per_piece
+                start = (first_chunk * CHUNK + number * s.vectors) * s.per_vector
                 rows[: s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
         if s.mma == MmaType.TF32:  # the tensor cores would cut it to TF32 rather than round it
             rows = np.where(np.isnan(rows), np.float32("nan"), ((rows.view(np.uint32) + 0x1000) >> 13 << 13).view("f4"))
         # Slab, lane // 4, strip, row; chunk, lane % 4, half, word, element.
-        parts = rows.reshape(s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_piece // 4)
+        parts = rows.reshape(s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_vector // 4)
         return parts.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).reshape(-1)

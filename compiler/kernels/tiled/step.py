@@ -11,7 +11,7 @@ from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
 from cgraph.compiler.kernels.tiled.stencil import Stencil
 from cgraph.compiler.kernels.tiled.tilings import fits, ranked_tilings
 
-_MIDDLING = 256
+_MIDDLING = 256  # what a dump takes an unknown size to be
 
 
 class CudnnFit(IntEnum):
@@ -26,9 +26,11 @@ class CudnnFit(IntEnum):
 
 @dataclass(frozen=True)
 class Tiled(GeneratedStep):
-    """A convolution over a `grid` of positions. Its `kernel` lacks a tiling, which depends on the shape.
+    """A convolution or linear layer as one tiled kernel.
 
-    `cudnn_fit` says how well cuDNN would run the same, for the runtime's choice between the two.
+    kernel: its function, which lacks a tiling, since that depends on the shape.
+    grid: the positions on each axis, the batch first.
+    cudnn_fit: how well cuDNN would run the same, for the runtime's choice between the two.
     """
 
     kind, is_plain, headers = "tiled", False, HEADERS

@@ -1,32 +1,52 @@
-// A block brings the patch of input under a tile of positions into shared memory, with all of its channels and its
-// padding. Every tap then reads that patch at a fixed offset. A transposed convolution has several phases, each of which
-// has taps of its own and gives another output for each position. Pooling is like that, but its WINDOW parts have the
-// same taps, and a warp takes them in turn.
+// A tiled kernel: a convolution as an implicit GEMM on the tensor cores (mma.sync), with a fused epilogue. The GEMM's M
+// is the filters, its N the output positions, and its K, or depth, the taps times the channels.
 //
+// A block brings the patch of input under a tile of positions into shared memory, with all of its channels and its
+// padding. Every tap then reads that patch at a fixed offset, so there is no im2col matrix. A transposed convolution
+// has several phases, each of which has taps of its own and gives another output for each position. Pooling is like
+// that, but the POOL_SIZE outputs of a window have the same taps, and a warp takes them in turn.
+//
+// An octet is 8 positions, a slab is SLAB filters, and a chunk is four vectors of depth.
 // A block has ALONG x ACROSS warps. Each takes OCTETS octets of positions, and jobs: a phase of SLABS slabs of filters.
-// SPLITS blocks share out the jobs of a tile. Filters come straight from global memory, AHEAD chunks at a time.
+// SPLITS blocks share out the jobs of a tile. Filters come straight from global memory, AHEAD chunks at a time. They
+// were packed at load in the order of mma's fragments (stencil.py), so there is no ldmatrix.
 //
 // A warp's spare positions repeat a real one, result and all, so that nothing has to be skipped.
+//
+// source.py generates those numbers as `T`, and with them:
+//   tile, patch      on each of the RANK axes, the batch first: the positions of a tile, and the inputs under it
+//   spread           the outputs that a position gives along an axis, through phases or pooling
+//   stride, step     the distance in the input from one position to the next, and between two outputs that are pooled
+//   PATCH, VECTORS   the inputs of a patch, and the vectors of channels that each has
+//   PITCH            the vectors from one input to the next in shared memory
+//   WHOLE_VECTORS    whether the input can be copied by aligned vectors
+//   first_chunks     where each phase starts among all CHUNKS chunks
+//   offsets          for each vector of depth, its distance in bytes from a position's first input
+//   RAGGED           whether some phase leaves part of its last chunk empty
+//   LANES            how many neighbouring filters the epilogue takes at once
 
 #define INNERMOST_FIRST(axis) _Pragma("unroll") for (int axis = T::RANK - 1; axis >= 0; --axis)
 
+// Where an element of the input lies in global memory.
 template <typename T> struct Source {
   const T* address;
   bool exists;  // otherwise it is padding
 };
 
+// One thread's part in computing a tile.
 template <class T> struct Tiled {
   using Stored = typename T::Stored;
   using Operand = typename T::Operand;
   using Position = Index[T::RANK];
-  static constexpr int THREADS = 32 * T::ALONG * T::ACROSS, PER_PIECE = sizeof(Vec16) / sizeof(Stored);
+  static constexpr int THREADS = 32 * T::ALONG * T::ACROSS, PER_VECTOR = sizeof(Vec16) / sizeof(Stored);
   static constexpr int STRIPS = T::SLABS * T::SLAB / 16;  // the tensor cores take 16 filters at once
-  static constexpr int GROUPS = divide_up(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * GROUPS;
+  static constexpr int GROUPS = ceil_div(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * GROUPS;
   static constexpr int PART = 16;  // chunks that are summed apart from the others, with SUMS_IN_PARTS
-  static constexpr int FIRST_PIECE = 8;  // of the patch; piece 0 holds zeros, for what fills up a phase's last chunk
+  static constexpr int FIRST_VECTOR = 8;  // of the patch; vector 0 holds zeros, for what fills up a phase's last chunk
 
-  static constexpr int OWN = T::SLAB / 8, PACKS = divide_up(smaller(OWN, T::FILTERS), T::LANES);  // of a lane's filters
-  using Kept = Pack<float, T::LANES>[T::SLABS][PACKS][2 * T::OCTETS];
+  static constexpr int OWN = T::SLAB / 8, PACKS = ceil_div(smaller(OWN, T::FILTERS), T::LANES);  // of a lane's filters
+  using Pooled = Pack<float, T::LANES>[T::SLABS][PACKS][2 * T::OCTETS];  // the pooling so far
+  // A lane's filters for one chunk, and the offset in the patch of the input that they multiply.
   struct Chunk {
     Vec16 weights[2][STRIPS];
     int offset;
@@ -34,15 +54,18 @@ template <class T> struct Tiled {
   const Position& sizes;  // of the convolution's output
   const Vec16* filters;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first_position = warp % T::ALONG * 8 * T::OCTETS;
-  Position origin;
+  Position origin;  // the tile's first position
   Chunk next[T::AHEAD];
 
-  template <class Locate, class Finish>
-  static __device__ __forceinline__ void launch(const Position& sizes, const void* filters, Locate locate, Finish finish) {
-    Tiled{sizes, static_cast<const Vec16*>(filters) + threadIdx.x % 32}.run(locate, finish);
+  // The body of the kernel. kernel.py generates both functions. `locate(at, channel)` gives the Source of an input.
+  // `epilogue(at, filter, sums, pooled, pool_index)` finishes the sums of LANES filters at one output, and stores them.
+  template <class Locate, class Epilogue>
+  static __device__ __forceinline__ void launch(const Position& sizes, const void* filters, Locate locate,
+                                                Epilogue epilogue) {
+    Tiled{sizes, static_cast<const Vec16*>(filters) + threadIdx.x % 32}.run(locate, epilogue);
   }
 
-  template <class Locate, class Finish> __device__ __forceinline__ void run(Locate locate, Finish finish) {
+  template <class Locate, class Epilogue> __device__ __forceinline__ void run(Locate locate, Epilogue epilogue) {
     Index tile = blockIdx.x / T::SPLITS;
     INNERMOST_FIRST(axis) {
       const int extent = T::tile(axis) * T::spread(axis);
@@ -51,33 +74,34 @@ template <class T> struct Tiled {
       tile /= tiles;
     }
     int job = blockIdx.x % T::SPLITS * T::ACROSS + (T::ACROSS == 1 ? 0 : warp / T::ALONG);
-    fetch(smaller(job, JOBS - 1));
+    fetch_filters(smaller(job, JOBS - 1));
     if (threadIdx.x == 0) shared_memory()[0] = {};
-    if constexpr (T::WHOLE_PIECES) copy_patch(locate);
+    if constexpr (T::WHOLE_VECTORS) copy_patch(locate);
     else gather_patch(locate);
     __syncthreads();
 #pragma unroll 1
     for (; job < JOBS; job += T::SPLITS * T::ACROSS) {
-      Kept kept = {};
+      Pooled pooled = {};
 #pragma unroll 1
-      for (int part = 0; part < T::WINDOW; ++part) {
-        const Phase phase = phase_for(phase_of(job) + part);
+      for (int pool_index = 0; pool_index < T::POOL_SIZE; ++pool_index) {
+        const Phase phase = phase_for(phase_of(job) + pool_index);
         float sums[T::OCTETS][STRIPS][4] = {};
         if (phase.exists) multiply(job, phase, sums);
-        const int following = part + 1 < T::WINDOW ? job : job + T::SPLITS * T::ACROSS;
-        if (following < JOBS) fetch(following);
-        if (phase.exists) store(job, phase, part, sums, kept, finish);
+        const int following = pool_index + 1 < T::POOL_SIZE ? job : job + T::SPLITS * T::ACROSS;
+        if (following < JOBS) fetch_filters(following);
+        if (phase.exists) run_epilogue(job, phase, pool_index, sums, pooled, epilogue);
       }
       if constexpr (JOBS <= T::SPLITS * T::ACROSS) break;
     }
   }
 
-  // On each axis: the output of the tile's first position, and the last position that has one.
+  // One phase of this tile. On each axis: the output of the tile's first position, and the last position with one.
   struct Phase {
     Position first;
     int last[T::RANK];
     bool exists = true;
 
+    // Where the tile's position `number` lies on an axis.
     __device__ int position(Word number, int axis) const {
       UNROLLED(inner, T::RANK) number /= inner > axis ? T::tile(inner) : 1;
       return T::tile(axis) == 1 ? 0 : smaller(number % T::tile(axis), last[axis]);
@@ -94,51 +118,56 @@ template <class T> struct Tiled {
     return phase;
   }
 
-  // Neighbouring threads read what lies together in the input.
-  template <int UNROLL, class Visit> __device__ __forceinline__ void each_piece(Visit visit) const {
+  // Visits this thread's share of the patch: each vector's place in shared memory, input position and first channel.
+  // Neighbouring threads read what lies together in the input, so that loads coalesce.
+  template <int UNROLL, class Visit> __device__ __forceinline__ void each_vector(Visit visit) const {
 #pragma unroll UNROLL
-    for (Word k = threadIdx.x; k < T::PATCH * T::PIECES; k += THREADS) {
-      const Word place = T::CHANNELS_LAST ? k / T::PIECES : k % T::PATCH;
-      const Word piece = T::CHANNELS_LAST ? k % T::PIECES : k / T::PATCH;
+    for (Word k = threadIdx.x; k < T::PATCH * T::VECTORS; k += THREADS) {
+      const Word place = T::CHANNELS_LAST ? k / T::VECTORS : k % T::PATCH;
+      const Word vector = T::CHANNELS_LAST ? k % T::VECTORS : k / T::PATCH;
       Position at;
       Word rest = place;
       INNERMOST_FIRST(axis) {
         at[axis] = origin[axis] * T::stride(axis) + (axis ? rest % T::patch(axis) : rest);
         rest /= T::patch(axis);
       }
-      visit(shared_memory() + FIRST_PIECE + place * T::PITCH + piece, at, piece * PER_PIECE);
+      visit(shared_memory() + FIRST_VECTOR + place * T::PITCH + vector, at, vector * PER_VECTOR);
     }
   }
 
+  // Loads the patch by cp.async, a vector at a time.
   template <class Locate> __device__ __forceinline__ void copy_patch(Locate locate) const {
-    each_piece<2>([&](Vec16* to, const Position& at, Word channel) {
+    each_vector<2>([&](Vec16* to, const Position& at, Word channel) {
       const Source<Stored> from = locate(at, channel);
-      start_copy_if(from.exists, to, from.address);
+      cp_async_if(from.exists, to, from.address);
       if (!from.exists) *to = {};
     });
-    end_batch_of_copies();
-    await_copies<0>();
-    if constexpr (same<Operand, Tf32>) each_piece<4>([](Vec16* to, const Position&, Word) { *to = rounded<Operand>(*to); });
+    cp_async_commit();
+    cp_async_wait<0>();
+    if constexpr (same<Operand, Tf32>)
+      each_vector<4>([](Vec16* to, const Position&, Word) { *to = rounded<Operand>(*to); });
   }
 
+  // Loads the patch an element at a time, which serves any layout.
   template <class Locate> __device__ __forceinline__ void gather_patch(Locate locate) const {
-    each_piece<2>([&](Vec16* to, const Position& at, Word channel) {
+    each_vector<2>([&](Vec16* to, const Position& at, Word channel) {
       union {
-        Stored elements[PER_PIECE];
-        Vec16 piece = {};
+        Stored elements[PER_VECTOR];
+        Vec16 vector = {};
       } gathered;
-      UNROLLED(k, PER_PIECE) {
-        const Source<Stored> from = locate(at, (T::PIECES == 1 ? 0 : channel) + k);
+      UNROLLED(k, PER_VECTOR) {
+        const Source<Stored> from = locate(at, (T::VECTORS == 1 ? 0 : channel) + k);
         if (from.exists) gathered.elements[k] = *from.address;
       }
-      *to = rounded<Operand>(gathered.piece);
+      *to = rounded<Operand>(gathered.vector);
     });
   }
 
   static __device__ int first_chunk(int phase) { return T::PHASES == 1 ? phase * T::CHUNKS : T::first_chunks()[phase]; }
   static __device__ int phase_of(int job) { return T::PHASES == 1 ? 0 : job / GROUPS; }
 
-  __device__ __forceinline__ void fetch(int job, int skipped = 0) {
+  // Prefetches into `next` the AHEAD chunks of a job that follow its first `skipped`.
+  __device__ __forceinline__ void fetch_filters(int job, int skipped = 0) {
     constexpr int SLAB_STRIPS = T::SLAB / 16;
     UNROLLED(ahead, T::AHEAD) {
       const int chunk = smaller(first_chunk(phase_of(job)) + skipped + ahead, T::CHUNKS - 1);
@@ -151,14 +180,15 @@ template <class T> struct Tiled {
     }
   }
 
+  // The GEMM's main loop, over a job's chunks. The first of them must be in `next` already.
   __device__ __forceinline__ void multiply(int job, const Phase& phase, float (&sums)[T::OCTETS][STRIPS][4]) {
     int places[T::OCTETS];
     UNROLLED(octet, T::OCTETS) {
       int place = 0;
       UNROLLED(axis, T::RANK)
         place = place * T::patch(axis) + phase.position(first_position + 8 * octet + lane / 4, axis) * T::stride(axis) +
-                (T::WINDOW > 1 ? int(phase.first[axis] % T::spread(axis)) * T::step(axis) : 0);
-      places[octet] = pinned((FIRST_PIECE + place * T::PITCH) * sizeof(Vec16));
+                (T::POOL_SIZE > 1 ? int(phase.first[axis] % T::spread(axis)) * T::step(axis) : 0);
+      places[octet] = pinned((FIRST_VECTOR + place * T::PITCH) * sizeof(Vec16));
     }
     const auto add = [&](const Chunk& chunk) {
       UNROLLED(octet, T::OCTETS) {
@@ -166,18 +196,18 @@ template <class T> struct Tiled {
         const Vec16 operand = *reinterpret_cast<const Vec16*>(reinterpret_cast<const char*>(shared_memory()) + place);
         UNROLLED(half, 2)
           UNROLLED(strip, STRIPS)
-            multiply_add<Operand>(sums[octet][strip], chunk.weights[half][strip], operand[2 * half], operand[2 * half + 1]);
+            mma_sync<Operand>(sums[octet][strip], chunk.weights[half][strip], operand[2 * half], operand[2 * half + 1]);
       }
     };
     const int chunks = first_chunk(phase_of(job) + 1) - first_chunk(phase_of(job));
     int done = 0;
-    float earlier[T::OCTETS][STRIPS][4] = {};  // a long sum in one piece would drift by more than f32 may
+    float earlier[T::OCTETS][STRIPS][4] = {};  // one long running sum would drift by more than f32 may
     if constexpr (T::MOST_CHUNKS > T::AHEAD) {
 #pragma unroll 1
       while (done + T::AHEAD < chunks) {
         Chunk current[T::AHEAD];
         UNROLLED(ahead, T::AHEAD) current[ahead] = next[ahead];
-        fetch(job, done += T::AHEAD);
+        fetch_filters(job, done += T::AHEAD);
         UNROLLED(ahead, T::AHEAD) add(current[ahead]);
         if (T::SUMS_IN_PARTS && done % PART == 0) move_sums(sums, earlier);
       }
@@ -188,16 +218,20 @@ template <class T> struct Tiled {
     if (T::SUMS_IN_PARTS) move_sums(earlier, sums);
   }
 
-  static __device__ __forceinline__ void move_sums(float (&from)[T::OCTETS][STRIPS][4], float (&to)[T::OCTETS][STRIPS][4]) {
+  // Adds `from` to `to`, and clears it.
+  static __device__ __forceinline__ void move_sums(float (&from)[T::OCTETS][STRIPS][4],
+                                                   float (&to)[T::OCTETS][STRIPS][4]) {
     UNROLLED(octet, T::OCTETS)
       UNROLLED(strip, STRIPS)
         UNROLLED(k, 4) to[octet][strip][k] += from[octet][strip][k], from[octet][strip][k] = 0;
   }
 
-  // The filters of a slab were shuffled at load, so that a lane now holds neighbouring ones.
-  template <class Finish>
-  __device__ __forceinline__ void store(int job, const Phase& phase, int part, const float (&sums)[T::OCTETS][STRIPS][4],
-                                        Kept& kept, Finish finish) const {
+  // Hands each of this lane's sums to the epilogue, with its output position and filter. The filters of a slab were
+  // shuffled at load, so that a lane holds neighbouring ones.
+  template <class Epilogue>
+  __device__ __forceinline__ void run_epilogue(int job, const Phase& phase, int pool_index,
+                                               const float (&sums)[T::OCTETS][STRIPS][4], Pooled& pooled,
+                                               Epilogue epilogue) const {
     UNROLLED(slab, T::SLABS)
       UNROLLED(pack, PACKS) {
         const int filter = (job % GROUPS * T::SLABS + slab) * T::SLAB + lane / 4 * OWN + pack * T::LANES;
@@ -211,7 +245,7 @@ template <class T> struct Tiled {
             const int row = slab * OWN + pack * T::LANES + l;
             own[l] = sums[k / 2][row / 2][row % 2 * 2 + k % 2];
           }
-          finish(at, filter, own, kept[slab][pack][k], part);
+          epilogue(at, filter, own, pooled[slab][pack][k], pool_index);
         }
       }
   }

@@ -22,16 +22,23 @@ _MAX_TENSORS, _MAX_OPERATIONS = 60, 512  # a launch has 4 KB of arguments
 
 @dataclass(frozen=True)
 class Ends:
-    """Which states are given, and which are wanted, and in what types."""
+    """The states whose initial values are given, and those whose final values are wanted, with their stored types."""
 
     initial: Mapping[State, DType]
     final: Mapping[State, DType]
 
 
 class CellSource:
-    """Its tensors are the `step_inputs`, the weights of the `gates`, the output, any lengths, the `constants`, the
-    initial
-    states and the final states, in that order. The output is dense within a step, with the directions side by side."""
+    """Writes the `Cell` structure of a resident kernel (see `cell.cuh`). Raises `NotResident` if there can be none.
+
+    The kernel's tensors are the step inputs, the gates' weights, the output, any lengths, the constants, the initial
+    states and the final states, in that order. The output is dense within a step, with the directions side by side.
+
+    products: the loop's `linear` nodes, by the operand that they multiply.
+    gates: all of those nodes, product by product.
+    step_inputs: the supplied values that change with time.
+    constants: the other supplied values that the arithmetic reads.
+    """
 
     def __init__(self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value]) -> None:
         self._cell, self._loop, self.dtype = cell, loop, cell.sequences[0].dtype
@@ -54,6 +61,7 @@ class CellSource:
         self._check()
 
     def shape(self, directions: int, mma: MmaType) -> CellShape:
+        """The outline that schedules are chosen by."""
         products = (Product(self._phases[v], len(nodes), width_of(v)) for v, nodes in self.products.items())
         operations = [node.op for node in self._loop if isinstance(node.op, Fusable)]
         return CellShape(
@@ -70,8 +78,9 @@ class CellSource:
         )
 
     def source(self, mma: MmaType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
+        """The text of the structure. `backwards` says of each direction whether it runs in reverse."""
         shape, names = self.shape(len(backwards), mma), {v: f"v{k}" for k, v in enumerate(self._values)}
-        first = len(self.step_inputs) + len(self.gates) + 1 + has_lengths
+        first = len(self.step_inputs) + len(self.gates) + (2 if has_lengths else 1)
         count = first + len(self.constants) + len(ends.initial) + len(ends.final)
         numbers = iter(range(first, count))
 
@@ -90,7 +99,7 @@ class CellSource:
         ]
         methods = {"start(const Place& at)": start}
         for phase, lines in enumerate(self._phase_lines(names, mma.dtype != self.dtype, has_lengths)):
-            methods[f"run(Phase<{phase}>, const float* stream, const float* gate, float* operand, Clock now)"] = lines
+            methods[f"run(Phase<{phase}>, const float* input, const float* gate, float* operand, Clock now)"] = lines
         methods["finish(const Place& at)"] = finish
         lines = [*self._traits(shape, backwards, count, has_lengths), ""]
         for dtype in dict.fromkeys(value.dtype.compute_type for value in names):
@@ -103,6 +112,7 @@ class CellSource:
         )
 
     def _traits(self, shape: CellShape, backwards: Sequence[bool], tensors: int, has_lengths: bool) -> Iterator[str]:
+        """The structure's types and compile-time constants, which the templates read."""
         gates = [product.gates for product in shape.products]
         rows = [f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}}}" for k, p in enumerate(shape.products)]
         widths = [width_of(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.output)]
@@ -126,34 +136,40 @@ class CellSource:
             yield table("bool", "reversed", [str(each).lower() for each in backwards])
 
     def _phase_lines(self, names: dict[Value, str], narrows: bool, has_lengths: bool) -> Iterator[list[str]]:
-        """A value is computed in the first phase that needs it. StepInputs are read again rather than kept."""
+        """The statements of each phase, which is the arithmetic before, between or after the stages of products.
+
+        A value is computed in the first phase that needs it. Step inputs are read again rather than kept. If the kernel
+        `narrows` to f16, operands are scaled up and gates back down.
+        """
         done: set[Node] = set(self.gates)
-        up, down = (f" * {OPERAND_SCALE}", f" * (1.0f / {OPERAND_SCALE * WEIGHT_SCALE})") if narrows else ("", "")
+        scale = f" * {OPERAND_SCALE}" if narrows else ""
+        unscale = f" * (1.0f / {OPERAND_SCALE * WEIGHT_SCALE})" if narrows else ""
         for phase in range(self._stages + 1):
             operands = {k: value for k, value in enumerate(self.products) if self._phases[value] == phase}
             results = self._cell.results if phase == self._stages else ()
             needed = self._cell.graph.needed_for(
                 [*operands.values(), *results], past=lambda node: node in self._loop and node not in done
             )
-            lines = [f"{names[v]} = stream[{k}];" for k, v in enumerate(self.step_inputs) if v.node in needed]
+            lines = [f"{names[v]} = input[{k}];" for k, v in enumerate(self.step_inputs) if v.node in needed]
             for k, gate in enumerate(map(Value, self.gates)):
                 if self._phases[gate] == phase:
-                    lines.append(f"{names[gate]} = gate[{k}]{down};")
+                    lines.append(f"{names[gate]} = gate[{k}]{unscale};")
             for node in needed:
                 if node in self._loop and node not in done and isinstance(node.op, Fusable):
                     lines.append(f"{names[Value(node)]} = {node.op.cuda(names)};")
             done.update(needed)
-            lines += [f"operand[{k}] = {names[value]}{up};" for k, value in operands.items()]
+            lines += [f"operand[{k}] = {names[value]}{scale};" for k, value in operands.items()]
             if results:
                 lines += [f"output[{k}] = {names[value]};" for k, value in enumerate(self._cell.output)]
                 states = self._cell.states
                 lines += [f"const float next{k} = {names[state.after]};" for k, state in enumerate(states)]
                 for k, state in enumerate(states):
-                    guard = f"if (now.is_real({state.delay})) " * bool(has_lengths or self._cell.lag)
+                    guard = f"if (now.is_real({state.delay})) " if has_lengths or self._cell.lag else ""
                     lines.append(f"{guard}{names[state.before]} = next{k};")
             yield lines
 
     def _check(self) -> None:
+        """Raises `NotResident` for a type or a size that the kernel does not have."""
         if any(value.dtype == DType.F64 for value in self._values):
             raise NotResident("the tensor cores' kernel has no f64")
         # Masks and outputs pass through a float, which holds them exactly.

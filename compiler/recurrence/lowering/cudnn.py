@@ -25,7 +25,11 @@ _States = list[View | None]
 
 @dataclass(frozen=True)
 class CudnnLayer:
-    """The `layer` has one layer, whose operands are its input and each direction's matrices and biases."""
+    """One built-in layer, to be lowered to cuDNN's RNN.
+
+    cell: "lstm", "gru", "tanh" or "relu".
+    layer: its views. The operands are its input, and each direction's matrices and biases.
+    """
 
     cell: str
     hidden: int
@@ -44,9 +48,11 @@ class CudnnLayer:
         return [self._alternative(title, each) for title, each in calls.items()]
 
     def _alternative(self, title: str, calls: list[range]) -> Alternative:
+        """The alternative that makes one call for each of the `calls`, which are ranges of directions."""
         alternative, layer = AlternativeBuilder(), self.layer
         source, *tensors = layer.operands
-        width, each = (layer.output.shape[2] // len(layer.backwards), len(tensors) // len(layer.backwards))
+        width = layer.output.shape[2] // len(layer.backwards)
+        each = len(tensors) // len(layer.backwards)
         for directions in calls:
             first, count = directions[0], len(directions)
             output = layer.output.slice(2, first * width, count * width)
@@ -56,7 +62,7 @@ class CudnnLayer:
                 for side in (layer.initial, layer.final)
             )
             if layer.lengths:
-                rows = _Rows(layer.lengths, layer.steps, layer.backwards[first])
+                rows = _RowLengths(layer.lengths, layer.steps, layer.backwards[first])
                 self._call_by_rows(alternative, rows, source, output, parameters[0], initial, final)
             else:
                 ends = (layer.in_running_order(view, first) for view in (source, output))
@@ -76,8 +82,9 @@ class CudnnLayer:
         initial: _States,
         final: _States,
     ) -> None:
+        """Adds one call of cuDNN, with the copies that make its tensors dense. `parameters` has each direction's."""
         tensors, dtype = [tuple(map(alternative.dense, each)) for each in parameters], input.dtype
-        matrices = len(tensors[0]) - 2 * self.has_bias
+        matrices = len(tensors[0]) - (2 if self.has_bias else 0)
         # cuDNN bounds the cell state wherever it reads it, but hands the last one back unbounded.
         bounded = final[1] if self.clip is not None else None
         unbounded = bounded and allocate(dtype, bounded.shape)
@@ -102,19 +109,21 @@ class CudnnLayer:
     def _call_by_rows(
         self,
         alternative: AlternativeBuilder,
-        rows: "_Rows",
+        rows: "_RowLengths",
         input: View,
         output: View,
         parameters: list[View],
         initial: _States,
         final: _States,
     ) -> None:
-        """A row's last `h` is among the outputs, but its `c` is not.
+        """Adds the steps for one direction whose rows have their own lengths.
 
-        So that `c` lasts to the padded end, extra features mark the padding, and hold the gates still there.
+        A row's last `h` is among the outputs, but its `c` is not. So that `c` lasts to the padded end, extra features
+        mark the padding, and hold the gates still there.
         """
         h, c = (*final, None)[:2]
-        features, extra = input.shape[2], OCTET * bool(c)
+        features = input.shape[2]
+        extra = OCTET if c else 0
         ordered = allocate(input.dtype, with_item(input.shape, 2, features + extra))
         alternative.add(map_kernel("order", ordered.slice(2, 0, features), partial(rows.reordered, input), [2]))
         if c:
@@ -146,7 +155,7 @@ class CudnnLayer:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowLengths:
     """Writes elements of `[time, batch, features]` that depend on a row's length."""
 
     lengths: View
@@ -154,7 +163,7 @@ class _Rows:
     backward: bool
 
     def reordered(self, sequence: View, writer: Writer, index: Index) -> str:
-        """Into running order or out of it, with zeros past the end."""
+        """An element of `sequence`, moved into running order or out of it, or zero past the row's end."""
         length, value = self._length(writer, index), writer.variable(sequence.dtype, "0")
         with writer.block(f"if ({index[0]} < {length})"):
             step = writer.index(f"{length} - 1 - {index[0]}") if self.backward else index[0]
@@ -165,6 +174,7 @@ class _Rows:
         return writer.variable(DType.F32, f"{index[0]} >= {self._length(writer, index)}")
 
     def last(self, sequence: View, initial: View | None, writer: Writer, index: Index) -> str:
+        """An element of a row's last real step, or of its initial state if the row is empty."""
         length = self._length(writer, index)
         value = writer.variable(sequence.dtype, writer.load(initial, index) if initial else "0")
         with writer.block(f"if ({length} > 0)"):

@@ -16,11 +16,15 @@ from cgraph.compiler.recurrence.hoisting import Hoisted
 
 @dataclass(frozen=True)
 class LayerOperands:
-    """`operands` are the inputs of `Hoisted.before`. The output is time-major and dense within a step.
+    """The GPU views that one recurrent layer reads and writes.
 
-    States are `[directions, batch, width]`, by name, where they are given or wanted. They may have a wider type than
-    the output. `lengths` is an i32 for each row: later steps leave its states as they are, and give zeros.
-    If every operand of the loop's products stays within ±1, `narrowable` has their matrices.
+    operands: the inputs of `Hoisted.before`.
+    backwards: for each direction, whether it runs in reverse.
+    initial, final: the states that are given, and those that are wanted, by name. They are `[directions, batch,
+        width]`, and may have a wider type than the output.
+    output: time-major, and dense within a step.
+    lengths: an i32 for each row. Later steps leave its states as they are, and give zeros.
+    narrowable: the matrices of the loop's products, if every operand of those stays within ±1.
     """
 
     operands: Sequence[View]
@@ -42,18 +46,20 @@ class LayerOperands:
     def lower_before(
         self, hoisted: Hoisted, wanted: Iterable[Value], target: Target
     ) -> tuple[list[Kernel], dict[Value, View]]:
+        """Lowers the hoisted work. Gives its kernels, and where the `wanted` values are."""
         return lower_part(hoisted.before, self.operands, list(wanted), target)
 
     def in_running_order(self, sequence: View, direction: int) -> View:
         return sequence.flip(0) if self.backwards[direction] else sequence
 
     def output_parts(self, parts: Sequence[Value], direction: int) -> list[View]:
+        """Where one direction writes each part of the cell's output, in running order."""
         widths = [part.shape[1] for part in parts]
         output = self.in_running_order(self.output, direction)
         return [output.slice(2, direction * sum(widths) + sum(widths[:k]), width) for k, width in enumerate(widths)]
 
 
 def state_part(states: Mapping[str, View], state: State, direction: int) -> View | None:
-    """As `[1, batch, width]`."""
+    """One direction's view of a state, as `[1, batch, width]`, or `None` if it is not among `states`."""
     view = states.get(state.name)
     return view and view.slice(0, direction, 1).slice(2, state.start, state.before.shape[1])

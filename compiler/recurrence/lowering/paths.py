@@ -16,7 +16,11 @@ from cgraph.grammar.diagnostics import Code, Mistake
 
 
 def lower_layer(context: LoweringContext, cell: Cell, layer: LayerOperands, cudnn: Sequence[Alternative] = ()) -> None:
-    """Resident kernels first. Then `cudnn` for a cell that it has, and kernels for each step for any other."""
+    """Adds the kernel of one layer, with the paths that the `rnn` option allows as its alternatives.
+
+    Resident kernels come first. Then come the `cudnn` alternatives of a built-in layer, or kernels for each step for
+    any other.
+    """
     path, node, alternatives, notes = context.target.rnn, context.nodes[0], [], []
 
     def refuse(reason: str) -> Mistake:
@@ -41,7 +45,11 @@ def lower_layer(context: LoweringContext, cell: Cell, layer: LayerOperands, cudn
 
 
 def lower_stack(context: LoweringContext, cell: Cell, layer: LayerOperands, layers: Sequence[Kernel]) -> None:
-    """As a wavefront, if the `cell` that has all of the `layers` can be resident. They can also run one by one."""
+    """Adds a stack of `layers`, which are lowered already.
+
+    If the `cell` that has all of them can be resident, they become one kernel that runs as a wavefront or layer by
+    layer.
+    """
     path = context.target.rnn
     is_for_cudnn = path == "cudnn" or (path == "auto" and context.target.prefers_cudnn)
     try:
@@ -62,7 +70,9 @@ def _add_kernel(
     alternatives: Sequence[Alternative],
     notes: Sequence[str],
 ) -> None:
-    reads, writes = ([*layer.operands, *layer.initial.values()], [layer.output, *layer.final.values()])
+    """Adds a layer's kernel. If its last alternative is not plain, kernels for each step are kept in reserve."""
+    reads = [*layer.operands, *layer.initial.values()]
+    writes = [layer.output, *layer.final.values()]
     if layer.lengths:
         reads.append(layer.lengths)
     reserve = None

@@ -23,6 +23,7 @@ from cgraph.compiler.recurrence.lowering.operands import LayerOperands, state_pa
 
 
 def per_step(cell: Cell, layer: LayerOperands, target: Target) -> Alternative:
+    """The alternative that runs the hoisted work, and then a loop of ordinary kernels for each direction."""
     hoisted = hoist(cell, layer.steps, len(layer.backwards))
     kernels, views = layer.lower_before(hoisted, (v for each in hoisted.supplies for v in each.values()), target)
     steps: list[Step] = [*kernels]
@@ -35,29 +36,31 @@ def per_step(cell: Cell, layer: LayerOperands, target: Target) -> Alternative:
 def _direction(
     cell: Cell, hoisted: Hoisted, given: dict[Value, View], layer: LayerOperands, direction: int, target: Target
 ) -> list[Step]:
+    """The steps of one direction: copies in, the loop, and copies out.
+
+    Each value that changes with time has a slab for every step. Each state has two, which steps use in turn.
+    """
     before: list[Step] = []
     after: list[Step] = []
-    windows: list[LoopSlice] = []
+    slices: list[LoopSlice] = []
 
-    def window(slabs: View, first: int = 0, buffer: Buffer | None = None) -> View:
+    def loop_slice(slabs: View, first: int = 0, buffer: Buffer | None = None) -> View:
         view = allocate(slabs.dtype, slabs.shape[1:])
-        windows.append(LoopSlice(buffer or view.buffer, slabs, first))
+        slices.append(LoopSlice(buffer or view.buffer, slabs, first))
         return view
 
     for value, view in given.items():
         if view.rank > value.rank:
             slabs = _slabs(value.shape, value.dtype, layer.steps)
             before.append(copy_kernel(layer.in_running_order(view, direction), slabs))
-            given[value] = window(slabs)
+            given[value] = loop_slice(slabs)
     destinations = []
     for state in cell.states:
-        slabs, initial = (
-            _slabs(state.before.shape, state.before.dtype.compute_type, 2),
-            state_part(layer.initial, state, direction),
-        )
+        slabs = _slabs(state.before.shape, state.before.dtype.compute_type, 2)
+        initial = state_part(layer.initial, state, direction)
         first = slabs.slice(0, 0, 1)
         before.append(copy_kernel(initial, first) if initial else _zeros(first))
-        given[state.before] = window(slabs)
+        given[state.before] = loop_slice(slabs)
         destinations.append((slabs, 1))
         if final := state_part(layer.final, state, direction):
             after.append(copy_kernel(slabs.slice(0, layer.steps % 2, 1), final))
@@ -69,7 +72,7 @@ def _direction(
     if layer.lengths:
         slabs = _slabs((layer.batch, 1), DType.BOOL, layer.steps)
         before.append(_real_steps(layer.lengths, layer.in_running_order(slabs, direction)))
-        inputs.append(window(slabs))
+        inputs.append(loop_slice(slabs))
     graph, results = _step_graph(cell, hoisted, given, inputs[-1] if layer.lengths else None)
     kernels, views = lower_part(graph, inputs, results, target)
     body: list[Step] = [*kernels]
@@ -78,10 +81,10 @@ def _direction(
         view = views[result]
         if view.buffer in movable and view.as_dense((0, 1)) and view.buffer.elements == view.shape[0] * view.shape[1]:
             movable.remove(view.buffer)
-            window(slabs, first_slab, view.buffer)  # the kernel that computes it then writes it in place
+            loop_slice(slabs, first_slab, view.buffer)  # the kernel that computes it then writes it in place
         else:
-            body.append(copy_kernel(view, window(slabs, first_slab)))
-    return [*before, Loop(layer.steps, tuple(windows), tuple(body)), *after]
+            body.append(copy_kernel(view, loop_slice(slabs, first_slab)))
+    return [*before, Loop(layer.steps, tuple(slices), tuple(body)), *after]
 
 
 def _slabs(shape: Shape, dtype: DType, count: Size) -> View:
@@ -96,6 +99,8 @@ def _zeros(view: View) -> Step:
 
 
 def _real_steps(lengths: View, mask: View) -> Step:
+    """The kernel that sets `mask` wherever a step is within its row's length."""
+
     def element(writer: Writer, index: Index) -> str:
         return writer.variable(DType.BOOL, f"{index[0]} < {writer.integer(lengths, [index[1]])}")
 
@@ -103,18 +108,21 @@ def _real_steps(lengths: View, mask: View) -> Step:
 
 
 def _step_graph(cell: Cell, hoisted: Hoisted, given: dict[Value, View], real: View | None) -> tuple[Graph, list[Value]]:
-    """As in a resident kernel, only products and the output are in half precision. Else a slow state would stall."""
+    """The graph of one time step, and its new states and output. `real` is the mask of rows that have not ended.
+
+    As in a resident kernel, only products and the output are in half precision. Else a slow state would stall.
+    """
     graph, known = Graph(cell.graph.name), dict[Value, Value]()
     for number, (value, view) in enumerate(given.items()):
         known[value] = Builder(graph, value.node.span).emit(Input(str(number), TensorType(view.dtype, value.shape)))
 
-    def read(value: Value, wide: bool) -> Value:
+    def read(value: Value, widened: bool) -> Value:
         return converted(
-            Builder(graph, value.node.span), known[value], value.dtype.compute_type if wide else value.dtype
+            Builder(graph, value.node.span), known[value], value.dtype.compute_type if widened else value.dtype
         )
 
     for node in hoisted.loop:
-        op = replace_leaves(node.op, Value, partial(read, wide=not isinstance(node.op, Linear)))
+        op = replace_leaves(node.op, Value, partial(read, widened=not isinstance(node.op, Linear)))
         op = replace(op, dtype=op.dtype.compute_type) if isinstance(op, Pointwise) else op
         known[Value(node)] = Builder(graph, node.span).emit(op)
     states, output = [read(state.after, True) for state in cell.states], [read(part, False) for part in cell.output]

@@ -24,7 +24,7 @@ from cgraph.compiler.recurrence.splitting import split
 
 
 def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternative]:
-    """Raises `NotResident` if there is none."""
+    """A layer's resident alternatives, one for each operand type that fits. Raises `NotResident` if there is none."""
     dtype = cell.sequences[0].dtype
     if not (usual := target.linear_type(dtype)):
         raise NotResident(
@@ -43,9 +43,11 @@ def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternati
 def _alternative(
     cell: Cell, hoisted: Hoisted, cell_source: CellSource, layer: LayerOperands, mma: MmaType, target: Target
 ) -> Alternative:
+    """The hoisted kernels, and then the resident kernel that multiplies in `mma`."""
     narrows = mma.dtype != cell_source.dtype
 
     def prepared(weight: Value) -> Value:
+        """A matrix as the kernel reads it: padded, in the operand type, and scaled if it is narrowed to f16."""
         builder = Builder(hoisted.before, weight.node.span)
         scaled = apply(builder, "mul", weight, WEIGHT_SCALE) if narrows else weight
         return converted(builder, pad_to_octets(builder, scaled, 1), mma.dtype)
@@ -60,7 +62,7 @@ def _alternative(
     for kernel in kernels:
         alternative.add(kernel)
     step_inputs = {
-        value: _in_pieces(alternative, views[value], cell_source.dtype)
+        value: _in_vectors(alternative, views[value], cell_source.dtype)
         for value in dict.fromkeys(others)
         if value.rank == 3
     }
@@ -69,6 +71,7 @@ def _alternative(
     )
 
     def tensors(direction: int) -> Iterator[View | None]:
+        """One direction's tensors, in the order that `CellSource` gives."""
         supplies = hoisted.supplies[direction]
         yield from (
             layer.in_running_order(step_inputs[supplies[value]], direction) for value in cell_source.step_inputs
@@ -93,8 +96,8 @@ def _alternative(
     return alternative.finish("resident kernel with f16 operands" if narrows else "resident kernel")
 
 
-def _in_pieces(alternative: AlternativeBuilder, view: View, dtype: DType) -> View:
-    """`view`, or a copy in `dtype`, whose rows can be read in aligned pieces without leaving its buffer."""
+def _in_vectors(alternative: AlternativeBuilder, view: View, dtype: DType) -> View:
+    """Gives `view`, or a copy in `dtype`, whose rows can be read in aligned vectors without leaving its buffer."""
     sizes = (view.offset, view.buffer.elements, *view.strides[:2])
     if view.dtype == dtype and view.strides[2] == 1 and all(size * dtype.bytes % ALIGNMENT == 0 for size in sizes):
         return view
