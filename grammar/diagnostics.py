@@ -1,4 +1,4 @@
-"""Errors, and the located records that explain them."""
+"""Diagnostics: the errors and warnings that point into a program's source, and the exceptions that carry them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from enum import StrEnum
 from cgraph.grammar.text import START, Edit, Paint, Source, Span, plain, printable
 
 POISON = object()
-"""Stands for a value whose making had a mistake, so that no consequence of that is reported."""
+"""Stands for a value that could not be computed because of a mistake, so that its uses are not reported too."""
 
 
 class Code(StrEnum):
@@ -52,9 +52,16 @@ class Related:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """The `label` stands beside the underline, `notes` are facts, and the `fix` carries out the `help`.
+    """One error or warning, located in the source.
 
-    A fix that is a `guess` may not be what the author meant.
+    message: the headline, which stands alone.
+    span: what is underlined.
+    notes: facts that explain it.
+    help: advice on what to do.
+    label: the text beside the underline.
+    related: the calls and loop iterations that led to it.
+    fix: the edits that carry out the `help`.
+    guess: whether the fix may not be what the author meant.
     """
 
     code: Code
@@ -80,6 +87,7 @@ class Diagnostic:
         return "warning" if self.code.startswith("W") else "error"
 
     def render(self, source: Source | None, paint: Paint = plain) -> str:
+        """The text that a user sees: the headline, an excerpt of `source` if there is one, notes and help."""
         margin = " " * len(str(self.line))
         remarks = [("note", note) for note in (*self.notes, *(each.message for each in self.related))]
         remarks += [("help", self.help)] if self.help else []
@@ -121,6 +129,7 @@ class ProgramWarning(UserWarning):
 
 
 def warn(diagnostic: Diagnostic, source: Source) -> None:
+    """Issues a diagnostic as a Python warning, attributed to its line of the program."""
     warnings.warn_explicit(ProgramWarning(diagnostic, source), ProgramWarning, source.name, diagnostic.line)
 
 
@@ -163,17 +172,19 @@ class Mistake(Exception):
         return iter((self, *self.companions))
 
     def place_at(self, span: Span) -> None:
-        """Unless a narrower place is known."""
+        """Gives it and its companions this span, unless they already have a narrower one."""
         for mistake in self:
             mistake.span = mistake.span or span
 
     def diagnostic(self, span: Span = START, related: tuple[Related, ...] = ()) -> Diagnostic:
+        """The `Diagnostic` that reports it, at `span` if it has none of its own."""
         span = self.span or span
         fix = self.fix or ((Edit(span, self.respelling),) if self.respelling else ())
         return Diagnostic(self.code, self.message, span, self.notes, self.help, self.label, related, fix, self.guess)
 
 
 def raise_together(mistakes: Sequence[Mistake]) -> None:
+    """Raises the first of the mistakes, if there are any, with the others as its companions."""
     if mistakes:
         mistakes[0].companions = mistakes[1:]
         raise mistakes[0]
@@ -181,6 +192,7 @@ def raise_together(mistakes: Sequence[Mistake]) -> None:
 
 @contextmanager
 def located(span: Span) -> Iterator[None]:
+    """Places a `Mistake` raised within at `span`, unless it already has a span."""
     try:
         yield
     except Mistake as mistake:
@@ -200,7 +212,7 @@ def blaming(argument: str) -> Iterator[None]:
 
 @contextmanager
 def reported(source: Source) -> Iterator[None]:
-    """For the stages after the checker, whose mistakes know where they stand."""
+    """Turns a `Mistake` into a `CompileError`. It is for the stages after the checker, whose mistakes have spans."""
     try:
         yield
     except Mistake as mistake:
@@ -208,6 +220,7 @@ def reported(source: Source) -> Iterator[None]:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The name among `known` that is closest to `word` whatever its case, if any is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return by_lower_case[close[0]] if close else None
@@ -234,4 +247,5 @@ def quoted(names: Iterable[object]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A number with its noun, as in "1 item" or "2 items"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,4 +1,4 @@
-"""A call as its author wrote it, so that a mistake can underline the argument at fault, and be mended there."""
+"""Ties a mistake in a call to the source text: which argument to underline, and which edit would fix it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from cgraph.grammar.text import Edit, Source, Span
 
 @dataclass(frozen=True)
 class Piped:
-    """What a pipe gives to a stage. Only the first stage has an `expression` for it."""
+    """The value that a pipe passes to a stage. Only the first stage's has an `expression` in the source."""
 
     value: object
     expression: syntax.Expression | None = None
@@ -28,7 +28,10 @@ class Piped:
 
 @dataclass(frozen=True)
 class Arguments:
-    """`positional` starts with the piped value, if there is one."""
+    """The evaluated arguments of one call, beside the syntax that they came from.
+
+    `positional` starts with the piped value, if there is one.
+    """
 
     source: Source
     call: syntax.Call
@@ -59,7 +62,10 @@ class Arguments:
             self._point_at_tensor(mistake, input)
 
     def unknown(self, known: Collection[str]) -> Mistake:
-        """For a callee that does not exist. If it is an operation by another name, its keywords are checked too."""
+        """The mistake for a callee that does not exist.
+
+        If it is another framework's name for one of our operations, the call's keywords are checked against that too.
+        """
         mistake = suggestions.unknown_operation(self.call.name, known)
         mistake.span = self.call.span.first(len(self.call.name))
         if mistake.respelling == "" and self.piped:
@@ -77,20 +83,21 @@ class Arguments:
             mistake.companions = [self._unknown_keyword(keyword, operation) for keyword in unknown]
         return mistake
 
-    def input_size(self, scope: Scope) -> Diagnostic | None:
+    def input_size_warning(self, scope: Scope) -> Diagnostic | None:
         """A warning, if the first number looks like the input size that PyTorch's constructors start with."""
         if "groups" in dict(self.keywords) or not suggestions.leads_with_input_size(self.call.name, self.positional):
             return None
         _, first, second = list(OPERATIONS[self.call.name].signature.parameters)[:3]
         message = f"`{self.call.name}` reads {self.positional[1]} as `{first}`, and {self.positional[2]} as `{second}`"
         help = "input sizes are inferred, so leave the first number out"
-        help += f", or else write `{second}=`" * (second != "bias")
+        if second != "bias":
+            help += f", or else write `{second}=`"
         span, related = self._after_input[0].span, scope.related()
         fix = self._removal(span, ",")
         return Diagnostic(Code.INPUT_SIZE, message, span, help=help, related=related, fix=fix, guess=True)
 
     def expect_no_spread_list(self) -> None:
-        """PyTorch's methods take `permute(0, 2, 1)` for `permute([0, 2, 1])`."""
+        """Refuses `permute(0, 2, 1)`, which PyTorch's methods accept, with the fix `permute([0, 2, 1])`."""
         items, operation = self.positional[1:], OPERATIONS.get(self.call.name)
         if len(items) > 1 and operation and operation.takes_one_list and all(isinstance(item, Size) for item in items):
             span = self._after_input[0].span.to(self._after_input[-1].span)
@@ -116,6 +123,7 @@ class Arguments:
         return [*by_position, *(each for each in self.call.keywords if aliases.get(each.name, each.name) == parameter)]
 
     def _point_at_argument(self, mistake: Mistake, argument: syntax.Keyword | syntax.Expression) -> None:
+        """Underlines an argument's value, or its keyword if the mistake is in which arguments are given."""
         if not isinstance(argument, syntax.Keyword):
             mistake.span = argument.span
         elif mistake.code != Code.ARGUMENTS:
@@ -125,7 +133,10 @@ class Arguments:
             mistake.fix = self._removal(argument.span, ",") if mistake.respelling == "" else ()
 
     def _point_at_tensor(self, mistake: Mistake, tensor: Value) -> None:
-        """A piped tensor from an earlier line is shown at the call, since that is the line to change."""
+        """Underlines the argument that holds `tensor`, and labels it with its type.
+
+        A piped tensor from an earlier line is shown at the call, since that is the line to change.
+        """
         if isinstance(cast := tensor.node.op, Cast) and tensor.node.span == self.call.span:
             tensor = cast.input  # the call itself converted it
         expressions = [*self._expressions(), *(keyword.value for keyword in self.call.keywords)]
@@ -137,16 +148,21 @@ class Arguments:
             mistake.label = f"its input is {type}"
 
     def _expressions(self) -> list[syntax.Expression | None]:
+        """The expression for each of `positional`, or `None` for a value piped from an earlier stage."""
         return [*([self.piped.expression] if self.piped else []), *self.call.arguments]
 
     def _before_the_call(self, stage: str) -> tuple[Edit, ...]:
+        """The edit that passes the call's input through `stage` first."""
         if self.piped:
             return (Edit(self.call.span.first(0), f"{stage} |> "),)
         first = self.call.arguments[0].span
         return (Edit(first.end, f" |> {stage}"),)
 
     def _removal(self, span: Span, separator: str) -> tuple[Edit, ...]:
-        """With the separator after it or before it. There is none unless that stands right beside it."""
+        """The edit that deletes `span`, with the separator after it or before it.
+
+        There is no edit unless a separator stands right beside it, or it is the call's only argument.
+        """
         pattern = rf"\s*{re.escape(separator)}\s*"
         if after := re.match(pattern, self.source.line(span.end_line)[span.end_column - 1 :]):
             return (Edit(span.to(span.end.first(after.end())), ""),)
@@ -156,6 +172,7 @@ class Arguments:
 
 
 def _places(expression: syntax.Expression | None, value: object, tensor: Value) -> Iterator[Span]:
+    """The spans within `expression`, whose value is `value`, that give `tensor`. It looks inside list literals."""
     if isinstance(expression, syntax.List) and isinstance(value, tuple):
         for pair in zip(expression.items, value):
             yield from _places(*pair, tensor)

@@ -1,4 +1,4 @@
-"""Keeps the running of a program's compile-time parts within the limits, and within Python's stack."""
+"""Bounds the work of evaluating a program at compile time: by `grammar.limits`, and by Python's stack."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CHARACTERS_IN_AN_ITEM = 16
 
 
 class Excess(Exception):
-    """A limit on the whole program is passed. Unlike a `Mistake`, it ends the check."""
+    """The program as a whole exceeds a limit. Unlike a `Mistake`, this ends the check."""
 
     def __init__(self, message: str, span: Span) -> None:
         super().__init__(message)
@@ -25,18 +25,27 @@ class Excess(Exception):
 
 
 class Budget:
+    """Counts the work of one check, and raises `Excess` when a count passes its limit.
+
+    steps: the expressions, stages and loop iterations evaluated so far.
+    items: the list items handled so far. A string counts as one item for every `_CHARACTERS_IN_AN_ITEM`.
+    """
+
     def __init__(self) -> None:
         self.steps = self.items = self._operations = self._depth = 0
 
     def close(self) -> None:
-        self.steps = limits.STEPS  # after an interrupt, this stops a thread that is still at work
+        """Uses up the steps. After an interrupt, this stops a thread that is still at work."""
+        self.steps = limits.STEPS
 
     def step(self, span: Span, count: int = 1) -> None:
+        """Counts steps of evaluation."""
         self.steps += count
         if self.steps > limits.STEPS:
             raise Excess(f"the program unrolls to more than {limits.STEPS:,} steps", span)
 
     def operation(self, span: Span) -> None:
+        """Counts one node of the graph."""
         self._operations += 1
         if self._operations > limits.OPERATIONS:
             raise Excess(f"the program unrolls to more than {limits.OPERATIONS:,} operations and weights", span)
@@ -56,10 +65,10 @@ class Budget:
         raise Excess(f"lists are nested more than {limits.LIST_DEPTH} deep", span)
 
     def deeper(self, span: Span, function: Callable[[*Given], Result], *arguments: *Given) -> Result:
-        """Calls the function, one level down.
+        """Calls `function` one level of nesting down.
 
-        Python's recursion limit is the application's to set, and counts the caller's frames too. So deep levels run
-        on further threads, each with a stack of its own, while this one waits.
+        Python's recursion limit is the application's to set, and counts the caller's frames too. So deep levels run on
+        further threads, each with a stack of its own, while this one waits.
         """
         if self._depth == limits.NESTING:
             raise Excess(f"this is nested too deeply: more than {limits.NESTING} levels", span)

@@ -1,4 +1,4 @@
-"""The graph that a cell's body is checked in, and what a step may and may not do."""
+"""Builds the graph of one time step from a cell's body, and enforces what a cell may do."""
 
 from __future__ import annotations
 
@@ -28,7 +28,15 @@ _STEPWISE = "cannot be applied to a value that changes from step to step"
 
 
 class CellBody:
-    """`bias` and `init` are the call's options for the cell's `linear` layers."""
+    """The graph of one time step of a cell, while its body is being checked.
+
+    `bias` and `init` are the call's options, which become the defaults of the cell's `linear` layers.
+
+    graph: the step so far. Its inputs stand for the caller's tensors and for the states.
+    states: the input that holds each declared state's value before the step.
+    sequences: the caller's tensors that are read a step at a time, by the labels of the inputs that stand for them.
+    shared: the same for those that every step reads whole.
+    """
 
     def __init__(self, call: Call, input: Value, batch_first: bool, bias: bool, init: Initializer | None) -> None:
         self._call, self._bias, self._init = call, bias, init
@@ -38,18 +46,21 @@ class CellBody:
         self.states: dict[str, Value] = {}
         self.sequences: dict[str, Value] = {}
         self.shared: dict[str, Value] = {}
-        """The caller's tensors, by the names of the inputs that stand for them."""
         self._entered: dict[Value, Value] = {}
         self._stepwise: dict[Node, bool] = {}
         self.enter(input)
 
     def enter(self, value: Value) -> Value:
-        """Brings in a caller's tensor: one of rank 3 a step at a time, and any other whole."""
+        """The input that stands for a caller's tensor: for one step of it if its rank is 3, or else for all of it."""
         if value not in self._entered:
             call, label = self._call, f"argument {len(self._entered)}"
             call.expect(value.rank <= 3, f"takes tensors of rank 3 or less, found {value.type}", code=Code.RANK)
-            by_row = value.rank == 2 and isinstance(value.shape[0], Symbolic)
-            leading = self._leading if value.rank == 3 else (self._batch,) if by_row else value.shape[:-1]
+            if value.rank == 3:
+                leading = self._leading
+            elif value.rank == 2 and isinstance(value.shape[0], Symbolic):
+                leading = (self._batch,)
+            else:
+                leading = value.shape[:-1]
             width = [call.fixed_size(value, value.rank - 1, "features")] if value.rank else []
             outer = fitted(call, value, TensorType(value.dtype, (*leading, *width)), f"a tensor given to `{call.name}`")
             (self.sequences if value.rank == 3 else self.shared)[label] = outer
@@ -58,6 +69,7 @@ class CellBody:
         return self._entered[value]
 
     def declare(self, builder: Builder, name: str, shape: object) -> Value:
+        """Adds the input for a `state` declaration."""
         if name in self.states:
             raise Mistake(Code.DUPLICATE, f"the state `{name}` is declared twice")
         match shape:
@@ -68,6 +80,7 @@ class CellBody:
         raise Mistake(Code.VALUE, message, f"write it like `state {name}: [64]`, without the batch")
 
     def bind(self, operation: Operation, positional: Sequence[object], keywords: Keywords) -> dict[str, object]:
+        """`Operation.bind` within a cell: it refuses what a cell may not do, and gives `linear` the call's options."""
         if operation.in_cell is CellUse.NEVER:
             raise Mistake(Code.CELL, f"`{operation.name}` cannot be used inside a cell", _ALLOWED)
         arguments = operation.bind(positional, keywords)
@@ -79,7 +92,10 @@ class CellBody:
         return arguments | {"bias": bias, "init": arguments["init"] or self._init}
 
     def finish(self, result: object, span: Span, states: Mapping[str, object]) -> tuple[Cell, list[Weight]]:
-        """The checked step with its weights as inputs, and those weights."""
+        """Checks the completed step. Returns it as a `Cell` whose weights are inputs, and those weights.
+
+        `result` is what the body gave, `span` is where that is declared, and `states` has what it left in each state.
+        """
         if not isinstance(result, Value) or result.rank != 2 or result.shape[0] != self._batch:
             message = f"the result of `{self.graph.name}` must be [{self._batch}, width], found {shown(result)}"
             raise Mistake(Code.CELL, message, span=span)
@@ -89,9 +105,8 @@ class CellBody:
             if not isinstance(after, Value) or after.shape != state.shape or not after.dtype.is_float:
                 message = f"the state `{name}` is {state.type}, but the step leaves it as {shown(after)}"
                 raise Mistake(Code.CELL, message, span=span)
-            dtype = (
-                after.dtype if after.dtype == state.dtype.compute_type else state.dtype
-            )  # states are carried in full width
+            # States are carried in the compute type, so one that has it is not rounded to a half.
+            dtype = after.dtype if after.dtype == state.dtype.compute_type else state.dtype
             self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, dtype)
         weights = [node.op for node in self.graph if isinstance(node.op, Weight)]
         graph = rewrite(self.graph, _weight_as_input)
@@ -113,20 +128,23 @@ class CellBody:
         return cell, weights
 
     def _misuse(self, operation: Operation, arguments: dict[str, object]) -> str | None:
-        """Said before the operation is built, since its own complaint, or its parts', would mislead."""
+        """Why a cell may not make this call, if it may not.
+
+        This is asked before the operation is built, since its own complaint, or that of its parts, would mislead.
+        """
         other, everything = arguments.get("other"), tuple(arguments.values())
         match operation.in_cell:
             case CellUse.ALONG_FEATURES if arguments["dim"] in (0, -2) and self._varies(everything):
                 return "would work across the batch; give it `dim=-1`"
-            case CellUse.FIXED_MATRIX if isinstance(other, Value) and self._varies(
-                other if other.rank == 2 else everything
-            ):
-                return "needs a matrix that is the same at every step as its second operand"
+            case CellUse.FIXED_MATRIX if isinstance(other, Value):
+                if self._varies(other if other.rank == 2 else everything):
+                    return "needs a matrix that is the same at every step as its second operand"
             case CellUse.CONSTANTS if self._varies(everything):
                 return _STEPWISE
         return None
 
     def _varies(self, values: object) -> bool:
+        """Whether any tensor among `values` changes from step to step."""
         tensors, known = list(leaves(values, Value)), self._stepwise
         sources = (*(self.graph.inputs[label] for label in self.sequences), *self.states.values())
         known |= {source.node: True for source in sources}
@@ -137,6 +155,10 @@ class CellBody:
 
 
 def fitted(call: Call, value: Value, type: TensorType, role: str) -> Value:
+    """`value` as a tensor of `type`. Its shape must agree, and only a float is converted, to another float type.
+
+    `role` is what a mistake calls it.
+    """
     call.require_shape(value, type.shape, role)
     if value.dtype != type.dtype and not (value.dtype.is_float and type.dtype.is_float):
         raise Mistake(Code.DTYPE, f"{role} must be {type.dtype}, found {value.type}")
@@ -148,9 +170,11 @@ def _weight_as_input(builder: Builder, op: Op, node: Node) -> Value | None:
 
 
 def _objection(node: Node, stepwise: set[Node], batch: Size) -> str | None:
+    """Why a node cannot be part of a cell, if it cannot. The `stepwise` nodes change from step to step."""
     op, type = node.op, node.types[0]
     by_row = len(type.shape) == 2 and type.shape[0] == batch
-    if any(leaves(type.shape[by_row:], Symbolic)) or (not isinstance(op, Input) and any(leaves(op, Symbolic))):
+    widths = type.shape[1:] if by_row else type.shape
+    if any(leaves(widths, Symbolic)) or (not isinstance(op, Input) and any(leaves(op, Symbolic))):
         return "cannot depend on a symbolic size"
     if node not in stepwise:
         return None

@@ -1,4 +1,4 @@
-"""A call of a cell: its body is checked once for each layer, as one step, in a graph of its own."""
+"""Checks a call of a cell. The body is checked once for each layer, as one time step in a graph of its own."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cgraph.compiler.checker.cell_body import CellBody, Keywords, fitted
-from cgraph.compiler.checker.scope import whole
+from cgraph.compiler.checker.scope import unpoisoned
 from cgraph.compiler.ir.graph import Node, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import is_ragged, product
@@ -30,16 +30,18 @@ _KEYWORD_OPTIONS = {
     "init": Initializer | None,
 }
 
-Body = Callable[[CellBody, dict[str, object]], tuple[object, Mapping[str, object]]]
-"""Checks the body on these arguments. Gives its result, and what it leaves in each state."""
+CheckBody = Callable[[CellBody, dict[str, object]], tuple[object, Mapping[str, object]]]
+"""Checks a cell's body on the given arguments. Returns its result, and what it leaves in each state."""
 
 
 def call_cell(
-    call: Call, cell: syntax.Definition, positional: list[object], keywords: Keywords, body: Body
+    call: Call, cell: syntax.Definition, positional: list[object], keywords: Keywords, check_body: CheckBody
 ) -> list[Value]:
-    arguments, initial, options = _sorted_arguments(cell, positional, keywords)
-    whole([*positional, *dict(keywords).values()])
-    first, directions = cell.parameters[0].name, 1 + options["bidirectional"]
+    """Emits a `Scan` for each layer of the call. Returns the output sequence, and then each final state."""
+    arguments, initial, options = _bind_call(cell, positional, keywords)
+    unpoisoned([*positional, *dict(keywords).values()])
+    first = cell.parameters[0].name
+    directions = 2 if options["bidirectional"] else 1
     sequence = arguments[first]
     check_argument(f"`{first}` of `{cell.name}`", sequence, Value, first)
     assert isinstance(sequence, Value)
@@ -53,6 +55,7 @@ def call_cell(
     finals = []
 
     def weight(inner: Weight, suffix: str) -> Value:
+        """The caller's tensor for a weight of the body: the next one given in `weight`, or else a new weight."""
         if options["weight"] is None:
             call.graph.layers.add(layer.name)
             return call.weight(f"{layer.name}.{inner.label}{suffix}", inner.type, inner.init)
@@ -60,24 +63,26 @@ def call_cell(
             call.expect(bool(given), f"lacks a tensor in `weight` for `{inner.label}{suffix}`", code=Code.ARGUMENTS)
             return fitted(call, given.pop(0), inner.type, f"`{inner.label}{suffix}` of `{cell.name}`")
 
-    def own_part(name: str, state: Value, number: int) -> Value:
-        whole = TensorType(state.dtype, (options["num_layers"] * directions, *state.shape))
+    def initial_state(name: str, state: Value, number: int) -> Value:
+        """The part of a given initial state that belongs to the layer `number`."""
+        all_layers = TensorType(state.dtype, (options["num_layers"] * directions, *state.shape))
         with blaming(name):
-            value = fitted(call, initial[name], whole, f"the initial `{name}` of `{cell.name}`")
+            value = fitted(call, initial[name], all_layers, f"the initial `{name}` of `{cell.name}`")
         start = number * directions
         return value if options["num_layers"] == 1 else call.emit(Slice(value, 0, start, start + directions))
 
     for number in range(options["num_layers"]):
-        step = CellBody(call, sequence, options["batch_first"], options["bias"], options["init"])
+        cell_body = CellBody(call, sequence, options["batch_first"], options["bias"], options["init"])
         arguments[first] = sequence
-        result, after = body(step, {name: replace_leaves(each, Value, step.enter) for name, each in arguments.items()})
-        checked, own = step.finish(result, cell.results[0].span, after)
+        entered = {name: replace_leaves(each, Value, cell_body.enter) for name, each in arguments.items()}
+        result, after = check_body(cell_body, entered)
+        checked, own = cell_body.finish(result, cell.results[0].span, after)
         suffixes = [f"_l{number}", f"_l{number}_reverse"][:directions]
         weights = tuple(weight(each, suffix) for suffix in suffixes for each in own)
         states = tuple(
-            own_part(name, state, number) if name in initial else None for name, state in step.states.items()
+            initial_state(name, state, number) if name in initial else None for name, state in cell_body.states.items()
         )
-        sequences, shared = tuple(step.sequences.values()), tuple(step.shared.values())
+        sequences, shared = tuple(cell_body.sequences.values()), tuple(cell_body.shared.values())
         scan = Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
         sequence, *final = call.emit_all(scan)
         _remember_inner_values(call, layer.name, scan)
@@ -85,7 +90,7 @@ def call_cell(
         finals.append([converted(call, each, layer.dtype) for each in final])
     complaint = f"is given {counted(len(given), 'tensor')} too many in `weight`"
     call.expect(not given, complaint, code=Code.ARGUMENTS, argument="weight")
-    return [sequence, *(call.emit(Cat(each, 0)) if each[1:] else each[0] for each in zip(*finals))]
+    return [sequence, *(call.emit(Cat(each, 0)) if len(each) > 1 else each[0] for each in zip(*finals))]
 
 
 def state_names(cell: syntax.Definition) -> list[str]:
@@ -100,18 +105,24 @@ def positional_parameters(cell: syntax.Definition) -> list[str]:
 
 
 def _remember_inner_values(call: Call, layer: str, scan: Scan) -> None:
-    """Each is the sequence of a layer that gives it as its output. That layer joins a graph only if it is fetched."""
+    """Makes the values that a cell's body names available to be fetched, as `layer.name`.
+
+    Each is the output sequence of a copy of the layer. That copy joins a graph only if the value is fetched.
+    """
     for name, values in scan.cell.graph.named.items():
         for value in values:
             showing = replace(scan, cell=replace(scan.cell, output=(value,)))
             call.graph.remember(f"{layer}.{name}", Value(Node(showing, showing.infer(call), call.span)))
 
 
-def _sorted_arguments(
+def _bind_call(
     cell: syntax.Definition, positional: list[object], keywords: Keywords
 ) -> tuple[dict[str, object], dict[str, Value], dict[str, Any]]:
-    """The cell's own, the initial states, and the options. A parameter or state hides the option of its name."""
-    own = {parameter.name: parameter.default is None or not k for k, parameter in enumerate(cell.parameters)}
+    """Sorts a call's arguments into the cell's own, the initial states, and the options of a recurrent layer.
+
+    A parameter or state hides the option of the same name.
+    """
+    own = {parameter.name: parameter.default is None or k == 0 for k, parameter in enumerate(cell.parameters)}
     states = state_names(cell)
     in_order = dict.fromkeys(positional_parameters(cell), False) | own
     by_keyword = {name: False for name in (*states, *_KEYWORD_OPTIONS) if name not in own}

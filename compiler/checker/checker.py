@@ -13,7 +13,7 @@ from cgraph.compiler.checker.cell_body import CellBody, Keywords
 from cgraph.compiler.checker.cells import call_cell, positional_parameters, state_names
 from cgraph.compiler.checker.declared import PLAIN_TYPES, at_precision, check_tensor
 from cgraph.compiler.checker.evaluator import Evaluator
-from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, whole
+from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, unpoisoned
 from cgraph.compiler.checker.unroll_estimate import UnrollEstimate
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.graph import Graph, Input, Value, expect_few_axes
@@ -45,7 +45,12 @@ from cgraph.grammar.text import Source, Span
 
 
 class Checker(Evaluator):
-    """`narrowed` gathers the declared weights that `precision` makes halves. Those that are `spared` stay in f32."""
+    """Evaluates one graph's definition, and builds its typed IR. It goes on after a mistake, to report several.
+
+    precision: the float type that replaces those declared for inputs and weights, if any.
+    narrowed: collects the names of the declared weights that `precision` makes halves.
+    spared: the names of those that stay in f32 all the same. `program.check` finds them by a first check.
+    """
 
     def __init__(
         self,
@@ -61,10 +66,11 @@ class Checker(Evaluator):
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
         self._mistakes = 0
         self._sharing = SharingWatch(source)
-        self._surveyed: set[str] = set()
+        self._surveyed: set[str] = set()  # blocks that were checked with a poisoned argument, which once is enough
         self._warned: set[Span] = set()
 
     def check(self, definition: syntax.Definition) -> Graph:
+        """The graph that `definition` describes. Raises a `CompileError` with every mistake found."""
         self._graph, scope = Graph(definition.name), Scope()
         try:
             with closing(self._budget):
@@ -78,7 +84,10 @@ class Checker(Evaluator):
 
     @contextmanager
     def _reporting(self, span: Span, scope: Scope, defines: Sequence[str] = ()) -> Iterator[None]:
-        """Record a mistake and go on. Uses of the names that it left undefined are not reported."""
+        """Records a mistake raised within, and goes on.
+
+        The names that the code `defines` become `POISON`, so that their uses are not reported.
+        """
         try:
             yield
         except (Mistake, Consequence) as failure:
@@ -86,7 +95,9 @@ class Checker(Evaluator):
             scope.names.update({name: POISON for name in defines if name not in constants.LITERALS})
 
     def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None:
-        for mistake in failure if isinstance(failure, Mistake) else ():
+        if isinstance(failure, Consequence):
+            return
+        for mistake in failure:
             diagnostic = mistake.diagnostic(span, scope.related())
             self._diagnostics.setdefault((diagnostic.span, diagnostic.code), diagnostic)
             self._mistakes += 1
@@ -96,7 +107,7 @@ class Checker(Evaluator):
     def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
         def claim(full_name: str) -> None:
             self._budget.handle(span, full_name)
-            if not self._spared:  # it is checked for the second time, and has had its warnings
+            if not self._spared:  # a second check would only repeat the warnings
                 self._sharing.claim(full_name, scope, span)
 
         default_float = self._precision or DType.F32
@@ -106,11 +117,12 @@ class Checker(Evaluator):
         return sizes.symbol(name) if name in self._graph.measured and name not in scope.names else scope.lookup(name)
 
     def _graph_of(self, scope: Scope) -> Graph:
-        return scope.step.graph if scope.step else self._graph
+        return scope.cell_body.graph if scope.cell_body else self._graph
 
     # Definitions and statements
 
     def _declare_inputs(self, definition: syntax.Definition, scope: Scope) -> None:
+        """Binds the symbolic dimensions that the parameters name, and then adds an input for each parameter."""
         inputs = {parameter.name for parameter in definition.parameters}
         for parameter in definition.parameters:
             for _, name in parameter.named_sizes:
@@ -138,6 +150,7 @@ class Checker(Evaluator):
                     self._graph.remember(target.name, value)
 
     def _run(self, definition: syntax.Definition, scope: Scope) -> list[object]:
+        """Executes a definition's body. Returns its results, with `POISON` for any that failed."""
         on_entry = replace(scope, names=scope.names.copy())
         for statement in _with_trailing_init(definition.body, scope):
             if isinstance(statement, syntax.WeightDeclaration):
@@ -175,20 +188,22 @@ class Checker(Evaluator):
                 self._graph_of(scope).remember(scope.path + target.name, value)
 
     def _weight(self, declaration: syntax.WeightDeclaration, scope: Scope) -> Value:
+        """Adds the weight that a `weight` statement declares."""
         written = self._tensor_type(declaration.annotation, scope)
         declared = replace(written, dtype=at_precision(written.dtype, self._precision))
         keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
         options = bind("weight", {"init": False, "default": False, "name": False}, 0, (), keywords)
         fan_in = sizes.product(declared.shape[1:] or declared.shape)
         default = default_for(fan_in) if isinstance(fan_in, int) and declared.dtype.is_float else ZEROS
-        name, keyword = options.get("name", declaration.name), "init" if "init" in options else "default"
+        name = options.get("name", declaration.name)
+        keyword = "init" if "init" in options else "default"
         init = options.get(keyword, default)
         check_argument("`name` of a weight", name, str)
         check_argument(f"`{keyword}` of a weight", init, Initializer)
         assert isinstance(name, str) and isinstance(init, Initializer)
         init = replace(init, explicit=keyword == "init")
         builder = self._builder(declaration.span, scope)
-        if declared.dtype.is_half and not (written.dtype.is_half or scope.step):
+        if declared.dtype.is_half and not (written.dtype.is_half or scope.cell_body):
             self.narrowed.add(full_name := scope.prefix.qualify(name))
             if full_name in self._spared:
                 weight = builder.own_weight(name, replace(declared, dtype=DType.F32), init)
@@ -196,14 +211,16 @@ class Checker(Evaluator):
         return builder.own_weight(name, declared, init)
 
     def _state(self, declaration: syntax.StateDeclaration, definition: syntax.Definition, scope: Scope) -> Value:
-        if definition.kind != "cell" or not scope.step:
+        """Adds the state that a `state` statement declares."""
+        if definition.kind != "cell" or not scope.cell_body:
             raise Mistake(Code.CELL, f"only a cell has states, and `{definition.name}` is a {definition.kind}")
         if declaration.name in ("_", *(parameter.name for parameter in definition.parameters)):
             raise Mistake(Code.DUPLICATE, f"`{declaration.name}` cannot also name a state of `{definition.name}`")
         shape = self._evaluate(declaration.shape, scope)
-        return scope.step.declare(self._builder(declaration.span, scope), declaration.name, shape)
+        return scope.cell_body.declare(self._builder(declaration.span, scope), declaration.name, shape)
 
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
+        """Evaluates an annotation such as `f32[N, 80]`."""
         with located(annotation.span):
             if annotation.name not in list(DType):
                 message, word = f"`{annotation.name}` is not a tensor type", suggestions.TYPE_NAMES.get(annotation.name)
@@ -223,14 +240,13 @@ class Checker(Evaluator):
             return TensorType(DType(annotation.name), shape)
 
     def _declared(self, target: syntax.Target, value: object, scope: Scope) -> object:
+        """Checks `value` against the type that its target declares, if any. Returns the value to bind."""
         annotation = target.annotation
         if annotation is None or value is POISON or (value is None and target.default is not None):
             return value
         if annotation.shape is None and annotation.name in PLAIN_TYPES:
-            accepted = (
-                Size if annotation.name == "int" and isinstance(value, Symbolic) else PLAIN_TYPES[annotation.name]
-            )
-            check_argument(f"`{target.name}`", value, accepted)
+            is_size = annotation.name == "int" and isinstance(value, Symbolic)
+            check_argument(f"`{target.name}`", value, Size if is_size else PLAIN_TYPES[annotation.name])
             return value
         declared = self._tensor_type(annotation, scope)
         return check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
@@ -238,7 +254,10 @@ class Checker(Evaluator):
     # Loops and calls
 
     def _is_uncounted(self, scope: Scope) -> bool:
-        """Counting ahead covers all that lies in a loop or a `counted` block, but only as far as the first mistake."""
+        """Whether the steps of a loop or block here have yet to be counted ahead by the `UnrollEstimate`.
+
+        An earlier count covers all that lies in a loop or a `counted` block, but only as far as the first mistake.
+        """
         return not (scope.loops or scope.counted) or bool(self._diagnostics)
 
     def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
@@ -252,6 +271,7 @@ class Checker(Evaluator):
         return super()._comprehension(comprehension, scope)
 
     def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
+        """Evaluates a call's arguments, makes the call, and locates any mistake in it within the call's text."""
         with located(call.span):
             positional, keywords = self._arguments(call, piped, scope)
             given = Arguments(self._source, call, piped, positional, keywords)
@@ -259,7 +279,7 @@ class Checker(Evaluator):
                 raise given.unknown([*self._definitions, *OPERATIONS, *constants.INITIALIZERS])
             if call.name not in self._definitions:
                 given.expect_no_spread_list()
-                self._doubt(given.input_size(scope))
+                self._warn_once(given.input_size_warning(scope))
             try:
                 results = self._dispatch(call, positional, keywords, scope)
             except Mistake as mistakes:
@@ -274,7 +294,7 @@ class Checker(Evaluator):
                 raise Mistake(Code.RESULTS, message, "assign them to as many names, as in `a, b = ...`")
             return results[:1]
 
-    def _doubt(self, warning: Diagnostic | None) -> None:
+    def _warn_once(self, warning: Diagnostic | None) -> None:
         if warning and warning.span not in self._warned and not self._spared:
             self._warned.add(warning.span)
             warn(warning, self._source)
@@ -293,34 +313,37 @@ class Checker(Evaluator):
         return self._definitions[name].kind if name in self._definitions else None
 
     def _dispatch(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
+        """Calls a block, a cell, an initializer or an operation, and returns its results."""
         if self._kind(call.name) == "block":
             return self._inline(call, positional, keywords, scope)
         if self._kind(call.name) == "cell":
             return self._scan(call, positional, keywords, scope)
         if call.name in constants.INITIALIZERS:
-            whole([*positional, *dict(keywords).values()])
+            unpoisoned([*positional, *dict(keywords).values()])
             return [constants.initializer(call.name, positional, keywords)]
         if call.name not in OPERATIONS:
             raise Mistake(Code.UNKNOWN_NAME, f"`{call.name}` is a graph, and cannot be called", "make it a `block`")
-        if call.name in ("minimum", "maximum"):  # which of their two meanings it has is not known
-            whole(positional)
+        if call.name in ("minimum", "maximum"):  # they take sizes or tensors, and `POISON` could be either
+            unpoisoned(positional)
         extents = [size for size in positional if isinstance(size, Size)]
         if call.name in ("minimum", "maximum") and len(extents) == len(positional) == 2 and not keywords:
             return [(sizes.minimum if call.name == "minimum" else sizes.maximum)(*extents)]
         operation = OPERATIONS[call.name]
-        bind_arguments = scope.step.bind if scope.step else Operation.bind
+        bind_arguments = scope.cell_body.bind if scope.cell_body else Operation.bind
         arguments = bind_arguments(operation, positional, keywords)
-        whole([*arguments.values()])
+        unpoisoned([*arguments.values()])
         builder = self._builder(call.span, scope, call.name)
         results = operation.build(builder, **with_row_sizes(builder, arguments))
-        return self._of_layer(builder, results if isinstance(results, list) else [results])
+        return self._remember_layer(builder, results if isinstance(results, list) else [results])
 
-    def _of_layer(self, builder: Call, results: Sequence[object]) -> list[object]:
+    def _remember_layer(self, builder: Call, results: Sequence[object]) -> list[object]:
+        """Names a call's first result after its layer, if it has one, so that it can be fetched. Returns them all."""
         if builder.called.layer:
             builder.graph.remember(builder.called.layer, results[0])
         return [*results]
 
     def _inline(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
+        """Calls a block, by running its body in a scope of its own."""
         block = self._definitions[call.name]
         if any(caller.name == call.name for caller in scope.callers):
             raise Mistake(Code.RECURSION, f"the block `{call.name}` calls itself", "repeat a block with `for`")
@@ -328,7 +351,7 @@ class Checker(Evaluator):
         given = bind(call.name, required | {"name": required.get("name", False)}, len(required), positional, keywords)
         # A block with a parameter called `name` takes over the naming of its layers.
         name = None if "name" in required else given.get("name")
-        check_argument(f"`name` of `{call.name}`", whole([name])[0], str | None, "name")
+        check_argument(f"`name` of `{call.name}`", unpoisoned([name])[0], str | None, "name")
         counted_ahead = scope.counted
         if any(value is POISON for value in given.values()):
             if call.name in self._surveyed:
@@ -344,22 +367,24 @@ class Checker(Evaluator):
         return results
 
     def _scan(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
+        """Calls a cell, which makes a recurrent layer."""
         cell = self._definitions[call.name]
-        if scope.step:
+        if scope.cell_body:
             raise Mistake(Code.CELL, f"the cell `{call.name}` cannot be used inside a cell", "share code in a `block`")
         if not cell.parameters or len(cell.results) != 1:
             help = "a call also gives its final states; join several outputs with `cat`"
             raise Mistake(Code.CELL, f"the cell `{call.name}` needs an input and exactly one result", help, cell.span)
 
-        def body(step: CellBody, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
-            inner = replace(scope.entering(call), prefix=Prefix(), loops=(), step=step, path="")
+        def check_body(cell_body: CellBody, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
+            inner = replace(scope.entering(call), prefix=Prefix(), loops=(), cell_body=cell_body, path="")
             (result,) = self._enter(cell, given, inner)
             return result, {name: inner.lookup(name) for name in state_names(cell)}
 
         builder = self._builder(call.span, scope, call.name)
-        return self._of_layer(builder, call_cell(builder, cell, positional, keywords, body))
+        return self._remember_layer(builder, call_cell(builder, cell, positional, keywords, check_body))
 
     def _enter(self, definition: syntax.Definition, given: dict[str, object], inner: Scope) -> list[object]:
+        """Binds a block's or cell's parameters, and the dimensions that their types name, and runs its body."""
         names = {parameter.name for parameter in definition.parameters}
         for parameter in definition.parameters:
             if parameter.name not in given and parameter.default is not None:
@@ -377,11 +402,14 @@ class Checker(Evaluator):
         for parameter in definition.parameters:
             with blaming(parameter.name):
                 inner.bind(parameter.name, self._declared(parameter, given[parameter.name], inner))
-        return whole(self._run(definition, inner))
+        return unpoisoned(self._run(definition, inner))
 
 
 def _with_trailing_init(body: Sequence[syntax.Statement], scope: Scope) -> Iterator[syntax.Statement]:
-    """Without its comma, `weight w: f32[4] init=zeros` parses as a declaration and an assignment. Join them again."""
+    """The statements of a body, with an `init=` that lacks its comma joined to the weight before it.
+
+    `weight w: f32[4] init=zeros` parses as a declaration and an assignment.
+    """
     statements = list(body)[::-1]
     while statements:
         statement = statements.pop()

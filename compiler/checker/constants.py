@@ -21,10 +21,11 @@ INITIALIZERS: dict[str, dict[str, float | None]] = {
     "normal": {"mean": 0.0, "std": 1.0},
     **{name: {} for name in _PLAIN_INITIALIZERS},
 }
-"""Each one's parameters, with their defaults."""
+"""The parameters of each initializer, with their defaults. `None` marks one that is required."""
 
 
 def initializer(name: str, positional: Sequence[object], keywords: Sequence[tuple[str, object]]) -> Initializer:
+    """Evaluates a call of an initializer, such as `normal(0, 0.02)`."""
     defaults = INITIALIZERS[name]
     given = bind(name, {key: default is None for key, default in defaults.items()}, len(defaults), positional, keywords)
     values = []
@@ -32,7 +33,11 @@ def initializer(name: str, positional: Sequence[object], keywords: Sequence[tupl
         check_argument(f"`{key}` of `{name}`", value, float, key)
         assert isinstance(value, int | float)
         values.append(value)
-    spread = values[1] - values[0] if name == "uniform" else values[1] if name == "normal" else 0
+    spread = 0.0
+    if name == "uniform":
+        spread = values[1] - values[0]
+    elif name == "normal":
+        spread = values[1]
     if any(map(math.isnan, values)) or not 0 <= spread < math.inf:
         raise Mistake(Code.VALUE, f"`{name}` cannot draw numbers from {values}")
     return _PLAIN_INITIALIZERS.get(name) or Initializer(name, tuple(values))

@@ -10,12 +10,16 @@ from cgraph.grammar.diagnostics import Code, Mistake
 
 PLAIN_TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "list": tuple}
 
+# `_may_agree` tries sizes just above powers of a number with many factors, so that it meets every small remainder.
 _ROUND_SIZE = 2**12 * 3**4 * 5**3 * 7 * 11 * 13
 _REMAINDERS = 512
 
 
 def check_tensor(builder: Builder, name: str, value: object, declared: TensorType, precision: DType | None) -> Value:
-    """Gives the value with the declared sizes, where they are simpler. A marked axis is declared by its padded size."""
+    """Checks a tensor against its declared type. Returns it with the declared sizes, where those are simpler.
+
+    A marked axis is declared by its padded size.
+    """
     declared, sizes = as_padded((declared, value.shape if isinstance(value, Value) else ()))
     found = TensorType(value.dtype, sizes) if isinstance(value, Value) else value
     message = f"`{name}` is declared as {declared}, but is {shown(found)}"
@@ -32,6 +36,7 @@ def check_tensor(builder: Builder, name: str, value: object, declared: TensorTyp
 
 
 def at_precision(dtype: DType, precision: DType | None) -> DType:
+    """The type that a declared `dtype` has under the option `precision`, which replaces every float type."""
     return precision if precision and dtype.is_float else dtype
 
 

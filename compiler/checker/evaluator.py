@@ -1,4 +1,4 @@
-"""Gives expressions their values. What a call does is left to a subclass."""
+"""Evaluates expressions at compile time. What a call does is left to a subclass."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from cgraph.compiler.checker import operators
 from cgraph.compiler.checker.arguments import Piped
 from cgraph.compiler.checker.budget import Budget
 from cgraph.compiler.checker.cell_body import Keywords
-from cgraph.compiler.checker.scope import Consequence, Scope, whole
+from cgraph.compiler.checker.scope import Consequence, Scope, unpoisoned
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.types import DType
@@ -19,30 +19,42 @@ from cgraph.grammar import limits, syntax
 from cgraph.grammar.diagnostics import POISON, Code, Mistake, located
 from cgraph.grammar.text import Span
 
-# With the turn of a loop, so many that a count of steps also foresees too many operations.
+# What a stage of a pipe costs. With one more step for a loop's iteration, it is so much that a count of steps also
+# foresees too many operations.
 _STEPS_IN_A_STAGE = limits.STEPS // limits.OPERATIONS - 1
 
 
 class Evaluator(ABC):
-    """Where a method takes `one`, that says whether a single result is needed."""
+    """A tree-walking interpreter for expressions, pipes and loops.
+
+    A value is a Python constant, a tuple for a list, a symbolic size, or a `Value` for a tensor. Where a method takes
+    `one`, that says whether a single result is needed.
+    """
 
     def __init__(self, definitions: Mapping[str, syntax.Definition], budget: Budget) -> None:
         self._definitions, self._budget = definitions, budget
 
     @abstractmethod
-    def _lookup(self, name: str, scope: Scope) -> object: ...
+    def _lookup(self, name: str, scope: Scope) -> object:
+        """The value of a name."""
 
     @abstractmethod
-    def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]: ...
+    def _call(self, call: syntax.Call, piped: Piped | None, scope: Scope, one: bool) -> list[object]:
+        """The results of a call."""
 
     @abstractmethod
-    def _builder(self, span: Span, scope: Scope) -> Builder: ...
+    def _builder(self, span: Span, scope: Scope) -> Builder:
+        """A builder for the operations that the source at `span` emits."""
 
     @abstractmethod
-    def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None: ...
+    def _record(self, failure: Mistake | Consequence, span: Span, scope: Scope) -> None:
+        """Takes note of a failure that evaluation will go on from."""
 
     def _evaluate(self, expression: syntax.Expression, scope: Scope, lenient: bool = False) -> object:
-        """If it is `lenient`, it records a mistake and gives `POISON`, so that those beside it are found too."""
+        """The value of an expression.
+
+        If `lenient`, a mistake is recorded and the value is `POISON`, so that the mistakes beside it are found too.
+        """
         self._budget.step(expression.span)
         try:
             if isinstance(expression, syntax.Name):
@@ -59,13 +71,14 @@ class Evaluator(ABC):
             return POISON
 
     def _compound(self, expression: syntax.Expression, scope: Scope) -> object:
+        """The value of any expression but a name or a number."""
         match expression:
             case syntax.Binary():
                 return self._chain(expression, scope)
             case syntax.String():
                 return self._string(expression, scope)
             case syntax.List(span, items):
-                values = tuple(whole([self._evaluate(item, scope, lenient=True) for item in items]))
+                values = tuple(unpoisoned([self._evaluate(item, scope, lenient=True) for item in items]))
                 self._budget.handle(span, values)
                 return values
             case syntax.Comprehension():
@@ -91,7 +104,10 @@ class Evaluator(ABC):
         return text
 
     def _chain(self, expression: syntax.Binary, scope: Scope) -> object:
-        """`a + b + c` leans left. It is followed in a loop, so that a long sum is no deep one."""
+        """Evaluates a chain of binary operators, such as `a + b + c`.
+
+        Its tree leans left. That side is followed in a loop, so that a long sum does not count as deep nesting.
+        """
         links = [expression]
         while isinstance(links[-1].left, syntax.Binary):
             links.append(links[-1].left)
@@ -106,16 +122,18 @@ class Evaluator(ABC):
         return self._binary(expression, value, scope)
 
     def _binary(self, link: syntax.Binary, left: object, scope: Scope) -> object:
+        """Applies one operator of a chain to the value so far. `and` and `or` short-circuit, except on a tensor."""
         spelling = link.operator
-        if spelling in ("and", "or") and not isinstance(whole([left])[0], Value):
+        if spelling in ("and", "or") and not isinstance(unpoisoned([left])[0], Value):
             return self._evaluate(link.right, scope) if operators.truth(left) == (spelling == "and") else left
-        left, right = whole([left, self._evaluate(link.right, scope, lenient=True)])
+        left, right = unpoisoned([left, self._evaluate(link.right, scope, lenient=True)])
         result = operators.binary(self._builder(link.span, scope), spelling, left, right)
         if isinstance(result, str | tuple):
             self._budget.handle(link.span, result)
         return result
 
     def _comparison(self, expression: syntax.Comparison, scope: Scope) -> object:
+        """Evaluates a comparison, which may be chained as in Python: `0 < x < 3`."""
         builder, result = self._builder(expression.span, scope), object()
         pairs = itertools.pairwise(self._evaluate(operand, scope) for operand in expression.operands)
         for spelling, (left, right) in zip(expression.operators, pairs):
@@ -128,8 +146,8 @@ class Evaluator(ABC):
 
     def _comprehension(self, comprehension: syntax.Comprehension, scope: Scope) -> object:
         over = comprehension.range
-        turns = self._turns(over, self._range(over, scope), scope)
-        values = tuple([self._evaluate(comprehension.item, inner) for inner in turns])
+        scopes = self._iterations(over, self._range(over, scope), scope)
+        values = tuple([self._evaluate(comprehension.item, inner) for inner in scopes])
         self._budget.handle(comprehension.span, values)
         return values
 
@@ -143,7 +161,8 @@ class Evaluator(ABC):
                 raise Mistake(Code.LIMIT, f"a range has at most {limits.LENGTH} steps, found {stop - start}")
         return range(start, stop)
 
-    def _turns(self, over: syntax.Range, indices: range, scope: Scope) -> Iterator[Scope]:
+    def _iterations(self, over: syntax.Range, indices: range, scope: Scope) -> Iterator[Scope]:
+        """A scope for each iteration of a loop, with its variable bound."""
         run = object()
         with located(over.span):
             for index in indices:
@@ -151,15 +170,17 @@ class Evaluator(ABC):
                 yield scope.iteration(run, over, index)
 
     def _results(self, expression: syntax.Expression, scope: Scope, one: bool) -> list[object]:
+        """The values of an expression. Only a call or a pipe can have several."""
         if isinstance(expression, syntax.Call):
             self._budget.step(expression.span)
             return self._call(expression, None, scope, one)
         if isinstance(expression, syntax.Pipe):
             piped = Piped(self._evaluate(expression.source, scope, lenient=True), expression.source)
-            return whole(self._stages(expression.stages, piped, scope, one))
+            return unpoisoned(self._stages(expression.stages, piped, scope, one))
         return [self._evaluate(expression, scope)]
 
     def _arguments(self, call: syntax.Call, piped: Piped | None, scope: Scope) -> tuple[list[object], Keywords]:
+        """Evaluates a call's positional arguments, starting with any piped value, and its keywords."""
         positional = [piped.value] if piped else []
         positional += [self._evaluate(each, scope, lenient=True) for each in call.arguments]
         keywords = [(keyword.name, self._evaluate(keyword.value, scope, lenient=True)) for keyword in call.keywords]
@@ -169,7 +190,10 @@ class Evaluator(ABC):
     def _stages(
         self, stages: Sequence[syntax.Call | syntax.Loop], piped: Piped, scope: Scope, one: bool
     ) -> list[object]:
-        """The stages after a mistake are given `POISON`, and are checked as far as they can be."""
+        """Passes a value through the stages of a pipe, and returns the results of the last.
+
+        The stages after a mistake are given `POISON`, and are checked as far as they can be.
+        """
         results = [piped.value]
         for stage in stages:
             single = one or stage is not stages[-1]
@@ -186,9 +210,10 @@ class Evaluator(ABC):
         return results
 
     def _loop(self, loop: syntax.Loop, piped: Piped, scope: Scope, one: bool) -> list[object]:
+        """Unrolls a `for` in a pipe: each iteration takes the first result of the one before."""
         results, indices = [piped.value], self._range(loop.range, scope)
-        for index, inner in zip(indices, self._turns(loop.range, indices, scope)):
+        for index, inner in zip(indices, self._iterations(loop.range, indices, scope)):
             results = self._stages(loop.stages, Piped(results[0]), inner, one or index != indices[-1])
-            if results[0] is POISON:  # every further turn would find the same
+            if results[0] is POISON:  # every further iteration would find the same
                 break
         return results

@@ -38,7 +38,9 @@ _ON_CONSTANTS = _ARITHMETIC | _COMPARISONS
 
 def unary(builder: Builder, spelling: str, operand: Any) -> object:
     if isinstance(operand, Value):
-        return operand if spelling == "+" else apply(builder, "neg" if spelling == "-" else "logical_not", operand)
+        if spelling == "+":
+            return operand
+        return apply(builder, "neg" if spelling == "-" else "logical_not", operand)
     if spelling == "not":
         return not truth(operand)
     if not isinstance(operand, int | float | Symbolic):
@@ -47,7 +49,10 @@ def unary(builder: Builder, spelling: str, operand: Any) -> object:
 
 
 def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
-    """`and` and `or` come here only with a tensor, since on other values they skip their right side."""
+    """Applies a binary operator to constants, symbolic sizes or tensors.
+
+    `and` and `or` come here only with a tensor, since on other values they skip their right side.
+    """
     if isinstance(left, Value) or isinstance(right, Value):
         if spelling in ("==", "!=") and (left is None or right is None):
             return spelling == "!="
@@ -75,6 +80,7 @@ def binary(builder: Builder, spelling: str, left: Any, right: Any) -> object:
 
 
 def item(items: object, index: object) -> object:
+    """Evaluates `items[index]`."""
     if not isinstance(items, tuple):
         help = "take part of a tensor with `slice`" if isinstance(items, Value) else None
         raise Mistake(Code.VALUE, f"only a list can be indexed, found {shown(items)}", help)
@@ -86,12 +92,14 @@ def item(items: object, index: object) -> object:
 
 
 def truth(value: object) -> bool:
+    """Whether a condition holds. That has to be known at compile time."""
     if isinstance(value, Value):
         raise Mistake(Code.VALUE, "a condition must be known at compile time, found a tensor", "use `where`")
     return _compare_sizes("!=", value, 0) if isinstance(value, Symbolic) else bool(value)
 
 
 def within_limits(value: object) -> object:
+    """Returns `value`, unless it is complex, does not fit in 64 bits, or is too long a list or string."""
     if isinstance(value, complex):
         raise Mistake(Code.VALUE, "the result is not a real number")
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
@@ -114,12 +122,14 @@ def _refuse_huge(spelling: str, left: object, right: object) -> None:
         raise TypeError
     if spelling == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1 and right > 64:
         raise OverflowError
-    for items, count in ((left, right), (right, left)) if spelling == "*" else ():
-        if isinstance(items, str | tuple) and isinstance(count, int) and len(items) * count > limits.LENGTH:
-            raise OverflowError
+    if spelling == "*":
+        for items, count in ((left, right), (right, left)):
+            if isinstance(items, str | tuple) and isinstance(count, int) and len(items) * count > limits.LENGTH:
+                raise OverflowError
 
 
 def _on_sizes(builder: Builder, spelling: str, left: object, right: object) -> object:
+    """Applies a binary operator where at least one operand is a symbolic size."""
     if not isinstance(left, Size) or not isinstance(right, Size):
         if spelling in ("==", "!=") and not isinstance(left, float) and not isinstance(right, float):
             return spelling == "!="
@@ -139,6 +149,7 @@ def _on_sizes(builder: Builder, spelling: str, left: object, right: object) -> o
 
 
 def _compare_sizes(spelling: str, left: Size, right: Size) -> bool:
+    """Compares two sizes. It is a mistake if the answer could depend on the values of their symbols."""
     answers = {bool(_COMPARISONS[spelling](sign, 0)) for sign in sizes.possible_signs(left - right)}
     if len(answers) > 1:
         raise Mistake(Code.SYMBOLIC, f"`{left} {spelling} {right}` is not known until the model is called")

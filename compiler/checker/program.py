@@ -1,4 +1,4 @@
-"""From source text to typed IR."""
+"""The checker's entry point: from source text to typed IR."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,11 @@ from cgraph.grammar.text import Source
 
 @delays_forks
 def check(source: Source, graph: str | None = None, precision: DType | None = None) -> Graph:
-    """Check the named graph, or the only one. `precision` replaces the float types of its inputs and weights."""
+    """Checks the named graph, or the only one, and returns its IR.
+
+    `precision` replaces the float types of its inputs and weights. If rounding a declared weight to a half would do
+    harm, the graph is checked a second time with that weight kept in f32.
+    """
     definitions = parse(source)
     graphs = {definition.name: definition for definition in definitions if definition.kind == "graph"}
     if mistakes := [*itertools.islice(_repeated_names(definitions), limits.MISTAKES), *_choice_mistakes(graphs, graph)]:
@@ -35,6 +39,7 @@ def graph_names(source: Source) -> list[str]:
 
 
 def _choice_mistakes(graphs: dict[str, syntax.Definition], name: str | None) -> Iterator[Diagnostic]:
+    """The errors in choosing a graph: there is none, there are several and no `name`, or none has that name."""
     if not graphs:
         yield Diagnostic(Code.UNKNOWN_NAME, "the program has no `graph`")
     elif name is None and len(graphs) > 1:
@@ -47,6 +52,7 @@ def _choice_mistakes(graphs: dict[str, syntax.Definition], name: str | None) -> 
 
 
 def _repeated_names(definitions: tuple[syntax.Definition, ...]) -> Iterator[Diagnostic]:
+    """An error for each definition, parameter or result whose name is already taken by another."""
     groups: list[Iterable[syntax.Definition | syntax.Target]] = [definitions]
     groups += [group for definition in definitions for group in (definition.parameters, definition.results)]
     for group in groups:

@@ -1,4 +1,4 @@
-"""What the checker keeps track of as it works through a program."""
+"""Scopes: the names in effect at a point of the program, and the calls and loops that led there."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ class Consequence(Exception):
     """Something failed only because of a mistake that has been reported."""
 
 
-def whole(values: list[object]) -> list[object]:
+def unpoisoned(values: list[object]) -> list[object]:
+    """Returns `values`, or raises `Consequence` if an earlier mistake left any of them as `POISON`."""
     if any(value is POISON for value in values):
         raise Consequence
     return values
@@ -27,18 +28,23 @@ def whole(values: list[object]) -> list[object]:
 
 @dataclass(frozen=True)
 class Scope:
-    """`callers` are the calls that led here. `loops` has the current index of each run of a `for` around it.
+    """The environment in which code is evaluated.
 
-    `step` is that of the cell that it lies in, if any. `path` qualifies its names for those who fetch their values,
-    and `trail` tells a diagnostic's reader of both the calls and the loops.
-    It is `counted` if all of its steps were counted ahead.
+    names: the variables. Each iteration of a loop adds a map.
+    prefix: what qualifies the names of layers and weights.
+    callers: the calls that led here, outermost first.
+    loops: for each `for` around it, an object that identifies that run of the loop, and the current index.
+    cell_body: the body of the cell that it lies in, if any.
+    path: what qualifies the names of its variables, for those who fetch their values.
+    trail: both the calls and the loop iterations, innermost first, for the notes of a diagnostic.
+    counted: whether all of its steps were counted ahead by the `UnrollEstimate`.
     """
 
     names: ChainMap[str, object] = field(default_factory=ChainMap)
     prefix: Prefix = field(default_factory=Prefix)
     callers: tuple[syntax.Call, ...] = ()
     loops: tuple[tuple[object, int], ...] = ()
-    step: CellBody | None = None
+    cell_body: CellBody | None = None
     path: str = ""
     trail: tuple[syntax.Call | tuple[syntax.Range, int], ...] = ()
     counted: bool = False
@@ -63,22 +69,25 @@ class Scope:
             self.names[name] = value
 
     def iteration(self, run: object, over: syntax.Range, index: int) -> Scope:
+        """The scope of one iteration of a loop. `run` identifies this run of the whole loop."""
         loops, trail = (*self.loops, (run, index)), ((over, index), *self.trail)
         scope = replace(self, names=self.names.new_child(), loops=loops, trail=trail)
         scope.bind(over.variable, index)
         return scope
 
     def entering(self, call: syntax.Call) -> Scope:
+        """The scope of the body of a block or cell, which sees none of its caller's variables."""
         return replace(self, names=ChainMap(), callers=(*self.callers, call), trail=(call, *self.trail))
 
     def related(self) -> tuple[Related, ...]:
+        """The notes that tell a diagnostic's reader which calls and iterations led here."""
         return tuple(map(_related, self.trail))
 
 
-def _related(step: syntax.Call | tuple[syntax.Range, int]) -> Related:
-    if isinstance(step, syntax.Call):
-        return Related(f"in `{step.name}`, called on line {step.span.line}", step.span)
-    over, index = step
+def _related(entry: syntax.Call | tuple[syntax.Range, int]) -> Related:
+    if isinstance(entry, syntax.Call):
+        return Related(f"in `{entry.name}`, called on line {entry.span.line}", entry.span)
+    over, index = entry
     return Related(f"where `{over.variable}` is {index}, in the `for` on line {over.span.line}", over.span)
 
 
@@ -91,12 +100,11 @@ class SharingWatch:
         self._warned: set[str] = set()
 
     def claim(self, name: str, scope: Scope, span: Span) -> None:
+        """Notes a use of a layer's or weight's name. Warns if another iteration used it at the same place."""
         place = (*(call.span for call in scope.callers), span)
         first = self._first_use.setdefault((name, place), dict(scope.loops))
         if name not in self._warned and any(first.get(run, index) != index for run, index in scope.loops):
             self._warned.add(name)
-            message, help = (
-                f"every turn of a `for` shares the weights of `{name}`",
-                'put its index in the name, as in "{i}"',
-            )
+            message = f"every turn of a `for` shares the weights of `{name}`"
+            help = 'put its index in the name, as in "{i}"'
             warn(Diagnostic(Code.SHARED_IN_LOOP, message, span, help=help, related=scope.related()), self._source)

@@ -11,6 +11,7 @@ from numpy.polynomial import Chebyshev
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import Initializer, constant
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, apply, select
 from cgraph.compiler.ops import pointwise as formulas
@@ -38,6 +39,7 @@ def relu(input: Array) -> Array:
 
 
 def _fused_softplus(input: CudnnExpr, beta: float = 1, threshold: float = 20) -> CudnnExpr:
+    """`softplus` as a cuDNN expression."""
     scaled = input if beta == 1 else input * beta
     # cuDNN's softplus is log(1 + exp(x)) in f32, which is 0 by x = -17. Below -8, exp(x) is the better value.
     smooth = select(scaled < -8, apply("exp", scaled), apply("softplus", scaled))
@@ -73,6 +75,7 @@ def tanh(input: Array) -> Array:
 
 
 def _fused_elu(input: CudnnExpr, alpha: float) -> CudnnExpr:
+    """`elu` as a cuDNN expression."""
     unit = apply("elu", input)
     return unit if alpha == 1 else select(input > 0, input, unit * alpha)
 
@@ -85,7 +88,7 @@ def elu(input: Array, alpha: float = 1) -> Array:
 
 @pointwise("selu({input})", lambda input: _fused_elu(input, _SELU_ALPHA) * _SELU_SCALE, effect=Effect.BLENDS)
 def selu(input: Array) -> Array:
-    """`elu` with the self-normalising `alpha` and scale."""
+    """`elu` with an `alpha` of about 1.673, times about 1.051."""
     return _SELU_SCALE * elu(input, _SELU_ALPHA)
 
 
@@ -95,7 +98,7 @@ def selu(input: Array) -> Array:
     effect=Effect.BLENDS,
 )
 def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Array:
-    """`input` times the normal distribution function of `input`."""
+    """`input` times the standard normal distribution function of `input`. "tanh" approximates that function."""
     if approximate == "tanh":
         return input * sigmoid(math.sqrt(8 / math.pi) * (input + 0.044715 * input * input * input))
     tail = _erfc(np.abs(input.astype(np.float64)) * math.sqrt(0.5)) / 2
@@ -111,12 +114,16 @@ def erf(input: Array) -> Array:
 
 
 def _erfc(distance: Array) -> Array:
+    """The complementary error function, of values that are not negative."""
     return np.exp(-np.square(distance)) * _scaled_erfc()(2 / (2 + np.minimum(distance, _ERFC_ZERO)))
 
 
 @functools.cache
 def _scaled_erfc() -> Chebyshev:
-    """NumPy has no erfc, but `exp(x * x) * erfc(x)` is smooth in `2 / (2 + x)`, so a short series fits it to 1e-13."""
+    """A Chebyshev series for `exp(x * x) * erfc(x)`, in the variable `2 / (2 + x)`.
+
+    NumPy has no erfc, but this function is smooth in that variable, so a short series fits it to 1e-13.
+    """
     exact = np.vectorize(lambda x: math.exp(x * x) * math.erfc(x))
     return Chebyshev.interpolate(lambda t: exact(2 / t - 2), 24, domain=[2 / (2 + _ERFC_ZERO), 1])
 
@@ -177,7 +184,9 @@ def prelu(
 ) -> Value:
     """`leaky_relu` with learned slopes: one (the default), or one for each channel on axis 1. They start at 0.25."""
     call.expect_float(input)
-    slopes = num_parameters if num_parameters is not None else weight.shape[0] if weight and weight.rank else 1
+    slopes: Size | None = num_parameters
+    if slopes is None:
+        slopes = weight.shape[0] if weight and weight.rank else 1
     layer = call.layer(name, init if isinstance(init, Initializer | None) else constant(init), input.dtype)
     if slopes != 1:
         call.expect_rank(input, 2, None, "[batch, channels, ...]")
@@ -189,7 +198,7 @@ def prelu(
 
 @operation("Pointwise", in_cell=CellUse.ALONG_FEATURES)
 def glu(call: Call, input: Value, dim: int = -1) -> Value:
-    """The first half of axis `dim` times the sigmoid of the second."""
+    """Gated linear unit: the first half of axis `dim` times the sigmoid of the second half."""
     call.expect_float(input)
     axis = call.axis(dim, input.rank)
     size = input.shape[axis]

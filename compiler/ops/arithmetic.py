@@ -18,7 +18,7 @@ from cgraph.compiler.ops.registry import CellUse, operation
 
 @operation("Pointwise", in_cell=CellUse.FREE)
 def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"], *, lazy: bool = False) -> Value:
-    """Converts, to integers by truncation. "float" is `precision`, or else f32. It, or `lazy`, may put off rounding."""
+    """Converts to `dtype`, truncating to integers. "float" is `precision`, or f32. It or `lazy` may round later."""
     if dtype == "float":
         return converted(call, input, call.default_float, lazy=True)
     return converted(call, input, DType(dtype), lazy)
@@ -149,7 +149,7 @@ def cos(input: Array) -> Array:
 
 @pointwise("atan2({input}, {other})", effect=Effect.MAGNIFIES)
 def atan2(input: Array, other: Array) -> Array:
-    """The angle of the point (`other`, `input`)."""
+    """The angle in radians of the point whose y is `input` and whose x is `other`."""
     return np.arctan2(input, other)
 
 
@@ -167,12 +167,15 @@ def ceil(input: Array) -> Array:
 
 @pointwise("whole_nearest({input})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def round_(input: Array) -> Array:
-    """Rounds to the nearest integer, and a half to the even one."""
+    """Rounds to the nearest integer, and ties to the even one."""
     return np.rint(input) if input.dtype.kind == "f" else input
 
 
 def _keeping_nan(result: CudnnExpr, *operands: Operand | None) -> CudnnExpr:
-    """cuDNN does not promise that `max` and `min` pass NaN on, so a NaN operand is put back."""
+    """The cuDNN expression `result`, but NaN wherever one of `operands` is.
+
+    cuDNN does not promise that `max` and `min` pass NaN on, so a NaN operand is put back.
+    """
     for operand in operands:
         if isinstance(operand, CudnnExpr):
             result = select(apply("cmp_eq", operand, operand), result, operand)
@@ -207,6 +210,7 @@ def _clamp_template(input: str, min: str | None, max: str | None) -> str:
 
 
 def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Operand:
+    """`clamp` as a cuDNN expression."""
     # Not cuDNN's `relu` with clips: after a large matrix product, that gives wrong results.
     raised = input if min is None else apply("max", input, min)
     result = raised if max is None else apply("min", raised, max)
@@ -215,7 +219,7 @@ def fused_clamp(input: Operand, min: Operand | None, max: Operand | None) -> Ope
 
 @pointwise(_clamp_template, fused_clamp, Domain.NUMBERS, effect=Effect.PICKS, bounds=Bounds.SELECTED)
 def clamp(input: Array, min: Array | None = None, max: Array | None = None) -> Array:
-    """Raises to at least `min`, then lowers to at most `max`."""
+    """Limits each element to at least `min`, and then to at most `max`."""
     raised = input if min is None else np.maximum(input, min)
     return raised if max is None else np.minimum(raised, max)
 
@@ -229,14 +233,16 @@ def where(condition: Array, input: Array, other: Array) -> Array:
 
 
 def _define_predicate(name: str, spelling: str, function: np.ufunc, cudnn: str, domain: Domain = Domain.ANY) -> None:
+    """Defines a comparison or a logical operator. `spelling` is the same in the language and in CUDA C++."""
+
     def formula(input: Array, other: Array) -> Array:
         return np.asarray(function(input, other))
 
     formula.__name__, formula.__doc__ = name, f"`input {spelling} other`."
     cuda = f"{{input}} {spelling} {{other}}"
-    pointwise(cuda, partial(apply, cudnn), domain, predicate=True, effect=Effect.BOUNDS, cheap=domain is Domain.ANY)(
-        formula
-    )
+    cheap = domain is Domain.ANY
+    register = pointwise(cuda, partial(apply, cudnn), domain, predicate=True, effect=Effect.BOUNDS, cheap=cheap)
+    register(formula)
 
 
 _define_predicate("lt", "<", np.less, "cmp_lt")

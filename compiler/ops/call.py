@@ -1,4 +1,4 @@
-"""What an operation can do while a call of it is checked: validate its arguments, and own weights."""
+"""What an operation's function is given to check its arguments, create its weights and emit its nodes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,12 @@ Ints = int | tuple[int, ...]
 
 @dataclass
 class Prefix:
-    """One entry into a named block. Entering it again counts its unnamed layers anew, so they are shared too."""
+    """The namespace of the layers and weights within one call of a named block.
+
+    text: the block's full name, or "" outside any.
+    unnamed: how many layers of each operation have been given a default name. Another call with the same name counts
+        anew, so it shares the unnamed layers too.
+    """
 
     text: str = ""
     unnamed: Counter[str] = field(default_factory=Counter)
@@ -33,7 +38,14 @@ class Prefix:
 
 
 class Call(Builder):
-    """`claim` is told the full name of every layer or weight that the call uses, and `count` of every node."""
+    """The `Builder` for one call in a program. It adds checks of arguments, and named weights.
+
+    name: the operation or cell that is called.
+    called: the graph's record of the call.
+
+    The callback `claim` is told the full name of every layer or weight that the call uses, and `count` is called for
+    every node.
+    """
 
     def __init__(
         self,
@@ -60,7 +72,7 @@ class Call(Builder):
 
     @property
     def spatial_rank(self) -> int:
-        """The 2 of `conv2d`."""
+        """The number of spatial axes, from the operation's name: the 2 of `conv2d`."""
         return int(self.name[-2])
 
     def expect(
@@ -83,25 +95,33 @@ class Call(Builder):
             self._refuse(input, Code.DTYPE, f"a floating-point input, found {input.type}", "cast(f32)")
 
     def expect_rank(self, input: Value, least: int, most: int | None, layout: str, stage: str | None = None) -> None:
-        """`stage` would bring the input into that `layout`, if one is known."""
+        """Checks that the input's rank is from `least` to `most`, which is `None` for no limit.
+
+        `layout` names the axes for the error. `stage` would bring the input into that layout, if one is known.
+        """
         if not least <= input.rank <= (input.rank if most is None else most):
             rank = f"a rank-{least} input" if least == most else f"an input of rank {least} or {most or 'more'}"
             self._refuse(input, Code.RANK, f"{rank}, found rank {input.rank}", stage, layout)
 
     def _refuse(self, input: Value, code: Code, need: str, stage: str | None, layout: str | None = None) -> NoReturn:
-        notes, help = [f"`{self.name}` reads {layout}"] if layout else [], stage and f"insert `{stage}`"
+        """Raises the mistake that `input` is not what the operation needs, with `stage` as its fix."""
+        notes = [f"`{self.name}` reads {layout}"] if layout else []
+        help = stage and f"insert `{stage}`"
         raise Mistake(code, f"`{self.name}` needs {need}", help, about=input, notes=notes, stage=stage)
 
     def axis(self, dim: int, rank: int) -> int:
+        """Checks `dim`, which may count from the end, and returns it as an axis from 0."""
         self.expect(-rank <= dim < rank, f"has no axis {dim} in a tensor of rank {rank}", code=Code.RANK)
         return dim % rank
 
     def axes(self, dims: Ints, rank: int) -> tuple[int, ...]:
+        """Checks one axis or several, which must differ, and returns them counted from 0."""
         axes = tuple(self.axis(dim, rank) for dim in (dims if isinstance(dims, tuple) else (dims,)))
         self.expect(len(set(axes)) == len(axes), f"is given an axis twice in {list(axes)}")
         return axes
 
     def per_axis(self, name: str, value: Ints, least: int = 1) -> tuple[int, ...]:
+        """The argument `name` as one value for each spatial axis. A single integer is repeated."""
         values = value if isinstance(value, tuple) else (value,) * self.spatial_rank
         complaint = f"needs {counted(self.spatial_rank, 'value')} for `{name}`, found {len(values)}"
         self.expect(len(values) == self.spatial_rank, complaint, argument=name)
@@ -111,12 +131,14 @@ class Call(Builder):
     def fixed_size(
         self, input: Value, axis: int, role: str, layout: str | None = None, stage: str | None = None
     ) -> int:
+        """The size of an axis that may not be symbolic. `role` says what it counts, such as "channels"."""
         if not isinstance(size := input.shape[axis], int):
             need = f"a fixed number of {role}, found `{size}` on axis {axis} of {input.type}"
             self._refuse(input, Code.SYMBOLIC, need, stage, layout)
         return size
 
     def layer(self, name: str | None, init: Initializer | None, dtype: DType) -> LayerWeights:
+        """Names this call's layer, and returns what creates its weights. The default name is like `conv2d_0`."""
         if name is not None:
             self.graph.layers.add(self._prefix.qualify(name))
         else:
@@ -128,12 +150,14 @@ class Call(Builder):
         return LayerWeights(self, full_name, init, dtype)
 
     def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
+        """A weight that belongs to no layer, as a `weight` statement declares."""
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
         self.called.layer = full_name
         return self.weight(full_name, type, init)
 
     def weight(self, full_name: str, type: TensorType, init: Initializer) -> Value:
+        """The graph's weight of this name. It is created at its first use, and shared from then on."""
         if shared := self.graph.weights.get(full_name):
             if shared.type != type:
                 message = f"the weight `{full_name}` is {type} here, but {shared.type} on line {shared.node.span.line}"
@@ -154,13 +178,18 @@ class Call(Builder):
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """Provides one layer's tensors: those that the call gives, or else weights called `name.suffix`.
+
+    `init` is the call's own initializer, if it has one, and `dtype` is the type that the tensors get.
+    """
+
     call: Call
     name: str
     init: Initializer | None
     dtype: DType
 
     def tensor(self, suffix: str, shape: Shape, given: Value | None, init: Initializer) -> Value:
-        """The tensor that was `given`, or else a weight of the layer's own."""
+        """The tensor that was `given`, checked and converted, or else a weight of the layer's own."""
         if given is None:
             self.call.graph.layers.add(self.name)
             init = replace(init, explicit=self.init is not None)
@@ -171,11 +200,16 @@ class LayerWeights:
         return converted(self.call, given, self.dtype)
 
     def weight(self, shape: Shape, given: Value | None, default: Initializer, suffix: str = "weight") -> Value:
+        """The weight that was `given`, or else one of the layer's own, from the call's initializer or `default`."""
         return self.tensor(suffix, shape, given, self.init or default)
 
     def bias(
         self, shape: Shape, given: Value | bool | None, default: Initializer, suffix: str = "bias"
     ) -> Value | None:
+        """The bias, if there is one: `given` is a tensor, true for a weight of the layer's own, or false or `None`.
+
+        An initializer that is scaled by fan-in or fan-out does not apply to a vector, so with one the bias is zeros.
+        """
         if given is None or given is False:
             return None
         init = ZEROS if self.init and self.init.kind in SCALED_BY_FAN else self.init or default

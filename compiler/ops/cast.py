@@ -16,7 +16,11 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologu
 
 @dataclass(frozen=True)
 class Map(Fusable, Lowerable):
-    """Leads a kernel when no other operation's epilogue takes it in."""
+    """The base of casts and pointwise operations, which usually run in another operation's epilogue.
+
+    One that no epilogue takes in leads a group of its own. That becomes the prologue of its only user if the user takes
+    one, or else an elementwise kernel.
+    """
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -38,7 +42,10 @@ class Map(Fusable, Lowerable):
 
 @dataclass(frozen=True)
 class Cast(Map):
-    """One that is `lazy` gives a half that need not be rounded yet, as the result of arithmetic on halves need not."""
+    """A conversion to another element type.
+
+    A `lazy` one gives a half that need not be rounded yet, just as the result of arithmetic on halves need not.
+    """
 
     input: Value
     dtype: DType
@@ -62,18 +69,20 @@ class Cast(Map):
         return arrays[self.input].astype((self.dtype.compute_type if self.lazy else self.dtype).numpy)
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
-        wide = f"{self.dtype.compute_type.c_type}({operands[self.input]})"
-        return wide if self.lazy or not self.dtype.is_half else f"{self.dtype.c_type}({wide})"
+        computed = f"{self.dtype.compute_type.c_type}({operands[self.input]})"
+        return computed if self.lazy or not self.dtype.is_half else f"{self.dtype.c_type}({computed})"
 
     def cudnn(self, operands: Mapping[Value, Operand]) -> Operand:
         return operands[self.input]
 
 
 def converted(builder: Builder, value: Value, dtype: DType, lazy: bool = False) -> Value:
+    """`value` as `dtype`. It emits a `Cast` only if the type differs."""
     lazy = lazy and dtype.is_half and value.dtype != DType.BOOL  # elsewhere it would make no difference
     return value if value.dtype == dtype else builder.emit(Cast(value, dtype, lazy))
 
 
 def common_type(*dtypes: DType) -> DType:
+    """The type that these promote to: the widest of them, or f32 where f16 meets bf16."""
     widest = max(dtypes, key=list(DType).index)
     return DType.F32 if widest == DType.BF16 and DType.F16 in dtypes else widest

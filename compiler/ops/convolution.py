@@ -33,7 +33,11 @@ _COLUMN_ELEMENTS = 1 << 21  # how much of the unfolded input NumPy holds at a ti
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution(Filtering):
-    """A strided "same" keeps its name, since its amounts depend on the input's size."""
+    """A convolution of `[batch, channels, ...]` by a weight of `[filters, channels / groups, *kernel]`.
+
+    `padding` has the amounts before and after each spatial axis. A strided "same" keeps its name, since its amounts
+    depend on the input's size.
+    """
 
     padding: tuple[tuple[int, int] | Literal["same"], ...]
     padding_mode: str = "zeros"
@@ -43,6 +47,7 @@ class Convolution(Filtering):
         return f"conv{len(self.kernel)}d"
 
     def windows(self, input: Shape) -> list[Window]:
+        """The window along each spatial axis, with "same" padding worked out for an input of this shape."""
         windows = []
         for axis, (size, padding) in enumerate(zip(input[2:], self.padding)):
             window = Window(self.kernel[axis], self.stride[axis], self.dilation[axis], 0, 0)
@@ -59,6 +64,7 @@ class Convolution(Filtering):
         return replace(self, padding=with_item(self.padding, axis - 2, (0, 0)))
 
     def explicit_padding(self, input: Shape) -> Padding:
+        """The padding that it applies to an input of this shape, in a form that can run before it."""
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         return Padding(amounts(self.windows(input), len(input)), mode)
 
@@ -84,6 +90,7 @@ class Convolution(Filtering):
         return super().numpy_work(results) + work.padded_elements(self.input.shape, margins)
 
     def compute(self, arrays: Arrays) -> Array:
+        """Unfolds the input a part at a time (im2col), and multiplies each part by the filters."""
         input, weight, axes = arrays[self.input], arrays[self.weight], len(self.kernel)
         padded, windows = self.explicit_padding(input.shape).compute(input), self.windows(input.shape)
         # [channels, *taps, batch, *positions]: the channels and taps of a group are the rows of its product.
@@ -101,6 +108,7 @@ class Convolution(Filtering):
         return self.biased(output.swapaxes(0, 1), arrays)
 
     def lower(self, context: LoweringContext) -> None:
+        """Offers cuDNN's `conv_fprop`, alone or after a padding kernel, a tiled kernel, and a direct convolution."""
         input, weight = context.views[self.input], context.views[self.weight]
         padding, windows = self.explicit_padding(input.shape), self.windows(input.shape)
         unpadded = [replace(window, before=0, after=0) for window in windows]
@@ -111,6 +119,7 @@ class Convolution(Filtering):
             return padded
 
         def direct(writer: Writer, index: Index) -> str:
+            """One output element as a plain sum over taps and channels: the fallback that always works."""
             channels, filters = fixed(weight.shape[1]), fixed(weight.shape[0]) // self.groups
             first = "0" if self.groups == 1 else writer.index(f"{index[1]} / {filters} * {channels}")
             total = writer.variable(input.dtype, "0")
@@ -154,7 +163,7 @@ def conv(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """Convolves [batch, channels, ...] with `out` filters. Weights: `weight`, `bias`."""
+    """Convolves `[batch, channels, ...]` with `out` filters. Weights: `weight`, `bias`."""
     weight, bias = filter_and_bias(call, input, out, kernel_size, groups, weight, bias, mode, name, init)
     stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
     help = 'write `padding=["causal", "same"]`, say'

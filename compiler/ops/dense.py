@@ -32,6 +32,8 @@ _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride
 
 @dataclass(frozen=True)
 class Linear(Lowerable, TakesEpilogue):
+    """`input @ weight.T + bias` over the last axis. The weight is `[out_features, in_features]`, as in PyTorch."""
+
     input: Value
     weight: Value
     bias: Value | None
@@ -53,6 +55,7 @@ class Linear(Lowerable, TakesEpilogue):
         return output.reshape(*input.shape[:-1], len(weight))
 
     def lower(self, context: LoweringContext) -> None:
+        """Offers the product as a cuDNN matmul, as a 1x1 convolution, and as a plain generated kernel."""
         input, weight = context.views[self.input], context.views[self.weight]
         last = input.rank - 1
         # Rows are taken in the order in which they lie in memory, so a transposed input needs no copy.
@@ -87,9 +90,9 @@ class Linear(Lowerable, TakesEpilogue):
             return total
 
         epilogue = context.epilogue.with_bias(context.views[self.bias].with_rank(output.rank) if self.bias else None)
-        # cuDNN's matmul has no engine off the tensor cores, and compiles the epilogues that come ready for
-        # convolutions.
-        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] * cudnn_has(mma)
+        # cuDNN's matmul has no engine off the tensor cores. It also compiles at run time the epilogues that are
+        # precompiled for convolutions, so with those the 1x1 convolution goes first.
+        forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] if cudnn_has(mma) else []
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
         forms.insert(0 if epilogue.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
         # cuBLAS is hard to beat where it has aligned rows, no epilogue and the tensor cores.
@@ -99,16 +102,8 @@ class Linear(Lowerable, TakesEpilogue):
             filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
             cudnn_fit = CudnnFit.COMPILED if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
             problem = ConvProblem([input], filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
-        lower_contraction(
-            context,
-            output,
-            epilogue,
-            forms,
-            context.generated(output, epilogue.after(direct), [last]),
-            mma,
-            last,
-            problem,
-        )
+        generated = context.generated(output, epilogue.after(direct), [last])
+        lower_contraction(context, output, epilogue, forms, generated, mma, last, problem)
 
 
 @operation("Dense", aliases={"out": "out_features"}, in_cell=CellUse.FREE)
@@ -122,7 +117,7 @@ def linear(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """Multiplies the last axis by a matrix. Weights: `weight`, `bias`."""
+    """A fully connected layer: multiplies the last axis by a matrix. Weights: `weight`, `bias`."""
     call.expect_rank(input, 1, None, "[..., features]")
     call.expect_float(input)
     if out_features is None:
@@ -132,16 +127,20 @@ def linear(
         call.expect_at_least(1, out_features=out_features)
     out = weight.shape[0] if weight and out_features is None else out_features or 0
     stage = as_sequence(input, batch_first=True)
-    features = (
-        input.shape[-1] if weight else call.fixed_size(input, input.rank - 1, "features", "[..., features]", stage)
-    )
+    if weight:
+        features = input.shape[-1]
+    else:
+        features = call.fixed_size(input, input.rank - 1, "features", "[..., features]", stage)
     layer, default = call.layer(name, init, input.dtype), default_for(features if isinstance(features, int) else 1)
     return call.emit(Linear(input, layer.weight((out, features), weight, default), layer.bias((out,), bias, default)))
 
 
 @dataclass(frozen=True)
 class Matmul(Lowerable, TakesEpilogue):
-    """Both operands have rank 2 or more."""
+    """A batch of matrix products, whose leading axes broadcast. Both operands have rank 2 or more.
+
+    `matmul` emits a `Linear` instead if its second operand is a single matrix or vector.
+    """
 
     input: Value
     other: Value
@@ -173,11 +172,8 @@ class Matmul(Lowerable, TakesEpilogue):
             operands = (as_batch(alternative, view) for view in (left, right))
             return CudnnExpr("matmul", tuple(view.as_dense((0, 2, 1)) or alternative.dense(view) for view in operands))
 
-        alternative, columns, mma = (
-            AlternativeBuilder(),
-            context.views[self.other],
-            context.target.linear_type(left.dtype),
-        )
+        alternative, columns = AlternativeBuilder(), context.views[self.other]
+        mma = context.target.linear_type(left.dtype)
         if columns.strides[-1] != 1 and left.shape[-2] != 1:  # neighbouring threads take neighbouring columns
             columns = alternative.dense(columns)
         alternative.add(matmul_kernel(left, columns.broadcast(right.shape), context.epilogue, output))
@@ -199,9 +195,8 @@ def matmul(call: Call, input: Value, other: Value) -> Value:
     dtype = common_type(input.dtype, other.dtype)
     input, other = converted(call, input, dtype), converted(call, other, dtype)
     if other.rank == 1:
-        return reshaped(
-            call, call.emit(Linear(input, reshaped(call, other, (1, *other.shape)), None)), input.shape[:-1]
-        )
+        column = call.emit(Linear(input, reshaped(call, other, (1, *other.shape)), None))
+        return reshaped(call, column, input.shape[:-1])
     if other.rank == 2:
         return call.emit(Linear(input, permuted(call, other, (1, 0)), None))
     if input.rank == 1:
@@ -211,4 +206,5 @@ def matmul(call: Call, input: Value, other: Value) -> Value:
 
 
 def _merge_leading(alternative: AlternativeBuilder, view: View, leading: int) -> View:
+    """`view` with its first `leading` axes merged into one, by a copy if its strides do not allow that."""
     return alternative.reshape(view, (product(view.shape[:leading]), *view.shape[leading:]))

@@ -23,7 +23,7 @@ from cgraph.grammar.diagnostics import Code
 
 @dataclass(frozen=True)
 class Expand(Lowerable, Move):
-    """An axis that stays as it is has the `size` -1, so the operation serves any length of it."""
+    """Broadcasts its input to `size`. An axis that stays as it is has the size -1, so it may be of any length."""
 
     input: Value
     size: Shape
@@ -50,7 +50,7 @@ class Expand(Lowerable, Move):
 
 @operation("Shape", only_moves=True)
 def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
-    """Repeats axes that are fixed at 1, and adds leading ones. A size of -1 keeps an axis as it is."""
+    """Broadcasts to `size`: repeats axes that are fixed at 1, and adds leading ones. -1 keeps an axis as it is."""
     expect_few_axes(size)
     added = len(size) - input.rank
     complaint = f"cannot stretch {input.type} to {list(size)}"
@@ -68,7 +68,7 @@ def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
 
 @dataclass(frozen=True)
 class Full(Lowerable):
-    """Its size is fixed, so it is made at load and needs no lowering."""
+    """A constant tensor of one value. Its size is fixed, so it is made at load and needs no lowering."""
 
     size: tuple[int, ...]
     fill_value: Number
@@ -98,7 +98,7 @@ def full(
     *,
     dtype: DType | TypeName | None = None,
 ) -> Value:
-    """A tensor of one value, whose kind gives the type. `full([], T)` makes a tensor of a symbolic size."""
+    """A tensor of one value, whose kind sets the default type. `full([], T)` turns a symbolic size into a tensor."""
     dtype = DType(dtype or dtype_for(fill_value, call.default_float))
     if isinstance(fill_value, Symbolic):
         help = "`lengths_of` gives each row's length"
@@ -112,4 +112,7 @@ def full(
 
 
 def dtype_for(value: Number | Symbolic, default_float: DType = DType.F32) -> DType:
-    return DType.BOOL if isinstance(value, bool) else default_float if isinstance(value, float) else DType.I64
+    """The element type that a number or a symbolic size has by default."""
+    if isinstance(value, bool):
+        return DType.BOOL
+    return default_float if isinstance(value, float) else DType.I64

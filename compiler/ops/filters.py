@@ -27,7 +27,9 @@ from cgraph.compiler.ops.suggestions import as_channels_first
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
-_DEEP_FILTER, _MANY_CHANNELS, _LONG_RUN = 4096, 64, 64
+_DEEP_FILTER = 4096  # elements in one filter, beyond which cuDNN's run-time fusions are slow
+_MANY_CHANNELS = 64  # with fewer channels or filters than this, cuDNN's tiles fit badly
+_LONG_RUN = 64  # bytes of output channels at one position, from which a tiled kernel may reorder the other axes
 
 Mode = Literal["cross_correlation", "convolution"]
 Algorithm = Literal["auto", "gemm", "winograd", "fft"]
@@ -35,6 +37,12 @@ Algorithm = Literal["auto", "gemm", "winograd", "fft"]
 
 @dataclass(frozen=True, kw_only=True)
 class Filtering(Lowerable, TakesEpilogue):
+    """The base of ordinary and transposed convolutions: their shared fields, and most of their lowering.
+
+    algorithm: the kind of cuDNN engine to prefer, or "auto".
+    allow_tf32: whether f32 operands may be rounded to TF32. If not, it keeps f32's accuracy, as `linear` does.
+    """
+
     input: Value
     weight: Value
     bias: Value | None
@@ -56,7 +64,10 @@ class Filtering(Lowerable, TakesEpilogue):
         return super().all_arguments() | {"stride": self.stride, "dilation": self.dilation}
 
     def mixes_everywhere(self, axis: int) -> bool:
-        """Whether an element may reach any place along `axis`: among the channels, or as a transform spreads a NaN."""
+        """Whether an input element may affect any place along `axis`.
+
+        That is so among the channels, and along any spatial axis where a Winograd or FFT transform spreads a NaN.
+        """
         return axis == 1 or (axis > 1 and self.algorithm in ("winograd", "fft"))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
@@ -66,9 +77,11 @@ class Filtering(Lowerable, TakesEpilogue):
         return operand == self.input and self.groups == 1 and (axis == 1 or (axis > 1 and self.reads_no_padding(axis)))
 
     def reads_no_padding(self, axis: int) -> bool:
+        """Whether every output reads only real input along this spatial axis, and no padding."""
         raise NotImplementedError
 
     def biased(self, output: Array, arrays: Arrays) -> Array:
+        """Adds the bias, if there is one, to a NumPy result in place."""
         if self.bias:
             output += arrays[self.bias].reshape(-1, *[1] * len(self.kernel))
         return output
@@ -82,7 +95,11 @@ class Filtering(Lowerable, TakesEpilogue):
         detail: str = "",
         crop: tuple[Shape, Callable[[View], View]] | None = None,
     ) -> list[Form]:
-        """cuDNN's `conv_fprop` or `conv_dgrad` in each layout worth trying."""
+        """The ways to put it to cuDNN as `kind`, `conv_fprop` or `conv_dgrad`: channels-last, then channels-first.
+
+        `source` gives the input, and may add kernels that prepare it. `detail` extends the title, and `crop` is as in
+        `Form`.
+        """
         flat = len(windows) == 1  # cuDNN fuses nothing after a rank-3 convolution, so 1-D runs as 2-D
         windows = [Window(1, 1, 1, 0, 0), *windows] if flat else windows
         attributes = (
@@ -116,7 +133,10 @@ class Filtering(Lowerable, TakesEpilogue):
         axes: Sequence[Axis] | None,
         no_fusion_reason: str | None = None,
     ) -> None:
-        """`weight` and `axes` describe it to a tiled kernel, if one can run it."""
+        """Adds its kernel, whose alternatives are cuDNN's `forms`, a tiled kernel, and the generated `direct` one.
+
+        `weight` and `axes` describe it to the tiled kernel. `axes` is `None` if that cannot run it.
+        """
         rank, grouped = self.input.rank, self.groups > 1
         epilogue = context.epilogue.with_bias(context.views[self.bias].with_rank(rank, first=1) if self.bias else None)
         precompiled = set(epilogue.before_mask().names) <= {"bias", "add", "relu"}
@@ -128,34 +148,29 @@ class Filtering(Lowerable, TakesEpilogue):
             )
         problem = self._conv_problem(context, weight, axes, epilogue, precompiled) if axes and not grouped else None
         # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
-        wanted, long_runs = context.wanted_order, fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
+        wanted = context.wanted_order
+        long_runs = fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
         is_tiled = problem and problem.mma and tiled_leads(context, problem)
         output = context.allocate(
             wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank)
         )
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
         generated = context.generated(output, epilogue.after(direct), [] if grouped else [1])
+        mma = self._mma(context)
         lower_contraction(
-            context,
-            output,
-            epilogue,
-            forms,
-            generated,
-            self._mma(context),
-            1,
-            problem,
-            no_fusion_reason,
-            self.algorithm,
+            context, output, epilogue, forms, generated, mma, 1, problem, no_fusion_reason, self.algorithm
         )
 
     def _mma(self, context: LoweringContext) -> MmaType | None:
+        """The type in which the tensor cores multiply its operands, if they can."""
         return (context.target.convolution_type if self.allow_tf32 else context.target.linear_type)(self.weight.dtype)
 
     def _conv_problem(
         self, context: LoweringContext, weight: View, axes: Sequence[Axis], epilogue: Epilogue, precompiled: bool
     ) -> ConvProblem:
+        """Describes it to the tiled kernel, with a rating of how well cuDNN would run it instead."""
         filters, channels = all_fixed(weight.shape[:2])
-        copies_first = context.prologue or any(axis.mode != "constant" or axis.taps.phases[1:] for axis in axes)
+        copies_first = context.prologue or any(axis.mode != "constant" or len(axis.taps.phases) > 1 for axis in axes)
         if self._mma(context) == MmaType.TF32X3:
             cudnn_fit = CudnnFit.WITHOUT_TENSOR_CORES
         elif channels * weight.dtype.bytes < ALIGNMENT:
@@ -164,11 +179,10 @@ class Filtering(Lowerable, TakesEpilogue):
             cudnn_fit = CudnnFit.AWKWARD
         else:
             cudnn_fit = CudnnFit.READY if precompiled else CudnnFit.COMPILED
-        parts, seam = (
-            (context.prologue.operands, context.prologue.seam)
-            if context.prologue
-            else ([context.views[self.input]], Seam())
-        )
+        if context.prologue:
+            parts, seam = context.prologue.operands, context.prologue.seam
+        else:
+            parts, seam = [context.views[self.input]], Seam()
         axes = [
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
@@ -191,6 +205,11 @@ def filter_and_bias(
     init: Initializer | None,
     transposed: bool = False,
 ) -> tuple[Value, Value | None]:
+    """Checks a convolution's input and channel counts. Returns its weight and bias, as given or newly created.
+
+    `out` and `kernel_size` default to those of a given `weight`. In the mode "convolution" the weight comes flipped, so
+    the IR has only cross-correlation.
+    """
     rank = call.spatial_rank + 2
     axes = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
     layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank, call.graph)
@@ -201,7 +220,8 @@ def filter_and_bias(
         complaint = f"needs a rank-{rank} `weight`, found {weight.type}"
         call.expect(weight.rank == rank, complaint, code=Code.RANK, argument="weight")
         given = tuple(call.fixed_size(weight, axis, "weights") for axis in range(rank))
-        out = out if out is not None else given[1] * groups if transposed else given[0]
+        if out is None:
+            out = given[1] * groups if transposed else given[0]
         kernel_size = given[2:] if kernel_size is None else kernel_size
     for parameter, value in (("out", out), ("kernel_size", kernel_size)):
         call.expect(value is not None, "needs `out` and `kernel_size`", code=Code.ARGUMENTS, argument=parameter)
@@ -220,6 +240,7 @@ def filter_and_bias(
 
 
 def padding_pair(call: Call, padding: Ints) -> tuple[int, int]:
+    """One axis's padding as the amounts before and after it."""
     pair = padding if isinstance(padding, tuple) else (padding, padding)
     call.expect(len(pair) == 2, f"needs a pair `[before, after]` in `padding`, found {list(pair)}", argument="padding")
     call.expect_at_least(0, padding=min(pair))

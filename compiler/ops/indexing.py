@@ -1,4 +1,4 @@
-"""Positions as tensors, and elements picked by them."""
+"""Index tensors, and the operations that gather elements by them."""
 
 import functools
 import itertools
@@ -37,6 +37,8 @@ _FUNCTIONS = {"//": "floor_divide"}
 
 @dataclass(frozen=True)
 class Arange(Positional):
+    """The integers from 0 up to `end`, which it excludes."""
+
     end: Size
     dtype: DType = DType.I64
 
@@ -53,13 +55,16 @@ class Arange(Positional):
 
 @operation("Shape")
 def arange(call: Call, end: Size, *, dtype: DType | Literal["i32", "i64"] = DType.I64) -> Value:
-    """The integers from 0 to below `end`, as `i64` or `i32`."""
+    """The integers from 0 to `end - 1`, as `i64` or `i32`."""
     call.expect(DType(dtype).is_integer, f"gives `i32` or `i64`, not `{dtype}`", "convert it with `cast`", Code.DTYPE)
     return call.emit(Arange(end, DType(dtype)))
 
 
 def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Value]) -> Value | int:
-    """Its value at run time: of shape `[1]`, or that of the tensors `given` for some of its symbols."""
+    """Emits the operations that compute a symbolic size at run time. A fixed size is returned as an integer.
+
+    The result has the shape `[1]`, or that of the tensors `given` for some of its symbols.
+    """
 
     def of_atom(atom: Atom) -> Value | int:
         if atom.operands:
@@ -71,7 +76,9 @@ def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Va
         return builder.emit(Slice(builder.emit(Arange(value + 1, dtype)), 0, value))
 
     def of_term(monomial: Sequence[Atom], k: int) -> Value | int:
-        factors = [*map(of_atom, monomial), *[k] * (k != 1 or not monomial)]
+        factors = [*map(of_atom, monomial)]
+        if k != 1 or not monomial:
+            factors.append(k)
         return functools.reduce(partial(apply, builder, "mul"), factors)
 
     return functools.reduce(partial(apply, builder, "add"), itertools.starmap(of_term, terms(size))) if size != 0 else 0
@@ -79,6 +86,12 @@ def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Va
 
 @dataclass(frozen=True)
 class TakeAlongDim(Lowerable, TakesEpilogue):
+    """A gather: the elements of `input` at `indices` along `dim`. The other axes broadcast.
+
+    negative: whether an index may count from the end.
+    check: whether an index out of range is an error. If not, it gives `missing`.
+    """
+
     input: Value
     indices: Value
     dim: int
@@ -97,6 +110,7 @@ class TakeAlongDim(Lowerable, TakesEpilogue):
 
     @property
     def missing(self) -> float:
+        """What an index that is out of range gives."""
         return math.nan if self.input.dtype.is_float else 0
 
     def infer(self, builder: Builder) -> TensorType:
@@ -152,7 +166,7 @@ class TakeAlongDim(Lowerable, TakesEpilogue):
 def take_along_dim(
     call: Call, input: Value, indices: Value, dim: int, *, negative: bool = True, check: bool = True
 ) -> Value:
-    """The elements at `indices` along an axis. One outside it is an error, or with `check=false` gives NaN or 0."""
+    """Gathers at `indices` along `dim`. An index out of range is an error, or with `check=false` gives NaN or 0."""
     found = f"found {indices.type}"
     with blaming("indices"):
         call.expect(indices.dtype.is_integer, f"needs integer `indices`, {found}", code=Code.DTYPE)
@@ -164,7 +178,7 @@ def take_along_dim(
 def index_select(
     call: Call, input: Value, dim: int, index: Value, *, negative: bool = True, check: bool = True
 ) -> Value:
-    """The slices at `index`, whose axes take the place of `dim`. If `negative` allows it, -1 is the last."""
+    """Picks the slices of `dim` at `index`, whose axes replace it. With `negative`, -1 is the last slice."""
     call.expect(index.dtype.is_integer, f"needs integer indices, found {index.type}", code=Code.DTYPE, argument="index")
     axis, picks = call.axis(dim, input.rank), index.shape or (1,)
     after = input.shape[axis + 1 :]
@@ -185,7 +199,7 @@ def embedding(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """For each integer its row of `weight`, which has to exist. `padding_idx` matters only in training."""
+    """Looks up each integer's row of `weight`, which has to exist. `padding_idx` matters only in training."""
     call.expect(input.dtype.is_integer, f"needs integers, found {input.type}", code=Code.DTYPE)
     given = weight.shape if weight and weight.rank == 2 else (None, None)
     rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))

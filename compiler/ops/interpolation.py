@@ -1,4 +1,4 @@
-"""Resizing, by the nearest element or by a weighted few."""
+"""Resizing by nearest-neighbour, linear or cubic interpolation."""
 
 import math
 from collections.abc import Sequence
@@ -22,12 +22,13 @@ from cgraph.grammar.diagnostics import Code
 
 Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"]
 _RANKS = {"linear": 3, "bilinear": 4, "bicubic": 4, "trilinear": 5}
-_MAX_FACTOR, _TRIED_SIZES = 1 << 30, 1 << 16
+_MAX_FACTOR = 1 << 30
+_TRIED_SIZES = 1 << 16  # how many sizes `is_exact` tests a factor on
 
 
 @dataclass(frozen=True)
 class Interpolate(Lowerable, TakesEpilogue):
-    """It has a `size` or a `scale_factor` for each axis after the second."""
+    """Resizes the spatial axes of `[batch, channels, ...]`. It has a `size` or a `scale_factor` for each."""
 
     input: Value
     size: Shape | None = None
@@ -39,19 +40,27 @@ class Interpolate(Lowerable, TakesEpilogue):
 
     @property
     def taps(self) -> range:
-        """The elements that are read along an axis, counted from the one at or before a position."""
-        return range(-1, 3) if self.mode == "bicubic" else range(1 + (self.mode in _RANKS))
+        """The offsets of the elements that are read along an axis, from the one at or before a position."""
+        if self.mode == "bicubic":
+            return range(-1, 3)
+        return range(2) if self.mode in _RANKS else range(1)
+
+    @property
+    def _nearest_offset(self) -> float:
+        """What a nearest mode adds to an output position before scaling it."""
+        return 0.5 if self.mode == "nearest-exact" else 0.0
 
     def factor(self, axis: int) -> float | None:
-        """What says where elements fall, unless the sizes do."""
+        """The scale factor that maps output positions to the input, or `None` if the ratio of the sizes does."""
         return self.scale_factor[axis - 2] if self.scale_factor and not self.align_corners else None
 
     def repeats(self, axis: int) -> int | None:
-        """How many times each element is given along an axis, if that is all that happens there."""
+        """How many times each element is repeated along an axis, if that is all that happens there."""
         factor = self.scale_factor[axis - 2] if self.scale_factor else None
         return int(factor) if factor and factor % 1 == 0 and (len(self.taps) == 1 or factor == 1) else None
 
     def resized(self, axis: int, size: Size) -> Size:
+        """The output's size along an axis on which the input has `size`."""
         if not self.scale_factor:
             return (self.size or ())[axis - 2]
         factor = self.scale_factor[axis - 2]
@@ -89,7 +98,7 @@ class Interpolate(Lowerable, TakesEpilogue):
         return result
 
     def _places(self, axis: int, size: int, count: int) -> Array:
-        """Where each result lies in the input. `_place` is the same in CUDA."""
+        """The position in the input of each of `count` outputs along an axis of `size`."""
         positions, factor = np.arange(count), self.factor(axis)
         if repeats := self.repeats(axis):
             return positions // repeats
@@ -99,9 +108,10 @@ class Interpolate(Lowerable, TakesEpilogue):
         if len(self.taps) > 1:
             return (positions + 0.5) * step - 0.5
         # PyTorch finds the nearest element in f32, and its rounding decides the ties.
-        return np.multiply(positions + 0.5 * (self.mode == "nearest-exact"), step, dtype=np.float32)
+        return np.multiply(positions + self._nearest_offset, step, dtype=np.float32)
 
     def _place(self, writer: Writer, axis: int, position: str, size: str, count: str) -> str:
+        """`_places` as a CUDA expression, for one output position."""
         factor, own = self.factor(axis), f"double({size}) / {count}"
         if repeats := self.repeats(axis):
             return f"{position} / {repeats}"
@@ -110,9 +120,10 @@ class Interpolate(Lowerable, TakesEpilogue):
         step = writer.real(f"{count} != {size} ? {1 / factor!r} : {own}" if factor else own)
         if len(self.taps) > 1:
             return f"({position} + 0.5) * {step} - 0.5"
-        return f"float({position} + {0.5 * (self.mode == 'nearest-exact')}) * float({step})"
+        return f"float({position} + {self._nearest_offset}) * float({step})"
 
     def _weight(self, distance: Array) -> Array:
+        """The linear or cubic weight of an element at this distance from the position."""
         if self.mode != "bicubic":
             return np.asarray(1 - distance)
         near, far = (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
@@ -158,7 +169,7 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Value:
-    """Resizes the axes after the second, to a `size` or by a `scale_factor`."""
+    """Resizes the spatial axes of `[batch, channels, ...]`, to a `size` or by a `scale_factor`."""
     rank = _RANKS.get(mode)
     call.expect_rank(input, rank or 3, rank, f'[batch, channels, ...] in the mode "{mode}"')
     call.expect_float(input)
@@ -186,4 +197,5 @@ def is_exact(factor: float) -> bool:
 
 
 def as_fraction(factor: float) -> Fraction:
+    """A scale factor as a ratio of small integers, which can scale a symbolic size."""
     return Fraction(factor).limit_denominator(_TRIED_SIZES // 4)

@@ -23,6 +23,8 @@ _EPS = 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Lowerable):
+    """The base of the normalisations: `(input - mean) / sqrt(variance + eps)`, times `weight` and plus `bias`."""
+
     input: Value
     weight: Value | None = None
     bias: Value | None = None
@@ -38,7 +40,7 @@ class Norm(Lowerable):
         return self.input.type
 
     def affine(self, normal: Array, arrays: Arrays, trailing: int) -> Array:
-        """Scale and shift by vectors whose axis has `trailing` others after it."""
+        """Scales and shifts a NumPy result by the weight and bias, whose axes have `trailing` others after them."""
         if self.weight:
             normal = normal * np.expand_dims(arrays[self.weight], tuple(range(-trailing, 0)))
         return normal + np.expand_dims(arrays[self.bias], tuple(range(-trailing, 0))) if self.bias else normal
@@ -46,7 +48,10 @@ class Norm(Lowerable):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchNorm(Norm):
-    """It has no lowering: a pass folds it into the layer before, or turns it into a scale and a shift."""
+    """Normalises along `dim` by stored statistics.
+
+    It has no lowering: a pass folds it into the layer before, or turns it into a scale and a shift.
+    """
 
     running_mean: Value
     running_var: Value
@@ -67,10 +72,11 @@ class BatchNorm(Norm):
 
 @dataclass(frozen=True, kw_only=True)
 class RowNorm(Norm, TakesEpilogue):
-    """Takes its statistics from the input: over the axes from `first` on, once the input is `grouped`."""
+    """A normalisation that takes its statistics from the input, and so runs as a row kernel."""
 
     @property
     def first(self) -> int:
+        """The first axis of a row. The statistics are taken over the `grouped` input's axes from this one on."""
         raise NotImplementedError
 
     @property
@@ -79,9 +85,11 @@ class RowNorm(Norm, TakesEpilogue):
         return 0
 
     def grouped(self, shape: Shape) -> Shape:
+        """The input's shape, with any axis split so that a row is made of whole axes."""
         return shape
 
     def ungrouped(self, writer: Writer, index: Index) -> Index:
+        """The index into the input for an index into the `grouped` shape."""
         return index
 
     def compute(self, arrays: Arrays) -> Array:
@@ -108,7 +116,8 @@ class RowNorm(Norm, TakesEpilogue):
             with row.elements() as (position, element):
                 index, text = self.ungrouped(writer, position), f"({element} - {mean}) * {scale}"
                 for operator, value in (("*", self.weight), ("+", self.bias)):
-                    text += f" {operator} {writer.load(parameter(value), index)}" if value else ""
+                    if value:
+                        text += f" {operator} {writer.load(parameter(value), index)}"
                 writer.store(output, index, context.epilogue.write(writer, index, writer.variable(dtype, text)))
 
         context.add_kernel(alone(row_kernel(self.name, rows, range(self.first, rows.rank), body)))
@@ -116,6 +125,8 @@ class RowNorm(Norm, TakesEpilogue):
 
 @dataclass(frozen=True, kw_only=True)
 class LayerNorm(RowNorm):
+    """Normalises over the last axes, which have `normalized_shape`."""
+
     normalized_shape: Shape
 
     @property
@@ -132,6 +143,8 @@ class LayerNorm(RowNorm):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupNorm(RowNorm):
+    """Normalises each sample's groups of channels, over the channels of a group and every spatial axis."""
+
     num_groups: int
 
     @property
@@ -219,7 +232,7 @@ def group_norm(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """Normalises each sample's groups of channels. Weights: `weight`, `bias`."""
+    """Splits each sample's channels into `num_groups` groups, and normalises each. Weights: `weight`, `bias`."""
     call.expect_rank(input, 2, None, "[batch, channels, ...]")
     channels, eps = _channels_and_eps(call, input, 1, num_channels, eps)
     call.expect_at_least(1, num_groups=num_groups)
@@ -253,16 +266,21 @@ def instance_norm(
 
 
 def normalized_axes(call: Call, input: Value, given: Size | Shape | None, weight: Value | None) -> Shape:
-    """The sizes of the last axes: those that are `given`, or as many as the `weight` has, or one."""
-    shape = input.shape[-(weight.rank if weight else 1) :] if given is None else given
-    shape = shape if isinstance(shape, tuple) else (shape,)
+    """Checks and returns the sizes of the last axes: those `given`, or as many as the `weight` has, or one."""
+    if given is None:
+        count = weight.rank if weight else 1
+        given = input.shape[-count:]
+    shape = given if isinstance(given, tuple) else (given,)
     call.expect(0 < len(shape) <= input.rank, f"cannot normalise {input.type} over {list(shape)}", code=Code.RANK)
     call.require_shape(input, (*input.shape[: -len(shape)], *shape), f"the input of `{call.name}`")
     return shape
 
 
 def _channels_and_eps(call: Call, input: Value, axis: int, given: float | None, eps: float) -> tuple[int, float]:
-    """The count is inferred, so what is `given` in its place is either the count, as in PyTorch, or already `eps`."""
+    """The number of channels on `axis`, and `eps`.
+
+    The number is inferred, so what is `given` in its place is either that number, as in PyTorch, or already `eps`.
+    """
     channels = call.fixed_size(input, axis, "channels")
     if isinstance(given, float):
         call.expect(eps == _EPS, "is given `eps` twice", code=Code.ARGUMENTS, argument="eps")
@@ -280,7 +298,10 @@ def _affine(
     weight: Value | None,
     bias: bool | Value | None,
 ) -> tuple[Value | None, Value | None]:
-    """Given tensors are always used. `affine` says whether the layer owns the others."""
+    """A normalisation's scale and shift, each of which may be absent.
+
+    Given tensors are always used. `affine` says whether the layer has weights of its own for the others.
+    """
     layer.call.expect_float(input)
     layer.call.expect_at_least(0, eps=eps)
     scale = layer.weight(shape, weight, ONES) if affine or weight else None

@@ -23,7 +23,12 @@ from cgraph.grammar.diagnostics import Code
 
 @dataclass(frozen=True)
 class Padding:
-    """The amounts before and after each axis. Negative ones crop."""
+    """How to pad a tensor, in NumPy and in CUDA.
+
+    amounts: how much goes before and after each axis. A negative amount crops.
+    mode: "constant", "reflect", "replicate" or "circular".
+    value: what constant padding is filled with.
+    """
 
     amounts: Sequence[tuple[Size, Size]]
     mode: str = "constant"
@@ -37,6 +42,7 @@ class Padding:
         return tuple(before + size + after for size, (before, after) in zip(shape, self.amounts, strict=True))
 
     def check(self, builder: Builder, type: TensorType) -> None:
+        """Requires that the amounts suit a tensor of this type: a reflection must be shorter than its axis, say."""
         for axis, (size, pair) in enumerate(zip(type.shape, self.amounts)):
             message = f"{self.mode} padding by {list(pair)} does not fit axis {axis} of {type}"
             builder.require_at_least(size + sum(pair), 0, message)
@@ -61,6 +67,8 @@ class Padding:
         return array[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(array.shape, pairs))]
 
     def element(self, view: View) -> Element:
+        """What writes the CUDA that reads one element of the padded `view`."""
+
         def write(writer: Writer, index: Index) -> str:
             source = list(index)
             padded = [axis for axis in range(view.rank) if axis not in self.untouched_axes]
@@ -82,6 +90,8 @@ class Padding:
 
 @dataclass(frozen=True)
 class Pad(Lowerable, TakesEpilogue):
+    """Pads a tensor. As in PyTorch, `pad` lists the amounts before and after each axis, starting with the last."""
+
     input: Value
     pad: tuple[Size, ...]
     mode: str = "constant"
@@ -130,6 +140,7 @@ class Pad(Lowerable, TakesEpilogue):
 
 
 def pad_axis(builder: Builder, input: Value, axis: int, before: Size, after: Size, value: Number = 0) -> Value:
+    """Pads one axis with a constant. It emits nothing if both amounts are 0."""
     amounts = (*(0, 0) * (input.rank - 1 - axis), before, after)
     return builder.emit(Pad(input, amounts, value=value)) if any(amounts) else input
 
@@ -142,7 +153,7 @@ def pad(
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     value: float | bool | None = None,
 ) -> Value:
-    """Pads by `[before, after]` amounts that start with the last axis. A negative amount crops."""
+    """Pads or crops. `pad` lists the amounts before and after each axis, last axis first; negative ones crop."""
     fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.rank
     call.expect(fits, f"needs two amounts for each padded axis of {input.type}, found {list(pad)}")
     call.expect(mode == "constant" or not value, f'takes no `value` in the mode "{mode}"', argument="value")
@@ -150,7 +161,7 @@ def pad(
 
 
 def fill_for(call: Call, type: TensorType, value: Number) -> Number:
-    """`value` as the kind of number that a tensor holds."""
+    """`value` as the kind of number that a tensor of `type` holds. It must be in an integer type's range."""
     if type.dtype.is_float:
         return float(value)
     limit = 1 << 8 * type.dtype.bytes - 1

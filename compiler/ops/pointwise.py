@@ -96,7 +96,7 @@ def pointwise(
     bounds: Bounds = Bounds.UNKNOWN,
     logarithm: bool = False,
 ) -> Callable[[Function], Function]:
-    """Define an operation by its NumPy function and the facts of a `Formula`.
+    """A decorator that defines a pointwise operation by its NumPy function. The arguments are fields of `Formula`.
 
     A parameter typed `Array` takes a tensor or a number.
     """
@@ -125,7 +125,11 @@ def pointwise(
 
 @dataclass(frozen=True)
 class Pointwise(Map):
-    """All its tensors but a `condition` have one element type, and its numbers take that type too."""
+    """A `Formula` applied to tensors and numbers.
+
+    given: every argument, by the name of its parameter.
+    dtype: the type that it works in. All its tensors but a `condition` have it, and its numbers take it too.
+    """
 
     formula: Formula
     given: tuple[tuple[str, Argument], ...]
@@ -182,12 +186,12 @@ class Pointwise(Map):
     def compute(self, arrays: Arrays) -> Array:
         if self.rounds:
             arrays = {operand: rounded(arrays[operand], self.dtype) for operand in self.operands}
-        return self.formula.numpy(**self._with(arrays, self.dtype.compute_type.numpy.type))
+        return self.formula.numpy(**self._substituted(arrays, self.dtype.compute_type.numpy.type))
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
         if self.rounds:
             operands = {value: f"float({self.dtype.c_type}({text}))" for value, text in operands.items()}
-        arguments = self._with(operands, lambda number: c_literal(number, self.dtype))
+        arguments = self._substituted(operands, lambda number: c_literal(number, self.dtype))
         template = self.formula.cuda if isinstance(self.formula.cuda, str) else self.formula.cuda(**arguments)
         return template.format(**arguments)
 
@@ -198,35 +202,45 @@ class Pointwise(Map):
             raise Unfusable(f"cuDNN would not round to {self.dtype} before `{self.name}`")
         if not any(isinstance(operands[operand], CudnnExpr) for operand in self.operands):
             raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
-        return self.formula.cudnn(*self._with(operands, float).values())
+        return self.formula.cudnn(*self._substituted(operands, float).values())
 
     @property
     def rounds(self) -> bool:
-        """Whether its number is rounded. A fused operand then has to be too, since it may hold that very number."""
+        """Whether it compares halves with a number that has to be rounded to their type.
+
+        A fused operand, which is still in f32, then has to be rounded too, since it may hold that very number.
+        """
         return any(self._as_stored(value) is not value for _, value in self.given if isinstance(value, Number))
 
     def _as_stored(self, number: Number) -> Number:
-        """A half that was given a number must compare equal to it. One beyond the type's range stays as it is."""
+        """A number as a comparison of halves sees it: rounded to their type. Other operations take it as it is.
+
+        A half that was given a number must compare equal to it. One beyond the type's range is not rounded.
+        """
         if not (self.formula.predicate and self.dtype.is_half):
             return number
         with np.errstate(over="ignore"):
             stored = float(np.float64(number).astype(self.dtype.numpy))
         return stored if stored and np.isfinite(stored) and stored != number else number
 
-    def _with(self, tensors: Mapping[Value, Any], number: Callable[[Number], Any]) -> dict[str, Any]:
+    def _substituted(self, tensors: Mapping[Value, Any], number: Callable[[Number], Any]) -> dict[str, Any]:
+        """The arguments by name, with each tensor looked up in `tensors` and each number converted by `number`."""
         numbers = {name: number(self._as_stored(value)) for name, value in self.given if isinstance(value, Number)}
         return {name: tensors[value] if isinstance(value, Value) else value for name, value in self.given} | numbers
 
 
 def apply(builder: Builder, name: str, *arguments: Argument) -> Value:
-    """For operations and passes that are written in terms of others."""
+    """Emits the pointwise operation `name`, for operations and passes that are written in terms of others."""
     result = OPERATIONS[name].build(builder, **OPERATIONS[name].bind(arguments, ()))
     assert isinstance(result, Value)
     return result
 
 
 def broadcast(builder: Builder, shapes: Sequence[Shape], message: str) -> Shape:
-    """Only a size that is fixed at 1 stretches. A symbolic one must equal its partner."""
+    """The shape that `shapes` broadcast to. `message` is the error if they do not.
+
+    Only a size that is fixed at 1 stretches. A symbolic one must equal its partner.
+    """
     result: list[Size] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
@@ -238,6 +252,7 @@ def broadcast(builder: Builder, shapes: Sequence[Shape], message: str) -> Shape:
 
 
 def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -> Value | Number:
+    """Emits a formula after type promotion. If no argument is a tensor, it folds the call to a number instead."""
     condition = arguments.get("condition", True)
     if not isinstance(condition, bool) and not (isinstance(condition, Value) and condition.dtype == DType.BOOL):
         message = f"`{formula.name}` needs a boolean `condition`"
@@ -246,7 +261,7 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
     tensors = [value for value in arguments.values() if isinstance(value, Value)]
     on_numbers = not tensors
     dtype = _promote(formula, list(promoted.values()), DType.F64 if on_numbers else builder.default_float)
-    # Large integers would overflow a half, and so may a scalar such as a size. Then work in full width, and narrow.
+    # Large integers would overflow a half, and so may a scalar such as a size. Then compute in f32, and narrow.
     operands = [value for value in promoted.values() if isinstance(value, Value)]
     fits = any(each.dtype.is_float for each in operands) and all(each.rank or each.dtype == dtype for each in operands)
     working = dtype if fits else dtype.compute_type
@@ -280,7 +295,11 @@ def _stretchable(builder: Builder, value: Value, partners: Sequence[Value]) -> V
 
 
 def _promote(formula: Formula, values: list[Argument], default_float: DType) -> DType:
-    """Tensors decide the type, then scalar tensors, then numbers. A later group counts only if of a higher kind."""
+    """The type that PyTorch's promotion gives these operands, within the formula's domain.
+
+    Tensors decide it, then scalar tensors, then numbers. A later group counts only if it is of a higher kind: boolean,
+    integer or float.
+    """
     tensors = [value for value in values if isinstance(value, Value)]
     literals = {bool: DType.BOOL, int: DType.I64, float: default_float}
     groups = (

@@ -1,4 +1,4 @@
-"""Pooling. cuDNN's frontend has none, so these are always generated."""
+"""Pooling. cuDNN's frontend has none, so its kernels are always generated."""
 
 import functools
 import math
@@ -27,11 +27,16 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
 
-_MAX_OVERLAP = 4
+_MAX_OVERLAP = 4  # how many windows an element may lie in, on average, if a prologue computes it
 
 
 @dataclass(frozen=True)
 class Pool(Lowerable, TakesEpilogue):
+    """The base of max and average pooling, which slide a window along the last `len(kernel_size)` axes.
+
+    With `ceil_mode`, the last window may hang over the end.
+    """
+
     input: Value
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -40,7 +45,7 @@ class Pool(Lowerable, TakesEpilogue):
 
     @property
     def takes_prologue(self) -> bool:
-        """Each element would be computed once for every window that it lies in."""
+        """Whether the windows overlap little, since a prologue computes an element for each window that it lies in."""
         return math.prod(self.kernel_size) <= _MAX_OVERLAP * math.prod(self.stride)
 
     @property
@@ -55,18 +60,21 @@ class Pool(Lowerable, TakesEpilogue):
     def infer(self, builder: Builder) -> TensorType:
         shape = list(self.input.shape)
         for axis, window in enumerate(self.windows, start=self.leading):
-            least = max(window.reach - 2 * fixed(window.before) - (window.stride - 1) * self.ceil_mode, 1)
+            overhang = window.stride - 1 if self.ceil_mode else 0
+            least = max(window.reach - 2 * fixed(window.before) - overhang, 1)
             message = f"`{self.name}` needs at least {least} on axis {axis}, found {self.input.type}"
             builder.require_at_least(shape[axis], least, message)
             shape[axis] = window.positions(shape[axis], self.ceil_mode)
         return TensorType(self.input.dtype, tuple(shape))
 
     def fold(self, combine: np.ufunc, input: Array, fill: float) -> Array:
+        """Reduces each window by `combine`, in NumPy. The padding is `fill`."""
         windows = [w.padded_to_end(size, self.ceil_mode) for w, size in zip(self.windows, input.shape[self.leading :])]
         views = slide(Padding(amounts(windows, input.ndim), value=fill).compute(input), windows)
         return functools.reduce(combine, (views[(..., *taps)] for taps in np.ndindex(self.kernel_size)))
 
     def write_fold(self, writer: Writer, index: Index, view: View, combine: str, start: float) -> str:
+        """Writes the CUDA that reduces the window at `index` by the function `combine`. Returns its variable."""
         total = writer.variable(view.dtype, c_literal(start, view.dtype))
         with each_tap(writer, self.windows, index[self.leading :], view.shape[self.leading :]) as (_, at):
             writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
@@ -76,6 +84,7 @@ class Pool(Lowerable, TakesEpilogue):
         return replace(self, padding=with_item(self.padding, axis - self.leading, 0))
 
     def element(self, view: View, writer: Writer, index: Index) -> str:
+        """Writes the CUDA for the output at `index`, and returns the variable that holds it."""
         raise NotImplementedError
 
     def whole_window(self) -> tuple[str, int]:
@@ -91,6 +100,7 @@ class Pool(Lowerable, TakesEpilogue):
         return super().numpy_work(results) + padded + math.prod(self.kernel_size) * each_tap
 
     def lower(self, context: LoweringContext) -> None:
+        """Adds a generated kernel. Windows that tile the input exactly may also fuse into the convolution before."""
         view = context.views[self.input]
         element = context.epilogue.after(functools.partial(self.element, view))
         context.add_kernel(context.generated(context.allocate_like(view), element, range(self.leading)))
@@ -103,6 +113,8 @@ class Pool(Lowerable, TakesEpilogue):
 
 @dataclass(frozen=True, kw_only=True)
 class MaxPool(Pool):
+    """The largest element of each window."""
+
     dilation: tuple[int, ...]
 
     effect = Effect.PICKS
@@ -143,6 +155,12 @@ def max_pool(
 
 @dataclass(frozen=True)
 class AveragePool(Pool):
+    """The mean of each window.
+
+    count_include_pad: whether padding counts towards the divisor.
+    divisor_override: the divisor of every window, if it is given.
+    """
+
     count_include_pad: bool = True
     divisor_override: int | None = None
 
@@ -153,19 +171,23 @@ class AveragePool(Pool):
         return f"avg_pool{len(self.kernel_size)}d"
 
     def counted(self, shape: Shape) -> list[tuple[Window, Size, Size]]:
-        """For each axis, the positions from which to which count towards the divisor."""
+        """For each pooled axis, its window and the range of positions that count towards the divisor."""
         margins = self.padding if self.count_include_pad else (0,) * len(self.padding)
         return [(w, -margin, size + margin) for w, size, margin in zip(self.windows, shape[self.leading :], margins)]
 
     def margin(self, axis: int) -> int | None:
-        """How much of the padding counts towards the divisor, or `None` if every window has the same one."""
+        """How much of an axis's padding counts towards the divisor, or `None` if all windows have the same divisor."""
         padding = self.padding[axis - self.leading]
         if self.divisor_override or not (self.ceil_mode or (padding and not self.count_include_pad)):
             return None
-        return padding * self.count_include_pad
+        return padding if self.count_include_pad else 0
 
     def recounted(self, builder: Builder, means: Value, axis: int, starts: Value, *limits: Value | int) -> Value:
-        """Turns `means` of whole windows, which begin at `starts`, into those of what lies between two `limits`."""
+        """Rescales `means` of whole windows, so that they count only the positions between two `limits`.
+
+        The windows begin at `starts` along `axis`. It is for lengths and streams, where the ends of a sequence are not
+        those of the tensor.
+        """
         (low, high), kernel = limits, self.kernel_size[axis - self.leading]
         stops = apply(builder, "minimum", apply(builder, "add", starts, kernel), high)
         counts = apply(builder, "sub", stops, apply(builder, "maximum", starts, low))
@@ -212,6 +234,7 @@ def avg_pool(
 
 
 def _geometry(call: Call, input: Value, kernel_size: Ints, stride: Ints | None, padding: Ints) -> list[tuple[int, ...]]:
+    """Checks a pooling's input. Returns its kernel size, stride and padding, each with a value for every axis."""
     call.expect_rank(input, call.spatial_rank + 1, call.spatial_rank + 2, "[batch, channels, ...] or [channels, ...]")
     call.expect_float(input)
     kernel, padding = call.per_axis("kernel_size", kernel_size), call.per_axis("padding", padding, least=0)

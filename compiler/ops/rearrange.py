@@ -16,7 +16,7 @@ _Side = list[list[str]]
 
 @operation("Shape")
 def rearrange(call: Call, /, input: Value, pattern: str, **lengths: Size) -> Value:
-    """Splits, reorders and merges axes by an einops pattern. Keywords give the sizes of split axes."""
+    """Splits, reorders and merges axes by an einops pattern such as "n c t -> t n c". Keywords size split axes."""
     left, right = _parse(call, pattern, input)
     axes, wanted = ([axis for group in side for axis in group] for side in (left, right))
     expect_few_axes(axes)
@@ -42,7 +42,7 @@ def rearrange(call: Call, /, input: Value, pattern: str, **lengths: Size) -> Val
 
 
 def _parse(call: Call, pattern: str, input: Value) -> tuple[_Side, _Side]:
-    """Each side as groups of axis names, with any `...` spelled out."""
+    """The two sides of a pattern, each as groups of axis names, with any `...` spelled out."""
     sides = pattern.split("->")
     readable = len(sides) == 2 and not any(_GROUP.sub("", side).strip() for side in sides)
     call.expect(readable, f'cannot read the pattern "{pattern}"', 'a pattern looks like "n c h w -> w n (c h)"')

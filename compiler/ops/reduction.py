@@ -22,6 +22,8 @@ from cgraph.compiler.ops.shape import reshaped
 
 @dataclass(frozen=True)
 class Reduction(Lowerable, TakesEpilogue):
+    """Reduces the axes `dim`. Its `kind` is "sum", "mean", "amax", or "argmax", which takes one axis."""
+
     kind: str
     input: Value
     dim: tuple[int, ...]
@@ -41,15 +43,17 @@ class Reduction(Lowerable, TakesEpilogue):
 
     @property
     def kept(self) -> list[int]:
+        """The input's axes that the result has."""
         return [axis for axis in range(self.input.rank) if self.keepdim or axis not in self.dim]
 
     def arguments(self) -> dict[str, object]:
         return {"input": self.input, "dim": self.dim[0] if self.kind == "argmax" else self.dim, "keepdim": self.keepdim}
 
     def infer(self, builder: Builder) -> TensorType:
-        for axis in self.dim if self.seeks_largest else ():
-            message = f"`{self.kind}` needs an element on axis {axis} of {self.input.type}"
-            builder.require_at_least(self.input.shape[axis], 1, message)
+        if self.seeks_largest:
+            for axis in self.dim:
+                message = f"`{self.kind}` needs an element on axis {axis} of {self.input.type}"
+                builder.require_at_least(self.input.shape[axis], 1, message)
         dtype = DType.I64 if self.kind == "argmax" else self.input.dtype
         return TensorType(dtype, tuple(1 if a in self.dim else self.input.shape[a] for a in self.kept))
 
@@ -101,20 +105,23 @@ def reduction(call: Call, input: Value, dim: Ints | None = None, keepdim: bool =
 
 
 def reduced_axes(call: Call, input: Value, dim: Ints | None) -> tuple[int, ...]:
+    """The axes that `dim` names, in order. None, or an empty list, names them all."""
     return tuple(range(input.rank) if dim is None or dim == () else sorted(call.axes(dim, input.rank)))
 
 
 @operation("Pooling")
 def argmax(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    """The first index of the largest element, or of a NaN, along an axis or among all elements."""
+    """The index of the largest element, along `dim` or among all. Ties give the first, and NaN counts as largest."""
     if dim is not None and input.rank:
         return call.emit(Reduction("argmax", input, (call.axis(dim, input.rank),), keepdim))
     place = call.emit(Reduction("argmax", reshaped(call, input, (product(input.shape),)), (0,), False))
-    return reshaped(call, place, (1,) * input.rank * keepdim)
+    return reshaped(call, place, (1,) * input.rank if keepdim else ())
 
 
 @dataclass(frozen=True)
 class Softmax(Lowerable, TakesEpilogue):
+    """Softmax along `dim`, or with `log` its logarithm. It subtracts each row's maximum, so nothing overflows."""
+
     input: Value
     dim: int
     log: bool
@@ -159,13 +166,16 @@ class Softmax(Lowerable, TakesEpilogue):
 
 @operation("Dense", "softmax", "log_softmax")
 def softmax(call: Call, input: Value, dim: int) -> Value:
-    """Exponentials that sum to 1 along an axis, or their logarithms."""
+    """`exp(input)` divided by its sum along `dim`. `log_softmax` gives the logarithm of that."""
     call.expect_float(input)
     return call.emit(Softmax(input, call.axis(dim, input.rank), call.name == "log_softmax"))
 
 
 def lowest(dtype: DType) -> Number:
-    return -math.inf if dtype.is_float else False if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
+    """The least value of a type, which is where a maximum starts."""
+    if dtype.is_float:
+        return -math.inf
+    return False if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
 
 
 def _largest(row: Row, dtype: DType) -> str:
@@ -173,7 +183,10 @@ def _largest(row: Row, dtype: DType) -> str:
 
 
 def _first_place(row: Row, axis: int, wanted: str) -> str:
-    """Places are negated, so that the team's maximum finds the first."""
+    """Writes the CUDA that finds the first index along `axis` at which a row holds `wanted`, or a NaN.
+
+    Indices are negated, so that the maximum over the row's threads finds the first.
+    """
     writer = row.writer
     best = writer.variable(DType.I64, c_literal(lowest(DType.I64), DType.I64))
     with row.elements() as (index, element):

@@ -1,4 +1,7 @@
-"""The table of operations. A Python signature is an operation's signature in the language."""
+"""The table of operations, and the binding of a call's arguments.
+
+The Python signature of an operation's function, with its annotations, is its signature in the language.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +49,7 @@ class CellUse(Enum):
     CONSTANTS = auto()
     """Only values that are the same at every step."""
     NEVER = auto()
+    """Nothing."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Operation:
         return len(names) == 2 and _matches((0, 1), self.signature.parameters[names[1]].annotation)
 
     def bind(self, positional: Sequence[object], keywords: Sequence[tuple[str, object]]) -> dict[str, object]:
+        """Checks a call's arguments against the signature. Returns a value for every parameter, defaults included."""
         keywords = [(self.aliases.get(keyword, keyword), value) for keyword, value in keywords]
         parameters = dict(self.signature.parameters)
         last = parameters[next(reversed(parameters))]
@@ -98,7 +103,11 @@ OPERATIONS: dict[str, Operation] = {}
 
 
 def operation(family: str, *names: str, **options: Any) -> Callable[[Function], Function]:
-    """Register a function under its own name, or under several `names`, which it tells apart by `call.name`."""
+    """A decorator that registers a function as an operation. The function's first parameter is the `Call`.
+
+    It goes under the function's own name, or under several `names`, which the function tells apart by `call.name`.
+    `options` are further fields of the `Operation`.
+    """
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function, eval_str=True)
@@ -111,6 +120,7 @@ def operation(family: str, *names: str, **options: Any) -> Callable[[Function], 
 
 
 def with_ranks(name: str) -> list[str]:
+    """The names for 1, 2 and 3 spatial axes, as in `conv1d`, `conv2d` and `conv3d`."""
     return [f"{name}{axes}d" for axes in (1, 2, 3)]
 
 
@@ -122,7 +132,12 @@ def bind(
     keywords: Sequence[tuple[str, object]],
     annotations: Mapping[str, object] | None = None,
 ) -> dict[str, object]:
-    """The given arguments by name. `required` has every parameter; the first `slots` can be given by position."""
+    """Matches a call's arguments to parameters, and returns those given, by name. It raises all its mistakes together.
+
+    required: every parameter in order, with whether it has to be given.
+    slots: how many of the first parameters can be given by position.
+    annotations: the types to check, by parameter.
+    """
     given, mistakes = dict(zip(required, positional[:slots])), []
     if len(positional) > slots:
         most = counted(slots, "positional argument")
@@ -162,11 +177,13 @@ def _misfit(role: str, value: object, annotation: object, argument: str | None) 
 
 
 def describe(annotation: object, plural: bool = False) -> str:
+    """A type annotation in words, such as "an integer or a list of integers"."""
     *others, last = _kinds(annotation, plural)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def _kinds(annotation: object, plural: bool) -> list[str]:
+    """The words for each alternative of an annotation."""
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, UnionType):
         return [kind for each in options if not (each is int and float in options) for kind in _kinds(each, plural)]
@@ -174,10 +191,12 @@ def _kinds(annotation: object, plural: bool) -> list[str]:
         return [*map(literal, options)]
     if origin is tuple:
         return [f"{'lists' if plural else 'a list'} of {describe(options[0], plural=True)}"]
-    return [_NOUNS[annotation][plural]]
+    one, several = _NOUNS[annotation]
+    return [several if plural else one]
 
 
 def _matches(value: object, annotation: Any) -> bool:
+    """Whether a value has the annotated type. An integer is also a `float`, and `POISON` is anything."""
     if value is POISON:
         return True
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)

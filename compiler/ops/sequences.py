@@ -1,7 +1,8 @@
-"""Batches whose rows have lengths of their own.
+"""Operations on batches whose rows have lengths of their own: marking, packing and unpacking.
 
-A marked axis has a ragged size. `compiler/lengths` then replaces `WithLengths` and `LengthsOf` by ordinary operations,
-so those two have no NumPy meaning and no lowering.
+A marked axis is one that `with_lengths` or `unpack` gave lengths. Its size is ragged: a symbol that stands for each
+row's own length, and has a padded size. `compiler/lengths` replaces `WithLengths` and `LengthsOf` by ordinary
+operations, so those two have no NumPy meaning and no lowering.
 """
 
 import itertools
@@ -27,6 +28,8 @@ from cgraph.grammar.diagnostics import Code, Mistake, blaming, quoted
 
 @dataclass(frozen=True)
 class WithLengths(Lowerable):
+    """Marks the axis `dim` with a length for each row along `batch_dim`. `size` is the ragged size that it gets."""
+
     input: Value
     lengths: Value
     dim: int
@@ -47,7 +50,7 @@ class WithLengths(Lowerable):
 
 @operation("Sequences", in_cell=CellUse.NEVER)
 def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: int | None = None) -> Value:
-    """Marks how much of each row is real along `dim`. From here on, each row is as if it were run alone."""
+    """Marks `dim` as padded beyond each row's length. From here on, each row gives what it would if run alone."""
     expect_lengths(call.name, lengths)
     axis = call.axis(dim, input.rank)
     if batch_dim is None:
@@ -63,6 +66,8 @@ def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: 
 
 @dataclass(frozen=True)
 class LengthsOf(Lowerable):
+    """Each row's length along the marked axis `dim`. `type` is that of the lengths that marked it."""
+
     input: Value
     dim: int
     type: TensorType
@@ -92,7 +97,10 @@ def lengths_of(call: Call, input: Value, dim: int | None = None) -> Value:
 
 @dataclass(frozen=True)
 class Unpack(Lowerable):
-    """`size` is that of the time axis: the dimension `size_name`, or else a ragged size that is padded to it."""
+    """Scatters packed `[sum(lengths), ...]` data into a zero-padded `[time, batch, ...]`.
+
+    `size` is that of the time axis: the dimension `size_name`, or else a ragged size that is padded to it.
+    """
 
     data: Value
     lengths: Value
@@ -102,7 +110,7 @@ class Unpack(Lowerable):
     effect = Effect.PICKS
 
     def arguments(self) -> dict[str, object]:
-        """A dump spells a ragged size by an ordinary symbol, so it is told by its name."""
+        """Includes `mark`, judged by the size's name, since a dump spells a ragged size as an ordinary symbol."""
         unmarked = {"mark": False} if isinstance(self.size, int) or self.size == symbol(self.size_name) else {}
         return {"data": self.data, "lengths": self.lengths, "size_name": self.size_name} | unmarked
 
@@ -117,7 +125,7 @@ class Unpack(Lowerable):
 
     def lower(self, context: LoweringContext) -> None:
         data, output = context.views[self.data], context.allocate(row_major(context.result.rank))
-        places = _Places(context.views[self.lengths], self.size, data.shape[0])
+        places = _PackedPositions(context.views[self.lengths], self.size, data.shape[0])
 
         def element(writer: Writer, index: Index) -> str:
             (row, exists), value = places.find(writer, index), writer.variable(data.dtype, "0")
@@ -125,13 +133,13 @@ class Unpack(Lowerable):
                 writer.assign(value, writer.load(data, [row, *index[2:]]))
             return value
 
-        lane_axes = [output.rank - 1] * (data.rank > 1)
+        lane_axes = [output.rank - 1] if data.rank > 1 else []
         context.add_kernel(alone(places.kernel(), map_kernel("unpack", output, element, lane_axes)))
 
 
 @operation("Sequences", in_cell=CellUse.NEVER)
 def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = None, mark: bool = True) -> Value:
-    """Packed `[sum(lengths), ...]` as a marked `[T, N, ...]`. `T`, or `size_name`, is the longest length, from 1 up."""
+    """Pads packed data to a marked `[T, N, ...]`. `T`, or `size_name`, is the longest length, and at least 1."""
     expect_lengths(call.name, lengths)
     call.expect_rank(data, 1, None, "[sum(lengths), ...]")
     earlier = (op.size_name for op in _marks(call) if isinstance(op, Unpack) and op.lengths == lengths)
@@ -142,7 +150,10 @@ def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = N
 
 @dataclass(frozen=True)
 class Pack(Lowerable):
-    """`size` is the dimension `size_name`. Without `lengths`, they are those of the marked axis."""
+    """Gathers the real elements of a padded batch into `[sum(lengths), ...]`, as in PyTorch's `PackedSequence`.
+
+    `size` is that of the packed axis: the dimension `size_name`. Without `lengths`, it uses those of the marked axis.
+    """
 
     input: Value
     lengths: Value | None
@@ -167,7 +178,7 @@ class Pack(Lowerable):
     def lower(self, context: LoweringContext) -> None:
         assert self.lengths
         input, output = context.views[self.input], context.allocate(row_major(context.result.rank))
-        places = _Places(context.views[self.lengths], input.shape[0], self.size)
+        places = _PackedPositions(context.views[self.lengths], input.shape[0], self.size)
 
         def scatter(writer: Writer, index: Index) -> None:
             row, exists = places.find(writer, index)
@@ -176,7 +187,7 @@ class Pack(Lowerable):
                 with writer.along(output.rank - 1):
                     writer.store(output, [row, *index[2:]], value)
 
-        lane_axes = [input.rank - 1] * (output.rank > 1)
+        lane_axes = [input.rank - 1] if output.rank > 1 else []
         context.add_kernel(alone(places.kernel(), jobs_kernel("pack", Job(input, scatter, lane_axes))))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
@@ -185,7 +196,7 @@ class Pack(Lowerable):
 
 @operation("Sequences", in_cell=CellUse.NEVER)
 def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: str | None = None) -> Value:
-    """A marked `[T, N, ...]` or `[N, T, ...]`, or `[T, N, ...]` with `lengths`, as packed `[S, ...]`."""
+    """Packs a marked `[T, N, ...]` or `[N, T, ...]`, or `[T, N, ...]` with `lengths`, into `[sum(lengths), ...]`."""
     call.expect_rank(input, 2, None, "[time, batch, ...]")
     if lengths:
         expect_lengths(call.name, lengths)
@@ -197,13 +208,18 @@ def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: s
 
 
 def expect_lengths(callee: str, lengths: Value) -> None:
+    """Checks that `lengths` is a vector of integers."""
     if not lengths.dtype.is_integer or lengths.rank != 1:
         message = f"`{callee}` needs `lengths` to be an `i32` or `i64` for each row, found {lengths.type}"
         raise Mistake(Code.DTYPE if lengths.rank == 1 else Code.RANK, message, argument="lengths")
 
 
 def with_row_sizes(call: Call, arguments: dict[str, object]) -> dict[str, object]:
-    """In a row that is run alone, the dimension of a marked axis is that row's length. So it is in these arguments."""
+    """A call's arguments, with the dimension of each marked axis replaced by that axis's ragged size.
+
+    In a row that is run alone, that dimension is the row's length, so it has to mean the same here. It is a mistake to
+    use one for which there is no single such size.
+    """
     given = tuple(arguments.values())
     sizes = tuple(size for value in leaves(given, Value) for size in value.shape)
     ragged = {name: bound for size in sizes for name, bound in ragged_symbols(size).items()}
@@ -219,11 +235,15 @@ def with_row_sizes(call: Call, arguments: dict[str, object]) -> dict[str, object
 
 
 def _marks(builder: Builder) -> list[WithLengths | Unpack]:
+    """The operations in the graph so far that can mark an axis."""
     return [node.op for node in builder.graph if isinstance(node.op, WithLengths | Unpack)]
 
 
 def _row_size(builder: Builder, lengths: Value, bound: Size) -> Size:
-    """The same lengths of the same padded size give the same symbol, so that their rows are known to agree."""
+    """The ragged size of an axis that has these lengths and is padded to `bound`.
+
+    The same lengths of the same padded size give the same symbol, so that their rows are known to agree.
+    """
     marks = [op for op in _marks(builder) if is_ragged(op.size)]
     for op in marks:
         if op.lengths == lengths and padded(op.size) == bound:
@@ -235,6 +255,10 @@ def _row_size(builder: Builder, lengths: Value, bound: Size) -> Size:
 
 
 def _measured(call: Call, name: str | None, letter: str) -> str:
+    """Declares a dimension that each call measures from lengths, and returns its name.
+
+    That is `name`, or else `letter`, with a number after it if it is taken.
+    """
     taken = {*call.graph.symbols(), *call.graph.inputs}
     name = name or next(each for k in itertools.count() if (each := f"{letter}{k or ''}") not in taken)
     needs, found = "needs `size_name` to", f'found "{name}"'
@@ -254,14 +278,19 @@ def _packed_order(lengths: Array, steps: int) -> tuple[Array, Array]:
     return step, rows[place]
 
 
-class _Places:
-    """Where a kernel finds a step of a row among the `total` that are packed."""
+class _PackedPositions:
+    """Maps a step of a row to its position among the `total` that are packed, on the GPU.
+
+    The position is the start of that step's elements, plus the row's rank by length.
+    """
 
     def __init__(self, lengths: View, steps: Size, total: Size) -> None:
         self._lengths, self._total = lengths, total
         self._starts, self._ranks = allocate(DType.I64, (steps,)), allocate(DType.I64, lengths.shape)
 
     def kernel(self) -> CudaKernel:
+        """The kernel that computes the starts and the ranks. It has to run before any that uses `find`."""
+
         def start(writer: Writer, index: Index) -> str:
             total = writer.variable(DType.I64, "0")
             with writer.loop(self._lengths.shape[0]) as row:
@@ -278,7 +307,7 @@ class _Places:
         return jobs_kernel("places", filling(self._starts, start, []), filling(self._ranks, rank, []))
 
     def find(self, writer: Writer, index: Index) -> tuple[str, str]:
-        """The packed position, and the condition that it exists."""
+        """CUDA expressions for the packed position of `[step, row, ...]`, and for whether it exists."""
         place = writer.index(f"{writer.integer(self._starts, index[:1])} + {writer.integer(self._ranks, index[1:2])}")
         length = writer.integer(self._lengths, index[1:2])
         return place, f"{index[0]} < {length} && {writer.inside([place], (self._total,))}"

@@ -35,7 +35,7 @@ def size(call: Call, input: Value, dim: int) -> Size:
 
 @operation("Shape")
 def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max: Size | None = None) -> Size:
-    """Gives `size`, and has each call check that it lies from `min` to `max`."""
+    """Returns `size`, and makes each call of the model check that it lies from `min` to `max`."""
     bounds = [bound for bound in (size, min, max) if bound is not None]
     call.expect(not any(map(is_ragged, bounds)), "cannot check a size that differs from row to row", code=Code.LENGTHS)
     if min is not None:
@@ -47,6 +47,8 @@ def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max:
 
 @dataclass(frozen=True)
 class Reshape(Positional, Move):
+    """The same elements in row-major order, in a new shape. It copies only if strides cannot express that."""
+
     input: Value
     shape: Shape
 
@@ -67,7 +69,7 @@ class Reshape(Positional, Move):
             context.add_kernel(alternative.finish("generated"))
 
     def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
-        """If it only adds and drops axes of size 1."""
+        """Reads through to its input, if it only adds and drops axes of size 1."""
         if [size for size in self.shape if size != 1] != [size for size in self.input.shape if size != 1]:
             return None
 
@@ -83,6 +85,7 @@ class Reshape(Positional, Move):
 
 
 def reshaped(builder: Builder, input: Value, shape: Shape) -> Value:
+    """`input` in this shape. It emits a `Reshape` only if the shape differs."""
     return input if shape == input.shape else builder.emit(Reshape(input, shape))
 
 
@@ -110,12 +113,10 @@ def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
 @operation("Shape", only_moves=True)
 def squeeze(call: Call, input: Value, dim: Ints | None = None) -> Value:
     """Drops the given axes where their size is 1, or else every axis fixed at 1. A given symbolic size must be 1."""
-    axes = range(input.rank) if dim is None else call.axes(dim, input.rank)
-    dropped = [
-        a
-        for a in axes
-        if input.shape[a] == 1 or (is_single(input.shape[a]) if dim is None else not isinstance(input.shape[a], int))
-    ]
+    if dim is None:
+        dropped = [axis for axis, each in enumerate(input.shape) if each == 1 or is_single(each)]
+    else:
+        dropped = [a for a in call.axes(dim, input.rank) if input.shape[a] == 1 or not isinstance(input.shape[a], int)]
     for axis in dropped:
         call.require_equal(input.shape[axis], 1, f"`squeeze` needs size 1 on axis {axis} of {input.type}")
     return reshaped(call, input, tuple(each for axis, each in enumerate(input.shape) if axis not in dropped))
@@ -130,6 +131,8 @@ def unsqueeze(call: Call, input: Value, dim: int) -> Value:
 
 @dataclass(frozen=True)
 class Permute(Lowerable, Move):
+    """Reorders axes: axis `k` of the result is axis `dims[k]` of the input."""
+
     input: Value
     dims: tuple[int, ...]
 
@@ -150,18 +153,21 @@ class Permute(Lowerable, Move):
 
 
 def permuted(builder: Builder, input: Value, dims: tuple[int, ...]) -> Value:
+    """`input` with its axes reordered. It emits a `Permute` only if any axis moves."""
     return input if list(dims) == sorted(dims) else builder.emit(Permute(input, dims))
 
 
 @operation("Shape", only_moves=True)
 def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
-    """Reorders the axes."""
+    """Reorders the axes: axis `k` of the result is axis `dims[k]` of the input."""
     call.expect(len(dims) == input.rank, f"needs every axis of {input.type}, found {list(dims)}", code=Code.RANK)
     return permuted(call, input, call.axes(dims, input.rank))
 
 
 @dataclass(frozen=True)
 class Flip(Lowerable, Move):
+    """Reverses the axes `dims`."""
+
     input: Value
     dims: tuple[int, ...]
 
@@ -189,6 +195,8 @@ def flip(call: Call, input: Value, dims: Ints) -> Value:
 
 @dataclass(frozen=True)
 class Slice(Lowerable, Move):
+    """Python's `start:stop:step` along `dim`, with a positive step."""
+
     input: Value
     dim: int
     start: Size | None = None
@@ -232,14 +240,13 @@ def slice_(
     start, stop = (max(each, -_FAR) if isinstance(each, int) else each for each in (start, stop))
     part = call.emit(Slice(input, call.axis(dim, input.rank), start, stop, step))
     # The last step of `T` is `T - maximum(T - 1, 0)` long, which is 1 if an earlier layer needed a step.
-    return reshaped(
-        call, part, with_item(part.shape, dim % part.rank, sizes.resolve(part.shape[dim], call.knows_nonnegative))
-    )
+    length = sizes.resolve(part.shape[dim], call.knows_nonnegative)
+    return reshaped(call, part, with_item(part.shape, dim % part.rank, length))
 
 
 @operation("Shape", only_moves=True)
 def select(call: Call, input: Value, dim: int, index: Size) -> Value:
-    """One index of an axis, which is dropped."""
+    """Takes one index along `dim`, and drops that axis."""
     axis, from_end = call.axis(dim, input.rank), nonnegative(-index - 1)
     message = f"`select` finds no index {index} on axis {axis} of {input.type}"
     call.require_at_least(input.shape[axis], -index if from_end else index + 1, message)
@@ -255,7 +262,7 @@ def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     size = input.shape[axis]
     piece = ceil_div(size, chunks)
     if isinstance(size, int) and isinstance(piece, int):
-        return _even_pieces(call, input, axis, piece, -(-size // piece) if size else chunks)
+        return _even_pieces(call, input, axis, piece, ceil_div(size, piece) if size else chunks)
     message = f"`chunk` cannot cut {chunks} pieces from axis {axis} of {input.type}"
     call.require_at_least(size - piece * (chunks - 1), sizes.minimum(size, 1), message)
     return _even_pieces(call, input, axis, piece, chunks)
@@ -268,7 +275,7 @@ def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ..
     if isinstance(sections, int):
         call.expect_at_least(1, split_size_or_sections=sections)
         size = call.fixed_size(input, axis, "elements, or a list of sizes")
-        return _even_pieces(call, input, axis, sections, max(-(-size // sections), 1))
+        return _even_pieces(call, input, axis, sections, max(ceil_div(size, sections), 1))
     call.expect(bool(sections), "needs at least one size")
     message = f"`split` cannot cut axis {axis} of {input.type} into {list(sections)}"
     call.require_equal(sum(sections), input.shape[axis], message)
@@ -279,12 +286,15 @@ def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ..
 
 
 def _even_pieces(call: Call, input: Value, axis: int, piece: Size, count: int) -> list[Value]:
+    """Cuts an axis into `count` slices of the size `piece`. The last may be shorter."""
     call.expect(count <= limits.PIECES, f"gives at most {limits.PIECES} pieces, not {count}", code=Code.LIMIT)
     return [call.emit(Slice(input, axis, piece * k, piece * (k + 1))) for k in range(count)]
 
 
 @dataclass(frozen=True)
 class Cat(Lowerable, Move):
+    """Concatenates tensors of one element type along `dim`."""
+
     tensors: tuple[Value, ...]
     dim: int
 
@@ -304,6 +314,7 @@ class Cat(Lowerable, Move):
         return np.concatenate([arrays[tensor] for tensor in self.tensors], self.dim)
 
     def lower(self, context: LoweringContext) -> None:
+        """Copies the tensors into place, or leaves that to its only user, which may read them where they lie."""
         pieces = [context.views[tensor] for tensor in self.tensors]
         output = context.allocate_like(*pieces)
         lengths = [piece.shape[self.dim] for piece in pieces]

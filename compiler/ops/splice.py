@@ -1,4 +1,4 @@
-"""The one operation that only streams have."""
+"""`Splice`, which joins a stream's delay buffer to its new frames. Only the graph of a push has this operation."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -18,7 +18,10 @@ from cgraph.compiler.ops.padding import Padding
 
 @dataclass(frozen=True)
 class Splice(Lowerable):
-    """`length` elements from `start` on, of the `pieces` joined along `dim` and padded on both sides as by `pad`."""
+    """Joins `pieces` along `dim`, and takes `length` elements from `start` on.
+
+    Whatever lies before or after the pieces is padding, by `mode` and `value` as in `pad`.
+    """
 
     pieces: tuple[Value, ...]
     dim: int
@@ -38,6 +41,7 @@ class Splice(Lowerable):
         return Padding(amounts, self.mode, self.value).compute(joined)[(*[slice(None)] * self.dim, part)]
 
     def lower(self, context: LoweringContext) -> None:
+        """Adds a copying kernel, unless the output's kernel or its only user can read the pieces where they lie."""
         pieces, user = [context.views[piece] for piece in self.pieces], context.only_user
         output, element = context.allocate_like(*pieces), functools.partial(self._element, pieces)
         lane_axes = set(range(output.rank)) - {self.dim}
@@ -54,6 +58,7 @@ class Splice(Lowerable):
         return wanted
 
     def _element(self, pieces: list[View], writer: Writer, index: Index) -> str:
+        """Writes the CUDA that reads one element from whichever piece holds it."""
         place = f"{index[self.dim]} + {writer.size(self.start)}"
         if self.mode != "constant":
             place = f"pad_{self.mode}({place}, {writer.size(sum(piece.shape[self.dim] for piece in pieces))})"

@@ -1,4 +1,4 @@
-"""What people write from habit in PyTorch or Keras, and what it is here."""
+"""Suggestions for errors: what people write from PyTorch or Keras, and how it is written here."""
 
 import itertools
 import re
@@ -8,9 +8,10 @@ from cgraph.compiler.ir.graph import Graph, Value
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Code, Mistake, misspelt, quoted
 
-_INFERRED, _INFERENCE = "input sizes are inferred, so leave it out", "cgraph does inference only, so leave it out"
+_INFERRED = "input sizes are inferred, so leave it out"
+_INFERENCE = "cgraph does inference only, so leave it out"
 
-# Keys are in lower case, with no underscores. `{}` is the `2d` of a name.
+# Our operations, with their names elsewhere. Those are in lower case with no underscores, and `{}` is a name's `2d`.
 _OPERATIONS = {
     "conv{}": ("convolution{}",),
     "conv_transpose{}": ("conv{}transpose", "deconv{}"),
@@ -31,6 +32,7 @@ _OPERATIONS = {
     "interpolate": ("upsample",),
 }
 _SPELLINGS = {other: ours for ours, others in _OPERATIONS.items() for other in others}
+# Names from elsewhere that no one operation replaces, with what to write instead.
 _INSTEAD = {
     ("dropout", "dropout{}", "spatialdropout{}", "detach"): _INFERENCE,
     ("identity", "contiguous", "clone"): "it would do nothing, so leave it out",
@@ -43,10 +45,9 @@ _INSTEAD = {
     ("adaptivemaxpool{}", "globalmaxpooling{}"): "pool whole axes with `amax`",
     ("zeropad{}", "zeropadding{}"): "use `pad`",
     ("activation",): "name the function itself, as in `|> relu`",
-    (
-        "separableconv{}",
-        "depthwiseconv{}",
-    ): "depthwise is `groups` equal to the channels, and separable is that, then a 1×1",
+    ("separableconv{}", "depthwiseconv{}"): (
+        "depthwise is `groups` equal to the channels, and separable is that, then a 1×1"
+    ),
     ("upsampling{}",): "use `interpolate`",
     ("max",): "use `amax` along axes, or `maximum` of two tensors",
     ("min", "amin"): "use `-amax(-x, dim)` along axes, or `minimum` of two tensors",
@@ -73,6 +74,7 @@ _KERAS_DIFFERS = {
     **dict.fromkeys(("LSTM", "GRU", "SimpleRNN"), "it reads [time, batch, features]; Keras's is `batch_first=true`"),
 }
 
+# Keywords from elsewhere, with the parameters that each may stand for.
 _ARGUMENTS = {
     "strides": ("stride",),
     "axis": ("dim", "dims"),
@@ -86,9 +88,11 @@ _ARGUMENTS = {
     "epsilon": ("eps",),
     "alpha": ("negative_slope",),
 }
+# Keywords whose fix is to leave them out.
 _UNNEEDED = dict.fromkeys(("in_channels", "in_features", "input_size", "input_shape"), _INFERRED)
 _UNNEEDED |= dict.fromkeys(("dropout", "recurrent_dropout", "momentum", "training"), _INFERENCE)
 _UNNEEDED |= {"inplace": "the compiler reuses memory by itself, so leave it out"}
+# Keywords whose job is done in another way.
 _OTHERWISE = {
     "activation": 'put it after the layer as a stage of its own, such as `|> relu`; "linear" needs none',
     "data_format": "channels are on axis 1; reorder the input with `rearrange`",
@@ -111,7 +115,7 @@ TYPE_NAMES |= {"float64": DType.F64, "double": DType.F64, "int32": DType.I32, "i
 
 
 def our_name(name: str, known: Collection[str]) -> str | None:
-    """Of the operation that `name` surely stands for."""
+    """The one of `known` that `name` surely stands for, if any: `conv2d` for `Conv2D`, or `cat` for `concat`."""
     key, axes = _key(name)
     by_key = {each.lower().replace("_", ""): each for each in known}
     ours = by_key.get(key.replace("{}", axes)) or _SPELLINGS.get(key, "").format(axes)
@@ -119,18 +123,20 @@ def our_name(name: str, known: Collection[str]) -> str | None:
 
 
 def unknown_operation(name: str, known: Collection[str]) -> Mistake:
-    message, advice = f"there is no operation or block `{name}`", _ADVICE.get(_key(name)[0])
+    """The mistake for a callee that does not exist, with our name for it, advice, or the nearest spelling."""
+    message = f"there is no operation or block `{name}`"
     if ours := our_name(name, known):
         notes = [_KERAS_DIFFERS[name]] if name in _KERAS_DIFFERS else []
         return Mistake(
             Code.UNKNOWN_NAME, message, f"did you mean `{ours}`?", notes=notes, respelling=None if notes else ours
         )
-    if advice:
+    if advice := _ADVICE.get(_key(name)[0]):
         return Mistake(Code.UNKNOWN_NAME, message, advice, respelling="" if advice.endswith("leave it out") else None)
     return misspelt(Code.UNKNOWN_NAME, message, name, known)
 
 
 def unknown_argument(callee: str, name: str, known: Collection[str]) -> Mistake:
+    """The mistake for a keyword that is not among `known`, with our name for it, advice, or the nearest spelling."""
     message = f"`{callee}` has no argument `{name}`"
     if ours := next((each for each in _ARGUMENTS.get(name, ()) if each in known), None):
         return Mistake(Code.ARGUMENTS, message, f"did you mean `{ours}`?", argument=name, respelling=ours)
@@ -145,6 +151,7 @@ def unknown_argument(callee: str, name: str, known: Collection[str]) -> Mistake:
 
 
 def given_twice(callee: str, name: str) -> Mistake:
+    """The mistake for an argument that is given twice, as when PyTorch's leading input size shifts the others."""
     shifted = name in ("kernel_size", "num_layers", "hidden_size", "out", "out_features")
     help = "if the first number is the input's size, leave it out, since that is inferred" if shifted else None
     return Mistake(Code.ARGUMENTS, f"`{callee}` is given `{name}` twice", help, argument=name)
@@ -172,7 +179,10 @@ def has_constructor_arguments(
 
 
 def leads_with_input_size(operation: str, positional: list[object]) -> bool:
-    """Whether a call looks like PyTorch's `Conv1d(80, 128, 5)`. The language reads each number as the next one."""
+    """Whether a call of one of our operations seems to start with the input size, as in `conv1d(80, 128, 5)`.
+
+    Such a call may well compile, with each number taken for the parameter after the one that was meant.
+    """
     match positional:
         case [_, int(), int(second), *_] if operation == "linear":
             return type(second) is int
@@ -186,11 +196,15 @@ def leads_with_input_size(operation: str, positional: list[object]) -> bool:
 
 
 def as_sequence(input: Value, batch_first: bool) -> str | None:
-    """The stage that makes a convolution's result a recurrent layer's input. Time is the axis that varies."""
+    """The `rearrange` that turns a convolution's result into a recurrent layer's input, if that is clear.
+
+    Time is the axis after the batch whose size is symbolic, or else the last.
+    """
     if input.rank not in _AXES or not isinstance(input.shape[1], int):
         return None
-    names, varying = _AXES[input.rank], [k for k, size in enumerate(input.shape) if k and not isinstance(size, int)]
-    if varying[1:]:
+    names = _AXES[input.rank]
+    varying = [k for k, size in enumerate(input.shape) if k > 0 and not isinstance(size, int)]
+    if len(varying) > 1:
         return None
     time = names[varying[0] if varying else -1]
     features = " ".join(name for name in names[1:] if name != time)
@@ -199,7 +213,10 @@ def as_sequence(input: Value, batch_first: bool) -> str | None:
 
 
 def as_channels_first(input: Value, rank: int, graph: Graph) -> str | None:
-    """The stage that gives a convolution its channels, if they are missing, or last as in Keras or after an RNN."""
+    """The stage that puts a convolution's channels on axis 1, if they are missing or last.
+
+    They are last in Keras, and after a recurrent layer.
+    """
     if input.rank == rank - 1:
         return "unsqueeze(1)" if rank == 3 or not isinstance(input.shape[1], int) else None
     if input.rank != rank or not isinstance(input.shape[-1], int):
@@ -212,6 +229,7 @@ def as_channels_first(input: Value, rank: int, graph: Graph) -> str | None:
 
 
 def _key(name: str) -> tuple[str, str]:
+    """A name as the tables spell it, and the `2d` or the like that `{}` replaces in it."""
     plain = name.lower().replace("_", "")
     axes = re.search("[123]d", plain)
     return (plain.replace(axes[0], "{}", 1), axes[0]) if axes else (plain, "")

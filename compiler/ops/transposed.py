@@ -24,11 +24,17 @@ from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
 
-_MAX_PHASES = 64
+_MAX_PHASES = 64  # the largest product of the strides that a tiled kernel is offered for
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransposedConvolution(Filtering):
+    """A transposed convolution, by a weight of `[channels, filters / groups, *kernel]`.
+
+    padding: how much is cut from the start and the end of each spatial axis of the full result.
+    output_padding: how much is then added at the end of each.
+    """
+
     padding: tuple[tuple[int, int], ...]
     output_padding: tuple[int, ...]
 
@@ -38,7 +44,10 @@ class TransposedConvolution(Filtering):
 
     @property
     def windows(self) -> list[Window]:
-        """`before` and `after` are cut from the full result. Output padding can make `after` negative."""
+        """The window along each spatial axis, whose `before` and `after` are cut from the full result.
+
+        Output padding can make `after` negative.
+        """
         parts = zip(self.kernel, self.stride, self.dilation, self.padding, self.output_padding)
         return [Window(k, s, d, before, after - extra) for k, s, d, (before, after), extra in parts]
 
@@ -47,6 +56,7 @@ class TransposedConvolution(Filtering):
         return min(fixed(window.before), fixed(window.after)) >= window.reach - window.stride
 
     def shape(self, windows: list[Window], input: Shape) -> Shape:
+        """The result's shape for an input of this shape, under these windows."""
         sizes = ((n - 1) * w.stride + w.reach - w.before - w.after for n, w in zip(input[2:], windows))
         return (input[0], self.weight.shape[1] * self.groups, *sizes)
 
@@ -69,6 +79,7 @@ class TransposedConvolution(Filtering):
         return super().numpy_work(results) + uncropped + math.prod(self.kernel) * work.TAP
 
     def compute(self, arrays: Arrays) -> Array:
+        """Adds each tap's product with the input to its strided places in the full result, and then crops that."""
         input, weight, windows = arrays[self.input], arrays[self.weight], self.windows
         batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], input.shape))
         columns = input.swapaxes(0, 1).reshape(self.groups, len(weight) // self.groups, -1)
@@ -80,16 +91,17 @@ class TransposedConvolution(Filtering):
                 slice(tap * w.dilation, tap * w.dilation + (n - 1) * w.stride + 1, w.stride)
                 for tap, w, n in zip(taps, windows, input.shape[2:])
             )
-            full[slice(None), slice(None), *places] += (filters.swapaxes(1, 2) @ columns).reshape(
-                out, batch, *input.shape[2:]
-            )
+            products = filters.swapaxes(1, 2) @ columns
+            full[slice(None), slice(None), *places] += products.reshape(out, batch, *input.shape[2:])
         cut = Padding([(-before, -after) for before, after in amounts(windows, input.ndim)])
         return self.biased(cut.compute(full.swapaxes(0, 1)), arrays)
 
     def lower(self, context: LoweringContext) -> None:
+        """Offers cuDNN's `conv_dgrad`, with its padding or cropped afterwards, a tiled kernel, and a direct one."""
         input, weight, windows = context.views[self.input], context.views[self.weight], self.windows
 
         def direct(writer: Writer, index: Index) -> str:
+            """One output element as a plain sum over taps and channels: the fallback that always works."""
             channels, filters = fixed(weight.shape[0]) // self.groups, fixed(weight.shape[1])
             first = "0" if self.groups == 1 else writer.index(f"{index[1]} / {filters} * {channels}")
             filter = index[1] if self.groups == 1 else writer.index(f"{index[1]} % {filters}")
@@ -133,7 +145,10 @@ class TransposedConvolution(Filtering):
 
 
 def _phased(window: Window) -> Axis:
-    """Outputs that are a stride apart are an ordinary convolution, by some of the flipped filter's taps."""
+    """One axis as the tiled kernel takes it: split into a phase for each position within the stride.
+
+    Outputs that are a stride apart are an ordinary convolution, by some of the flipped filter's taps.
+    """
     phases = []
     for first in range(window.stride):
         places = (
@@ -164,7 +179,7 @@ def conv_transpose(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """Spreads each input element over a window of `out` channels. Weights: `weight`, `bias`."""
+    """Transposed convolution of `[batch, channels, ...]` to `out` channels. Weights: `weight`, `bias`."""
     weight, bias = filter_and_bias(call, input, out, kernel_size, groups, weight, bias, mode, name, init, True)
     stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
     output_padding = call.per_axis("output_padding", output_padding, least=0)

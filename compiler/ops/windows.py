@@ -11,12 +11,19 @@ from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, maximum, mini
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.writer import Index, Writer
 
-_MOST_TAPS, _FARTHEST = 1 << 16, 1 << 22
+_MOST_TAPS = 1 << 16
+_FARTHEST = 1 << 22
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a window moves along one axis."""
+    """How a sliding window moves along one axis.
+
+    kernel: how many taps it has. A tap is one element that the window reads.
+    stride: the distance between its positions.
+    dilation: the distance between its taps.
+    before, after: the padding at each end of the axis.
+    """
 
     kernel: int
     stride: int
@@ -26,6 +33,7 @@ class Window:
 
     @property
     def reach(self) -> int:
+        """How many elements it spans, from its first tap to its last."""
         return self.dilation * (self.kernel - 1) + 1
 
     @property
@@ -40,22 +48,26 @@ class Window:
 
     @property
     def extent(self) -> int:
-        """The largest of its numbers. A padding that varies is less than its reach."""
+        """The largest of its stride, reach and padding. A symbolic padding is less than its reach."""
         return max(self.stride, self.reach, *(abs(each) for each in (self.before, self.after) if isinstance(each, int)))
 
     @property
     def is_vast(self) -> bool:
-        """cuDNN and the tiled kernels keep a window's numbers in 32 bits, and the latter list its taps."""
+        """Whether it is too large for anything but a plain generated kernel.
+
+        cuDNN and the tiled kernels keep a window's numbers in 32 bits, and the latter list its taps.
+        """
         return self.kernel > _MOST_TAPS or self.extent > _FARTHEST
 
     def positions(self, size: Size, ceil_mode: bool = False) -> Size:
+        """How many positions it takes along an axis of `size`, which is the output's size."""
         if not ceil_mode:
             return (self.before + size + self.after - self.reach) // self.stride + 1
         # The last window may hang over the end, but must start before the trailing padding.
         return minimum(self.positions(size + self.stride - 1), ceil_div(size + self.before, self.stride))
 
     def padded_to_end(self, size: Size, ceil_mode: bool) -> Self:
-        """With just the trailing padding that its last position reads."""
+        """The same window, with just the trailing padding that its last position reads."""
         return replace(self, after=self._overhang(self.positions(size, ceil_mode), size + self.before))
 
     def same_padding(self, size: Size) -> Size:
@@ -63,10 +75,12 @@ class Window:
         return self._overhang(ceil_div(size, self.stride), size)
 
     def padded_by(self, total: Size, more_after: bool = True) -> Self:
+        """The same window, with `total` padding split between the ends. `more_after` says which gets the odd one."""
         less, more = total // 2, total - total // 2
         return replace(self, before=less, after=more) if more_after else replace(self, before=more, after=less)
 
     def _overhang(self, positions: Size, size: Size) -> Size:
+        """How far the last of so many positions reaches beyond an axis of `size`."""
         return maximum((positions - 1) * self.stride + self.reach - size, 0)
 
 
@@ -84,7 +98,10 @@ def slide(padded: Array, windows: Sequence[Window]) -> Array:
 
 @contextmanager
 def each_tap(writer: Writer, windows: Sequence[Window], at: Index, sizes: Shape) -> Iterator[tuple[Index, Index]]:
-    """Visit the taps of the window `at` a position that fall inside the input, and where they fall."""
+    """Writes the CUDA loops over the taps of the window `at` an output position, skipping those in the padding.
+
+    Yields the index of the tap, and the index that it reads in an input of `sizes`.
+    """
     writer.allow_for(*(window.extent for window in windows))
     with writer.loops(tuple(window.kernel for window in windows)) as taps:
         sources = [

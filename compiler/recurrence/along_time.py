@@ -10,7 +10,12 @@ from cgraph.compiler.ops.sequences import expect_lengths
 
 
 class AlongTime(Lowerable):
-    """An operation that steps through a sequence, in one direction or both. A subclass has these among its fields."""
+    """An operation that steps through a sequence, in one direction or both. A subclass has these among its fields.
+
+    batch_first: whether sequences are `[batch, time, features]`, and not `[time, batch, features]`.
+    reverse: whether a single direction runs from the last step to the first. The output keeps the input's order.
+    lengths: each row's number of steps, if they are given.
+    """
 
     batch_first: bool
     bidirectional: bool
@@ -19,19 +24,20 @@ class AlongTime(Lowerable):
 
     @property
     def directions(self) -> int:
-        return 1 + self.bidirectional
+        return 2 if self.bidirectional else 1
 
     @property
     def backwards(self) -> list[bool]:
-        """For each direction."""
+        """For each direction, whether it runs from the last step to the first."""
         return [False, True] if self.bidirectional else [self.reverse]
 
     @property
     def time_major(self) -> Order:
+        """The permutation between its sequences and `[time, batch, features]`, either way."""
         return (1, 0, 2) if self.batch_first else (0, 1, 2)
 
     def batch_of(self, builder: Builder, sequence: Value) -> Size:
-        """It also requires that there is a step."""
+        """The batch size of a sequence. It also requires at least one step, and any `lengths` to fit the batch."""
         steps, batch, _ = (sequence.shape[axis] for axis in self.time_major)
         builder.require_at_least(steps, 1, f"`{self.name}` needs at least one step, found {sequence.type}")
         if self.lengths:

@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain recurrent layers."""
+"""The built-in recurrent layers: LSTM, GRU and plain RNN."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -32,15 +32,20 @@ from cgraph.grammar.diagnostics import Code
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-_MAX_STACK, _SMALL_LAYER = 3, 1 << 18
+_MAX_STACK = 3  # the most layers that overlap in one kernel
+_SMALL_LAYER = 1 << 18  # elements of a recurrent matrix, beyond which only two layers overlap
 
 
 @dataclass(frozen=True)
 class Recurrent(AlongTime):
-    """Its results are the output sequence, the final `h` and, for an LSTM, the final `c`.
+    """One or more built-in recurrent layers. Its results are the output sequence, the final `h` and an LSTM's `c`.
 
-    `weight` and `bias` are in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has
-    the matrices `ih`, `hh` and perhaps `hr`, and the biases `ih` and `hh`.
+    kind: "lstm", "gru" or "rnn".
+    proj_size: the width that an LSTM projects `h` to, or 0 for no projection.
+    clip: the bound on the size of an LSTM's `c`, if there is one.
+    weight, bias: in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has the
+        matrices `ih`, `hh` and perhaps `hr`, and the biases `ih` and `hh`.
+    h, c: the initial states, `[layers * directions, batch, width]`. They are zeros if not given.
     """
 
     input: Value
@@ -65,23 +70,25 @@ class Recurrent(AlongTime):
 
     @property
     def cell(self) -> str:
+        """Which step it takes: "lstm", "gru", or for a plain RNN "tanh" or "relu"."""
         return self.nonlinearity if self.kind == "rnn" else self.kind
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of each state."""
+        """The width of each state: `h`, and an LSTM's `c`."""
         return (self.proj_size or self.hidden_size, self.hidden_size) if self.kind == "lstm" else (self.hidden_size,)
 
     @property
     def initial(self) -> tuple[Value | None, ...]:
+        """The initial value of each state, or `None` for zeros."""
         return (self.h, self.c)[: len(self.widths)]
 
     def arguments(self) -> dict[str, object]:
-        return {name: value for name, value in super().arguments().items() if name != "kind"} | {
-            "bias": self.bias or False
-        }
+        arguments = {name: value for name, value in super().arguments().items() if name != "kind"}
+        return arguments | {"bias": self.bias or False}
 
     def parameters(self, which: int) -> tuple[Tensors, Tensors]:
+        """The matrices and the biases of the pass `which`, which is `layer * directions + direction`."""
         matrices = 3 if self.proj_size else 2
         return self.weight[which * matrices :][:matrices], self.bias[which * 2 :][:2]
 
@@ -125,6 +132,7 @@ class Recurrent(AlongTime):
         return sequence.transpose(self.time_major), *map(np.stack, zip(*finals))
 
     def _step(self, inputs: Array, state: list[Array], matrices: list[Array], biases: list[Array]) -> list[Array]:
+        """The states after one time step, in NumPy. `inputs` is the input's part of the gates, with its bias."""
         size, gates = self.hidden_size, (matrices[1] @ state[0].T).T
         if biases:
             gates += biases[1]
@@ -145,7 +153,7 @@ class Recurrent(AlongTime):
         return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)
 
     def lower(self, context: LoweringContext) -> None:
-        """A kernel for each layer, or for each stack of layers that can overlap."""
+        """Adds a kernel for each layer, or for each stack of layers that can overlap."""
         context = replace(context, target=replace(context.target, tf32_linears=True))
         output, *states = context.nodes[0].results
         finals = [allocate(state.dtype, state.shape) if context.is_used(state) else None for state in states]
@@ -160,41 +168,49 @@ class Recurrent(AlongTime):
         for layers in self._stacks():
             apart = replace(context, kernels=[]) if len(layers) > 1 else context
             for layer in layers:
-                cell, layer_operands = self._sweep(context, range(layer, layer + 1), sequences, finals)
-                cudnn = CudnnLayer(
-                    self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, layer_operands
-                )
-                lower_layer(apart, cell, layer_operands, cudnn.alternatives())
+                cell, operands = self._cell_and_operands(context, range(layer, layer + 1), sequences, finals)
+                cudnn = CudnnLayer(self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, operands)
+                lower_layer(apart, cell, operands, cudnn.alternatives())
             if len(layers) > 1:
-                lower_stack(context, *self._sweep(context, layers, sequences, finals), apart.kernels)
+                lower_stack(context, *self._cell_and_operands(context, layers, sequences, finals), apart.kernels)
         context.define(sequences[-1].permute(self.time_major))
 
     def _passes(self, layers: range) -> range:
         return range(layers.start * self.directions, layers.stop * self.directions)
 
     def _stacks(self) -> list[range]:
-        """A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap."""
-        weights = fixed(product(self.weight[1].shape))
-        most = 1 if self.bidirectional else 2 if weights > _SMALL_LAYER else _MAX_STACK
-        count = ceil_div(self.num_layers, most)
-        return list(
-            itertools.starmap(range, itertools.pairwise(self.num_layers * k // count for k in range(count + 1)))
-        )
+        """Divides the layers evenly into stacks, each of which may run as one kernel.
 
-    def _sweep(
+        A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap.
+        """
+        weights = fixed(product(self.weight[1].shape))
+        most = 2 if weights > _SMALL_LAYER else _MAX_STACK
+        if self.bidirectional:
+            most = 1
+        count = ceil_div(self.num_layers, most)
+        bounds = [self.num_layers * k // count for k in range(count + 1)]
+        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def _cell_and_operands(
         self, context: LoweringContext, layers: range, sequences: Sequence[View], finals: Sequence[View | None]
     ) -> tuple[Cell, LayerOperands]:
+        """One time step of these layers as a `Cell`, and the views that they read and write.
+
+        `sequences` has the input and then each layer's output. `finals` has each final state that is used.
+        """
         source, count = sequences[layers.start], self.directions
         weights = [context.views[v] for which in self._passes(layers) for part in self.parameters(which) for v in part]
-        given, wanted = (
-            {
+
+        def by_name(states: Sequence[View | None]) -> dict[str, View]:
+            return {
                 f"{name}{k}": view.slice(0, layer * count, count)
                 for k, layer in enumerate(layers)
-                for name, view in zip("hc", side)
+                for name, view in zip("hc", states)
                 if view
             }
-            for side in ([context.views[state] if state else None for state in self.initial], finals)
-        )
+
+        given = by_name([context.views[state] if state else None for state in self.initial])
+        wanted = by_name(finals)
         step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
         cell = builtin_cell(self.cell, self.clip, step, passes, context.nodes[0].span)
         lengths = context.views[self.lengths] if self.lengths else None
@@ -203,7 +219,10 @@ class Recurrent(AlongTime):
         return cell, LayerOperands([source, *weights], self.backwards, given, output, wanted, lengths, narrowable)
 
     def _narrowable(self, context: LoweringContext, layers: range) -> tuple[Narrowed, ...]:
-        """The matrices that multiply a layer's output, if that stays within ±1 and they have biases."""
+        """The matrices that a resident kernel may hold as f16.
+
+        They are those that multiply a layer's output, provided that this stays within ±1 and that they have biases.
+        """
         if self.h or self.proj_size or self.cell == "relu" or not self.bias:
             return ()
         found = []
@@ -234,7 +253,7 @@ def lstm(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
-    """Long short-term memory. Gives the sequence, `h` and `c`. `clip` bounds every `c`, the initial one too."""
+    """Long short-term memory. Returns the sequence, and final `h` and `c`. `clip` bounds even an initial `c`."""
     complaint = f"needs `proj_size` from 0 to below `hidden_size`, found {proj_size}"
     call.expect(0 <= proj_size < max(hidden_size, 1), complaint, argument="proj_size")
     call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}", argument="clip")
@@ -259,7 +278,7 @@ def gru(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
-    """Gated recurrent unit. Gives the sequence and `h`."""
+    """Gated recurrent unit. Returns the output sequence and the final `h`."""
     op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
     return _emit(op, call.layer(name, init, input.dtype), weight, bias)
 
@@ -282,7 +301,7 @@ def rnn(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> list[Value]:
-    """A plain recurrent layer. Gives the sequence and `h`."""
+    """A plain (Elman) recurrent layer. Returns the output sequence and the final `h`."""
     op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
     return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
 
@@ -290,7 +309,7 @@ def rnn(
 def check_layers(
     call: Call, input: Value, num_layers: int, batch_first: bool, bidirectional: bool, reverse: bool
 ) -> int:
-    """What every recurrent call must meet. Gives the number of features."""
+    """Checks what every recurrent call must meet, whether built in or a cell's. Returns the number of features."""
     layout = "[batch, time, features]" if batch_first else "[time, batch, features]"
     stage = as_sequence(input, batch_first)
     call.expect_rank(input, 3, 3, layout, stage)
@@ -304,6 +323,7 @@ def check_layers(
 
 
 def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
+    """Checks a built-in recurrent call, gives it its weights and biases, and emits it."""
     call, input = layer.call, op.input
     features = check_layers(call, input, op.num_layers, op.batch_first, op.bidirectional, op.reverse)
     call.expect_at_least(1, hidden_size=op.hidden_size)
@@ -316,7 +336,7 @@ def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool
         return zip(names, given or itertools.repeat(None))
 
     weight = tuple(layer.weight(shapes[name], given, default, name) for name, given in slots("weight", weight))
-    wanted = slots("bias", None if bias is True else bias) if bias is not False else ()
+    wanted = () if bias is False else slots("bias", None if bias is True else bias)
     biases = tuple(filter(None, (layer.bias(shapes[name], given or True, default, name) for name, given in wanted)))
     for state in filter(None, op.initial):
         call.expect_float(state)
@@ -325,6 +345,7 @@ def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool
 
 
 def _parameter_shapes(op: Recurrent, features: int) -> Iterator[tuple[str, Shape]]:
+    """The name and shape of each weight and bias, in the order of PyTorch's `state_dict`."""
     gates, width = _GATES[op.kind] * op.hidden_size, op.widths[0]
     for layer, direction in itertools.product(range(op.num_layers), ["", "_reverse"][: op.directions]):
         suffix = f"l{layer}{direction}"

@@ -1,4 +1,4 @@
-"""One layer of a cell that a program defines."""
+"""The recurrent layer that a program's own `cell` makes."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,13 @@ _OPTIONS = ("lengths", "weight", "batch_first", "bidirectional", "reverse")
 
 @dataclass(frozen=True)
 class Scan(AlongTime):
-    """Its results are the output sequence and the final states. `weight` has each direction's weights in turn."""
+    """One layer that runs a `cell` along time. Its results are the output sequence and the final states.
+
+    sequences: the operands that it reads a step at a time.
+    shared: those that every step reads whole.
+    weight: the cell's weights, for each direction in turn.
+    initial: each state's initial value, `[directions, batch, width]`, or `None` for zeros.
+    """
 
     cell: Cell
     sequences: tuple[Value, ...]
@@ -37,7 +43,7 @@ class Scan(AlongTime):
         return self.cell.graph.name
 
     def arguments(self) -> dict[str, object]:
-        """Under the names that a dump gives to the cell's parameters and states."""
+        """Its arguments, under the names that a dump gives to the cell's parameters and states."""
         tensors = {f"p{k}": value for k, value in enumerate((*self.sequences, *self.shared))}
         states = {f"s{k}": value for k, value in enumerate(self.initial) if value}
         return tensors | states | {name: value for name in _OPTIONS if (value := getattr(self, name))}

@@ -200,7 +200,6 @@ def test_the_benchmarks_programs_compile(shape):
 
 def test_the_manual_states_each_limit():
     table = (EXAMPLES.parent / "docs" / "language.md").read_text("utf-8").partition("## Limits")[2]
-    stated = {
-        int(digits.replace(",", "")) << 30 * bool(unit) for digits, unit in re.findall(r"(\d[\d,]*)( GiB)?", table)
-    }
+    numbers = re.findall(r"(\d[\d,]*)( GiB)?", table)
+    stated = {int(digits.replace(",", "")) * (1 << 30 if unit else 1) for digits, unit in numbers}
     assert {value for name, value in vars(limits).items() if name.isupper()} <= stated

@@ -10,17 +10,17 @@ from support.random_cases import PRODUCTS, UNARY
 
 import cgraph
 
-TAILS = [case.call.replace("(a", "(c") for name in UNARY for case in cases(name, 3)]
-TAILS = [*dict.fromkeys(TAILS), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3", "2 / (1 + c * c)"]
-TAILS += ["1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)", "batch_norm(relu(c))"]
-TAILS += ["prelu(c, 16)", "clamp(c, -0.5, 0.5)", "c * mean(r)"]
+EPILOGUES = [case.call.replace("(a", "(c") for name in UNARY for case in cases(name, 3)]
+EPILOGUES = [*dict.fromkeys(EPILOGUES), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3"]
+EPILOGUES += ["2 / (1 + c * c)", "1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)"]
+EPILOGUES += ["batch_norm(relu(c))", "prelu(c, 16)", "clamp(c, -0.5, 0.5)", "c * mean(r)"]
 NOT_IN_CUDNN = ("log1p", "expm1", "sin", "cos", "floor", "ceil", "round")
 IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["f16", None])
-@pytest.mark.parametrize("epilogue", TAILS)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize(("algorithm", "form"), [("gemm", "cuDNN conv_fprop, fused"), ("auto", "tiled kernel")])
 def test_epilogue_is_fused_and_keeps_nan(epilogue, precision, algorithm, form):
     source = f"""graph g(x: f32[2, 16, 5, 9], r: f32[2, 16, 5, 9]) -> (y) {{
@@ -353,7 +353,8 @@ def test_nor_is_it_between_generated_kernels(tmp_path):
     model = with_outputs(expressions, precision="f16", device="cpu")
     results = run_generated(model, [SIGNAL.astype(np.float16), SAMPLES], tmp_path)
     for expression, result, wanted in zip(expressions, results, expected, strict=True):
-        np.testing.assert_allclose(result, wanted, 2e-3 * (expression in CHAINS), 1e-6, err_msg=expression)
+        relative = 2e-3 if expression in CHAINS else 0
+        np.testing.assert_allclose(result, wanted, relative, 1e-6, err_msg=expression)
 
 
 @needs_compiler
@@ -390,6 +391,8 @@ def test_nor_do_the_usual_blocks(block):
 
 
 class Frames(torch.nn.Module):
+    """A module that counts frames and has a tiny floor, both of which f16 would spoil."""
+
     def __init__(self):
         super().__init__()
         self.register_buffer("floor", torch.tensor(1e-12))

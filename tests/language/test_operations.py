@@ -92,7 +92,7 @@ def test_cudnn_agrees_with_pytorch(operation, precision):
 
 
 def repeating(case, seed):
-    """Its source, with each input cut to one element on an axis and expanded again, which gives strides of zero."""
+    """A case's source, with each input cut to one element on an axis and expanded again, for strides of zero."""
     lines = []
     for name, shape in zip("abcd", case.shapes):
         axis, sizes = seed % max(len(shape), 1), ", ".join(f"size({name}, {k})" for k in range(len(shape)))
