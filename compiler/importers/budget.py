@@ -12,20 +12,25 @@ HELD = 16
 
 
 class Overspent(Exception):
-    """Unlike a refusal, it ends the import at once."""
+    """An import has gone over its budget. Unlike a refusal, that ends it at once."""
 
 
 class ImportBudget:
-    """It grows with the bytes that the model came in. A module, which is code that has run already, has no bound."""
+    """Counts an import's operations and its work on constants, against limits that grow with the model's size.
+
+    `size` is the bytes that the model came in. A PyTorch module, which is code that has run already, has no limit.
+    """
 
     def __init__(self, size: float = math.inf) -> None:
-        self._size, self._operations, self._work = size, 0, 0
+        self._size = size
+        self._operations = self._work = 0
 
     def grow(self, size: int) -> None:
+        """Raises the limits, for a further file of `size` bytes."""
         self._size += size
 
     def spend(self, operations: int = 0, work: int = 0) -> None:
-        """Before the cost is incurred."""
+        """Charges a cost, and raises `Overspent` if it is too much. Call it before the cost is incurred."""
         self._operations += operations
         self._work += work
         if self._operations > (most := _OPERATIONS + self._size / _BYTES_PER_OPERATION):
@@ -34,5 +39,5 @@ class ImportBudget:
             raise Overspent(f"its constants take over {most:,.0f} elements of work, the limit for a model of its size")
 
     def spend_on_sizes(self, sizes: Iterable[object]) -> None:
-        """A symbolic size can double in length at each step, and all later steps pay for that."""
+        """Charges symbolic sizes by their length, which each operation can double, and all later ones pay for."""
         self.spend(sum(1 + len(str(size)) // _CHARACTERS_PER_OPERATION for size in sizes))

@@ -1,4 +1,7 @@
-"""A builder's types may rest on a condition whose step is never written, as when only a result's shape is used."""
+"""Writes the checks on sizes that an imported program would otherwise lose.
+
+The builder's types may rest on a condition whose statement is never written, as when only a result's shape is used.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -27,7 +30,8 @@ def missing_checks(conditions: Collection[Condition], text: str) -> Iterator[str
         offset = sum(k for monomial, k in terms(slack) if not monomial)
         falls = nonnegative(offset - slack)
         size, bound = (offset - slack, offset) if falls else (slack - offset, -offset)
-        limits = ", ".join(f"{side}={bound}" for side in (["min", "max"] if exact else ["max" if falls else "min"]))
+        side = "max" if falls else "min"
+        limits = f"min={bound}, max={bound}" if exact else f"{side}={bound}"
         yield f"_ = sym_constrain_range({size}, {limits})  # {condition.message}"
 
 

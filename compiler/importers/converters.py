@@ -1,4 +1,4 @@
-"""An importer's table of operators."""
+"""The table in which an importer finds its converters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,11 @@ from cgraph.compiler.ops.registry import Function
 
 
 class Converters(dict[str, Callable[..., Any]]):
+    """Maps an operator's name to its converter: the function that writes it as operations of the language."""
+
     def converts(self, *kinds: str) -> Callable[[Function], Function]:
+        """A decorator that registers a function as the converter of these operators."""
+
         def register(function: Function) -> Function:
             self.update(dict.fromkeys(kinds, function))
             return function

@@ -1,4 +1,4 @@
-"""The importers, each loaded only when it is used, since it needs an extra."""
+"""The importers' entry points. Each importer is loaded only when it is used, since it needs an extra."""
 
 import importlib
 from collections.abc import Mapping
@@ -34,9 +34,10 @@ def import_torch(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Impor
 
 
 def _require(extra: str, purpose: str) -> None:
-    """An extra has the name of its package."""
+    """Raises an error that says what to install if an extra is missing. An extra has the name of its package."""
     try:
         importlib.import_module(extra)
     except ImportError as error:
-        message, help = f"{purpose} needs the `{extra}` extra ({error})", f'pip install "cgraph-compiler[{extra}]"'
+        message = f"{purpose} needs the `{extra}` extra ({error})"
+        help = f'pip install "cgraph-compiler[{extra}]"'
         raise CompileError([Diagnostic(Code.IMPORT, message, help=help)]) from None

@@ -1,4 +1,7 @@
-"""Works out a model's arithmetic on shapes, in arrays whose elements may be symbolic sizes."""
+"""Constant folding for the importers, over arrays whose elements may be symbolic sizes.
+
+This is how a model's arithmetic on shapes disappears from its program.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -22,7 +25,9 @@ from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Cat, Flip, Permute, Reshape, Slice
 
-_FEW_ELEMENTS, _FEW_SIZES, _FINEST = 1 << 16, 1 << 8, 1 << 10
+_FEW_ELEMENTS = 1 << 16  # a result this small is folded, however small its operands
+_FEW_SIZES = 1 << 8  # the most elements in a result whose operands hold symbolic sizes
+_FINEST = 1 << 10  # the largest denominator of a float that is treated as a fraction
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
@@ -40,7 +45,7 @@ Prover = Callable[[Size], bool]
 
 
 class _Undecided(Exception):
-    """It is known only when the model is called."""
+    """A value cannot be worked out exactly until the model is called."""
 
 
 def folded(prover: Prover, nodes: Sequence[Node], operands: Arrays, wanted: Sequence[Value]) -> list[Array] | None:
@@ -65,14 +70,13 @@ def folded(prover: Prover, nodes: Sequence[Node], operands: Arrays, wanted: Sequ
 def tidied(items: Any, dtype: DType) -> Array:
     """An array of numbers if nothing in it is symbolic, and otherwise one of Python objects."""
     array = np.asarray(items, object)
-    return (
-        array
-        if any(isinstance(item, Symbolic | Ratio) for item in array.flat)
-        else array.astype(dtype.compute_type.numpy)
-    )
+    if any(isinstance(item, Symbolic | Ratio) for item in array.flat):
+        return array
+    return array.astype(dtype.compute_type.numpy)
 
 
 def _compute(prover: Prover, node: Node, arrays: Arrays) -> Any:
+    """One node's result, where its operands may hold symbolic sizes. Raises `_Undecided` if there is no rule for it."""
     op = node.op
     if all(arrays[operand].dtype != object for operand in op.operands):
         return interpret([node], arrays, node.results, {})[Value(node)]
@@ -93,12 +97,16 @@ def _compute(prover: Prover, node: Node, arrays: Arrays) -> Any:
 
 @dataclass(frozen=True)
 class _Arithmetic:
-    """On one element. It is exact, so it declines whatever floating point would round in a way that shows."""
+    """Pointwise operations on single elements that may be symbolic, with results of type `dtype`.
+
+    The arithmetic is exact, so it declines whatever floating point would round in a way that shows.
+    """
 
     nonnegative: Prover
     dtype: DType
 
     def apply(self, name: str, *items: Item | None) -> Item:
+        """The result of the operation `name`. A fraction that becomes an integer is truncated towards zero."""
         if name == "where":
             result = items[1] if items[0] else items[2]
             assert result is not None
@@ -117,7 +125,10 @@ class _Arithmetic:
         return top if bottom == 1 else self._larger(top, 0) // bottom - self._larger(-top, 0) // bottom
 
     def _exact(self, name: str, a: Ratio, b: Ratio = Ratio(0), *others: Ratio) -> Ratio | bool:
-        left, right, common = a.numerator * b.denominator, b.numerator * a.denominator, a.denominator * b.denominator
+        """The result of the operation `name` as a fraction, or as a truth value if it is a comparison."""
+        left, right = a.numerator * b.denominator, b.numerator * a.denominator
+        common = a.denominator * b.denominator
+        # A float holds a fraction exactly only if its denominator is a power of two.
         rounded = [bool(each.denominator & (each.denominator - 1)) for each in (a, b)]
         match name:
             case "cast":
@@ -144,9 +155,12 @@ class _Arithmetic:
         raise _Undecided
 
     def _larger(self, a: Size, b: Size) -> Size:
-        return a if self.nonnegative(a - b) else b if self.nonnegative(b - a) else sizes.maximum(a, b)
+        if self.nonnegative(a - b):
+            return a
+        return b if self.nonnegative(b - a) else sizes.maximum(a, b)
 
     def _compare(self, name: str, difference: Size) -> bool:
+        """The answer of the comparison `name` between `difference` and 0, if it is the same at every size."""
         answers = {bool(_COMPARISONS[name](sign, 0)) for sign in sizes.possible_signs(difference, self.nonnegative)}
         if len(answers) != 1:
             raise _Undecided

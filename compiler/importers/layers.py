@@ -1,4 +1,7 @@
-"""Layers from their weights, with PyTorch's meaning. `title` is the name that a layer takes if it may choose."""
+"""Builds layers from their weights, with PyTorch's meaning. Both importers use these.
+
+Throughout, `title` is the name that a layer takes if its weights do not decide it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +13,7 @@ from cgraph.compiler.importers.refusals import expect
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor:
+    """A `linear` layer, or a `matmul` if the weight is not a matrix of a fixed, nonzero size."""
     if weight.rank != 2 or not all(isinstance(size, int) and size for size in weight.shape):
         product = x.pipe("matmul", transpose(weight, -1, -2) if weight.rank > 1 else weight)
         return product + bias if bias else product
@@ -20,7 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor
 
 
 def scaled_linear(x: Tensor, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, title: str) -> Tensor:
-    """`alpha * linear(x, weight) + beta * bias`."""
+    """Computes `alpha * linear(x, weight) + beta * bias`, as a GEMM does."""
 
     @in_full_width
     def with_factors(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,25 +49,33 @@ def convolution(
     /,
     **per_axis: Sequence[Any],
 ) -> Tensor:
-    """`per_axis` has the stride, padding and so on. One `invented` for another operator may not use TF32."""
+    """A convolution, transposed or not, over 1 to 3 axes.
+
+    `per_axis` has the stride, padding and so on. One that is `invented` to stand for another operator may not use TF32.
+    """
     expect(3 <= weight.rank == x.rank <= 5, f"only 1 to 3 axes can be convolved, found {x} and the filters {weight}")
     first, second, *kernel = weight.shape
     channels, out = (first, second * groups) if transposed else (second * groups, first)
-    operation = f"conv{'_transpose' * transposed}{len(kernel)}d"
+    operation = f"conv_transpose{len(kernel)}d" if transposed else f"conv{len(kernel)}d"
     for name, values in per_axis.items():
         expect(len(values) == len(kernel), f"its {name} needs {len(kernel)} values, found {len(values)}")
     keywords = {name: collapsed(values) for name, values in per_axis.items()}
     if invented:
         keywords["allow_tf32"] = False
-    x, weights = fitted(x, 1, channels), {"weight": weight, "bias": bias}
+    x = fitted(x, 1, channels)
+    weights = {"weight": weight, "bias": bias}
     return x.builder.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
 
 
 def norm(
     operation: str, x: Tensor, title: str, tensors: dict[str, Tensor | None], *arguments: Any, **keywords: Any
 ) -> Tensor:
-    """`tensors` has the `weight` and `bias`, either of which may be missing, and any statistics."""
-    weight, bias, by_channel = tensors["weight"], tensors["bias"], operation != "layer_norm"
+    """A normalisation layer, whose result has the type of `x`.
+
+    `tensors` has the `weight` and `bias`, either of which may be `None`, and any statistics.
+    """
+    weight, bias = tensors["weight"], tensors["bias"]
+    by_channel = operation != "layer_norm"
     if bias and not weight:  # the layer would own both or neither
         result = norm(operation, x, title, tensors | {"bias": None}, *arguments, **keywords)
         return cast(result + (along(bias, 1, x.rank) if by_channel else bias), x.dtype)
@@ -76,5 +88,5 @@ def norm(
 
 
 def initial_state(state: Tensor | None) -> Tensor | None:
-    """Exporters spell out the zeros that a layer starts from anyway."""
+    """The state, or `None` if it is all zeros: exporters spell out the zeros that a layer starts from anyway."""
     return None if state is None or state.fill == 0 else state

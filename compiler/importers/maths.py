@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.builder import Tensor, as_element
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
@@ -16,7 +16,10 @@ _MAX_SIZES = 1 << 12
 
 
 def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Has a function of several steps work on halves in f32, as one kernel would, and round only its result."""
+    """A decorator for a function of several operations: it works on halves in f32, and rounds only its result.
+
+    That is what one kernel would do. The first tensor among the positional arguments gives the result's type.
+    """
 
     @functools.wraps(function)
     def widened(*arguments: Any, **keywords: Any) -> Any:
@@ -32,12 +35,13 @@ def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def size_of(x: Tensor, role: str) -> Size:
+    """The one integer in a constant tensor."""
     (size,) = sizes_in(x, role)
     return size
 
 
 def sizes_in(given: Tensor | Sequence[int], role: str) -> tuple[Size, ...]:
-    """The integers in a tensor, which must not depend on the inputs' values."""
+    """The integers in a tensor, which must not depend on the inputs' values. A refusal calls them by their `role`."""
     if not isinstance(given, Tensor):
         return tuple(given)
     if given.known is None:
@@ -52,10 +56,10 @@ def scaled(x: Tensor, factor: Number) -> Tensor:
 
 
 def element_for(x: Tensor, value: Tensor | Number | Size) -> Tensor | Number | Size:
-    """A float among integers would make floats of them all, and so round them."""
+    """The value in the type of `x`, unless that is a float: a float among integers would round them all to floats."""
     if x.dtype.is_float or not isinstance(value, Tensor | Number):
         return value
-    return cast(value, x.dtype) if isinstance(value, Tensor) else bool(value) if x.dtype == DType.BOOL else int(value)
+    return cast(value, x.dtype) if isinstance(value, Tensor) else as_element(value, x.dtype)
 
 
 def sign(x: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """Rounds towards zero, as C does. No step negates `a`, since the least integer has no opposite."""
+    """`a / b` rounded towards zero, as in C. It never negates `a`, since the least integer has no opposite."""
     if a.dtype.is_float or b.dtype.is_float:
         quotient = a / b
         return quotient.pipe("lt", 0).pipe("where", quotient.pipe("ceil"), quotient.pipe("floor"))
@@ -79,7 +83,7 @@ def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
 
 
 def truncated_remainder(a: Tensor, b: Tensor) -> Tensor:
-    """It has the sign of `a`."""
+    """The remainder that has the sign of `a`, as C's `fmod` gives."""
     if not (a.dtype.is_float or b.dtype.is_float):
         return a - truncated_quotient(a, b) * b
     rest = a.pipe("abs").pipe("remainder", b.pipe("abs"))
@@ -88,11 +92,13 @@ def truncated_remainder(a: Tensor, b: Tensor) -> Tensor:
 
 def reversed_order(x: Tensor) -> Tensor:
     """Makes the smallest element the largest. It undoes itself, and no integer overflows."""
-    return -x if x.dtype.is_float else x.pipe("logical_not") if x.dtype == DType.BOOL else x.builder.call("sub", -1, x)
+    if x.dtype.is_float:
+        return -x
+    return x.pipe("logical_not") if x.dtype == DType.BOOL else x.builder.call("sub", -1, x)
 
 
 def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
-    """`kind` is "sum", "mean", "amax", "amin" or "logsumexp". With no `axes`, nothing is reduced."""
+    """Reduces over `axes`, or not at all if there are none. `kind` is "sum", "mean", "amax", "amin" or "logsumexp"."""
     if not axes:
         return x
     if kind == "amin":
@@ -107,7 +113,7 @@ def reduced(x: Tensor, kind: str, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def progression(start: Tensor, stop: Tensor, step: Tensor, dtype: DType) -> Tensor:
-    """From `start` to before `stop`. The three are scalars of one type."""
+    """The numbers from `start` to before `stop`, as `arange` gives them. The three are scalars of one type."""
     expect(step.fill != 0, "the step is zero")
     role = "the length of a range"
     if start.dtype.is_float:

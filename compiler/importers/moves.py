@@ -1,4 +1,7 @@
-"""Moving elements about, in the plainest words that the language has for it. Both importers use these."""
+"""Reshapes, permutes, slices, pads and indexes tensors, with the simplest operations that the language has for it.
+
+Both importers use these.
+"""
 
 from collections.abc import Sequence
 
@@ -12,24 +15,26 @@ from cgraph.compiler.ir.work import READS_PER_COPY
 ENDLESS = (1 << 31) - 1
 """Exporters write a slice with no end as one that ends here, or later."""
 
-_PLAIN_SIZE = 12
+_PLAIN_SIZE = 12  # characters; a longer size in a reshape is written as -1 where it can be
 
 
 def axis_of(dim: Size, rank: int) -> int:
+    """The axis that `dim` names, counted from the front. It refuses one that does not exist."""
     expect(isinstance(dim, int) and -rank <= dim < rank, f"a tensor of rank {rank} has no axis {dim}")
     assert isinstance(dim, int)
     return dim % rank
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """Zeros and ones are exact at any precision."""
+    """Casts to `dtype`. Booleans cast to f32 follow the option `precision`, since 0 and 1 are exact in any type."""
     return x.pipe("cast", "float" if (x.dtype, dtype) == (DType.BOOL, DType.F32) else dtype)
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Reshapes, skipping any reshapes just before. It writes a `squeeze` or an `unsqueeze` if that is all it does."""
     shape = x.pipe("reshape", tuple(shape)).shape
-    while x.step and x.step.operation in ("reshape", "squeeze", "unsqueeze"):
-        x = x.step.arguments[0]
+    while x.statement and x.statement.operation in ("reshape", "squeeze", "unsqueeze"):
+        x = x.statement.arguments[0]
     for axis in range(max(x.rank, len(shape))):
         if x.shape == (*shape[:axis], 1, *shape[axis:]):
             return x.pipe("squeeze", axis)
@@ -43,6 +48,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Drops axes of size 1. The program checks at each call that a dynamic one is 1."""
     for axis in axes:
         expect(x.shape[axis] == 1 or not isinstance(x.shape[axis], int), f"axis {axis} of {x} is not of size 1")
     if all(x.shape[axis] == 1 for axis in axes):
@@ -64,22 +70,23 @@ def flatten(x: Tensor, first: int, last: int) -> Tensor:
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """Shaped to broadcast from `axis` on."""
+    """Reshapes `vector` to broadcast against a tensor of that `rank`, from `axis` on."""
     return reshape(vector, (*vector.shape, *[1] * (rank - axis - vector.rank)))
 
 
 def fitted(x: Tensor, axis: int, size: Size) -> Tensor:
-    """A layer needs a fixed number of channels, which a model may leave to its weights to say."""
+    """Fixes a dynamic axis at `size`: a layer needs a fixed number of channels, which only its weights may tell."""
     return x if isinstance(x.shape[axis], int) else x.pipe("reshape", with_item(x.shape, axis % x.rank, size))
 
 
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Permutes the axes, merging with a permutation just before, or with an `unsqueeze` if only axes of 1 move."""
     expect(sorted(axis_of(dim, x.rank) for dim in dims) == list(range(x.rank)), f"cannot permute {x} by {list(dims)}")
     dims = [dim % x.rank for dim in dims]
-    if x.step and x.step.operation == "permute":
-        x, dims = x.step.arguments[0], [x.step.arguments[1][dim] for dim in dims]
+    if x.statement and x.statement.operation == "permute":
+        x, dims = x.statement.arguments[0], [x.statement.arguments[1][dim] for dim in dims]
     moved = [dim for dim in dims if x.shape[dim] != 1]
-    if moved == sorted(moved) and x.step and x.step.operation == "unsqueeze":
+    if moved == sorted(moved) and x.statement and x.statement.operation == "unsqueeze":
         return reshape(x, [x.shape[dim] for dim in dims])
     return x.pipe("permute", tuple(dims))
 
@@ -91,7 +98,7 @@ def transpose(x: Tensor, first: int, second: int) -> Tensor:
 
 
 def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
-    """Python's `start:stop:step`."""
+    """Slices an axis as Python's `start:stop:step` does. A negative step becomes a `flip` and a forward slice."""
 
     def mirrored(bound: Size) -> Size:
         if isinstance(bound, int) or nonnegative(-bound):
@@ -119,11 +126,11 @@ def split(x: Tensor, axis: int, sections: Sequence[Size]) -> list[Tensor]:
 
 def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     kept = [tensor for tensor in tensors if tensor.shape[axis] != 0] or tensors[:1]
-    return kept[0].builder.call("cat", tuple(kept), dim=axis) if kept[1:] else kept[0]
+    return kept[0].builder.call("cat", tuple(kept), dim=axis) if len(kept) > 1 else kept[0]
 
 
 def pad(x: Tensor, pairs: Sequence[tuple[Size, Size]], mode: str = "constant", value: object = 0) -> Tensor:
-    """`pairs` are those of the last axes, in order."""
+    """Pads the last axes, each by its `(before, after)` in `pairs`. A negative amount crops."""
     amounts = [amount for pair in reversed(pairs) for amount in pair]
     while amounts[-2:] == [0, 0]:
         del amounts[-2:]
@@ -131,25 +138,28 @@ def pad(x: Tensor, pairs: Sequence[tuple[Size, Size]], mode: str = "constant", v
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
-    """Either side may have the 1, or the fewer axes."""
+    """Broadcasts `x` against `shape`. Either side may have the 1, or the fewer axes."""
     shape = (*[1] * (x.rank - len(shape)), *shape)
     own = (*[1] * (len(shape) - x.rank), *x.shape)
     return x.pipe("expand", tuple(mine if wanted == 1 else wanted for mine, wanted in zip(own, shape)))
 
 
 def tile(x: Tensor, counts: Sequence[Size], neighbours: bool = False) -> Tensor:
-    """Repeats each axis whole, or else each element beside itself."""
+    """Repeats each axis whole, as `numpy.tile` does; or with `neighbours`, each element beside itself."""
     shape = (*[1] * (len(counts) - x.rank), *x.shape)
     pairs = [(size, count) if neighbours else (count, size) for count, size in zip(counts, shape, strict=True)]
     wanted = [size for pair in pairs for size in pair]
-    own = [1 if k % 2 == neighbours else size for k, size in enumerate(wanted)]
+    own = [each for size in shape for each in ((size, 1) if neighbours else (1, size))]
     kept = [k for k, size in enumerate(wanted) if size != 1]
     stretched = reshape(x, [own[k] for k in kept]).pipe("expand", tuple(wanted[k] for k in kept))
     return reshape(stretched, list(map(product, pairs)))
 
 
 def take(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
-    """As `numpy.take`. Unless they may be `negative`, a call checks that computed indices are not."""
+    """Indexes one axis, as `numpy.take` does. Constant indices become a `select` or a slice where they can.
+
+    Unless they may be `negative`, a call checks that computed indices are not.
+    """
     if indices.rank == 0 and isinstance(index := indices.fill, Size):
         return x.pipe("select", axis, index)
     if (numbers := indices.numbers) is not None and numbers.size:
@@ -162,7 +172,7 @@ def take(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor
 
 
 def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
-    """As `torch.gather`, whose indices may cover only a corner of the other axes."""
+    """Picks elements along an axis as `torch.gather` does, whose indices may cover only a corner of the other axes."""
     expect(indices.rank == x.rank, f"the indices, {indices}, do not have the rank of {x}")
     for other in set(range(x.rank)) - {axis}:
         x = cut(x, other, None, indices.shape[other])
@@ -172,13 +182,18 @@ def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tens
 
 
 def along_dim(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
-    """As `torch.take_along_dim`, which broadcasts."""
+    """Picks elements along an axis as `torch.take_along_dim` does, which broadcasts."""
     return x.pipe("take_along_dim", _if_reached(indices), axis, negative=negative)
 
 
 def _if_reached(indices: Tensor) -> Tensor:
-    """Both branches of a choice run, but a bad index in the one that is not taken is no error."""
-    for condition, wanted in indices.builder.branches if indices.numbers is None else ():
+    """The indices, replaced by 0 in the calls that do not take the branch that they are in.
+
+    Both branches of a choice run, but a bad index in the one that is not taken is no error.
+    """
+    if indices.numbers is not None:
+        return indices
+    for condition, wanted in indices.builder.branches:
         indices = condition.pipe("where", *((indices, 0) if wanted else (0, indices)))
     return indices
 
@@ -192,7 +207,7 @@ def _required_range(x: Tensor, axis: int, indices: Array) -> tuple[int, int]:
 
 
 def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
-    """As `x[:, i, j]`, with an index for each axis from `first` on. They broadcast."""
+    """Indexes neighbouring axes at once, from `first` on, as `x[:, i, j]` does. The indices broadcast."""
     if len(indices) == 1:
         return take(x, first, indices[0])
     flat, inside = x.builder.sizes(0), x.builder.full((), True, DType.BOOL)
@@ -205,10 +220,11 @@ def take_together(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
 
 
 def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:
+    """Zeroes all but the upper or the lower triangle of the last two axes, as `triu` and `tril` do."""
     rows, columns = (x.builder.call("arange", size) for size in x.shape[-2:])
     return (columns - unsqueeze(rows, 1)).pipe("ge" if upper else "le", diagonal).pipe("where", x, False)
 
 
 def collapsed(values: Sequence[object]) -> object:
-    """One value that stands for every axis, if they agree."""
+    """A per-axis argument as one value if all the axes agree, and otherwise as a tuple."""
     return values[0] if len(set(values)) == 1 and not isinstance(values[0], tuple) else tuple(values)

@@ -1,4 +1,4 @@
-"""A model's names: those of its weights, and the identifiers that docs/importing.md makes of the others."""
+"""Names in an imported program: those of its weights, and identifiers for the model's other names."""
 
 import re
 from collections import Counter
@@ -15,14 +15,17 @@ def is_identifier(name: str) -> bool:
 
 
 def identifier(name: str) -> str:
+    """The name as an identifier of the language, by the rules in docs/importing.md."""
     if is_identifier(name):
         return name
     text = re.sub(r"\W+", "_", name).strip("_") or "x"
-    return f"{text}_" if text in _RESERVED else text if is_identifier(text) else f"x{text}"
+    if text in _RESERVED:
+        return f"{text}_"
+    return text if is_identifier(text) else f"x{text}"
 
 
 def weight_norm_pairs(name: str) -> list[tuple[str, str]]:
-    """The magnitude and the direction, as the old and the new `weight_norm` name them."""
+    """The names of a weight's magnitude and direction, under PyTorch's old `weight_norm` and under its new one."""
     layer, dot, own = name.rpartition(".")
     parametrized = f"{layer}{dot}parametrizations.{own}"
     return [(f"{name}_g", f"{name}_v"), (f"{parametrized}.original0", f"{parametrized}.original1")]
@@ -36,7 +39,7 @@ class Names:
         self._tries: Counter[str] = Counter()
 
     def fresh(self, wanted: str, suffixes: Iterable[str] = ("",)) -> str:
-        """A name that is free with each of the `suffixes`."""
+        """Claims a name like `wanted` that is free with each of the `suffixes`."""
         while True:
             self._tries[wanted] += 1
             name = wanted if self._tries[wanted] == 1 else f"{wanted}_{self._tries[wanted]}"
@@ -45,6 +48,6 @@ class Names:
                 return name
 
     def identifiers(self, names: Iterable[str]) -> dict[str, str]:
-        """Those that are identifiers already go first, and so stay as they are."""
+        """A fresh identifier for each name. Those that are identifiers already go first, and so stay as they are."""
         ordered = sorted(dict.fromkeys(names), key=lambda name: not is_identifier(name))
         return {name: self.fresh(identifier(name)) for name in ordered}

@@ -1,4 +1,4 @@
-"""What a model has that cannot be imported, gathered into one error."""
+"""Refusals: the reasons why parts of a model cannot be imported, and the one error that gathers them."""
 
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, counted, quoted
 from cgraph.grammar.text import printable
@@ -8,27 +8,33 @@ MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionErro
 
 
 def refusal(reason: str) -> Mistake:
+    """The exception for one part of a model. Whoever catches it says which part that was."""
     return Mistake(Code.IMPORT, reason)
 
 
 def expect(holds: object, reason: str) -> None:
+    """Raises a refusal unless the condition holds."""
     if not holds:
         raise refusal(reason)
 
 
 def failure(message: str, help: str | None = None) -> CompileError:
+    """The error that ends an import, as the user sees it."""
     return CompileError([Diagnostic(Code.IMPORT, printable(message), help=help)])
 
 
 class Refusals:
+    """The nodes that have been refused so far, grouped by operator and reason."""
+
     def __init__(self) -> None:
         self._nodes: dict[tuple[str, str | None], list[str]] = {}
 
     def add(self, operator: str, node: str, reason: str | None = None) -> None:
-        """With no `reason`, the operator is not supported in any form."""
+        """Notes a refused node. With no `reason`, the operator is not supported in any form."""
         self._nodes.setdefault((operator, reason), []).append(node)
 
     def check(self, subject: str) -> None:
+        """Raises one error that lists every refusal, if there is any."""
         if not self._nodes:
             return
         operators = dict.fromkeys(operator for operator, _ in self._nodes)

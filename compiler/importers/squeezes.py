@@ -1,6 +1,7 @@
-"""A framework squeezes a dynamic axis only in the calls where it is 1, but a program's ranks are fixed.
+"""Keeps an import right where the model squeezes a dynamic axis.
 
-So the axis stays. That changes no element until some operation depends on the rank, and from then on it must not be 1.
+A framework drops such an axis only in the calls where it is 1, but a program's ranks are fixed, so the axis stays. That
+changes no element until some operation depends on the rank, and from then on the axis must not be 1.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,14 +12,22 @@ from cgraph.compiler.ir.trees import leaves
 
 
 class Squeezes:
+    """Tracks, for each of the model's tensors, the dynamic axes that a squeeze has left in it."""
+
     def __init__(self, builder: ProgramBuilder) -> None:
-        self._builder, self._kept = builder, dict[Hashable, Sequence[Size]]()
+        self._builder = builder
+        self._kept: dict[Hashable, Sequence[Size]] = {}
 
     def keep(self, name: Hashable, sizes: Iterable[Size]) -> None:
+        """Notes that the result of a squeeze still has the dynamic ones among these `sizes`."""
         self._kept[name] = [size for size in sizes if not isinstance(size, int)]
 
     def read(self, operands: dict[Hashable, object], results: Iterable[Hashable], from_the_end: bool) -> None:
-        """Not for a reshape, which forgets the old rank. Broadcasting and `linear` count axes `from_the_end`."""
+        """Passes the operands' kept axes on to a node's results or, if the rank matters, requires them to be over 1.
+
+        Broadcasting and `linear` count axes `from_the_end`, so to them the rank may not matter. Do not call this for a
+        reshape, which forgets the old rank.
+        """
         kept = [size for name in operands for size in self._kept.get(name, ())]
         tensors = [each for each in operands.values() if isinstance(each, Tensor) and each.rank]
         varying = {each.shape for each in tensors if any(leaves(each.shape, Symbolic))}
@@ -31,5 +40,8 @@ class Squeezes:
 
 
 def _only_first_varies(shape: Shape) -> bool:
-    """Then the axes of a tensor of fixed shape meet the same ones, whether or not that one is there."""
+    """Whether no axis but the first is dynamic.
+
+    Then the axes of a tensor of fixed shape broadcast against the same ones, whether or not the first is there.
+    """
     return not any(leaves(shape[1:], Symbolic))

@@ -1,4 +1,4 @@
-"""Writes a builder as someone would by hand: chains become pipes, and layers own their weights."""
+"""Prints a `ProgramBuilder` as someone would write it by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,13 +12,16 @@ from cgraph.compiler.ir.types import Array, DType, Number
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import dtype_for
 
-_WIDTH, _SHORT = 116, 56
-_COMPARISON, _SUM, _PRODUCT, _ATOM = range(4)
+_WIDTH = 116  # of a line
+_SHORT = 56  # the longest expression that is written inside another
+_COMPARISON, _SUM, _PRODUCT, _ATOM = range(4)  # how tightly an expression binds
 _BINDING = {"add": _SUM, "sub": _SUM} | dict.fromkeys(("mul", "div", "floor_divide", "remainder"), _PRODUCT)
 
 
 @dataclass(frozen=True)
 class _Stage:
+    """One call in a pipe, without its first argument. Norms and `prelu` have weights, but do not count as layers."""
+
     callee: str
     arguments: tuple[str, ...]
     is_layer: bool
@@ -29,7 +32,11 @@ class _Stage:
 
 @dataclass(frozen=True)
 class _Expression:
-    """`source |> stages`. `title` is what to call it if it needs a name."""
+    """The text of an expression, as `source |> stages`.
+
+    binding: how tightly `source` binds, which decides where it needs parentheses.
+    title: what to call it if it needs a name.
+    """
 
     source: str
     binding: int = _ATOM
@@ -37,21 +44,25 @@ class _Expression:
     title: str = ""
 
     def nested(self) -> "_Expression | None":
-        """Without pipes, if that is easy to read."""
-        if self.stages[1:] or any(stage.is_layer for stage in self.stages):
+        """The expression without pipes, to go inside another; or `None` if that would be hard to read."""
+        if len(self.stages) > 1 or any(stage.is_layer for stage in self.stages):
             return None
-        calls = [f"{stage.callee}({', '.join([self.source, *stage.arguments])})" for stage in self.stages]
-        flat = _Expression(calls[0]) if calls else self
+        flat = self
+        if self.stages:
+            (stage,) = self.stages
+            flat = _Expression(f"{stage.callee}({', '.join([self.source, *stage.arguments])})")
         return flat if len(flat.source) <= _SHORT else None
 
     def within(self, binding: int) -> str:
+        """The source, in parentheses if it binds less tightly than `binding`."""
         return self.source if self.binding >= binding else f"({self.source})"
 
     def assigned(self, targets: str) -> str:
-        """Each of several layers starts a line."""
+        """The text that assigns the expression to `targets`. If it has several layers, each starts a line."""
         if flat := self.nested() if self.stages else self:
             return f"{targets} = {flat.source}"
-        lines, layers = [f"{targets} = {self.within(_ATOM)}"], sum(stage.is_layer for stage in self.stages)
+        lines = [f"{targets} = {self.within(_ATOM)}"]
+        layers = sum(stage.is_layer for stage in self.stages)
         for stage in self.stages:
             if len(lines[-1]) + len(f" |> {stage}") > _WIDTH or (stage.is_layer and layers > 1):
                 lines.append(" ")
@@ -62,35 +73,43 @@ class _Expression:
 def written(
     builder: ProgramBuilder, name: str, outputs: Mapping[str, Tensor], origin: str
 ) -> tuple[str, dict[str, Array]]:
-    """The program's text and its weights."""
+    """The text and the weights of the program that gives `outputs`. Its first comment names the `origin`."""
     outputs = {output: builder.unpinned(builder.computed(tensor)) for output, tensor in outputs.items()}
     return _Writer(builder).run(name, outputs, origin)
 
 
 class _Writer:
+    """Prints the statements that the outputs depend on. A result with one use is written there, if it reads well."""
+
     def __init__(self, builder: ProgramBuilder) -> None:
-        self._builder, self._lines = builder, list[str]()
+        self._builder = builder
+        self._lines: list[str] = []
         self._names = {tensor: name for name, tensor in builder.inputs.items()}
-        self._pending: dict[Tensor, _Expression] = {}
-        self._weights, self._weight_names = dict[str, Array](), Names()
-        self._layers: dict[tuple[tuple[str, Tensor], ...], str] = {}
+        self._pending: dict[Tensor, _Expression] = {}  # results with one use, to be written there
+        self._weights: dict[str, Array] = {}
+        self._weight_names = Names()
+        self._layers: dict[tuple[tuple[str, Tensor], ...], str] = {}  # calls with the same weights share a name
 
     def run(self, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
+        """Counts each tensor's uses, writes the statements in order, and puts the cells and the header before them."""
         self._outputs = {tensor: output for output, tensor in reversed([*outputs.items()])}
-        self._uses, steps = Counter(outputs.values()), list[Statement]()
-        for step in reversed(self._builder.steps):
-            if any(self._uses[result] for result in step.results):
-                self._uses.update(step.operands)
-                steps.append(step)
+        self._uses = Counter(outputs.values())
+        statements: list[Statement] = []
+        for statement in reversed(self._builder.statements):
+            if any(self._uses[result] for result in statement.results):
+                self._uses.update(statement.operands)
+                statements.append(statement)
         for tensor in (tensor for tensor in self._uses if tensor.parameter is not None):
             self._weight_names.fresh(tensor.label)
-        for step in reversed(steps):
-            self._write(step)
+        for statement in reversed(statements):
+            self._write(statement)
         for output, tensor in outputs.items():
             if (text := self._operand(tensor).source) != output:
                 self._lines.append(f"{output} = {text}")
         inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._builder.inputs.items())
-        name = identifier(name) + "_" * (identifier(name) in self._builder.cells.values())
+        name = identifier(name)
+        if name in self._builder.cells.values():
+            name += "_"
         head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
         head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
         cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items()]
@@ -101,11 +120,12 @@ class _Writer:
 
         return program(missing_checks(self._builder.conditions.values(), program([]))), self._weights
 
-    def _write(self, step: Statement) -> None:
-        expression = self._expression(step)
-        used = [result for result in step.results if self._uses[result]]
-        first_suffices = step.operation not in OPERATIONS or OPERATIONS[step.operation].first_result_suffices
-        targets = used if first_suffices and used == step.results[:1] else step.results
+    def _write(self, statement: Statement) -> None:
+        """Assigns a statement's results to names, or holds a result with a single use until that is written."""
+        expression = self._expression(statement)
+        used = [result for result in statement.results if self._uses[result]]
+        first_suffices = statement.operation not in OPERATIONS or OPERATIONS[statement.operation].first_result_suffices
+        targets = used if first_suffices and used == statement.results[:1] else statement.results
         if len(targets) == 1 and self._uses[targets[0]] == 1 and targets[0] not in self._outputs:
             self._pending[targets[0]] = expression
         else:
@@ -116,26 +136,29 @@ class _Writer:
             self._names[tensor] = self._outputs.get(tensor) or self._builder.names.fresh(identifier(expression.title))
         self._lines.append(expression.assigned(", ".join(self._names.get(tensor, "_") for tensor in targets)))
 
-    def _expression(self, step: Statement) -> _Expression:
-        if step.operation in INFIX:
-            binding = _BINDING.get(step.operation, _COMPARISON)
-            left, right = map(self._operand, step.arguments)
+    def _expression(self, statement: Statement) -> _Expression:
+        """A statement as an infix operator, a plain call, or one more stage in the pipe of its first argument."""
+        if statement.operation in INFIX:
+            binding = _BINDING.get(statement.operation, _COMPARISON)
+            left, right = map(self._operand, statement.arguments)
             sides = left.within(max(binding, _SUM)), right.within(binding + 1)
-            return _Expression(f" {INFIX[step.operation]} ".join(sides), binding, title=step.operation)
-        first, *others = step.arguments
+            return _Expression(f" {INFIX[statement.operation]} ".join(sides), binding, title=statement.operation)
+        first, *others = statement.arguments
         start = self._pending.pop(first, None) if isinstance(first, Tensor) else None
-        start, layer = start or self._operand(first), self._layer_name(step)
-        keywords = step.keywords | {"name": layer} if layer else step.spelt_out
+        start = start or self._operand(first)
+        layer = self._layer_name(statement)
+        keywords = statement.keywords | {"name": layer} if layer else statement.spelt_out
         texts = [self._operand(each).source for each in others]
         texts += [f"{key}={self._operand(each).source}" for key, each in keywords.items()]
         if not isinstance(first, Tensor):
-            return _Expression(f"{step.operation}({', '.join([start.source, *texts])})", title=step.operation)
-        is_layer = bool(step.owned) and not step.operation.endswith(("_norm", "prelu"))
-        earlier = start.title if any(stage.is_layer for stage in start.stages) else step.operation
+            return _Expression(f"{statement.operation}({', '.join([start.source, *texts])})", title=statement.operation)
+        is_layer = bool(statement.owned) and not statement.operation.endswith(("_norm", "prelu"))
+        earlier = start.title if any(stage.is_layer for stage in start.stages) else statement.operation
         title = layer if layer and is_layer else earlier
-        return replace(start, stages=(*start.stages, _Stage(step.operation, (*texts,), is_layer)), title=title)
+        return replace(start, stages=(*start.stages, _Stage(statement.operation, (*texts,), is_layer)), title=title)
 
     def _operand(self, argument: object) -> _Expression:
+        """An argument as an expression with no pipe. It first writes any assignment or declaration that this needs."""
         if isinstance(argument, tuple):
             return _Expression(f"[{', '.join(self._operand(item).source for item in argument)}]")
         if not isinstance(argument, Tensor):
@@ -149,25 +172,27 @@ class _Writer:
         return _Expression(self._names[argument])
 
     def _declare(self, tensor: Tensor) -> None:
+        """Names a constant or a parameter: as `full` if it is a constant of one value, and otherwise as a `weight`."""
         label = tensor.label or "constant"
         self._names[tensor] = variable = self._builder.names.fresh(identifier(label))
         if isinstance(fill := tensor.fill, Number):
-            dtype = f", dtype={tensor.dtype}" * (tensor.dtype != dtype_for(fill))
+            dtype = "" if tensor.dtype == dtype_for(fill) else f", dtype={tensor.dtype}"
             self._lines.append(f"{variable} = full({list(tensor.shape)}, {literal(fill)}{dtype})")
             return
         name = label if tensor.parameter is not None else self._weight_names.fresh(label)
         self._store(name, tensor)
-        self._lines.append(f"weight {variable}: {tensor.value.type}" + f", name={literal(name)}" * (name != variable))
+        naming = "" if name == variable else f", name={literal(name)}"
+        self._lines.append(f"weight {variable}: {tensor.value.type}{naming}")
 
-    def _layer_name(self, step: Statement) -> str | None:
-        """The name under which a layer can own its weights, if there is one."""
-        owned, input = step.owned, step.arguments[0]
+    def _layer_name(self, statement: Statement) -> str | None:
+        """The name under which a layer can own its weights, if there is one. The weights are then stored under it."""
+        owned, input = statement.owned, statement.arguments[0]
         dtype = input.dtype if isinstance(input, Tensor) and input.dtype.is_float else DType.F32
         if not owned or any(tensor.dtype != dtype for tensor in owned.values()):
             return None
         if all(tensor.numbers is not None for tensor in owned.values()):
             if (key := (*owned.items(),)) not in self._layers:
-                self._layers[key] = self._weight_names.fresh(step.title, ["", *(f".{suffix}" for suffix in owned)])
+                self._layers[key] = self._weight_names.fresh(statement.title, ["", *(f".{suffix}" for suffix in owned)])
             name = self._layers[key]
         else:
             name = next(tensor.label.removesuffix(f".{suffix}") for suffix, tensor in owned.items())

@@ -1,4 +1,4 @@
-"""`from_torch` against the module itself, at other sizes than the example's."""
+"""Compares `from_torch` with the module itself, at other sizes than the example's."""
 
 import math
 import warnings
@@ -19,6 +19,8 @@ N, T = Dim("N"), Dim("T")
 
 
 class Function(nn.Module):
+    """A module that calls `function` on its input and its layers."""
+
     def __init__(self, function, **layers):
         super().__init__()
         self.function = function
@@ -37,15 +39,14 @@ def assert_agrees(model, module, *inputs, tolerance=2e-5):
     with torch.no_grad():
         expected = torch.utils._pytree.tree_leaves(module(*inputs))
     results = model(*torch.utils._pytree.tree_leaves(inputs))
-    for name, result, wanted in zip(
-        model.outputs, results if isinstance(results, tuple) else [results], expected, strict=True
-    ):
+    results = results if isinstance(results, tuple) else [results]
+    for name, result, wanted in zip(model.outputs, results, expected, strict=True):
         assert result.dtype == wanted.dtype, name
         assert_close(result, wanted, tolerance, name)
 
 
 def of_function(function, device="cpu", **layers):
-    """Of an input [N, 8, T]."""
+    """The imported model and the module for a function of an input [N, 8, T]."""
     module = lively(Function(function, **layers))
     return cgraph.from_torch(module, randn(2, 8, 24), [{0: N, 2: T}], device=device, precision="f32"), module
 
@@ -54,7 +55,8 @@ def of_function(function, device="cpu", **layers):
 @pytest.mark.filterwarnings("error:The tensor attribute")
 def test_a_twin_becomes_the_kernels_of_its_program(name, device):
     twin, (shape, _) = SUITE[name]
-    module, axis = lively(twin()), 2 if name == "enhance" else len(shape) - 1
+    module = lively(twin())
+    axis = 2 if name == "enhance" else len(shape) - 1
     example, other = ([batch, *shape[1:axis], length, *shape[axis + 1 :]] for batch, length in ((1, 40), (2, 23)))
     model = cgraph.from_torch(
         module, (randn(*example),), dynamic_shapes={"x": {0: N, axis: T}}, device=device, precision="f32"
@@ -189,12 +191,10 @@ def test_layers_keep_their_names(device):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_recurrent_layer_stays_whole_and_takes_its_states(layer, device):
     def inputs(batch, length):
-        passes, widths = layer.num_layers * (1 + layer.bidirectional), [layer.proj_size or layer.hidden_size, 6]
-        h, c = (randn(passes, batch, width, seed=width) for width in widths)
-        return randn(*((batch, length) if layer.batch_first else (length, batch)), 8), (
-            h,
-            c,
-        ) if layer.mode == "LSTM" else h
+        passes = layer.num_layers * (2 if layer.bidirectional else 1)
+        h, c = (randn(passes, batch, width, seed=width) for width in (layer.proj_size or layer.hidden_size, 6))
+        x = randn(batch, length, 8) if layer.batch_first else randn(length, batch, 8)
+        return (x, (h, c)) if layer.mode == "LSTM" else (x, h)
 
     shapes = ({0: N, 1: T}, ({1: N}, {1: N})) if layer.mode == "LSTM" else ({0: T, 1: N}, {1: N})
     model = cgraph.from_torch(lively(layer), inputs(2, 4), shapes, device=device, precision="f32")
@@ -213,11 +213,15 @@ def test_a_module_on_the_gpu_in_half_precision():
 
 
 class Result(NamedTuple):
+    """A result whose fields name the outputs."""
+
     mean: torch.Tensor
     peaks: dict
 
 
 class Named(nn.Module):
+    """A module with keyword and nested arguments, and a nested result."""
+
     def __init__(self):
         super().__init__()
         self.norm, self.dropout = nn.BatchNorm1d(3), nn.Dropout()
@@ -294,6 +298,8 @@ def test_precision_reaches_past_casts_and_a_size_does_not_overflow(precision, to
 
 
 class Colliding(nn.Module):
+    """A module whose inputs, and whose outputs, get the same name when they are flattened."""
+
     def forward(self, x, x_0):
         y = x[0] - x_0
         return {"y_0": y, "y": (-y,)}
@@ -319,6 +325,8 @@ def under_a_view(x):
 
 
 class TwoMagnitudes(nn.Module):
+    """A module that applies weight norm by hand: to one direction with two magnitudes, and to its input."""
+
     def __init__(self):
         super().__init__()
         self.w_v, self.w_g, self.other = (nn.Parameter(randn(3, width, seed=k)) for k, width in enumerate((5, 1, 1)))
@@ -347,6 +355,8 @@ def dropping_between_layers(x, rnn):
 
 
 class Counting(nn.Module):
+    """A module whose result depends on a buffer that counts its calls."""
+
     def __init__(self):
         super().__init__()
         self.register_buffer("calls", torch.zeros(()))

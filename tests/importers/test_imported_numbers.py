@@ -108,10 +108,8 @@ def test_attributes_that_ask_for_something_else_are_refused(node, reason, tmp_pa
     ("kind", "auto_pad"), [*itertools.product(["AveragePool", "Conv"], ["SAME_UPPER", "SAME_LOWER"])]
 )
 def test_same_windows_with_gaps_agree_with_onnx_runtime_or_are_refused(kind, auto_pad, tmp_path):
-    attributes, filters = (
-        {"kernel_shape": [2], "strides": [7], "auto_pad": auto_pad},
-        [f32([[[1, 2]]])] * (kind == "Conv"),
-    )
+    attributes = {"kernel_shape": [2], "strides": [7], "auto_pad": auto_pad}
+    filters = [f32([[[1, 2]]])] if kind == "Conv" else []
     nodes = [OneNode(kind, [f32([[range(n)]]), *filters], attributes, dynamic={(0, 2): "T"}) for n in range(8, 15)]
     model, agreed = imported(nodes[0].model, tmp_path), 0
     for node in nodes:

@@ -1,4 +1,4 @@
-"""`from_torch` on what Python lets a module do besides arithmetic: write in place, remember, wrap and look at sizes."""
+"""Tests `from_torch` on what a module can do besides arithmetic: write in place, remember, wrap and look at sizes."""
 
 import collections
 import functools
@@ -76,6 +76,8 @@ def test_a_write_that_nothing_else_sees_costs_nothing():
 
 
 class Keeping(nn.Module):
+    """A module whose `step` keeps a state in `kept`. It also stores `last`, which nothing reads."""
+
     def __init__(self, step, kept):
         super().__init__()
         self.step, self.kept, self.last, self.rnn = step, kept, None, nn.GRU(5, 5)
@@ -201,6 +203,8 @@ def window(size):
 
 
 class Caching(nn.Module):
+    """A module with many kinds of cache and record, none of which changes a result."""
+
     shared = None
 
     def __init__(self, end):
@@ -230,7 +234,7 @@ class Caching(nn.Module):
 
 @pytest.mark.filterwarnings("error:The tensor attribute")
 @pytest.mark.parametrize("end", [torch.tanh, lambda y: y.sort()[0], lambda y: y if y.sum() > 0 else -y])
-def test_caches_and_tallies_import_and_nothing_is_left_in_them(end):
+def test_caches_and_counters_import_and_nothing_is_left_in_them(end):
     module, x, random = Caching(end), randn(7, 5), torch.get_rng_state()
     module.register_forward_hook(lambda module, inputs, result: module.seen.append(result))
     Caching.shared, attributes = None, dict(vars(module))
@@ -239,11 +243,8 @@ def test_caches_and_tallies_import_and_nothing_is_left_in_them(end):
         model = cgraph.from_torch(module, randn(2, 5), [{0: N}], device="cpu")
     except cgraph.CompileError:
         assert end is not torch.tanh
-    assert (
-        vars(module) == attributes
-        and not (module.seen or module.steps or module.scratch.any() or TABLES)
-        and Caching.shared is None
-    )
+    assert vars(module) == attributes and Caching.shared is None
+    assert not (module.seen or module.steps or module.scratch.any() or TABLES)
     assert "isinstance" not in globals() and torch.equal(random, torch.get_rng_state())
     assert type(window(1)) is type(module(x)) is torch.Tensor
     if end is torch.tanh:
@@ -251,6 +252,8 @@ def test_caches_and_tallies_import_and_nothing_is_left_in_them(end):
 
 
 class Doubling(nn.DataParallel):
+    """A wrapper with a `forward` of its own."""
+
     def forward(self, signal):
         return super().forward(signal) * 2
 
@@ -268,7 +271,8 @@ def test_a_parallel_module_on_the_gpu_takes_an_example_from_the_host():
 def test_hooks_and_forwards_of_wrappers_apply(wrap):
     inner, x = nn.Linear(5, 3), randn(4, 5)
     inner.register_forward_hook(lambda module, inputs, result: result.tanh())
-    expected, wrapper = (inner(x + 1) * (1 + (wrap is Doubling)) - 3).detach(), wrap(inner)
+    expected = (inner(x + 1) * (2 if wrap is Doubling else 1) - 3).detach()
+    wrapper = wrap(inner)
     wrapper.register_forward_pre_hook(lambda module, inputs: inputs[0] + 1)
     wrapper.register_forward_hook(lambda module, inputs, result: result - 3)
     model = cgraph.from_torch(wrapper, randn(2, 5), [{0: N}], device="cpu")

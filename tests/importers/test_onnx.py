@@ -63,7 +63,7 @@ def test_lstm_gates_are_reordered_into_pytorchs(device, tmp_path):
 
 
 def test_onnxs_node_tests_pass_or_are_refused(device, tmp_path):
-    """Of the operators that have converters, in f32, with every input but the first as a constant."""
+    """Runs the cases of the operators that have converters, in f32, with every input but the first as a constant."""
     # Importing a module works out its cases, so `collect_testcases` would do that for every other operator too.
     modules = {kind.lower() for kind in CONVERTERS} | {"rangeop"}
     with warnings.catch_warnings(action="ignore"):

@@ -37,7 +37,10 @@ FAULTS = {
         "compiler/recurrence/builtin.py", "i, forget, g, o =", "forget, i, g, o =", "compiler/test_resident.py -k lstm"
     ),
     "swapped gates, ONNX": Fault(
-        "compiler/importers/from_onnx/recurrent.py", "(0, 2, 3, 1)", "(0, 1, 3, 2)", "importers/test_onnx.py -k lstm"
+        "compiler/importers/from_onnx/converters/recurrent.py",
+        "(0, 2, 3, 1)",
+        "(0, 1, 3, 2)",
+        "importers/test_onnx.py -k lstm",
     ),
     "swapped gates, cuDNN": Fault(
         "runtime/cuda/plans/rnn_api.py",

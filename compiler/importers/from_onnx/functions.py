@@ -12,16 +12,18 @@ from cgraph.compiler.importers.refusals import expect
 _MAX_DEPTH = 100
 
 Key = tuple[str, str, str]
+"""A function's domain, name and overload."""
 
 
 def inlined(model: Any, budget: ImportBudget) -> Any:
+    """The model with its functions inlined. The budget is charged first, for the most that it can grow to."""
     functions = {_key(each.domain, each.name, each.overload): each for each in model.functions}
     expect(len(functions) == len(model.functions), "it defines a function twice")
     nodes = [node for body in (model.graph, *model.functions) for node in _nodes(body.node)]
     longest = max((len(name) for node in nodes for name in (*node.input, *node.output)), default=0)
 
     def bytes_of(node: Any) -> int:
-        """Its names give way to the caller's."""
+        """The most bytes that a node can take once its names have given way to the caller's."""
         return int(node.ByteSize()) + longest * (len(node.input) + len(node.output))
 
     for node in nodes:
@@ -40,20 +42,25 @@ def _grown(graph: Any, functions: dict[Key, Any], weigh: Callable[[Any], int]) -
         return measure(functions[key].node, depth + 1)
 
     def measure(nodes: Iterable[Any], depth: int) -> tuple[int, int]:
-        """Their weight, and how many copies they hold of the attributes of their function."""
+        """The nodes' weight after inlining, and how many copies they hold of the attributes of their function."""
         weight = copies = 0
         for node in nodes:
             own, references = measure(_inner(node), depth + 1)
-            own, references = own + weigh(node), references + sum(bool(each.ref_attr_name) for each in node.attribute)
+            own += weigh(node)
+            references += sum(bool(each.ref_attr_name) for each in node.attribute)
             body, uses = called(key, depth) if (key := _callee(node)) in functions else (0, 1)
-            weight, copies = weight + body + own * max(uses, 1), copies + references * uses
+            weight += body + own * max(uses, 1)
+            copies += references * uses
         return weight, copies
 
     return measure(graph.node, 0)[0]
 
 
 def _give_defaults(node: Any, functions: dict[Key, Any], budget: ImportBudget) -> None:
-    """The library's inliner drops a function's defaults, and so would leave each operator with its own."""
+    """Adds to a call of a function the default of each attribute that it leaves out.
+
+    The library's inliner drops a function's defaults, and so would leave each operator with its own.
+    """
     if function := functions.get(_callee(node)):
         given = {each.name for each in node.attribute}
         defaults = [each for each in function.attribute_proto if each.name not in given]
@@ -62,7 +69,10 @@ def _give_defaults(node: Any, functions: dict[Key, Any], budget: ImportBudget) -
 
 
 def _check_defaults(body: Any, given: set[str], functions: dict[Key, Any]) -> None:
-    """A call may pass on an attribute that its own function was not `given`, and no default can be put there."""
+    """Refuses a call that passes on an attribute which its own function was not `given`, if the callee has a default.
+
+    That default should then apply, but it cannot be put there.
+    """
     for node in _nodes(body.node):
         if function := functions.get(_callee(node)):
             passed = {each.name for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in given}
@@ -80,10 +90,12 @@ def _key(domain: str, name: str, overload: str) -> Key:
 
 
 def _inner(node: Any) -> list[Any]:
+    """The nodes of the graphs in a node's attributes, such as the branches of an `If`."""
     return [inner for each in node.attribute for graph in (each.g, *each.graphs) for inner in graph.node]
 
 
 def _nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    """The nodes, with those of their inner graphs at every depth."""
     for node in nodes:
         yield node
         yield from _nodes(_inner(node))

@@ -1,4 +1,4 @@
-"""An ONNX file as a whole: its opset, inputs and outputs."""
+"""Imports an ONNX file from start to finish, and declares its inputs and outputs."""
 
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
 
 
 def translate(path: Path) -> tuple[str, dict[str, Array], tuple[Path, ...]]:
+    """The text and the weights of the program for an ONNX file, and the files that were read."""
     model, budget, files = read(path)
-    builder, opset = ProgramBuilder(budget), _opset(model, path)
+    builder = ProgramBuilder(budget)
+    opset = _opset(model, path)
     walker = Walker(builder, opset)
     try:
         outputs = _outputs(builder, walker, model.graph)
@@ -34,17 +36,20 @@ def translate(path: Path) -> tuple[str, dict[str, Array], tuple[Path, ...]]:
 
 
 def _outputs(builder: ProgramBuilder, walker: Walker, graph: Any) -> dict[str, Any]:
+    """Adds the program's inputs, converts the graph, and gives its outputs by name."""
     constants = {tensor.name for tensor in graph.initializer}  # before IR version 4 they are listed as inputs too
     inputs = [each for each in graph.input if each.name not in constants]
     names = builder.names.identifiers(each.name for each in (*inputs, *graph.output))
-    dims, outputs = dict[str, Size](), dict[str, Any]()
+    dims: dict[str, Size] = {}
     for each in inputs:
         expect(names[each.name] not in builder.inputs, f"it has two inputs called `{each.name}`")
         tensor = builder.input(names[each.name], _declared(builder, each, names[each.name], dims))
         walker.define(each.name, tensor, is_widened(each.type.tensor_type.elem_type))
+    outputs: dict[str, Any] = {}
     for each, result in zip(graph.output, walker.run(graph)):
         expect(not isinstance(result, tuple), f"its output `{each.name}` is a sequence, and not a tensor")
-        outputs[builder.names.fresh(names[each.name]) if names[each.name] in outputs else names[each.name]] = result
+        name = names[each.name]
+        outputs[builder.names.fresh(name) if name in outputs else name] = result
     return outputs
 
 
@@ -57,6 +62,7 @@ def _opset(model: Any, path: Path) -> int:
 
 
 def _declared(builder: ProgramBuilder, input: Any, name: str, dims: dict[str, Size]) -> TensorType:
+    """The type of an input. `dims` has the symbol for each named dynamic axis, and gains the new ones."""
     tensor = input.type.tensor_type
     expect(input.type.HasField("tensor_type"), f"its input `{input.name}` is not a tensor")
     expect(tensor.HasField("shape"), f"its input `{input.name}` has no declared rank")

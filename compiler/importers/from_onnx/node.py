@@ -18,8 +18,15 @@ converts = CONVERTERS.converts
 
 
 @dataclass(frozen=True)
-class Node:
-    """`title` would suit a layer. `sole_reader` says, for each input, whether no other node reads it."""
+class OnnxNode:
+    """What a converter is told of its node, besides its inputs and attributes.
+
+    kind: the operator, such as `Conv`.
+    opset: the model's version of the standard operators.
+    title: a name for a layer that is made of it.
+    outputs: how many outputs the model asks of it.
+    sole_reader: for each input, whether nothing else reads it.
+    """
 
     builder: ProgramBuilder
     kind: str
@@ -30,4 +37,5 @@ class Node:
 
 
 def axes_in(axes: Integers | None, rank: int) -> list[int]:
+    """The axes that an input or an attribute lists, counted from the front."""
     return [] if axes is None else [axis_of(axis, rank) for axis in sizes_in(axes, "`axes`")]

@@ -17,7 +17,8 @@ def read(path: Path) -> tuple[Any, ImportBudget, tuple[Path, ...]]:
     """The model, what is left of the budget for its size, and the files that were read."""
     try:
         data = path.read_bytes()
-        model, budget = onnx.load_model_from_string(data), ImportBudget(len(data))
+        model = onnx.load_model_from_string(data)
+        budget = ImportBudget(len(data))
         del data
         if not model.graph.output:
             raise ValueError("it has no graph with outputs")
@@ -65,5 +66,7 @@ def _parts(*messages: Any) -> Iterator[Any]:
         for field in message.DESCRIPTOR.fields:
             if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
                 value = getattr(message, field.name)
-                items = value if hasattr(value, "extend") else [value] * message.HasField(field.name)
-                yield from _parts(*items) if field.message_type else items
+                repeated = hasattr(value, "extend")
+                if repeated or message.HasField(field.name):
+                    items = value if repeated else [value]
+                    yield from _parts(*items) if field.message_type else items

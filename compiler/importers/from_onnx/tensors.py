@@ -20,7 +20,7 @@ def type_name(code: int) -> str:
 
 
 def is_widened(code: int) -> bool:
-    """Whether the language holds it in a wider integer, whose arithmetic would not wrap around as the model's does."""
+    """Whether the language holds an element type in a wider integer, whose arithmetic would not wrap around alike."""
     return type_name(code) in _WIDENED and type_name(code) not in _TYPES
 
 
@@ -41,11 +41,13 @@ def constant(builder: ProgramBuilder, proto: Any, name: str) -> Tensor:
 
 
 def label(name: str) -> str:
-    """A weight's name: `/encoder/conv:0` is `encoder.conv.0`."""
+    """An ONNX name as the name of a weight: `/encoder/conv:0` is `encoder.conv.0`."""
     return re.sub(r"\W+", ".", name).strip(".")
 
 
 def attribute_value(attribute: Any) -> Any:
+    """An attribute in plain Python: a list as a tuple, bytes as a string, and a float in its fewest digits."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return tuple(map(plain, value))

@@ -10,7 +10,7 @@ import networkx as nx
 import onnx
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
-from cgraph.compiler.importers.from_onnx import (  # noqa: F401 (importing a family registers it)
+from cgraph.compiler.importers.from_onnx.converters import (  # noqa: F401 (importing a family registers it)
     arithmetic,
     dense,
     recurrent,
@@ -18,13 +18,14 @@ from cgraph.compiler.importers.from_onnx import (  # noqa: F401 (importing a fam
     shapes,
     windows,
 )
-from cgraph.compiler.importers.from_onnx.node import CONVERTERS, Node
+from cgraph.compiler.importers.from_onnx.node import CONVERTERS, OnnxNode
 from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constant, is_widened, label
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, refusal
 from cgraph.compiler.importers.squeezes import Squeezes
 from cgraph.grammar.diagnostics import POISON, Mistake
 
+# What may take a widened integer: operators that move it, whose results are widened too, and those that only read it.
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
 _READING = {"Cast", "Shape", "Size", "Pow", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _ON_SEQUENCES = {"Identity", "SequenceAt", "ConcatFromSequence"}
@@ -35,21 +36,35 @@ _signature = functools.cache(inspect.signature)
 
 
 class Walker:
+    """Converts the nodes of a graph, and of its branches, into statements of a `ProgramBuilder`.
+
+    A name's value is a `Tensor`, a tuple for a sequence, a `TensorProto` that is still unread, or `POISON` after a
+    refusal.
+
+    refusals: the nodes that could not be converted.
+    place: the name of the node that it has reached.
+    """
+
     def __init__(self, builder: ProgramBuilder, opset: int) -> None:
-        self.refusals, self._builder, self._opset = Refusals(), builder, opset
+        self._builder, self._opset = builder, opset
+        self.refusals = Refusals()
         self.place = ""
-        """The node that it has reached."""
-        self._values: ChainMap[str, Any] = ChainMap()
-        self._widened, self._squeezes = set[str](), Squeezes(builder)
+        self._values: ChainMap[str, Any] = ChainMap()  # a scope for each branch that has been entered
+        self._widened: set[str] = set()
+        self._squeezes = Squeezes(builder)
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
 
     def define(self, name: str, value: Any, widened: bool = False) -> None:
+        """Gives a name its value. A `widened` one is an unsigned or small integer, held in a wider type."""
         self._values[name] = value
-        (self._widened.add if widened else self._widened.discard)(name)
+        if widened:
+            self._widened.add(name)
+        else:
+            self._widened.discard(name)
 
     def run(self, graph: Any) -> list[Any]:
-        """The graph's outputs. Their declared types are not read, since exporters often get them wrong."""
+        """Converts a graph, and gives its outputs. It ignores their declared types, which exporters often get wrong."""
         self._values = self._values.new_child()
         try:
             for tensor in graph.initializer:
@@ -63,16 +78,21 @@ class Walker:
             self._values = self._values.parents
 
     def _value(self, name: str) -> Any:
-        """A constant is read when it is first used, so that a quantised model is refused for its operators."""
+        """The value of a name.
+
+        A constant is read when it is first used, so that a quantised model is refused for its operators.
+        """
         expect(name in self._values, f"nothing gives the tensor `{name}`")
         if isinstance(self._values[name], onnx.TensorProto):
             self._values[name] = constant(self._builder, self._values[name], name)
         return self._values[name]
 
     def _visit(self, node: Any, readers: Counter[str]) -> None:
+        """Converts one node, or notes why it is refused, and defines its outputs. `readers` counts each name's uses."""
         kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        place, results = node.name or next(filter(None, node.output)), list[Any]()
-        self.place, widened = place, not self._widened.isdisjoint(node.input)
+        self.place = place = node.name or next(filter(None, node.output))
+        widened = not self._widened.isdisjoint(node.input)
+        results: list[Any] = []
         try:
             if kind not in (*CONVERTERS, "If", "Constant"):
                 self.refusals.add(kind, place)
@@ -92,6 +112,7 @@ class Walker:
                 self.define(name, result, is_widened(result.data_type) if is_constant else widened and kind in _MOVING)
 
     def _convert(self, node: Any, readers: Counter[str]) -> list[Any]:
+        """Checks a node's inputs and attributes, and gives the results of its converter."""
         inputs: list[Any] = [self._value(name) if name else None for name in node.input]
         attributes = {each.name: attribute_value(each) for each in node.attribute}
         sequences = [each for each in inputs if isinstance(each, tuple)]
@@ -108,8 +129,8 @@ class Walker:
                 expect(value in (0, 1), f"its attribute `{name}` must be 0 or 1, found {value}")
         sole_reader = [readers[name] == 1 for name in node.input]
         outputs = len([*filter(None, node.output)]) if node.op_type != "Split" else len(node.output)
-        view = Node(self._builder, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
-        results = converter(view, *inputs, **attributes)
+        onnx_node = OnnxNode(self._builder, node.op_type, self._opset, _title(node, inputs), outputs, sole_reader)
+        results = converter(onnx_node, *inputs, **attributes)
         if node.op_type != "Reshape" or 0 in sizes_in(inputs[1], "the shape"):
             by_weights = node.op_type in ("MatMul", "Gemm") and inputs[1].numbers is not None and inputs[1].rank == 2
             from_the_end = by_weights or node.op_type in arithmetic.POINTWISE
@@ -119,6 +140,7 @@ class Walker:
         return results if isinstance(results, list) else [results]
 
     def _check(self, node: Any) -> None:
+        """Refuses a node that does not fit its operator's schema."""
         try:
             onnx.checker.check_node(node, self._context)
         except onnx.checker.ValidationError as error:
@@ -126,19 +148,21 @@ class Walker:
                 raise refusal(f"the node is malformed ({str(error).splitlines()[0]})") from None
 
     def _choose(self, condition: Tensor, then_branch: Any, else_branch: Any) -> list[Any]:
-        """If the condition is known only at the call, both branches run."""
+        """Converts an `If`. If the condition is known only at the call, both branches run, and `where` picks."""
         if condition is POISON:
             self.run(then_branch)  # for the operators that it lacks
             return [POISON for _ in self.run(else_branch)]
         # PyTorch writes `squeeze(dim)` of a dynamic axis as a choice. The program then demands the size 1.
         squeezes = {node.op_type for node in then_branch.node} - {"Constant"} == {"Squeeze"}
-        if squeezes and {node.op_type for node in else_branch.node} == {"Identity"} and _tests_for_one(condition):
-            self._builder.require(_tests_for_one(condition), 1, 1)
+        keeps = {node.op_type for node in else_branch.node} == {"Identity"}
+        if squeezes and keeps and (tested := _tested_for_one(condition)):
+            self._builder.require(tested, 1, 1)
             return self._branch(then_branch)
         if condition.numbers is not None:
             return self._branch(then_branch if condition.numbers.item() else else_branch)
-        results, condition = [], condition.pipe("reshape", ())
+        condition = condition.pipe("reshape", ())
         both = self._branch_if(condition, True, then_branch), self._branch_if(condition, False, else_branch)
+        results: list[Any] = []
         for then, otherwise in zip(*both, strict=True):
             if then is POISON or otherwise is POISON:
                 results.append(POISON)
@@ -150,6 +174,7 @@ class Walker:
         return results
 
     def _branch_if(self, condition: Tensor, wanted: bool, graph: Any) -> list[Any]:
+        """Converts a branch whose results count only in the calls where `condition` is `wanted`."""
         self._builder.branches.append((condition, wanted))
         try:
             return self._branch(graph)
@@ -157,22 +182,27 @@ class Walker:
             self._builder.branches.pop()
 
     def _branch(self, graph: Any) -> list[Any]:
-        """Its results are about to get other names, under which nothing more is known of them."""
-        results, names = self.run(graph), [each.name for each in graph.output]
+        """Converts a branch, and gives its results.
+
+        They are about to get other names, under which widened integers and squeezed axes would not be tracked.
+        """
+        results = self.run(graph)
+        names = [each.name for each in graph.output]
         expect(self._widened.isdisjoint(names), "it gives unsigned or small integers")
         self._squeezes.read(dict(zip(names, results)), [], False)
         return results
 
 
-def _tests_for_one(condition: Tensor) -> Any:
-    """The symbolic size that it compares with 1, if it is such a test."""
-    if not condition.step or condition.step.operation != "eq":
+def _tested_for_one(condition: Tensor) -> Any:
+    """The symbolic size that a condition compares with 1, if it is such a test."""
+    if not condition.statement or condition.statement.operation != "eq":
         return None
-    size, other = (each.fill if isinstance(each, Tensor) else each for each in condition.step.arguments)
+    size, other = (each.fill if isinstance(each, Tensor) else each for each in condition.statement.arguments)
     return size if other == 1 else None
 
 
 def _constant_tensor(attributes: dict[str, Any]) -> Any:
+    """The value of a `Constant` node, as a `TensorProto`."""
     ((name, value),) = attributes.items()
     if name == "value":
         expect(isinstance(value, onnx.TensorProto), "its `value` is not a tensor")
@@ -184,7 +214,7 @@ def _constant_tensor(attributes: dict[str, Any]) -> Any:
 
 
 def _title(node: Any, inputs: list[Any]) -> str:
-    """From the name of its weight if PyTorch gave that, or else from the node's."""
+    """A name for a node's layer: from the name of its weight if PyTorch gave that, or else from the node's."""
     labels = (each.label for each in inputs[1:] if isinstance(each, Tensor))
     scope = node.name.rpartition("/")[0] if node.name.startswith("/") else node.name
     named = next((each.removesuffix(".weight") for each in labels if each.endswith(".weight")), None)
@@ -192,7 +222,7 @@ def _title(node: Any, inputs: list[Any]) -> str:
 
 
 def _reads(node: Any) -> Iterator[str]:
-    """With what its branches read from outside."""
+    """The names that a node reads, with those that its branches read from outside."""
     yield from filter(None, node.input)
     for graph in (each.g for each in node.attribute if each.HasField("g")):
         own = _names_given(graph)
@@ -201,17 +231,19 @@ def _reads(node: Any) -> Iterator[str]:
 
 
 def _names_given(graph: Any) -> Counter[str]:
-    """An input may also have an initializer."""
+    """How many times a graph defines each name. An input that also has an initializer counts once."""
     outputs = (name for node in graph.node for name in node.output if name)
     return Counter([*{each.name: None for each in (*graph.input, *graph.initializer)}, *outputs])
 
 
 def _needed(graph: Any) -> list[Any]:
     """The nodes that the outputs depend on, in the file's order as far as they can run in it."""
-    nodes, order = list(graph.node), nx.DiGraph()  # type: ignore[var-annotated]
-    makers, end = {name: k for k, node in enumerate(nodes) for name in node.output if name}, len(nodes)
+    nodes = list(graph.node)
+    makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
     for name, count in _names_given(graph).items():
         expect(count == 1, f"it gives two tensors the name `{name}`")
+    order: nx.DiGraph[int] = nx.DiGraph()
+    end = len(nodes)  # stands for the outputs
     order.add_node(end)
     order.add_edges_from((makers[name], k) for k, node in enumerate(nodes) for name in _reads(node) if name in makers)
     order.add_edges_from((makers[each.name], end) for each in graph.output if each.name in makers)

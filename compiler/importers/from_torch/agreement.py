@@ -10,7 +10,7 @@ import torch
 
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.from_torch.eager import Eager
-from cgraph.compiler.importers.from_torch.memory import expect_forgotten, stores_the_same
+from cgraph.compiler.importers.from_torch.state import expect_forgotten, stores_the_same
 from cgraph.compiler.importers.refusals import failure
 from cgraph.compiler.ir.graph import Graph, Input, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
@@ -24,7 +24,10 @@ _HELP = "look for code that acts otherwise under `torch.export`, as a test of `i
 
 
 def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], places: Sequence[int]) -> None:
-    """`places` say which leaves of the module's result are the program's outputs."""
+    """Refuses the import if the program, run on NumPy, and the module clearly differ on some trial inputs.
+
+    `places` say which leaves of the module's result are the program's outputs.
+    """
     graph = check(Source(text))
     has_halves = any(value.dtype.is_half for node in graph for value in node.results)
     share = 2e-2 if has_halves or eager.cards else 1e-3  # well over the rounding of halves or TF32, or else of f32
@@ -51,7 +54,10 @@ def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], plac
 
 
 def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
-    """The example; other values at larger sizes; and each dimension at 1, where PyTorch has most special cases."""
+    """The calls to compare, each as its symbols' values and its inputs.
+
+    They are the example; other values at larger sizes; and each dimension at 1, where PyTorch has most special cases.
+    """
     declared = [value.shape for value in graph.inputs.values()]
     sizes = (pair for shape, example in zip(declared, eager.examples) for pair in zip(shape, example.shape))
     given = {str(size): found for size, found in sizes if str(size).isidentifier()}
@@ -62,7 +68,7 @@ def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
 
 
 def _work(graph: Graph, dims: Dims) -> float:
-    """The multiply-adds of a call, which are endless if the program refuses its sizes."""
+    """The multiply-adds of a call, or infinity if the program refuses its sizes."""
     with contextlib.suppress(Exception):  # such as a division by a size of 0
         if not any(each.fails(dims) for each in graph.conditions.values()):
             return sum(evaluate(node.multiply_adds, dims) for node in graph)
@@ -81,6 +87,7 @@ def _interpreted(graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs:
 
 
 def _by_module(eager: Eager, inputs: Sequence[Any], places: Sequence[int], weights: Any = None) -> list[Array] | None:
+    """The module's results at `places`, or `None` if it fails on these inputs. The module is reset afterwards."""
     leaves = eager.attempt(inputs, weights)
     eager.reset()
     if leaves is None:

@@ -35,17 +35,20 @@ class _Pair:
 
 
 class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """After a write to either of a pair, it writes the same to the other, on the condition that they are one.
+    """A function mode that pairs each tensor with its doubtful copies, and repeats a write to either on the other.
 
-    If nothing reads the other again, as is usual, that write is dead code and leaves nothing in the program.
+    The second write takes effect only at the sizes where the two are one tensor. If nothing reads the other again, as
+    is usual, it is dead code and leaves nothing in the program.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._pairs, self._made = list[_Pair](), dict[int, Any]()
+        self._pairs: list[_Pair] = []
+        self._made: dict[int, Any] = {}  # the storages that the call has allocated, by `id`
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]
+        kwargs = kwargs or {}
         if function == torch.Tensor.data.__get__:  # which a trace cannot follow
             return args[0].detach()
         if name.removesuffix("_") in _DROPOUTS:
@@ -59,18 +62,24 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if (memory := _memory(result)) is not None and memory is not _memory(first):
             self._made[id(memory)] = memory
         written = first if _WRITES.fullmatch(name) or kwargs.get("inplace") else kwargs.get("out")
-        for tensor in pytree.tree_leaves(written) if written is not None else ():
-            self._spread(_memory(tensor))
+        if written is not None:
+            for tensor in pytree.tree_leaves(written):
+                self._spread(_memory(tensor))
         return result
 
     def _view_or_copy(self, function: Callable[[Any], Any], source: Any, name: str, options: dict[str, Any]) -> Any:
-        """A view if it is one at all sizes. PyTorch would go by the example's, and tie the trace to them."""
-        layout, axes = options.get("memory_format", torch.contiguous_format), [*range(source.ndim)]
+        """Applies a function such as `reshape`: as a view if it gives one at all sizes, and otherwise to a copy.
+
+        PyTorch would go by the example's sizes, and tie the trace to them.
+        """
+        layout = options.get("memory_format", torch.contiguous_format)
+        axes = [*range(source.ndim)]
         order = axes if layout == torch.contiguous_format else [0, *axes[2:], 1]
         if _is_packed(source, order):
             return function(source)
         copy = function(source.clone(memory_format=layout))
-        pair, memory = _Pair(source, copy, order if name in _PACKING else None), _memory(source)
+        pair = _Pair(source, copy, order if name in _PACKING else None)
+        memory = _memory(source)
         if _always(_distance_from_a_view(pair) == 0):
             return function(source)
         self._made[id(_memory(copy))] = _memory(copy)
@@ -81,6 +90,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return copy
 
     def _spread(self, memory: Any, origin: _Pair | None = None) -> None:
+        """Repeats a write to the storage `memory` on all that are paired with it, except the pair that it came from."""
         for pair in self._pairs:
             is_copy = _memory(pair.copy) is memory
             if pair is origin or not (is_copy or _memory(pair.source) is memory):
@@ -88,13 +98,11 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if _always((distance := _distance_from_a_view(pair)) > 0):
                 continue
             if is_copy:  # where an expanded tensor is its own copy, it repeats nothing
-                once = tuple(slice(1 if _always(step == 0) else None) for step in pair.source.stride())
+                once = tuple(slice(1 if _always(stride == 0) else None) for stride in pair.source.stride())
                 written, other = pair.copy.view(pair.source.shape)[once], pair.source[once]
             else:
-                written, other = (
-                    pair.source.clone(memory_format=torch.contiguous_format).view(pair.copy.shape),
-                    pair.copy,
-                )
+                written = pair.source.clone(memory_format=torch.contiguous_format).view(pair.copy.shape)
+                other = pair.copy
             shared = torch.full((), distance, dtype=torch.int64, device=other.device) == 0
             self._spread(_memory(other.copy_(torch.where(shared, written, other))), pair)
 
@@ -105,13 +113,17 @@ def _memory(value: Any) -> Any:
 
 
 def _always(test: Any) -> bool:
-    """Unlike `statically_known_true`, it does not count on what PyTorch has assumed, which a program may not check."""
+    """Whether a test of sizes holds at every size.
+
+    Unlike `statically_known_true`, it does not count on what PyTorch has assumed, which a program may not check.
+    """
     return test if isinstance(test, bool) else bool(test.node.expr == sympy.true)
 
 
 def _is_packed(tensor: Any, order: list[int]) -> bool:
+    """Whether, at every size, the tensor is dense in memory with its axes in that `order` from the outermost."""
     sizes, strides = [tensor.shape[axis] for axis in order], [tensor.stride(axis) for axis in order]
-    return all(_always(step == math.prod(sizes[axis + 1 :])) for axis, step in enumerate(strides))
+    return all(_always(stride == math.prod(sizes[axis + 1 :])) for axis, stride in enumerate(strides))
 
 
 def _distance_from_a_view(pair: _Pair) -> Any:

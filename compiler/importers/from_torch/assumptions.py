@@ -17,7 +17,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent  # a frame anywhere else is the user's
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")
 _RANK_READERS = {getattr(torch.Tensor, name) for name in ("dim", "size", "__len__")}
@@ -25,20 +25,28 @@ _RANK_READERS |= {torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__}
 
 
 class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Its `tests` are SymPy conditions. As a mode, it sees the module read the rank of what it has squeezed."""
+    """Collects the conditions on sizes that a trace depends on.
+
+    It is also a function mode, in order to see the module read the rank of a tensor that it has squeezed.
+
+    tests: the conditions, in SymPy.
+    decomposing: whether PyTorch is decomposing operators, whose branches then count too.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.tests: list[Any] = []
-        self.decomposing, self._unsqueezed = False, WeakTensorKeyDictionary()
+        self.decomposing = False
+        self._unsqueezed = WeakTensorKeyDictionary()  # for a tensor, the dynamic sizes that a squeeze left in it
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Each size that is read as a plain number, and each branch of the module or of a decomposition."""
+        """Notes each size that is read as a plain number, and each branch of the module or of a decomposition."""
         with self._reading("guard_int"), self._reading("guard_float"), self._reading("guard_bool"), self:
             yield
 
     def _reading(self, method: str) -> Any:
+        """A patch of the `SymNode` method that makes a plain value of a symbolic one, which notes what that assumes."""
         original = getattr(SymNode, method)
 
         def read(node: Any, *place: Any) -> Any:
@@ -54,7 +62,8 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return mock.patch.object(SymNode, method, read)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
         tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
         kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
         if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):
@@ -68,7 +77,10 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _steers_a_decomposition(test: Any) -> bool:
-    """Not if it is in a shape rule. Nor if it asks whether a size is 1, as every question about strides does."""
+    """Whether the test that is being made may change what a decomposition computes.
+
+    One in a shape rule does not. Nor does one that asks whether a size is 1, as every question about strides does.
+    """
     test = test.canonical if test.is_Relational else test
     if (isinstance(test, sympy.Ne) and "Mod" not in str(test)) or (isinstance(test, sympy.Ge) and test.rhs == 2):
         return False

@@ -10,16 +10,22 @@ _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 class Disguise:
-    """Shadows `isinstance` and `type` among some globals. It is `used` once either has been asked about a size."""
+    """Shadows `isinstance` and `type` in the given globals, so that they take a `SymInt` for an `int`, and so on.
+
+    used: whether either has been asked about a symbolic value.
+    """
 
     def __init__(self, namespaces: Collection[dict[str, Any]]) -> None:
         self._namespaces, self.used = namespaces, False
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
+        """Puts the shadows in place for a while, wherever those names are not taken."""
         plain = self._plain
 
         class AsType(type):
+            """The metaclass of the shadow of `type`, which must both answer calls and serve as a class."""
+
             def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
                 return type(*map(plain, arguments), **keywords)
 

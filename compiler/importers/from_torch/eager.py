@@ -1,4 +1,4 @@
-"""Runs the module itself on real tensors, as the measure of its import, and leaves it as it was."""
+"""Runs the module itself on real tensors, as the reference for its import, and leaves it as it was."""
 
 import contextlib
 import inspect
@@ -27,12 +27,14 @@ class Eager:
     """
 
     def __init__(self, root: Root, call: inspect.BoundArguments) -> None:
-        self.root, self.call, self.start = root, call, Snapshot(root)
+        self.root, self.call = root, call
+        self.start = self.settled = Snapshot(root)
         self._leaves, self._tree = pytree.tree_flatten((call.args, call.kwargs))
         self.examples = [each for each in self._leaves if isinstance(each, torch.Tensor)]
         self.cards = [*{each.device for each in (*self.examples, *root.parameters()) if each.is_cuda}]
         self._random = torch.Generator().manual_seed(0)
-        self.settled, self.stores, self.overwritten = self.start, False, set[int]()
+        self.stores = False
+        self.overwritten: set[int] = set()
 
     def reset(self) -> None:
         """Makes the next call the module's first."""
@@ -46,7 +48,10 @@ class Eager:
         )
 
     def run(self, tensors: Sequence[Any], weights: Mapping[str, Any] | None = None) -> list[Any]:
-        """The leaves of the module's result. Each call draws the same random numbers."""
+        """Calls the module, with other `weights` if they are given, and gives the leaves of its result.
+
+        Each call draws the same random numbers.
+        """
         args, kwargs = self.arguments(tensors)
         with torch.random.fork_rng(self.cards), warnings.catch_warnings(action="ignore"):
             if weights:
@@ -58,7 +63,7 @@ class Eager:
         ]
 
     def attempt(self, tensors: Sequence[Any], weights: Mapping[str, Any] | None = None) -> list[Any] | None:
-        """As `run`, or `None` if the module does not take these inputs."""
+        """The leaves of the module's result, or `None` if it fails on these inputs."""
         with contextlib.suppress(Exception):
             return self.run(tensors, weights)
         return None
@@ -68,7 +73,7 @@ class Eager:
         return list(map(self._other, self.examples, shapes or [each.shape for each in self.examples]))
 
     def nudged(self, tensor: Any, amount: float) -> Any:
-        """With each float moved by up to that share of itself, and a little more, so that zeros move too."""
+        """The tensor with each float moved by up to `amount` of itself, and a little more, so that zeros move too."""
         if not tensor.is_floating_point():
             return tensor
         factor, offset = torch.rand(2, *tensor.shape, generator=self._random, device="cpu").to(tensor.device) * 2 - 1
@@ -85,7 +90,7 @@ class Eager:
 
 @contextlib.contextmanager
 def borrowed(root: Root, example_inputs: Any) -> Iterator[Eager]:
-    """Whatever happens to the module meanwhile is undone at the end."""
+    """Lends the module in evaluation mode. Whatever happens to it meanwhile is undone at the end."""
     for name, tensor in (*root.root.named_parameters(), *root.root.named_buffers()):
         expect(not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)), f"`{name}` has no values yet")
     with torch.no_grad(), plain_wrappers():
@@ -106,6 +111,7 @@ def _evaluating(root: Root) -> Root:
 
 
 def _bound(root: Root, examples: Any) -> inspect.BoundArguments:
+    """The user's example, which is one argument, a sequence or a mapping, bound to the parameters of `forward`."""
     examples = pytree.tree_map_only(np.ndarray, torch.tensor, examples)
     signature = inspect.signature(root.forward)
     try:

@@ -1,4 +1,4 @@
-"""Converts an exported module's nodes in order, and checks each result's type against the one that PyTorch gave it."""
+"""Imports a module from start to finish, and walks its exported graph."""
 
 import operator
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
-from cgraph.compiler.importers.from_torch import arithmetic, layers, shapes  # noqa: F401 (importing registers them)
 from cgraph.compiler.importers.from_torch.agreement import expect_agreement
+from cgraph.compiler.importers.from_torch.converters import arithmetic, layers, shapes  # noqa: F401 (for `@converts`)
 from cgraph.compiler.importers.from_torch.eager import borrowed
-from cgraph.compiler.importers.from_torch.memory import expect_no_memory, remembering
-from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, Node, dtype_of, name_of
+from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, AtenNode, dtype_of, name_of
 from cgraph.compiler.importers.from_torch.sizes import Sizes
+from cgraph.compiler.importers.from_torch.state import expect_stateless, state_error
 from cgraph.compiler.importers.from_torch.tracing import Example, path_name, tensor_inputs, traced
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.moves import cast
@@ -27,12 +27,13 @@ from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import POISON, Mistake
 
-_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")  # keywords that change no value
 _BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
+    """The text and the weights of the program that computes what the module does in evaluation mode."""
     if not isinstance(module, torch.nn.Module):
         raise failure(f"`from_torch` takes an `nn.Module`, found {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
@@ -40,10 +41,11 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
     root = Root(module)
     try:
         with borrowed(root, example_inputs) as eager:
-            expect_no_memory(eager)
+            expect_stateless(eager)
             trace = traced(eager, dynamic_shapes)
             walker = _Walker(trace.program, root)
-            text, weights = written(walker.builder, root.title, walker.run(trace.examples, trace.assumed), "PyTorch")
+            outputs = walker.run(trace.examples, trace.assumed)
+            text, weights = written(walker.builder, root.title, outputs, "PyTorch")
             expect_agreement(eager, text, weights, walker.places)
     except Mistake as mistake:
         raise failure(f"cannot import `{root.title}`: {mistake.message}") from None
@@ -51,14 +53,28 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 
 class _Walker:
+    """Converts an exported program's nodes in order, and checks each result's type against PyTorch's.
+
+    It goes on past a node that is refused, so that one error can name them all.
+
+    places: which leaves of the module's result are the program's outputs.
+    """
+
     def __init__(self, program: Any, root: Root) -> None:
-        self.builder, self._program, self._root, self._refusals = ProgramBuilder(), program, root, Refusals()
-        self._sizes, self._squeezes, self._values = Sizes(self.builder), Squeezes(self.builder), dict[Any, Any]()
+        self._program, self._root = program, root
+        self.builder = ProgramBuilder()
+        self._refusals = Refusals()
+        self._sizes = Sizes(self.builder)
+        self._squeezes = Squeezes(self.builder)
+        self._values: dict[Any, Any] = {}
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
         self.places: list[int] = []
-        """Which leaves of the module's result are outputs."""
 
     def run(self, examples: Sequence[Example], assumed: Sequence[Any]) -> dict[str, Tensor]:
+        """Converts the nodes that the outputs depend on, and gives the outputs by name.
+
+        The program is made to check the conditions on sizes that the trace `assumed`.
+        """
         *nodes, end = self._program.graph.nodes
         inputs = tensor_inputs(self._program)
         self._declare(inputs, examples)
@@ -71,7 +87,7 @@ class _Walker:
         read = {self._specs[node.name].target for node in needed if node.op == "placeholder"}
         changed = (spec.target for spec in self._program.graph_signature.output_specs if spec.target)
         if state := [target for target in changed if target in read]:
-            raise remembering(self._root, state)
+            raise state_error(self._root, state)
         for node in (node for node in nodes if node in needed and node not in inputs and not _is_size(node)):
             self._visit(node)
         self._refusals.check(f"`{self._root.title}`")
@@ -81,13 +97,16 @@ class _Walker:
         return {name: each if isinstance(each, Tensor) else self.builder.sizes(each) for name, each in values.items()}
 
     def _declare(self, inputs: Sequence[Any], examples: Sequence[Example]) -> None:
-        names, dims = [self.builder.names.fresh(identifier(example.name)) for example in examples], dict[str, Size]()
+        """Adds the program's inputs, with a symbol for each dynamic size, named as the user named its `Dim`."""
+        names = [self.builder.names.fresh(identifier(example.name)) for example in examples]
+        dims: dict[str, Size] = {}
         for node, example, input in zip(inputs, examples, names, strict=True):
             for axis, size in enumerate(node.meta["val"].shape):
                 if not isinstance(size, int) and size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols:
                     given = example.dims.get(axis, "")
                     name = given if is_identifier(given) else f"{input}_{axis}"
-                    dims[name] = dims[name] if name in dims else symbol(self.builder.names.fresh(name))
+                    if name not in dims:
+                        dims[name] = symbol(self.builder.names.fresh(name))
                     self._sizes.symbols[size.node.expr] = dims[name]
         for node, input in zip(inputs, names):
             self._values[node] = self.builder.input(input, self._type(node.meta["val"]))
@@ -108,6 +127,7 @@ class _Walker:
         return TensorType(dtype_of(fake.dtype), tuple(map(self._sizes.size, fake.shape)))
 
     def _argument(self, node: Any) -> Any:
+        """What a converter is given for a node: its converted result, or the size or number that the trace gave it."""
         if not _is_size(node):
             return self._values[node]
         value = node.meta["val"]
@@ -116,7 +136,9 @@ class _Walker:
         return self._sizes.tensor(value.node.expr) if isinstance(value, _SYMBOLIC) else value
 
     def _visit(self, node: Any) -> None:
-        kind, self._values[node] = name_of(node.target) or str(node.target), POISON
+        """Converts one node. If it is refused, or an operand was, its value is `POISON`."""
+        self._values[node] = POISON
+        kind = name_of(node.target) or str(node.target)
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
         path = self._root.own_name(path)
         place = f"{node.name} in {path}" if path else node.name
@@ -135,7 +157,7 @@ class _Walker:
             self._refusals.add(kind, place, f"this form of it is not supported ({error})")
 
     def _stored(self, spec: Any) -> Tensor:
-        """What the `state_dict` holds keeps its name."""
+        """A module's own tensor: as a parameter of that name if it is in the `state_dict`, or else as a constant."""
         saved = spec.target in self._program.state_dict
         tensor = (self._program.state_dict if saved else self._program.constants)[spec.target]
         dtype = dtype_of(tensor.dtype)
@@ -147,6 +169,7 @@ class _Walker:
         return self.builder.parameter(label, array, dtype) if saved else self.builder.constant(array, dtype, label)
 
     def _convert(self, node: Any, kind: str, title: str) -> Any:
+        """Calls a node's converter, and gives its result or results in the types that PyTorch gave them."""
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._argument)
         if node.target is operator.getitem:
             expect(args[1] < len(args[0]), f"result {args[1] + 1} of `{name_of(node.args[0].target)}` is not supported")
@@ -157,18 +180,21 @@ class _Walker:
             operands = {each: self._values.get(each) for each in node.all_input_nodes}
             self._squeezes.read(operands, [node], kind in _BY_LAST_AXIS or torch.Tag.pointwise in node.target.tags)
         if kind == "squeeze":
-            dims = range(args[0].rank) if not args[1:] else args[1] if isinstance(args[1], list) else args[1:]
+            dims = pytree.tree_leaves(args[1]) if len(args) > 1 else range(args[0].rank)
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
-        view = Node(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes)
-        results = CONVERTERS[kind](view, *args, **{key: each for key, each in kwargs.items() if key not in _PLACEMENT})
+        aten_node = AtenNode(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes)
+        keywords = {key: each for key, each in kwargs.items() if key not in _PLACEMENT}
+        results = CONVERTERS[kind](aten_node, *args, **keywords)
         typed = list(map(self._typed, results if isinstance(results, list) else [results], each_fake))
         return typed if isinstance(fakes, tuple | list) else typed[0]
 
     def _typed(self, tensor: Tensor, fake: Any) -> Tensor:
+        """A converter's result, with the shape and the element type of the trace's `fake` tensor."""
         expect(tensor.rank == fake.ndim, f"it gives {tensor}, where PyTorch gives the shape {list(fake.shape)}")
         shape = tuple(map(self._sizes.reconciled, tensor.shape, fake.shape))
         return cast(tensor.pipe("reshape", shape), dtype_of(fake.dtype))
 
 
 def _is_size(node: Any) -> bool:
+    """Whether a node gives a Python number, symbolic or not, and not a tensor."""
     return isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))

@@ -18,13 +18,20 @@ from cgraph.compiler.ir.types import DType
 
 CONVERTERS = Converters()
 converts = CONVERTERS.converts
+# Checks, and reads of a size, whose values come from the trace.
 IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"}
 IGNORED |= {"sym_size", "sym_numel", "sym_stride"}
 
 
 @dataclass(frozen=True)
-class Node:
-    """`results` are the fake tensors of the trace. What a converter gives is converted to their element types."""
+class AtenNode:
+    """What a converter is told of its node, besides the operator's arguments.
+
+    kind, overload: the operator's names, such as `add` and `Tensor`.
+    title: a name for a layer that is made of it: the path of its module, or else `kind`.
+    results: the trace's fake tensors for its results. What a converter gives is cast to their element types.
+    sizes: translates the symbolic sizes in those.
+    """
 
     builder: ProgramBuilder
     kind: str
@@ -35,15 +42,17 @@ class Node:
 
     @property
     def shape(self) -> Shape:
+        """The shape that PyTorch gave to the first result."""
         return tuple(map(self.sizes.size, self.results[0].shape))
 
     @property
     def dtype(self) -> DType:
+        """The element type that PyTorch gave to the first result."""
         return dtype_of(self.results[0].dtype)
 
 
 def name_of(target: Any) -> str | None:
-    """`None` for a Python function, as is used on sizes."""
+    """An operator's name without its overload, as `CONVERTERS` has it. `None` for a Python function, as on sizes."""
     if isinstance(target, torch._ops.OpOverload):
         name: str = target.name().partition(".")[0]
         return name.removeprefix("aten::").removeprefix("cgraph::")

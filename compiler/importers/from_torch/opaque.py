@@ -30,18 +30,23 @@ _POOL = "Tensor x, bool is_max, int[] kernel, int[] stride, int[] padding, int[]
 
 
 def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> list[Any]:
+    """The shape rule of `cgraph::recurrent`: empty tensors like the output sequence and the final states."""
     *_, bidirectional, batch_first = options
-    width = states[0].shape[2] * (1 + bidirectional)
+    width = states[0].shape[2] * (2 if bidirectional else 1)
     # Time is outermost in memory, which decides whether `contiguous` copies.
-    steps = x.new_empty(x.shape[int(batch_first)], x.shape[1 - batch_first], width)
-    sequence = steps.transpose(0, 1) if batch_first else steps
+    if batch_first:
+        sequence = x.new_empty(x.shape[1], x.shape[0], width).transpose(0, 1)
+    else:
+        sequence = x.new_empty(x.shape[0], x.shape[1], width)
     return [sequence, *(state.new_empty(state.shape) for state in states)]
 
 
 def _pool_type(x: Any, is_max: bool, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, *_: Any) -> Any:
+    """The shape rule of `cgraph::pool`, which does not branch on a size."""
+
     def positions(size: Any, kernel: int, stride: int, padding: int, dilation: int) -> Any:
         reach = dilation * (kernel - 1) + 1
-        count = (size + 2 * padding - reach + (stride - 1) * ceil) // stride + 1
+        count = (size + 2 * padding - reach + (stride - 1 if ceil else 0)) // stride + 1
         can_start_outside = ceil and reach - padding < stride
         return (size + padding - 1) // stride + 1 if can_start_outside else count
 
@@ -56,6 +61,11 @@ torch.library.register_fake("cgraph::pool", _pool_type)
 
 
 class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A function mode that swaps recurrent layers and pools for `cgraph::recurrent` and `cgraph::pool`.
+
+    It also refuses an assignment to `.data`, which a trace would lose.
+    """
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == torch.Tensor.data.__set__:
             raise NotImplementedError("it would lose the assignment to `.data`; assign to the tensor's name instead")
@@ -67,6 +77,7 @@ class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_layers: int, *rest: Any) -> Any:
+    """Stands in for `torch.lstm` and its like, and takes their arguments after `kind`."""
     if not isinstance(bias, bool):
         raise NotImplementedError("a `PackedSequence` cannot be exported")
     dropout, training, bidirectional, batch_first = rest
@@ -77,7 +88,10 @@ def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_laye
 
 
 def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **named: Any) -> Any:
-    axes, is_max, defaults = int(name[-2]), name.startswith("max"), _POOL_OPTIONS[name[:3]]
+    """Stands in for the pooling function `name`, and takes its arguments."""
+    kind, axes = name.partition("_")[0], int(name[-2])  # as in "max_pool2d"
+    is_max = kind == "max"
+    defaults = _POOL_OPTIONS[kind]
     given = {"dilation": 1} | defaults | dict(zip(defaults, rest)) | named
 
     def per_axis(value: Any) -> list[Any]:

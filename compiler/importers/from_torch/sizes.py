@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes in the program's own symbols, and what a trace assumed about them."""
+"""Translates PyTorch's symbolic sizes, and what a trace assumed about them, into the program's own symbols."""
 
 import functools
 import random
@@ -24,24 +24,34 @@ _TRACED = "the module was traced on this assumption"
 
 
 class Sizes:
+    """Turns the SymPy expressions of a trace into sizes, scalars and checks of the program.
+
+    symbols: the program's size for each of PyTorch's symbols.
+    """
+
     def __init__(self, builder: ProgramBuilder) -> None:
         self._builder = builder
         self.symbols: dict[Any, Size] = {}
         self._tensors: dict[Any, Tensor] = {}
 
     def size(self, size: Any) -> Size:
+        """The program's size for an `int` or a `SymInt`."""
         if isinstance(size, int):
             return size
         return size_of(self.tensor(size.node.expr), f"the size `{size}`")
 
     def tensor(self, expression: Any) -> Tensor:
-        """A scalar: an i64, or an f64 for a float."""
+        """The value of a SymPy expression as a scalar: an i64, or an f64 for a float."""
         if expression not in self._tensors:
             self._tensors[expression] = self._tensor(expression)
         return self._tensors[expression]
 
     def reconciled(self, own: Size, traced: Any) -> Size:
-        """PyTorch may have assumed, say, that `x[:50]` has 50 elements, and the module may have used that number."""
+        """The size of an axis, given the one that our shape rule found and the one in the trace.
+
+        If they differ, the program checks at each call that they are equal. PyTorch may have assumed, say, that
+        `x[:50]` has 50 elements, and the module may have used that number.
+        """
         if not isinstance(traced, int) and traced.node.expr.is_Symbol:  # older releases give a slice a new one
             self.symbols.setdefault(traced.node.expr, own)
         size = self.size(traced)
@@ -54,13 +64,15 @@ class Sizes:
         return size
 
     def require(self, test: Any) -> None:
+        """Has the program check a SymPy condition at each call."""
         if isinstance(test, sympy.And):
             for part in test.args:
                 self.require(part)
         elif test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)
-            self._builder.require(left, least, {"==": right, "<=": right, "<": right - 1}.get(test.rel_op), _TRACED)
+            most = {"==": right, "<=": right, "<": right - 1}.get(test.rel_op)
+            self._builder.require(left, least, most, _TRACED)
         elif test != sympy.true:
             self._builder.require(self._slack(test), 0, reason=_TRACED)
 
@@ -78,6 +90,7 @@ class Sizes:
         return (slacks | {"==": minimum(gap, -gap), "!=": maximum(gap, -gap) - 1})[test.rel_op]
 
     def _tensor(self, expression: Any) -> Tensor:
+        """Translates an expression that has not been seen before, by the name of its SymPy class."""
         kind = type(expression).__name__
         if expression.is_Symbol and expression in self.symbols:
             return self._builder.sizes(self.symbols[expression])
@@ -95,14 +108,21 @@ class Sizes:
         if kind in _ROUNDINGS or kind == "TruncToInt":
             return cast(parts[0].pipe(_ROUNDINGS[kind]) if kind in _ROUNDINGS else parts[0], DType.I64)
         floats = [cast(part, DType.F64) for part in parts]
-        if kind in ("IntTrueDiv", "FloatTrueDiv", "ToFloat", "OpaqueUnaryFn_sqrt"):
-            return floats[0] / floats[1] if floats[1:] else floats[0].pipe("sqrt") if "sqrt" in kind else floats[0]
+        if kind in ("IntTrueDiv", "FloatTrueDiv"):
+            return floats[0] / floats[1]
+        if kind == "OpaqueUnaryFn_sqrt":
+            return floats[0].pipe("sqrt")
+        if kind == "ToFloat":
+            return floats[0]
         if kind == "Identity":
             return parts[0]
         raise refusal(f"the size `{expression}` does not follow from the inputs' shapes")
 
     def _scaled(self, factor: Any, rest: Any) -> Tensor | None:
-        """`interpolate` multiplies a size by a float such as a third."""
+        """`int(factor * rest)` in integer arithmetic, if `rest` is a size and `factor` stands for a simple fraction.
+
+        `interpolate` multiplies a size by a float such as a third.
+        """
         if type(rest).__name__ != "ToFloat" or not (factor > 0 and is_exact(float(factor))):
             return None
         fraction = as_fraction(float(factor))
@@ -113,7 +133,8 @@ def _agree(a: Size, b: Size) -> bool:
     """Whether two spellings of a size are equal at all small sizes, and at others of every magnitude."""
     names, draws = sorted(symbols(a - b)), random.Random(0)
     samples = [dict.fromkeys(names, size) for size in _SAMPLES]
-    samples += [dict(zip(names, draws.choices(_SAMPLES, k=len(names)))) for _ in _SAMPLES if names[1:]]
+    if len(names) > 1:
+        samples += [dict(zip(names, draws.choices(_SAMPLES, k=len(names)))) for _ in _SAMPLES]
     try:
         return all(substitute(a - b, dims) == 0 for dims in samples)
     except ZeroDivisionError:

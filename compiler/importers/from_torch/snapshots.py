@@ -13,14 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import (
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -53,10 +46,14 @@ class Snapshot:
     """
 
     def __init__(self, module: Any) -> None:
-        self.variables, self.namespaces = dict[str, Variable](), dict[int, dict[str, Any]]()
+        self.variables: dict[str, Variable] = {}
+        self.namespaces: dict[int, dict[str, Any]] = {}
         self._packages = {type(each).__module__.partition(".")[0] for each in module.modules()}
-        self._undo, self._misses = list[Callable[[], bool]](), dict[Any, int]()
-        self._waiting, self._seen, self._copies = deque([("", module)]), dict[int, Any](), dict[int, Any]()
+        self._undo: list[Callable[[], bool]] = []  # each says whether it found a change
+        self._misses: dict[Any, int] = {}  # by `lru_cache`
+        self._copies: dict[int, Any] = {}  # of arrays, by `id`
+        self._seen: dict[int, Any] = {}  # it holds the objects, so that no `id` is reused
+        self._waiting = deque([("", module)])
         while self._waiting:
             path, value = self._waiting.popleft()
             if id(value) not in self._seen:
@@ -65,7 +62,8 @@ class Snapshot:
 
     def restore(self) -> bool:
         """Undoes every change, and says whether there was any."""
-        return sum(undo() for undo in self._undo) > 0
+        changes = [undo() for undo in self._undo]
+        return any(changes)
 
     def clear_caches(self) -> None:
         """Empties each `lru_cache` that has gained entries, since single ones cannot be taken out."""
@@ -74,10 +72,12 @@ class Snapshot:
                 cache.cache_clear()
 
     def changed_since(self, earlier: "Snapshot") -> list[str]:
+        """The paths of the variables that are new since the `earlier` snapshot, or have changed."""
         old = {path: each.summary for path, each in earlier.variables.items()}
         return [path for path, each in self.variables.items() if path not in old or not _same(old[path], each.summary)]
 
     def _enter(self, path: str, value: Any) -> None:
+        """Records the variables that an object holds, according to its kind, and queues the objects in them."""
         if isinstance(value, dict):
             self._mapping(value, lambda key: f"{path}[{key!r}]")
         elif isinstance(value, list | deque | set | tuple):
@@ -97,6 +97,8 @@ class Snapshot:
             self._instance(path, value)
 
     def _instance(self, path: str, instance: Any) -> None:
+        """Records an object's slots and attributes, and queues its class."""
+
         def name(key: str) -> str:
             return f"{path}.{key}".removeprefix(".")
 
@@ -113,10 +115,12 @@ class Snapshot:
         self._waiting.append((path, type(instance)))
 
     def _function(self, function: FunctionType) -> None:
-        title, cells = function.__qualname__, dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        """Records a function's closure, attributes, defaults and globals, unless it is a library's."""
+        title = function.__qualname__
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
         def enclosed() -> dict[str, Any]:
-            return {name: cell.cell_contents for name, cell in cells.items() if cell != type(cell)()}
+            return {name: cell.cell_contents for name, cell in cells.items() if cell != CellType()}  # not empty
 
         if not self._is_own(function.__globals__.get("__name__", "")):  # it may be a decorator of the module's code
             self._waiting += ((title, each) for each in enclosed().values() if callable(each))
@@ -133,7 +137,7 @@ class Snapshot:
         self._globals(function.__globals__, enclosed().values(), set(_names(function.__code__)))
 
     def _globals(self, namespace: dict[str, Any], enclosed: Collection[Any], names: set[str]) -> None:
-        """Those that a function names, whether they are its own or belong to a Python module that it names."""
+        """Records the globals that a function names, both its own and those of any Python module that it names."""
         spaces = [namespace]
         for space in spaces:
             self._mapping(space, functools.partial("{}.{}".format, space.get("__name__")), names)
@@ -163,8 +167,8 @@ class Snapshot:
         self._record(read, items.__setitem__, items.__delitem__, name)
 
     def _attributes(self, path: str, owner: Any, read: Callable[[], Mapping[str, Any]]) -> None:
-        setters = (functools.partial(each, owner) for each in (setattr, delattr))
-        self._record(read, next(setters), next(setters), lambda key: f"{path}.{key}")
+        assign, delete = functools.partial(setattr, owner), functools.partial(delattr, owner)
+        self._record(read, assign, delete, lambda key: f"{path}.{key}")
 
     def _record(
         self,
@@ -173,6 +177,7 @@ class Snapshot:
         delete: Callable[[Any], None],
         name: Callable[[Any], str],
     ) -> None:
+        """Records the variables that `read` gives, and how to put them back. `name` gives the path for a key."""
         saved = dict(read())
         for key, value in saved.items():
             self._note(name(key), value, functools.partial(assign, key))
@@ -190,6 +195,7 @@ class Snapshot:
         self._undo.append(undo)
 
     def _note(self, path: str, value: Any, assign: Callable[[Any], None] | None) -> None:
+        """Records one variable, and queues its value unless that is an array or a plain value."""
         if is_array(value):
             if id(value) not in self._copies:
                 self._copies[id(value)] = self._copied(value)
@@ -202,6 +208,7 @@ class Snapshot:
         self.variables[path] = Variable(value, summary, assign)
 
     def _copied(self, array: Any) -> Any:
+        """Copies an array or a tensor to the host, and records how to put its elements back."""
         if isinstance(array, np.ndarray):
             self._undo.append(functools.partial(_restore_array, array, copy := array.copy()))
         else:
@@ -229,7 +236,10 @@ def _restore_array(array: Any, copy: Any) -> bool:
 
 
 def _restore_tensor(tensor: Any, memory: Any, requires_grad: bool, copy: Any) -> bool:
-    """Through `data`, so that a backward pass that is still to come does not find the tensor changed."""
+    """Puts a tensor back as it was, and says whether its elements or its storage had changed.
+
+    It writes through `data`, so that a backward pass that is still to come does not find the tensor changed.
+    """
     if written := not _same(memory.cpu(), copy):
         with torch.inference_mode(memory.is_inference()):
             memory.copy_(copy)
@@ -241,6 +251,7 @@ def _restore_tensor(tensor: Any, memory: Any, requires_grad: bool, copy: Any) ->
 
 
 def _same(a: Any, b: Any) -> bool:
+    """Whether two summaries are equal. A NaN equals a NaN."""
     if type(a) is not type(b) or (is_array(a) and (a.shape, a.dtype) != (b.shape, b.dtype)):
         return False
     if isinstance(a, torch.Tensor) and torch.equal(a, b):  # far quicker, but false wherever there is a NaN
@@ -251,6 +262,7 @@ def _same(a: Any, b: Any) -> bool:
 
 @functools.cache
 def _is_library(package: str) -> bool:
+    """Whether a package is installed or is in the standard library, and so is not the user's own code."""
     if (file := getattr(sys.modules.get(package), "__file__", None)) is None or package == "__main__":
         return package in sys.stdlib_module_names
     return not _INSTALLED.isdisjoint(Path(file).parts) or Path(file).is_relative_to(sysconfig.get_path("stdlib"))

@@ -46,6 +46,7 @@ class Trace:
 
 
 def traced(eager: Eager, dynamic_shapes: Any) -> Trace:
+    """Exports the module, with its symbolic sizes disguised as plain ones or, if that fails, without."""
     disguise = Disguise(eager.start.namespaces.values())
     eager.reset()
     try:
@@ -62,6 +63,7 @@ def traced(eager: Eager, dynamic_shapes: Any) -> Trace:
 
 
 def _traced(eager: Eager, dynamic_shapes: Any, disguise: Disguise) -> Trace:
+    """One attempt to export the module, and to decompose the operators that have no converter."""
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection`
         dynamic_shapes = dynamic_shapes.dynamic_shapes(eager.root, eager.call.args, eager.call.kwargs)
     # With a named `Dim`, PyTorch fails unless it can prove all that its kernels assume. The program checks instead.
@@ -70,7 +72,8 @@ def _traced(eager: Eager, dynamic_shapes: Any, disguise: Disguise) -> Trace:
     def export(tensors: Sequence[Any]) -> tuple[Any, Assumptions]:
         eager.start.restore()
         _make_buffers(eager)
-        assumptions, (args, kwargs) = Assumptions(), eager.arguments(tensors)
+        assumptions = Assumptions()
+        args, kwargs = eager.arguments(tensors)
         with disguise.worn(), Opaque(), assumptions.noting(), Aliases():
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
@@ -90,14 +93,17 @@ def _traced(eager: Eager, dynamic_shapes: Any, disguise: Disguise) -> Trace:
 
 
 def _make_buffers(eager: Eager) -> None:
-    """Of the attributes that are written in place, which `torch.export` allows only for buffers."""
+    """Makes buffers of the attributes that are written in place, which `torch.export` allows only for buffers."""
     for module in eager.root.modules():
         for name in [name for name, value in vars(module).items() if id(value) in eager.overwritten]:
             module.register_buffer(name, vars(module).pop(name), persistent=False)
 
 
 def _without_ones(program: Any, examples: Sequence[Any], assumed: Sequence[Any]) -> list[Any] | None:
-    """The examples with 2 for each dynamic 1 that the module did not look at, and that decomposing would freeze."""
+    """The examples with 2 for each dynamic 1 that the module did not look at, and that decomposing would freeze.
+
+    It is `None` if there is no such axis.
+    """
     seen = set().union(*(test.free_symbols for test in assumed))
 
     def widened(example: Any, traced: Any) -> Any:
@@ -120,25 +126,30 @@ def tensor_inputs(program: Any) -> list[Any]:
 
 
 def path_name(path: Any) -> str:
-    """Of a place in nested tuples and dictionaries."""
+    """The name of a place in nested tuples and dictionaries: its keys, joined by `_`."""
     return "_".join(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", "")))) for key in path)
 
 
 def _is_ready(target: Any) -> bool:
-    """An operator that writes to a tensor, as with `out=`, has first to be replaced by ones that do not."""
+    """Whether an operator needs no decomposing.
+
+    One that writes to a tensor, as with `out=`, has first to be replaced by ones that do not.
+    """
     name = name_of(target)
     return name is None or name in IGNORED or (name in CONVERTERS and not target._schema.is_mutable)
 
 
 def _examples(arguments: Mapping[str, Any], shapes: Any) -> Iterator[Example]:
+    """The tensors among the arguments, each with the names that the user's dynamic `shapes` give to its axes."""
     by_name = shapes if isinstance(shapes, Mapping) else dict(zip(arguments, shapes or ()))
     for path, example in pytree.tree_leaves_with_path(dict(arguments)):
         if isinstance(example, torch.Tensor):
             axes: Any = by_name
             for key in path:
-                with contextlib.suppress(LookupError, TypeError, AttributeError):
-                    axes, outer = None, axes
-                    axes = key.get(outer)
+                try:
+                    axes = key.get(axes)
+                except (LookupError, TypeError, AttributeError):
+                    axes = None
             dims = axes.items() if isinstance(axes, Mapping) else enumerate(axes or ())
             names = {axis % example.ndim: dim.__name__ for axis, dim in dims if isinstance(dim, torch.export.Dim)}
             yield Example(path_name(path), names)

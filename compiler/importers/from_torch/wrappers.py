@@ -21,7 +21,8 @@ class Root(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, module: Any) -> None:
         super().__init__()
-        self.root, nested = module, dict(_nested(module))
+        self.root = module
+        nested = dict(_nested(module))
         self.title = type([*nested.values()][-1]).__name__
         self._prefix = [path for path, each in nested.items() if len(each.state_dict()) == len(module.state_dict())][-1]
 
@@ -34,7 +35,7 @@ class Root(torch.nn.Module):  # type: ignore[misc]
         self.forward = forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Without the hooks that apply to all modules, which would run once too often."""
+        """Calls `forward` without the hooks that apply to all modules, which would run once too often."""
         return self.forward(*args, **kwargs)
 
     def own_name(self, path: str) -> str:
@@ -45,7 +46,10 @@ class Root(torch.nn.Module):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def plain_wrappers() -> Iterator[None]:
-    """A subclass's `forward` still runs, and reaches the module through `super()`."""
+    """Makes `torch.compile`, `DataParallel` and `DistributedDataParallel` simply call the module that they wrap.
+
+    A subclass's `forward` still runs, and reaches the module through `super()`.
+    """
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids and (weight := next(self.parameters(), None)) is not None:  # they take inputs from anywhere

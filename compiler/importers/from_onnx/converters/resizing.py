@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_onnx.node import Node, axes_in, converts
+from cgraph.compiler.importers.from_onnx.node import OnnxNode, axes_in, converts
 from cgraph.compiler.importers.maths import in_full_width, size_of, sizes_in
 from cgraph.compiler.importers.moves import along, cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
@@ -18,7 +18,7 @@ _TIE = 1e-6  # how near to a half a position must be to count as one
 
 @dataclass(frozen=True)
 class _Axis:
-    """From `size` elements to `count`. With no `scale`, their ratio is the scale."""
+    """How one axis is resized: from `size` elements to `count`. With no `scale`, their ratio is the scale."""
 
     size: Size
     count: Size
@@ -26,13 +26,14 @@ class _Axis:
 
     @property
     def whole_scale(self) -> int | None:
+        """The scale, if it is a whole number."""
         ratio = exact_quotient(self.count, self.size)
         return ratio if isinstance(ratio, int) and ratio and self.scale in (None, ratio) else None
 
 
 @converts("Upsample")
 def upsample(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scales: Tensor | tuple[float, ...] = (),
     mode: str = "nearest",
@@ -41,13 +42,12 @@ def upsample(
 ) -> Tensor:
     if not isinstance(scales, Tensor):
         scales = node.builder.constant(np.array(scales or (1, 1, height_scale, width_scale)), DType.F32)
-    axes, mode = _axes(x, scales, None, None), mode.replace("bilinear", "linear")
-    return _resized(x, axes, mode, "asymmetric", "simple")
+    return _resized(x, _axes(x, scales, None, None), mode.replace("bilinear", "linear"), "asymmetric", "simple")
 
 
 @converts("Resize")
 def resize(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     roi: Tensor | None = None,
     scales: Tensor | None = None,
@@ -70,7 +70,9 @@ def resize(
 
 
 def _axes(x: Tensor, scales: Tensor | None, sizes: Tensor | None, which: tuple[int, ...] | None) -> list[_Axis]:
-    axes, chosen = [_Axis(size, size, None) for size in x.shape], axes_in(which, x.rank) or range(x.rank)
+    """How each axis of `x` is resized, given `sizes` or else `scales` for the axes `which`."""
+    axes = [_Axis(size, size, None) for size in x.shape]
+    chosen = axes_in(which, x.rank) or range(x.rank)
     if sizes and product(sizes.shape) != 0:
         for axis, count in zip(chosen, sizes_in(sizes, "`sizes`"), strict=True):
             axes[axis] = _Axis(x.shape[axis], count, None)
@@ -85,6 +87,10 @@ def _axes(x: Tensor, scales: Tensor | None, sizes: Tensor | None, which: tuple[i
 
 
 def _resized(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding: str) -> Tensor:
+    """Resizes by `interpolate` if it can, and otherwise by indexing one axis at a time.
+
+    `coordinates` and `rounding` are ONNX's `coordinate_transformation_mode` and `nearest_mode`.
+    """
     known = coordinates in (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn")
     expect(known and mode in ("nearest", "linear", "cubic"), f'it has no mode "{mode}" with "{coordinates}"')
     changed = {k: axis for k, axis in enumerate(axes) if axis.whole_scale != 1}
@@ -119,6 +125,7 @@ def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
 
 
 def _interpolated(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rounding: str) -> Tensor | None:
+    """The resizing of the spatial `axes` as a call of `interpolate`, or `None` if that may give another result."""
     factors = [axis.whole_scale or axis.scale for axis in axes]
     if mode == "nearest":
         floors = coordinates == "asymmetric" and rounding in ("floor", "simple")
@@ -144,7 +151,10 @@ def _interpolated(x: Tensor, axes: list[_Axis], mode: str, coordinates: str, rou
 
 
 def _places(x: Tensor, axis: _Axis, coordinates: str) -> Tensor:
-    """In f32 and in ONNX Runtime's order of operations, since rounding decides the ties."""
+    """The position in the input of each element of a resized axis.
+
+    It is worked out in f32 and in ONNX Runtime's order of operations, since rounding decides the ties.
+    """
     positions = cast(x.builder.call("arange", axis.count), DType.F32)
     size, count = (cast(x.builder.sizes(each), DType.F32) for each in (axis.size, axis.count))
     scale = axis.scale or count / size

@@ -8,7 +8,7 @@ import numpy as np
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.budget import HELD
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_onnx.node import Node, converts
+from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
 from cgraph.compiler.importers.maths import reduced, size_of
 from cgraph.compiler.importers.moves import along, collapsed, pad, permute, reshape
 from cgraph.compiler.importers.refusals import expect, refusal
@@ -21,7 +21,7 @@ _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 def _windows(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> list[Window]:
-    """With the explicit padding only."""
+    """The window along each spatial axis, with the explicit padding only. `_same` adds that of `auto_pad`."""
     expect(auto_pad in ("", "NOTSET", "VALID", *_SAME), f'it has no `auto_pad` "{auto_pad}"')
     expect(all(isinstance(size, int) for size in kernel), "its filters have no fixed size")
     ones, count = (1,) * len(kernel), len(kernel)
@@ -35,11 +35,14 @@ def _kernel(weight: Tensor, declared: Ints) -> Shape:
     return weight.shape[2:]
 
 
-def _same(node: Node, window: Window, size: Size, auto_pad: str) -> Window:
+def _same(node: OnnxNode, window: Window, size: Size, auto_pad: str) -> Window:
+    """The window with its SAME padding for an axis of `size`, if `auto_pad` asks for that."""
     if auto_pad not in _SAME:
         return window
     # Where the windows leave elements over, ONNX Runtime skips some of them at the start, and others skip none.
-    most = 1 + (auto_pad == "SAME_LOWER") + (node.kind == "Conv")
+    most = 2 if node.kind == "Conv" else 1  # how many can be left over before it does
+    if auto_pad == "SAME_LOWER":
+        most += 1
     if window.stride - window.reach > most:
         reason = "runtimes disagree on where SAME windows start if they leave elements over; give `pads` instead"
         node.builder.require((size - 1) % window.stride + 1 - window.reach, most=most, reason=reason)
@@ -50,17 +53,18 @@ def _pairs(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
     return [(window.before, window.after) for window in windows]
 
 
-def _steps(windows: Sequence[Window]) -> dict[str, Sequence[object]]:
+def _spacing(windows: Sequence[Window]) -> dict[str, Sequence[object]]:
     return {"stride": [window.stride for window in windows], "dilation": [window.dilation for window in windows]}
 
 
 def _padding(windows: Sequence[Window]) -> list[object]:
+    """The padding as the language takes it: for each axis one amount, or a pair if its ends differ."""
     return [before if before == after else (before, after) for before, after in _pairs(windows)]
 
 
 @converts("Conv")
 def convolution(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -71,6 +75,7 @@ def convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
+    """A convolution. Padding that is negative or symbolic becomes a `pad` before it, unless it is SAME_UPPER."""
     windows = _windows(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     windows = [_same(node, window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
     padding: Sequence[object] = _padding(windows)
@@ -78,12 +83,12 @@ def convolution(
         padding = ["same"] * len(windows)
     elif not all(isinstance(amount, int) and amount >= 0 for pair in _pairs(windows) for amount in pair):
         x, padding = pad(x, _pairs(windows)), [0] * len(windows)
-    return layers.convolution(x, weight, bias, node.title, False, group, **_steps(windows), padding=padding)
+    return layers.convolution(x, weight, bias, node.title, False, group, **_spacing(windows), padding=padding)
 
 
 @converts("ConvTranspose")
 def transposed(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -96,6 +101,7 @@ def transposed(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
+    """A transposed convolution. An output padding that PyTorch would refuse becomes a `pad` after it."""
     windows = _windows(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     extras = list(output_padding or [0] * len(windows))
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
@@ -109,16 +115,16 @@ def transposed(
             extras[axis] -= min(total, 0)
     usual = all(extra < max(window.stride, window.dilation) for extra, window in zip(extras, windows, strict=True))
     if usual:
-        options = {**_steps(windows), "padding": _padding(windows), "output_padding": extras}
+        options = {**_spacing(windows), "padding": _padding(windows), "output_padding": extras}
         return layers.convolution(x, weight, bias, node.title, True, group, **options)
-    uncut = layers.convolution(x, weight, None, node.title, True, group, **_steps(windows))
+    uncut = layers.convolution(x, weight, None, node.title, True, group, **_spacing(windows))
     result = pad(uncut, [(-window.before, extra - window.after) for window, extra in zip(windows, extras)])
     return result + along(bias, 1, x.rank) if bias else result
 
 
 @converts("MaxPool", "AveragePool")
 def pool(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
@@ -129,10 +135,12 @@ def pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> Tensor:
+    """A max or an average pool: as the language's own if PyTorch has that form, and otherwise after a `pad`."""
     expect(1 <= len(kernel_shape) == x.rank - 2 <= 3, f"only 1 to 3 axes can be pooled, found {x}")
     windows = _windows(kernel_shape, strides, dilations, pads, auto_pad)
     windows = [_same(node, window, size, auto_pad) for window, size in zip(windows, x.shape[2:])]
-    is_max, ceil = node.kind == "MaxPool", bool(ceil_mode) and auto_pad not in _SAME
+    is_max = node.kind == "MaxPool"
+    ceil = bool(ceil_mode) and auto_pad not in _SAME
     if ceil and auto_pad == "VALID":
         for window, size in zip(windows, x.shape[2:]):
             reason = "runtimes disagree on whether `ceil_mode` adds a window to VALID padding; give `pads` instead"
@@ -156,34 +164,38 @@ def pool(
 
 
 def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[str, object]) -> Tensor:
-    kernel, steps = [window.kernel for window in windows], _steps(windows)
-    stride = None if steps["stride"] == kernel else collapsed(steps["stride"])
+    """Pools by the windows' sizes, strides and dilations. Any padding must be in `options`."""
+    kernel, spacing = [window.kernel for window in windows], _spacing(windows)
+    stride = None if spacing["stride"] == kernel else collapsed(spacing["stride"])
     if is_max:
-        options["dilation"] = collapsed(steps["dilation"])
-    elif set(steps["dilation"]) != {1}:  # only a convolution can skip elements
+        options["dilation"] = collapsed(spacing["dilation"])
+    elif set(spacing["dilation"]) != {1}:  # only a convolution can skip elements
         filters = x.builder.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
         planes = reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
-        means = layers.convolution(planes, filters, None, "mean", False, 1, True, **steps)
+        means = layers.convolution(planes, filters, None, "mean", False, 1, True, **spacing)
         return reshape(means, (*x.shape[:2], *means.shape[2:]))
     return x.pipe(f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(kernel), stride=stride, **options)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node, x: Tensor) -> Tensor:
+def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
     return reduced(x, "amax" if node.kind == "GlobalMaxPool" else "mean", range(2, x.rank), True)
 
 
 @converts("STFT")
 def short_time_fourier(
-    node: Node,
+    node: OnnxNode,
     signal: Tensor,
     hop: Tensor,
     window: Tensor | None = None,
     length: Tensor | None = None,
     onesided: int = 1,
 ) -> Tensor:
-    """A convolution by the Fourier basis, which runs on the tensor cores."""
-    count = window.shape[0] if window else size_of(length, "`frame_length`") if length else None
+    """An STFT, as a convolution by the Fourier basis, so that it runs on a convolution's kernels."""
+    if window:
+        count: Size | None = window.shape[0]
+    else:
+        count = size_of(length, "`frame_length`") if length else None
     if not isinstance(count, int) or count < 1 or signal.shape[2:] not in ((), (1,)):
         raise refusal("it needs a real signal and frames of a fixed length")
     expect(not length or size_of(length, "`frame_length`") == count, "its `frame_length` is not that of its window")
@@ -191,13 +203,11 @@ def short_time_fourier(
     node.builder.budget.spend(work=(ARITHMETIC + HELD) * 2 * bins * count)
     angles = -2 * np.pi * (np.outer(np.arange(bins), np.arange(count)) % count) / count
     basis = np.stack([np.cos(angles), np.sin(angles)], 1).reshape(-1, 1, count).astype(signal.dtype.numpy)
-    filters, samples = (
-        node.builder.constant(basis, signal.dtype),
-        reshape(signal, (signal.shape[0], 1, signal.shape[1])),
-    )
+    filters = node.builder.constant(basis, signal.dtype)
+    samples = reshape(signal, (signal.shape[0], 1, signal.shape[1]))
     stride = [size_of(hop, "`frame_step`")]
-    spectra = layers.convolution(
-        samples, filters * window if window else filters, None, node.title, False, 1, True, stride=stride
-    )
+    if window:
+        filters = filters * window
+    spectra = layers.convolution(samples, filters, None, node.title, False, 1, True, stride=stride)
     frames = permute(spectra, [0, 2, 1])
     return reshape(frames, (*frames.shape[:2], bins, 2))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgraph.compiler.importers.builder import Statement, Tensor
-from cgraph.compiler.importers.from_onnx import cells
-from cgraph.compiler.importers.from_onnx.node import Node, converts
+from cgraph.compiler.importers.from_onnx.converters import cells
+from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
 from cgraph.compiler.importers.layers import initial_state
 from cgraph.compiler.importers.moves import along, cat, cut, fitted, permute, reshape, split, transpose
 from cgraph.compiler.importers.refusals import expect
@@ -19,8 +19,13 @@ _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, T
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """One direction of a layer. Its `weights` are `ih` and `hh`, as are its `biases` if it has any."""
+class _Direction:
+    """One direction of a layer, with its gates in PyTorch's order.
+
+    functions: its activations, as templates.
+    weights, biases: those of the input's product and of the state's, `ih` and `hh`. It may have no biases.
+    peepholes: an LSTM's three, or none.
+    """
 
     backward: bool
     functions: tuple[str, ...]
@@ -31,7 +36,7 @@ class _Pass:
 
 @converts("LSTM", "GRU", "RNN")
 def recurrent(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -51,8 +56,10 @@ def recurrent(
     linear_before_reset: int = 0,
     output_sequence: int = 0,
 ) -> list[Tensor]:
+    """A recurrent layer. It splits the weights by direction, reorders the gates, and lays the results out for ONNX."""
     expect(direction in _DIRECTIONS, f'it has no direction "{direction}"')
-    backwards, usual, order = _DIRECTIONS[direction], cells.USUAL[node.kind], _GATE_ORDER[node.kind]
+    backwards = _DIRECTIONS[direction]
+    usual, order = cells.USUAL[node.kind], _GATE_ORDER[node.kind]
     expect(x.rank == w.rank == r.rank == 3, f"its input and matrices need rank 3, found {x}, {w} and {r}")
     expect(all(isinstance(size, int) for size in (*w.shape, *r.shape)), "its matrices have no fixed size")
     hidden, count = fixed(r.shape[2]), len(backwards)
@@ -68,8 +75,8 @@ def recurrent(
     def parts(tensor: Tensor | None, k: int, sections: Sequence[Size]) -> list[Tensor]:
         return split(tensor.pipe("select", 0, k), 0, sections) if tensor else []
 
-    passes = [
-        _Pass(
+    directions = [
+        _Direction(
             backward,
             functions[k * len(usual) :][: len(usual)],
             [reordered(matrix.pipe("select", 0, k)) for matrix in (w, r)],
@@ -82,7 +89,7 @@ def recurrent(
     lengths = None if lengths is None or lengths.fill == x.shape[layout] else lengths
     options = {"batch_first": bool(layout), "lengths": lengths}
     layer = _Layer(node, fitted(x, 2, w.shape[2]), hidden, options, clip, bool(input_forget), bool(linear_before_reset))
-    sequence, *finals = layer.run(passes, states)
+    sequence, *finals = layer.run(directions, states)
     if lengths and any(states):  # ONNX Runtime gives zeros for an empty row, and not its initial state
         finals = [along(lengths, 1, 3).pipe("gt", 0).pipe("where", final, 0) for final in finals]
     apart = reshape(sequence, (*sequence.shape[:2], count, hidden))
@@ -91,7 +98,13 @@ def recurrent(
 
 @dataclass(frozen=True)
 class _Layer:
-    node: Node
+    """What the directions of a recurrent layer share.
+
+    options: the keywords `batch_first` and `lengths`.
+    clip, coupled, reset_last: as in `cells.definition`.
+    """
+
+    node: OnnxNode
     x: Tensor
     hidden: int
     options: dict[str, Any]
@@ -99,15 +112,19 @@ class _Layer:
     coupled: bool
     reset_last: bool
 
-    def run(self, passes: Sequence[_Pass], states: Sequence[Tensor | None]) -> list[Tensor]:
-        """The output sequence and the final states, as `lstm` gives them."""
-        kind, first = self.node.kind, passes[0]
-        if first.functions != passes[-1].functions:
-            own = [self.run([each], [s and cut(s, 0, k, k + 1) for s in states]) for k, each in enumerate(passes)]
-            return [cat(pair, 0 if k else 2) for k, pair in enumerate(zip(*own))]
-        keywords = {"bidirectional": len(passes) == 2, "reverse": first.backward} | self.options
+    def run(self, directions: Sequence[_Direction], states: Sequence[Tensor | None]) -> list[Tensor]:
+        """Adds the layer, and gives the output sequence and the final states, as `lstm` does.
+
+        Two directions whose activations differ become two layers.
+        """
+        kind, first = self.node.kind, directions[0]
+        if first.functions != directions[-1].functions:
+            own = [self.run([each], [s and cut(s, 0, k, k + 1) for s in states]) for k, each in enumerate(directions)]
+            sequences, *finals = zip(*own)
+            return [cat(sequences, 2), *(cat(pair, 0) for pair in finals)]
+        keywords = {"bidirectional": len(directions) == 2, "reverse": first.backward} | self.options
         keywords = {key: each for key, each in (keywords | dict(zip("hc", states))).items() if each}
-        named = dict(zip(("_l0", "_l0_reverse"), passes))
+        named = dict(zip(("_l0", "_l0_reverse"), directions))
         is_relu = kind == "RNN" and first.functions == ("relu({})",)
         plain = self.clip is None and not (first.peepholes or self.coupled) and (kind != "GRU" or self.reset_last)
         if not (plain and (is_relu or first.functions == cells.USUAL[kind])):
@@ -116,25 +133,29 @@ class _Layer:
         for end, each in named.items():
             for role, tensors in zip(weights, (each.weights, each.biases)):
                 weights[role] |= {f"{role}_{part}{end}": tensor for part, tensor in zip(("ih", "hh"), tensors)}
-        keywords |= {"nonlinearity": "relu"} if is_relu else {}
+        if is_relu:
+            keywords["nonlinearity"] = "relu"
         return self.node.builder.layer(kind.lower(), self.node.title, weights, self.x, self.hidden, **keywords)
 
-    def _as_cell(self, passes: dict[str, _Pass], keywords: dict[str, Any]) -> list[Tensor]:
-        kind, x, first = self.node.kind, self.x, passes["_l0"]
-        weights = {name + end: tensor for end, each in passes.items() for name, tensor in self._own(each).items()}
+    def _as_cell(self, directions: dict[str, _Direction], keywords: dict[str, Any]) -> list[Tensor]:
+        """Adds the layer as a call of a cell. The `directions` are by the ends of their weights' names."""
+        kind, x, first = self.node.kind, self.x, directions["_l0"]
+        weights = {name + end: tensor for end, each in directions.items() for name, tensor in self._own(each).items()}
         variety = bool(first.peepholes), self.coupled, self.reset_last
         text = cells.definition(kind, first.functions, self.clip, x.dtype, *variety)
-        step = Statement(f"{kind.lower()}_cell", (x, self.hidden), keywords, {"weight": weights}, self.node.title)
-        state = TensorType(x.dtype, (len(passes), x.shape[0 if self.options["batch_first"] else 1], self.hidden))
-        sequence = TensorType(x.dtype, (*x.shape[:2], len(passes) * self.hidden))
-        return self.node.builder.scan(step, text, [sequence, *[state] * (1 + (kind == "LSTM"))])
+        statement = Statement(f"{kind.lower()}_cell", (x, self.hidden), keywords, {"weight": weights}, self.node.title)
+        state = TensorType(x.dtype, (len(directions), x.shape[0 if self.options["batch_first"] else 1], self.hidden))
+        sequence = TensorType(x.dtype, (*x.shape[:2], len(directions) * self.hidden))
+        return self.node.builder.scan(
+            statement, text, [sequence, state, state] if kind == "LSTM" else [sequence, state]
+        )
 
-    def _own(self, each: _Pass) -> dict[str, Tensor]:
-        """In the order in which the cell uses them."""
+    def _own(self, each: _Direction) -> dict[str, Tensor]:
+        """The weights of one direction by their names in the cell, in the order in which the cell uses them."""
         zeros = self.node.builder.full(each.weights[0].shape[:1], 0, self.x.dtype)
         products = dict(zip(("ih", "hh"), zip(each.weights, each.biases or [zeros] * 2)))
         if self.node.kind == "GRU" and not self.reset_last:
-            pieces = (split(tensor, 0, [2 * self.hidden, self.hidden]) for tensor in products["hh"])
-            products["hh"], products["hn"] = zip(*pieces)
+            parts = (split(tensor, 0, [2 * self.hidden, self.hidden]) for tensor in products["hh"])
+            products["hh"], products["hn"] = zip(*parts)
         tensors = {f"{name}.{role}": t for name, pair in products.items() for role, t in zip(("weight", "bias"), pair)}
         return tensors | dict(zip(cells.PEEPHOLES, each.peepholes))

@@ -2,7 +2,7 @@
 
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_onnx.node import Node, converts
+from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of
 from cgraph.compiler.importers.maths import in_full_width, reduced
 from cgraph.compiler.importers.moves import axis_of, cast, collapsed, flatten, pad, reshape, tile, transpose
@@ -13,7 +13,7 @@ from cgraph.compiler.ops.cast import common_type
 
 
 @converts("MatMul")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     if b.rank == 2 and b.numbers is not None:
         return layers.linear(a, transpose(b, 0, 1), None, node.title)
     return a.pipe("matmul", b)
@@ -21,7 +21,7 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(
-    node: Node,
+    node: OnnxNode,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -31,13 +31,15 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Tensor:
-    a, weight = transpose(a, -1, -2) if transA and a.rank > 1 else a, b if transB else transpose(b, 0, 1)
+    if transA and a.rank > 1:
+        a = transpose(a, -1, -2)
+    weight = b if transB else transpose(b, 0, 1)
     bias = reshape(c, [-1]) if c and c.shape == (1, weight.shape[0]) and a.rank > 1 else c
     return layers.scaled_linear(a, weight, bias, alpha, beta, node.title)
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(node: Node, x: Tensor, axis: int | None = None) -> Tensor:
+def softmax(node: OnnxNode, x: Tensor, axis: int | None = None) -> Tensor:
     name = "softmax" if node.kind == "Softmax" else "log_softmax"
     if node.opset >= 13:
         return x.pipe(name, dim=-1 if axis is None else axis)
@@ -48,7 +50,7 @@ def softmax(node: Node, x: Tensor, axis: int | None = None) -> Tensor:
 
 @converts("BatchNormalization")
 def batch_norm(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -60,6 +62,7 @@ def batch_norm(
     spatial: int = 1,
     is_test: int = 0,
 ) -> Tensor:
+    """A batch norm: as the language's layer if its statistics are per channel, and otherwise as arithmetic."""
     expect(not training_mode and node.outputs == 1 and (is_test or node.opset > 6), "it is in training mode")
     if not spatial and x.rank > 2 and scale.shape != x.shape[1:2]:
         scale, bias, mean, variance = (reshape(each, x.shape[1:]) for each in (scale, bias, mean, variance))
@@ -73,25 +76,24 @@ def batch_norm(
 
 
 @converts("InstanceNormalization")
-def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
+def instance_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
     return layers.norm("instance_norm", x, node.title, {"weight": scale, "bias": bias}, eps=epsilon)
 
 
 @converts("GroupNormalization")
 def group_norm(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     if node.opset < 21 and scale.shape == (num_groups,):  # they were given for each group
         scale, bias = (tile(each, [x.shape[1] // num_groups], neighbours=True) for each in (scale, bias))
     affine: dict[str, Tensor | None] = {"weight": scale, "bias": bias}
-    return cast(
-        layers.norm("group_norm", _stashed(x, stash_type), node.title, affine, num_groups, eps=epsilon), x.dtype
-    )
+    result = layers.norm("group_norm", _stashed(x, stash_type), node.title, affine, num_groups, eps=epsilon)
+    return cast(result, x.dtype)
 
 
 @converts("LayerNormalization")
 def layer_norm(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,
@@ -99,8 +101,10 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
+    """A layer norm, and its mean and inverse deviation if they are asked for. The scale and the bias may broadcast."""
     axes = range(axis_of(axis, x.rank), x.rank)
-    dtype, x, shape = x.dtype, _stashed(x, stash_type), x.shape[axes[0] :]
+    dtype, shape = x.dtype, x.shape[axes[0] :]
+    x = _stashed(x, stash_type)
     wide = cast(x, x.dtype.compute_type)
     whole = scale.rank == len(shape) and all(a == b or 1 not in (a, b) for a, b in zip(scale.shape, shape))
     if whole and (not bias or bias.shape == scale.shape):
@@ -118,25 +122,25 @@ def layer_norm(
 
 @converts("RMSNormalization")
 def rms_norm(
-    node: Node, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    node: OnnxNode, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    x, shape = _stashed(x, stash_type), x.shape[axis_of(axis, x.rank) :]
+    x = _stashed(x, stash_type)
+    shape = x.shape[axis_of(axis, x.rank) :]
     if scale.shape == shape:
-        return cast(
-            node.builder.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0], scale.dtype
-        )
+        result = node.builder.layer("rms_norm", node.title, {"weight": scale}, x, shape, eps=epsilon)[0]
+        return cast(result, scale.dtype)
     wide = cast(x, common_type(x.dtype, scale.dtype))
     return cast(wide.pipe("rms_norm", shape, eps=epsilon, elementwise_affine=False) * scale, scale.dtype)
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """In a type whose statistics are as precise as `stash_type` asks. Those of a half are taken in f32 anyway."""
+    """`x` in a type whose statistics are as precise as `stash_type` asks. Those of a half are taken in f32 anyway."""
     return cast(x, DType.F64) if dtype_of(stash_type) == DType.F64 else x
 
 
 @converts("LpNormalization")
 @in_full_width
-def lp_norm(node: Node, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+def lp_norm(node: OnnxNode, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     length = x.pipe("norm", p=p, dim=axis, keepdim=True)
     return length.pipe("eq", 0).pipe("where", 0, x / length)
 
@@ -144,7 +148,7 @@ def lp_norm(node: Node, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
 @converts("LRN")
 @in_full_width
 def local_response_norm(
-    node: Node, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+    node: OnnxNode, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Tensor:
     squares = reshape(x * x, (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
     means = pad(squares, [((size - 1) // 2, size // 2), (0, 0)]).pipe("avg_pool2d", collapsed([size, 1]), 1)

@@ -6,6 +6,7 @@ from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.ir.types import DType
 
+# The default activations of each kind of layer.
 USUAL = {"LSTM": ("sigmoid({})", "tanh({})", "tanh({})"), "GRU": ("sigmoid({})", "tanh({})"), "RNN": ("tanh({})",)}
 PEEPHOLES = ("peephole_i", "peephole_o", "peephole_f")
 
@@ -22,7 +23,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float | None]]] = {
 
 
 def activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[str]:
-    """Templates with `{}` for the argument. Only those that take an `alpha` or a `beta` use one up."""
+    """The text of each activation, with `{}` for its argument. Only one that takes an alpha or a beta uses one up."""
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     for name in names:
         if name.lower() not in _ACTIVATIONS:
@@ -43,7 +44,13 @@ def definition(
     coupled: bool,
     reset_last: bool,
 ) -> str:
-    """What follows a cell's name. The gates are in PyTorch's order, and `clip` bounds the input of each."""
+    """The text that follows a cell's name. The gates are in PyTorch's order.
+
+    functions: the templates from `activations`.
+    clip: bounds the input of each gate.
+    coupled: whether an LSTM's forget gate is one minus its input gate, as with `input_forget`.
+    reset_last: whether a GRU applies its reset gate after the product, as with `linear_before_reset`.
+    """
 
     def gate(which: int, text: str) -> str:
         return functions[which].format(text if clip is None else f"clamp({text}, {literal(-clip)}, {literal(clip)})")
@@ -52,7 +59,8 @@ def definition(
         return gate(0, f"{name} + peephole_{name} * c" if peepholes else name)
 
     def product(source: str, gates: int, name: str) -> str:
-        return f'linear({source}, {f"{gates} * " * (gates > 1)}hidden, name="{name}")'
+        width = f"{gates} * hidden" if gates > 1 else "hidden"
+        return f'linear({source}, {width}, name="{name}")'
 
     if kind == "RNN":
         lines = [f"h = {gate(0, product('x', 1, 'ih') + ' + ' + product('h', 1, 'hh'))}"]

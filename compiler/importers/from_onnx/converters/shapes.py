@@ -7,7 +7,7 @@ import numpy as np
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.budget import HELD
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_onnx.node import Integers, Node, axes_in, converts
+from cgraph.compiler.importers.from_onnx.node import Integers, OnnxNode, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
 from cgraph.compiler.importers.maths import progression, size_of, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
@@ -20,22 +20,22 @@ _MAX_SCATTERED = 1 << 24
 
 
 @converts("Identity")
-def identity(node: Node, x: Tensor) -> Tensor:
+def identity(node: OnnxNode, x: Tensor) -> Tensor:
     return x
 
 
 @converts("Shape")
-def shape_of(node: Node, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(node: OnnxNode, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
     return node.builder.sizes(x.shape[start:end])
 
 
 @converts("Size")
-def size(node: Node, x: Tensor) -> Tensor:
+def size(node: OnnxNode, x: Tensor) -> Tensor:
     return node.builder.sizes(product(x.shape))
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Tensor, value: Any = None) -> Tensor:
+def constant_of_shape(node: OnnxNode, shape: Tensor, value: Any = None) -> Tensor:
     expect(value is None or not is_widened(value.data_type), "it makes unsigned or small integers")
     sizes = sizes_in(shape, "the shape")
     if value is None:
@@ -45,57 +45,63 @@ def constant_of_shape(node: Node, shape: Tensor, value: Any = None) -> Tensor:
 
 
 @converts("Range")
-def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+def range_(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     first, last, step = (moves.cast(moves.reshape(each, ()), each.dtype.compute_type) for each in (start, limit, delta))
     return progression(first, last, step, start.dtype)
 
 
 @converts("Reshape")
-def reshape(node: Node, x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+def reshape(node: OnnxNode, x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
     sizes = sizes_in(shape, "the shape")
     return moves.reshape(x, [x.shape[k] if each == 0 and not allowzero else each for k, each in enumerate(sizes)])
 
 
 @converts("Flatten")
-def flatten(node: Node, x: Tensor, axis: int = 1) -> Tensor:
+def flatten(node: OnnxNode, x: Tensor, axis: int = 1) -> Tensor:
     expect(abs(axis) <= x.rank, f"{x} has no axis {axis}")
     return moves.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 @converts("Squeeze")
-def squeeze(node: Node, x: Tensor, axes: Integers | None = None) -> Tensor:
+def squeeze(node: OnnxNode, x: Tensor, axes: Integers | None = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if node.builder.is_one(size)]
     return moves.squeeze(x, axes_in(axes, x.rank) or ones)
 
 
 @converts("Unsqueeze")
-def unsqueeze(node: Node, x: Tensor, axes: Integers) -> Tensor:
+def unsqueeze(node: OnnxNode, x: Tensor, axes: Integers) -> Tensor:
     return moves.unsqueeze(x, *sizes_in(axes, "`axes`"))
 
 
 @converts("Transpose")
-def transpose(node: Node, x: Tensor, perm: tuple[int, ...] | None = None) -> Tensor:
+def transpose(node: OnnxNode, x: Tensor, perm: tuple[int, ...] | None = None) -> Tensor:
     return moves.permute(x, range(x.rank)[::-1] if perm is None else perm)
 
 
 @converts("Concat")
-def concat(node: Node, *tensors: Tensor, axis: int) -> Tensor:
+def concat(node: OnnxNode, *tensors: Tensor, axis: int) -> Tensor:
     return moves.cat(tensors, axis_of(axis, tensors[0].rank))
 
 
 @converts("Split")
 def split(
-    node: Node, x: Tensor, split: Integers | None = None, axis: int = 0, num_outputs: int | None = None
+    node: OnnxNode, x: Tensor, split: Integers | None = None, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
     expect(num_outputs in (None, node.outputs), f"its `num_outputs` is {num_outputs}, but it has {node.outputs}")
-    axis, sections = axis_of(axis, x.rank), sizes_in(split or (), "`split`")
+    axis = axis_of(axis, x.rank)
+    sections = sizes_in(split or (), "`split`")
     piece, count = ceil_div(x.shape[axis], node.outputs), node.outputs
     return moves.split(x, axis, sections or [*[piece] * (count - 1), x.shape[axis] - piece * (count - 1)])
 
 
 @converts("Slice")
 def slice_(
-    node: Node, x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
+    node: OnnxNode,
+    x: Tensor,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Tensor | None = None,
 ) -> Tensor:
     firsts, lasts = sizes_in(starts, "`starts`"), sizes_in(ends, "`ends`")
     strides = sizes_in(steps or [1] * len(firsts), "`steps`")
@@ -114,7 +120,7 @@ def slice_(
 
 @converts("Pad")
 def pad(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     pads: Integers,
     value: Tensor | float | None = None,
@@ -126,36 +132,36 @@ def pad(
     given = dict(zip(over, zip(amounts, amounts[len(over) :])))
     pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
-        has_value = isinstance(value, Tensor) and product(value.shape) != 0
-        fill = _number(value, "the value") if has_value else value if isinstance(value, float) else 0
-        return moves.pad(x, pairs, value=fill)
+        if isinstance(value, Tensor) and product(value.shape) != 0:
+            return moves.pad(x, pairs, value=_number(value, "the value"))
+        return moves.pad(x, pairs, value=value if isinstance(value, float) else 0)
     # What is cropped goes first, and so is not reflected.
     cropped = moves.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in pairs])
     return moves.pad(cropped, [(maximum(before, 0), maximum(after, 0)) for before, after in pairs], _PAD_MODES[mode])
 
 
 @converts("Expand")
-def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def expand(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
     return moves.broadcast(x, sizes_in(shape, "the shape"))
 
 
 @converts("Tile")
-def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
     return moves.tile(x, sizes_in(repeats, "`repeats`"))
 
 
 @converts("Gather")
-def gather(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+def gather(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return moves.take(x, axis_of(axis, x.rank), indices)
 
 
 @converts("GatherElements")
-def gather_elements(node: Node, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return moves.gather(x, axis_of(axis, x.rank), indices)
 
 
 @converts("GatherND")
-def gather_together(node: Node, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+def gather_together(node: OnnxNode, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise refusal("its indices need a fixed depth")
@@ -164,8 +170,8 @@ def gather_together(node: Node, x: Tensor, indices: Tensor, batch_dims: int = 0)
 
 
 @converts("ScatterND")
-def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    """How `x[a:b] = y` is exported. Each element is picked from one tensor or the other."""
+def scatter(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    """Overwrites constant indices, which is how `x[a:b] = y` is exported, by picking from one tensor or the other."""
     count, places = product(x.shape), indices.numbers
     if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
         raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
@@ -179,12 +185,12 @@ def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, reduction: 
 
 
 @converts("Trilu")
-def triangle(node: Node, x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
+def triangle(node: OnnxNode, x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
     return moves.triangle(x, moves.reshape(k, ()) if k else 0, bool(upper))
 
 
 @converts("ReverseSequence")
-def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+def reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     if lengths.fill == x.shape[time_axis]:
         return x.pipe("flip", time_axis)
     steps = moves.along(node.builder.call("arange", x.shape[time_axis]), time_axis, x.rank)
@@ -193,7 +199,7 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, batch_axis: int = 1
 
 
 @converts("DepthToSpace", "SpaceToDepth")
-def blocks(node: Node, x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+def blocks(node: OnnxNode, x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     expect(mode in ("DCR", "CRD"), f'it has no mode "{mode}"')
     sides = [f"n {'(i j c)' if mode == 'DCR' else '(c i j)'} h w", "n c (h i) (w j)"]
     pattern = " -> ".join(sides if node.kind == "DepthToSpace" else sides[::-1])
@@ -202,12 +208,13 @@ def blocks(node: Node, x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @converts("SplitToSequence")
 def split_to_sequence(
-    node: Node, x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1
+    node: OnnxNode, x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1
 ) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.rank)
     if split and split.rank:
         return tuple(moves.split(x, axis, sizes_in(split, "`split`")))
-    whole, piece = x.shape[axis], size_of(split, "`split`") if split else 1
+    whole = x.shape[axis]
+    piece = size_of(split, "`split`") if split else 1
     if not isinstance(whole, int) or not isinstance(piece, int):
         raise refusal("the number of its pieces is known only at the call")
     node.builder.budget.spend(len(starts := range(0, whole, piece)))
@@ -216,12 +223,12 @@ def split_to_sequence(
 
 
 @converts("SequenceConstruct")
-def sequence(node: Node, *tensors: Tensor) -> tuple[Tensor, ...]:
+def sequence(node: OnnxNode, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors
 
 
 @converts("SequenceAt")
-def sequence_at(node: Node, tensors: tuple[Tensor, ...], position: Tensor) -> Tensor:
+def sequence_at(node: OnnxNode, tensors: tuple[Tensor, ...], position: Tensor) -> Tensor:
     index: Size = size_of(position, "the position")
     expect(isinstance(index, int) and -len(tensors) <= index < len(tensors), f"the sequence has no position {index}")
     assert isinstance(index, int)
@@ -229,11 +236,12 @@ def sequence_at(node: Node, tensors: tuple[Tensor, ...], position: Tensor) -> Te
 
 
 @converts("ConcatFromSequence")
-def concat_sequence(node: Node, tensors: tuple[Tensor, ...], axis: int, new_axis: int = 0) -> Tensor:
+def concat_sequence(node: OnnxNode, tensors: tuple[Tensor, ...], axis: int, new_axis: int = 0) -> Tensor:
     return node.builder.call("stack" if new_axis else "cat", tensors, dim=axis)
 
 
 def _number(x: Any, role: str) -> Number:
+    """The one number in a constant tensor. A refusal calls it by its `role`."""
     if x.numbers is None or x.numbers.size != 1:
         raise refusal(f"{role} must be one constant")
     number: Number = x.numbers.item() if x.fill is None else x.fill

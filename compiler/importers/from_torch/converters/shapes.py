@@ -5,7 +5,7 @@ from typing import Any
 
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.maths import element_for, progression
 from cgraph.compiler.importers.moves import axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
@@ -17,17 +17,18 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 
 
 @converts("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "to", "_to_copy", "type_as")
-def same_values(node: Node, x: Tensor, *how: object, **options: object) -> Tensor:
+def same_values(node: AtenNode, x: Tensor, *how: object, **options: object) -> Tensor:
+    """An operator that changes no value, but for the cast to PyTorch's element type that every result gets."""
     return x
 
 
 @converts(*(form.format(name) for name in _FILLS for form in ("{}", "{}_like", "new_{}")), "empty_strided")
-def filled(node: Node, *sizes: object, dtype: object = None) -> Tensor:
+def filled(node: AtenNode, *sizes: object, dtype: object = None) -> Tensor:
     return node.builder.full(node.shape, next(_FILLS[name] for name in _FILLS if name in node.kind), node.dtype)
 
 
 @converts("full", "full_like", "new_full", "fill", "scalar_tensor")
-def full(node: Node, *arguments: Any, dtype: object = None) -> Tensor:
+def full(node: AtenNode, *arguments: Any, dtype: object = None) -> Tensor:
     value = arguments[-1]
     if isinstance(value, Tensor):
         return moves.broadcast(moves.cast(value, node.dtype), node.shape)
@@ -35,12 +36,12 @@ def full(node: Node, *arguments: Any, dtype: object = None) -> Tensor:
 
 
 @converts("copy")
-def copy(node: Node, destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def copy(node: AtenNode, destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return moves.reshape(moves.broadcast(source, node.shape), node.shape)
 
 
 @converts("arange")
-def arange(node: Node, *bounds: Any, dtype: object = None) -> Tensor:
+def arange(node: AtenNode, *bounds: Any, dtype: object = None) -> Tensor:
     given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     working = DType.I64 if all(isinstance(each, Size) for each in given) else DType.F64
     scalars = (node.builder.sizes(each) if isinstance(each, Symbolic) else each for each in given)
@@ -52,53 +53,59 @@ def arange(node: Node, *bounds: Any, dtype: object = None) -> Tensor:
 
 
 @converts("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-def reshape(node: Node, x: Tensor, *sizes: object) -> Tensor:
+def reshape(node: AtenNode, x: Tensor, *sizes: object) -> Tensor:
     expect(x.dtype == node.dtype, "it reads the bits of one type as another")
     return moves.reshape(x, node.shape)
 
 
 @converts("expand", "expand_as")
-def expand(node: Node, x: Tensor, sizes: object, implicit: bool = False) -> Tensor:
+def expand(node: AtenNode, x: Tensor, sizes: object, implicit: bool = False) -> Tensor:
     return x.pipe("expand", node.shape)
 
 
 @converts("repeat")
-def repeat(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
+def repeat(node: AtenNode, x: Tensor, counts: Sequence[Size]) -> Tensor:
     return moves.tile(x, counts)
 
 
 @converts("permute")
-def permute(node: Node, x: Tensor, dims: Sequence[int]) -> Tensor:
+def permute(node: AtenNode, x: Tensor, dims: Sequence[int]) -> Tensor:
     return moves.permute(x, dims)
 
 
 @converts("transpose", "t")
-def transpose(node: Node, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+def transpose(node: AtenNode, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     return moves.transpose(x, first, second) if x.rank else x
 
 
 @converts("flip")
-def flip(node: Node, x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip(node: AtenNode, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.pipe("flip", moves.collapsed(dims)) if dims else x
 
 
 @converts("slice")
 def slice_(
-    node: Node, x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+    node: AtenNode, x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
 ) -> Tensor:
     return moves.cut(x, axis_of(dim, x.rank), start, end, step)
 
 
 @converts("select")
-def select(node: Node, x: Tensor, dim: int, index: Size) -> Tensor:
+def select(node: AtenNode, x: Tensor, dim: int, index: Size) -> Tensor:
     return x.pipe("select", dim, index)
 
 
 @converts("slice_scatter")
 def overwrite(
-    node: Node, x: Tensor, part: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+    node: AtenNode,
+    x: Tensor,
+    part: Tensor,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: int = 1,
 ) -> Tensor:
-    """How `x[start:end] = part` is exported."""
+    """`x` with a slice replaced by `part`, which is how `x[start:end] = part` is exported."""
     axis = axis_of(dim, x.rank)
     before = moves.cut(x, axis, None, start or 0)
     first, count = before.shape[axis], part.shape[axis]
@@ -114,63 +121,65 @@ def overwrite(
 
 
 @converts("select_scatter")
-def overwrite_one(node: Node, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
+def overwrite_one(node: AtenNode, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
     return overwrite(node, x, moves.unsqueeze(part, axis_of(dim, x.rank)), dim, index)
 
 
 @converts("chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split")
-def split(node: Node, x: Tensor, how: object, dim: int = 0) -> list[Tensor]:
+def split(node: AtenNode, x: Tensor, how: object, dim: int = 0) -> list[Tensor]:
     return moves.split(x, axis_of(dim, x.rank), [node.sizes.size(each.shape[dim]) for each in node.results])
 
 
 @converts("unbind")
-def unbind(node: Node, x: Tensor, dim: int = 0) -> list[Tensor]:
+def unbind(node: AtenNode, x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.pipe("select", dim, index) for index in range(len(node.results))]
 
 
 @converts("cat", "concat", "concatenate")
-def cat(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """PyTorch lets an empty vector join anything."""
+def cat(node: AtenNode, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Concatenates, leaving out tensors of another rank: PyTorch lets an empty vector join anything."""
     return moves.cat([each for each in tensors if each.rank == len(node.shape)], axis_of(dim, len(node.shape)))
 
 
 @converts("stack")
-def stack(node: Node, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def stack(node: AtenNode, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return node.builder.call("stack", tuple(tensors), dim=dim)
 
 
 @converts("pad")
-def pad(node: Node, x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Tensor:
+def pad(
+    node: AtenNode, x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None
+) -> Tensor:
     return moves.pad(x, [*zip(amounts[::2], amounts[1::2])][::-1], mode, value)
 
 
 @converts("constant_pad_nd", *with_ranks("reflection_pad"), *with_ranks("replication_pad"))
-def named_pad(node: Node, x: Tensor, amounts: Sequence[Size], value: float = 0) -> Tensor:
+def named_pad(node: AtenNode, x: Tensor, amounts: Sequence[Size], value: float = 0) -> Tensor:
     modes = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
     return pad(node, x, amounts, modes[node.kind.partition("_")[0]], value)
 
 
 @converts("index_select")
-def index_select(node: Node, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def index_select(node: AtenNode, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return moves.take(x, axis_of(dim, x.rank), moves.reshape(index, [-1]), negative=False)
 
 
 @converts("gather")
-def gather(node: Node, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+def gather(node: AtenNode, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     return moves.gather(x, axis_of(dim, x.rank), index, negative=False)
 
 
 @converts("one_hot")
-def one_hot(node: Node, x: Tensor, num_classes: Size = -1) -> Tensor:
-    """Each class is looked up, so that one which does not exist is an error and not a row of zeros."""
+def one_hot(node: AtenNode, x: Tensor, num_classes: Size = -1) -> Tensor:
+    """One-hot rows. Each class is looked up, so that one which does not exist is an error and not a row of zeros."""
     expect(num_classes != -1, "without `num_classes`, its size depends on values")
     classes = node.builder.call("arange", num_classes)
     return moves.unsqueeze(moves.take(classes, 0, x, negative=False), x.rank).pipe("eq", classes)
 
 
 @converts("index")
-def index(node: Node, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """As in NumPy, indices that are not neighbours put their axes first."""
+def index(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Indexing by tensors, as in `x[:, i, j]`. As in NumPy, indices that are not neighbours put their axes first."""
     given = {axis: each for axis, each in enumerate(indices) if each}
     expect(all(each.dtype != DType.BOOL for each in given.values()), "a mask gives a size that depends on values")
     first = min(given) if max(given) - min(given) < len(given) else 0
@@ -179,7 +188,7 @@ def index(node: Node, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 @converts("index_put")
-def put(node: Node, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
+def put(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
     mask = indices[-1]
     if accumulate or any(indices[:-1]) or not mask or mask.dtype != DType.BOOL or value.shape not in ((), (1,)):
         raise refusal("it is supported only as `x[mask] = number`")
@@ -187,7 +196,7 @@ def put(node: Node, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, 
 
 
 @converts("unfold")
-def unfold(node: Node, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+def unfold(node: AtenNode, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     axis = axis_of(dim, x.rank)
     node.builder.require(x.shape[axis], size)
     starts = moves.unsqueeze(node.builder.call("arange", node.shape[axis]) * step, 1)
@@ -196,5 +205,5 @@ def unfold(node: Node, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @converts("triu", "tril")
-def triangle(node: Node, x: Tensor, diagonal: int = 0) -> Tensor:
+def triangle(node: AtenNode, x: Tensor, diagonal: int = 0) -> Tensor:
     return moves.triangle(x, diagonal, node.kind == "triu")

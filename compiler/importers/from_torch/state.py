@@ -1,4 +1,4 @@
-"""Refuses a module that remembers: one whose result depends on the calls before, of which a trace sees only the first.
+"""Refuses a stateful module: one whose result depends on the calls before, of which a trace sees only the first.
 
 What a call stores is harmless if it changes no later result, as with a cached window or a count that is only kept.
 """
@@ -20,22 +20,28 @@ _MOST_CALLS = 256
 _HELP = "make the state an argument of `forward` and one of its results; or drop it, and run the model with `stream`"
 
 
-def expect_no_memory(eager: Eager) -> None:
-    """What keeps changing may matter only after many calls, so it is spoilt, to see whether the next call reads it."""
+def expect_stateless(eager: Eager) -> None:
+    """Calls the module several times, and refuses it if what one call stores can change a later result.
+
+    A variable that keeps changing may matter only after many calls, so it is spoilt, to see whether the next call reads
+    it. This also sets `settled` and `overwritten` in `eager`.
+    """
     try:
         first = eager.run(eager.examples)
     except Exception as error:
         raise failure(f"`{eager.root.title}` fails on its example: {type(error).__name__}: {error}") from error
     eager.reset()
     if not _alike(first, eager.attempt(eager.examples)):
-        raise remembering(eager.root, [])
+        raise state_error(eager.root, [])
     if not eager.stores:
         return
     state = eager.settled = Snapshot(eager.root)
-    stored, moving, history = state.changed_since(eager.start), dict[str, None](), [eager.examples]
+    stored = state.changed_since(eager.start)
     own = {id(each.value) for each in eager.start.variables.values() if isinstance(each.value, torch.Tensor)}
     eager.overwritten = own & {id(state.variables[path].value) for path in stored}
     repeats = _alike(first, eager.attempt(eager.examples))
+    moving: dict[str, None] = {}  # the variables that later calls change again, in order
+    history = [eager.examples]
     while len(history) < _MOST_CALLS:  # along a delay line, a change moves one place with each call
         history.append(eager.others())
         eager.attempt(history[-1])
@@ -46,28 +52,33 @@ def expect_no_memory(eager: Eager) -> None:
             break
 
     def later(spoilt: Collection[str]) -> list[Any] | None:
+        """The result for the example, after all the calls so far and with these variables spoilt."""
         _replay(eager, history)
-        for path, variable in Snapshot(eager.root).variables.items() if spoilt else ():
-            if path in spoilt:
-                _spoil(variable)
+        if spoilt:
+            for path, variable in Snapshot(eager.root).variables.items():
+                if path in spoilt:
+                    _spoil(variable)
         return eager.attempt(eager.examples)
 
     if not repeats or (moving and not _alike(first, later(moving))):
         usual = later([])
         read = [path for path in moving if not _alike(usual, later([path]))]
-        raise remembering(eager.root, read or [path for path in stored if path not in moving] or stored)
+        raise state_error(eager.root, read or [path for path in stored if path not in moving] or stored)
     expect_forgotten(eager, history[1])
 
 
 def stores_the_same(eager: Eager, others: Sequence[Any]) -> bool:
-    """Whether a call on these leaves what one on the example does, as where a weight is worked out afresh."""
+    """Whether a call on `others` stores what one on the example does, as where a weight is worked out afresh."""
     _replay(eager, [others])
     state = Snapshot(eager.root)
     return not (state.changed_since(eager.settled) or eager.settled.changed_since(state))
 
 
 def expect_forgotten(eager: Eager, others: Sequence[Any]) -> None:
-    """Makes each of two calls after the other, since a module may keep something of its first or its largest."""
+    """Refuses the module if a call on `others` changes its next result for the example, or the other way round.
+
+    Both orders are tried, since a module may keep something of its first input or of its largest.
+    """
     eager.reset()
     other_alone, example_after = eager.attempt(others), eager.attempt(eager.examples)
     eager.reset()
@@ -80,7 +91,7 @@ def expect_forgotten(eager: Eager, others: Sequence[Any]) -> None:
             _replay(eager, [earlier, inputs])
             state = Snapshot(eager.root)
             _replay(eager, [inputs])
-            raise remembering(eager.root, state.changed_since(Snapshot(eager.root)) or state.changed_since(eager.start))
+            raise state_error(eager.root, state.changed_since(Snapshot(eager.root)) or state.changed_since(eager.start))
 
 
 def _replay(eager: Eager, history: Sequence[Sequence[Any]]) -> list[Any] | None:
@@ -89,7 +100,7 @@ def _replay(eager: Eager, history: Sequence[Sequence[Any]]) -> list[Any] | None:
     return [eager.attempt(inputs) for inputs in history][-1]
 
 
-def remembering(root: Any, paths: Collection[str]) -> CompileError:
+def state_error(root: Any, paths: Collection[str]) -> CompileError:
     """The error for a module that keeps a state in these variables."""
     names = [root.own_name(path) for path in paths]
     cause = f"it changes {quoted(names)} as it runs, and a later call's result may depend on that"
@@ -117,6 +128,7 @@ class _Unknown:
 
 
 def _spoil(variable: Variable) -> None:
+    """Gives a variable a value that should make a call that reads it fail, or give another result."""
     value = variable.value
     spoilt: Any = None
     if isinstance(value, int | float | np.generic | str | list | deque | set | dict):
@@ -136,8 +148,9 @@ def _alike(first: Sequence[Any] | None, second: Sequence[Any] | None) -> bool:
         return first is second
     for a, b in zip(first, second):
         if isinstance(a, torch.Tensor):
-            share = max(1e-5, 4 * torch.finfo(a.dtype).eps) if a.is_floating_point() and a.numel() else 0
-            margin = share and share * a.nan_to_num(0, 0, 0).abs().max().item()
+            margin = 0
+            if a.is_floating_point() and a.numel():
+                margin = max(1e-5, 4 * torch.finfo(a.dtype).eps) * a.nan_to_num(0, 0, 0).abs().max().item()
             if (a.shape, a.dtype) != (b.shape, b.dtype) or not torch.allclose(a, b, 0, margin, equal_nan=True):
                 return False
         elif isinstance(a, int | float) and a != b:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cgraph.compiler.importers import maths
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.moves import axis_of, cast, collapsed
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import maximum, product
@@ -22,12 +22,13 @@ Dims = Sequence[int] | int | None
 
 
 @converts(*_RENAMED)
-def same(node: Node, *arguments: Any, **keywords: Any) -> Tensor:
+def same(node: AtenNode, *arguments: Any, **keywords: Any) -> Tensor:
+    """An operator that the language has with the same arguments, if not the same name."""
     return node.builder.call(_RENAMED[node.kind], *arguments, **keywords)
 
 
 @converts("add", "sub", "rsub")
-def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
+def add(node: AtenNode, a: Any, b: Any, alpha: float = 1) -> Tensor:
     a, b = (b, a) if node.kind == "rsub" else (a, b)
     if alpha != 1:
         a, b = (cast(each, node.dtype.compute_type) if isinstance(each, Tensor) else each for each in (a, b))
@@ -36,7 +37,7 @@ def add(node: Node, a: Any, b: Any, alpha: float = 1) -> Tensor:
 
 
 @converts("div", "fmod")
-def divide(node: Node, a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
+def divide(node: AtenNode, a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
     if node.kind == "div" and rounding_mode != "trunc":
         return a.pipe("floor_divide" if rounding_mode else "div", b)
     b = b if isinstance(b, Tensor) else node.builder.full((), b, node.dtype)
@@ -44,46 +45,46 @@ def divide(node: Node, a: Tensor, b: Any, rounding_mode: str | None = None) -> T
 
 
 @converts(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in _LOGIC))
-def logic(node: Node, *operands: Any) -> Tensor:
+def logic(node: AtenNode, *operands: Any) -> Tensor:
     expect(node.dtype == DType.BOOL, "it works on the bits of integers")
     truths = (cast(each, DType.BOOL) if isinstance(each, Tensor) else bool(each) for each in operands)
     return node.builder.call(_LOGIC[node.kind.partition("_")[2]], *truths)
 
 
 @converts("reciprocal", "rsqrt")
-def reciprocal(node: Node, x: Tensor) -> Tensor:
+def reciprocal(node: AtenNode, x: Tensor) -> Tensor:
     return node.builder.call("div", 1, x.pipe("sqrt") if node.kind == "rsqrt" else x)
 
 
 @converts("log10")
 @maths.in_full_width
-def log10(node: Node, x: Tensor) -> Tensor:
+def log10(node: AtenNode, x: Tensor) -> Tensor:
     return x.pipe("log") / math.log(10)
 
 
 @converts("log2")
-def log2(node: Node, x: Tensor) -> Tensor:
-    """Models count bits with it, and in f32 the quotient for 8192 would be just under 13."""
+def log2(node: AtenNode, x: Tensor) -> Tensor:
+    """Works in f64, since models count bits with it, and in f32 the quotient for 8192 would be just under 13."""
     return cast(x, DType.F64).pipe("log") / math.log(2)
 
 
 @converts("sign")
-def sign(node: Node, x: Tensor) -> Tensor:
+def sign(node: AtenNode, x: Tensor) -> Tensor:
     return x.pipe("eq", x).pipe("where", maths.sign(x), 0)
 
 
 @converts("isnan")
-def is_nan(node: Node, x: Tensor) -> Tensor:
+def is_nan(node: AtenNode, x: Tensor) -> Tensor:
     return x.pipe("ne", x)
 
 
 @converts("hardtanh", "relu6")
-def hardtanh(node: Node, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+def hardtanh(node: AtenNode, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     return x.pipe("clamp", *((0, 6) if node.kind == "relu6" else (low, high)))
 
 
 @converts("elu")
-def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+def elu(node: AtenNode, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     x = x if scale == input_scale == 1 else cast(x, x.dtype.compute_type)
     if input_scale != 1:
         return maths.scaled(x.pipe("gt", 0).pipe("where", x, (x * input_scale).pipe("expm1") * alpha), scale)
@@ -91,34 +92,34 @@ def elu(node: Node, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: 
 
 
 @converts("masked_fill")
-def masked_fill(node: Node, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def masked_fill(node: AtenNode, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return mask.pipe("where", maths.element_for(x, value), x)
 
 
 @converts("threshold")
-def threshold(node: Node, x: Tensor, least: float, value: float) -> Tensor:
+def threshold(node: AtenNode, x: Tensor, least: float, value: float) -> Tensor:
     return masked_fill(node, x, x.pipe("le", maths.element_for(x, least)), value)
 
 
 @converts("softmax", "log_softmax", "_softmax", "_log_softmax")
-def softmax(node: Node, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+def softmax(node: AtenNode, x: Tensor, dim: int, dtype: object = None) -> Tensor:
     return cast(x, node.dtype).pipe(node.kind.removeprefix("_"), dim=dim)
 
 
 @converts("sum", "mean", "amax", "amin", "logsumexp")
-def reduction(node: Node, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Tensor:
+def reduction(node: AtenNode, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Tensor:
     return maths.reduced(cast(x, node.dtype), node.kind, _axes(x, dim), keepdim)
 
 
 @converts("any", "all")
-def truth(node: Node, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+def truth(node: AtenNode, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     witnesses = x.pipe("ne" if node.kind == "any" else "eq", False)
     count = maths.reduced(witnesses, "sum", [] if dim == [] else _axes(x, dim), keepdim)
     return count.pipe("ne" if node.kind == "any" else "eq", 0)
 
 
 @converts("max", "min")
-def extreme(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | list[Tensor]:
+def extreme(node: AtenNode, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | list[Tensor]:
     if isinstance(dim, Tensor):
         return x.pipe(f"{node.kind}imum", dim)
     values = maths.reduced(x, f"a{node.kind}", _axes(x, dim), keepdim)
@@ -126,21 +127,23 @@ def extreme(node: Node, x: Tensor, dim: Any = None, keepdim: bool = False) -> Te
 
 
 @converts("argmax", "argmin")
-def arg_extreme(node: Node, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def arg_extreme(node: AtenNode, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return (maths.reversed_order(x) if node.kind.endswith("min") else x).pipe("argmax", dim=dim, keepdim=keepdim)
 
 
 @converts("linalg_vector_norm")
 def norm(
-    node: Node, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+    node: AtenNode, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Tensor:
     return cast(x, node.dtype).pipe("norm", p=ord, dim=collapsed(_axes(x, dim)), keepdim=keepdim)
 
 
 @converts("var", "std", "var_mean", "std_mean")
 @maths.in_full_width
-def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False) -> list[Tensor]:
-    """Its older forms take `unbiased`, which is the correction."""
+def spread(
+    node: AtenNode, x: Tensor, *given: Any, correction: float | None = None, keepdim: bool = False
+) -> list[Tensor]:
+    """A variance or a standard deviation, and the mean. The older forms take `unbiased`, which is the correction."""
     named = dict(zip(["unbiased"] if node.overload == "default" else ["dim", "unbiased", "keepdim"], given))
     axes, keepdim = _axes(x, named.get("dim")), named.get("keepdim", keepdim)
     correction = int(named.get("unbiased", True)) if correction is None else correction
@@ -152,5 +155,6 @@ def spread(node: Node, x: Tensor, *given: Any, correction: float | None = None, 
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:
+    """The axes that `dim` names, in order. `None` or an empty list means all of them."""
     dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
     return sorted(axis_of(each, x.rank) for each in dims) if x.rank else []

@@ -9,7 +9,7 @@ import numpy as np
 
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.from_torch.node import Node, converts
+from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.maths import reduced
 from cgraph.compiler.importers.moves import along, cast, collapsed, reshape, squeeze, transpose, unsqueeze
 from cgraph.compiler.importers.names import weight_norm_pairs
@@ -25,7 +25,7 @@ _UPSAMPLINGS |= {f"upsample_{name}": name[:-2] for name in ("linear1d", "bilinea
 
 @converts("convolution")
 def convolution(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -36,8 +36,10 @@ def convolution(
     output_padding: Ints,
     groups: int,
 ) -> Tensor:
+    """ATen's general convolution. The input may lack its batch axis, and one value may stand for every axis."""
     given = {"stride": stride, "padding": [padding] if isinstance(padding, str) else padding, "dilation": dilation}
-    given |= {"output_padding": output_padding} if transposed else {}
+    if transposed:
+        given["output_padding"] = output_padding
     options = {name: [*values] * (weight.rank - 2 if len(values) == 1 else 1) for name, values in given.items()}
     batch = x if x.rank == weight.rank else unsqueeze(x, 0)
     result = layers.convolution(batch, weight, bias, node.title, transposed, groups, **options)
@@ -46,7 +48,7 @@ def convolution(
 
 @converts(*with_ranks("conv"))
 def plain_convolution(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -60,7 +62,7 @@ def plain_convolution(
 
 @converts(*with_ranks("conv_transpose"))
 def transposed_convolution(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -75,7 +77,7 @@ def transposed_convolution(
 
 @converts("recurrent")
 def recurrent(
-    node: Node,
+    node: AtenNode,
     kind: str,
     x: Tensor,
     states: Sequence[Tensor],
@@ -85,48 +87,59 @@ def recurrent(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Tensor]:
+    """The `cgraph::recurrent` of `opaque.py`, as `lstm`, `gru` or `rnn`. `tensors` are in PyTorch's flat order."""
     width, hidden = states[0].shape[2], states[-1].shape[2]
-    parts = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * bias, *["weight_hr"] * (width != hidden)]
-    places = itertools.product(range(num_layers), ["", "_reverse"][: 1 + bidirectional], parts)
+    parts = ["weight_ih", "weight_hh"]
+    if bias:
+        parts += ["bias_ih", "bias_hh"]
+    if width != hidden:
+        parts.append("weight_hr")
+    places = itertools.product(range(num_layers), ["", "_reverse"] if bidirectional else [""], parts)
     named = dict(zip((f"{part}_l{layer}{end}" for layer, end, part in places), tensors, strict=True))
     weights = {
         role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
     }
     options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
     keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
-    keywords |= {"proj_size": width} if width != hidden else {"nonlinearity": kind} if kind == "relu" else {}
+    if width != hidden:
+        keywords["proj_size"] = width
+    elif kind == "relu":
+        keywords["nonlinearity"] = kind
     return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
 
 
 @converts("linear")
-def linear(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(node: AtenNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return layers.linear(x, weight, bias, node.title)
 
 
 @converts("matmul", "mm", "bmm", "mv", "dot")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul(node: AtenNode, a: Tensor, b: Tensor) -> Tensor:
     return a.pipe("matmul", b)
 
 
 @converts("addmm")
-def add_product(node: Node, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def add_product(node: AtenNode, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return layers.scaled_linear(a, transpose(b, 0, 1), bias, alpha, beta, node.title)
 
 
 @converts("embedding")
-def embedding(node: Node, weight: Tensor, indices: Tensor, *for_training: object) -> Tensor:
+def embedding(node: AtenNode, weight: Tensor, indices: Tensor, *for_training: object) -> Tensor:
     return node.builder.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape)[0]
 
 
 @converts("prelu")
-def prelu(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+def prelu(node: AtenNode, x: Tensor, weight: Tensor) -> Tensor:
     slopes = reshape(weight, [-1])
     return node.builder.layer("prelu", node.title, {"weight": slopes}, x, *slopes.shape)[0]
 
 
 @converts("_weight_norm")
-def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) -> Tensor:
-    """It becomes the one weight that the pair loads as."""
+def weight_norm(node: AtenNode, direction: Tensor, magnitude: Tensor, dim: int = 0) -> Tensor:
+    """The weight that a magnitude and a direction stand for.
+
+    A pair with PyTorch's usual names becomes the one parameter that it loads as. Any other is computed by the program.
+    """
     axes = tuple(axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank)
     name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
     is_pair = (magnitude.label, direction.label) in weight_norm_pairs(name)
@@ -140,7 +153,7 @@ def weight_norm(node: Node, direction: Tensor, magnitude: Tensor, dim: int = 0) 
 
 @converts("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit_functional")
 def batch_norm(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -151,6 +164,7 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool = False,
 ) -> Tensor:
+    """A batch norm or an instance norm. With `own_statistics`, it normalises by those of its input."""
     affine = {"weight": weight, "bias": bias}
     if not own_statistics:
         return layers.norm(
@@ -166,7 +180,8 @@ def batch_norm(
 
 
 @converts("_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
-def functional_batch_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+def functional_batch_norm(node: AtenNode, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    """The forms of `batch_norm` that lack its flag for training, or its running statistics."""
     if node.kind.endswith("no_training"):
         rest = (*rest[:2], False, *rest[2:])
     elif node.overload == "no_stats":
@@ -176,7 +191,7 @@ def functional_batch_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Te
 
 @converts("layer_norm", "native_layer_norm")
 def layer_norm(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     shape: Sequence[Size],
     weight: Tensor | None = None,
@@ -189,7 +204,7 @@ def layer_norm(
 
 @converts("rms_norm")
 def rms_norm(
-    node: Node, x: Tensor, shape: Sequence[Size], weight: Tensor | None = None, eps: float | None = None
+    node: AtenNode, x: Tensor, shape: Sequence[Size], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     options = {"eps": eps, "elementwise_affine": weight is not None}
     return node.builder.layer("rms_norm", node.title, {"weight": weight}, x, tuple(shape), **options)[0]
@@ -197,7 +212,7 @@ def rms_norm(
 
 @converts("group_norm")
 def group_norm(
-    node: Node,
+    node: AtenNode,
     x: Tensor,
     groups: int,
     weight: Tensor | None = None,
@@ -209,30 +224,36 @@ def group_norm(
 
 
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
-def dropout(node: Node, x: Tensor, p: float, train: bool | None) -> Tensor:
+def dropout(node: AtenNode, x: Tensor, p: float, train: bool | None) -> Tensor:
     expect(train is False or p == 0, "it drops elements even in evaluation mode")
     return x
 
 
 @converts("pool")
 def pool(
-    node: Node, x: Tensor, is_max: bool, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
+    node: AtenNode, x: Tensor, is_max: bool, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
 ) -> Tensor:
+    """The `cgraph::pool` of `opaque.py`, as a max or an average pool."""
     options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
     options = {"dilation": collapsed(dilation), "ceil_mode": options["ceil_mode"]} if is_max else options
-    name, steps = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(stride) if stride != kernel else None
-    return x.pipe(name, collapsed(kernel), stride=steps, padding=collapsed(padding), **options)
+    name = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d"
+    strides = collapsed(stride) if stride != kernel else None
+    return x.pipe(name, collapsed(kernel), stride=strides, padding=collapsed(padding), **options)
 
 
 @converts(*with_ranks("avg_pool"))
-def average_pool(node: Node, x: Tensor, kernel: Ints, stride: Ints = (), padding: Ints = (0,), *rest: Any) -> Tensor:
-    """Those inside another function, such as `local_response_norm`, are not hidden from the trace."""
+def average_pool(
+    node: AtenNode, x: Tensor, kernel: Ints, stride: Ints = (), padding: Ints = (0,), *rest: Any
+) -> Tensor:
+    """An average pool inside another function, such as `local_response_norm`, where `opaque.py` cannot hide it."""
     return pool(node, x, False, [*kernel] * (int(node.kind[-2]) // len(kernel)), stride or kernel, padding, (), *rest)
 
 
 @converts(*with_ranks("adaptive_avg_pool"), *with_ranks("_adaptive_avg_pool"), *with_ranks("adaptive_max_pool"))
-def adaptive_pool(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
-    kind, axes = "amax" if "max" in node.kind else "mean", range(x.rank - int(node.kind[-2]), x.rank)
+def adaptive_pool(node: AtenNode, x: Tensor, counts: Sequence[Size]) -> Tensor:
+    """An adaptive pool, as reductions: of whole axes, of equal windows, or else of each window on its own."""
+    kind = "amax" if "max" in node.kind else "mean"
+    axes = range(x.rank - int(node.kind[-2]), x.rank)
     x = reduced(x, kind, [axis for axis in axes if node.shape[axis] == 1 != x.shape[axis]], True)
     for axis in (axis for axis in axes if x.shape[axis] != node.shape[axis]):
         size, count = x.shape[axis], node.shape[axis]
@@ -248,7 +269,7 @@ def adaptive_pool(node: Node, x: Tensor, counts: Sequence[Size]) -> Tensor:
 
 
 @converts(*_UPSAMPLINGS)
-def upsample(node: Node, x: Tensor, size: Sequence[Size] | None, *rest: Any) -> Tensor:
+def upsample(node: AtenNode, x: Tensor, size: Sequence[Size] | None, *rest: Any) -> Tensor:
     expect(node.overload == "vec", "it is supported as `F.interpolate` calls it")
     *corners, factors = rest
     sizes = {"size": collapsed(size)} if size else {"scale_factor": collapsed(factors)}
