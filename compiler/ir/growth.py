@@ -36,7 +36,7 @@ class Growth:
         return max((2 * _offset_of(atom) * self.period for atom in extremes), default=0)
 
     @functools.cached_property
-    def rate(self) -> Fraction:
+    def slope(self) -> Fraction:
         """How much the size gains for each unit of the symbol, on average, past the horizon."""
         return Fraction(self.at(self.horizon + self.period) - self.at(self.horizon), self.period)
 

@@ -262,7 +262,7 @@ class _Deriver:
         for condition in (each for each in conditions if is_ragged(each.slack)):
             own = minimum(condition.slack, -condition.slack) if condition.exact else condition.slack
             growths = [Growth(own, name) for name in ragged_symbols(own)]
-            if all(each.rate > 0 or (each.rate == 0 and min(each.eventual()) >= 0) for each in growths):
+            if all(each.slope > 0 or (each.slope == 0 and min(each.eventual()) >= 0) for each in growths):
                 slack = _least([slack, _as_threshold(condition, own)])
             else:
                 demands.append(condition)

@@ -70,7 +70,7 @@ class Track:
         """
         some = symbol(length) + 1
         spare = substitute(maximum(self.clean, 0) - size, {str(LENGTH): some, length: some})
-        return nonnegative(spare) or ((growth := Growth(spare, length)).rate >= 0 and min(growth.values()) >= 0)
+        return nonnegative(spare) or ((growth := Growth(spare, length)).slope >= 0 and min(growth.values()) >= 0)
 
     @property
     def is_first_element(self) -> bool:

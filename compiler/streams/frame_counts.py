@@ -143,7 +143,7 @@ class FrameCounts:
         self._slopes: list[Fraction] = []  # each stage's frames per input frame, in the long run
         for stage, total in zip(self._stages, self._totals):
             fed = (self._slopes[tap.source.stage] * fixed(tap.source.scale) / fixed(tap.stride) for tap in stage.taps)
-            self._slopes.append(next(fed, total.rate))
+            self._slopes.append(next(fed, total.slope))
         self.period = math.lcm(*(total.period for total in self._totals), *(r.denominator for r in self._slopes))
         self._eventual = self._ready(_FAR)
         warm = max(self._first(self._is_warm), *(total.horizon for total in self._totals))
@@ -202,7 +202,7 @@ class FrameCounts:
         if not delay.target:
             return _NEVER
         total = self._totals[delay.target.stage]
-        if not total.rate and ready[delay.target.stage] == self._peak(total.size):
+        if not total.slope and ready[delay.target.stage] == self._peak(total.size):
             return _NEVER
         return evaluate(_frames(delay.target, ready) * delay.tap.stride - delay.tap.before, {self._dim: position})
 
@@ -225,14 +225,14 @@ class FrameCounts:
     def _is_warm(self, ready: Sequence[int]) -> bool:
         """Whether every stage has started, or stopped for good, and the stream's start is out of every window."""
         for total, count, eventual in zip(self._totals, ready, self._eventual):
-            if not (count > 0 if total.rate else count == eventual):
+            if not (count > 0 if total.slope else count == eventual):
                 return False
         return all(self._is_past_start(delay, ready) for delay in self._delay_buffers)
 
     def _is_past_start(self, delay: DelayBuffer, ready: Sequence[int]) -> bool:
         """Whether the start of the stream no longer shows in a delay buffer's counts."""
         source = delay.tap.source
-        if not (self._totals[source.stage].rate and source.scale):
+        if not (self._totals[source.stage].slope and source.scale):
             return True
         start, stop = self._held(delay, ready)
         if delay.first is not None:

@@ -117,7 +117,7 @@ class PushGraphBuilder(Builder):
 
     def grows(self, size: Size) -> bool:
         """Whether a size grows without bound as the stream gets longer."""
-        return self.dim in symbols(size) and Growth(size, self.dim).rate != 0
+        return self.dim in symbols(size) and Growth(size, self.dim).slope != 0
 
     def is_long(self, frames: Size) -> bool:
         """Whether this many frames should be streamed: their number grows, or its limit is large."""

@@ -178,7 +178,7 @@ class CellSource:
         misfits += [value for value in self._cell.output if value.dtype.is_integer]
         if misfits:
             value = f"the {misfits[0].type} of line {misfits[0].node.span.line}"
-            raise NotResident(f"a cell of {self.dtype} cannot stream or multiply {value}")
+            raise NotResident(f"a cell of {self.dtype} cannot read or multiply {value} at each step")
         tensors = len(self.step_inputs) + len(self.gates) + len(self.constants) + 2 * len(self._cell.results)
         if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")
