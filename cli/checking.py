@@ -22,7 +22,7 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
-from cgraph.grammar.text import Source, one_line
+from cgraph.grammar.text import Source, Span, one_line
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.inputs.binding import where
 from cgraph.runtime.reports import summary
@@ -202,12 +202,16 @@ def _diagnostic(diagnostic: Diagnostic, source: Source | None) -> dict[str, obje
         "severity": diagnostic.severity,
         "code": diagnostic.code,
         "message": diagnostic.message,
-        **vars(diagnostic.span),
+        **_place(diagnostic.span),
         "label": diagnostic.label,
         "notes": diagnostic.notes,
-        "related": [{"message": each.message, **vars(each.span)} for each in diagnostic.related],
+        "related": [{"message": each.message, **_place(each.span)} for each in diagnostic.related],
         "help": diagnostic.help,
-        "fix": [{"text": each.text, **vars(each.span)} for each in diagnostic.fix],
+        "fix": [{"text": each.text, **_place(each.span)} for each in diagnostic.fix],
         "fix_is_a_guess": diagnostic.guess,
         "rendered": diagnostic.render(source),
     }
+
+
+def _place(span: Span) -> dict[str, int]:
+    return {"line": span.line, "column": span.column, "end_line": span.end_line, "end_column": span.end_column}

@@ -1,5 +1,7 @@
 """The IR as a plain networkx graph of names and attributes, for users to analyse."""
 
+from collections.abc import Iterable
+
 import networkx as nx
 
 from cgraph.compiler.ir.graph import Called, Graph, Input, Node, Op, Value, Weight
@@ -23,14 +25,20 @@ def to_networkx(parsed: Graph, graph: Graph) -> "nx.MultiDiGraph[str]":
             results=tuple(names[value] for value in node.results),
             type=node.types[0],
             types=node.types,
-            layer=next(iter(layers[node]), None),
-            layers=tuple(layers[node]),
+            layer=node.span.layer,
+            layers=_layer_names(node, layers[node].values()),
             line=node.span.line,
             **({"name": op.label} if isinstance(op, Input | Weight) else {}),
         )
     for source, user, edge in graph.network.edges(data=True):
         network.add_edge(names[Value(source)], names[Value(user)], **edge)
     return network
+
+
+def _layer_names(node: Node, owners: Iterable[Called]) -> tuple[str, ...]:
+    """The node's own layer, and then the others whose weights it reads. A declared `weight` belongs to no layer."""
+    names = (node.span.layer, *(call.nodes[-1].span.layer for call in owners))
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def _arguments(op: Op) -> dict[str, object]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Paint = Callable[[str, str], str]
 """Styles a text for its role: "error", "warning", "strong" or "frame"."""
@@ -29,12 +29,16 @@ def one_line(text: str) -> str:
 
 @dataclass(frozen=True, order=True)
 class Span:
-    """A stretch of source. Lines and columns count from 1, and the end is exclusive."""
+    """A stretch of source. Lines and columns count from 1, and the end is exclusive.
+
+    In the span of a layer's nodes, `layer` is that layer's name, since one call in a block or loop makes many layers.
+    """
 
     line: int
     column: int
     end_line: int
     end_column: int
+    layer: str | None = field(default=None, compare=False, repr=False)
 
     def first(self, length: int) -> Span:
         """The span of its first `length` characters."""

@@ -108,6 +108,11 @@ class DType(StrEnum):
         """The type that arithmetic on this type is done in."""
         return DType(self.facts.computes_as) if self.facts.computes_as else self
 
+    def holds(self, integer: int) -> bool:
+        """Whether this integer type has such a value."""
+        limits = np.iinfo(self.numpy)
+        return limits.min <= integer <= limits.max
+
 
 if TYPE_CHECKING:
     TypeName = str

@@ -56,6 +56,11 @@ class Target:
     tf32_linears: bool = False
     prefers_cudnn: bool = False
 
+    @property
+    def rnn_goes_to_cudnn(self) -> bool:
+        """Whether an option gives built-in recurrent layers to cuDNN."""
+        return self.rnn == "cudnn" or (self.rnn == "auto" and self.prefers_cudnn)
+
     def convolution_type(self, dtype: DType) -> MmaType | None:
         """How the tensor cores run a convolution of `dtype`, if they may."""
         types = {DType.F16: MmaType.F16, DType.BF16: MmaType.BF16, DType.F32: None if self.strict else MmaType.TF32}

@@ -146,7 +146,7 @@ class Call(Builder):
             self._prefix.unnamed[self.name] += 1
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
-        self.called.layer = full_name
+        self.called.layer, self.span = full_name, replace(self.span, layer=full_name)
         return LayerWeights(self, full_name, init, dtype)
 
     def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:

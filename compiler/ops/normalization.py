@@ -36,6 +36,9 @@ class Norm(Lowerable):
         # Without `affine=false` a missing weight would be created, and with it nothing is.
         return super().arguments() | {"affine": False}
 
+    def all_arguments(self) -> dict[str, object]:
+        return {name: value for name, value in super().all_arguments().items() if name != "affine"}
+
     def infer(self, builder: Builder) -> TensorType:
         return self.input.type
 

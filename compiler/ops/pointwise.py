@@ -269,8 +269,8 @@ def _build(builder: Builder, formula: Formula, arguments: dict[str, Argument]) -
         if isinstance(value, Value):
             value = _stretchable(builder, value, tensors)
             arguments[name] = converted(builder, value, working, lazy=True) if name in promoted else value
-        elif dtype == DType.I32 and isinstance(value, int) and not -(1 << 31) <= value < 1 << 31:
-            raise Mistake(Code.DTYPE, f"{value} does not fit in i32", "convert the tensor with `cast(i64)`")
+        elif dtype.is_integer and isinstance(value, int) and not dtype.holds(value):
+            raise Mistake(Code.DTYPE, f"{value} does not fit in {dtype}", "convert the tensor with `cast(i64)`")
     if working == DType.F64 and tensors == [condition]:
         # A choice between two numbers would read back from a dump as f32, so one becomes a tensor.
         zeros = apply(builder, "mul", converted(builder, tensors[0], working), 0)

@@ -110,8 +110,7 @@ _RECURRENT = ("lstm", "gru", "rnn")
 _SIZE_KEYWORDS = {"out_channels", "kernel_size", "out_features", "hidden_size"}
 _AXES = {3: "nct", 4: "nchw", 5: "ncdhw"}
 
-TYPE_NAMES = {"float16": DType.F16, "half": DType.F16, "bfloat16": DType.BF16, "float32": DType.F32}
-TYPE_NAMES |= {"float64": DType.F64, "double": DType.F64, "int32": DType.I32, "int64": DType.I64, "long": DType.I64}
+TYPE_NAMES = {dtype.numpy_name: dtype for dtype in DType} | {"half": DType.F16, "double": DType.F64, "long": DType.I64}
 
 
 def our_name(name: str, known: Collection[str]) -> str | None:

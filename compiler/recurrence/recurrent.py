@@ -161,7 +161,7 @@ class Recurrent(AlongTime):
         sequences = [context.views[self.input].permute(self.time_major)]
         # cuDNN runs only forwards, so it would need a reversed layer's output copied.
         tensor_cores = cudnn_has(context.target.linear_type(output.dtype))
-        flipped = self.reverse and (context.target.rnn == "cudnn" or not tensor_cores)
+        flipped = self.reverse and (context.target.rnn_goes_to_cudnn or not tensor_cores)
         for _ in range(self.num_layers):
             sequence = allocate(output.dtype, (*sequences[0].shape[:2], output.shape[2]))
             sequences.append(sequence.flip(0) if flipped else sequence)

@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import re
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from support import EXAMPLES, one_line
+from support import EXAMPLES, one_line, random_cases  # noqa: F401 (it registers the generators)
 from support.case_drawing import cases
 from support.host_kernels import needs_compiler, run_generated
 
@@ -33,6 +34,8 @@ def test_an_element_type_has_true_facts(dtype):
     assert dtype.bytes == dtype.numpy.itemsize == other.itemsize and dtype.is_float == other.is_floating_point
     assert dtype.is_integer == (dtype.numpy.kind in "iu")
     assert onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(facts.onnx_name)) == dtype.numpy
+    assert dtype.c_type.isidentifier(), "generated code casts as `type(value)`"
+    assert re.search(rf"[:|]{dtype}[|)]", (EXAMPLES.parent / "editors/vscode/cgraph.tmLanguage.json").read_text())
     assert dtype.compute_type.facts.kind == facts.kind and dtype.compute_type.bytes >= dtype.bytes
     if dtype.is_float:
         assert facts.cudnn_name and facts.cudnn_code is not None
@@ -45,7 +48,7 @@ def test_an_element_type_has_true_facts(dtype):
 @pytest.mark.parametrize("dtype", DType)
 def test_generated_kernels_can_read_and_write_an_element_type(dtype, tmp_path):
     x = np.array([0, 1, 1]).astype(dtype.numpy)
-    (result,) = run_generated(one_line(f"x: {dtype}[3]", "flip(x, [0])"), [x], tmp_path)
+    (result,) = run_generated(one_line(f"x: {dtype}[3]", f"cast(flip(x, [0]) * 1 > 0, {dtype})"), [x], tmp_path)
     assert np.array_equal(result, x[::-1])
 
 
@@ -70,6 +73,12 @@ def test_a_pointwise_operation_has_true_facts(name):
         assert np.all((np.abs(results) == sizes).any(0) | (results == 0))
     elif formula.effect is Effect.BLENDS:
         assert np.all(np.abs(results) <= 2 * sizes.max(0) + 1)
+    if formula.effect is not Effect.MAGNIFIES and not formula.predicate and len(operands) == 1:
+        steps = np.diff(on_a_grid(formula, np.arange(-4, 4, 1e-3))[1])
+        assert np.abs(steps).max() < 0.1, "it jumps, or has a pole, and so magnifies rounding"
+    if formula.domain is Domain.FLOATS and len(operands) == 1:
+        tiny, tinier = on_a_grid(formula, [1e-10, 1e-20])[1]
+        assert formula.logarithm or not 0.1 < abs(tiny - tinier) < 1000, "say `logarithm=True`"
     if formula.bounds in (Bounds.MONOTONIC, Bounds.SELECTED) and name != "where":  # a condition is 0 or 1
         for low, high in itertools.combinations(range(-3, 4), 2):
             within, corners = on_a_grid(formula, range(low, high + 1))[1], on_a_grid(formula, [low, high])[1]

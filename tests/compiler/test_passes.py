@@ -248,6 +248,20 @@ def test_a_node_has_its_arguments_its_results_and_its_layers():
     assert ir.graph["outputs"]["c"] == (lstm["results"][0], 2)
 
 
+def test_a_layer_keeps_its_name_whatever_weights_it_is_given():
+    ir = cgraph.compile_source(
+        """graph g(x: f32[N, 4, T], given: f32[4, 4, 1]) -> (y) {
+          weight tied: f32[4, 4, 1]
+          y = x |> for i in 0..2 { conv1d(weight=tied, bias=false, name="c{i}") |> relu }
+                |> conv1d(weight=given, bias=false, name="last") |> permute([0, 2, 1]) |> layer_norm
+        }""",
+        device="cpu",
+    ).ir
+    convolutions = [node for _, node in ir.nodes(data=True) if node["op"] == "conv1d"]
+    assert [(node["layer"], node["layers"]) for node in convolutions] == [(n, (n,)) for n in ("c0", "c1", "last")]
+    assert not any("affine" in arguments for _, arguments in ir.nodes(data="arguments"))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_arena_never_overlaps_living_buffers(seed):
     draw = random.Random(seed)

@@ -1,11 +1,12 @@
 """Plans are built once, tuning is safe, and memory stays bounded."""
 
 import gc
+import multiprocessing
 import random
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,8 @@ def test_a_new_length_goes_through_the_kernel_cache_on_disk(tmp_path):
     assert saved.stat().st_ino == before.st_ino, "it was written again, so something was compiled"
 
 
-def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
+def growth_over_thousands_of_lengths():
+    """The bytes that the host, the card and cgraph's own blocks gain once every cache is full."""
     from cgraph.runtime.cuda.device.memory import Memory
 
     call = 'x |> conv1d(8, 3, padding="causal", algorithm="gemm") |> relu |> conv1d(8, 1)'
@@ -88,9 +90,14 @@ def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
         list(pool.map(run, lengths[:1500]))  # fills every cache
         settled = memory_in_use()
         list(pool.map(run, lengths[1500:]))
-    host, card = np.subtract(memory_in_use(), settled)
-    assert host < 100 << 20 and card < 32 << 20
-    assert Memory.peak - at_start < 16 << 20
+    return *np.subtract(memory_in_use(), settled), Memory.peak - at_start
+
+
+def test_thousands_of_lengths_over_four_threads_stay_within_one_bound():
+    # In a new process, since how many pages a heap touches depends on what earlier tests have left in it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        host, card, own = process.submit(growth_over_thousands_of_lengths).result()
+    assert host < 100 << 20 and card < 32 << 20 and own < 16 << 20
 
 
 def test_eight_threads_at_mixed_shapes_get_only_right_results():

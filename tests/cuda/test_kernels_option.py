@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 from support import EXAMPLES, TOLERANCE, assert_close, command, normal, one_line, several
@@ -50,6 +51,12 @@ def test_convolution_bias_and_softplus_are_one_graph():
 def test_what_cudnn_lacks_stays_ours():
     assert "resident" in paths(example("ligru"))
     assert paths(one_line("x: f32[N, 4, 4]", "matmul(x, x)", kernels="cudnn")) == ["generated"]
+
+
+def test_reversed_layers_lie_as_they_do_on_the_forced_path():
+    layer = "x: f16[T, N, 8]", "lstm(x, 8, 2, reverse=true) |> sum(0)"
+    preferred, forced = (one_line(*layer, **options).explain() for options in ({"kernels": "cudnn"}, {"rnn": "cudnn"}))
+    assert re.findall("runs as.*", preferred) == re.findall("runs as.*", forced)
 
 
 def test_a_forced_path_holds_for_recurrent_layers():

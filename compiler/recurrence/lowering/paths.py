@@ -50,10 +50,8 @@ def lower_stack(context: LoweringContext, cell: Cell, layer: LayerOperands, laye
     If the `cell` that has all of them can be resident, they become one kernel that runs as a wavefront or layer by
     layer.
     """
-    path = context.target.rnn
-    is_for_cudnn = path == "cudnn" or (path == "auto" and context.target.prefers_cudnn)
     try:
-        together = [] if is_for_cudnn else resident(cell, layer, context.target)
+        together = [] if context.target.rnn_goes_to_cudnn else resident(cell, layer, context.target)
     except NotResident:
         together = []
     if together:
