@@ -2,7 +2,7 @@
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import is_ragged
-from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.normalization import RowNorm
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
@@ -16,7 +16,7 @@ def expand_norms(graph: Graph) -> Graph:
     def expand(builder: Builder, op: Op, node: Node) -> Value | None:
         if not (isinstance(op, RowNorm) and any(map(is_ragged, op.grouped(op.input.shape)[op.first :]))):
             return None
-        rows = converted(builder, reshaped(builder, op.input, op.grouped(op.input.shape)), op.input.dtype.compute_type)
+        rows = in_compute_type(builder, reshaped(builder, op.input, op.grouped(op.input.shape)))
 
         def mean(value: Value) -> Value:
             return builder.emit(Reduction("mean", value, tuple(range(op.first, rows.rank)), True))

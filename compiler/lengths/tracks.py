@@ -135,7 +135,7 @@ def _sizes(op: Op, position: int, track: Track) -> tuple[Size, Size] | None:
     """The result's `whole` and `clean`, if each of its elements reads no further than some way past its own place."""
     axis, whole, clean = track.axis, track.whole, track.clean
     match op:
-        case Convolution() | TransposedConvolution() if axis < 2 or op.algorithm in ("winograd", "fft"):
+        case Convolution() | TransposedConvolution() if axis == 0 or op.mixes_everywhere(axis):
             return None
         case Convolution() if op.padding[axis - 2] != "same":
             window = op.windows(op.input.shape)[axis - 2]

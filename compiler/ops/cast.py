@@ -82,6 +82,11 @@ def converted(builder: Builder, value: Value, dtype: DType, lazy: bool = False) 
     return value if value.dtype == dtype else builder.emit(Cast(value, dtype, lazy))
 
 
+def in_compute_type(builder: Builder, value: Value) -> Value:
+    """`value` in the type that its arithmetic is done in, which is f32 for a half."""
+    return converted(builder, value, value.dtype.compute_type)
+
+
 def common_type(*dtypes: DType) -> DType:
     """The type that these promote to: the widest of them, or f32 where f16 meets bf16."""
     widest = max(dtypes, key=list(DType).index)

@@ -170,7 +170,7 @@ class Filtering(Lowerable, TakesEpilogue):
     ) -> ConvProblem:
         """Describes it to the tiled kernel, with a rating of how well cuDNN would run it instead."""
         filters, channels = all_fixed(weight.shape[:2])
-        copies_first = context.prologue or any(axis.mode != "constant" or len(axis.taps.phases) > 1 for axis in axes)
+        copies_first = context.prologue or any(axis.mode != "constant" or axis.taps.has_several_phases for axis in axes)
         if self._mma(context) == MmaType.TF32X3:
             cudnn_fit = CudnnFit.WITHOUT_TENSOR_CORES
         elif channels * weight.dtype.bytes < ALIGNMENT:

@@ -6,7 +6,7 @@ from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import ONES, Initializer
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ops.call import Call, Ints
-from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.normalization import normalized_axes
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, reduced_axes
@@ -65,4 +65,4 @@ def rms_norm(
 
 def _widened(call: Call, input: Value) -> Value:
     call.expect_float(input)
-    return converted(call, input, input.dtype.compute_type)
+    return in_compute_type(call, input)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
-from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import BatchNorm
@@ -74,30 +74,26 @@ def _unfolded(builder: Builder, norm: BatchNorm) -> Value:
     """Emits a batch norm as a pointwise `x * scale + shift`."""
     input = norm.input
     scale, shift = (along_axis(builder, each, norm.dim, input.rank) for each in _scale_and_shift(builder, norm, None))
-    scaled = apply(builder, "mul", _widened(builder, input), scale)
+    scaled = apply(builder, "mul", in_compute_type(builder, input), scale)
     return converted(builder, apply(builder, "add", scaled, shift), input.dtype)
-
-
-def _widened(builder: Builder, value: Value) -> Value:
-    """The value in the type that its arithmetic is done in, which is f32 for a half."""
-    return converted(builder, value, value.dtype.compute_type)
 
 
 def _scale_and_shift(builder: Builder, norm: BatchNorm, bias: Value | None) -> tuple[Value, Value]:
     """Emits the per-channel vectors for which `norm(x + bias)` is `x * scale + shift`."""
-    deviation = apply(builder, "sqrt", apply(builder, "add", _widened(builder, norm.running_var), norm.eps))
-    scale = apply(builder, "div", _widened(builder, norm.weight) if norm.weight else 1, deviation)
-    offset = apply(builder, "sub", _widened(builder, bias) if bias else 0, _widened(builder, norm.running_mean))
+    deviation = apply(builder, "sqrt", apply(builder, "add", in_compute_type(builder, norm.running_var), norm.eps))
+    scale = apply(builder, "div", in_compute_type(builder, norm.weight) if norm.weight else 1, deviation)
+    start = in_compute_type(builder, bias) if bias else 0
+    offset = apply(builder, "sub", start, in_compute_type(builder, norm.running_mean))
     shift = apply(builder, "mul", offset, scale)
     if norm.bias:
-        shift = apply(builder, "add", shift, _widened(builder, norm.bias))
+        shift = apply(builder, "add", shift, in_compute_type(builder, norm.bias))
     return scale, shift
 
 
 def _into_layer(builder: Builder, norm: BatchNorm, layer: Filtering | Linear) -> Value:
     """Emits `layer` again, with the norm folded into its weight and bias."""
     scale, shift = _scale_and_shift(builder, norm, layer.bias)
-    weight, shape = _widened(builder, layer.weight), layer.weight.shape
+    weight, shape = in_compute_type(builder, layer.weight), layer.weight.shape
     if isinstance(layer, TransposedConvolution):  # its filters are [in, out of the group, ...]
         weight = reshaped(builder, weight, (layer.groups, shape[0] // layer.groups, *shape[1:]))
         scale = reshaped(builder, scale, (layer.groups, 1, shape[1], *[1] * len(layer.kernel)))

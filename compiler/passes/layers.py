@@ -1,5 +1,6 @@
 """Rewrites between neighbouring layers. Each leaves arithmetic on weights that runs at load, if anything."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.ir.traits import Elementwise
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.pointwise import apply
@@ -83,9 +84,7 @@ def fold_linears(graph: Graph) -> Graph:
             return None
 
         def through(matrix: Value, bias: Value | None) -> tuple[Value, Value | None]:
-            def widened(value: Value) -> Value:
-                return converted(builder, value, value.dtype.compute_type)
-
+            widened = functools.partial(in_compute_type, builder)
             if first.bias:
                 shift = builder.emit(Linear(widened(first.bias), widened(matrix), None))
                 bias = converted(builder, apply(builder, "add", shift, widened(bias)) if bias else shift, matrix.dtype)

@@ -19,7 +19,7 @@ from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Wei
 from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, Number
-from cgraph.compiler.ops.cast import Cast, converted
+from cgraph.compiler.ops.cast import Cast, converted, in_compute_type
 from cgraph.compiler.ops.dense import Linear, Matmul
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import BatchNorm
@@ -144,7 +144,7 @@ class _Widening:
                 return None
             # Each user casts for itself, since a cast that several shared would have to be stored.
             wide = {
-                new: in_f32.get(old) or converted(builder, new, new.dtype.compute_type)
+                new: in_f32.get(old) or in_compute_type(builder, new)
                 for new, old in dict(zip(op.operands, node.op.operands)).items()
             }
             if isinstance(op, Cast):

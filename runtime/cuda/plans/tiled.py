@@ -92,18 +92,16 @@ class TiledPlanner(StepPlanner[Tiled]):
         step, ids = alternative.lead, [id for id in preference.ids if id != Tiled.kind]
         assert isinstance(step, Tiled)
         device, grid = driver.describe_device(context.gpu, context.cache), grid_of(step, dims)
+        reason = preference.reason
         if kernel.preferred_algorithm == "auto" and not alternative.last_resort and fits(step.stencil, device):
-            work = evaluate(kernel.multiply_adds, dims) * step.stencil.dtype.bytes / 2  # TF32 takes twice as long
-            launch, rate, bandwidth = _CUDNN_SPEEDS[step.cudnn_fit]
-            cudnn = launch + max(work / rate, evaluate(kernel.bytes, dims) / bandwidth)
-            if cudnn > _TILED_LAUNCH + work / _TILED_RATE:
+            cudnn, at_best = _estimates(kernel, step, dims)
+            if cudnn > at_best:
                 own = microseconds(Tiling.of(step.stencil, untuned_setting(step, grid, device, context)), grid, device)
                 reason = f"it should take {own:.1f} µs as a tiled kernel, and {cudnn:.1f} µs by cuDNN"
                 if own < cudnn:
                     return Preference([Tiled.kind, *ids], reason)
-                preference = Preference(preference.ids, reason)
         ids.insert(max(len(ids) - 1, 1), Tiled.kind)
-        return Preference(ids, preference.reason)
+        return Preference(ids, reason)
 
     def searches(
         self, step: Tiled, alternative: Alternative, untuned: Alternative, dims: Dims, context: PlanContext
@@ -113,3 +111,10 @@ class TiledPlanner(StepPlanner[Tiled]):
         return [
             Search([tiling.setting]) for tiling in tilings[: None if alternative is untuned else _TUNED_AS_OUTSIDER]
         ]
+
+
+def _estimates(kernel: Kernel, step: Tiled, dims: Dims) -> tuple[float, float]:
+    """The microseconds that cuDNN should take, and the fewest that any tiling could."""
+    work = evaluate(kernel.multiply_adds, dims) * step.stencil.dtype.bytes / 2  # TF32 takes twice as long
+    launch, rate, bandwidth = _CUDNN_SPEEDS[step.cudnn_fit]
+    return launch + max(work / rate, evaluate(kernel.bytes, dims) / bandwidth), _TILED_LAUNCH + work / _TILED_RATE
