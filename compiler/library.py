@@ -6,6 +6,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     convolution,
     dense,
     filling,
+    frames,
     indexing,
     interpolation,
     measures,
@@ -16,6 +17,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     reduction,
     sequences,
     shape,
+    spectra,
     transposed,
 )
 from cgraph.compiler.ops.registry import OPERATIONS

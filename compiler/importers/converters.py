@@ -1,6 +1,9 @@
 """The table in which an importer finds its converters."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from cgraph.compiler.ops.registry import Function
@@ -17,3 +20,9 @@ class Converters(dict[str, Callable[..., Any]]):
             return function
 
         return register
+
+
+def load_families(package: ModuleType) -> None:
+    """Imports every module of a package of converters, which registers them."""
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)

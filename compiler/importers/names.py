@@ -15,7 +15,7 @@ def is_identifier(name: str) -> bool:
 
 
 def identifier(name: str) -> str:
-    """The name as an identifier of the language, by the rules in docs/importing.md."""
+    """The name as an identifier of the language, by the rules in docs/onnx.md."""
     if is_identifier(name):
         return name
     text = re.sub(r"\W+", "_", name).strip("_") or "x"

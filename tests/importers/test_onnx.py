@@ -98,7 +98,7 @@ def test_onnxs_node_tests_pass_or_are_refused(device, tmp_path):
 
 
 def test_the_manual_lists_the_operators():
-    listed = re.search(r"### Operators\n\n(.*?)\n\n", (EXAMPLES.parent / "docs/importing.md").read_text(), re.S)[1]
+    listed = re.search(r"## Operators\n\n(.*?)\n\n", (EXAMPLES.parent / "docs/onnx.md").read_text(), re.S)[1]
     assert set(re.findall(r"\w+", listed)) == {*CONVERTERS, "Constant", "If"}
 
 

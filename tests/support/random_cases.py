@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import random_moves  # noqa: F401
+from support import random_moves, random_spectra  # noqa: F401
 from support.case_drawing import Case, Wrapped, generates, ranks, written
 
 PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]

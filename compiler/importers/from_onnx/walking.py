@@ -10,20 +10,17 @@ import networkx as nx
 import onnx
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
-from cgraph.compiler.importers.from_onnx.converters import (  # noqa: F401 (importing a family registers it)
-    arithmetic,
-    dense,
-    recurrent,
-    resizing,
-    shapes,
-    windows,
-)
+from cgraph.compiler.importers.converters import load_families
+from cgraph.compiler.importers.from_onnx import converters
+from cgraph.compiler.importers.from_onnx.converters import arithmetic
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS, OnnxNode
 from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constant, is_widened, label
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, refusal
 from cgraph.compiler.importers.squeezes import Squeezes
 from cgraph.grammar.diagnostics import POISON, Mistake
+
+load_families(converters)
 
 # What may take a widened integer: operators that move it, whose results are widened too, and those that only read it.
 _MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}

@@ -64,7 +64,8 @@ def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
 
     yield given, eager.examples
     for dims in ({name: size + 3 for name, size in given.items()}, *(given | {name: 1} for name in given)):
-        yield dims, eager.others([[max(evaluate(size, dims), 0) for size in shape] for shape in declared])
+        shapes = (shape[: example.ndim] for shape, example in zip(declared, eager.examples))  # less a complex one's 2
+        yield dims, eager.others([[max(evaluate(size, dims), 0) for size in shape] for shape in shapes])
 
 
 def _work(graph: Graph, dims: Dims) -> float:
@@ -113,6 +114,7 @@ def _sensitivity(
 
 def _as_array(value: Any) -> Array:
     tensor = torch.as_tensor(value).detach().cpu()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return np.asarray(tensor.double() if tensor.is_floating_point() else tensor)
 
 

@@ -10,12 +10,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
+from cgraph.compiler.importers.converters import load_families
+from cgraph.compiler.importers.from_torch import converters
 from cgraph.compiler.importers.from_torch.agreement import expect_agreement
-from cgraph.compiler.importers.from_torch.converters import arithmetic, layers, shapes  # noqa: F401 (for `@converts`)
+from cgraph.compiler.importers.from_torch.complexes import converter_for
 from cgraph.compiler.importers.from_torch.eager import borrowed
-from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, AtenNode, dtype_of, name_of
+from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, AtenNode, dtype_of, name_of, real_shape
 from cgraph.compiler.importers.from_torch.sizes import Sizes
 from cgraph.compiler.importers.from_torch.state import expect_stateless, state_error
+from cgraph.compiler.importers.from_torch.torchscript import unscripted
 from cgraph.compiler.importers.from_torch.tracing import Example, path_name, tensor_inputs, traced
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.moves import cast
@@ -27,6 +30,8 @@ from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import POISON, Mistake
 
+load_families(converters)
+
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")  # keywords that change no value
 _BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -36,9 +41,7 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
     """The text and the weights of the program that computes what the module does in evaluation mode."""
     if not isinstance(module, torch.nn.Module):
         raise failure(f"`from_torch` takes an `nn.Module`, found {type(module).__name__}")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise failure("`from_torch` cannot trace a TorchScript module", "import the module that it was made from")
-    root = Root(module)
+    root = Root(unscripted(module))
     try:
         with borrowed(root, example_inputs) as eager:
             expect_stateless(eager)
@@ -124,7 +127,7 @@ class _Walker:
         return results
 
     def _type(self, fake: Any) -> TensorType:
-        return TensorType(dtype_of(fake.dtype), tuple(map(self._sizes.size, fake.shape)))
+        return TensorType(dtype_of(fake.dtype), tuple(map(self._sizes.size, real_shape(fake))))
 
     def _argument(self, node: Any) -> Any:
         """What a converter is given for a node: its converted result, or the size or number that the trace gave it."""
@@ -160,6 +163,7 @@ class _Walker:
         """A module's own tensor: as a parameter of that name if it is in the `state_dict`, or else as a constant."""
         saved = spec.target in self._program.state_dict
         tensor = (self._program.state_dict if saved else self._program.constants)[spec.target]
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         dtype = dtype_of(tensor.dtype)
         expect(not tensor.is_meta, "it has no values")
         # A copy, since what `eval` did to the module's tensors is undone after the import.
@@ -184,14 +188,15 @@ class _Walker:
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
         aten_node = AtenNode(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes)
         keywords = {key: each for key, each in kwargs.items() if key not in _PLACEMENT}
-        results = CONVERTERS[kind](aten_node, *args, **keywords)
+        results = converter_for(node)(aten_node, *args, **keywords)
         typed = list(map(self._typed, results if isinstance(results, list) else [results], each_fake))
         return typed if isinstance(fakes, tuple | list) else typed[0]
 
     def _typed(self, tensor: Tensor, fake: Any) -> Tensor:
         """A converter's result, with the shape and the element type of the trace's `fake` tensor."""
-        expect(tensor.rank == fake.ndim, f"it gives {tensor}, where PyTorch gives the shape {list(fake.shape)}")
-        shape = tuple(map(self._sizes.reconciled, tensor.shape, fake.shape))
+        traced = real_shape(fake)
+        expect(tensor.rank == len(traced), f"it gives {tensor}, where PyTorch gives the shape {list(traced)}")
+        shape = tuple(map(self._sizes.reconciled, tensor.shape, traced))
         return cast(tensor.pipe("reshape", shape), dtype_of(fake.dtype))
 
 

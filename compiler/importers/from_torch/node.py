@@ -43,7 +43,7 @@ class AtenNode:
     @property
     def shape(self) -> Shape:
         """The shape that PyTorch gave to the first result."""
-        return tuple(map(self.sizes.size, self.results[0].shape))
+        return tuple(map(self.sizes.size, real_shape(self.results[0])))
 
     @property
     def dtype(self) -> DType:
@@ -59,8 +59,14 @@ def name_of(target: Any) -> str | None:
     return str(target) if isinstance(target, torch._ops.OperatorBase) else None
 
 
+def real_shape(tensor: Any) -> tuple[Any, ...]:
+    """The shape that a tensor has in the program, where a complex one has a last axis for its two parts."""
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
 def dtype_of(dtype: Any) -> DType:
+    """The element type for one of PyTorch's. A complex one gives that of its parts."""
     for each in DType:
-        if str(dtype) == f"torch.{each.numpy.name}":
+        if str(dtype.to_real()) == f"torch.{each.numpy.name}":
             return each
     raise refusal(f"the element type `{dtype}` is not supported")

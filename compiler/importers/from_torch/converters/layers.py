@@ -1,6 +1,5 @@
-"""ATen's layers: convolution, recurrence, products, normalisation, pooling and resizing."""
+"""ATen's layers: convolution, products, normalisation and resizing."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,10 @@ import numpy as np
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
-from cgraph.compiler.importers.maths import reduced
 from cgraph.compiler.importers.moves import along, cast, collapsed, reshape, squeeze, transpose, unsqueeze
 from cgraph.compiler.importers.names import weight_norm_pairs
-from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_div, exact_quotient
+from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ops.registry import with_ranks
 
 Ints = Sequence[int]
@@ -73,39 +71,6 @@ def transposed_convolution(
     dilation: Ints = (1,),
 ) -> Tensor:
     return convolution(node, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
-
-
-@converts("recurrent")
-def recurrent(
-    node: AtenNode,
-    kind: str,
-    x: Tensor,
-    states: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    bias: bool,
-    num_layers: int,
-    bidirectional: bool,
-    batch_first: bool,
-) -> list[Tensor]:
-    """The `cgraph::recurrent` of `opaque.py`, as `lstm`, `gru` or `rnn`. `tensors` are in PyTorch's flat order."""
-    width, hidden = states[0].shape[2], states[-1].shape[2]
-    parts = ["weight_ih", "weight_hh"]
-    if bias:
-        parts += ["bias_ih", "bias_hh"]
-    if width != hidden:
-        parts.append("weight_hr")
-    places = itertools.product(range(num_layers), ["", "_reverse"] if bidirectional else [""], parts)
-    named = dict(zip((f"{part}_l{layer}{end}" for layer, end, part in places), tensors, strict=True))
-    weights = {
-        role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
-    }
-    options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
-    keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
-    if width != hidden:
-        keywords["proj_size"] = width
-    elif kind == "relu":
-        keywords["nonlinearity"] = kind
-    return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
 
 
 @converts("linear")
@@ -226,45 +191,6 @@ def group_norm(
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
 def dropout(node: AtenNode, x: Tensor, p: float, train: bool | None) -> Tensor:
     expect(train is False or p == 0, "it drops elements even in evaluation mode")
-    return x
-
-
-@converts("pool")
-def pool(
-    node: AtenNode, x: Tensor, is_max: bool, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
-) -> Tensor:
-    """The `cgraph::pool` of `opaque.py`, as a max or an average pool."""
-    options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
-    options = {"dilation": collapsed(dilation), "ceil_mode": options["ceil_mode"]} if is_max else options
-    name = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d"
-    strides = collapsed(stride) if stride != kernel else None
-    return x.pipe(name, collapsed(kernel), stride=strides, padding=collapsed(padding), **options)
-
-
-@converts(*with_ranks("avg_pool"))
-def average_pool(
-    node: AtenNode, x: Tensor, kernel: Ints, stride: Ints = (), padding: Ints = (0,), *rest: Any
-) -> Tensor:
-    """An average pool inside another function, such as `local_response_norm`, where `opaque.py` cannot hide it."""
-    return pool(node, x, False, [*kernel] * (int(node.kind[-2]) // len(kernel)), stride or kernel, padding, (), *rest)
-
-
-@converts(*with_ranks("adaptive_avg_pool"), *with_ranks("_adaptive_avg_pool"), *with_ranks("adaptive_max_pool"))
-def adaptive_pool(node: AtenNode, x: Tensor, counts: Sequence[Size]) -> Tensor:
-    """An adaptive pool, as reductions: of whole axes, of equal windows, or else of each window on its own."""
-    kind = "amax" if "max" in node.kind else "mean"
-    axes = range(x.rank - int(node.kind[-2]), x.rank)
-    x = reduced(x, kind, [axis for axis in axes if node.shape[axis] == 1 != x.shape[axis]], True)
-    for axis in (axis for axis in axes if x.shape[axis] != node.shape[axis]):
-        size, count = x.shape[axis], node.shape[axis]
-        if (window := exact_quotient(size, count)) is not None:
-            x = reduced(reshape(x, (*x.shape[:axis], count, window, *x.shape[axis + 1 :])), kind, [axis + 1], False)
-        elif isinstance(count, int):
-            bounds = ((k * size // count, ceil_div((k + 1) * size, count)) for k in range(count))
-            windows = (x.pipe("slice", axis, start, stop) for start, stop in bounds)
-            x = node.builder.call("cat", tuple(reduced(window, kind, [axis], True) for window in windows), dim=axis)
-        else:
-            raise refusal(f"it cannot pool `{size}` elements to `{count}`")
     return x
 
 

@@ -1,0 +1,77 @@
+"""ATen's recurrent layers. A trace would unroll one, so `cgraph::recurrent` stands in for it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cgraph.compiler.importers import layers
+from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.from_torch.node import AtenNode, converts
+from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+
+_KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
+_RECURRENT = "str kind, Tensor x, Tensor[] states, Tensor[] weights, bool bias, int layers, bool both, bool batch_first"
+
+
+def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> list[Any]:
+    """The shape rule of `cgraph::recurrent`: empty tensors like the output sequence and the final states."""
+    *_, bidirectional, batch_first = options
+    width = states[0].shape[2] * (2 if bidirectional else 1)
+    # Time is outermost in memory, which decides whether `contiguous` copies.
+    if batch_first:
+        sequence = x.new_empty(x.shape[1], x.shape[0], width).transpose(0, 1)
+    else:
+        sequence = x.new_empty(x.shape[0], x.shape[1], width)
+    return [sequence, *(state.new_empty(state.shape) for state in states)]
+
+
+def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_layers: int, *rest: Any) -> Any:
+    """Stands in for `torch.lstm` and its like, and takes their arguments after `kind`."""
+    if not isinstance(bias, bool):
+        raise NotImplementedError("a `PackedSequence` cannot be exported")
+    dropout, training, bidirectional, batch_first = rest
+    if dropout and training and num_layers > 1:
+        raise NotImplementedError("a recurrent layer drops elements even in evaluation mode")
+    tensors = list(states) if kind == "lstm" else [states], list(weights)
+    return tuple(torch.ops.cgraph.recurrent(kind, x, *tensors, bias, num_layers, bidirectional, batch_first))
+
+
+torch.library.define("cgraph::recurrent", f"({_RECURRENT}) -> Tensor[]")
+torch.library.register_fake("cgraph::recurrent", _recurrent_types)
+STAND_INS.update({function: functools.partial(_recurrent, kind) for function, kind in _KINDS.items()})
+
+
+@converts("recurrent")
+def recurrent(
+    node: AtenNode,
+    kind: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    bias: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    """`cgraph::recurrent`, as `lstm`, `gru` or `rnn`. `tensors` are in PyTorch's flat order."""
+    width, hidden = states[0].shape[2], states[-1].shape[2]
+    parts = ["weight_ih", "weight_hh"]
+    if bias:
+        parts += ["bias_ih", "bias_hh"]
+    if width != hidden:
+        parts.append("weight_hr")
+    places = itertools.product(range(num_layers), ["", "_reverse"] if bidirectional else [""], parts)
+    named = dict(zip((f"{part}_l{layer}{end}" for layer, end, part in places), tensors, strict=True))
+    weights = {
+        role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
+    }
+    options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
+    keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
+    if width != hidden:
+        keywords["proj_size"] = width
+    elif kind == "relu":
+        keywords["nonlinearity"] = kind
+    return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)

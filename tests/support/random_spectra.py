@@ -1,0 +1,1 @@
+"""Random calls of the operations on frames and spectra."""
