@@ -1,5 +1,7 @@
 """Refusals: the reasons why parts of a model cannot be imported, and the one error that gathers them."""
 
+from collections.abc import Iterable
+
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, Mistake, counted, quoted
 from cgraph.grammar.text import printable
 
@@ -7,31 +9,35 @@ MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionErro
 """What a converter raises for arguments that its operator does not take."""
 
 
-def refusal(reason: str) -> Mistake:
-    """The exception for one part of a model. Whoever catches it says which part that was."""
-    return Mistake(Code.IMPORT, reason)
+def refusal(reason: str, help: str | None = None) -> Mistake:
+    """The exception for one part of a model, with a way out as `help`. Whoever catches it says which part that was."""
+    return Mistake(Code.IMPORT, reason, help)
 
 
-def expect(holds: object, reason: str) -> None:
+def expect(holds: object, reason: str, help: str | None = None) -> None:
     """Raises a refusal unless the condition holds."""
     if not holds:
-        raise refusal(reason)
+        raise refusal(reason, help)
 
 
-def failure(message: str, help: str | None = None) -> CompileError:
+def failure(message: str, help: str | None = None, notes: Iterable[str] = ()) -> CompileError:
     """The error that ends an import, as the user sees it."""
-    return CompileError([Diagnostic(Code.IMPORT, printable(message), help=help)])
+    help = help and printable(help)
+    return CompileError([Diagnostic(Code.IMPORT, printable(message), notes=(*map(printable, notes),), help=help)])
 
 
 class Refusals:
     """The nodes that have been refused so far, grouped by operator and reason."""
 
     def __init__(self) -> None:
-        self._nodes: dict[tuple[str, str | None], list[str]] = {}
+        self._nodes: dict[tuple[str, str | None], dict[str, None]] = {}
+        self._helps: dict[str, dict[str, None]] = {}  # the operators that each way out is for
 
-    def add(self, operator: str, node: str, reason: str | None = None) -> None:
-        """Notes a refused node. With no `reason`, the operator is not supported in any form."""
-        self._nodes.setdefault((operator, reason), []).append(node)
+    def add(self, operator: str, node: str, reason: str | None = None, help: str | None = None) -> None:
+        """Notes a refused node, and a way out. With no `reason`, the operator is not supported in any form."""
+        self._nodes.setdefault((operator, reason), {})[node] = None
+        if help:
+            self._helps.setdefault(help, {})[operator] = None
 
     def check(self, subject: str) -> None:
         """Raises one error that lists every refusal, if there is any."""
@@ -43,6 +49,5 @@ class Refusals:
             f"`{operator}`{f': {reason}' if reason else ' is not supported'}; at {quoted(nodes)}"
             for (operator, reason), nodes in self._nodes.items()
         )
-        quantised = any("Quant" in name or name.startswith("QLinear") or "Integer" in name for name in operators)
-        help = "import the model as it was before it was quantised" if quantised else None
-        raise CompileError([Diagnostic(Code.IMPORT, printable(message), notes=(*map(printable, notes),), help=help)])
+        helps = (help if some == operators else f"for {quoted(some)}, {help}" for help, some in self._helps.items())
+        raise failure(message, "; ".join(helps) or None, notes)

@@ -51,7 +51,7 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
             text, weights = written(walker.builder, root.title, outputs, "PyTorch")
             expect_agreement(eager, text, weights, walker.places)
     except Mistake as mistake:
-        raise failure(f"cannot import `{root.title}`: {mistake.message}") from None
+        raise failure(f"cannot import `{root.title}`: {mistake.message}", mistake.help) from None
     return text, weights
 
 
@@ -155,7 +155,7 @@ class _Walker:
             elif not any(self._values.get(each) is POISON for each in node.all_input_nodes):
                 self._values[node] = self._convert(node, kind, path or kind)
         except Mistake as mistake:
-            self._refusals.add(kind, place, mistake.message)
+            self._refusals.add(kind, place, mistake.message, mistake.help)
         except MALFORMED as error:
             self._refusals.add(kind, place, f"this form of it is not supported ({error})")
 
