@@ -4,6 +4,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     activations,
     arithmetic,
     convolution,
+    cumulative,
     dense,
     filling,
     frames,

@@ -4,7 +4,7 @@ Both are grid-stride loops.
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Shape, Size, nonnegative, product
@@ -137,13 +137,18 @@ class Row:
         return self.writer.variable(dtype, total) if drifts else total
 
 
+def team_loop(writer: Writer, count: Size) -> AbstractContextManager[str]:
+    """Opens a loop that shares `count` items among the teams of a launch, and gives an item's number."""
+    return writer.loop(count, "Index(blockIdx.x) * blockDim.y + threadIdx.y", "gridDim.x * blockDim.y")
+
+
 def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row], None]) -> CudaKernel:
     """A kernel with a team of threads for each row along `axes`. `body` writes what a team does."""
     along = [axis for axis in view.order if axis in axes]
     across = [axis for axis in view.order if axis not in axes]
     count = product(view.shape[axis] for axis in across)
     writer = Writer()
-    with writer.loop(count, "Index(blockIdx.x) * blockDim.y + threadIdx.y", "gridDim.x * blockDim.y") as flat:
+    with team_loop(writer, count) as flat:
         row = Row(writer, view, along, writer.unravel(flat, view.shape, across))
         body(row)
     return writer.finish(name, count, RowTeams(row.length, contiguous=bool(along) and view.order[-1] in along))

@@ -74,9 +74,9 @@ class Writer:
         self.line("}" + after)
 
     @contextmanager
-    def loop(self, stop: Size, start: str = "0", step: str = "1") -> Iterator[str]:
-        i = self._fresh("i")
-        with self.block(f"for (Index {i} = {start}; {i} < {self.size(stop)}; {i} += {step})"):
+    def loop(self, stop: Size | str, start: str = "0", step: str = "1") -> Iterator[str]:
+        i, end = self._fresh("i"), stop if isinstance(stop, str) else self.size(stop)
+        with self.block(f"for (Index {i} = {start}; {i} < {end}; {i} += {step})"):
             yield i
 
     @contextmanager

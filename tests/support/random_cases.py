@@ -206,6 +206,15 @@ def reduction(d, name):
     return Case(written(name, "a", dim=dim, keepdim=keep), [shape], lambda a: getattr(a, name)(axes, keep), types=types)
 
 
+@generates("cumsum", "cumprod", "logcumsumexp")
+def cumulative(d, name):
+    shape, dim = _with_a_long_axis(d)
+    if name == "cumprod":
+        return Case(f"cumprod(cast(a, f64) / 64 + 1, {dim})", [shape], lambda a: (a / 64 + 1).cumprod(dim))
+    types = {"a": d.choice(["i32", "bool"])} if name == "cumsum" and d.random() < 0.3 else {}
+    return Case(written(name, "a", dim=dim), [shape], lambda a: getattr(a, name)(dim), types=types)
+
+
 @generates("norm", "logsumexp")
 def measure(d, name):
     (shape, dim), keep, p = _with_a_long_axis(d), d.flag(), d.choice([1, 2, 2, 3, math.inf])

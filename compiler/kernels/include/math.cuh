@@ -81,7 +81,37 @@ __device__ T across_team(T value, Combine combine) {
 }
 
 template <typename T> __device__ T add(T a, T b) { return a + b; }
+template <typename T> __device__ T multiply(T a, T b) { return a * b; }
+template <typename T> __device__ T logaddexp(T a, T b) {
+  return a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-fabs(a - b)));
+}
 template <typename T> __device__ T team_add(T value) { return across_team(value, [](T a, T b) { return a + b; }); }
 template <typename T> __device__ T team_maximum(T value) {
   return across_team(value, [](T a, T b) { return maximum(a, b); });
+}
+
+// An inclusive scan over a team. Each thread gets `carry` combined with the values up to its own, and `carry` then
+// takes in those of the whole team.
+template <typename T, typename Combine>
+__device__ T scan_team(T value, T& carry, Combine combine) {
+  if (blockDim.x == 1) return carry = combine(carry, value);
+  T total = value;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T other = T(__shfl_xor_sync(0xffffffff, total, distance));
+    if (threadIdx.x & distance) value = combine(other, value);
+    total = combine(total, other);
+  }
+  if (blockDim.x == 32) {
+    value = combine(carry, value), carry = combine(carry, total);
+    return value;
+  }
+  __shared__ T warps[32];
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
+  __syncthreads();
+  for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+    if (warp == threadIdx.x / 32) value = combine(carry, value);
+    carry = combine(carry, warps[warp]);
+  }
+  return value;
 }

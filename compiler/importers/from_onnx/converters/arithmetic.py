@@ -10,7 +10,7 @@ from cgraph.compiler.importers import maths
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, OnnxNode, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened, type_name
-from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, fitted, reshape, unsqueeze
+from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, cut, fitted, pad, reshape, unsqueeze
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import product
 from cgraph.compiler.ir.types import DType
@@ -241,6 +241,17 @@ def _multiplied(x: Tensor, axis: int) -> Tensor:
     expect(isinstance(count, int) and 0 < count <= _MAX_FACTORS, f"it takes 1 to {_MAX_FACTORS} factors, not {count}")
     assert isinstance(count, int)
     return functools.reduce(Tensor.__mul__, (x.pipe("select", axis, index) for index in range(count)))
+
+
+@converts("CumSum", "CumProd")
+def cumulative(node: OnnxNode, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    dim = axis_of(maths.size_of(axis, "`axis`"), x.rank)
+    terms = x.pipe("flip", dim) if reverse else x
+    if exclusive:
+        pairs = [(1, 0), *[(0, 0)] * (x.rank - dim - 1)]
+        terms = cut(pad(terms, pairs, value=int(node.kind == "CumProd")), dim, None, -1)
+    result = cast(terms.pipe(node.kind.lower(), dim), x.dtype)
+    return result.pipe("flip", dim) if reverse else result
 
 
 @converts("ArgMax", "ArgMin")

@@ -111,6 +111,11 @@ def reduction(node: AtenNode, x: Tensor, dim: Dims = None, keepdim: bool = False
     return maths.reduced(cast(x, node.dtype), node.kind, _axes(x, dim), keepdim)
 
 
+@converts("cumsum", "cumprod", "logcumsumexp")
+def cumulative(node: AtenNode, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+    return cast(x, node.dtype).pipe(node.kind, dim) if x.rank else x
+
+
 @converts("any", "all")
 def truth(node: AtenNode, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     witnesses = x.pipe("ne" if node.kind == "any" else "eq", False)

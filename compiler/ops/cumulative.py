@@ -1,0 +1,107 @@
+"""Running sums, products and maxima along an axis."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
+from cgraph.compiler.ir.ranges import unless_wrapped
+from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.ir.traits import TakesEpilogue
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.kernels.prefix import prefix_kernels
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
+from cgraph.compiler.ops.call import Call
+from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.registry import operation
+
+
+@dataclass(frozen=True)
+class Cumulative(Lowerable, TakesEpilogue):
+    """Combines each element with all those before it along `dim`. Floats run in f64, so long rows do not drift.
+
+    ufunc, combine: the function of two elements, in NumPy and in CUDA.
+    """
+
+    input: Value
+    dim: int
+
+    ufunc: ClassVar[np.ufunc]
+    combine: ClassVar[str]
+
+    @property
+    def start(self) -> Number:
+        """The running value before the first element."""
+        raise NotImplementedError
+
+    @property
+    def running_type(self) -> DType:
+        return DType.F64 if self.input.dtype.is_float else self.input.dtype
+
+    def infer(self, builder: Builder) -> TensorType:
+        return self.input.type
+
+    def leaves_alone(self, axis: int) -> bool:
+        return axis != self.dim
+
+    def compute(self, arrays: Arrays) -> Array:
+        return self.ufunc.accumulate(arrays[self.input], self.dim, self.running_type.numpy)
+
+    def lower(self, context: LoweringContext) -> None:
+        view, kept = context.views[self.input], self.running_type
+        output = context.allocate(view.order)
+
+        def store(writer: Writer, index: Index, result: str) -> None:
+            writer.store(output, index, context.epilogue.write(writer, index, result))
+
+        start = c_literal(self.start, kept)
+        context.add_kernel(alone(*prefix_kernels(self.name, view, self.dim, self.combine, kept, start, store)))
+
+    def operand_order(self, wanted: Order | None) -> Order | None:
+        return wanted
+
+
+@dataclass(frozen=True)
+class Cumsum(Cumulative):
+    """The running sum."""
+
+    ufunc, combine, start = np.add, "add", 0
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        (low, high), count = ranges[self.input], evaluate(self.input.shape[self.dim], dims)
+        return unless_wrapped((min(low, float(low) * count), max(high, float(high) * count)), self.input.dtype)
+
+
+@dataclass(frozen=True)
+class Cumprod(Cumulative):
+    """The running product."""
+
+    ufunc, combine, start = np.multiply, "multiply", 1
+    effect = Effect.MAGNIFIES
+
+
+@dataclass(frozen=True)
+class Logcumsumexp(Cumulative):
+    """The logarithm of the running sum of exponentials."""
+
+    ufunc, combine, start = np.logaddexp, "logaddexp", -math.inf
+    effect = Effect.BLENDS
+
+
+@operation("Pooling", "cumsum", "cumprod")
+def cumulative(call: Call, input: Value, dim: int) -> Value:
+    """The running sum or product along `dim`. Integers give i64."""
+    input = input if input.dtype.is_float else converted(call, input, DType.I64)
+    return call.emit((Cumsum if call.name == "cumsum" else Cumprod)(input, call.axis(dim, input.rank)))
+
+
+@operation("Pooling")
+def logcumsumexp(call: Call, input: Value, dim: int) -> Value:
+    """`log(cumsum(exp(input), dim))`, with no overflow."""
+    call.expect_float(input)
+    return call.emit(Logcumsumexp(input, call.axis(dim, input.rank)))
