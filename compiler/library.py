@@ -6,6 +6,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     convolution,
     cumulative,
     dense,
+    einsum,
     filling,
     frames,
     indexing,
@@ -16,10 +17,15 @@ from cgraph.compiler.ops import (  # noqa: F401
     pooling,
     rearrange,
     reduction,
+    sampling,
+    scattering,
     sequences,
     shape,
+    sorting,
     spectra,
     transposed,
+    trigonometry,
+    unpooling,
 )
 from cgraph.compiler.ops.registry import OPERATIONS
 from cgraph.compiler.recurrence import recurrent  # noqa: F401

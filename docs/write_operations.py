@@ -6,7 +6,8 @@ from cgraph.compiler.ir.printing import literal
 from cgraph.compiler.library import OPERATIONS
 
 PAGE = Path(__file__).with_name("operations.md")
-FAMILIES = ["Convolution", "Pointwise", "Recurrent", "Dense", "Normalisation", "Pooling", "Shape", "Sequences"]
+FAMILIES = ["Convolution", "Pointwise", "Recurrent", "Dense", "Normalisation", "Pooling", "Indexing", "Shape"]
+FAMILIES += ["Spectra", "Sequences"]
 INTRODUCTION = """# Operations
 
 Each means what it means in PyTorch, and a pipe supplies its first argument. Arguments after `*` are given by name.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Shape, Size, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.program import CudaKernel, RowTeams
@@ -137,9 +137,35 @@ class Row:
         return self.writer.variable(dtype, total) if drifts else total
 
 
-def team_loop(writer: Writer, count: Size) -> AbstractContextManager[str]:
+def _team_loop(writer: Writer, count: Size) -> AbstractContextManager[str]:
     """Opens a loop that shares `count` items among the teams of a launch, and gives an item's number."""
     return writer.loop(count, "Index(blockIdx.x) * blockDim.y + threadIdx.y", "gridDim.x * blockDim.y")
+
+
+class Pieces:
+    """The rows of a view along `axis`, each cut into at `most` so many pieces, of `size` elements if that suffices.
+
+    count, length: how many pieces a row has, and their length. The last may be shorter.
+    """
+
+    def __init__(self, view: View, axis: int, size: int, most: int) -> None:
+        self._view, self._axis = view, axis
+        self.count = maximum(minimum(ceil_div(view.shape[axis], size), most), 1)
+        self.length = ceil_div(view.shape[axis], self.count)
+
+    def kernel(self, name: str, count: Size, body: Callable[[Writer, tuple[str, ...], str, str], None]) -> CudaKernel:
+        """A kernel with a team for each of the first `count` pieces of every row.
+
+        `body` gets an index that has the piece's number on the axis, and where the piece starts and stops.
+        """
+        writer, view, axis = Writer(), self._view, self._axis
+        shape, length = with_item(view.shape, axis, count), writer.size(self.length)
+        with _team_loop(writer, product(shape)) as flat:
+            positions = writer.unravel(flat, shape, view.order)
+            first = writer.index(f"{positions[axis]} * {length}")
+            stop = writer.index(f"minimum<Index>({first} + {length}, {writer.size(view.shape[axis])})")
+            body(writer, tuple(positions[each] for each in range(view.rank)), first, stop)
+        return writer.finish(name, product(shape), RowTeams(self.length, contiguous=view.order[-1] == axis))
 
 
 def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row], None]) -> CudaKernel:
@@ -148,7 +174,7 @@ def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row]
     across = [axis for axis in view.order if axis not in axes]
     count = product(view.shape[axis] for axis in across)
     writer = Writer()
-    with team_loop(writer, count) as flat:
+    with _team_loop(writer, count) as flat:
         row = Row(writer, view, along, writer.unravel(flat, view.shape, across))
         body(row)
     return writer.finish(name, count, RowTeams(row.length, contiguous=bool(along) and view.order[-1] in along))

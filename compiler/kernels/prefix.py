@@ -6,11 +6,10 @@ piece from the totals before it. The order of the additions depends on the shape
 
 from collections.abc import Callable
 
-from cgraph.compiler.ir.sizes import ceil_div, maximum, minimum, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.kernels.loops import team_loop
-from cgraph.compiler.kernels.program import CudaKernel, RowTeams
+from cgraph.compiler.kernels.loops import Pieces
+from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
 
@@ -24,42 +23,32 @@ def prefix_kernels(
 
     `combine` names a commutative C function whose identity is `start`. The running value has the type `kept`.
     """
-    length = view.shape[axis]
-    pieces = maximum(minimum(ceil_div(length, _PIECE), _MAX_PIECES), 1)
-    piece = ceil_div(length, pieces)
-    totals = allocate(kept, with_item(view.shape, axis, pieces - 1), view.order)
+    pieces = Pieces(view, axis, _PIECE, _MAX_PIECES)
+    totals = allocate(kept, with_item(view.shape, axis, pieces.count - 1), view.order)
     function = f"[](auto a, auto b) {{ return {combine}(a, b); }}"
 
-    def kernel(is_last: bool) -> CudaKernel:
-        writer, shape = Writer(), with_item(view.shape, axis, pieces) if is_last else totals.shape
+    def fold(writer: Writer, source: View, piece: tuple[str, ...], first: str, stop: str) -> str:
+        total = writer.variable(kept, start)
+        with writer.loop(stop, f"{first} + threadIdx.x", "blockDim.x") as i:
+            element = writer.variable(kept, writer.load(source, with_item(piece, axis, i)))
+            writer.assign(total, f"{combine}({total}, {element})")
+        return writer.variable(kept, f"across_team({total}, {function})")
 
-        def fold(source: View, first: str, stop: str) -> str:
-            total = writer.variable(kept, start)
-            with writer.loop(stop, f"{first} + threadIdx.x", "blockDim.x") as i:
-                element = writer.variable(kept, writer.load(source, with_item(place, axis, i)))
-                writer.assign(total, f"{combine}({total}, {element})")
-            return writer.variable(kept, f"across_team({total}, {function})")
+    def total(writer: Writer, piece: tuple[str, ...], first: str, stop: str) -> None:
+        result = fold(writer, view, piece, first, stop)
+        with writer.block("if (threadIdx.x == 0)"):
+            writer.store(totals, piece, result)
 
-        with team_loop(writer, product(shape)) as flat:
-            positions = writer.unravel(flat, shape, view.order)
-            place = tuple(positions[each] for each in range(view.rank))
-            first = writer.index(f"{place[axis]} * {writer.size(piece)}")
-            stop = writer.index(f"minimum<Index>({first} + {writer.size(piece)}, {writer.size(length)})")
-            if is_last:
-                carry = writer.variable(kept, start) if pieces == 1 else fold(totals, "0", place[axis])
-                with writer.loop(stop, first, "blockDim.x") as base:
-                    index = with_item(place, axis, writer.index(f"{base} + threadIdx.x"))
-                    value, inside = writer.variable(kept, start), f"if ({index[axis]} < {stop})"
-                    with writer.block(inside):
-                        writer.assign(value, writer.load(view, index))
-                    writer.assign(value, f"scan_team({value}, {carry}, {function})")
-                    with writer.block(inside):
-                        store(writer, index, writer.variable(view.dtype, value))
-            else:
-                total = fold(view, first, stop)
-                with writer.block("if (threadIdx.x == 0)"):
-                    writer.store(totals, place, total)
-        teams = RowTeams(piece, contiguous=view.order[-1] == axis)
-        return writer.finish(name if is_last else f"{name}_totals", product(shape), teams)
+    def scan(writer: Writer, piece: tuple[str, ...], first: str, stop: str) -> None:
+        carry = writer.variable(kept, start) if pieces.count == 1 else fold(writer, totals, piece, "0", piece[axis])
+        with writer.loop(stop, first, "blockDim.x") as base:
+            index = with_item(piece, axis, writer.index(f"{base} + threadIdx.x"))
+            value, inside = writer.variable(kept, start), f"if ({index[axis]} < {stop})"
+            with writer.block(inside):
+                writer.assign(value, writer.load(view, index))
+            writer.assign(value, f"scan_team({value}, {carry}, {function})")
+            with writer.block(inside):
+                store(writer, index, writer.variable(view.dtype, value))
 
-    return (kernel(True),) if pieces == 1 else (kernel(False), kernel(True))
+    last = pieces.kernel(name, pieces.count, scan)
+    return (last,) if pieces.count == 1 else (pieces.kernel(f"{name}_totals", pieces.count - 1, total), last)

@@ -43,9 +43,10 @@ class CudaKernel(GeneratedStep):
     buffers, sizes: its arguments, in that order.
     work: how many items it has to do, each of them for one thread or, with `rows`, for one team.
     largest_fixed: the largest of the sizes that are written into its source.
+    headers: those that its source needs, beyond the prelude.
     """
 
-    kind, is_plain, headers = "generated", True, ()
+    kind, is_plain = "generated", True
 
     name: str
     source: str
@@ -54,6 +55,7 @@ class CudaKernel(GeneratedStep):
     work: Size
     rows: RowTeams | None = None
     largest_fixed: int = 0
+    headers: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:

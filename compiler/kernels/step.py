@@ -61,7 +61,7 @@ class Function(NamedTuple):
 class GeneratedStep(Step):
     """A launch of CUDA source that cgraph writes. It is compiled after its `headers`."""
 
-    headers: ClassVar[tuple[str, ...]]
+    headers: tuple[str, ...]
 
     def function(self, target: Target) -> Function | None:
         """Gives its source, if the card can run it. Unknown sizes are taken for one sample of middling size."""

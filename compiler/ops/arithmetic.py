@@ -135,24 +135,6 @@ def expm1(input: Array) -> Array:
     return np.expm1(input)
 
 
-@pointwise("sin({input})", effect=Effect.MAGNIFIES)
-def sin(input: Array) -> Array:
-    """The sine."""
-    return np.sin(input)
-
-
-@pointwise("cos({input})", effect=Effect.MAGNIFIES)
-def cos(input: Array) -> Array:
-    """The cosine."""
-    return np.cos(input)
-
-
-@pointwise("atan2({input}, {other})", effect=Effect.MAGNIFIES)
-def atan2(input: Array, other: Array) -> Array:
-    """The angle in radians of the point whose y is `input` and whose x is `other`."""
-    return np.arctan2(input, other)
-
-
 @pointwise("whole_below({input})", domain=Domain.NUMBERS, effect=Effect.MAGNIFIES)
 def floor(input: Array) -> Array:
     """Rounds down."""

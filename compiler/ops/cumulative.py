@@ -10,15 +10,21 @@ import numpy as np
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
 from cgraph.compiler.ir.ranges import unless_wrapped
-from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.traits import TakesEpilogue
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.kernels.prefix import prefix_kernels
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.indexing import Arange
+from cgraph.compiler.ops.padding import pad_axis
+from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.reduction import lowest
 from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.shape import along_axis, reshaped, select
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,21 @@ class Logcumsumexp(Cumulative):
     effect = Effect.BLENDS
 
 
+@dataclass(frozen=True)
+class Cummax(Cumulative):
+    """The running maximum, which stays NaN from the first NaN on."""
+
+    ufunc, combine = np.maximum, "maximum"
+    effect = Effect.PICKS
+
+    @property
+    def start(self) -> Number:
+        return lowest(self.input.dtype)
+
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        return ranges[self.input]
+
+
 @operation("Pooling", "cumsum", "cumprod")
 def cumulative(call: Call, input: Value, dim: int) -> Value:
     """The running sum or product along `dim`. Integers give i64."""
@@ -105,3 +126,25 @@ def logcumsumexp(call: Call, input: Value, dim: int) -> Value:
     """`log(cumsum(exp(input), dim))`, with no overflow."""
     call.expect_float(input)
     return call.emit(Logcumsumexp(input, call.axis(dim, input.rank)))
+
+
+@operation("Pooling", first_result_suffices=True)
+def cummax(call: Call, input: Value, dim: int) -> list[Value]:
+    """The running maximum along `dim`, and the index at which it was last reached."""
+    axis = call.axis(dim, input.rank)
+    values = call.emit(Cummax(input, axis))
+    reached = apply(call, "logical_or", apply(call, "eq", input, values), apply(call, "ne", input, input))
+    places = along_axis(call, call.emit(Arange(input.shape[axis])), axis, input.rank)
+    return [values, call.emit(Cummax(apply(call, "where", reached, places, 0), axis))]
+
+
+@operation("Pooling")
+def prod(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    """The product along `dim`, or of all the elements. Integers give i64."""
+    factors = input if input.dtype.is_float else converted(call, input, DType.I64)
+    if dim is None:
+        factors = reshaped(call, factors, (product(input.shape),))
+    axis = call.axis(dim or 0, factors.rank)
+    result = select(call, call.emit(Cumprod(pad_axis(call, factors, axis, 1, 0, 1), axis)), axis, -1)
+    kept = (1,) * input.rank if dim is None else with_item(input.shape, axis, 1)
+    return reshaped(call, result, kept) if keepdim else result

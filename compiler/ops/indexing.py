@@ -12,10 +12,10 @@ import numpy as np
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
-from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.ranges import IndexBounds
-from cgraph.compiler.ir.sizes import Atom, Shape, Size, fixed, symbol, terms
+from cgraph.compiler.ir.sizes import Atom, Dims, Shape, Size, fixed, symbol, terms
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
@@ -121,6 +121,10 @@ class TakeAlongDim(Lowerable, TakesEpilogue):
     def mapped_axis(self, position: int, axis: int) -> int | None:
         return None if (position, axis) == (0, self.dim) else axis
 
+    def value_range(self, ranges: Mapping[Value, Range], dims: Dims) -> Range | None:
+        low, high = ranges[self.input]
+        return min(low, self.missing), max(high, self.missing)
+
     def numpy_work(self, results: Sequence[Shape]) -> int:
         return work.elements(*results)
 
@@ -162,7 +166,7 @@ class TakeAlongDim(Lowerable, TakesEpilogue):
         return wanted
 
 
-@operation("Shape")
+@operation("Indexing")
 def take_along_dim(
     call: Call, input: Value, indices: Value, dim: int, *, negative: bool = True, check: bool = True
 ) -> Value:
@@ -174,7 +178,7 @@ def take_along_dim(
     return call.emit(TakeAlongDim(input, indices, call.axis(dim, input.rank), negative, check))
 
 
-@operation("Shape")
+@operation("Indexing")
 def index_select(
     call: Call, input: Value, dim: int, index: Value, *, negative: bool = True, check: bool = True
 ) -> Value:

@@ -11,10 +11,10 @@ import numpy as np
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, fixed
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
-from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.kernels.tiled.kernel import Pooling
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal
@@ -22,9 +22,13 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.tiled import fuse_pooling
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.filling import expand
+from cgraph.compiler.ops.indexing import Arange, as_tensor, index_select
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.ops.reduction import Reduction, lowest
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
+from cgraph.compiler.ops.shape import along_axis, reshaped
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
 
 _MAX_OVERLAP = 4  # how many windows an element may lie in, on average, if a prologue computes it
@@ -147,10 +151,37 @@ def max_pool(
     dilation: Ints = 1,
     *,
     ceil_mode: bool = False,
-) -> Value:
-    """The largest element of each window. The stride defaults to the kernel's size."""
-    kernel, stride, padding = _geometry(call, input, kernel_size, stride, padding)
-    return call.emit(MaxPool(input, kernel, stride, padding, ceil_mode, dilation=call.per_axis("dilation", dilation)))
+    return_indices: bool = False,
+) -> Value | list[Value]:
+    """The largest element of each window, and if asked its index in its channel. `stride` defaults to the kernel."""
+    kernel, stride, padding = geometry(call, input, kernel_size, stride, padding)
+    op = MaxPool(input, kernel, stride, padding, ceil_mode, dilation=call.per_axis("dilation", dilation))
+    values = call.emit(op)
+    return [values, _indices(call, op, values.shape)] if return_indices else values
+
+
+def _indices(call: Call, op: MaxPool, shape: Shape) -> Value:
+    """Where each maximum lies in the flattened spatial axes. As in PyTorch, that is the first, or the last NaN."""
+    f, rank, sizes = functools.partial(apply, call), len(op.windows), op.input.shape[op.leading :]
+    places: Value | int = 0
+    inside: Value | bool = True
+    for axis, (window, size) in enumerate(zip(op.windows, sizes)):  # along the axes [*taps, *positions]
+        taps = along_axis(call, call.emit(Arange(window.kernel)), axis, 2 * rank)
+        starts = along_axis(call, call.emit(Arange(shape[op.leading + axis])), axis, rank)
+        place = f("add", f("mul", taps, window.dilation), f("sub", f("mul", starts, window.stride), op.padding[axis]))
+        end = as_tensor(call, size, DType.I64, {})
+        inside = f("logical_and", inside, f("logical_and", f("ge", place, 0), f("lt", place, end)))
+        places = f("add", f("mul", places, end), place) if axis else place
+    spread = (*op.kernel_size, *shape[op.leading :])
+    places = reshaped(
+        call, expand(call, f("where", inside, places, -1), spread), (math.prod(op.kernel_size), *spread[rank:])
+    )
+    planes = reshaped(call, op.input, (*shape[: op.leading], product(sizes)))
+    real = f("ge", places, 0)
+    seen = f("where", real, index_select(call, planes, -1, places, check=False), -math.inf)
+    is_peak = f("logical_and", real, f("eq", seen, call.emit(Reduction("amax", seen, (op.leading,), True))))
+    scores = f("where", f("ne", seen, seen), places, f("where", is_peak, f("neg", places), lowest(DType.I64)))
+    return f("abs", call.emit(Reduction("amax", scores, (op.leading,), False)))
 
 
 @dataclass(frozen=True)
@@ -229,11 +260,11 @@ def avg_pool(
 ) -> Value:
     """The mean of each window. The stride defaults to the kernel's size."""
     call.expect(divisor_override != 0, "cannot divide by a `divisor_override` of 0", argument="divisor_override")
-    kernel, stride, padding = _geometry(call, input, kernel_size, stride, padding)
+    kernel, stride, padding = geometry(call, input, kernel_size, stride, padding)
     return call.emit(AveragePool(input, kernel, stride, padding, ceil_mode, count_include_pad, divisor_override))
 
 
-def _geometry(call: Call, input: Value, kernel_size: Ints, stride: Ints | None, padding: Ints) -> list[tuple[int, ...]]:
+def geometry(call: Call, input: Value, kernel_size: Ints, stride: Ints | None, padding: Ints) -> list[tuple[int, ...]]:
     """Checks a pooling's input. Returns its kernel size, stride and padding, each with a value for every axis."""
     call.expect_rank(input, call.spatial_rank + 1, call.spatial_rank + 2, "[batch, channels, ...] or [channels, ...]")
     call.expect_float(input)

@@ -36,8 +36,6 @@ def size(call: Call, input: Value, dim: int) -> Size:
 @operation("Shape")
 def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max: Size | None = None) -> Size:
     """Returns `size`, and makes each call of the model check that it lies from `min` to `max`."""
-    bounds = [bound for bound in (size, min, max) if bound is not None]
-    call.expect(not any(map(is_ragged, bounds)), "cannot check a size that differs from row to row", code=Code.LENGTHS)
     if min is not None:
         call.require_at_least(size, min, f"`{size}` must be at least {min}")
     if max is not None:

@@ -54,7 +54,6 @@ _INSTEAD = {
     ("argmin",): "use `argmax(-x, dim)`",
     ("log2", "log10"): "divide `log(x)` by the `log` of the base",
     ("rsqrt",): "use `1 / sqrt(x)`",
-    ("tan",): "use `sin(x) / cos(x)`",
     ("celu",): "use `alpha * elu(x / alpha)`",
     ("relu6",): "use `clamp(0, 6)`",
     ("len",): "use `size(x, 0)`",

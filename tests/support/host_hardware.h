@@ -65,6 +65,7 @@ inline Block* own_cluster() { return blocks + fiber->block / cluster_size * clus
 inline Warp& own_warp() { return blocks[fiber->block].warps[fiber->thread / 32]; }
 
 inline void __trap() { trapped = true, yield(); }
+#undef __syncwarp
 inline void __syncwarp() { meet(own_warp().barrier, 32); }
 #undef __syncthreads
 inline void __syncthreads() { meet(blocks[fiber->block].barriers[0], block_size); }

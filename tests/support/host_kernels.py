@@ -51,12 +51,17 @@ ONE_THREAD = """
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __syncthreads()
+#define __syncwarp()
 #define assert(condition)
 #define __shfl_xor_sync(mask, value, distance) value
 #define UNARY(f) template <typename T> T f(T x) { return __builtin_##f(x); }
 #define BINARY(f) template <typename T> T f(T a, T b) { return __builtin_##f(a, b); }
 UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(tanh) UNARY(erfc) UNARY(fabs) UNARY(rint)
+UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 UNARY(erf) UNARY(floor) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(atan2)
+template <typename T> void sincospi(T x, T* s, T* c) {
+  *s = __builtin_sin(x * 3.141592653589793), *c = __builtin_cos(x * 3.141592653589793);
+}
 constexpr struct { unsigned x, y; } threadIdx{0, 0}, blockIdx{0, 0}, blockDim{1, 1}, gridDim{1, 1};
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -146,7 +151,7 @@ class _Library:
     """Collects a program's kernels as it plans them, and compiles them into one shared library."""
 
     def __init__(self, folder, pick, best):
-        self._choice = 0 if best else -1
+        self._choice, self._headers = 0 if best else -1, {}
         self._folder, self._pick, self._plain, self._threaded = folder, pick or (lambda all: all[0]), [], []
 
     def plans(self, steps):
@@ -163,7 +168,7 @@ class _Library:
         return plans
 
     def build(self):
-        common = prelude(self.wide_index)
+        common = prelude(self.wide_index, self._headers)
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
@@ -179,6 +184,7 @@ class _Library:
 
     def _plain_plan(self, step):
         name = f"kernel{len(self._plain)}"
+        self._headers |= dict.fromkeys(step.headers)
         self._plain.append(step.source.replace(step.name, name, 1))
 
         def run(at):

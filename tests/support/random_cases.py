@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import random_moves, random_spectra  # noqa: F401
+from support import random_indexing, random_moves, random_spectra  # noqa: F401
 from support.case_drawing import Case, Wrapped, generates, ranks, written
 
 PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]
@@ -19,7 +19,7 @@ OPTIONS = {
 }
 UNARY = [*OPTIONS, "relu", "sigmoid", "tanh", "selu", "silu", "mish", "hardsigmoid", "hardswish", "softsign"]
 UNARY += ["exp", "log", "sqrt", "abs", "neg", "logsigmoid", "erf", "log1p", "expm1", "sin", "cos"]
-UNARY += ["floor", "ceil", "round"]
+UNARY += ["floor", "ceil", "round", "atan", "sinh", "cosh", "asinh"]
 BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minimum", "maximum"]
 BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2"]
 
@@ -34,6 +34,12 @@ def unary(d, name):
     types = {"a": "i64"} if name in ("floor", "ceil", "round") and d.random() < 0.3 else {}
     call, positive = written(name, "a", **options), name in ("log", "log1p", "sqrt")
     return Case(call, [d.shape(0)], lambda a: function(a, **options), types=types, positive=positive)
+
+
+@generates("tan", "asin", "acos", "atanh", "acosh")
+def away_from_poles(d, name):
+    offset = 2 * (name == "acosh")
+    return Case(f"{name}(tanh(a) / 2 + {offset})", [d.shape(0)], lambda a: getattr(torch, name)(a.tanh() / 2 + offset))
 
 
 @generates(*BINARY)
@@ -215,6 +221,14 @@ def cumulative(d, name):
     return Case(written(name, "a", dim=dim), [shape], lambda a: getattr(a, name)(dim), types=types)
 
 
+@generates("prod")
+def prod(d, name):
+    shape, keep = d.shape(), d.flag()
+    dim = d.choice([None, d.axis(shape), d.axis(shape)])
+    call = written(name, "cast(a, f64) / 64 + 1", dim=dim, keepdim=keep and dim is not None)
+    return Case(call, [shape], lambda a: (a / 64 + 1).prod(*(() if dim is None else (dim, keep))))
+
+
 @generates("norm", "logsumexp")
 def measure(d, name):
     (shape, dim), keep, p = _with_a_long_axis(d), d.flag(), d.choice([1, 2, 2, 3, math.inf])
@@ -294,4 +308,5 @@ def pooling(d, name):
     options |= {"dilation": d.ints(axes, 1, 2)} if "max" in name else {"count_include_pad": d.flag()}
     options |= {"divisor_override": 3} if "avg" in name and axes > 1 and d.random() < 0.2 else {}
     shape = d.operand([*[d.size(1, 3)] * d.flag(), d.width(), *(d.size(7, 12) for _ in range(axes))])
-    return Case(written(name, "a", **options), [shape], lambda a: getattr(F, name)(a, **options))
+    options |= {"return_indices": True} if (indexed := "max" in name and d.random() < 0.3) else {}
+    return Case(written(name, "a", **options), [shape], lambda a: getattr(F, name)(a, **options), 1 + indexed)

@@ -31,7 +31,8 @@ _ATTEMPTS, _PRIMES = 6, [11, 13, 17, 31, 67, 131]
 _FAMILIES = {name: operation.family for name, operation in sorted(OPERATIONS.items())} | {"cell": "Recurrent"}
 _EXACT = {name for name, family in _FAMILIES.items() if family in ("Shape", "Sequences")} - {"interpolate"}
 _EXACT |= {"relu", "abs", "neg", "minimum", "maximum", "clamp", "where", "floor", "ceil", "round", "cast", "amax"}
-_EXACT |= {"embedding", "max_pool1d", "max_pool2d", "max_pool3d"}
+_EXACT |= {"embedding", "max_pool1d", "max_pool2d", "max_pool3d", "take_along_dim", "index_select", "index_copy"}
+_EXACT |= {"scatter", "sort", "argsort", "topk", "cummax"}
 _MARKING = ("with_lengths", "unpack")  # what follows a mark is left to `random_networks`
 
 # Passes and fusion look for a few operations side by side, which a draw from all of them would seldom give.

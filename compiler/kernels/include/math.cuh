@@ -63,13 +63,17 @@ template <typename T> __device__ T power(T base, T exponent) {
   }
 }
 
+// The value of the thread in this warp whose number differs by the bits of `distance`.
+template <typename T> __device__ T swapped(T value, int distance) {
+  return T(__shfl_xor_sync(0xffffffff, value, distance));
+}
+
 // An all-reduce over a team, the blockDim.x threads that share a row: one thread, a warp, or a whole block. It shuffles
 // within a warp, and goes through shared memory between warps.
 template <typename T, typename Combine>
 __device__ T across_team(T value, Combine combine) {
   if (blockDim.x == 1) return value;
-  for (int distance = 16; distance > 0; distance /= 2)
-    value = combine(value, T(__shfl_xor_sync(0xffffffff, value, distance)));
+  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, swapped(value, distance));
   if (blockDim.x == 32) return value;
   __shared__ T warps[32];
   __syncthreads();
@@ -97,7 +101,7 @@ __device__ T scan_team(T value, T& carry, Combine combine) {
   if (blockDim.x == 1) return carry = combine(carry, value);
   T total = value;
   for (int distance = 1; distance < 32; distance *= 2) {
-    const T other = T(__shfl_xor_sync(0xffffffff, total, distance));
+    const T other = swapped(total, distance);
     if (threadIdx.x & distance) value = combine(other, value);
     total = combine(total, other);
   }

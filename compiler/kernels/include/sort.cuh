@@ -1,0 +1,68 @@
+// A stable merge sort, in which each element finds its own place by binary search.
+
+// Whether `a` sorts strictly before `b`. NaN is the largest number.
+template <bool DESCENDING, typename T> __device__ bool precedes(T a, T b) {
+  return DESCENDING ? b < a || (a != a && b == b) : a < b || (a == a && b != b);
+}
+
+// How many of `count` sorted keys come before `key`. Those that equal it do if `ties` is set.
+template <bool DESCENDING, typename T> __device__ Index count_before(const T* keys, Index count, T key, bool ties) {
+  Index low = 0;
+  while (low < count) {
+    const Index middle = low + (count - low) / 2;
+    if (ties ? !precedes<DESCENDING>(key, keys[middle]) : precedes<DESCENDING>(keys[middle], key)) low = middle + 1;
+    else count = middle;
+  }
+  return low;
+}
+
+// Where `keys[own]` goes when the keys from `first` to before `stop`, which are sorted in runs of `run`, are merged.
+template <bool DESCENDING, typename T>
+__device__ Index merged_place(const T* keys, Index first, Index stop, Index run, Index own) {
+  Index place = first;
+  for (; first < stop; first += run) {
+    const Index count = minimum(run, stop - first);
+    const bool is_own = first <= own && own < first + count;
+    place += is_own ? own - first : count_before<DESCENDING>(keys + first, count, keys[own], first < own);
+  }
+  return place;
+}
+
+// A barrier for the blockDim.x threads that share a row.
+__device__ inline void sync_team() {
+  if (blockDim.x == 32) __syncwarp();
+  else if (blockDim.x > 32) __syncthreads();
+}
+
+// Sorts `count` keys, and their `places` with them, by a team. Both arrays have as much room again, `spare` further on.
+template <bool DESCENDING, typename T> __device__ void sort_team(T* keys, int64* places, Index count, Index spare) {
+  Index from = 0;
+  for (Index run = 1; run < count || from != 0; run *= 2, from = spare - from) {
+    sync_team();
+    for (Index i = threadIdx.x; i < count; i += blockDim.x) {
+      const Index first = i & -(2 * run), stop = minimum(first + 2 * run, count);
+      const Index to = spare - from + merged_place<DESCENDING>(keys + from, first, stop, run, i);
+      keys[to] = keys[from + i], places[to] = places[from + i];
+    }
+  }
+}
+
+// A key and its place in a row, which breaks ties. A place of -1 stands for no element.
+template <bool DESCENDING, typename T> struct Ranked {
+  T key;
+  Index place;
+  __device__ bool before(Ranked other) const {
+    return precedes<DESCENDING>(key, other.key) || (!precedes<DESCENDING>(other.key, key) && place < other.place);
+  }
+  __device__ Ranked first(Ranked other) const {
+    return other.place >= 0 && (place < 0 || other.before(*this)) ? other : *this;
+  }
+  __device__ Ranked first_in_team() const {
+    return across_team(*this, [](Ranked a, Ranked b) { return a.first(b); });
+  }
+};
+
+template <bool DESCENDING, typename T>
+__device__ Ranked<DESCENDING, T> swapped(Ranked<DESCENDING, T> value, int distance) {
+  return {swapped(value.key, distance), swapped(value.place, distance)};
+}
