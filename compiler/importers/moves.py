@@ -5,9 +5,9 @@ Both importers use these.
 
 from collections.abc import Sequence
 
-from cgraph.compiler.importers.builder import Statement, Tensor
+from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, exact_quotient, maximum, nonnegative, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.ir.work import READS_PER_COPY
@@ -67,6 +67,11 @@ def unsqueeze(x: Tensor, *dims: Size) -> Tensor:
 
 def flatten(x: Tensor, first: int, last: int) -> Tensor:
     return reshape(x, (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """Adds or drops leading axes of size 1."""
+    return reshape(x, (*[1] * (rank - x.rank), *x.shape[max(x.rank - rank, 0) :]))
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
@@ -130,7 +135,14 @@ def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, pairs: Sequence[tuple[Size, Size]], mode: str = "constant", value: object = 0) -> Tensor:
-    """Pads the last axes, each by its `(before, after)` in `pairs`. A negative amount crops."""
+    """Pads the last axes, each by its `(before, after)` in `pairs`. A negative amount crops.
+
+    The `value` may be a symbolic size or a scalar tensor.
+    """
+    if isinstance(value, Tensor | Symbolic):
+        scalar = cast(value if isinstance(value, Tensor) else x.builder.sizes(value), x.dtype)
+        inside = pad(x.builder.full(x.shape[x.rank - len(pairs) :], True, DType.BOOL), pairs)
+        return inside.pipe("where", pad(x, pairs), reshape(scalar, ()))
     amounts = [amount for pair in reversed(pairs) for amount in pair]
     while amounts[-2:] == [0, 0]:
         del amounts[-2:]
@@ -176,14 +188,19 @@ def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tens
     expect(indices.rank == x.rank, f"the indices, {indices}, do not have the rank of {x}")
     for other in set(range(x.rank)) - {axis}:
         x = cut(x, other, None, indices.shape[other])
-    if (numbers := indices.numbers) is not None and numbers.size:
-        _required_range(x, axis, numbers)
     return along_dim(x, axis, indices, negative)
 
 
 def along_dim(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
     """Picks elements along an axis as `torch.take_along_dim` does, which broadcasts."""
-    return x.pipe("take_along_dim", _if_reached(indices), axis, negative=negative)
+    return x.pipe("take_along_dim", checked(x, axis, indices), axis, negative=negative)
+
+
+def checked(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """Indices as an operation should take them: constant ones are checked now, and others only if they are reached."""
+    if (numbers := indices.numbers) is not None and numbers.size:
+        _required_range(x, axis, numbers)
+    return _if_reached(indices)
 
 
 def _if_reached(indices: Tensor) -> Tensor:
@@ -223,6 +240,11 @@ def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:
     """Zeroes all but the upper or the lower triangle of the last two axes, as `triu` and `tril` do."""
     rows, columns = (x.builder.call("arange", size) for size in x.shape[-2:])
     return (columns - unsqueeze(rows, 1)).pipe("ge" if upper else "le", diagonal).pipe("where", x, False)
+
+
+def eye(builder: ProgramBuilder, rows: Size, columns: Size, diagonal: int = 0) -> Tensor:
+    """A boolean matrix that is true on one diagonal."""
+    return (builder.call("arange", columns) - unsqueeze(builder.call("arange", rows), 1)).pipe("eq", diagonal)
 
 
 def collapsed(values: Sequence[object]) -> object:

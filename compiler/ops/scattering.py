@@ -234,6 +234,7 @@ def index_put(
     accumulate: bool = False,
     *,
     reduce: Reduce | None = None,
+    negative: bool = True,
 ) -> Value:
     """`input` after `input[i, j, ...] = values`, or with `accumulate` after adding them. The `indices` broadcast."""
     depth, rest = len(indices), input.shape[len(indices) :]
@@ -245,7 +246,9 @@ def index_put(
     if depth > 1:
         for axis, (index, size) in enumerate(zip(indices, input.shape)):
             # Looking it up checks it against its own axis, and counts it from the front.
-            place = reshaped(call, index_select(call, call.emit(Arange(size)), 0, index), index.shape)
+            place = reshaped(
+                call, index_select(call, call.emit(Arange(size)), 0, index, negative=negative), index.shape
+            )
             stride = as_tensor(call, size, DType.I64, {})
             stride = reshaped(call, stride, ()) if isinstance(stride, Value) else stride
             flat = apply(call, "add", apply(call, "mul", flat, stride), place) if axis else place
@@ -253,9 +256,8 @@ def index_put(
     terms = reshaped(call, expand(call, _as_tensor(call, values, input), (*flat.shape, *rest)), (count, *rest))
     merged = reshaped(call, input, (product(input.shape[:depth]), *rest))
     places = reshaped(call, flat, (count, *[1] * len(rest)))
-    return reshaped(
-        call, call.emit(PutAlongDim(merged, places, terms, 0, "sum" if accumulate else reduce)), input.shape
-    )
+    result = call.emit(PutAlongDim(merged, places, terms, 0, "sum" if accumulate else reduce, negative))
+    return reshaped(call, result, input.shape)
 
 
 def _scattered(

@@ -12,11 +12,12 @@ from cgraph.compiler.importers.from_onnx.node import Integers, OnnxNode, axes_in
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, is_widened, type_name
 from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, cut, fitted, pad, reshape, unsqueeze
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.sizes import fixed, product
 from cgraph.compiler.ir.types import DType
 
 _UNARY = {name: name.lower() for name in ("Abs", "Neg", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Erf", "Sin", "Cos")}
 _UNARY |= {name: name.lower() for name in ("Floor", "Ceil", "Round", "Relu", "Sigmoid", "Tanh", "Softsign", "Mish")}
+_UNARY |= {name: name.lower() for name in ("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")}
 _UNARY |= {"HardSwish": "hardswish", "Not": "logical_not"}
 _BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "logical_and", "Or": "logical_or"}
 _BINARY |= {"Xor": "ne", "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
@@ -25,7 +26,6 @@ _SUMS = ("L1", "L2", "SumSquare", "LogSum")
 POINTWISE = {*_UNARY, *_BINARY, "Pow", "Clip", "Cast", "Identity", "Softplus", "LeakyRelu", "Elu", "Max", "Min"}
 _SELU = 1.6732632, 1.050701
 _LARGEST_F32 = 3.4028234663852886e38
-_MAX_FACTORS = 64
 
 
 @converts(*_UNARY)
@@ -187,6 +187,12 @@ def thresholded_relu(node: OnnxNode, x: Tensor, alpha: float = 1) -> Tensor:
     return x.pipe("gt", alpha).pipe("where", x, 0)
 
 
+@converts("Shrink")
+def shrink(node: OnnxNode, x: Tensor, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    above = x.pipe("gt", lambd).pipe("where", x - bias, 0)
+    return cast(x.pipe("lt", -lambd).pipe("where", x + bias, above), x.dtype)
+
+
 @converts("PRelu")
 def prelu(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
     if node.opset < 7 and slope.rank == 1 and x.rank > 1:
@@ -236,11 +242,10 @@ def reduction(
 
 
 def _multiplied(x: Tensor, axis: int) -> Tensor:
-    """The product along a short axis, one factor at a time. Models multiply the sizes in a shape, and little else."""
-    count = x.shape[axis]
-    expect(isinstance(count, int) and 0 < count <= _MAX_FACTORS, f"it takes 1 to {_MAX_FACTORS} factors, not {count}")
-    assert isinstance(count, int)
-    return functools.reduce(Tensor.__mul__, (x.pipe("select", axis, index) for index in range(count)))
+    """The product along an axis. Sizes are multiplied one at a time, so that the result is a size too."""
+    if x.known is not None and x.numbers is None:
+        return functools.reduce(Tensor.__mul__, (x.pipe("select", axis, k) for k in range(fixed(x.shape[axis]))))
+    return x.pipe("prod", axis)
 
 
 @converts("CumSum", "CumProd")

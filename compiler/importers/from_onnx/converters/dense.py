@@ -5,7 +5,7 @@ from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of
 from cgraph.compiler.importers.maths import in_full_width, reduced
-from cgraph.compiler.importers.moves import axis_of, cast, collapsed, flatten, pad, reshape, tile, transpose
+from cgraph.compiler.importers.moves import along, axis_of, cast, collapsed, flatten, pad, reshape, tile, transpose
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import product
 from cgraph.compiler.ir.types import DType
@@ -38,14 +38,24 @@ def gemm(
     return layers.scaled_linear(a, weight, bias, alpha, beta, node.title)
 
 
-@converts("Softmax", "LogSoftmax")
+@converts("Einsum")
+def einsum(node: OnnxNode, *operands: Tensor, equation: str) -> Tensor:
+    return node.builder.call("einsum", equation, operands)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: OnnxNode, x: Tensor, axis: int | None = None) -> Tensor:
-    name = "softmax" if node.kind == "Softmax" else "log_softmax"
+    def over(x: Tensor, axis: int) -> Tensor:
+        if node.kind != "Hardmax":
+            return x.pipe("softmax" if node.kind == "Softmax" else "log_softmax", dim=axis)
+        places = along(node.builder.call("arange", x.shape[axis]), axis_of(axis, x.rank), x.rank)
+        return cast(x.pipe("argmax", axis, keepdim=True).pipe("eq", places), x.dtype)
+
     if node.opset >= 13:
-        return x.pipe(name, dim=-1 if axis is None else axis)
+        return over(x, -1 if axis is None else axis)
     # Until then, it worked on all the axes from `axis` on.
     first = axis_of(1 if axis is None else axis, x.rank)
-    return reshape(flatten(x, first, x.rank - 1).pipe(name, dim=-1), x.shape)
+    return reshape(over(flatten(x, first, x.rank - 1), -1), x.shape)
 
 
 @converts("BatchNormalization")

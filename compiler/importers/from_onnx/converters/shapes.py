@@ -2,21 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
 from cgraph.compiler.importers import moves
-from cgraph.compiler.importers.budget import HELD
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, OnnxNode, axes_in, converts
-from cgraph.compiler.importers.from_onnx.tensors import constant, is_widened
+from cgraph.compiler.importers.from_onnx.tensors import constant, dtype_of, is_widened
 from cgraph.compiler.importers.maths import progression, size_of, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_div, fixed, maximum, minimum, nonnegative, product
+from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_MAX_SCATTERED = 1 << 24
 
 
 @converts("Identity")
@@ -133,7 +129,7 @@ def pad(
     pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
         if isinstance(value, Tensor) and product(value.shape) != 0:
-            return moves.pad(x, pairs, value=_number(value, "the value"))
+            return moves.pad(x, pairs, value=value if value.numbers is None else _number(value, "the value"))
         return moves.pad(x, pairs, value=value if isinstance(value, float) else 0)
     # What is cropped goes first, and so is not reflected.
     cropped = moves.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in pairs])
@@ -150,38 +146,11 @@ def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
     return moves.tile(x, sizes_in(repeats, "`repeats`"))
 
 
-@converts("Gather")
-def gather(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return moves.take(x, axis_of(axis, x.rank), indices)
-
-
-@converts("GatherElements")
-def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return moves.gather(x, axis_of(axis, x.rank), indices)
-
-
-@converts("GatherND")
-def gather_together(node: OnnxNode, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        raise refusal("its indices need a fixed depth")
-    batch = [moves.along(node.builder.call("arange", x.shape[k]), k, indices.rank - 1) for k in range(batch_dims)]
-    return moves.take_together(x, 0, [*batch, *(indices.pipe("select", -1, k) for k in range(depth))])
-
-
-@converts("ScatterND")
-def scatter(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    """Overwrites constant indices, which is how `x[a:b] = y` is exported, by picking from one tensor or the other."""
-    count, places = product(x.shape), indices.numbers
-    if reduction != "none" or places is None or not isinstance(count, int) or count > _MAX_SCATTERED:
-        raise refusal("it must overwrite constant indices in a tensor of a small, fixed size")
-    depth = places.shape[-1]
-    node.builder.budget.spend(work=HELD * (fixed(product(x.shape[:depth])) + places.size))
-    sources = np.arange(product(x.shape[:depth])).reshape(x.shape[:depth])  # type: ignore[arg-type]
-    rows = places.reshape(-1, depth)
-    sources[tuple(rows.T)] = sources.size + np.arange(len(rows))
-    both = [moves.reshape(each, (n, *x.shape[depth:])) for each, n in ((x, sources.size), (updates, len(rows)))]
-    return moves.take(moves.cat(both, 0), 0, node.builder.constant(sources, DType.I64, node.title))
+@converts("EyeLike")
+def eye_like(node: OnnxNode, x: Tensor, dtype: int | None = None, k: int = 0) -> Tensor:
+    expect(x.rank == 2, f"it takes a matrix, found {x}")
+    expect(dtype is None or not is_widened(dtype), "it makes unsigned or small integers")
+    return moves.cast(moves.eye(node.builder, x.shape[0], x.shape[1], k), x.dtype if dtype is None else dtype_of(dtype))
 
 
 @converts("Trilu")

@@ -1,15 +1,17 @@
 """ONNX's convolutions and pooling, whose padding is freer than PyTorch's."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from cgraph.compiler.importers import layers
-from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
-from cgraph.compiler.importers.maths import reduced
+from cgraph.compiler.importers.maths import reduced, sizes_in
 from cgraph.compiler.importers.moves import along, collapsed, pad, reshape
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative
+from cgraph.compiler.importers.scatters import put
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative, product
 from cgraph.compiler.ops.windows import Window
 
 Ints = tuple[int, ...]
@@ -130,7 +132,7 @@ def pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Tensor:
+) -> list[Tensor]:
     """A max or an average pool: as the language's own if PyTorch has that form, and otherwise after a `pad`."""
     expect(1 <= len(kernel_shape) == x.rank - 2 <= 3, f"only 1 to 3 axes can be pooled, found {x}")
     windows = _windows(kernel_shape, strides, dilations, pads, auto_pad)
@@ -145,10 +147,12 @@ def pool(
     if plain and (is_max or all(window.dilation == 1 for window in windows)):
         counts_all = bool(count_include_pad) or not any(window.before for window in windows)
         options = {"padding": collapsed(_padding(windows)), "ceil_mode": ceil}
-        return _pooled(x, windows, is_max, options if is_max else options | {"count_include_pad": counts_all})
+        if is_max:
+            return _maxima(node, x, [(0, 0)] * len(windows), windows, options, bool(storage_order))
+        return _pooled(x, windows, False, options | {"count_include_pad": counts_all})
     reached = [window.padded_to_end(size, ceil) if ceil else window for window, size in zip(windows, x.shape[2:])]
     if is_max:
-        return _pooled(pad(x, _pairs(reached), value=-math.inf), windows, True, {})
+        return _maxima(node, x, _pairs(reached), windows, {}, bool(storage_order))
     if count_include_pad and any(window.dilation > 1 for window in windows):
         overhangs = (each.after - window.after for each, window in zip(reached, windows))
         expect(all(nonnegative(-each) for each in overhangs), "runtimes disagree on a dilated window that overhangs")
@@ -156,10 +160,57 @@ def pool(
     counted = _pairs(windows) if count_include_pad else [(0, 0)] * len(windows)
     ones = node.builder.full((1, 1, *(size + sum(pair) for size, pair in zip(x.shape[2:], counted))), 1, x.dtype)
     margins = [(window.before - before, window.after - after) for window, (before, after) in zip(reached, counted)]
-    return _pooled(pad(x, _pairs(reached)), windows, False, {}) / _pooled(pad(ones, margins), windows, False, {})
+    (means,), (shares,) = (_pooled(each, windows, False, {}) for each in (pad(x, _pairs(reached)), pad(ones, margins)))
+    return [means / shares]
 
 
-def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[str, object]) -> Tensor:
+def _maxima(
+    node: OnnxNode,
+    x: Tensor,
+    margins: Sequence[tuple[Size, Size]],
+    windows: Sequence[Window],
+    options: dict[str, object],
+    column_major: bool,
+) -> list[Tensor]:
+    """A max pool of `x` padded by `margins`. Unlike PyTorch's, its indices count through the batch and channels too."""
+    padded = pad(x, margins, value=-math.inf)
+    if node.outputs == 1:
+        return _pooled(padded, windows, True, options)
+    values, places = _pooled(padded, windows, True, options | {"return_indices": True})
+    sizes = x.shape[2:]
+    if padded is not x or column_major:
+        positions = []
+        for k, (size, (before, _)) in enumerate(zip(sizes, margins)):
+            own = places.pipe("floor_divide", product(padded.shape[k + 3 :])).pipe("remainder", padded.shape[k + 2])
+            stride = product(sizes[:k] if column_major else sizes[k + 1 :])
+            positions.append((own - before).pipe("clamp", 0, size - 1) * stride)
+        places = functools.reduce(Tensor.__add__, positions)
+    planes = reshape(node.builder.call("arange", product(x.shape[:2])), (*x.shape[:2], *[1] * len(sizes)))
+    return [values, planes * product(sizes) + places]
+
+
+@converts("MaxUnpool")
+def unpool(
+    node: OnnxNode,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    windows = zip(_windows(kernel_shape, strides, (), pads, "NOTSET"), x.shape[2:], strict=True)
+    shape = (*x.shape[:2], *((size - 1) * w.stride + w.kernel - w.before - w.after for w, size in windows))
+    if output_shape:
+        for wanted, own in zip(sizes_in(output_shape, "`output_shape`"), shape, strict=True):
+            reason = "runtimes disagree on what the indices count if `output_shape` is not the windows' own"
+            node.builder.require(wanted, own, own, reason)
+    zeros = node.builder.full((product(shape),), 0, x.dtype)
+    return reshape(put(zeros, {0: reshape(indices, [-1])}, reshape(x, [-1]), negative=False), shape)
+
+
+def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[str, object]) -> list[Tensor]:
     """Pools by the windows' sizes, strides and dilations. Any padding must be in `options`."""
     kernel, spacing = [window.kernel for window in windows], _spacing(windows)
     stride = None if spacing["stride"] == kernel else collapsed(spacing["stride"])
@@ -169,8 +220,9 @@ def _pooled(x: Tensor, windows: Sequence[Window], is_max: bool, options: dict[st
         filters = x.builder.full((1, 1, *kernel), 1 / math.prod(kernel), x.dtype)
         planes = reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
         means = layers.convolution(planes, filters, None, "mean", False, 1, True, **spacing)
-        return reshape(means, (*x.shape[:2], *means.shape[2:]))
-    return x.pipe(f"{'max' if is_max else 'avg'}_pool{len(kernel)}d", collapsed(kernel), stride=stride, **options)
+        return [reshape(means, (*x.shape[:2], *means.shape[2:]))]
+    name = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d"
+    return x.builder.results(Statement(name, (x, collapsed(kernel)), {"stride": stride, **options}))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

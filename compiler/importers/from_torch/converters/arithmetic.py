@@ -13,7 +13,7 @@ from cgraph.compiler.ir.sizes import maximum, product
 from cgraph.compiler.ir.types import DType
 
 _ACTIVATIONS = "relu sigmoid tanh selu silu mish hardsigmoid hardswish leaky_relu gelu softplus glu"
-_UNARY = "exp expm1 log log1p sqrt abs neg erf sin cos floor ceil round"
+_UNARY = "exp expm1 log log1p sqrt abs neg erf floor ceil round sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 _OTHERS = "mul pow floor_divide remainder minimum maximum atan2 where clamp lt le gt ge eq ne"
 _RENAMED = {name: name for name in f"{_ACTIVATIONS} {_UNARY} {_OTHERS}".split()}
 _RENAMED |= {"log_sigmoid": "logsigmoid", "clip": "clamp", "clamp_min": "maximum", "clamp_max": "minimum"}
@@ -114,6 +114,13 @@ def reduction(node: AtenNode, x: Tensor, dim: Dims = None, keepdim: bool = False
 @converts("cumsum", "cumprod", "logcumsumexp")
 def cumulative(node: AtenNode, x: Tensor, dim: int, dtype: object = None) -> Tensor:
     return cast(x, node.dtype).pipe(node.kind, dim) if x.rank else x
+
+
+@converts("prod")
+def product_of(
+    node: AtenNode, x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: object = None
+) -> Tensor:
+    return cast(x, node.dtype).pipe("prod", dim=dim, keepdim=keepdim) if x.rank else x
 
 
 @converts("any", "all")

@@ -83,6 +83,11 @@ def matmul(node: AtenNode, a: Tensor, b: Tensor) -> Tensor:
     return a.pipe("matmul", b)
 
 
+@converts("einsum")
+def einsum(node: AtenNode, equation: str, operands: Sequence[Tensor], path: object = None) -> Tensor:
+    return node.builder.call("einsum", equation, tuple(operands))
+
+
 @converts("addmm")
 def add_product(node: AtenNode, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return layers.scaled_linear(a, transpose(b, 0, 1), bias, alpha, beta, node.title)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
 from cgraph.compiler.importers.maths import reduced
@@ -23,10 +23,11 @@ _POOL_OPTIONS = {
     "max": {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},
     "avg": {"stride": None, "padding": 0, "ceil_mode": False, "count_include_pad": True, "divisor_override": None},
 }
+_WITH_INDICES = [f"{name}_with_indices" for name in with_ranks("max_pool")]
 _POOLS = {
     getattr(owner, name): name
     for owner in (F, torch)
-    for name in (*with_ranks("max_pool"), *with_ranks("avg_pool"))
+    for name in (*with_ranks("max_pool"), *with_ranks("avg_pool"), *_WITH_INDICES)
     if hasattr(owner, name)
 }
 _POOL = "Tensor x, bool is_max, int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil, bool all, int? by"
@@ -47,7 +48,7 @@ def _pool_type(x: Any, is_max: bool, kernel: Any, stride: Any, padding: Any, dil
 
 def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **named: Any) -> Any:
     """Stands in for the pooling function `name`, and takes its arguments."""
-    kind, axes = name.partition("_")[0], int(name[-2])  # as in "max_pool2d"
+    kind, axes = name.partition("_")[0], int(name[8])  # as in "max_pool2d"
     is_max = kind == "max"
     defaults = _POOL_OPTIONS[kind]
     given = {"dilation": 1} | defaults | dict(zip(defaults, rest)) | named
@@ -58,29 +59,42 @@ def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **named: Any) -> 
 
     stride = kernel_size if given["stride"] in (None, (), []) else given["stride"]
     geometry = list(map(per_axis, (kernel_size, stride, given["padding"], given["dilation"])))
+    indexed = name in _WITH_INDICES
     whole = all(statically_known_true(a == b) for a, b in zip(geometry[0], input.shape[-axes:]))
     if whole and geometry[2:] == [[0] * axes, [1] * axes] and not given.get("divisor_override"):
         # As in `max_pool1d(x, x.size(2))`. A kernel's size cannot be dynamic, but a reduction's can.
-        return (input.amax if is_max else input.mean)([*range(-axes, 0)], True)
+        values = (input.amax if is_max else input.mean)([*range(-axes, 0)], True)
+        return (values, input.flatten(-axes).argmax(-1).view_as(values)) if indexed else values
     options = given["ceil_mode"], given.get("count_include_pad", True), given.get("divisor_override")
-    return torch.ops.cgraph.pool(input, is_max, *pytree.tree_map_only(torch.SymInt, int, (*geometry, *options)))
+    arguments = input, is_max, *pytree.tree_map_only(torch.SymInt, int, (*geometry, *options))
+    values = torch.ops.cgraph.pool(*arguments)
+    return (values, torch.ops.cgraph.pool_indices(*arguments)) if indexed else values
 
 
 torch.library.define("cgraph::pool", f"({_POOL}) -> Tensor")
 torch.library.register_fake("cgraph::pool", _pool_type)
+torch.library.define("cgraph::pool_indices", f"({_POOL}) -> Tensor")
+torch.library.register_fake("cgraph::pool_indices", lambda *arguments: _pool_type(*arguments).long())
 STAND_INS.update({function: functools.partial(_pool, name) for function, name in _POOLS.items()})
 
 
-@converts("pool")
+@converts("pool", "pool_indices")
 def pool(
     node: AtenNode, x: Tensor, is_max: bool, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
 ) -> Tensor:
-    """`cgraph::pool`, as a max or an average pool."""
+    """`cgraph::pool`, as a max or an average pool, or the indices of its maxima."""
     options = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest))
     options = {"dilation": collapsed(dilation), "ceil_mode": options["ceil_mode"]} if is_max else options
     name = f"{'max' if is_max else 'avg'}_pool{len(kernel)}d"
     strides = collapsed(stride) if stride != kernel else None
-    return x.pipe(name, collapsed(kernel), stride=strides, padding=collapsed(padding), **options)
+    options |= {"return_indices": True} if node.kind == "pool_indices" else {}
+    keywords = {"stride": strides, "padding": collapsed(padding), **options}
+    return node.builder.results(Statement(name, (x, collapsed(kernel)), keywords))[-1]
+
+
+@converts("max_unpool2d", "max_unpool3d")
+def unpool(node: AtenNode, x: Tensor, indices: Tensor, sizes: Sequence[Size], *windows: object) -> Tensor:
+    return x.pipe(node.kind, indices, 1, output_size=tuple(sizes))
 
 
 @converts(*with_ranks("avg_pool"))

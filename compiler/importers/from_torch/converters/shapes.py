@@ -6,10 +6,10 @@ from typing import Any
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
-from cgraph.compiler.importers.maths import element_for, progression
+from cgraph.compiler.importers.maths import progression
 from cgraph.compiler.importers.moves import axis_of
-from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, Symbolic
+from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import Size, Symbolic, maximum
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import with_ranks
 
@@ -44,12 +44,31 @@ def copy(node: AtenNode, destination: Tensor, source: Tensor, non_blocking: bool
 def arange(node: AtenNode, *bounds: Any, dtype: object = None) -> Tensor:
     given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     working = DType.I64 if all(isinstance(each, Size) for each in given) else DType.F64
-    scalars = (node.builder.sizes(each) if isinstance(each, Symbolic) else each for each in given)
-    start, stop, step = (
-        moves.cast(each, working) if isinstance(each, Tensor) else node.builder.full((), each, working)
-        for each in scalars
-    )
+    start, stop, step = (_scalar(node, each, working) for each in given)
     return progression(start, stop, step, node.dtype)
+
+
+@converts("linspace")
+def linspace(node: AtenNode, start: Any, end: Any, steps: Size, dtype: object = None) -> Tensor:
+    """As in PyTorch, the second half counts back from the end, which is thus exact."""
+    first, last, gaps = (_scalar(node, each, DType.F64) for each in (start, end, maximum(steps - 1, 1)))
+    if not node.dtype.is_float:
+        first, last = (moves.cast(moves.cast(each, node.dtype), DType.F64) for each in (first, last))
+    positions, step = node.builder.call("arange", steps), (last - first) / gaps
+    ahead = moves.cast(positions, DType.F64)
+    return positions.pipe("lt", maximum(steps // 2, 1)).pipe(
+        "where", first + step * ahead, last - step * (gaps - ahead)
+    )
+
+
+def _scalar(node: AtenNode, value: Any, dtype: DType) -> Tensor:
+    value = node.builder.sizes(value) if isinstance(value, Symbolic) else value
+    return moves.cast(value, dtype) if isinstance(value, Tensor) else node.builder.full((), value, dtype)
+
+
+@converts("eye")
+def eye(node: AtenNode, *sizes: object, dtype: object = None) -> Tensor:
+    return moves.eye(node.builder, node.shape[0], node.shape[1])
 
 
 @converts("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -95,36 +114,6 @@ def select(node: AtenNode, x: Tensor, dim: int, index: Size) -> Tensor:
     return x.pipe("select", dim, index)
 
 
-@converts("slice_scatter")
-def overwrite(
-    node: AtenNode,
-    x: Tensor,
-    part: Tensor,
-    dim: int = 0,
-    start: Size | None = None,
-    end: Size | None = None,
-    step: int = 1,
-) -> Tensor:
-    """`x` with a slice replaced by `part`, which is how `x[start:end] = part` is exported."""
-    axis = axis_of(dim, x.rank)
-    before = moves.cut(x, axis, None, start or 0)
-    first, count = before.shape[axis], part.shape[axis]
-    if step == 1:
-        return moves.cat([before, moves.cast(part, x.dtype), moves.cut(x, axis, first + count, None)], axis)
-    positions = node.builder.call("arange", x.shape[axis])
-    offsets = positions - first
-    places = offsets.pipe("floor_divide", step)
-    inside = offsets.pipe("ge", 0).pipe("logical_and", places.pipe("lt", count))
-    hit = inside.pipe("logical_and", offsets.pipe("remainder", step).pipe("eq", 0))
-    both = moves.cat([x, moves.cast(part, x.dtype)], axis)
-    return both.pipe("index_select", axis, hit.pipe("where", places + x.shape[axis], positions))
-
-
-@converts("select_scatter")
-def overwrite_one(node: AtenNode, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
-    return overwrite(node, x, moves.unsqueeze(part, axis_of(dim, x.rank)), dim, index)
-
-
 @converts("chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split")
 def split(node: AtenNode, x: Tensor, how: object, dim: int = 0) -> list[Tensor]:
     return moves.split(x, axis_of(dim, x.rank), [node.sizes.size(each.shape[dim]) for each in node.results])
@@ -157,42 +146,6 @@ def pad(
 def named_pad(node: AtenNode, x: Tensor, amounts: Sequence[Size], value: float = 0) -> Tensor:
     modes = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
     return pad(node, x, amounts, modes[node.kind.partition("_")[0]], value)
-
-
-@converts("index_select")
-def index_select(node: AtenNode, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return moves.take(x, axis_of(dim, x.rank), moves.reshape(index, [-1]), negative=False)
-
-
-@converts("gather")
-def gather(node: AtenNode, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return moves.gather(x, axis_of(dim, x.rank), index, negative=False)
-
-
-@converts("one_hot")
-def one_hot(node: AtenNode, x: Tensor, num_classes: Size = -1) -> Tensor:
-    """One-hot rows. Each class is looked up, so that one which does not exist is an error and not a row of zeros."""
-    expect(num_classes != -1, "without `num_classes`, its size depends on values")
-    classes = node.builder.call("arange", num_classes)
-    return moves.unsqueeze(moves.take(classes, 0, x, negative=False), x.rank).pipe("eq", classes)
-
-
-@converts("index")
-def index(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """Indexing by tensors, as in `x[:, i, j]`. As in NumPy, indices that are not neighbours put their axes first."""
-    given = {axis: each for axis, each in enumerate(indices) if each}
-    expect(all(each.dtype != DType.BOOL for each in given.values()), "a mask gives a size that depends on values")
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    others = [axis for axis in range(x.rank) if axis not in given]
-    return moves.take_together(moves.permute(x, [*others[:first], *given, *others[first:]]), first, [*given.values()])
-
-
-@converts("index_put")
-def put(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
-    mask = indices[-1]
-    if accumulate or any(indices[:-1]) or not mask or mask.dtype != DType.BOOL or value.shape not in ((), (1,)):
-        raise refusal("it is supported only as `x[mask] = number`")
-    return moves.along(mask, len(indices) - 1, x.rank).pipe("where", element_for(x, moves.reshape(value, ())), x)
 
 
 @converts("unfold")
