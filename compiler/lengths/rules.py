@@ -13,7 +13,9 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.rows import RowBuilder
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.cumulative import Cumulative
 from cgraph.compiler.ops.dense import Matmul
+from cgraph.compiler.ops.frames import OverlapAdd, Unfold
 from cgraph.compiler.ops.indexing import Arange
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
@@ -64,6 +66,10 @@ def by_rows(work: Work) -> Value | tuple[Value, ...]:
             return _convolution(work, op, ragged)
         case TransposedConvolution(), TransposedConvolution():
             return work.emit(replace(op, input=work.zeroed(ragged.input)))
+        case OverlapAdd(), OverlapAdd() if work.axes == {op.dimension}:
+            return work.emit(replace(op, input=work.zeroed(ragged.input)))
+        case Unfold() | Cumulative(), _:  # no real element reads a later one than the row's last
+            return work.emit(op)
         case Pool(), Pool():
             return _pool(work, op, ragged)
         case Pad(), Pad():

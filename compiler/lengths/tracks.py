@@ -22,13 +22,16 @@ from cgraph.compiler.ir.sizes import (
 )
 from cgraph.compiler.ir.trees import as_padded, symbols_in
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.cumulative import Cumulative
 from cgraph.compiler.ops.filters import Filtering
+from cgraph.compiler.ops.frames import OverlapAdd, Unfold
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import Pool
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Cat, Flip, Reshape, Slice
+from cgraph.compiler.ops.spectra import Fourier
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
 from cgraph.compiler.recurrence.recurrent import Recurrent
@@ -92,6 +95,10 @@ def sizes_read(op: Op) -> list[str]:
             return symbols_in(op.pad[::2])
         case Interpolate():
             return symbols_in(op.size)
+        case Unfold() | OverlapAdd():
+            return symbols_in((op.size, op.step))
+        case Fourier():
+            return symbols_in(op.n)
     return []
 
 
@@ -120,7 +127,8 @@ def along(node: Node, position: int, track: Track) -> tuple[Track | None, bool]:
     if isinstance(op, Recurrent | Scan) and operand in op.stepped and axis == op.time_major[0]:
         return track, track.outer != 1 or (any(op.backwards) and not op.lengths)
     leads = position == (_longest(op) if isinstance(op, Cat) else 0)
-    if not leads or len(shape) != operand.rank or (isinstance(op, Cat) and is_ragged(shape[axis])):
+    keeps_axes = len(shape) == operand.rank or (isinstance(op, Unfold | OverlapAdd) and axis == op.dimension)
+    if not (leads and keeps_axes) or (isinstance(op, Cat) and is_ragged(shape[axis])):
         return None, True
     if track.outer != 1 or (sizes := _sizes(op, position, track)) is None:
         # A product or a reduction makes a new axis in its place, which is taken for the old one only if it is as long.
@@ -148,6 +156,12 @@ def _sizes(op: Op, position: int, track: Track) -> tuple[Size, Size] | None:
         case Pool():
             window = op.windows[axis - op.leading]
             return window.positions(whole, op.ceil_mode), _within(window, clean)
+        case Unfold():
+            return op.frames(whole), op.frames(clean)
+        case OverlapAdd() if isinstance(cut := op.input.shape[axis] * op.step - op.length, int):
+            return whole * op.step - cut, clean * op.step - op.start
+        case Cumulative():
+            return whole, clean
         case Interpolate() if repeats := op.repeats(axis):
             return whole * repeats, clean * repeats
         case Pad():

@@ -9,7 +9,9 @@ from cgraph.compiler.ir.sizes import Size, Symbolic, exact_quotient, symbol, sym
 from cgraph.compiler.ir.trees import leaves, replace_leaves, symbols_in, with_item
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.cumulative import Cumulative
 from cgraph.compiler.ops.filling import Expand
+from cgraph.compiler.ops.frames import OverlapAdd, Unfold
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim
 from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
@@ -166,6 +168,14 @@ class _Deriver:
                 return [rules.convolution(builder, op, streamed, self._needs(builder, operands, others))]
             case TransposedConvolution() if alone and streamed.axis > 1:
                 return [rules.transposed(builder, op, streamed, self._needs(builder, operands, others))]
+            case Unfold(size=int(), step=int()):
+                return [rules.unfold(builder, op, streamed, self._needs(builder, operands, others))]
+            case OverlapAdd(size=int(), step=int()) if streamed.axis == op.dimension:
+                return [rules.overlap_add(builder, op, streamed, self._needs(builder, operands, others))]
+            case Cumulative():
+                op, rate = self._aligned(builder, operands, streamed.total, self._needs(builder, operands, others))
+                assert isinstance(op, Cumulative)
+                return [rules.cumulative(builder, op, rate)]
             case Pool():
                 return [rules.pool(builder, op, streamed, self._needs(builder, operands, others))]
             case Pad():

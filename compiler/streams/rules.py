@@ -5,7 +5,7 @@ sizes of a whole run. `needs` is what must have arrived before the rule may give
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Op, Value
@@ -15,7 +15,9 @@ from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, Number, TensorType
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.cumulative import Cumulative
 from cgraph.compiler.ops.filling import Expand
+from cgraph.compiler.ops.frames import OverlapAdd, Unfold
 from cgraph.compiler.ops.indexing import Arange, as_tensor
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import apply
@@ -76,28 +78,44 @@ def pad(builder: PushGraphBuilder, op: Pad, streamed: StreamedValue, needs: Need
     return StreamedValue(frames, streamed.axis, rate, builder.node.types[0].shape[streamed.axis])
 
 
+def unfold(builder: PushGraphBuilder, op: Unfold, streamed: StreamedValue, needs: Needs) -> StreamedValue:
+    """Cuts into frames the window that a delay buffer supplies."""
+    samples, rate, _ = _slide(builder, streamed, Window(fixed(op.size), fixed(op.step), 1, 0, 0), "constant", 0, needs)
+    return resulting(builder, replace(op, input=samples), streamed.axis, rate)
+
+
 def transposed(
     builder: PushGraphBuilder, op: TransposedConvolution, streamed: StreamedValue, needs: Needs
 ) -> StreamedValue:
-    """Streams a transposed convolution. Each input frame completes one stride of the result before its cropping."""
-    axis = streamed.axis
-    total = builder.node.types[0].shape[axis]
-    window = op.windows[axis - 2]
-    stride = window.stride
-    earlier = (window.reach - 1) // stride  # how many earlier input frames reach into this one's stride
-    tap = Tap(streamed.rate, earlier + 1, 1, earlier)
-    strides = ceil_div(total + window.before, stride)
-    rate = builder.stage(strides, [tap], needs)
-    overhang = window.reach - stride
-    op = replace(
-        op,
-        input=builder.window(streamed, DelayBuffer(tap, rate, primed=True))[0],
-        padding=with_item(op.padding, axis - 2, (earlier * stride, max(overhang, 0))),
-        output_padding=with_item(op.output_padding, axis - 2, max(-overhang, 0)),
-    )
-    rate = replace(rate, scale=rate.scale * stride)
-    uncut = StreamedValue(builder.sized(op, axis, rate.count), axis, rate, strides * stride)
-    return uncut if (window.before, uncut.total) == (0, total) else _frames_from(builder, uncut, window.before, 1, ())
+    """Streams a transposed convolution, which is an overlap-add of its filters."""
+    axis = streamed.axis - 2
+    window = op.windows[axis]
+    overhang = window.reach - window.stride
+
+    def part(frames: Value, start: int, length: Size) -> Op:
+        padding = with_item(op.padding, axis, (start, max(overhang, 0)))
+        extra = with_item(op.output_padding, axis, max(-overhang, 0))
+        return replace(op, input=frames, padding=padding, output_padding=extra)
+
+    return _overlap(builder, streamed, window, part, needs)
+
+
+def overlap_add(builder: PushGraphBuilder, op: OverlapAdd, streamed: StreamedValue, needs: Needs) -> StreamedValue:
+    def part(frames: Value, start: int, length: Size) -> Op:
+        return replace(op, input=frames, start=start, length=length)
+
+    return _overlap(builder, streamed, Window(fixed(op.size), fixed(op.step), 1, op.start, 0), part, needs)
+
+
+def cumulative(builder: PushGraphBuilder, op: Cumulative, rate: Rate) -> StreamedValue:
+    """Goes on from the last element of the push before, which is kept with all the digits that a whole run has."""
+    counts = builder.add_delay_buffer(DelayBuffer(Tap(rate), first=1))
+    frames, count = converted(builder, op.input, op.running_type), counts.held + rate.count
+    last = builder.state(replace(frames.type, shape=with_item(frames.shape, op.dim, counts.held)))
+    totals = builder.emit(replace(op, input=builder.emit(Splice((last, frames), op.dim, 0, count))))
+    builder.carry(last, Splice((totals,), op.dim, count - counts.kept, counts.kept))
+    piece = converted(builder, builder.emit(Splice((totals,), op.dim, counts.held, rate.count)), op.input.dtype)
+    return StreamedValue(piece, op.dim, rate, builder.node.types[0].shape[op.dim])
 
 
 def sliced(builder: PushGraphBuilder, op: Slice, streamed: StreamedValue, needs: Needs) -> StreamedValue | Whole:
@@ -266,6 +284,30 @@ def _slide(
     delay = DelayBuffer(tap, rate, last, primed=primed)
     frames, counts = builder.window(streamed, delay, "constant" if mode == "circular" else mode, fill)
     return frames, rate, counts
+
+
+def _overlap(
+    builder: PushGraphBuilder,
+    streamed: StreamedValue,
+    window: Window,
+    part: Callable[[Value, int, Size], Op],
+    needs: Needs,
+) -> StreamedValue:
+    """Streams a sum of overlapping windows. Each input frame completes one stride of that sum, before its cropping.
+
+    `part` gives the operation that sums some frames, and keeps a length of the result from a start on.
+    """
+    axis, stride = streamed.axis, window.stride
+    total = builder.node.types[0].shape[axis]
+    earlier = (window.reach - 1) // stride  # how many earlier input frames reach into this one's stride
+    tap = Tap(streamed.rate, earlier + 1, 1, earlier)
+    strides = ceil_div(total + window.before, stride)
+    rate = builder.stage(strides, [tap], needs)
+    frames, _ = builder.window(streamed, DelayBuffer(tap, rate, primed=True))
+    rate = replace(rate, scale=rate.scale * stride)
+    piece = builder.sized(part(frames, earlier * stride, rate.count), axis, rate.count)
+    uncut = StreamedValue(piece, axis, rate, strides * stride)
+    return uncut if (window.before, uncut.total) == (0, total) else _frames_from(builder, uncut, window.before, 1, ())
 
 
 def resulting(builder: PushGraphBuilder, op: Op, axis: int, rate: Rate) -> StreamedValue:

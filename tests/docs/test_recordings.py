@@ -4,9 +4,11 @@ import struct
 import sys
 from functools import partial
 
+import denoise
 import live_vad
 import many_recordings
 import numpy as np
+import onnx
 import pytest
 import vad
 from support import EXAMPLES
@@ -113,3 +115,17 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(vad.Unusable, match=r"pip install .*\[examples\]"):
         vad.read_wav(EXAMPLES / "speech_16k.wav")
+
+
+def test_denoising_goes_from_waveform_to_waveform(path, tmp_path, device, monkeypatch):
+    """The model halves each frame and gives it one step late, which is 256 samples."""
+    frame = "float[1, 257, 1, 2]"
+    text = f"""<ir_version: 8, opset_import: ["": 17]> late ({frame} x, {frame} held) => ({frame} y, {frame} kept) {{
+        half = Constant<value_float=0.5>()  y = Mul(held, half)  kept = Identity(x) }}"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "late.onnx")
+    arguments = [write(path, SHORTS[:9001]), clean := tmp_path / "clean.wav", "--model", model, "--device", device]
+    monkeypatch.setattr(sys, "argv", ["denoise.py", *map(str, arguments)])
+    denoise.main()
+    np.testing.assert_allclose(soundfile.read(clean)[0][256:], SPEECH[: 9001 - 256] / 2, atol=1e-4)
+    with pytest.raises(SystemExit, match="exists already"):
+        denoise.main()

@@ -228,6 +228,31 @@ def regrouping(d, c):
     return f"x = {text}", out
 
 
+@stage()
+def framing(d, c):
+    size, step = d.randint(1, 5), d.randint(1, 3)
+    frames = f"x |> unfold(2, {size}, {step})"
+    summed = written("overlap_add", "2", step=d.randint(1, 4), start=d.randint(0, 2))
+    folded = 'rearrange("n c t k -> n (c k) t")'
+    return d.choice([(f"x = {frames} |> tanh |> {summed}", c), (f"x = {frames} |> {folded}", c * size)])
+
+
+@stage()
+def spectral(d, c):
+    n = d.choice([4, 6, 9])
+    shared = f"{n}, {d.randint(1, n - 2)}, window=hamming_window({n}), center={d.choice(['true', 'false'])}"
+    length = d.choice(["none", "size(x, 2)"])
+    spectrum = f'spectrum = stft(x, {shared}, pad_mode="{d.choice(["reflect", "constant"])}")'
+    mask = "sigmoid(sum(spectrum * spectrum, -1, keepdim=true) / 8)"
+    return f"{spectrum}  x = istft(spectrum * {mask}, {shared}, length={length})", c
+
+
+@stage()
+def running(d, c):
+    mean = "cumsum(x, 2) / (arange(size(x, 2)) + 1)"
+    return "x = " + d.choice([f"x - {mean}", "logcumsumexp(x, 2)", "cumprod(tanh(x), 2)"]), c
+
+
 @stage(streams=False, times=3)
 def whole_sequence(d, c):
     return d.choice(

@@ -30,7 +30,7 @@ class KernelPlan(Plan):
 
     @staticmethod
     def of(kernel: CudaKernel, dims: Dims, context: PlanContext) -> "KernelPlan":
-        return KernelPlan(kernel, load_kernel(kernel, kernel.source, (), dims, context), _extent(kernel))
+        return KernelPlan(kernel, load_kernel(kernel, kernel.source, kernel.headers, dims, context), _extent(kernel))
 
     def launch(self, at: Launch) -> None:
         if self._extent.blocks:

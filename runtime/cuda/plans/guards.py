@@ -43,7 +43,7 @@ class GuardedPlan(Plan):
 
 
 def guarded(kernel: Kernel, plans: list[Plan], dims: Dims, constants: ConstantStore) -> list[Plan]:
-    """A kernel's plans, each wrapped in a `GuardedPlan` if it reads indices that cannot be proved to be in range."""
+    """A kernel's plans, with a `GuardedPlan` for the one that checks indices, unless they are provably in range."""
     if not (guard := kernel.guard):
         return plans
 
@@ -55,4 +55,6 @@ def guarded(kernel: Kernel, plans: list[Plan], dims: Dims, constants: ConstantSt
         return interpreted([*filter(is_unfolded, needed)], constants.arrays, {*fixed}, dims)
 
     (low, high), allowed = value_range(guard.graph, guard.indices, dims, compute), guard.bounds(dims).allowed
-    return plans if allowed.start <= low and high < allowed.stop else [GuardedPlan(p, guard, dims) for p in plans]
+    if allowed.start <= low and high < allowed.stop:
+        return plans
+    return [GuardedPlan(plan, guard, dims) if guard.report.buffer in plan.buffers else plan for plan in plans]
