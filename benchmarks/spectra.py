@@ -28,19 +28,21 @@ def cases(n, signal):
     yield "istft", HEAD.format(f"N, {n // 2 + 1}, T, 2", f"istft(x, {framing})"), stft(signal).contiguous(), istft
 
 
-def microseconds(run):
-    """The time of one call among many, so that the host's work overlaps the card's."""
-    return 1e3 * milliseconds(lambda: [run() for _ in range(CALLS)], "cuda") / CALLS
+def microseconds(function, x, can_capture=True):
+    """The time of one call among many, in one CUDA graph if it can be."""
+
+    def calls(x):
+        for _ in range(CALLS):
+            function(x)
+
+    return 1e3 * milliseconds(captured(calls, x) if can_capture else lambda: calls(x), "cuda") / CALLS
 
 
 def measure(name, source, x, peer):
     model, expected = cgraph.compile_source(source, device="cuda"), peer(x)
-    error = ((torch.as_tensor(model(x)) - expected).abs().max() / expected.abs().max()).item()
+    error = ((model(x) - expected).abs().max() / expected.abs().max()).item()
     assert error < BOUND, f"{source} is off by {error:.1e}"
-    theirs = microseconds(lambda: peer(x))
-    if name != "istft":  # which waits for a check of its window, and so cannot be captured
-        theirs = min(theirs, microseconds(captured(peer, x)))
-    return microseconds(lambda: model(x)), theirs
+    return microseconds(model, x), microseconds(peer, x, name != "istft")  # which waits for a check of its window
 
 
 def main():
@@ -52,7 +54,7 @@ def main():
         for n in SIZES:
             times = {case[0]: measure(*case) for case in cases(n, signal)}
             ratios.append({f"{name} ratio": theirs / own for name, (own, theirs) in times.items()})
-            print(f"| {n} | {' | '.join(f'{own:,.0f} ({theirs:,.0f})' for own, theirs in times.values())} |")
+            print(f"| {n} | {' | '.join(f'{own:,.1f} ({theirs:,.1f})' for own, theirs in times.values())} |")
         print_ratios(ratios)
 
 

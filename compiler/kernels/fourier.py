@@ -14,7 +14,7 @@ _THREADS = 256  # in a block of a plain kernel
 _POINTS = 2048  # how many a block takes at once, if rows are short
 _SHARED_BYTES = 44 << 10  # for the points. With the gaps between them, that is all that a kernel may declare.
 _RADIX, _LARGEST_PRIME = 8, 31  # a butterfly has to fit in registers
-_MOST_BLOCKS, _MOST_POINTS = 512, 1 << 26  # that work in global memory at once
+_MOST_BLOCKS, _MOST_POINTS = 1024, 1 << 26  # that have global memory of their own, for Bluestein's algorithm
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,16 @@ class _FourierWriter:
         self._across = [axis for axis in input.order if axis < self._rank and axis != transform.axis]
         self._rows = product(input.shape[axis] for axis in self._across)
         points = transform.points
-        self._group, self._radices = 1, None
-        if isinstance(points, int) and 2 * self._dtype.bytes * (points + 1) <= _SHARED_BYTES:
-            self._radices = _radices(points)
-            if self._radices is not None:
-                self._group = max(min(_POINTS // points, _SHARED_BYTES // (2 * self._dtype.bytes * (points + 1))), 1)
+        self._radices = _radices(points) if isinstance(points, int) and self._rows_that_fit(points) else None
+        self._padded = 1 << max(2 * points - 2, 1).bit_length() if isinstance(points, int) else 4 * points
+        self._in_shared = self._rows_that_fit(self._padded if self._radices is None else points)
+        self._group = max(self._in_shared, 1)
+
+    def _rows_that_fit(self, points: Size) -> int:
+        """How many rows of that size a block takes at once in shared memory, which may be none."""
+        if not isinstance(points, int):
+            return 0
+        return min(max(_POINTS // points, 1), _SHARED_BYTES // (2 * self._dtype.bytes * (points + 1)))
 
     def kernel(self, name: str) -> CudaKernel:
         writer, transform = self._writer, self._transform
@@ -93,7 +98,7 @@ class _FourierWriter:
             with writer.loop(groups, block, writer.size(blocks)) as group:
                 self._load(group)
                 if transform.is_halved and transform.inverse:
-                    writer.line(f"join_bins<{self._type}>(transform, {self._group}, {transform.points});")
+                    writer.line(f"join_bins(transform, {self._group}, {transform.points});")
                 writer.line("transform.run();")
                 self._store(group)
         return replace(writer.finish(name, blocks * _THREADS), headers=("fourier",))
@@ -103,9 +108,10 @@ class _FourierWriter:
         points = self._transform.points
         if self._radices is not None:
             return f"CooleyTukey<{', '.join(map(str, [self._type, self._group, *self._radices]))}>()"
-        padded = 1 << (2 * points - 2).bit_length() if isinstance(points, int) else 4 * points
-        memory = self._writer.destination(allocate(self._dtype, (blocks, 4 * padded)), [block, "0"])
-        return f"Bluestein<{self._type}>({memory}, {self._writer.size(points)})"
+        room = points + self._padded * (1 if self._in_shared else 2)
+        memory = self._writer.destination(allocate(self._dtype, (blocks, 2 * room)), [block, "0"])
+        shared = self._padded if self._in_shared else 0
+        return f"Bluestein<{self._type}, {self._group}, {shared}>({memory}, {self._writer.size(points)})"
 
     def _load(self, group: str) -> None:
         writer, transform = self._writer, self._transform
@@ -127,7 +133,7 @@ class _FourierWriter:
         with self._each_point(self._output, group, is_signal=transform.inverse) as (row, k, index):
             point = f"transform.result({row}, {f'{k} ? {points} - {k} : 0' if transform.inverse else k})"
             if transform.is_halved and not transform.inverse:
-                point, scale = f"real_bin<{self._type}>(transform, {row}, {k}, {points})", f"0.5 * {scale}"
+                point, scale = f"real_bin(transform, {row}, {k}, {points})", f"0.5 * {scale}"
             writer.line(f"Complex<{self._type}> point = {point};")
             if transform.real and not transform.inverse:
                 self._make_ends_real(k)

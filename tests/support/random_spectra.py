@@ -1,5 +1,7 @@
 """Random calls of the operations on frames and spectra."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 
@@ -84,7 +86,8 @@ def istft(d, name):
     shape = [*[d.size()] * d.flag(), n_fft if options["onesided"] is False else n_fft // 2 + 1, count, 2]
 
     def reference(a):
-        return torch.istft(_complex(a), **options, window=torch.hamming_window(width, dtype=a.dtype))
+        with warnings.catch_warnings(action="ignore"):  # of a `length` that it pads to
+            return torch.istft(_complex(a), **options, window=torch.hamming_window(width, dtype=a.dtype))
 
     return Case(written(name, "a", f"window=hamming_window({width})", **options), [shape], reference)
 

@@ -1,5 +1,5 @@
-// Fast Fourier transforms, by one block of threads and in place. `CooleyTukey` does a few short rows in shared memory,
-// and `Bluestein` one row of any size in global memory. Both go forwards: the inverse is the same result read backwards.
+// Fast Fourier transforms of a few rows, by one block of threads and in place. `CooleyTukey` takes short rows whose
+// size has small factors, and `Bluestein` any. Both go forwards: the inverse is the same result read backwards.
 
 // The real part, then the imaginary one.
 template <typename T> using Complex = Pack<T, 2>;
@@ -62,44 +62,48 @@ template <int N, typename T> __device__ __forceinline__ void butterfly(Complex<T
 
 #define FOR_BLOCK(i, count) for (Index i = threadIdx.x; i < (count); i += blockDim.x)
 
-// One pass of butterflies over rows of `size` points, where `at(row, k)` is a point. Each butterfly takes RADIX points
-// from a run of `span`. Passes that decimate in frequency, with the span falling to RADIX, leave a row in digit-reversed
+// One pass of butterflies over a transform's rows of `size` points. Each butterfly takes RADIX points from a run of
+// `span`. Passes that decimate in frequency, with the span falling to RADIX, leave a row in digit-reversed
 // order. Those that decimate IN_TIME, with the span rising, take it in that order.
-template <typename T, int RADIX, bool IN_TIME, typename At>
-__device__ __forceinline__ void fourier_pass(At at, Index rows, Index size, Index span) {
+template <int RADIX, bool IN_TIME, typename Transform>
+__device__ __forceinline__ void fourier_pass(const Transform& transform, Index rows, Index size, Index span) {
+  using T = typename Transform::Real;
   const Index stride = span / RADIX, per_row = size / RADIX;
   FOR_BLOCK(i, rows * per_row) {
     const Index row = i / per_row, within = i % stride, first = i % per_row / stride * span + within;
     Complex<T> x[RADIX], w[RADIX];
     if (stride > 1) w[1] = twiddle<T>(within, span);
     _Pragma("unroll") for (int r = 0; r < RADIX; ++r) {
-      x[r] = at(row, first + r * stride);
+      x[r] = transform.at(row, first + r * stride);
       if (stride > 1 && r > 1) w[r] = w[r / 2] * w[r - r / 2];
       if (stride > 1 && r > 0 && IN_TIME) x[r] = x[r] * w[r];
     }
     butterfly(x);
     _Pragma("unroll") for (int r = 0; r < RADIX; ++r)
-      at(row, first + r * stride) = stride > 1 && r > 0 && !IN_TIME ? x[r] * w[r] : x[r];
+      transform.at(row, first + r * stride) = stride > 1 && r > 0 && !IN_TIME ? x[r] * w[r] : x[r];
   }
   __syncthreads();
 }
 
+// Point `k` of one of ROWS rows in shared memory. A row has room for one more than SIZE, as a half spectrum needs.
+template <typename T, int ROWS, int SIZE> __device__ Complex<T>& shared_point(Index row, Index k) {
+  constexpr int POINTS = ROWS * (SIZE + 1);
+  // The gaps spread strides that are powers of two over the banks.
+  static __shared__ Complex<T> points[POINTS + POINTS / 16 + POINTS / 256];
+  const unsigned place = row * (SIZE + 1) + k;
+  return points[place + place / 16 + place / 256];
+}
+
 // Transforms ROWS rows, whose size is the product of the RADICES.
 template <typename T, int ROWS, int... RADICES> struct CooleyTukey {
-  static constexpr int SIZE = (1 * ... * RADICES), POINTS = ROWS * (SIZE + 1);
+  using Real = T;
+  static constexpr int SIZE = (1 * ... * RADICES);
 
-  // Where point `k` of a row goes. There is room for one more than SIZE, as a half spectrum has.
-  __device__ Complex<T>& at(Index row, Index k) const {
-    // The gaps spread strides that are powers of two over the banks.
-    static __shared__ Complex<T> points[POINTS + POINTS / 16 + POINTS / 256];
-    const unsigned place = row * (SIZE + 1) + k;
-    return points[place + place / 16 + place / 256];
-  }
+  __device__ Complex<T>& at(Index row, Index k) const { return shared_point<T, ROWS, SIZE>(row, k); }
 
   __device__ void run() const {
-    auto point = [this](Index row, Index k) -> Complex<T>& { return at(row, k); };
     int span = SIZE;
-    ((fourier_pass<T, RADICES, false>(point, ROWS, SIZE, span), span /= RADICES), ...);
+    ((fourier_pass<RADICES, false>(*this, ROWS, SIZE, span), span /= RADICES), ...);
   }
 
   // Point `k` of a row's transform, after `run`.
@@ -110,60 +114,69 @@ template <typename T, int ROWS, int... RADICES> struct CooleyTukey {
   }
 };
 
-// Transforms one row of any size, as a convolution with a chirp, which transforms of a power of two can do.
-// `memory` needs room for twice `padded` points.
-template <typename T> struct Bluestein {
-  Complex<T>*points, *filter;
-  Index size, padded = 2;
+// Transforms rows of any size, as a convolution with a chirp, which transforms of a `padded` power of two can do.
+// If that is SHARED, ROWS rows lie in shared memory. If SHARED is 0, one row lies in global memory.
+template <typename T, int ROWS, int SHARED> struct Bluestein {
+  using Real = T;
+  Complex<T>*chirp, *filter, *points;
+  Index size, padded = SHARED ? SHARED : 2;
 
-  __device__ Bluestein(T* memory, Index size) : points(reinterpret_cast<Complex<T>*>(memory)), size(size) {
+  // `memory` is the block's own, with room for the chirp, its padded transform, and any row.
+  __device__ __forceinline__ Bluestein(T* memory, Index size)
+      : chirp(reinterpret_cast<Complex<T>*>(memory)), size(size) {
     while (padded < 2 * size - 1) padded *= 2;
-    filter = points + padded;
+    filter = chirp + size, points = filter + padded;
+    FOR_BLOCK(k, size) chirp[k] = twiddle<T>(int64(k) * k % (2 * size), 2 * size);
+    __syncthreads();
     FOR_BLOCK(k, padded) {
       const Index distance = 2 * k < padded ? k : padded - k;
-      filter[k] = distance < size ? conjugate(chirp(distance)) * Complex<T>{1 / T(padded), 0} : Complex<T>{};
+      at(0, k) = distance < size ? conjugate(chirp[distance]) * Complex<T>{1 / T(padded), 0} : Complex<T>{};
     }
+    to_frequency(1);
+    FOR_BLOCK(k, padded) filter[k] = at(0, k);
     __syncthreads();
-    to_frequency(filter);
   }
 
-  __device__ Complex<T>& at(Index, Index k) const { return points[k]; }
-
-  __device__ void run() const {
-    FOR_BLOCK(k, padded) points[k] = k < size ? points[k] * chirp(k) : Complex<T>{};
-    __syncthreads();
-    Index span = to_frequency(points);
-    FOR_BLOCK(k, padded) points[k] = points[k] * filter[k];
-    __syncthreads();
-    auto point = [this](Index, Index k) -> Complex<T>& { return points[k]; };
-    for (Index run = 2; run <= span; run *= 2) fourier_pass<T, 2, true>(point, 1, padded, run);
-    while (span < padded) fourier_pass<T, 8, true>(point, 1, padded, span *= 8);
+  __device__ Complex<T>& at(Index row, Index k) const {
+    if constexpr (SHARED) return shared_point<T, ROWS, SHARED>(row, k);
+    else return points[k];
   }
 
-  __device__ Complex<T> result(Index, Index k) const { return points[k ? padded - k : 0] * chirp(k); }
+  __device__ __forceinline__ void run() const {
+    for (int row = 0; row < ROWS; ++row)
+      FOR_BLOCK(k, padded) at(row, k) = k < size ? at(row, k) * chirp[k] : Complex<T>{};
+    Index span = to_frequency(ROWS);
+    for (int row = 0; row < ROWS; ++row) FOR_BLOCK(k, padded) at(row, k) = at(row, k) * filter[k];
+    __syncthreads();
+    if (span == 2) fourier_pass<2, true>(*this, ROWS, padded, span);
+    if (span == 4) fourier_pass<4, true>(*this, ROWS, padded, span);
+    _Pragma("unroll") for (; span < padded; span *= 8) fourier_pass<8, true>(*this, ROWS, padded, 8 * span);
+  }
 
-  __device__ Complex<T> chirp(Index k) const { return twiddle<T>(int64(k) * k % (2 * size), 2 * size); }
+  __device__ Complex<T> result(Index row, Index k) const { return at(row, k ? padded - k : 0) * chirp[k]; }
 
-  // Transforms a padded row into digit-reversed order. Gives the span that was left to passes of two.
-  __device__ Index to_frequency(Complex<T>* row) const {
-    auto point = [row](Index, Index k) -> Complex<T>& { return row[k]; };
+  // Transforms padded rows into digit-reversed order. Gives the span that was left after the passes of 8.
+  __device__ __forceinline__ Index to_frequency(int rows) const {
+    __syncthreads();
     Index span = padded;
-    for (; span >= 8; span /= 8) fourier_pass<T, 8, false>(point, 1, padded, span);
-    for (Index run = span; run > 1; run /= 2) fourier_pass<T, 2, false>(point, 1, padded, run);
+    _Pragma("unroll") for (; span >= 8; span /= 8) fourier_pass<8, false>(*this, rows, padded, span);
+    if (span == 2) fourier_pass<2, false>(*this, rows, padded, span);
+    if (span == 4) fourier_pass<4, false>(*this, rows, padded, span);
     return span;
   }
 };
 
 // A real row of an even size is transformed as a complex one of `half` the size, with the odd samples as its imaginary
 // parts. This gives twice bin `k` of the real row's spectrum, for `k` up to `half`, after the transform has run.
-template <typename T, typename Transform>
+template <typename Transform, typename T = typename Transform::Real>
 __device__ Complex<T> real_bin(const Transform& transform, Index row, Index k, Index half) {
   const Complex<T> a = transform.result(row, k < half ? k : 0), b = conjugate(transform.result(row, k ? half - k : 0));
   return a + b - times_i(twiddle<T>(k, 2 * half) * (a - b));
 }
 
 // The reverse of `real_bin`, in place: turns the bins up to `half` into the spectrum of that complex row.
-template <typename T, typename Transform> __device__ void join_bins(const Transform& transform, Index rows, Index half) {
+template <typename Transform, typename T = typename Transform::Real>
+__device__ void join_bins(const Transform& transform, Index rows, Index half) {
   FOR_BLOCK(i, rows * (half / 2 + 1)) {
     const Index row = i / (half / 2 + 1), k = i % (half / 2 + 1);
     const Complex<T> a = transform.at(row, k), b = conjugate(transform.at(row, half - k));
