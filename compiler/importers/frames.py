@@ -1,11 +1,19 @@
-"""Patches of an image as the columns of a matrix, and back: im2col and col2im, made of `unfold` and `overlap_add`."""
+"""Writes as `unfold` and `overlap_add` what stands for them: im2col and col2im, and indexing by frames' positions.
+
+Unlike indexing, those two stream and take lengths.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from cgraph.compiler.importers.builder import Tensor
-from cgraph.compiler.importers.moves import cut, flatten, pad, permute, reshape, squeeze, unsqueeze
-from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.importers.moves import cast, cut, flatten, pad, permute, reshape, squeeze, transpose, unsqueeze
+from cgraph.compiler.importers.progressions import long_axes, progression_in
+from cgraph.compiler.ir.sizes import Size, maximum, nonnegative, product
+from cgraph.compiler.ir.trees import with_item
+from cgraph.compiler.ir.types import DType
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,7 @@ def columns_to_image(x: Tensor, sizes: Sequence[Size], axes: Sequence[Patches]) 
     positions = 2 + len(axes)
     x = permute(x, [0, 1, *range(positions, x.rank), *range(2, positions)])
     for axis, (size, each) in reversed([*enumerate(zip(sizes, axes, strict=True), 2)]):
-        if each.dilation > 1:  # zeros go between the taps
-            x = flatten(pad(unsqueeze(x, x.rank), [(0, each.dilation - 1)]), x.rank - 1, x.rank)
+        x = _dilated(x, each.dilation)
         if each.is_point and each.before == each.after == 0 and each.dilation == 1:
             x = squeeze(x, [x.rank - 1])
         elif isinstance(each.before, int):
@@ -57,3 +64,102 @@ def columns_to_image(x: Tensor, sizes: Sequence[Size], axes: Sequence[Patches]) 
         else:
             x = cut(x.pipe("overlap_add", axis, each.stride, each.before + size), axis, each.before, None)
     return x
+
+
+def _dilated(frames: Tensor, dilation: int) -> Tensor:
+    """The frames with zeros between their elements, so that those are `dilation` apart."""
+    return flatten(pad(unsqueeze(frames, frames.rank), [(0, dilation - 1)]), frames.rank - 1, frames.rank)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The indices `first + i * steps[0] + j * steps[1]`, in row-major order, for `i` and `j` below the `counts`."""
+
+    first: Size
+    counts: tuple[Size, ...]
+    steps: tuple[Size, ...]
+
+    @property
+    def frames_first(self) -> bool:
+        """Whether `i` counts the frames and `j` their elements. Their number is what may be dynamic."""
+        return isinstance(self.counts[1], int)
+
+    @property
+    def framing(self) -> tuple[Size, int, int, int] | None:
+        """The number of frames, their step, their size and their dilation, if they are frames."""
+        (count, size), (step, dilation) = (
+            each if self.frames_first else each[::-1] for each in (self.counts, self.steps)
+        )
+        if not (isinstance(step, int) and isinstance(size, int) and isinstance(dilation, int)):
+            return None
+        return (count, step, size, dilation) if min(step, size, dilation) > 0 and nonnegative(self.first) else None
+
+
+def _grid_in(indices: Tensor) -> _Grid | None:
+    """The indices as a grid, if they are known to be one. A progression is a grid of one column."""
+    axes = long_axes(indices)
+    counts = tuple(indices.shape[axis] for axis in axes)
+    if len(axes) == 1 and (line := progression_in(indices)):
+        return _Grid(line.first, (*counts, 1), (line.step, 1))
+    if (numbers := indices.numbers) is not None and len(axes) == 2 and numbers.size:
+        indices.builder.budget.spend(work=2 * numbers.size)
+        down, across = (np.diff(numbers.squeeze(), axis=axis) for axis in range(2))
+        even = (down == down[0, 0]).all() and (across == across[0, 0]).all()
+        return _Grid(int(numbers.flat[0]), counts, (int(down[0, 0]), int(across[0, 0]))) if even else None
+    while (made := indices.statement) and _keeps_order(made.operation, indices):
+        indices = made.arguments[0]
+    axes = long_axes(indices)
+    if not made or len(axes) != 2 or not indices.dtype.is_integer:
+        return None
+    counts = tuple(indices.shape[axis] for axis in axes)
+    if made.operation == "unfold" and made.arguments[0].rank == 1 and (line := progression_in(made.arguments[0])):
+        return _Grid(line.first, counts, (line.step * made.arguments[3], line.step))
+    if made.operation == "add" and all(isinstance(each, Tensor) for each in made.arguments):
+        along = {tuple(axis - each.rank for axis in long_axes(each)): each for each in made.arguments}
+        lines = [along.get((axis - indices.rank,)) for axis in axes]
+        if len(found := [line for each in lines if each and (line := progression_in(each))]) == 2:
+            return _Grid(found[0].first + found[1].first, counts, tuple(line.step for line in found))
+    return None
+
+
+def _keeps_order(operation: str, result: Tensor) -> bool:
+    """Whether an operation gives the integers of its operand, in the same order."""
+    return operation in ("reshape", "squeeze", "unsqueeze") or (operation, result.dtype) == ("cast", DType.I64)
+
+
+def taken_frames(x: Tensor, axis: int, indices: Tensor) -> Tensor | None:
+    """What indexing an axis gives, as a slice or an `unfold`, if the indices are the positions of frames."""
+    if not ((grid := _grid_in(indices)) and (framing := grid.framing)):
+        return None
+    count, step, size, dilation = framing
+    _require_within(x, axis, grid)
+    rest = cut(x, axis, grid.first, None)
+    if size == 1:
+        frames = unsqueeze(cut(rest, axis, None, None, step), x.rank)
+    else:
+        frames = cut(rest.pipe("unfold", axis, dilation * (size - 1) + 1, step), x.rank, None, None, dilation)
+    frames = reshape(cut(frames, axis, None, count), with_item(frames.shape, axis, count))
+    pair = (axis, x.rank) if grid.frames_first else (x.rank, axis)
+    frames = permute(frames, [*range(axis), *pair, *range(axis + 1, x.rank)])
+    return reshape(frames, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def added_frames(x: Tensor, axis: int, indices: Tensor, values: Tensor) -> Tensor | None:
+    """What `index_add` gives, as an `overlap_add`, if the vector of indices has the positions of frames."""
+    fits = x.dtype.is_float and values.shape == with_item(x.shape, axis, indices.shape[0])
+    if not (fits and (grid := _grid_in(indices)) and (framing := grid.framing) and framing[2] > 1):
+        return None
+    _, step, _, dilation = framing
+    _require_within(x, axis, grid)
+    frames = reshape(cast(values, x.dtype), (*x.shape[:axis], *grid.counts, *x.shape[axis + 1 :]))
+    frames = frames if grid.frames_first else transpose(frames, axis, axis + 1)
+    frames = permute(frames, [*range(axis + 1), *range(axis + 2, frames.rank), axis + 1])
+    total = _dilated(frames, dilation).pipe("overlap_add", axis, step, x.shape[axis] - grid.first)
+    total = pad(total, [(grid.first, 0), *[(0, 0)] * (x.rank - axis - 1)])
+    return total if x.fill == 0 else x + total
+
+
+def _require_within(x: Tensor, axis: int, grid: _Grid) -> None:
+    last = grid.first + sum((count - 1) * step for count, step in zip(grid.counts, grid.steps))
+    reason = f"an index of {last} must lie within axis {axis} of {x}"
+    x.builder.require(maximum(x.shape[axis] - 1 - last, -product(grid.counts)), 0, reason=reason)
