@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.frames import added_frames
 from cgraph.compiler.importers.progressions import long_axes, progression_in, unrepeated
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size, maximum, nonnegative
@@ -73,6 +74,8 @@ def put(
     values = moves.with_rank(moves.cast(values, x.dtype), rank + len(rest))
     values = values.pipe("expand", (*rest[:place], *shape, *rest[place:]))
     aligned = {axis: unrepeated(each) for axis, each in aligned.items()}
+    if reduce == "sum" and (added := _overlap_added(x, aligned, values, place)):
+        return added
     runs = [run for axis in aligned if (run := _run(x, axis, aligned, negative))]
     spare = [k for k in range(rank) if shape[k] != 1 and all(run.along != k for run in runs)]
     if spare and len(runs) == len(aligned):  # the same elements are written more than once
@@ -101,6 +104,18 @@ def put(
     for run, outer in zip(runs[::-1], parts[-2::-1]):
         result = overwrite(outer, run.axis, run.first, run.step, result)
     return result
+
+
+def _overlap_added(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, place: int) -> Tensor | None:
+    """`x` with `values` added, if just one axis is indexed, and by the positions of frames."""
+    (axis, index), *others = indices.items()
+    if others or not long_axes(index) or index.shape != values.shape[place : place + index.rank]:
+        return None
+    terms = moves.flatten(values, place, place + index.rank - 1)
+    order = [k for k in range(x.rank) if k != place]
+    return added_frames(
+        x, axis, moves.reshape(index, [-1]), moves.permute(terms, [*order[:axis], place, *order[axis:]])
+    )
 
 
 def _run(x: Tensor, axis: int, indices: Mapping[int, Tensor], negative: bool) -> _Run | None:

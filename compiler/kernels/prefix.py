@@ -25,7 +25,7 @@ def prefix_kernels(
     """
     pieces = Pieces(view, axis, _PIECE, _MAX_PIECES)
     totals = allocate(kept, with_item(view.shape, axis, pieces.count - 1), view.order)
-    function = f"[](auto a, auto b) {{ return {combine}(a, b); }}"
+    function = f"[]({kept.compute_type.c_type} a, {kept.compute_type.c_type} b) {{ return {combine}(a, b); }}"
 
     def fold(writer: Writer, source: View, piece: tuple[str, ...], first: str, stop: str) -> str:
         total = writer.variable(kept, start)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value, expect_few_axes
+from cgraph.compiler.ir.graph import Arrays, Builder, Condition, Order, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, is_ragged, nonnegative, product
 from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.trees import with_item
@@ -33,6 +33,10 @@ def size(call: Call, input: Value, dim: int) -> Size:
     return input.shape[call.axis(dim, input.rank)]
 
 
+class Constraint(Condition):
+    """A condition that the program states itself. A row that fails one is an error, even if it is merely too short."""
+
+
 @operation("Shape")
 def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max: Size | None = None) -> Size:
     """Returns `size`, and makes each call of the model check that it lies from `min` to `max`."""
@@ -40,6 +44,9 @@ def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max:
         call.require_at_least(size, min, f"`{size}` must be at least {min}")
     if max is not None:
         call.require_at_least(max, size, f"`{size}` must be at most {max}")
+    for slack in (size - (size if min is None else min), (size if max is None else max) - size):
+        if condition := call.graph.conditions.get((slack, False)):
+            call.graph.conditions[slack, False] = Constraint(slack, False, condition.message, condition.span)
     return size
 
 

@@ -34,3 +34,9 @@ _define("atanh", np.arctanh, "The inverse hyperbolic tangent.")
 def atan2(input: Array, other: Array) -> Array:
     """The angle in radians of the point whose y is `input` and whose x is `other`."""
     return np.arctan2(input, other)
+
+
+@pointwise("hypot({input}, {other})", effect=Effect.MAGNIFIES)
+def hypot(input: Array, other: Array) -> Array:
+    """`sqrt(input ** 2 + other ** 2)`, with no overflow."""
+    return np.hypot(input, other)

@@ -58,7 +58,7 @@ ONE_THREAD = """
 #define BINARY(f) template <typename T> T f(T a, T b) { return __builtin_##f(a, b); }
 UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(tanh) UNARY(erfc) UNARY(fabs) UNARY(rint)
 UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-UNARY(erf) UNARY(floor) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(atan2)
+UNARY(erf) UNARY(floor) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(atan2) BINARY(hypot)
 template <typename T> void sincospi(T x, T* s, T* c) {
   *s = __builtin_sin(x * 3.141592653589793), *c = __builtin_cos(x * 3.141592653589793);
 }

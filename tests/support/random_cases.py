@@ -21,7 +21,7 @@ UNARY = [*OPTIONS, "relu", "sigmoid", "tanh", "selu", "silu", "mish", "hardsigmo
 UNARY += ["exp", "log", "sqrt", "abs", "neg", "logsigmoid", "erf", "log1p", "expm1", "sin", "cos"]
 UNARY += ["floor", "ceil", "round", "atan", "sinh", "cosh", "asinh"]
 BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minimum", "maximum"]
-BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2"]
+BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2", "hypot"]
 
 
 def _fixed(shape, *axes):
@@ -48,7 +48,7 @@ def binary(d, name):
     if d.random() < 0.3:
         number = torch.tensor(d.choice([2.0, -1.5, 0.5]), dtype=torch.float64)
         return Case(f"{name}(a, {number.item()})", [d.shape()], lambda a: function(a, number), positive=positive)
-    if name not in ("div", "pow", "atan2") and d.random() < 0.4:
+    if name not in ("div", "pow", "atan2", "hypot") and d.random() < 0.4:
         types = {"a": d.choice(["i32", "i64"]), "b": "i32"}
         return Case(f"{name}(a, b * 2 + 1)", d.broadcasting(2), lambda a, b: function(a, b * 2 + 1), types=types)
     right = "minimum(b, 3)" if positive else "b"

@@ -2,6 +2,7 @@
 
 from cgraph.compiler.importers import moves, scatters
 from cgraph.compiler.importers.builder import Statement, Tensor
+from cgraph.compiler.importers.frames import taken_frames
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
 from cgraph.compiler.importers.maths import size_of, sizes_in
 from cgraph.compiler.importers.moves import axis_of, cast
@@ -15,7 +16,8 @@ _SAMPLINGS = {"linear": "bilinear", "cubic": "bicubic"}
 
 @converts("Gather")
 def gather(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return moves.take(x, axis_of(axis, x.rank), indices)
+    axis = axis_of(axis, x.rank)
+    return taken_frames(x, axis, indices) or moves.take(x, axis, indices)
 
 
 @converts("GatherElements")
@@ -26,7 +28,8 @@ def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor, axis: int = 0) -
 @converts("GatherND")
 def gather_together(node: OnnxNode, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     batch = [moves.along(node.builder.call("arange", x.shape[k]), k, indices.rank - 1) for k in range(batch_dims)]
-    return moves.take_together(x, 0, [*batch, *_columns(indices, x.rank - batch_dims)])
+    places = [*batch, *_columns(indices, x.rank - batch_dims)]
+    return gather(node, x, places[0]) if len(places) == 1 else moves.take_together(x, 0, places)
 
 
 @converts("ScatterND")

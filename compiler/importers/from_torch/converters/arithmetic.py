@@ -14,7 +14,7 @@ from cgraph.compiler.ir.types import DType
 
 _ACTIVATIONS = "relu sigmoid tanh selu silu mish hardsigmoid hardswish leaky_relu gelu softplus glu"
 _UNARY = "exp expm1 log log1p sqrt abs neg erf floor ceil round sin cos tan asin acos atan sinh cosh asinh acosh atanh"
-_OTHERS = "mul pow floor_divide remainder minimum maximum atan2 where clamp lt le gt ge eq ne"
+_OTHERS = "mul pow floor_divide remainder minimum maximum atan2 hypot where clamp lt le gt ge eq ne"
 _RENAMED = {name: name for name in f"{_ACTIVATIONS} {_UNARY} {_OTHERS}".split()}
 _RENAMED |= {"log_sigmoid": "logsigmoid", "clip": "clamp", "clamp_min": "maximum", "clamp_max": "minimum"}
 _LOGIC = {"and": "logical_and", "or": "logical_or", "xor": "ne", "not": "logical_not"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from cgraph.compiler.importers import moves, scatters
 from cgraph.compiler.importers.builder import Statement, Tensor
+from cgraph.compiler.importers.frames import taken_frames
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.maths import reversed_order, scaled
 from cgraph.compiler.importers.moves import axis_of, cast, reshape
@@ -18,7 +19,8 @@ _SAMPLINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection
 
 @converts("index_select")
 def index_select(node: AtenNode, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return moves.take(x, axis_of(dim, x.rank), reshape(index, [-1]), negative=False)
+    axis, index = axis_of(dim, x.rank), reshape(index, [-1])
+    return taken_frames(x, axis, index) or moves.take(x, axis, index, negative=False)
 
 
 @converts("gather")
@@ -39,6 +41,8 @@ def index(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor
     """Indexing by tensors, as in `x[:, i, j]`."""
     given, first = _given(indices)
     expect(all(each.dtype != DType.BOOL for each in given.values()), "a mask gives a size that depends on values")
+    if len(given) == 1 and (framed := taken_frames(x, first, given[first])):
+        return framed
     others = [axis for axis in range(x.rank) if axis not in given]
     return moves.take_together(moves.permute(x, [*others[:first], *given, *others[first:]]), first, [*given.values()])
 

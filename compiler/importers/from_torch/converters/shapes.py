@@ -148,15 +148,6 @@ def named_pad(node: AtenNode, x: Tensor, amounts: Sequence[Size], value: float =
     return pad(node, x, amounts, modes[node.kind.partition("_")[0]], value)
 
 
-@converts("unfold")
-def unfold(node: AtenNode, x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    axis = axis_of(dim, x.rank)
-    node.builder.require(x.shape[axis], size)
-    starts = moves.unsqueeze(node.builder.call("arange", node.shape[axis]) * step, 1)
-    frames = x.pipe("index_select", axis, starts + node.builder.call("arange", size))
-    return moves.permute(frames, [*(k for k in range(frames.rank) if k != axis + 1), axis + 1])
-
-
 @converts("triu", "tril")
 def triangle(node: AtenNode, x: Tensor, diagonal: int = 0) -> Tensor:
     return moves.triangle(x, diagonal, node.kind == "triu")
