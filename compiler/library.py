@@ -3,6 +3,7 @@
 from cgraph.compiler.ops import (  # noqa: F401
     activations,
     arithmetic,
+    branching,
     convolution,
     cumulative,
     dense,

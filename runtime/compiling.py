@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cgraph.compiler.forks import delays_forks
-from cgraph.compiler.importers.entry import Imported, import_onnx, import_torch
+from cgraph.compiler.importers.entry import Imported, import_onnx, import_torch, is_onnx_in_memory
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
 from cgraph.grammar.source import from_file, from_text
 from cgraph.grammar.text import Source
@@ -16,10 +16,13 @@ from cgraph.runtime.options import Options, check_options, graph_for, settings_f
 from cgraph.runtime.weights.loading import initial_weights, load_weights
 from cgraph.runtime.weights.saved import read_saved
 
+if TYPE_CHECKING:
+    import onnx
+
 
 @delays_forks
-def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
-    """Compile a `.cgraph` or `.onnx` file.
+def compile(path: "str | os.PathLike[str] | bytes | onnx.ModelProto", **options: Unpack[Options]) -> Model:
+    """Compile a `.cgraph` or `.onnx` file, or an ONNX model that is given as bytes or as a `ModelProto`.
 
     weights: a mapping of arrays, a `.safetensors` or `.npz` file, or the `.json` index of a sharded one. Without
         it, an `.onnx` file's own are used.
@@ -37,6 +40,8 @@ def compile(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     deterministic: use only engines that give the same bits at every run.
     workspace_limit: the most scratch memory that one kernel may use, in bytes.
     """
+    if is_onnx_in_memory(path):
+        return _compile(*_unpacked(import_onnx(path), "<imported from ONNX>", options))
     path = _path_for("compile", path)
     if path.suffix.lower() == ".onnx":
         imported = import_onnx(path)

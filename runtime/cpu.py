@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.ir.branches import running
 from cgraph.compiler.ir.graph import Arrays, Graph, Input, Value
 from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
@@ -40,27 +41,30 @@ class NumpyBackend:
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         """Times each operation, in one run. NumPy fuses nothing, so each counts as a kernel."""
-        arrays, times = self._known(inputs), []
-        last_user = {operand: node for node in self._nodes for operand in node.op.operands}
-        for node in self._nodes:
+        arrays, times, nodes = self._known(inputs), [], running(self._nodes, self._outputs, dims)
+        last_user = {operand: node for node in nodes for operand in node.op.operands}
+        for node in nodes:
+            operands = [operand for operand in node.op.operands if operand in arrays]
             start = time.perf_counter()
-            arrays |= interpreted([node], {v: arrays[v] for v in node.op.operands}, set(node.results), dims)
+            arrays |= interpreted([node], {v: arrays[v] for v in operands}, set(node.results), dims)
             stop = time.perf_counter()
-            for operand in (operand for operand in set(node.op.operands) if last_user[operand] is node):
+            for operand in (operand for operand in set(operands) if last_user[operand] is node):
                 del arrays[operand]
-            size = sum(product(v.shape) * v.dtype.bytes for v in (*node.op.operands, *node.results))
+            size = sum(product(v.shape) * v.dtype.bytes for v in (*operands, *node.results))
             work = 2 * evaluate(node.multiply_adds, dims), evaluate(size, dims)
             times.append(KernelTime((node.op.name,), (node.span.line,), (("NumPy", stop - start),), *work))
         return times
 
     def trace(self, inputs: Sequence[Any], dims: Dims) -> tuple[list[Traced], list[Array]]:
         """Runs the graph, and gives the results of every operation as well as the outputs."""
-        wanted = {value for node in self._nodes for value in node.results}
+        taken = set(running(self._nodes, self._outputs, dims))
+        wanted = {value for node in taken for value in node.results}
         known = self._known(inputs)
         arrays = known | interpreted(self._nodes, known, wanted, dims, self._outputs)
         traced = [
             Traced(range(number, number + 1), (node,), {value: arrays[value] for value in node.results})
             for number, node in enumerate(self._nodes)
+            if node in taken
         ]
         return traced, [arrays[value] for value in self._graph.outputs.values()]
 

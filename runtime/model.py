@@ -284,7 +284,7 @@ class Model:
         """Checks a call's arguments. Gives the arrays in the order of the inputs, and the dimensions that they fix."""
         arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)
         dims = self._bind(tuple([tuple(array.shape) for array in arrays]))
-        if self._checks.readings and not self._checks.find_dimensions and any(map(is_captured, arrays)):
+        if self._checks.readings and not self._parsed.measured and any(map(is_captured, arrays)):
             self._checks_on_card.run(arrays, dims)
             return arrays, dims
         return arrays, self._lengths.read(arrays, dims)

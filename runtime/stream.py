@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.growth import Growth
 from cgraph.compiler.ir.sizes import Dims, Symbolic, all_fixed, ceil_div, substitute, symbols
@@ -50,6 +51,9 @@ class Streamer:
         self.graph, self.lengths, self.outputs = graph, lengths, outputs
         self.source = backends.source
         with reported(self.source):
+            for node in (node for node in graph if isinstance(node.op, Branching)):
+                message = f"cannot stream along `{dim}`: this choice is made for a whole call"
+                raise Mistake(Code.STREAM, message, "fix what decides it with `specialize`", node.span)
             for reading, nodes in lengths.sources.items():
                 if dim in symbols_in(tuple(node.types for node in nodes)):
                     message = f"cannot stream along `{dim}`: these lengths are not known until the stream ends"

@@ -42,7 +42,7 @@ class CellBody:
         self._call, self._bias, self._init = call, bias, init
         self._dtype, self._leading, self._batch = input.dtype, input.shape[:2], input.shape[0 if batch_first else 1]
         self.graph = Graph(call.name)
-        self.graph.conditions = call.graph.conditions
+        self.graph.conditions, self.graph.demands = call.graph.conditions, call.graph.demands
         self.states: dict[str, Value] = {}
         self.sequences: dict[str, Value] = {}
         self.shared: dict[str, Value] = {}

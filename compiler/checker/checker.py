@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from cgraph.compiler.checker.evaluator import Evaluator
 from cgraph.compiler.checker.scope import Consequence, Scope, SharingWatch, unpoisoned
 from cgraph.compiler.checker.unroll_estimate import UnrollEstimate
 from cgraph.compiler.ir import sizes
+from cgraph.compiler.ir.branches import confine_conditions, has_branches
 from cgraph.compiler.ir.graph import Graph, Input, Value, expect_few_axes
 from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
 from cgraph.compiler.ir.sizes import Size, Symbolic
@@ -50,6 +51,7 @@ class Checker(Evaluator):
     precision: the float type that replaces those declared for inputs and weights, if any.
     narrowed: collects the names of the declared weights that `precision` makes halves.
     spared: the names of those that stay in f32 all the same. `program.check` finds them by a first check.
+    trusted: the conditions that every call has to meet, if a first check found others that lie in branches.
     """
 
     def __init__(
@@ -58,9 +60,11 @@ class Checker(Evaluator):
         definitions: Mapping[str, syntax.Definition],
         precision: DType | None,
         spared: Collection[str] = (),
+        trusted: Container[tuple[Size, bool]] | None = None,
     ) -> None:
         super().__init__(definitions, Budget())
-        self._source, self._precision, self._spared = source, precision, spared
+        self._source, self._precision, self._spared, self._trusted = source, precision, spared, trusted
+        self._is_first = not spared and trusted is None  # a second check would only repeat the warnings
         self.narrowed: set[str] = set()
         self._estimate = UnrollEstimate(definitions, self._budget)
         self._diagnostics: dict[tuple[Span, Code], Diagnostic] = {}
@@ -72,10 +76,14 @@ class Checker(Evaluator):
     def check(self, definition: syntax.Definition) -> Graph:
         """The graph that `definition` describes. Raises a `CompileError` with every mistake found."""
         self._graph, scope = Graph(definition.name), Scope()
+        self._graph.trusted = self._trusted
         try:
             with closing(self._budget):
                 self._declare_inputs(definition, scope)
                 self._declare_outputs(definition, self._run(definition, scope), scope)
+            if has_branches(self._graph):
+                with self._reporting(definition.span, scope):
+                    confine_conditions(self._graph)
         except Excess as excess:
             self._diagnostics[excess.span, Code.LIMIT] = Diagnostic(Code.LIMIT, excess.message, excess.span)
         if self._diagnostics:
@@ -107,7 +115,7 @@ class Checker(Evaluator):
     def _builder(self, span: Span, scope: Scope, name: str = "") -> Call:
         def claim(full_name: str) -> None:
             self._budget.handle(span, full_name)
-            if not self._spared:  # a second check would only repeat the warnings
+            if self._is_first:
                 self._sharing.claim(full_name, scope, span)
 
         default_float = self._precision or DType.F32
@@ -219,8 +227,8 @@ class Checker(Evaluator):
         shape = self._evaluate(declaration.shape, scope)
         return scope.cell_body.declare(self._builder(declaration.span, scope), declaration.name, shape)
 
-    def _tensor_type(self, annotation: syntax.Annotation, scope: Scope) -> TensorType:
-        """Evaluates an annotation such as `f32[N, 80]`."""
+    def _tensor_type(self, annotation: syntax.Annotation, scope: Scope, is_new: bool = True) -> TensorType:
+        """Evaluates an annotation such as `f32[N, 80]`. If it `is_new`, no operation has checked its sizes."""
         with located(annotation.span):
             if annotation.name not in list(DType):
                 message, word = f"`{annotation.name}` is not a tensor type", suggestions.TYPE_NAMES.get(annotation.name)
@@ -235,7 +243,7 @@ class Checker(Evaluator):
             expect_few_axes(shape)
             if -1 in shape:
                 raise Mistake(Code.SHAPE, "the size `-1` is negative", "name a size that varies, as in `f32[N, 80]`")
-            for size in shape:
+            for size in (size for size in shape if is_new or sizes.nonnegative(-size - 1)):
                 self._builder(annotation.span, scope).require_at_least(size, 0, f"the size `{size}` is negative")
             return TensorType(DType(annotation.name), shape)
 
@@ -248,7 +256,7 @@ class Checker(Evaluator):
             is_size = annotation.name == "int" and isinstance(value, Symbolic)
             check_argument(f"`{target.name}`", value, Size if is_size else PLAIN_TYPES[annotation.name])
             return value
-        declared = self._tensor_type(annotation, scope)
+        declared = self._tensor_type(annotation, scope, is_new=False)
         return check_tensor(self._builder(target.span, scope), target.name, value, declared, self._precision)
 
     # Loops and calls
@@ -295,7 +303,7 @@ class Checker(Evaluator):
             return results[:1]
 
     def _warn_once(self, warning: Diagnostic | None) -> None:
-        if warning and warning.span not in self._warned and not self._spared:
+        if warning and warning.span not in self._warned and self._is_first:
             self._warned.add(warning.span)
             warn(warning, self._source)
 

@@ -19,7 +19,8 @@ def check(source: Source, graph: str | None = None, precision: DType | None = No
     """Checks the named graph, or the only one, and returns its IR.
 
     `precision` replaces the float types of its inputs and weights. If rounding a declared weight to a half would do
-    harm, the graph is checked a second time with that weight kept in f32.
+    harm, the graph is checked a second time with that weight kept in f32. So it is if a condition turns out to lie in
+    a branch, since sizes elsewhere may have been simplified by it.
     """
     definitions = parse(source)
     graphs = {definition.name: definition for definition in definitions if definition.kind == "graph"}
@@ -31,7 +32,9 @@ def check(source: Source, graph: str | None = None, precision: DType | None = No
     # Only the whole graph shows which weights are no more than constants in its arithmetic. A layer may share one.
     loose = {name for name in checker.narrowed if name.rpartition(".")[0] not in checked.layers}
     spared = loose and loose & magnified_weights(checked)
-    return Checker(source, by_name, precision, spared).check(chosen) if spared else checked
+    is_confined = any((each.slack, each.exact) not in checked.conditions for each, _ in checked.demands)
+    trusted = checked.conditions if is_confined else None
+    return Checker(source, by_name, precision, spared, trusted).check(chosen) if spared or is_confined else checked
 
 
 def graph_names(source: Source) -> list[str]:

@@ -5,7 +5,8 @@ The language's own operations check each call and give its type. A call on const
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
@@ -15,8 +16,8 @@ import numpy as np
 from cgraph.compiler.importers.budget import HELD, ImportBudget
 from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
 from cgraph.compiler.importers.names import Names
-from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Value
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative
+from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative, symbol
 from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.ir.work import READS_PER_COPY, time_steps
@@ -146,6 +147,12 @@ class Statement:
         return self.keywords | {key: each for key, each in given.items() if each}
 
     @property
+    def identity(self) -> object:
+        """A key that is equal for calls that give the same results. Its `repr` tells 1 from 1.0."""
+        parts = self.operation, self.arguments, *self.spelt_out.items()
+        return parts, repr(parts)
+
+    @property
     def operands(self) -> list[Tensor]:
         return list(leaves((self.arguments, *self.spelt_out.values()), Tensor))
 
@@ -161,7 +168,10 @@ class ProgramBuilder:
 
     names: the identifiers that the program has taken.
     cells: the names of the cells that it defines, by the text that follows the name.
-    branches: the conditions that the statements being added lie under, each with the value that leads here.
+    branches: the conditions that the statements being added lie under, each with the value that leads here. It has only
+        those whose branches both run.
+    steps: the symbols for the numbers of the steps, of the loops that the statements being added lie in.
+    flags: the dimension that says whether a condition holds, for each that the host reads.
     conditions: what the calls so far demand of symbolic sizes.
     """
 
@@ -172,13 +182,19 @@ class ProgramBuilder:
         self.statements: list[Statement] = []
         self.cells: dict[str, str] = {}
         self.branches: list[tuple[Tensor, bool]] = []
+        self.steps: list[str] = []
+        self.flags: dict[Tensor, str] = {}
         self._graph = Graph("")
         self.conditions = self._graph.conditions
         self._done: dict[object, list[Tensor]] = {}
-        self._extents: set[Size] = set()  # the symbolic sizes of axes, which cannot be negative
+        self._extents: dict[Size, None] = {}  # the symbolic sizes of axes, which cannot be negative
 
     def input(self, name: str, type: TensorType) -> Tensor:
-        return self.inputs.setdefault(name, replace(self._placeholder(type), varies=True))
+        return self.inputs.setdefault(name, self.variable(type))
+
+    def variable(self, type: TensorType) -> Tensor:
+        """A tensor that differs from call to call, and that no statement gives."""
+        return replace(self._placeholder(type), varies=True)
 
     def parameter(self, name: str, array: Array, dtype: DType) -> Tensor:
         return replace(self._placeholder(TensorType(dtype, array.shape)), parameter=array, label=name)
@@ -207,9 +223,56 @@ class ProgramBuilder:
             if larger is not None and smaller is not None:
                 ir_builder.require_at_least(larger, smaller, reason or f"`{larger}` must be at least {smaller}")
 
+    def require_all(self, conditions: Iterable[Condition]) -> None:
+        for each in conditions:
+            self.require(each.slack, 0, 0 if each.exact else None, each.message)
+
+    def assume(self, size: Size) -> None:
+        """Takes it as a fact that a size is not negative, until the end of the innermost `tentatively`."""
+        self.require(size, 0)
+        if isinstance(self._graph.trusted, set):
+            self._graph.trusted.add((size, False))
+
+    @contextmanager
+    def tentatively(self, trusting: bool = True) -> Iterator[list[Condition]]:
+        """Keeps what the statements within demand of the sizes from holding afterwards. The list then has it.
+
+        Unless it is `trusting`, their types are not simplified by it either, as the checker's are not in a branch.
+        """
+        graph, found = self._graph, list[Condition]()
+        trusted, conditions, done, extents = graph.trusted, len(graph.conditions), len(self._done), len(self._extents)
+        if trusted is None and not trusting:
+            graph.trusted = set(graph.conditions)
+        try:
+            yield found
+        finally:
+            found += graph.keep_conditions(conditions)
+            graph.trusted = trusted
+            made = [self._done.popitem() for _ in range(len(self._done) - done)]
+            self._done |= {key: results for key, results in made if not any(each.varies for each in results)}
+            for _ in range(len(self._extents) - extents):
+                self._extents.popitem()
+
+    @contextmanager
+    def stepping(self, index: str, count: Size) -> Iterator[list[Condition]]:
+        """Like `tentatively`, for one step of a loop of `count`. Its number is the symbol `index`."""
+        with self.tentatively() as conditions:
+            self.assume(count - 1 - symbol(index))
+            self.steps.append(index)
+            try:
+                yield conditions
+            finally:
+                self.steps.pop()
+
     def is_one(self, size: Size) -> bool:
         """Whether the size is 1 in every call that the program accepts."""
         return size == 1 or any((slack, True) in self._graph.conditions for slack in (size - 1, 1 - size))
+
+    def is_nonnegative(self, size: Size) -> bool:
+        """Whether a size cannot be negative, given the conditions and the tensors' shapes so far."""
+        facts = (0, *self._extents, *(slack for slack, _ in self.conditions))
+        facts += tuple(-slack for slack, exact in self.conditions if exact)
+        return size >= 0 if isinstance(size, int) else any(nonnegative(size - fact) for fact in facts)
 
     def call(self, operation: str, *arguments: Any, **keywords: Any) -> Tensor:
         """Calls an operation, and gives its first result."""
@@ -244,11 +307,13 @@ class ProgramBuilder:
     def results(self, statement: Statement) -> list[Tensor]:
         """The results of a statement, which is added to the program unless it folds or repeats an earlier one."""
         self.budget.spend(1 + len(statement.operands) // _OPERANDS_PER_OPERATION)
-        # The `repr` tells 1 from 1.0, which are equal as keys.
-        parts = statement.operation, statement.arguments, *statement.spelt_out.items()
-        if (key := (parts, repr(parts))) not in self._done:
+        if (key := statement.identity) not in self._done:
             self._done[key] = self._new_results(_without_defaults(statement))
         return self._done[key]
+
+    def equate(self, statement: Statement, result: Tensor) -> None:
+        """Has a statement give a tensor that is there already, and that the caller knows to be the same."""
+        self._done[statement.identity] = [result]
 
     def unpinned(self, tensor: Tensor) -> Tensor:
         """The tensor, cast so that it follows the option `precision` if it is pinned to f32.
@@ -258,6 +323,12 @@ class ProgramBuilder:
         if not tensor.pinned:
             return tensor
         return self._record(Statement("cast", (tensor, "float"), {}), [self._placeholder(tensor.value.type).value])[0]
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """The tensor in f32, whatever the option `precision` says."""
+        if tensor.dtype != DType.F32 or tensor.pinned or not tensor.varies or tensor.known is not None:
+            return tensor.pipe("cast", DType.F32)
+        return self._record(Statement("cast", (tensor, DType.F32), {}), [self._placeholder(tensor.value.type).value])[0]
 
     def computed(self, tensor: Tensor) -> Tensor:
         """The tensor, made by statements if it holds symbolic sizes, which have values only at a call."""
@@ -282,15 +353,15 @@ class ProgramBuilder:
             statement = replace(statement, arguments=replace_leaves(statement.arguments, Symbolic, self.sizes))
         nodes, values = self._build(statement)
         extents = {size for value in values for size in value.shape if not isinstance(size, int)}
-        self.budget.spend_on_sizes(extents - self._extents)
-        self._extents |= extents
+        self.budget.spend_on_sizes(extents - self._extents.keys())
+        self._extents |= dict.fromkeys(extents)
         operands = {tensor.value: tensor for tensor in statement.operands}
         if all(value in operands for value in values):
             return [operands[value] for value in values]
         work = 0 if statement.varies else sum(node.numpy_work for node in nodes)
         self.budget.spend(max(len(nodes) - 1, 0), work)
         known = {value: tensor.known for value, tensor in operands.items() if tensor.known is not None}
-        arrays = folded(self._nonnegative, nodes, known, values) if len(known) == len(operands) else None
+        arrays = folded(self.is_nonnegative, nodes, known, values) if len(known) == len(operands) else None
         if arrays is None:
             statement = self._at_run_time(self._with_scalars(statement, values))
             return self._record(statement, values)
@@ -316,11 +387,6 @@ class ProgramBuilder:
         arguments, keywords = replace_leaves(given, Tensor, self.computed)
         weights: Weights = {key: replace_leaves(each, Tensor, self.computed) for key, each in statement.weights.items()}
         return replace(statement, arguments=arguments, keywords=dict(keywords), weights=weights)
-
-    def _nonnegative(self, size: Size) -> bool:
-        """Whether a size cannot be negative, given the conditions and the tensors' shapes so far."""
-        facts = (0, *self._extents, *(slack for slack, _ in self.conditions))
-        return size >= 0 if isinstance(size, int) else any(nonnegative(size - fact) for fact in facts)
 
     def _with_scalars(self, statement: Statement, results: list[Value]) -> Statement:
         """A pointwise statement with its one-element constants simplified, if the result's type stays the same.

@@ -1,6 +1,7 @@
 """The importers' entry points. Each importer is loaded only when it is used, since it needs an extra."""
 
 import importlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +20,18 @@ class Imported:
     files: tuple[Path, ...] = ()
 
 
-def import_onnx(path: Path) -> Imported:
+def is_onnx_in_memory(given: object) -> bool:
+    """Whether something is the bytes of a file, or a `ModelProto`. If it is the latter, `onnx` has been imported."""
+    proto = getattr(sys.modules.get("onnx"), "ModelProto", bytes)
+    return isinstance(given, bytes | bytearray | memoryview | proto)
+
+
+def import_onnx(model: Any) -> Imported:
+    """Imports the file at a `Path`, or a model that `is_onnx_in_memory`."""
     _require("onnx", "reading an ONNX file")
     from cgraph.compiler.importers.from_onnx.model import translate
 
-    return Imported(*translate(path))
+    return Imported(*translate(model))
 
 
 def import_torch(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, exact_quotient, maximum, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, exact_quotient, maximum, nonnegative, product, symbols
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.ir.work import READS_PER_COPY
@@ -102,6 +102,12 @@ def transpose(x: Tensor, first: int, second: int) -> Tensor:
     return permute(x, dims)
 
 
+def movedim(x: Tensor, source: int, destination: int) -> Tensor:
+    dims = [axis for axis in range(x.rank) if axis != source % x.rank]
+    dims.insert(destination % x.rank, source % x.rank)
+    return permute(x, dims)
+
+
 def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
     """Slices an axis as Python's `start:stop:step` does. A negative step becomes a `flip` and a forward slice."""
 
@@ -116,6 +122,8 @@ def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int =
         x, step = x.pipe("flip", axis), -step
     if (start is not None and nonnegative(start - ENDLESS)) or (stop is not None and nonnegative(-ENDLESS - stop)):
         start, stop = None, 0
+    if stop is not None and not symbols(stop).isdisjoint(x.builder.steps) and not nonnegative(-stop):
+        x.builder.assume(x.shape[axis] - stop)  # or the steps of a loop would get slices of different sizes
     if start is not None and (start == 0 or nonnegative(-ENDLESS - start)):
         start = None
     if stop is not None and (nonnegative(stop - x.shape[axis]) or nonnegative(stop - ENDLESS)):
@@ -179,7 +187,7 @@ def take(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor
         adjacent = indices.rank == 1 and last - first + 1 == numbers.size and (numbers[:-1] < numbers[1:]).all()
         if adjacent and (first >= 0 or last < 0):
             return cut(x, axis, first, last + 1 or None)
-    taken = x.pipe("index_select", axis, _if_reached(indices), negative=negative)
+    taken = x.pipe("index_select", axis, if_reached(indices), negative=negative)
     return taken if indices.rank else squeeze(taken, [axis])
 
 
@@ -200,10 +208,10 @@ def checked(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     """Indices as an operation should take them: constant ones are checked now, and others only if they are reached."""
     if (numbers := indices.numbers) is not None and numbers.size:
         _required_range(x, axis, numbers)
-    return _if_reached(indices)
+    return if_reached(indices)
 
 
-def _if_reached(indices: Tensor) -> Tensor:
+def if_reached(indices: Tensor) -> Tensor:
     """The indices, replaced by 0 in the calls that do not take the branch that they are in.
 
     Both branches of a choice run, but a bad index in the one that is not taken is no error.

@@ -1,5 +1,6 @@
 """Prints a `ProgramBuilder` as someone would write it by hand: chains become pipes, and layers own their weights."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.checks import missing_checks
 from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ir.types import Array, DType, Number
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import dtype_for
@@ -19,7 +21,7 @@ _BINDING = {"add": _SUM, "sub": _SUM} | dict.fromkeys(("mul", "div", "floor_divi
 
 
 @dataclass(frozen=True)
-class _Stage:
+class Stage:
     """One call in a pipe, without its first argument. Norms and `prelu` have weights, but do not count as layers."""
 
     callee: str
@@ -31,7 +33,7 @@ class _Stage:
 
 
 @dataclass(frozen=True)
-class _Expression:
+class Expression:
     """The text of an expression, as `source |> stages`.
 
     binding: how tightly `source` binds, which decides where it needs parentheses.
@@ -40,17 +42,17 @@ class _Expression:
 
     source: str
     binding: int = _ATOM
-    stages: tuple[_Stage, ...] = ()
+    stages: tuple[Stage, ...] = ()
     title: str = ""
 
-    def nested(self) -> "_Expression | None":
+    def nested(self) -> "Expression | None":
         """The expression without pipes, to go inside another; or `None` if that would be hard to read."""
         if len(self.stages) > 1 or any(stage.is_layer for stage in self.stages):
             return None
         flat = self
         if self.stages:
             (stage,) = self.stages
-            flat = _Expression(f"{stage.callee}({', '.join([self.source, *stage.arguments])})")
+            flat = Expression(f"{stage.callee}({', '.join([self.source, *stage.arguments])})")
         return flat if len(flat.source) <= _SHORT else None
 
     def within(self, binding: int) -> str:
@@ -70,12 +72,29 @@ class _Expression:
         return "\n  ".join(lines)
 
 
+def infix(operation: str, left: Expression, right: Expression) -> Expression:
+    """An operation written with its operator, and with the parentheses that its sides need."""
+    binding = _BINDING.get(operation, _COMPARISON)
+    sides = left.within(max(binding, _SUM)), right.within(binding + 1)
+    return Expression(f" {INFIX[operation]} ".join(sides), binding, title=operation)
+
+
 def written(
     builder: ProgramBuilder, name: str, outputs: Mapping[str, Tensor], origin: str
 ) -> tuple[str, dict[str, Array]]:
     """The text and the weights of the program that gives `outputs`. Its first comment names the `origin`."""
     outputs = {output: builder.unpinned(builder.computed(tensor)) for output, tensor in outputs.items()}
-    return _Writer(builder).run(name, outputs, origin)
+    return _Writer(builder).program(name, outputs, origin)
+
+
+def written_cell(
+    builder: ProgramBuilder, first: Tensor, states: Mapping[Tensor, Tensor], result: Tensor
+) -> tuple[str, list[Tensor], dict[str, Array]]:
+    """The text that follows a cell's name, the inputs that are its parameters, from `first` on, and its weights.
+
+    `states` has the next value of each input that is a state.
+    """
+    return _Writer(builder).cell(first, states, result)
 
 
 class _Writer:
@@ -85,20 +104,61 @@ class _Writer:
         self._builder = builder
         self._lines: list[str] = []
         self._names = {tensor: name for name, tensor in builder.inputs.items()}
-        self._pending: dict[Tensor, _Expression] = {}  # results with one use, to be written there
+        self._pending: dict[Tensor, Expression] = {}  # results with one use, to be written there
         self._weights: dict[str, Array] = {}
         self._weight_names = Names()
         self._layers: dict[tuple[tuple[str, Tensor], ...], str] = {}  # calls with the same weights share a name
 
-    def run(self, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
-        """Counts each tensor's uses, writes the statements in order, and puts the cells and the header before them."""
+    def program(self, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
+        """Writes the graph, with the cells and the header before it, and its checks on sizes."""
+        statements = self._body(outputs)
+        inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._builder.inputs.items())
+        name = identifier(name)
+        if name in self._builder.cells.values():
+            name += "_"
+        head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
+        head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
+        called = {statement.operation for statement in statements}
+        cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items() if name in called]
+        measured = {each.keywords["size_name"] for each in statements if "size_name" in each.keywords}
+
+        def text(checks: Iterable[str]) -> str:
+            late = {check: not measured.isdisjoint(re.findall(r"\w+", check.partition("#")[0])) for check in checks}
+            lines = [*(each for each in late if not late[each]), *self._lines, *filter(late.get, late)]
+            return "\n".join([f"# Imported from {origin}.", *cells, "\n  ".join([head, *lines]) + "\n}\n"])
+
+        return text(missing_checks(self._builder.conditions.values(), text([]))), self._weights
+
+    def cell(
+        self, first: Tensor, states: Mapping[Tensor, Tensor], result: Tensor
+    ) -> tuple[str, list[Tensor], dict[str, Array]]:
+        """Writes a cell. Its states change last, since any statement may read their old values."""
+        fresh = self._builder.names.fresh
+        afters = {after: fresh(f"next_{self._names[state]}") for state, after in states.items()}
+        output = afters.get(result) or fresh("y")
+        self._body({name: after for after, name in afters.items()} | {output: result})
+        others = (each for each in self._builder.inputs.values() if self._uses[each] and each not in states)
+        parameters = [*dict.fromkeys([first, *others])]
+        lines = [f"({', '.join(map(self._names.__getitem__, parameters))}) -> ({output}) {{"]
+        lines += [f"state {self._names[state]}: [{state.shape[1]}]" for state in states]
+        lines += [*self._lines, *(f"{self._names[state]} = {afters[after]}" for state, after in states.items())]
+        return "\n  ".join(lines) + "\n}", parameters, self._weights
+
+    def _body(self, outputs: Mapping[str, Tensor]) -> list[Statement]:
+        """Counts each tensor's uses, and writes in order the statements that are needed, which it gives.
+
+        One that measures a dimension is needed wherever that is, even if its result is not.
+        """
         self._outputs = {tensor: output for output, tensor in reversed([*outputs.items()])}
         self._uses = Counter(outputs.values())
         statements: list[Statement] = []
+        undefined = set(symbols_in(tuple(each.slack for each in self._builder.conditions.values())))
         for statement in reversed(self._builder.statements):
-            if any(self._uses[result] for result in statement.results):
+            if statement.keywords.get("size_name") in undefined or any(self._uses[each] for each in statement.results):
                 self._uses.update(statement.operands)
                 statements.append(statement)
+                undefined.update(symbols_in((statement.arguments, *statement.keywords.values())))
+                undefined.discard(statement.keywords.get("size_name", ""))
         for tensor in (tensor for tensor in self._uses if tensor.parameter is not None):
             self._weight_names.fresh(tensor.label)
         for statement in reversed(statements):
@@ -106,19 +166,7 @@ class _Writer:
         for output, tensor in outputs.items():
             if (text := self._operand(tensor).source) != output:
                 self._lines.append(f"{output} = {text}")
-        inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._builder.inputs.items())
-        name = identifier(name)
-        if name in self._builder.cells.values():
-            name += "_"
-        head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
-        head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
-        cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items()]
-
-        def program(checks: Iterable[str]) -> str:
-            graph = "\n  ".join([head, *checks, *self._lines]) + "\n}\n"
-            return "\n".join([f"# Imported from {origin}.", *cells, graph])
-
-        return program(missing_checks(self._builder.conditions.values(), program([]))), self._weights
+        return statements
 
     def _write(self, statement: Statement) -> None:
         """Assigns a statement's results to names, or holds a result with a single use until that is written."""
@@ -126,23 +174,21 @@ class _Writer:
         used = [result for result in statement.results if self._uses[result]]
         first_suffices = statement.operation not in OPERATIONS or OPERATIONS[statement.operation].first_result_suffices
         targets = used if first_suffices and used == statement.results[:1] else statement.results
-        if len(targets) == 1 and self._uses[targets[0]] == 1 and targets[0] not in self._outputs:
+        is_inline = len(targets) == 1 and self._uses[targets[0]] == 1 and "size_name" not in statement.keywords
+        if is_inline and targets[0] not in self._outputs:
             self._pending[targets[0]] = expression
         else:
             self._assign(targets, expression)
 
-    def _assign(self, targets: list[Tensor], expression: _Expression) -> None:
+    def _assign(self, targets: list[Tensor], expression: Expression) -> None:
         for tensor in (tensor for tensor in targets if self._uses[tensor]):
             self._names[tensor] = self._outputs.get(tensor) or self._builder.names.fresh(identifier(expression.title))
         self._lines.append(expression.assigned(", ".join(self._names.get(tensor, "_") for tensor in targets)))
 
-    def _expression(self, statement: Statement) -> _Expression:
+    def _expression(self, statement: Statement) -> Expression:
         """A statement as an infix operator, a plain call, or one more stage in the pipe of its first argument."""
         if statement.operation in INFIX:
-            binding = _BINDING.get(statement.operation, _COMPARISON)
-            left, right = map(self._operand, statement.arguments)
-            sides = left.within(max(binding, _SUM)), right.within(binding + 1)
-            return _Expression(f" {INFIX[statement.operation]} ".join(sides), binding, title=statement.operation)
+            return infix(statement.operation, *map(self._operand, statement.arguments))
         first, *others = statement.arguments
         start = self._pending.pop(first, None) if isinstance(first, Tensor) else None
         start = start or self._operand(first)
@@ -151,25 +197,25 @@ class _Writer:
         texts = [self._operand(each).source for each in others]
         texts += [f"{key}={self._operand(each).source}" for key, each in keywords.items()]
         if not isinstance(first, Tensor):
-            return _Expression(f"{statement.operation}({', '.join([start.source, *texts])})", title=statement.operation)
+            return Expression(f"{statement.operation}({', '.join([start.source, *texts])})", title=statement.operation)
         is_layer = bool(statement.owned) and not statement.operation.endswith(("_norm", "prelu"))
         earlier = start.title if any(stage.is_layer for stage in start.stages) else statement.operation
         title = layer if layer and is_layer else earlier
-        return replace(start, stages=(*start.stages, _Stage(statement.operation, (*texts,), is_layer)), title=title)
+        return replace(start, stages=(*start.stages, Stage(statement.operation, (*texts,), is_layer)), title=title)
 
-    def _operand(self, argument: object) -> _Expression:
+    def _operand(self, argument: object) -> Expression:
         """An argument as an expression with no pipe. It first writes any assignment or declaration that this needs."""
         if isinstance(argument, tuple):
-            return _Expression(f"[{', '.join(self._operand(item).source for item in argument)}]")
+            return Expression(f"[{', '.join(self._operand(item).source for item in argument)}]")
         if not isinstance(argument, Tensor):
-            return _Expression(str(argument) if isinstance(argument, DType) else literal(argument))
+            return Expression(str(argument) if isinstance(argument, DType) else literal(argument))
         if expression := self._pending.pop(argument, None):
             if flat := expression.nested():
                 return flat
             self._assign([argument], expression)
         if argument not in self._names:
             self._declare(argument)
-        return _Expression(self._names[argument])
+        return Expression(self._names[argument])
 
     def _declare(self, tensor: Tensor) -> None:
         """Names a constant or a parameter: as `full` if it is a constant of one value, and otherwise as a `weight`."""

@@ -6,7 +6,17 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized, ValuesView
+from collections.abc import (
+    Callable,
+    Container,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+    Sized,
+    ValuesView,
+)
 from dataclasses import dataclass
 
 import networkx as nx
@@ -267,10 +277,12 @@ class Graph:
     network: the nodes, with an edge for each use of a value.
     inputs, outputs, weights: values by name.
     conditions: what each call's sizes have to satisfy, keyed by `slack` and `exact`.
-    measured: the dimensions that come from the values of some lengths, and not from an input's shape.
+    measured: the dimensions that come from the values of some lengths or a predicate, and not from an input's shape.
 
     Only the checker's graph has these:
 
+    demands: each condition as it was required, with the nodes that rest on it.
+    trusted: the keys of the conditions that may serve as `facts`, if not all may. One that lies in a branch may not.
     layers: the names of its layers.
     calls: the calls that its source makes.
     named: each name in the source, with all the values that it has stood for.
@@ -286,6 +298,8 @@ class Graph:
         self.layers: set[str] = set()
         self.conditions: dict[tuple[Size, bool], Condition] = {}
         self.measured: list[str] = []
+        self.demands: list[tuple[Condition, Sequence[Node]]] = []
+        self.trusted: Container[tuple[Size, bool]] | None = None
         self.calls: list[Called] = []
         self.named: dict[str, list[Value]] = {}
         self._places: dict[Node, int] = {}
@@ -369,12 +383,19 @@ class Graph:
     def facts(self) -> Iterable[Size]:
         """Sizes that the conditions keep from being negative. Of those that differ by a constant, only the least."""
         unread = itertools.islice(reversed(self.conditions), len(self.conditions) - self._conditions_read)
-        for slack in (slack for slack, exact in unread if not exact):
+        for slack, _ in (key for key in unread if not key[1] and (self.trusted is None or key in self.trusted)):
             varying = slack - dict(terms(slack)).get((), 0)
             if nonnegative(self._facts.get(varying, slack) - slack):
                 self._facts[varying] = slack
         self._conditions_read = len(self.conditions)
         return self._facts.values()
+
+    def keep_conditions(self, count: int) -> list[Condition]:
+        """Drops all but the first `count` conditions, and gives those that it dropped."""
+        dropped = [self.conditions.popitem()[1] for _ in range(len(self.conditions) - count)]
+        if self._conditions_read > count:
+            self._facts, self._conditions_read = {}, 0
+        return dropped[::-1]
 
     def symbols(self) -> list[str]:
         """The names of its symbolic dimensions: those of the inputs, in order, then the measured ones."""
@@ -466,4 +487,6 @@ class Builder:
             self.require_equal(found, expected, message, value)
 
     def _defer(self, slack: Size, exact: bool, message: str) -> None:
-        self.graph.conditions.setdefault((slack, exact), Condition(slack, exact, message, self.span))
+        condition = Condition(slack, exact, message, self.span)
+        self.graph.conditions.setdefault((slack, exact), condition)
+        self.graph.demands.append((condition, self.nodes))

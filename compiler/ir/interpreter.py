@@ -4,6 +4,7 @@ from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 
+from cgraph.compiler.ir.branches import running
 from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims
@@ -30,12 +31,12 @@ def interpret(
     A half is rounded if it is `stored`, or where a layer reads or gives it. Elsewhere it keeps the precision of an f32,
     as it does inside a kernel.
     """
-    arrays = dict(known)
+    arrays, nodes = dict(known), running(nodes, wanted, dims)
     loose: set[Value] = set()  # results that have not been rounded to their type
     last_user = {operand: node for node in nodes for operand in node.op.operands}
     with np.errstate(all="ignore"):
         for node in nodes:
-            operands = {value: arrays[value] for value in node.op.operands}
+            operands = {value: arrays[value] for value in node.op.operands if value in arrays}
             if node.op.is_layer:
                 operands |= {value: rounded(arrays[value], value.dtype) for value in loose.intersection(operands)}
             for value, result in zip(node.results, _compute(node, operands, dims), strict=True):

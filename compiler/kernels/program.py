@@ -191,6 +191,7 @@ class Kernel(Step):
     reserve: a recurrent layer's plain form, which is seldom needed.
     lengths: those of a recurrent layer's rows, if it is given any.
     guard: its bounds check, if it reads by index.
+    reach: a size that is 0 in the calls that do not run it, because it lies in a branch that they do not take.
     """
 
     kind, is_plain = "kernel", True
@@ -207,6 +208,7 @@ class Kernel(Step):
     reserve: Reserve | None = field(default=None, repr=False, compare=False)
     lengths: View | None = field(default=None, repr=False, compare=False)
     guard: Guard | None = field(default=None, repr=False, compare=False)
+    reach: Size = field(default=1, repr=False, compare=False)
 
     @property
     def summary(self) -> str:
@@ -255,7 +257,8 @@ class Kernel(Step):
         return by_cudnn or any(mma != MmaType.TF32X3 for mma in leaves(self, MmaType))
 
     def is_empty(self, dims: Dims) -> bool:
-        return all(0 in with_dims(view.shape, dims) for view in self.outputs)
+        """Whether it has nothing to do at these dimensions. If it is not reached, its sizes may make no sense."""
+        return with_dims(self.reach, dims) == 0 or all(0 in with_dims(view.shape, dims) for view in self.outputs)
 
 
 @dataclass(frozen=True)

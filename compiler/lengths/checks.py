@@ -28,6 +28,11 @@ class Reading:
     longest_name: str | None = None
     total_name: str | None = None
 
+    @property
+    def defines(self) -> bool:
+        """Whether it gives some symbol a value, and is not only a check."""
+        return bool(self.symbol or self.longest_name or self.total_name)
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -43,11 +48,6 @@ class Checks:
 
     readings: list[Reading] = field(default_factory=list)
     demands: list[Demand] = field(default_factory=list)
-
-    @property
-    def find_dimensions(self) -> bool:
-        """Whether the lengths decide a shape, which only the host can act on."""
-        return any(each.longest_name or each.total_name or each.total is not None for each in self.readings)
 
 
 def as_graph(graph: Graph, checks: Checks) -> Graph:

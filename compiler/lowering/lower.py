@@ -1,10 +1,12 @@
 """Lowers a graph: chooses layouts, groups the nodes, and lets each group's leader describe its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.kernels.loops import copy_kernels
 from cgraph.compiler.kernels.program import Kernel, Program
 from cgraph.compiler.kernels.target import Target
@@ -41,11 +43,18 @@ def lower_part(
 
 
 def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
-    masks, kernels = lower_masks(graph, constants, views)
+    reach = reaches(graph) if has_branches(graph) else dict.fromkeys(graph, 1)
+    masks, kernels = lower_masks(graph, constants, reach, views)
     wanted, context = _wanted_orders(graph), LoweringContext(graph, (), views, kernels, None, target)
     for nodes in fused_groups(graph, constants | masks):
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
-    return context.kernels
+    return [each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0]
+
+
+def _within(kernel: Kernel, reach: Mapping[Node, Size]) -> Kernel:
+    """The kernel, to be run only in the calls that need its nodes. Those of a predicate are left to the host."""
+    own = reach.get(kernel.nodes[-1], 0) if kernel.nodes else 1
+    return kernel if own == 1 else replace(kernel, reach=kernel.reach * own)
 
 
 def _wanted_orders(graph: Graph) -> dict[Value, Order]:

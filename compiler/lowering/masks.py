@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.kernels.loops import Element, filling, jobs_kernels
 from cgraph.compiler.kernels.program import Kernel
@@ -27,8 +28,13 @@ class Positional(Lowerable):
         raise NotImplementedError
 
 
-def lower_masks(graph: Graph, constants: Container[Node], views: dict[Value, View]) -> tuple[set[Node], list[Kernel]]:
-    """Gives the nodes that the masks' kernel computes, and that kernel. Adds the `views` of those that others read."""
+def lower_masks(
+    graph: Graph, constants: Container[Node], reach: Mapping[Node, Size], views: dict[Value, View]
+) -> tuple[set[Node], list[Kernel]]:
+    """Gives the nodes that the masks' kernel computes, and that kernel. Adds the `views` of those that others read.
+
+    The nodes of a branch, which have a `reach` of their own, get a kernel of their own.
+    """
     elements = _elements(graph, constants, views)
     nodes = [node for node in graph if Value(node) in elements and Value(node) not in views]
     if all(node.op.operands for node in nodes):  # with no `arange`, ordinary fusion does as well
@@ -37,10 +43,14 @@ def lower_masks(graph: Graph, constants: Container[Node], views: dict[Value, Vie
     reads = tuple(dict.fromkeys(views[operand] for operand in operands if operand in views))
     wanted = [v for v in map(Value, nodes) if graph.is_output(v) or not done.issuperset(graph.users(v))]
     views |= {value: allocate(value.dtype, value.shape) for value in wanted}
-    steps = jobs_kernels("masks", [filling(views[value], elements[value], []) for value in wanted])
-    names, lines = dict.fromkeys(node.op.name for node in nodes), sorted({node.span.line for node in nodes})
-    writes = tuple(map(views.__getitem__, wanted))
-    return done, [Kernel(tuple(names), tuple(lines), reads, writes, (alone(*steps),), nodes=tuple(nodes))]
+    kernels = []
+    for size in dict.fromkeys(reach.get(value.node, 0) for value in wanted):
+        own = tuple(node for node in nodes if reach.get(node, 0) == size)
+        jobs = {views[value]: elements[value] for value in wanted if reach.get(value.node, 0) == size}
+        steps = jobs_kernels("masks", [filling(view, element, []) for view, element in jobs.items()])
+        names, lines = dict.fromkeys(node.op.name for node in own), sorted({node.span.line for node in own})
+        kernels.append(Kernel(tuple(names), tuple(lines), reads, tuple(jobs), (alone(*steps),), nodes=own))
+    return done, kernels
 
 
 def _elements(graph: Graph, constants: Container[Node], views: Mapping[Value, View]) -> dict[Value, Element]:

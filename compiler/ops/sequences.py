@@ -144,7 +144,7 @@ def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = N
     call.expect_rank(data, 1, None, "[sum(lengths), ...]")
     earlier = (op.size_name for op in _marks(call) if isinstance(op, Unpack) and op.lengths == lengths)
     known = next((name for name in earlier if size_name in (None, name)), None)
-    name = known or _measured(call, size_name, "T")
+    name = known or measured(call, size_name, "T")
     return call.emit(Unpack(data, lengths, _row_size(call, lengths, symbol(name)) if mark else symbol(name), name))
 
 
@@ -203,7 +203,7 @@ def pack(call: Call, input: Value, lengths: Value | None = None, *, size_name: s
     else:
         complaint = f"needs `lengths`, or a tensor that has them on its first or second axis, found {input.type}"
         call.expect(any(map(is_ragged, input.shape[:2])), complaint, code=Code.LENGTHS, argument="lengths")
-    name = _measured(call, size_name, "S")
+    name = measured(call, size_name, "S")
     return call.emit(Pack(input, lengths, symbol(name), name))
 
 
@@ -254,8 +254,8 @@ def _row_size(builder: Builder, lengths: Value, bound: Size) -> Size:
     return symbol(f"{name}[n]", bound)
 
 
-def _measured(call: Call, name: str | None, letter: str) -> str:
-    """Declares a dimension that each call measures from lengths, and returns its name.
+def measured(call: Call, name: str | None, letter: str) -> str:
+    """Declares a dimension that each call measures from the values of a tensor, and returns its name.
 
     That is `name`, or else `letter`, with a number after it if it is taken.
     """

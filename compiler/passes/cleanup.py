@@ -1,5 +1,6 @@
 """Removes work that is unused, or done twice."""
 
+from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ops.sequences import Pack, Unpack
@@ -12,7 +13,7 @@ def remove_dead_code(graph: Graph) -> Graph:
     if graph.measured:
         # A dump has to define a measured dimension, even if nothing uses the tensor that it comes with.
         for node in reversed([*graph]):
-            if isinstance(node.op, Pack | Unpack) and node not in live:
+            if isinstance(node.op, Pack | Unpack | Branching) and node not in live:
                 used = symbols_in(tuple(each.op for each in live))
                 if node.op.size_name in used:
                     live = graph.needed_for(map(Value, [*live, node]))

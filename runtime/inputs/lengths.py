@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.interpreter import rounded
 from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
@@ -18,6 +19,7 @@ from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
 from cgraph.runtime.constants import interpreted
 from cgraph.runtime.inputs.binding import check_conditions, located, on_host, where
+from cgraph.runtime.inputs.predicates import PredicateReader
 
 _REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
 
@@ -36,17 +38,23 @@ class LengthReader:
         part = widen_halves(graph.part_for([reading.lengths for reading in checks.readings]), fused=False)
         self._lengths = dict(zip(checks.readings, part.outputs.values()))
         self.sources = {reading: part.needed_for([lengths]) for reading, lengths in self._lengths.items()}
+        self._reach = reaches(graph, on_host=True) if has_branches(graph) else {}
+        self._predicates = PredicateReader(graph, self._reach, source) if self._reach else None
         self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
-        """Checks the lengths, and gives `dims` with the dimensions that they measure.
+        """Checks the lengths, and gives `dims` with the dimensions that they, and any predicates, measure.
 
         A check that needs a missing dimension is left out.
         """
         known: dict[Value, Array] = {}
         rows: dict[str, list[int]] = {}
+        if self._predicates:
+            dims = self._predicates.read(lambda value, nodes, at: self._compute(value, nodes, inputs, {}, at), dims)
         for reading, nodes in self.sources.items():
+            if self._reach and not reading.defines and substitute(self._reach.get(reading.lengths.node, 1), dims) == 0:
+                continue
             lengths = self._compute(self._lengths[reading], nodes, inputs, known, dims).tolist()
             self._check(reading, lengths, dims)
             if reading.symbol:

@@ -25,7 +25,7 @@ def facts_of(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]
     alternative = choice.alternative if choice else kernel.alternatives[0]
     yield "runs as", alternative.summary
     if choice:
-        yield "engine", "; ".join(choice.engines) or "none, it is empty"
+        yield "engine", "; ".join(choice.engines) or f"none, it is {'empty' if kernel.reach else 'not reached'}"
     else:
         yield "engine", "chosen on the GPU"
     if choice and (len(kernel.alternatives) > 1 or not alternative.is_plain):
@@ -34,6 +34,8 @@ def facts_of(kernel: Kernel, choice: Choice | None) -> Iterator[tuple[str, str]]
         yield "because", choice.reason
     if choice and choice.checked_since:
         yield "checked", f"against the plain generated kernel, since {choice.checked_since}"
+    if kernel.reach != 1:
+        yield "branch", f"it runs only where {kernel.reach} is 1" if kernel.reach else "it is not taken"
     yield "shapes", f"{_shapes(kernel.inputs)} -> {_shapes(kernel.outputs)}"
     yield "bytes", _amount(kernel.bytes)
     yield "workspace", _amount(choice.workspace) if choice else "chosen on the GPU"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from cgraph.compiler.ir.branches import has_branches, require_shape_rules
 from cgraph.compiler.ir.graph import Graph, Value
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.grammar.diagnostics import suggest
@@ -48,4 +49,6 @@ def giving(graph: Graph, outputs: Mapping[str, Value]) -> Graph:
             copy.add(node := replace(value.node, op=replace_leaves(value.node.op, Value, moved.__getitem__)))
             moved[value] = Value(node)
     copy.outputs = {name: moved[value] for name, value in outputs.items()}
+    if has_branches(copy):
+        require_shape_rules(copy)
     return copy

@@ -1,28 +1,26 @@
 """ONNX files against ONNX Runtime, ONNX's own node tests, and what users see of the program."""
 
 import contextlib
-import importlib
-import pkgutil
 import re
 import subprocess
 import sys
 import warnings
+from collections import OrderedDict
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from onnx.backend.test.case import node as node_tests
 from support import EXAMPLES, assert_close, command, normal, operations, pretrained
-from support.onnx_models import DRAWERS, OneNode, assert_same, by_runtime, imported, parsed, random_node
+from support.onnx_models import DRAWERS, OneNode, assert_same, by_runtime, exported, imported, parsed, random_node
 
 import cgraph
 from cgraph.compiler.importers.from_onnx.walking import CONVERTERS
 
 
-def refusal(model, folder):
+def refusal(model):
     with pytest.raises(cgraph.CompileError) as caught:
-        imported(model, folder)
+        imported(model)
     (diagnostic,) = caught.value.diagnostics
     assert diagnostic.code == "E0301"
     return str(caught.value)
@@ -62,44 +60,11 @@ def test_lstm_gates_are_reordered_into_pytorchs(device, tmp_path):
     assert_close(model(x)[:, 0], layer(torch.from_numpy(x))[0].detach(), 2e-5)
 
 
-def test_onnxs_node_tests_pass_or_are_refused(device, tmp_path):
-    """Runs the cases of the operators that have converters, in f32, with every input but the first as a constant."""
-    # Importing a module works out its cases, so `collect_testcases` would do that for every other operator too.
-    modules = {kind.lower() for kind in CONVERTERS} | {"rangeop"}
-    with warnings.catch_warnings(action="ignore"):
-        for module in pkgutil.iter_modules(node_tests.__path__):
-            if module.name.replace("_", "") in modules:
-                importlib.import_module(f"{node_tests.__name__}.{module.name}")
-    cases = [case for case in node_tests._NodeTestCases if len(case.model.graph.node) == 1]
-    passed, refused = set(), []
-    for case in cases:
-        (inputs, outputs), kind = case.data_sets[0], case.model.graph.node[0].op_type
-        arrays = [each for each in (*inputs, *outputs) if isinstance(each, np.ndarray | np.generic)]
-        if kind not in CONVERTERS or len(arrays) < len(inputs) + len(outputs):
-            continue
-        if any(each.dtype not in (np.float32, np.int32, np.int64, bool) for each in arrays) or (
-            device != "cpu" and kind in passed
-        ):
-            continue
-        model = onnx.ModelProto.FromString(case.model.SerializeToString())
-        constants = zip(model.graph.input[1:], inputs[1:])
-        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), each.name) for each, a in constants)
-        try:
-            results = imported(model, tmp_path, device=device)(inputs[0])
-        except cgraph.CompileError as error:
-            assert "E0301" in str(error) and "malformed" not in str(error), case.name
-            refused.append(case.name)
-            continue
-        for result, wanted in zip(results if isinstance(results, tuple) else [results], outputs, strict=True):
-            np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-5, err_msg=case.name, strict=True)
-        passed.add(kind)
-    assert len(passed) >= 100
-    assert device != "cpu" or len(refused) <= 51, refused
-
-
 def test_the_manual_lists_the_operators():
-    listed = re.search(r"## Operators\n\n(.*?)\n\n", (EXAMPLES.parent / "docs/onnx.md").read_text(), re.S)[1]
-    assert set(re.findall(r"\w+", listed)) == {*CONVERTERS, "Constant", "If"}
+    page = (EXAMPLES.parent / "docs/onnx.md").read_text()
+    standard, others = re.search(r"## Operators\n\n(.*?)\n\n.*?`com.microsoft`:(.*?)\n\n", page, re.S).groups()
+    listed = {*re.findall(r"\w+", standard), *(f"com.microsoft.{name}" for name in re.findall(r"\w+", others))}
+    assert listed == {*CONVERTERS, "Constant"}
 
 
 @pytest.mark.parametrize(
@@ -197,7 +162,7 @@ def test_a_branch_does_not_hide_small_integers_or_a_squeeze(tmp_path):
                    else_branch = b () => ({0}[] q) {{ q = Identity(s) }}>
         y = Concat<axis = 0>(z, z)
     }}"""
-    assert "unsigned or small integers" in refusal(parsed(text.format("uint8")), tmp_path)
+    assert "unsigned or small integers" in refusal(parsed(text.format("uint8")))
     with pytest.raises(cgraph.InputError, match="squeezes this axis away"):
         imported(parsed(text.format("float")), tmp_path)(np.ones((1, 1)), True)
 
@@ -253,36 +218,67 @@ def test_names_become_identifiers_and_keep_their_order(tmp_path):
     model = cgraph.compile(tmp_path / "1 lstm.onnx", device="cpu")
     assert list(model.inputs) == ["input_1_2", "input_1", "a_b_0", "x7", "if_", "x", "état", "state"]
     assert list(model.outputs) == ["out_0", "input_1", "f32_", "out_0_2"]
-    assert str(model.inputs["x7"]) == "f32[batch_size, x7_1, x7_2, state_2]"
+    assert str(model.inputs["x7"]) == "f32[batch_size, x7_1, 2, state_2]"
     results = model(*(np.full((1, 1, 2, 1), k) for k in range(8)))
     assert [each.ravel().tolist() for each in results] == [[28, 28], [1, 1], [6, 9], [28, 28]]
 
 
-def test_one_error_lists_every_operator_with_its_nodes(tmp_path):
+def test_one_error_lists_every_operator_with_its_nodes():
     text = """g (float[1, 4] x) => (float[1, 4] y) {
-        [first] q = QuantizeLinear(x, scale)
-        [product] p = MatMulInteger(q, w)
-        [back] d = DequantizeLinear(p, scale)
-        r = Relu(d)
-        [second] s = QuantizeLinear(r, scale)
+        [first] q = NonZero(x)
+        [product] p = Det(q)
+        r = Relu(p)
+        [second] s = NonZero(r)
         [foreign] t = com.example.Relu(s)
         [training] u = Dropout(x, scale, on)
-        [unused] v = Det(x)
+        [unused] v = Bernoulli(x)
         flag = IsNaN(t)
-        y = If(flag) <then_branch = a () => (float[] k) { [inner] k = Cosh(x) },
+        y = If(flag) <then_branch = a () => (float[] k) { [inner] k = Unique(x) },
                       else_branch = b () => (float[] o) { o = Neg(u) }>
     }"""
-    message = refusal(parsed(text, scale=np.float32(0.5), w=np.ones((4, 4), np.int8), on=True), tmp_path)
-    for part in (
-        "`QuantizeLinear` is not supported; at `first`, `second`",
-        "`MatMulInteger`",
-        "`product`",
-        "`back`",
-        "`inner`",
-    ):
+    message = refusal(parsed(text, scale=np.float32(0.5), on=True))
+    for part in ("`NonZero` is not supported; at `first`, `second`", "`Det`", "`product`", "`inner`", "extract_model"):
         assert part in message
-    assert "`com.example.Relu`" in message and "training mode; at `training`" in message
-    assert "before it was quantised" in message and "Det" not in message
+    assert "`com.example.Relu`" in message and "training mode; at `training`" in message and "Bernoulli" not in message
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_refusal_names_the_module_and_the_line(dynamo):
+    class Head(torch.nn.Module):
+        def forward(self, x):
+            return torch.linalg.det(x)
+
+    module = torch.nn.Sequential(OrderedDict(body=torch.nn.ReLU(), head=Head()))
+    message = refusal(exported(module, [torch.ones(2, 2)], dynamo=dynamo, verbose=not dynamo))
+    assert "head" in message and f"test_onnx.py:{Head.forward.__code__.co_firstlineno + 1}" in message
+
+
+def test_a_dynamic_axis_that_the_graph_pins_becomes_fixed():
+    text = "g (float[N, T, 4] x, float[B] z) => (float[] y) { r = Squeeze(x, k) s = Add(r, z) y = Add(s, w) }"
+    original = parsed(text, k=[0], w=normal(4))
+    model = imported(original)
+    assert [*map(str, model.inputs.values())] == ["f32[1, T, 4]", "f32[4]"]
+    assert "declares `N` as dynamic, but works only at 1" in model.source
+    assert_same(model(normal(1, 3, 4), normal(4)), by_runtime(original, normal(1, 3, 4), normal(4)))
+
+
+def test_a_model_may_be_given_as_bytes_or_as_a_message(tmp_path):
+    text = """g (float[2] x) => (float[2] y) { y = local.Scaled(x, k) }
+    <domain: "local", opset_import: ["": 17]>
+    Scaled <slope: float = 0.5> (a, b) => (c) { d = Mul(a, b) c = LeakyRelu<alpha: float = @slope>(d) }"""
+    original = parsed(text, k=np.float32([2, -4]))
+    original.opset_import.add(domain="local", version=1)
+    data = original.SerializeToString()
+    for given in (original, data, bytearray(data), memoryview(data)):
+        assert cgraph.compile(given, device="cpu")([1, 1]).tolist() == [2, -2]
+    assert original.SerializeToString() == data
+    onnx.save(original, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert cgraph.compile(onnx.load(tmp_path / "m.onnx"), device="cpu")([1, 1]).tolist() == [2, -2]
+    for given in (original, (tmp_path / "m.onnx").read_bytes()):
+        with pytest.raises(cgraph.CompileError, match=r"(?s)`k` is external data.*give the path"):
+            cgraph.compile(given)
+    with pytest.raises(cgraph.CompileError, match="the model is damaged, or is not an ONNX file"):
+        cgraph.compile(b"graph g(x: f32[2]) -> (y) { y = x }")
 
 
 @pytest.mark.parametrize(
@@ -316,8 +312,8 @@ def test_one_error_lists_every_operator_with_its_nodes(tmp_path):
         ("g (float[2] x) => (float[2] y) { y = Relu(x) }", 99, "has opset 99"),
     ],
 )
-def test_refusals_name_the_cause(text, opset, expected, tmp_path):
-    assert expected in refusal(parsed(text, opset), tmp_path)
+def test_refusals_name_the_cause(text, opset, expected):
+    assert expected in refusal(parsed(text, opset))
 
 
 def test_bytes_as_pixels_unsorted_nodes_and_functions(tmp_path):

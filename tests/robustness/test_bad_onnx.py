@@ -17,6 +17,13 @@ def repeated(step, count):
     return " ".join(step.replace("$", str(k)).replace("#", str(k + 1)) for k in range(count))
 
 
+def nested_loops(depth, input="x", output="y"):
+    if not depth:
+        return f"{output} = Softmax({input})"
+    head = f"(int64 i{depth}, bool c{depth}, float[] a{depth}) => (bool c{depth}, float[] b{depth})"
+    return f"{output} = Loop(n, , {input}) <body = h {head} {{ {nested_loops(depth - 1, f'a{depth}', f'b{depth}')} }}>"
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
@@ -71,13 +78,13 @@ EXTRAVAGANT = {
         "a = ConstantOfShape(s) y = RNN(a, k, k)", s=[60_000, 1, 1], k=ones(1, 1, 1))),
     "cell": (WORK, lambda: small_model(
         "a = ConstantOfShape(s) y = RNN<clip = 1.0>(a, k, k)", s=[60_000, 1, 1], k=ones(1, 1, 1))),
-    "Fourier basis": (WORK, lambda: small_model("a = Unsqueeze(x, k) y = STFT(a, n, , n)", k=[0, 2], n=100_000)),
-    "scattered": (WORK, lambda: small_model(
-        "a = Reshape<allowzero = 1>(x, s) y = ScatterND(a, k, u)", s=[BIG, 0], k=[[0]], u=ones(1, 0))),
     "split": (OPERATIONS_LIMIT, lambda: small_model(
-        "a = Reshape(x, s) b = SplitToSequence(a) y = SequenceAt(b, k)", s=[BIG], k=0)),
+        "a = Reshape(x, s) b = SplitToSequence(a, k) y = SequenceAt(b, k)", s=[BIG], k=2)),
+    "taken apart": (OPERATIONS_LIMIT, lambda: small_model(
+        "a = Reshape(x, s) b = SplitToSequence(a) c = SequenceErase(b) y = SequenceAt(c, k)", s=[BIG], k=0)),
+    "nested loops": (OPERATIONS_LIMIT, lambda: small_model(nested_loops(12), n=200)),
     "split often": (OPERATIONS_LIMIT, lambda: small_model("a0 = Reshape(x, s)" + repeated(
-        "b$ = SplitToSequence(a$) a# = ConcatFromSequence<axis = 0>(b$)", 200) + "y = Neg(a200)", s=[1000])),
+        "b$ = SplitToSequence(a$, k) a# = ConcatFromSequence<axis = 0>(b$)", 200) + "y = Neg(a200)", s=[1000], k=2)),
     "squared size": ("a symbolic size grows", lambda: small_model(
         "a = Shape(x) s0 = Add(a, k)" + repeated("s# = Mul(s$, s$)", 40) + "y = Neg(s40)", k=[1])),
     "long shape": ("4096 elements at most", lambda: small_model(

@@ -1,5 +1,8 @@
 """Small ONNX models, written by hand or drawn at random, and ONNX Runtime as their oracle."""
 
+import contextlib
+import io
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,9 +22,24 @@ def parsed(text, opset=17, **constants):
     return model
 
 
-def imported(model, folder, **options):
-    onnx.save(model, folder / "model.onnx")
-    return cgraph.compile(folder / "model.onnx", **{"device": "cpu", "precision": "f32"} | options)
+def imported(model, folder=None, **options):
+    """With a `folder`, it goes through a file."""
+    if folder:
+        onnx.save(model, folder / "model.onnx")
+    return cgraph.compile(folder / "model.onnx" if folder else model, **{"device": "cpu", "precision": "f32"} | options)
+
+
+def exported(module, examples, axes=(), dynamo=False, **options):
+    """What PyTorch's exporter makes of a module. For each input in turn, `axes` names the dynamic axes."""
+    import torch
+
+    names, file = [f"x{k}" for k in range(len(examples))], io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
+        if dynamo:
+            return torch.onnx.export(module.eval(), tuple(examples), dynamic_shapes=axes or None, **options).model_proto
+        options |= {"input_names": names, "dynamic_axes": dict(zip(names, axes))}
+        torch.onnx.export(module.eval(), tuple(examples), file, dynamo=False, **options)
+    return onnx.load_from_string(file.getvalue())
 
 
 def by_runtime(model, *inputs):

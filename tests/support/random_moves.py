@@ -50,6 +50,15 @@ def squeeze(d, name):
     return Case(written(name, "a", *map(str, dim)), [shape], lambda a: getattr(a, name)(*dim))
 
 
+@generates("cond")
+def cond(d, name):
+    shape = d.shape()
+    if d.flag():
+        return Case("cond(c, a, b)", [shape, shape, []], lambda a, b, c: a if c else b, types={"c": "bool"})
+    least, shapes = d.randint(0, 8), [shape, [d.choice([size, d.size()]) for size in shape]]
+    return Case(f"cond(size(a, 0) - {least}, a, b)", shapes, lambda a, b: a if len(a) > least else b)
+
+
 @generates("cat")
 def cat(d, name):
     shape = d.shape()

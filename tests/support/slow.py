@@ -12,10 +12,10 @@ ONE_IN = {
     },
     "test_lengths.py": {"test_dumps_compile_back": 3, "test_generated_kernels_keep_rows_apart_on_the_host": 4},
     "test_onnx.py": {
-        "test_onnxs_node_tests_pass_or_are_refused": 0,
         "test_pretrained_models": 5,
         "test_random_nodes_agree_with_onnx_runtime": 3,
     },
+    "test_onnx_node_cases.py": {"test_each_case_is_right_or_is_refused": 0},
     "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
     "test_passes.py": {"test_random_chains_on_the_host": 3},
     "test_random_programs.py": {

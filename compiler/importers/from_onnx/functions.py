@@ -1,12 +1,12 @@
 """Inlines a model's local functions, once it is known that they do not multiply without bound."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import onnx.inliner
-
 from cgraph.compiler.importers.budget import ImportBudget
+from cgraph.compiler.importers.from_onnx.graphs import all_nodes, inner_graphs
 from cgraph.compiler.importers.refusals import expect
 
 _MAX_DEPTH = 100
@@ -19,7 +19,7 @@ def inlined(model: Any, budget: ImportBudget) -> Any:
     """The model with its functions inlined. The budget is charged first, for the most that it can grow to."""
     functions = {_key(each.domain, each.name, each.overload): each for each in model.functions}
     expect(len(functions) == len(model.functions), "it defines a function twice")
-    nodes = [node for body in (model.graph, *model.functions) for node in _nodes(body.node)]
+    nodes = [node for body in (model.graph, *model.functions) for node in all_nodes(body.node)]
     longest = max((len(name) for node in nodes for name in (*node.input, *node.output)), default=0)
 
     def bytes_of(node: Any) -> int:
@@ -45,7 +45,7 @@ def _grown(graph: Any, functions: dict[Key, Any], weigh: Callable[[Any], int]) -
         """The nodes' weight after inlining, and how many copies they hold of the attributes of their function."""
         weight = copies = 0
         for node in nodes:
-            own, references = measure(_inner(node), depth + 1)
+            own, references = measure((each for graph in inner_graphs(node) for each in graph.node), depth + 1)
             own += weigh(node)
             references += sum(bool(each.ref_attr_name) for each in node.attribute)
             body, uses = called(key, depth) if (key := _callee(node)) in functions else (0, 1)
@@ -73,7 +73,7 @@ def _check_defaults(body: Any, given: set[str], functions: dict[Key, Any]) -> No
 
     That default should then apply, but it cannot be put there.
     """
-    for node in _nodes(body.node):
+    for node in all_nodes(body.node):
         if function := functions.get(_callee(node)):
             passed = {each.name for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in given}
             for name in (each.name for each in function.attribute_proto):
@@ -87,15 +87,3 @@ def _callee(node: Any) -> Key:
 
 def _key(domain: str, name: str, overload: str) -> Key:
     return "" if domain == "ai.onnx" else domain, name, overload
-
-
-def _inner(node: Any) -> list[Any]:
-    """The nodes of the graphs in a node's attributes, such as the branches of an `If`."""
-    return [inner for each in node.attribute for graph in (each.g, *each.graphs) for inner in graph.node]
-
-
-def _nodes(nodes: Iterable[Any]) -> Iterator[Any]:
-    """The nodes, with those of their inner graphs at every depth."""
-    for node in nodes:
-        yield node
-        yield from _nodes(_inner(node))

@@ -4,14 +4,15 @@ import re
 from typing import Any
 
 import numpy as np
-import onnx
 
+import onnx
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.types import DType
 
 _TYPES = {dtype.facts.onnx_name: dtype for dtype in DType}
-_WIDENED = dict.fromkeys(("INT8", "UINT8", "INT16", "UINT16"), DType.I32) | {"UINT32": DType.I64, "UINT64": DType.I64}
+_WIDENED = {f"{sign}INT{bits}": DType.I32 for sign in ("", "U") for bits in (2, 4, 8, 16)}
+_WIDENED |= {"UINT32": DType.I64, "UINT64": DType.I64}
 _NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 
 
@@ -27,7 +28,15 @@ def is_widened(code: int) -> bool:
 def dtype_of(code: int) -> DType:
     if dtype := (_WIDENED | _TYPES).get(type_name(code)):
         return dtype
-    raise refusal(f"the element type {type_name(code)} is not supported")
+    raise refusal(f"the element type {type_name(code)} is not supported", "export it with floats or integers instead")
+
+
+def integer_range(code: int) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    if not (match := re.fullmatch(r"(U?)INT(\d+)", type_name(code))):
+        raise refusal(f"the element type {type_name(code)} is not supported", "quantise it to integers instead")
+    count = 1 << int(match[2])
+    return (0, count - 1) if match[1] else (-count // 2, count // 2 - 1)
 
 
 def constant(builder: ProgramBuilder, proto: Any, name: str) -> Tensor:

@@ -43,7 +43,7 @@ def profile(program: Program, executable: Executable, run: Callable[[Executable]
     seconds, card, times = iter(_launch_seconds(executable, run)), cupy.cuda.Device(), []
     bandwidth = 2e3 * card.attributes["MemoryClockRate"] * card.attributes["GlobalMemoryBusWidth"] / 8
     for kernel, choice in zip(program.kernels, executable.choices):
-        flops, moved = 2 * fixed(kernel.multiply_adds), fixed(kernel.bytes)
+        flops, moved = (fixed(kernel.reach * each) for each in (2 * kernel.multiply_adds, kernel.bytes))
         dtype = (*kernel.inputs, *kernel.outputs)[0].dtype
         floors = {"memory": moved / bandwidth, "arithmetic": flops / _peak_flops(card, dtype, kernel)}
         limit = max(floors, key=floors.__getitem__)

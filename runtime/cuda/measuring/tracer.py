@@ -48,7 +48,8 @@ def trace(
     waiting, plans, snapshots = iter(executable.plans), list[Plan](), dict[range, _Snapshot]()
     for group in program.groups():
         plans += itertools.islice(waiting, sum(len(executable.choices[number].engines) for number in group))
-        if views := program.written(group):
+        is_reached = any(with_dims(program.kernels[number].reach, dims) for number in group)
+        if is_reached and (views := program.written(group)):
             plans.append(snapshots.setdefault(group, _Snapshot(views, dims)))
     outputs, traced = run(executable.with_plans(plans)), []
     for group, snapshot in snapshots.items():

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx.converters import cells
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
-from cgraph.compiler.importers.layers import initial_state
-from cgraph.compiler.importers.moves import along, cat, cut, fitted, permute, reshape, split, transpose
+from cgraph.compiler.importers.layers import initial_state, linear
+from cgraph.compiler.importers.moves import along, cat, cut, fitted, if_reached, permute, reshape, split, transpose
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size, fixed
 from cgraph.compiler.ir.types import TensorType
@@ -86,7 +87,7 @@ def recurrent(
         for k, backward in enumerate(backwards)
     ]
     states = [transpose(each, 0, 1) if each and layout else each for each in map(initial_state, (h, c))]
-    lengths = None if lengths is None or lengths.fill == x.shape[layout] else lengths
+    lengths = None if lengths is None or lengths.fill == x.shape[layout] else if_reached(lengths)
     options = {"batch_first": bool(layout), "lengths": lengths}
     layer = _Layer(node, fitted(x, 2, w.shape[2]), hidden, options, clip, bool(input_forget), bool(linear_before_reset))
     sequence, *finals = layer.run(directions, states)
@@ -129,6 +130,8 @@ class _Layer:
         plain = self.clip is None and not (first.peepholes or self.coupled) and (kind != "GRU" or self.reset_last)
         if not (plain and (is_relu or first.functions == cells.USUAL[kind])):
             return self._as_cell(named, keywords)
+        if self.node.builder.steps and len(directions) == 1 and self._is_one_step():
+            return self._one_step(first, states, "relu" if is_relu else "tanh")
         weights: dict[str, dict[str, Tensor]] = {"weight": {}, "bias": {}}
         for end, each in named.items():
             for role, tensors in zip(weights, (each.weights, each.biases)):
@@ -136,6 +139,28 @@ class _Layer:
         if is_relu:
             keywords["nonlinearity"] = "relu"
         return self.node.builder.layer(kind.lower(), self.node.title, weights, self.x, self.hidden, **keywords)
+
+    def _is_one_step(self) -> bool:
+        return self.x.shape[self.options["batch_first"]] == 1 and not self.options["lengths"]
+
+    def _one_step(self, direction: _Direction, states: Sequence[Tensor | None], nonlinearity: str) -> list[Tensor]:
+        """Adds a usual layer that takes one step as plain operations, so that the loop around it can be a cell."""
+        kind, hidden, builder = self.node.kind, self.hidden, self.node.builder
+        shape = (1, self.x.shape[not self.options["batch_first"]], hidden)
+        h, c = (each or builder.full(shape, 0, self.x.dtype) for each in states)
+        parts = zip_longest((reshape(self.x, (*shape[:2], self.x.shape[2])), h), direction.weights, direction.biases)
+        ih, hh = (linear(*each, f"{self.node.title}.{name}") for each, name in zip(parts, ("ih", "hh")))
+        if kind == "LSTM":
+            i, f, g, o = split(ih + hh, 2, [hidden] * 4)
+            c = f.pipe("sigmoid") * c + i.pipe("sigmoid") * g.pipe("tanh")
+            h = o.pipe("sigmoid") * c.pipe("tanh")
+        elif kind == "GRU":
+            (r, z, n), (hr, hz, hn) = (split(each, 2, [hidden] * 3) for each in (ih, hh))
+            n = (n + (r + hr).pipe("sigmoid") * hn).pipe("tanh")
+            h = n + (z + hz).pipe("sigmoid") * (h - n)
+        else:
+            h = (ih + hh).pipe(nonlinearity)
+        return [reshape(h, (*self.x.shape[:2], hidden)), h, *[c] * (kind == "LSTM")]
 
     def _as_cell(self, directions: dict[str, _Direction], keywords: dict[str, Any]) -> list[Tensor]:
         """Adds the layer as a call of a cell. The `directions` are by the ends of their weights' names."""

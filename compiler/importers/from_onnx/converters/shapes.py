@@ -6,10 +6,10 @@ from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import Integers, OnnxNode, axes_in, converts
 from cgraph.compiler.importers.from_onnx.tensors import constant, dtype_of, is_widened
-from cgraph.compiler.importers.maths import progression, size_of, sizes_in
+from cgraph.compiler.importers.maths import progression, sizes_in
 from cgraph.compiler.importers.moves import ENDLESS, axis_of
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, nonnegative, product
+from cgraph.compiler.ir.sizes import ceil_div, maximum, minimum, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -173,40 +173,6 @@ def blocks(node: OnnxNode, x: Tensor, blocksize: int, mode: str = "DCR") -> Tens
     sides = [f"n {'(i j c)' if mode == 'DCR' else '(c i j)'} h w", "n c (h i) (w j)"]
     pattern = " -> ".join(sides if node.kind == "DepthToSpace" else sides[::-1])
     return x.pipe("rearrange", pattern, i=blocksize, j=blocksize)
-
-
-@converts("SplitToSequence")
-def split_to_sequence(
-    node: OnnxNode, x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1
-) -> tuple[Tensor, ...]:
-    axis = axis_of(axis, x.rank)
-    if split and split.rank:
-        return tuple(moves.split(x, axis, sizes_in(split, "`split`")))
-    whole = x.shape[axis]
-    piece = size_of(split, "`split`") if split else 1
-    if not isinstance(whole, int) or not isinstance(piece, int):
-        raise refusal("the number of its pieces is known only at the call")
-    node.builder.budget.spend(len(starts := range(0, whole, piece)))
-    pieces = moves.split(x, axis, [min(piece, whole - start) for start in starts])
-    return tuple(each if split or keepdims else moves.squeeze(each, [axis]) for each in pieces)
-
-
-@converts("SequenceConstruct")
-def sequence(node: OnnxNode, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tensors
-
-
-@converts("SequenceAt")
-def sequence_at(node: OnnxNode, tensors: tuple[Tensor, ...], position: Tensor) -> Tensor:
-    index: Size = size_of(position, "the position")
-    expect(isinstance(index, int) and -len(tensors) <= index < len(tensors), f"the sequence has no position {index}")
-    assert isinstance(index, int)
-    return tensors[index]
-
-
-@converts("ConcatFromSequence")
-def concat_sequence(node: OnnxNode, tensors: tuple[Tensor, ...], axis: int, new_axis: int = 0) -> Tensor:
-    return node.builder.call("stack" if new_axis else "cat", tensors, dim=axis)
 
 
 def _number(x: Any, role: str) -> Number:

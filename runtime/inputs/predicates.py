@@ -1,0 +1,71 @@
+"""Computes on the host, before anything runs, the booleans by which a program's `cond`s choose."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cgraph.compiler.ir.branches import Branching
+from cgraph.compiler.ir.graph import Graph, Node, Value
+from cgraph.compiler.ir.sizes import Dims, Size, maximum, substitute, symbols
+from cgraph.compiler.ir.trees import symbols_in
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.passes.widening import widen_halves
+from cgraph.grammar.text import Source
+from cgraph.runtime.inputs.binding import check_conditions
+
+_REMEMBERED_SHAPES = 1 << 10
+
+Compute = Callable[[Value, Sequence[Node], Dims], Array]
+"""Gives a value in this call, from the nodes that it depends on."""
+
+
+@dataclass(frozen=True)
+class _Predicate:
+    """A boolean that gives the dimension `name` the value 1 or 0.
+
+    nodes: those that compute it.
+    reach: the size that is 0 in the calls that come to no choice by it.
+    """
+
+    name: str
+    value: Value
+    nodes: Sequence[Node]
+    reach: Size
+
+
+class PredicateReader:
+    """Finds which way each choice of a program goes in a call. `reach` has that of each of the graph's nodes."""
+
+    def __init__(self, graph: Graph, reach: dict[Node, Size], source: Source) -> None:
+        values, reached = dict[str, Value](), dict[str, Size]()
+        for node in graph:
+            if isinstance(op := node.op, Branching) and isinstance(op.pred, Value) and op.size_name:
+                values[op.size_name] = op.pred
+                reached[op.size_name] = maximum(reached.get(op.size_name, 0), reach[node])
+        part = widen_halves(graph.part_for([*values.values()]), fused=False)
+        pairs = zip(values, part.outputs.values())
+        self._predicates = _in_order([_Predicate(n, v, part.needed_for([v]), reached[n]) for n, v in pairs])
+        self._checked = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_checked, graph, source))
+
+    def read(self, compute: Compute, dims: Dims) -> Dims:
+        """Gives `dims` with the flags, each checked against the conditions of the branch that it leads to."""
+        for each in self._predicates:
+            holds = substitute(each.reach, dims) != 0 and bool(compute(each.value, each.nodes, dims))
+            dims = self._checked((*dims.items(), (each.name, int(holds))))
+        return dims
+
+
+def _in_order(predicates: Sequence[_Predicate]) -> list[_Predicate]:
+    """Puts each after those that it is computed from, and if it can, after those that decide whether it is needed."""
+    waiting, ordered = {each.name: each for each in predicates}, []
+    sources = {each.name: symbols_in(tuple((node.op, node.types) for node in each.nodes)) for each in predicates}
+    while waiting:
+        ready = [each for name, each in waiting.items() if waiting.keys().isdisjoint(sources[name])]
+        first = next((each for each in ready if waiting.keys().isdisjoint(symbols(each.reach))), ready[0])
+        ordered.append(waiting.pop(first.name))
+    return ordered
+
+
+def _checked(graph: Graph, source: Source, items: tuple[tuple[str, int], ...]) -> Dims:
+    check_conditions(graph, source, dims := dict(items))
+    return dims

@@ -1,0 +1,97 @@
+"""`cond`: what only the other side needs is neither run nor checked."""
+
+import numpy as np
+import pytest
+from support import assert_close, normal, one_line
+from support.host_kernels import needs_compiler, run_generated
+
+import cgraph
+
+SOURCE = """graph g(x: f32[N, 2, T], mode: i64[], k: i64[N]) -> (y) {
+  shared = x |> tanh
+  long = shared |> conv1d(3, 9, name="long") |> relu
+  picked = long |> index_select(2, k) |> amax(2, keepdim=true)
+  inner = cond(T - 11, picked * arange(T - 11), long)
+  short = shared |> conv1d(3, 2, name="short") |> slice(2, stop=6)
+  y = cond(mode == 1, inner, short) + 1
+}"""
+CALLS = [(1, 14, 2), (1, 10, 50), (0, 14, 50), (0, 3, 50)]
+
+
+def inputs(mode, steps, index):
+    return normal(2, 2, steps), np.array(mode), np.array([0, index])
+
+
+def expected(model, mode, steps, index):
+    """From a program that has only the branch that is taken."""
+    lines = SOURCE.splitlines()
+    kept = [*lines[:2], lines[5], "y = short + 1 }"] if not mode else [*lines[:3], "y = long + 1 }"]
+    kept = [*lines[:4], "y = picked * arange(T - 11) + 1 }"] if mode and steps > 11 else kept
+    plain = cgraph.compile_source("\n".join(kept), weights=model.weights, strict=False, device="cpu")
+    return plain(*inputs(mode, steps, index))
+
+
+@pytest.mark.parametrize("stage", [None, "parsed", "optimized"])
+def test_only_what_is_needed_is_checked(stage, device):
+    model = cgraph.compile_source(SOURCE, seed=0, device=device, precision="f32")
+    if stage:
+        model = cgraph.compile_source(model.dump(stage), weights=model.weights, device=device, precision="f32")
+    for call in CALLS * 2:
+        assert_close(model(*inputs(*call)), expected(model, *call), 2e-5)
+    for call, message in (((1, 8, 0), "T = 8"), ((0, 1, 0), "T = 1"), ((1, 14, 50), "found 50")):
+        with pytest.raises(cgraph.InputError, match=message):
+            model(*inputs(*call))
+
+
+@needs_compiler
+def test_generated_kernels_run_only_where_they_are_reached(tmp_path):
+    model = cgraph.compile_source(SOURCE, seed=0, device="cpu", precision="f32")
+    for call in CALLS:
+        assert_close(run_generated(model, inputs(*call), tmp_path)[0], expected(model, *call), 2e-5)
+    dims = {"N": 2, "T": 3, "K": 0}
+    ran = [name for kernel in model._program.kernels if not kernel.is_empty(dims) for name in kernel.operations]
+    assert ran == ["tanh", "conv1d", "cond", "add"]
+
+
+def test_reports_leave_out_what_is_not_reached(device):
+    model = cgraph.compile_source(SOURCE, seed=0, device=device, precision="f32")
+    for call in CALLS:
+        assert model.compare(*inputs(*call)).agrees
+        assert all(each.bytes >= 0 for each in model.profile(*inputs(*call)).kernels)
+    assert "it is not taken" in model.explain(N=2, T=3, K=0) and "only where K is 1" in model.explain()
+    assert model.draw("dot", N=2, T=3, K=0)
+
+
+def test_a_value_that_is_fetched_is_checked_whichever_way_the_choice_goes(device):
+    model = cgraph.compile_source(SOURCE, seed=0, device=device)
+    assert model.fetch("long", *inputs(0, 10, 0)).shape == (2, 3, 2)
+    with pytest.raises(cgraph.InputError, match="T = 3"):
+        model.fetch("long", *inputs(0, 3, 0))
+
+
+def test_a_predicate_is_computed_only_if_its_choice_is_reached():
+    model = one_line("x: f32[T], c: bool[]", "cond(c, cond(select(x, 0, 5) > 0, x, -x), 2 * x)")
+    assert model([1, 2], False).tolist() == [2, 4] and model([1, 0, 0, 0, 0, -1], True)[0] == -1
+    with pytest.raises(cgraph.InputError, match="no index 5"):
+        model([1, 2], True)
+
+
+def test_a_value_that_two_choices_need_is_checked_if_either_does():
+    source = """graph g(x: f32[T], a: bool[], b: bool[]) -> (y) {
+      fifth = select(x, 0, 5)
+      y = cond(a, fifth, sum(x)) + cond(b, fifth, sum(x))
+    }"""
+    model = cgraph.compile_source(source, device="cpu")
+    assert model([1, 2], False, False) == 6
+    for flags in ((True, False), (False, True)):
+        with pytest.raises(cgraph.InputError, match="no index 5"):
+            model([1, 2], *flags)
+
+
+def test_what_a_choice_cannot_do_is_refused():
+    with pytest.raises(cgraph.CompileError, match=r"(?s)made for a whole call.*specialize"):
+        one_line("x: f32[T], c: bool[]", "cond(c, x, -x)").stream("T", c=True)
+    with pytest.raises(cgraph.CompileError, match="tensors that have lengths"):
+        one_line("x: f32[N, T], n: i64[N], c: bool[]", "cond(c, with_lengths(x, n, 1), x)")
+    with pytest.raises(cgraph.CompileError, match=r"`bool\[\]` to choose by"):
+        one_line("x: f32[T]", "cond(x > 0, x, -x)")
