@@ -88,7 +88,7 @@ class Complex:
         return real * real + imag * imag
 
     def abs(self) -> Tensor:
-        return self.squared().pipe("sqrt")
+        return self.parts[0].pipe("hypot", self.parts[1])
 
     def angle(self) -> Tensor:
         return self.parts[1].pipe("atan2", self.parts[0])

@@ -15,6 +15,8 @@ from cgraph.compiler.ir.sizes import Size, maximum, nonnegative, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 
+_DEPTH = 3  # how many sums of indices to look through
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -97,29 +99,34 @@ class _Grid:
 
 def _grid_in(indices: Tensor) -> _Grid | None:
     """The indices as a grid, if they are known to be one. A progression is a grid of one column."""
-    axes = long_axes(indices)
-    counts = tuple(indices.shape[axis] for axis in axes)
-    if len(axes) == 1 and (line := progression_in(indices)):
-        return _Grid(line.first, (*counts, 1), (line.step, 1))
-    if (numbers := indices.numbers) is not None and len(axes) == 2 and numbers.size:
-        indices.builder.budget.spend(work=2 * numbers.size)
-        down, across = (np.diff(numbers.squeeze(), axis=axis) for axis in range(2))
-        even = (down == down[0, 0]).all() and (across == across[0, 0]).all()
-        return _Grid(int(numbers.flat[0]), counts, (int(down[0, 0]), int(across[0, 0]))) if even else None
-    while (made := indices.statement) and _keeps_order(made.operation, indices):
+    if len(long_axes(indices)) == 1 and (line := progression_in(indices)):
+        return _Grid(line.first, (product(indices.shape), 1), (line.step, 1))
+    while indices.numbers is None and (made := indices.statement) and _keeps_order(made.operation, indices):
         indices = made.arguments[0]
-    axes = long_axes(indices)
-    if not made or len(axes) != 2 or not indices.dtype.is_integer:
+    axes = [axis - indices.rank for axis in long_axes(indices)]
+    if len(axes) != 2 or not indices.dtype.is_integer or not (found := _affine(indices, _DEPTH)):
         return None
-    counts = tuple(indices.shape[axis] for axis in axes)
-    if made.operation == "unfold" and made.arguments[0].rank == 1 and (line := progression_in(made.arguments[0])):
-        return _Grid(line.first, counts, (line.step * made.arguments[3], line.step))
-    if made.operation == "add" and all(isinstance(each, Tensor) for each in made.arguments):
-        along = {tuple(axis - each.rank for axis in long_axes(each)): each for each in made.arguments}
-        lines = [along.get((axis - indices.rank,)) for axis in axes]
-        if len(found := [line for each in lines if each and (line := progression_in(each))]) == 2:
-            return _Grid(found[0].first + found[1].first, counts, tuple(line.step for line in found))
-    return None
+    return _Grid(found[0], tuple(indices.shape[axis] for axis in axes), tuple(found[1].get(axis, 0) for axis in axes))
+
+
+def _affine(x: Tensor | Size, depth: int) -> tuple[Size, dict[int, Size]] | None:
+    """The first of some integers, and their even step along each long axis, counted from the end, if they have one."""
+    if not isinstance(x, Tensor):
+        return x, {}
+    axes = [axis - x.rank for axis in long_axes(x)]
+    if line := progression_in(x):
+        return line.first, dict.fromkeys(axes, line.step)
+    if (numbers := x.numbers) is not None and numbers.size:
+        x.builder.budget.spend(work=x.rank * numbers.size)
+        steps = {axis: np.diff(numbers, axis=axis) for axis in axes}
+        even = all((each == each.flat[0]).all() for each in steps.values())
+        return (int(numbers.flat[0]), {axis: int(each.flat[0]) for axis, each in steps.items()}) if even else None
+    if not (depth and (made := x.statement)):
+        return None
+    if made.operation == "unfold" and x.rank == 2 and (line := progression_in(made.arguments[0])):
+        return line.first, {-2: line.step * made.arguments[3], -1: line.step}
+    a, b = (_affine(each, depth - 1) for each in made.arguments) if made.operation == "add" else (None, None)
+    return (a[0] + b[0], {axis: a[1].get(axis, 0) + b[1].get(axis, 0) for axis in axes}) if a and b else None
 
 
 def _keeps_order(operation: str, result: Tensor) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
-from cgraph.compiler.ir.sizes import Size, fixed, maximum, minimum, nonnegative
+from cgraph.compiler.ir.sizes import Size, fixed, is_ragged, maximum, minimum, nonnegative
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType, TypeName
@@ -224,7 +224,7 @@ def cosine_window(
     """A window for `stft`. One that is not `periodic` is symmetric."""
     result_type = DType(dtype or call.default_float)
     call.expect(result_type.is_float, f"gives floats, not `{dtype}`", code=Code.DTYPE, argument="dtype")
-    expect_same_in_every_row(call, call.name, window_length=window_length)
+    call.expect(not is_ragged(window_length), "cannot have a length that differs from row to row", code=Code.LENGTHS)
     period = as_tensor(call, maximum(window_length if periodic else window_length - 1, 1), DType.I64, {})
     turns = apply(call, "div", converted(call, call.emit(Arange(window_length)), DType.F64), period)
     if not nonnegative(window_length - 2):  # as in PyTorch, a single element is the middle of a window

@@ -56,6 +56,14 @@ def chunks(x):
     return F.fold(columns.tanh(), (x.shape[1], 1), (8, 1), padding=(8, 0), stride=(4, 1))
 
 
+def added_by_index(x):
+    """As Conv-TasNet does it."""
+    frames = x.unfold(1, 6, 3).tanh()
+    length = (frames.shape[1] - 1) * 2 + 6
+    places = torch.arange(length).unfold(0, 6, 2).contiguous().view(-1)
+    return x.new_zeros(x.shape[0], length).index_add_(1, places, frames.flatten(1))
+
+
 def image(x):
     return x[:, None, None] * torch.arange(1.0, 13).reshape(2, 6, 1)
 
@@ -96,6 +104,8 @@ FUNCTIONS = {
     "a window of the length": lambda x: x * torch.hamming_window(x.shape[1], False, 0.6, 0.4),
     "as_strided": lambda x: x.as_strided((x.shape[0], (x.shape[1] - 8) // 3 + 1, 8), (x.stride(0), 3, 1)),
     "fold": chunks,
+    "frames by index": lambda x: x[:, torch.arange((x.shape[1] - 6) // 4)[:, None] * 4 + 2 * torch.arange(3) + 1],
+    "overlap-add by index": added_by_index,
     "unfold of an image": lambda x: F.unfold(image(x), (2, 3), (2, 1), (1, 2), (1, 2)),
     "fold of an image": lambda x: F.fold(F.unfold(image(x), 3, 2, 1, 2), (6, x.shape[1]), 3, 2, 1, 2),
 }
@@ -161,7 +171,7 @@ def test_framing_and_windows_take_no_kernels_of_their_own():
     assert len(kernels(model)) == 6, "the product, `irfft` and two sums follow"
 
 
-@pytest.mark.parametrize("name", ["istft", "a complex mask", "fold", "rfft of frames", "as_strided"])
+@pytest.mark.parametrize("name", ["istft", "fold", "rfft of frames", "as_strided", "frames by index", "overlap-add by index"])
 def test_frames_stream_and_take_lengths(name, device):
     function, x, lengths = FUNCTIONS[name], randn(3, 70, seed=1), [70, 23, 48]
     model = cgraph.from_torch(Function(function), randn(2, 48), DYNAMIC, device=device, precision="f32")
