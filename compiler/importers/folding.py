@@ -138,6 +138,9 @@ class _Arithmetic:
                 return Ratio(self._larger(*candidates[name]), common)
             case "floor" | "ceil":
                 return Ratio(left // common if name == "floor" else sizes.ceil_div(left, common))
+            case "round":  # a tie goes to the even side
+                tie = left // common % 2 - 1 if common % 2 == 0 else 0
+                return Ratio((2 * left + common + tie) // (2 * common))
             case "add" | "sub" if not all(rounded):
                 return Ratio(left + right if name == "add" else left - right, common)
             case "maximum" | "minimum":

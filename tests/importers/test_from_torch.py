@@ -259,10 +259,7 @@ def test_an_axis_that_is_not_dynamic_keeps_its_size():
         (lambda x: x * 2 if x.shape[2] > 20 else x, (2, 8, 21), (2, 8, 20)),
         (lambda x: x * 2 if x.shape[2] % 4 == 0 else x, (2, 8, 8), (2, 8, 9)),
         (lambda x: x * 2 if x.shape[0] != 3 else x, (4, 8, 5), (3, 8, 5)),
-        (lambda x: sum(x[..., k] for k in range(x.shape[2] // 10)), (2, 8, 29), (2, 8, 30)),
-        (lambda x: F.avg_pool1d(x, x.shape[2] // 8), (2, 8, 31), (2, 8, 32)),
         (lambda x: x[..., :16].sum(2) / x[..., :16].shape[2], (2, 8, 16), (2, 8, 5)),
-        (lambda x: F.max_pool1d(x, x.shape[2] // 8).relu_(), (2, 8, 31), (2, 8, 32)),
         (lambda x: x.squeeze().mean(0), (3, 8, 5), (1, 8, 5)),
         (lambda x: (y := x.squeeze().relu()).view(y.size(0), -1), (3, 8, 5), (1, 8, 5)),
         (lambda x: x * x.squeeze(0).dim(), (3, 8, 5), (1, 8, 5)),
@@ -369,10 +366,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize(
     ("module", "expected"),
     [
-        (
-            Function(lambda x: x.sort()[0].tan() + x.topk(5)[0].cumsum(1).sort(0)[0]),
-            ["`sort`", "sort_1", "`topk`", "`cumsum`", "`tan`"],
-        ),
+        (Function(lambda x: x.lgamma().erfinv() + torch.i0(x)), ["`Tensor.lgamma`", "`Tensor.erfinv`", "`torch.i0`"]),
         (Function(lambda x: x if x.sum() > 0 else -x), ["cannot trace `Function`"]),
         (Function(lambda x: F.dropout(x, training=True)), ["drops elements"]),
         (Function(lambda x: x.view(torch.int32)), ["reads the bits"]),

@@ -233,7 +233,7 @@ class Caching(nn.Module):
 
 
 @pytest.mark.filterwarnings("error:The tensor attribute")
-@pytest.mark.parametrize("end", [torch.tanh, lambda y: y.sort()[0], lambda y: y if y.sum() > 0 else -y])
+@pytest.mark.parametrize("end", [torch.tanh, lambda y: y.lgamma(), lambda y: y if y.sum() > 0 else -y])
 def test_caches_and_counters_import_and_nothing_is_left_in_them(end):
     module, x, random = Caching(end), randn(7, 5), torch.get_rng_state()
     module.register_forward_hook(lambda module, inputs, result: module.seen.append(result))
@@ -291,8 +291,7 @@ def test_a_size_looks_like_the_integer_that_it_is_in_a_call():
     model, module = of_function(function)
     assert_agrees(model, module, randn(3, 8, 5))
     model, module = of_function(lambda x: x * 2 if isinstance(x.shape[2], int) and x.shape[2] > 99 else x)
-    with pytest.raises(cgraph.InputError, match="traced on this assumption"):
-        model(randn(1, 8, 100))
+    assert_agrees(model, module, randn(1, 8, 100))
     model, module = of_function(
         lambda x: x * (window(t) if isinstance(t := x.shape[2], int) else torch.arange(t).cos())
     )

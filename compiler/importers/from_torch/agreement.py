@@ -11,11 +11,13 @@ import torch
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.state import expect_forgotten, stores_the_same
+from cgraph.compiler.importers.from_torch.torchscript import scripted_again
 from cgraph.compiler.importers.refusals import failure
-from cgraph.compiler.ir.graph import Graph, Input, Weight
+from cgraph.compiler.ir.graph import Graph, Input, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded
 from cgraph.compiler.ir.sizes import Dims, evaluate
 from cgraph.compiler.ir.types import Array
+from cgraph.compiler.ops.sequences import Pack, Unpack
 from cgraph.grammar.text import Source
 
 _MOST_WORK = 1 << 34
@@ -23,19 +25,22 @@ _MOST_WORK = 1 << 34
 _HELP = "look for code that acts otherwise under `torch.export`, as a test of `is_exporting()` or `str` of a size does"
 
 
-def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], places: Sequence[int]) -> None:
+def expect_agreement(
+    eager: Eager, text: str, weights: Mapping[str, Array], places: Sequence[int], others: Sequence[Sequence[Any]]
+) -> None:
     """Refuses the import if the program, run on NumPy, and the module clearly differ on some trial inputs.
 
-    `places` say which leaves of the module's result are the program's outputs.
+    `places` say which leaves of the module's result are the program's outputs. `others` are more inputs to try.
     """
     graph = check(Source(text))
     has_halves = any(value.dtype.is_half for node in graph for value in node.results)
     share = 2e-2 if has_halves or eager.cards else 1e-3  # well over the rounding of halves or TF32, or else of f32
     eager.start.restore()  # from the trace
-    trials = [(dims, inputs, _work(graph, dims)) for dims, inputs in _trials(eager, graph)]
+    calls = ((_measured(graph, weights, dims, inputs), inputs) for dims, inputs in _trials(eager, graph, others))
+    trials = [(dims, inputs, _work(graph, dims)) for dims, inputs in calls]
     most_work = max(_MOST_WORK, min((work for _, _, work in trials if work < math.inf), default=0))
     for dims, inputs, work in trials:
-        results = _interpreted(graph, weights, dims, inputs) if work <= most_work else None
+        results = _interpreted(graph, weights, dims, inputs, [*graph.outputs.values()]) if work <= most_work else None
         expected = _by_module(eager, inputs, places)
         if eager.stores and inputs is not eager.examples:  # it may keep a size
             if not stores_the_same(eager, inputs):
@@ -53,19 +58,26 @@ def expect_agreement(eager: Eager, text: str, weights: Mapping[str, Array], plac
             raise failure(f"cannot import `{eager.root.title}`: {message}", _HELP)
 
 
-def _trials(eager: Eager, graph: Graph) -> Iterator[tuple[Dims, Sequence[Any]]]:
+def _trials(eager: Eager, graph: Graph, others: Sequence[Sequence[Any]]) -> Iterator[tuple[Dims, Sequence[Any]]]:
     """The calls to compare, each as its symbols' values and its inputs.
 
-    They are the example; other values at larger sizes; and each dimension at 1, where PyTorch has most special cases.
+    They are the example and the `others`; other values at larger sizes; and each dimension at 1, where PyTorch has most
+    special cases.
     """
-    declared = [value.shape for value in graph.inputs.values()]
-    sizes = (pair for shape, example in zip(declared, eager.examples) for pair in zip(shape, example.shape))
-    given = {str(size): found for size, found in sizes if str(size).isidentifier()}
-
-    yield given, eager.examples
+    declared = [x.shape[: each.ndim] for x, each in zip(graph.inputs.values(), eager.examples)]  # less a complex 2
+    yield from ((eager.dims(declared, inputs), inputs) for inputs in (eager.examples, *others))
+    given = eager.dims(declared)
     for dims in ({name: size + 3 for name, size in given.items()}, *(given | {name: 1} for name in given)):
-        shapes = (shape[: example.ndim] for shape, example in zip(declared, eager.examples))  # less a complex one's 2
-        yield dims, eager.others([[max(evaluate(size, dims), 0) for size in shape] for shape in shapes])
+        shapes = [[max(evaluate(size, dims), 0) for size in shape] for shape in declared]
+        yield dims, (eager.may_take_lengths and eager.accepted(shapes)) or eager.others(shapes)
+
+
+def _measured(graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs: Sequence[Any]) -> Dims:
+    """`dims`, with the dimensions that a call on these inputs measures from its lengths."""
+    for op in (node.op for node in graph if isinstance(node.op, Pack | Unpack)):
+        if op.lengths and (found := _interpreted(graph, weights, dims, inputs, [op.lengths])):
+            dims = {**dims, op.size_name: int(found[0].sum() if isinstance(op, Pack) else found[0].max(initial=1))}
+    return dims
 
 
 def _work(graph: Graph, dims: Dims) -> float:
@@ -76,20 +88,23 @@ def _work(graph: Graph, dims: Dims) -> float:
     return math.inf
 
 
-def _interpreted(graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs: Sequence[Any]) -> list[Array] | None:
-    """The program's outputs, or `None` if it refuses the call."""
+def _interpreted(
+    graph: Graph, weights: Mapping[str, Array], dims: Dims, inputs: Sequence[Any], wanted: Sequence[Value]
+) -> list[Array] | None:
+    """The `wanted` values of the program, or `None` if it refuses the call."""
     with contextlib.suppress(Exception):  # such as an index out of range, which a call would report
         arrays = dict(zip(graph.inputs.values(), map(_as_array, inputs)))
         arrays |= {value: weights[name] for name, value in graph.weights.items()}
         known = {value: rounded(array, value.dtype) for value, array in arrays.items()}
-        nodes = [node for node in graph if not isinstance(node.op, Input | Weight)]
-        return list(map(interpret(nodes, known, set(graph.outputs.values()), dims).__getitem__, graph.outputs.values()))
+        nodes = [node for node in graph.needed_for(wanted) if not isinstance(node.op, Input | Weight)]
+        return list(map(interpret(nodes, known, set(wanted), dims).__getitem__, wanted))
     return None
 
 
 def _by_module(eager: Eager, inputs: Sequence[Any], places: Sequence[int], weights: Any = None) -> list[Array] | None:
     """The module's results at `places`, or `None` if it fails on these inputs. The module is reset afterwards."""
-    leaves = eager.attempt(inputs, weights)
+    with contextlib.nullcontext() if weights else scripted_again(eager.root):
+        leaves = eager.attempt(inputs, weights)
     eager.reset()
     if leaves is None:
         return None

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,14 +15,31 @@ from unittest import mock
 import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent  # a frame anywhere else is the user's
+from cgraph.compiler.importers.from_torch import disguise
+from cgraph.compiler.importers.from_torch.assertions import Assertions
+from cgraph.compiler.importers.from_torch.places import call_of, current_place, in_library
+
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")
+_TESTERS = ("bool_", "__bool__", "_tensor_min_max", "<lambda>")  # the last two are `max` and `min` under `torch.export`
 _RANK_READERS = {getattr(torch.Tensor, name) for name in ("dim", "size", "__len__")}
 _RANK_READERS |= {torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__}
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition on sizes, in SymPy, and the place in the module's code that made it one.
+
+    is_reading: whether a size was read as a plain number there, and not just tested.
+    """
+
+    test: Any
+    place: str
+    is_reading: bool = False
 
 
 class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -29,13 +47,17 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     It is also a function mode, in order to see the module read the rank of a tensor that it has squeezed.
 
-    tests: the conditions, in SymPy.
+    assertions: what answers the tests that depend on values.
+    made: the conditions, in order.
+    pins: for each symbol that has come to have one value, the place that gave it that.
     decomposing: whether PyTorch is decomposing operators, whose branches then count too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, assertions: Assertions) -> None:
         super().__init__()
-        self.tests: list[Any] = []
+        self.assertions = assertions
+        self.made: list[Assumption] = []
+        self.pins: dict[Any, str] = {}
         self.decomposing = False
         self._unsqueezed = WeakTensorKeyDictionary()  # for a tensor, the dynamic sizes that a squeeze left in it
 
@@ -45,21 +67,39 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         with self._reading("guard_int"), self._reading("guard_float"), self._reading("guard_bool"), self:
             yield
 
+    def branch(self, number: Any) -> bool:
+        """The truth of a number that may be symbolic, as a branch of the module."""
+        test = number if isinstance(number, torch.SymBool | bool) else number != 0
+        return test if isinstance(test, bool) else self._noted(test.node.expr, bool(test))
+
     def _reading(self, method: str) -> Any:
         """A patch of the `SymNode` method that makes a plain value of a symbolic one, which notes what that assumes."""
         original = getattr(SymNode, method)
 
         def read(node: Any, *place: Any) -> Any:
-            expression, value = node.expr, original(node, *place)
-            if not isinstance(value, bool):
-                self.tests.append(sympy.Eq(expression, value))
-            elif expression.free_symbols:
-                test = expression if value else sympy.Not(expression)
-                if _called_by_the_module("bool_", "__bool__") or (self.decomposing and _steers_a_decomposition(test)):
-                    self.tests.append(test)
+            if not (expression := node.expr).free_symbols:
+                return original(node, *place)
+            is_branch = method == "guard_bool" and _called_by_the_module(*_TESTERS)
+            if is_branch and free_unbacked_symbols(expression) and not _is_decided(node):
+                return self.assertions.outcome()
+            value = original(node, *place)
+            for symbol in expression.free_symbols - self.pins.keys():
+                if node.shape_env.replace(symbol).is_number:
+                    self.pins[symbol] = self._place()
+            if method != "guard_bool":
+                self.made.append(Assumption(sympy.Eq(expression, value), self._place(), is_reading=True))
+            elif is_branch or (self.decomposing and _steers_a_decomposition(_outcome(expression, value))):
+                self._noted(expression, value)
             return value
 
         return mock.patch.object(SymNode, method, read)
+
+    def _noted(self, test: Any, value: bool) -> bool:
+        self.made.append(Assumption(_outcome(test, value), self._place()))
+        return value
+
+    def _place(self) -> str:
+        return call_of(torch.fx.traceback.get_current_meta())[1] if self.decomposing else current_place()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -67,13 +107,22 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
         kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
         if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):
-            self.tests += [sympy.Ge(size.node.expr, 2) for size in kept]
+            self.made += [Assumption(sympy.Ge(size.node.expr, 2), current_place()) for size in kept]
         if name in ("squeeze", "squeeze_"):
             dims = pytree.tree_leaves((args[1:], kwargs or {})) or range(args[0].ndim)
             kept += [size for dim in dims if args[0].ndim and isinstance(size := args[0].shape[dim], torch.SymInt)]
         if kept and isinstance(result, torch.Tensor) and name not in ("view", "reshape"):
             self._unsqueezed[result] = kept
         return result
+
+
+def _outcome(test: Any, value: bool) -> Any:
+    return test if value else sympy.Not(test)
+
+
+def _is_decided(node: Any) -> bool:
+    """Whether a test has one outcome, whatever the values that it depends on."""
+    return node.shape_env._maybe_evaluate_static(node.expr) is not None
 
 
 def _steers_a_decomposition(test: Any) -> bool:
@@ -92,10 +141,6 @@ def _called_by_the_module(*between: str) -> bool:
     """Whether the caller's caller is the user's code, once the functions `between` are passed over."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back.f_back
-    while frame.f_code.co_name in between and _in_library(frame):
+    while (frame.f_code.co_name in between and in_library(frame)) or frame.f_globals is vars(disguise):
         frame = frame.f_back
-    return not _in_library(frame)
-
-
-def _in_library(frame: Any) -> bool:
-    return any(map(Path(frame.f_code.co_filename).is_relative_to, _LIBRARIES))
+    return not in_library(frame)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot
 from cgraph.compiler.importers.from_torch.wrappers import Root, plain_wrappers
 from cgraph.compiler.importers.refusals import expect, refusal
+from cgraph.compiler.ir.sizes import Shape
 
 
 class Eager:
@@ -22,6 +23,7 @@ class Eager:
     cards: the GPUs that it runs on.
     start: the state that the module was given in.
     settled: its state after a call on the example.
+    may_take_lengths: whether some example is a vector of integers.
     stores: whether a call has been seen to leave anything behind.
     overwritten: the `id` of each of the module's tensors that a call writes to in place.
     """
@@ -33,6 +35,7 @@ class Eager:
         self.examples = [each for each in self._leaves if isinstance(each, torch.Tensor)]
         self.cards = [*{each.device for each in (*self.examples, *root.parameters()) if each.is_cuda}]
         self._random = torch.Generator().manual_seed(0)
+        self.may_take_lengths = any(map(_may_be_lengths, self.examples))
         self.stores = False
         self.overwritten: set[int] = set()
 
@@ -72,6 +75,34 @@ class Eager:
         """Inputs with other values than the examples', from the same range, and with their `shapes` or others."""
         return list(map(self._other, self.examples, shapes or [each.shape for each in self.examples]))
 
+    def accepted(self, shapes: Sequence[Sequence[int]]) -> list[Any] | None:
+        """Other inputs of these shapes that the module runs on, if any are found. The module is reset afterwards.
+
+        If the values as drawn do not do, each vector of integers is taken for lengths: sorted, and made to fit.
+        """
+        drawn = self.others(shapes)
+        changes = ((old, new) for x, shape in zip(self.examples, shapes) for old, new in zip(x.shape, shape))
+        attempts = [drawn]
+        if self.may_take_lengths:
+            for old, new in dict.fromkeys([(0, 0), *((old, new) for old, new in changes if old != new)]):
+                attempts.append(
+                    [
+                        _as_lengths(x, new, e.max() == old) if _may_be_lengths(x) else x
+                        for x, e in zip(drawn, self.examples)
+                    ]
+                )
+        for inputs in attempts:
+            leaves = self.attempt(inputs)
+            self.reset()
+            if leaves is not None:
+                return inputs
+        return None
+
+    def dims(self, declared: Sequence[Shape], tensors: Sequence[Any] | None = None) -> dict[str, int]:
+        """The values that some inputs, or else the examples, give to the dimensions in their `declared` shapes."""
+        sizes = (pair for shape, each in zip(declared, tensors or self.examples) for pair in zip(shape, each.shape))
+        return {str(size): found for size, found in sizes if str(size).isidentifier()}
+
     def nudged(self, tensor: Any, amount: float) -> Any:
         """The tensor with each float moved by up to `amount` of itself, and a little more, so that zeros move too."""
         if not tensor.is_floating_point():
@@ -86,6 +117,18 @@ class Eager:
             noise = torch.rand(tuple(shape), generator=self._random, device="cpu")
             drawn = drawn * (1 - noise / 2) if values.any() else noise
         return drawn.to(example)
+
+
+def _may_be_lengths(tensor: Any) -> bool:
+    return bool(tensor.ndim == 1 and len(tensor) and tensor.dtype in (torch.int16, torch.int32, torch.int64))
+
+
+def _as_lengths(vector: Any, steps: int, is_full: bool) -> Any:
+    """Integers as lengths in falling order: of at most so many `steps`, if any, with a first row that may be full."""
+    lengths = vector.sort(descending=True)[0].clamp(1, steps or None)
+    if steps and is_full:
+        lengths[0] = steps
+    return lengths
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ converts = CONVERTERS.converts
 # Checks, and reads of a size, whose values come from the trace.
 IGNORED = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"}
 IGNORED |= {"sym_size", "sym_numel", "sym_stride"}
+READS = ("item", "_local_scalar_dense")  # of a tensor's one element
+PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")  # keywords that change no value
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,15 @@ def real_shape(tensor: Any) -> tuple[Any, ...]:
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
 
 
+def wraps_around(dtype: Any) -> bool:
+    """Whether an element type is an integer that is narrower than the i32 in which a program holds it."""
+    return dtype in (torch.uint8, torch.int8, torch.uint16, torch.int16)
+
+
 def dtype_of(dtype: Any) -> DType:
     """The element type for one of PyTorch's. A complex one gives that of its parts."""
+    if wraps_around(dtype):
+        return DType.I32
     for each in DType:
         if str(dtype.to_real()) == f"torch.{each.numpy.name}":
             return each

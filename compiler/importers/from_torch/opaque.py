@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from cgraph.compiler.importers.refusals import refusal
+
 STAND_INS: dict[Any, Callable[..., Any]] = {}
 """For a function of PyTorch, the one that takes its arguments in a trace."""
 
@@ -21,5 +23,5 @@ class Opaque(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == torch.Tensor.data.__set__:
-            raise NotImplementedError("it would lose the assignment to `.data`; assign to the tensor's name instead")
+            raise refusal("a trace would lose the assignment to `.data`", "assign to the tensor's name instead")
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))

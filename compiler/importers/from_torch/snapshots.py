@@ -9,7 +9,7 @@ import inspect
 import operator
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,10 +161,13 @@ class Snapshot:
         self._undo.append(undo)
 
     def _mapping(self, items: dict[Any, Any], name: Callable[[Any], str], only: set[str] | None = None) -> None:
-        def read() -> dict[Any, Any]:
-            return dict(items) if only is None else {key: items[key] for key in only if key in items}
+        """Records the items of a dictionary as they are stored, whatever a subclass makes of them."""
+        base: Any = OrderedDict if isinstance(items, OrderedDict) else dict
 
-        self._record(read, items.__setitem__, items.__delitem__, name)
+        def read() -> dict[Any, Any]:
+            return dict(base.items(items)) if only is None else {key: items[key] for key in only if key in items}
+
+        self._record(read, MethodType(base.__setitem__, items), MethodType(base.__delitem__, items), name)
 
     def _attributes(self, path: str, owner: Any, read: Callable[[], Mapping[str, Any]]) -> None:
         assign, delete = functools.partial(setattr, owner), functools.partial(delattr, owner)

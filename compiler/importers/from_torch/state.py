@@ -12,12 +12,16 @@ import numpy as np
 import torch
 
 from cgraph.compiler.importers.from_torch.eager import Eager
+from cgraph.compiler.importers.from_torch.places import place_of, shown
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot, Variable, is_array
 from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import CompileError, quoted
 
 _MOST_CALLS = 256
-_HELP = "make the state an argument of `forward` and one of its results; or drop it, and run the model with `stream`"
+_HELP = (
+    "make the state an argument of `forward` and one of its results, or import a child that takes it so; "
+    "or drop it, and run the model with `stream`"
+)
 
 
 def expect_stateless(eager: Eager) -> None:
@@ -29,7 +33,8 @@ def expect_stateless(eager: Eager) -> None:
     try:
         first = eager.run(eager.examples)
     except Exception as error:
-        raise failure(f"`{eager.root.title}` fails on its example: {type(error).__name__}: {error}") from error
+        message = f"`{eager.root.title}` fails on its example: {type(error).__name__}: {error}"
+        raise failure(message, "give an example that the module runs on", shown(place_of(error))) from error
     eager.reset()
     if not _alike(first, eager.attempt(eager.examples)):
         raise state_error(eager.root, [])

@@ -1,34 +1,47 @@
 """Runs `torch.export` on a module, with its dynamic axes as free as PyTorch can leave them."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.export._trace
 import torch.fx.experimental._config
+from torch.export.dynamic_shapes import _DimHint
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.from_torch.aliases import Aliases
-from cgraph.compiler.importers.from_torch.assumptions import Assumptions
+from cgraph.compiler.importers.from_torch.assertions import Assertions, ValueBranch
+from cgraph.compiler.importers.from_torch.assumptions import Assumption, Assumptions
 from cgraph.compiler.importers.from_torch.disguise import Disguise
 from cgraph.compiler.importers.from_torch.eager import Eager
-from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, name_of
+from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, READS, name_of
 from cgraph.compiler.importers.from_torch.opaque import Opaque
+from cgraph.compiler.importers.from_torch.packing import Packing, expect_unpacked, skip_round_trips
+from cgraph.compiler.importers.from_torch.places import Calls, place_of, shown
+from cgraph.compiler.importers.from_torch.values import Values
 from cgraph.compiler.importers.refusals import failure
+from cgraph.grammar.diagnostics import CompileError, Mistake
 
 # By now the module is known to keep no state in its attributes.
 _HARMLESS_WARNINGS = r"The tensor attributes? .* assigned during export|.*LeafSpec"
+_BRANCH_HELP = "compute both sides and choose with `torch.where`, or import each side as a model of its own"
+_NUMBER_HELP = "keep the value in a tensor, as with a mask, or pass it to `forward` as a plain number"
+_TRACE_HELP = "a trace has no values, so use only PyTorch's operators on tensors, or move this step out of the module"
 
 
 @dataclass(frozen=True)
 class Example:
-    """A tensor among the arguments. `dims` has the names that the user gave to its dynamic axes."""
+    """A tensor among the arguments. `dims` has the `Dim` that the user gave to each of its dynamic axes."""
 
     name: str
-    dims: Mapping[int, str]
+    dims: Mapping[int, Any]
 
 
 @dataclass(frozen=True)
@@ -37,59 +50,100 @@ class Trace:
 
     program: in operators that have converters, as far as can be.
     examples: its tensor inputs, in order.
-    assumed: the SymPy conditions on sizes under which the module takes this path.
+    assumed: the conditions on sizes under which the module takes this path.
+    pins: for each of PyTorch's symbols that was left with one value, the place that did that.
     """
 
     program: Any
     examples: list[Example]
-    assumed: list[Any]
+    assumed: list[Assumption]
+    pins: Mapping[Any, str]
 
 
-def traced(eager: Eager, dynamic_shapes: Any) -> Trace:
-    """Exports the module, with its symbolic sizes disguised as plain ones or, if that fails, without."""
-    disguise = Disguise(eager.start.namespaces.values())
+def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any) -> Trace:
+    """Exports the module's call on `tensors`, with symbolic sizes disguised as plain ones or, if that fails, not."""
+    namespaces, assertions = eager.start.namespaces.values(), Assertions()
+    disguise = Disguise(namespaces)
+    expect_unpacked(dict(eager.call.arguments))
     eager.reset()
-    try:
+    while True:
         try:
-            return _traced(eager, dynamic_shapes, disguise)
-        except Exception:
-            if not disguise.used:
-                raise
-        # Code that knows of symbolic sizes may keep for plain ones what no trace can do, such as a cache by size.
-        return _traced(eager, dynamic_shapes, Disguise([]))
-    except Exception as error:  # it has run the module's own code
-        reason = f"{type(error).__name__}: {error}".strip()
-        raise failure(f"`torch.export` cannot trace `{eager.root.title}`: {reason}") from error
+            return _traced(eager, tensors, dynamic_shapes, disguise, assertions)
+        except Exception as error:  # it has run the module's own code
+            if isinstance(error, TypeError) and not disguise.bare:  # such as for `dtype=float`
+                disguise = Disguise(namespaces, bare=("int", "float"))
+            elif disguise.used and not isinstance(error, ValueBranch | Mistake):
+                # Code that knows of symbolic sizes may keep for plain ones what no trace can do, such as a cache.
+                disguise = Disguise([], bare=("int", "float"))
+            else:
+                raise _explained(error, eager.root.title) from error
 
 
-def _traced(eager: Eager, dynamic_shapes: Any, disguise: Disguise) -> Trace:
+def _explained(error: Exception, title: str) -> CompileError:
+    """The error for a trace that failed: the cause in a line, its place in the module's code, and a way out."""
+    place = place_of(error)
+    if isinstance(error, ValueBranch):
+        reason, help, place = "it branches on a tensor's values", _BRANCH_HELP, str(error)
+    elif isinstance(error, GuardOnDataDependentSymNode):
+        reason, help = "it needs a size or a plain number that depends on a tensor's values", _NUMBER_HELP
+    elif isinstance(error, Mistake):
+        reason, help = error.message, error.help or _TRACE_HELP
+    else:
+        reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        help = (
+            _TRACE_HELP if place else "see that `dynamic_shapes` has an entry for each argument, as `torch.export` asks"
+        )
+    return failure(f"`torch.export` cannot trace `{title}`: {reason}", help, shown(place))
+
+
+def _traced(
+    eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, disguise: Disguise, assertions: Assertions
+) -> Trace:
     """One attempt to export the module, and to decompose the operators that have no converter."""
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection`
         dynamic_shapes = dynamic_shapes.dynamic_shapes(eager.root, eager.call.args, eager.call.kwargs)
-    # With a named `Dim`, PyTorch fails unless it can prove all that its kernels assume. The program checks instead.
-    relaxed = pytree.tree_map_only(torch.export.Dim, lambda dim: torch.export.Dim.DYNAMIC, dynamic_shapes)
+    # With any other `Dim`, PyTorch fails unless it can prove all that its kernels assume. The program checks instead.
+    relaxed = pytree.tree_map_only(_is_dynamic, lambda dim: torch.export.Dim.AUTO, dynamic_shapes)
 
     def export(tensors: Sequence[Any]) -> tuple[Any, Assumptions]:
         eager.start.restore()
         _make_buffers(eager)
-        assumptions = Assumptions()
+        assumptions = Assumptions(assertions)
+        values = Values(eager.root, assumptions)
         args, kwargs = eager.arguments(tensors)
-        with disguise.worn(), Opaque(), assumptions.noting(), Aliases():
+        packing = Packing().standing_in()
+        with disguise.worn(), Opaque(), packing, values.answering(), assumptions.noting(), Aliases(), Calls():
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # or an axis of 1 would be frozen
-    with oblivious, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=_HARMLESS_WARNINGS)
-        program, assumptions = export(eager.examples)
+    with oblivious, _quietly():
+        program, assumptions = assertions.passed(lambda: export(tensors))
         if not all(_is_ready(node.target) for node in program.graph.nodes if node.op == "call_function"):
-            if wider := _without_ones(program, eager.examples, assumptions.tests):
+            if wider := _without_ones(program, tensors, assumptions.made):
                 with contextlib.suppress(Exception):  # another size may be tied to one of them
-                    program, assumptions = export(wider)
+                    program, assumptions = assertions.passed(lambda: export(wider))
             rules = torch.export.default_decompositions().items()
             assumptions.decomposing = True
             with Opaque(), assumptions.noting():
                 program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
-    return Trace(program, list(_examples(eager.call.arguments, dynamic_shapes)), assumptions.tests)
+    skip_round_trips(program.graph)
+    return Trace(program, list(_examples(eager.call.arguments, dynamic_shapes)), assumptions.made, assumptions.pins)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Keeps PyTorch from printing its account of a failed trace, which has the whole graph in it."""
+    silent = mock.patch.object(torch.export._trace, "print", lambda *args, **kwargs: None, create=True)
+    loggers = map(logging.getLogger, ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording"))
+    with contextlib.ExitStack() as stack, silent, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=_HARMLESS_WARNINGS)
+        for logger in loggers:
+            stack.enter_context(mock.patch.object(logger, "disabled", True))
+        yield
+
+
+def _is_dynamic(dim: object) -> bool:
+    return isinstance(dim, torch.export.Dim) or (isinstance(dim, _DimHint) and dim.type != torch.export.Dim.STATIC.type)
 
 
 def _make_buffers(eager: Eager) -> None:
@@ -99,12 +153,12 @@ def _make_buffers(eager: Eager) -> None:
             module.register_buffer(name, vars(module).pop(name), persistent=False)
 
 
-def _without_ones(program: Any, examples: Sequence[Any], assumed: Sequence[Any]) -> list[Any] | None:
+def _without_ones(program: Any, examples: Sequence[Any], assumed: Sequence[Assumption]) -> list[Any] | None:
     """The examples with 2 for each dynamic 1 that the module did not look at, and that decomposing would freeze.
 
     It is `None` if there is no such axis.
     """
-    seen = set().union(*(test.free_symbols for test in assumed))
+    seen = set().union(*(each.test.free_symbols for each in assumed))
 
     def widened(example: Any, traced: Any) -> Any:
         free = [
@@ -136,11 +190,11 @@ def _is_ready(target: Any) -> bool:
     One that writes to a tensor, as with `out=`, has first to be replaced by ones that do not.
     """
     name = name_of(target)
-    return name is None or name in IGNORED or (name in CONVERTERS and not target._schema.is_mutable)
+    return name is None or name in (*IGNORED, *READS) or (name in CONVERTERS and not target._schema.is_mutable)
 
 
 def _examples(arguments: Mapping[str, Any], shapes: Any) -> Iterator[Example]:
-    """The tensors among the arguments, each with the names that the user's dynamic `shapes` give to its axes."""
+    """The tensors among the arguments, each with what the user's dynamic `shapes` say of its axes."""
     by_name = shapes if isinstance(shapes, Mapping) else dict(zip(arguments, shapes or ()))
     for path, example in pytree.tree_leaves_with_path(dict(arguments)):
         if isinstance(example, torch.Tensor):
@@ -151,5 +205,4 @@ def _examples(arguments: Mapping[str, Any], shapes: Any) -> Iterator[Example]:
                 except (LookupError, TypeError, AttributeError):
                     axes = None
             dims = axes.items() if isinstance(axes, Mapping) else enumerate(axes or ())
-            names = {axis % example.ndim: dim.__name__ for axis, dim in dims if isinstance(dim, torch.export.Dim)}
-            yield Example(path_name(path), names)
+            yield Example(path_name(path), {axis % example.ndim: dim for axis, dim in dims if _is_dynamic(dim)})

@@ -11,9 +11,11 @@ from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.refusals import refusal
 
 _KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
-_RECURRENT = "str kind, Tensor x, Tensor[] states, Tensor[] weights, bool bias, int layers, bool both, bool batch_first"
+_TENSORS = "Tensor x, Tensor[] states, Tensor[] weights, Tensor? lengths"
+_RECURRENT = f"str kind, {_TENSORS}, bool bias, int layers, bool both, bool batch_first"
 
 
 def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> list[Any]:
@@ -28,14 +30,12 @@ def _recurrent_types(kind: str, x: Any, states: list[Any], *options: Any) -> lis
     return [sequence, *(state.new_empty(state.shape) for state in states)]
 
 
-def _recurrent(kind: str, x: Any, states: Any, weights: Any, bias: Any, num_layers: int, *rest: Any) -> Any:
+def _recurrent(kind: str, x: Any, states: Any, weights: Any, *options: Any, lengths: Any = None) -> Any:
     """Stands in for `torch.lstm` and its like, and takes their arguments after `kind`."""
-    if not isinstance(bias, bool):
-        raise NotImplementedError("a `PackedSequence` cannot be exported")
-    dropout, training, bidirectional, batch_first = rest
+    bias, num_layers, dropout, training, bidirectional, batch_first = options
     if dropout and training and num_layers > 1:
-        raise NotImplementedError("a recurrent layer drops elements even in evaluation mode")
-    tensors = list(states) if kind == "lstm" else [states], list(weights)
+        raise refusal("a recurrent layer drops elements even in evaluation mode", "pass it `self.training`")
+    tensors = list(states) if kind == "lstm" else [states], list(weights), lengths
     return tuple(torch.ops.cgraph.recurrent(kind, x, *tensors, bias, num_layers, bidirectional, batch_first))
 
 
@@ -51,6 +51,7 @@ def recurrent(
     x: Tensor,
     states: Sequence[Tensor],
     tensors: Sequence[Tensor],
+    lengths: Tensor | None,
     bias: bool,
     num_layers: int,
     bidirectional: bool,
@@ -68,7 +69,7 @@ def recurrent(
     weights = {
         role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
     }
-    options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional}
+    options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional, "lengths": lengths}
     keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
     if width != hidden:
         keywords["proj_size"] = width

@@ -1,0 +1,187 @@
+"""Tests that a dimension which `from_torch` is asked to keep dynamic is so, or else that the import names the cause."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from test_from_torch import Function, N, T, assert_agrees, randn
+from torch import nn
+from torch.export import Dim
+
+import cgraph
+
+
+def imported(function, length, dim=T, **layers):
+    """The model and the module for a function of an input [N, 4, T]."""
+    module = Function(function, **layers).eval()
+    return cgraph.from_torch(module, randn(2, 4, length), [{0: N, 2: dim}], device="cpu"), module
+
+
+def line_of(function, offset):
+    return f"{__file__}:{function.__code__.co_firstlineno + offset}"
+
+
+def plain_numbers(x):
+    t = x.shape[2]
+    amounts = [int(math.ceil(t / 16)) * 16 - t, int(np.ceil(t / 4)), round(t / 3), int(float(t) / 2), len(x)]  # noqa: RUF046
+    amounts += [max(t, 30, 2) - t, int(min(t / 2, 9)), np.ceil(t / 5).astype(int), divmod(t, 7)[1], math.floor(t / 6)]
+    chunks = [x[..., start : start + t] for start in range(0, t, t)]
+    return *(F.pad(x, (0, amount)) for amount in amounts), x / math.sqrt(t), x / np.sqrt(t), *chunks
+
+
+def test_arithmetic_in_plain_numbers_stays_symbolic():
+    model, module = imported(plain_numbers, 40)
+    for length in (70, 16, 1):
+        assert_agrees(model, module, randn(3, 4, length))
+    assert math.sqrt.__module__ == "math" and "int" not in globals()
+
+
+def test_the_shadow_of_a_class_passes_for_it():
+    def function(x):
+        ramp = torch.from_numpy(np.arange(4, dtype=float).astype(int))[:, None]
+        return F.pad(x * ramp, (0, int(x.shape[2] / 2))) * {int: 2, float: 3}[type(x.shape[2])]
+
+    for each in (function, lambda x: x.to(float) * isinstance(x.shape[2], int)):
+        assert_agrees(*imported(each, 10), randn(3, 4, 7))
+
+
+def padded_if_needed(x, conv):
+    t = x.shape[2]
+    if t % 8:
+        x = F.pad(x, (0, 8 - t % 8))
+    y = conv(x).unflatten(2, (-1, 8)).softmax(3).flatten(2)
+    return y[..., :t] if t % 8 else y
+
+
+def cropped_from_the_end(x, conv):
+    extra = 0 if x.shape[2] % 8 == 0 else 8 - x.shape[2] % 8
+    y = conv(F.pad(x, (0, extra), "replicate")).flip(2)
+    return y[..., :-extra] if extra else y
+
+
+def u_net(x, conv):
+    skips = []
+    for _ in range(2):
+        skips.append(x)
+        x = F.avg_pool1d(conv(x), 2)
+    for skip in reversed(skips):
+        x = F.interpolate(x, scale_factor=2)
+        if x.shape != skip.shape:
+            x = F.interpolate(x, skip.shape[2:], mode="linear")
+        x = conv(x + skip)
+    return x
+
+
+def at_least_30(x, conv):
+    return conv(F.pad(x, (30 - x.shape[2], 0)) if x.shape[2] < 30 else x)
+
+
+def special_at_32(x, conv):
+    return conv(x).tanh() if x.shape[2] == 32 else conv(x) * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "length"),
+    [
+        *((padded_if_needed, length) for length in (21, 24)),
+        *((function, 21) for function in (cropped_from_the_end, u_net, at_least_30, special_at_32)),
+    ],
+)
+def test_one_program_serves_both_sides_of_a_branch(function, length):
+    model, module = imported(function, length, conv=nn.Conv1d(4, 4, 3, padding=1))
+    for other in (32, 21, 9, 70, 71):
+        assert_agrees(model, module, randn(3, 4, other))
+    assert ("where" in model.source) == (function is special_at_32)
+    assert model.source.count("conv1d(") == (4 if function is u_net else 1)
+
+
+def looping(x):
+    y = x * 2
+    return sum(y[..., k] for k in range(x.shape[2] // 10))
+
+
+def shortening(x):
+    y = x * 2
+    return y.mean(2) if x.shape[2] > 50 else y
+
+
+def each_step(x):
+    y = x * 2
+    return torch.stack([step.sum() for step in y.unbind(2)])
+
+
+def pooling(x):
+    y = x * 2
+    return F.max_pool1d(y, x.shape[2] // 8).relu_()
+
+
+def of_one_width(x):
+    y = x * 2
+    return y @ torch.ones(24, 3)
+
+
+@pytest.mark.parametrize("function", [looping, shortening, each_step, pooling, of_one_width])
+def test_the_line_that_fixes_a_dimension_is_named(function):
+    with pytest.raises(cgraph.CompileError, match="with `T` dynamic") as caught:
+        imported(function, 24)
+    assert line_of(function, 2) in str(caught.value) and "help" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("function", "dim", "good", "bad"),
+    [
+        (shortening, Dim("T", max=50), 50, 51),
+        (looping, Dim("T", min=20, max=29), 29, 30),
+        (looping, Dim.AUTO, 29, 30),
+        (lambda x: x.mean(2) if x.shape[2] % 8 else x, 8 * Dim("K"), 40, 41),
+        (lambda x: x if x.shape[2] > 10 else x.mean(2), T, 11, 10),
+    ],
+)
+def test_a_call_checks_a_lower_bound_and_what_was_not_asked_for(function, dim, good, bad):
+    model, module = imported(function, 24, dim)
+    assert_agrees(model, module, randn(1, 4, good))
+    with pytest.raises(cgraph.InputError, match="traced on this assumption"):
+        model(randn(1, 4, bad))
+
+
+def test_a_call_checks_what_the_module_refuses_itself():
+    def function(x):
+        assert x.shape[2] % 4 == 0
+        if x.shape[2] > 100:
+            raise ValueError("too long")
+        return F.pad(x, (0, 4)) if x.shape[2] % 8 else x
+
+    model, module = imported(function, 24)
+    for length in (4, 96, 100):
+        assert_agrees(model, module, randn(1, 4, length))
+    for length in (22, 104):
+        with pytest.raises(cgraph.InputError, match="traced on this assumption"):
+            model(randn(1, 4, length))
+
+
+class Framing(nn.Module):
+    """Pads to whole frames, by an amount that it works out in tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 8, 4)
+        self.register_buffer("stride", torch.tensor(4), persistent=False)
+        self.register_buffer("overlap", torch.tensor(4))
+
+    def forward(self, x):
+        frames = torch.ceil(x.shape[2] / self.stride).to(torch.int64)
+        frames += 1
+        extra = frames * self.stride - torch.tensor(x.shape)[2]
+        if x.shape[2] <= max(self.overlap, extra):
+            x = F.pad(x, (0, 9))
+        y = self.conv(F.pad(x, (self.overlap, extra), "reflect"))
+        return y[..., : frames - 1], y.new_zeros(int(frames), extra.item())
+
+
+def test_sizes_that_pass_through_tensors():
+    module = Framing()
+    model = cgraph.from_torch(module, randn(2, 4, 21), [{0: N, 2: T}], device="cpu")
+    for length in (8, 33, 50):
+        assert_agrees(model, module, randn(3, 4, length))
