@@ -3,16 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
-from cgraph.compiler.importers.builder import Tensor, as_element
+import numpy as np
+
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor, as_element
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.sizes import Size, Symbolic, nonnegative, product
 from cgraph.compiler.ir.trees import leaves, replace_leaves, with_item
 from cgraph.compiler.ir.types import DType, Number
+from cgraph.compiler.ir.work import ARITHMETIC
 
 _MAX_SIZES = 1 << 12
+# A factor counts as a fraction with a denominator up to `_FINEST`, if they agree at every size below `_LEAST_EXACT`.
+_FINEST, _LEAST_EXACT, _MOST_TRIED = 1 << 10, 1 << 14, 1 << 22
 
 
 def in_full_width(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,11 +72,43 @@ def sign(x: Tensor) -> Tensor:
     return x.pipe("gt", 0).pipe("where", 1, x.pipe("lt", 0).pipe("where", -1, x))
 
 
+def truncated(x: Tensor) -> Tensor:
+    return x.pipe("lt", 0).pipe("where", x.pipe("ceil"), x.pipe("floor"))
+
+
+def _scaled_size(builder: ProgramBuilder, size: Size, factor: float) -> Size | None:
+    """`int(size * factor)` as f32 gives it, if a size can say that: one of a fraction, up to where the two part."""
+    if not (0 < factor < _LEAST_EXACT and nonnegative(size)):
+        return None
+    builder.budget.spend(work=ARITHMETIC * _MOST_TRIED)
+    fraction, sizes = Fraction(factor).limit_denominator(_FINEST), np.arange(_MOST_TRIED)
+    exact = (
+        np.floor(sizes.astype(np.float32) * np.float32(factor)) == sizes * fraction.numerator // fraction.denominator
+    )
+    if (limit := _MOST_TRIED if exact.all() else int(exact.argmin())) < _LEAST_EXACT:
+        return None
+    builder.require(size, most=limit - 1, reason=f"beyond that, rounding would decide the size times {factor:g}")
+    return size * fraction.numerator // fraction.denominator
+
+
+def as_integers(x: Tensor, dtype: DType) -> Tensor:
+    """Casts to an integer type. A dynamic size that was scaled by a float, such as 1.1, stays a size if it can."""
+    result, made = cast(x, dtype), x.statement
+    made = made.arguments[0].statement if made and made.operation == "floor" else made
+    if result.known is None and made and made.operation == "mul" and x.dtype == DType.F32 and product(x.shape) == 1:
+        fills = [each.fill if isinstance(each, Tensor) else each for each in made.arguments]
+        for size, factor in (fills, fills[::-1]):
+            if not (isinstance(size, Symbolic) and isinstance(factor, float)):
+                continue
+            if (scaled := _scaled_size(x.builder, size, factor)) is not None:
+                return cast(x.builder.sizes(scaled).pipe("reshape", x.shape), dtype)
+    return result
+
+
 def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     """`a / b` rounded towards zero, as in C. It never negates `a`, since the least integer has no opposite."""
     if a.dtype.is_float or b.dtype.is_float:
-        quotient = a / b
-        return quotient.pipe("lt", 0).pipe("where", quotient.pipe("ceil"), quotient.pipe("floor"))
+        return truncated(a / b)
     # A divisor of known sign needs no comparison, so these forms also fold on symbolic sizes.
     if b.pipe("ge", 0).fill is True:
         if a.pipe("ge", 0).fill is True:

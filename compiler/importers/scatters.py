@@ -135,6 +135,20 @@ def _run(x: Tensor, axis: int, indices: Mapping[int, Tensor], negative: bool) ->
     return None
 
 
+def put_under(x: Tensor, mask: Tensor, first: int, values: Tensor, reduce: str | None = None) -> Tensor:
+    """`x` with `values` where a mask of its axes from `first` on is true. They have one row, or one for each place."""
+    after = x.rank - first - mask.rank
+    values = moves.cast(values, x.dtype)
+    if values.rank > after and values.shape[-1 - after] != 1:
+        # A row before the first serves the places that come before any is chosen.
+        values = moves.pad(moves.with_rank(values, first + 1 + after), [(1, 0), *[(0, 0)] * after])
+        values = moves.take(values, first, moves.reshape(moves.reshape(mask, [-1]).pipe("cumsum", 0), mask.shape))
+    elif values.rank > after:
+        values = moves.with_rank(values, first + 1 + after)
+        values = moves.reshape(values, (*values.shape[:first], *[1] * mask.rank, *values.shape[first + 1 :]))
+    return moves.along(mask, first, x.rank).pipe("where", x.pipe(_COMBINES[reduce], values) if reduce else values, x)
+
+
 def scatter(x: Tensor, axis: int, index: Tensor, src: Tensor, reduce: str | None, negative: bool) -> Tensor:
     """PyTorch's `scatter`, which combines by `reduce` with what is there, if that is given."""
     covers = index.rank == x.rank and with_item(index.shape, axis, 1) == with_item(x.shape, axis, 1)

@@ -113,6 +113,13 @@ def erf(input: Array) -> Array:
     return np.where(np.abs(x) < 0.01, series, np.sign(x) * (1 - _erfc(np.abs(x))))
 
 
+@pointwise("erfc({input})", effect=Effect.MAGNIFIES)
+def erfc(input: Array) -> Array:
+    """`1 - erf(input)`, accurate where it is tiny."""
+    x = input.astype(np.float64)
+    return np.where(x < 0, 2 - _erfc(np.abs(x)), _erfc(np.abs(x)))
+
+
 def _erfc(distance: Array) -> Array:
     """The complementary error function, of values that are not negative."""
     return np.exp(-np.square(distance)) * _scaled_erfc()(2 / (2 + np.minimum(distance, _ERFC_ZERO)))

@@ -241,3 +241,16 @@ _define_predicate("logical_or", "or", np.logical_or, "logical_or", Domain.BOOLEA
 def logical_not(input: Array) -> Array:
     """`not input`."""
     return np.logical_not(input)
+
+
+def _define_bitwise(name: str, spelling: str, function: np.ufunc) -> None:
+    def formula(input: Array, other: Array) -> Array:
+        return np.asarray(function(input, other))
+
+    formula.__name__, formula.__doc__ = f"bitwise_{name}", f"The `{name}` of each bit of two integers."
+    pointwise(f"{{input}} {spelling} {{other}}", domain=Domain.INTEGERS, effect=Effect.MAGNIFIES, cheap=True)(formula)
+
+
+_define_bitwise("and", "&", np.bitwise_and)
+_define_bitwise("or", "|", np.bitwise_or)
+_define_bitwise("xor", "^", np.bitwise_xor)

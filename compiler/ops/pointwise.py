@@ -34,6 +34,7 @@ class Domain(Enum):
     FLOATS = auto()
     NUMBERS = auto()
     BOOLEANS = auto()
+    INTEGERS = auto()
     ANY = auto()
 
 
@@ -310,7 +311,8 @@ def _promote(formula: Formula, values: list[Argument], default_float: DType) -> 
     dtype = max((common_type(*group) for group in groups if group), key=lambda t: (t.is_float, t != DType.BOOL))
     if formula.domain == Domain.FLOATS and not dtype.is_float:
         return default_float
-    if formula.domain == (Domain.NUMBERS if dtype == DType.BOOL else Domain.BOOLEANS):
+    barred = Domain.NUMBERS if dtype == DType.BOOL else Domain.BOOLEANS
+    if formula.domain == barred or (formula.domain == Domain.INTEGERS and dtype.is_float):
         spelling = INFIX.get(formula.name, formula.name)
         raise Mistake(Code.DTYPE, f"`{spelling}` needs {formula.domain.name.lower()}, found {dtype}")
     return dtype

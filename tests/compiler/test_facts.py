@@ -65,7 +65,8 @@ def test_a_pointwise_operation_has_true_facts(name):
     formula = FORMULAS[name]
     assert formula.effect, "say what it does to the size of its operands, with `effect=`"
     assert OPERATIONS[name].summary, "its docstring is its line in the manual"
-    operands, results = on_a_grid(formula, [False, True] if formula.domain is Domain.BOOLEANS else FLOATS)
+    points = {Domain.BOOLEANS: [False, True], Domain.INTEGERS: range(-5, 6)}.get(formula.domain, FLOATS)
+    operands, results = on_a_grid(formula, points)
     sizes = np.abs(operands.astype(float))
     if formula.effect is Effect.BOUNDS:
         assert np.all(np.abs(results) <= 1)

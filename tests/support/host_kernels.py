@@ -1,6 +1,7 @@
 """Runs generated CUDA on the CPU as C++, so that its indexing and its waits are tested where there is no GPU.
 
-An ordinary kernel runs as one thread. A resident or tiled kernel has all of its threads, on `host_hardware.h`.
+An ordinary kernel runs as one thread, or as one team on `host_teams.h`. A resident or tiled kernel has all of its
+threads, on `host_hardware.h`.
 """
 
 import copy
@@ -62,7 +63,7 @@ UNARY(erf) UNARY(floor) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(at
 template <typename T> void sincospi(T x, T* s, T* c) {
   *s = __builtin_sin(x * 3.141592653589793), *c = __builtin_cos(x * 3.141592653589793);
 }
-constexpr struct { unsigned x, y; } threadIdx{0, 0}, blockIdx{0, 0}, blockDim{1, 1}, gridDim{1, 1};
+inline struct { unsigned x, y; } threadIdx{0, 0}, blockIdx{0, 0}, blockDim{1, 1}, gridDim{1, 1};
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 """
@@ -76,15 +77,15 @@ PTX_IN_CPP = {
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
 
 
-def run_generated(model, inputs, folder, program=None, schedule=None, best=False):
+def run_generated(model, inputs, folder, program=None, schedule=None, best=False, team=1):
     """Runs a model on the host, by each kernel's last alternative without cuDNN, or with `best` by its first.
 
     `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first. A
-    misaligned access traps.
+    misaligned access traps. `team` is how many threads share each row of a plain kernel.
     """
     _, dims = model._arguments(inputs, {})
     folded = fold_weights(model._optimized, model.weights)
-    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best))
+    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best, team))
 
 
 def runs_without_cudnn(part):
@@ -150,8 +151,8 @@ class _HostPlan(Plan):
 class _Library:
     """Collects a program's kernels as it plans them, and compiles them into one shared library."""
 
-    def __init__(self, folder, pick, best):
-        self._choice, self._headers = 0 if best else -1, {}
+    def __init__(self, folder, pick, best, team=1):
+        self._choice, self._headers, self._team = 0 if best else -1, {}, team
         self._folder, self._pick, self._plain, self._threaded = folder, pick or (lambda all: all[0]), [], []
 
     def plans(self, steps):
@@ -172,6 +173,13 @@ class _Library:
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
+        if self._team > 1:
+            parts = [
+                "#include <ucontext.h>",
+                *parts[:2],
+                HOST_HARDWARE.with_name("host_teams.h").read_text(),
+                *parts[2:],
+            ]
         if self._threaded:
             names = dict.fromkeys(name for name in (*HEADERS, *tiled.HEADERS) if "wgmma_hardware" not in name)
             headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in names)
@@ -187,9 +195,22 @@ class _Library:
         self._headers |= dict.fromkeys(step.headers)
         self._plain.append(step.source.replace(step.name, name, 1))
 
+        if step.rows and self._team > 1:
+            return self._team_plan(step, name)
+
         def run(at):
             pointers = (ctypes.c_void_p(at.base(buffer)) for buffer in step.buffers)
             getattr(self._functions, name)(*pointers, *map(ctypes.c_int64, all_fixed(step.sizes)))
+
+        return _HostPlan(list(step.buffers), run)
+
+    def _team_plan(self, step, name):
+        arguments = [f"({buffer.dtype.c_type}*)pointers[{k}]" for k, buffer in enumerate(step.buffers)]
+        body = f"[](void** pointers) {{ {name}({', '.join([*arguments, *map(str, step.sizes)])}); }}"
+        self._plain.append(f'extern "C" void run_{name}(void** given) {{ run_team({body}, given, {self._team}); }}')
+
+        def run(at):
+            getattr(self._functions, f"run_{name}")((ctypes.c_void_p * len(step.buffers))(*map(at.base, step.buffers)))
 
         return _HostPlan(list(step.buffers), run)
 

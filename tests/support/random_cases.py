@@ -19,7 +19,7 @@ OPTIONS = {
 }
 UNARY = [*OPTIONS, "relu", "sigmoid", "tanh", "selu", "silu", "mish", "hardsigmoid", "hardswish", "softsign"]
 UNARY += ["exp", "log", "sqrt", "abs", "neg", "logsigmoid", "erf", "log1p", "expm1", "sin", "cos"]
-UNARY += ["floor", "ceil", "round", "atan", "sinh", "cosh", "asinh"]
+UNARY += ["floor", "ceil", "round", "atan", "sinh", "cosh", "asinh", "erfc"]
 BINARY = ["add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "minimum", "maximum"]
 BINARY += ["lt", "le", "gt", "ge", "eq", "ne", "atan2", "hypot"]
 
@@ -62,6 +62,12 @@ def logical(d, name):
     return Case(
         written(name, *"ab"[:count]), d.broadcasting(count), getattr(torch, name), types=dict.fromkeys("ab", "bool")
     )
+
+
+@generates("bitwise_and", "bitwise_or", "bitwise_xor")
+def bitwise(d, name):
+    types = {"a": d.choice(["i32", "i64"]), "b": "i32"}
+    return Case(f"{name}(a, b)", d.broadcasting(2), getattr(torch, name), types=types)
 
 
 @generates("where")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import onnx.inliner
+
 from cgraph.compiler.importers.budget import ImportBudget
 from cgraph.compiler.importers.from_onnx.graphs import all_nodes, inner_graphs
 from cgraph.compiler.importers.refusals import expect

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+
 from cgraph.compiler.importers.budget import ImportBudget, Overspent
 from cgraph.compiler.importers.from_onnx.functions import inlined
 from cgraph.compiler.importers.refusals import failure

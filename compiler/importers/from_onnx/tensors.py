@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 import numpy as np
-
 import onnx
+
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.types import DType

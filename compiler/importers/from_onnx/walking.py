@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
+
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.converters import load_families
 from cgraph.compiler.importers.from_onnx import converters

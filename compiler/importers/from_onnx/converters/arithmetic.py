@@ -21,6 +21,7 @@ _UNARY |= {name: name.lower() for name in ("Tan", "Asin", "Acos", "Atan", "Sinh"
 _UNARY |= {"HardSwish": "hardswish", "Not": "logical_not"}
 _BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "logical_and", "Or": "logical_or"}
 _BINARY |= {"Xor": "ne", "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
+_BINARY |= {f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")}
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "LogSumExp": "logsumexp"}
 _SUMS = ("L1", "L2", "SumSquare", "LogSum")
 POINTWISE = {*_UNARY, *_BINARY, "Pow", "Clip", "Cast", "Identity", "Softplus", "LeakyRelu", "Elu", "Max", "Min"}
@@ -94,7 +95,7 @@ def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def cast_to(node: OnnxNode, x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The two options concern only 8-bit floats."""
     expect(not is_widened(to), f"the element type {type_name(to)} is supported only for inputs and constants")
-    return cast(x, dtype_of(to))
+    return (maths.as_integers if dtype_of(to).is_integer else cast)(x, dtype_of(to))
 
 
 @converts("CastLike")
@@ -105,6 +106,11 @@ def cast_like(node: OnnxNode, x: Tensor, other: Tensor, saturate: int = 1, round
 @converts("Reciprocal")
 def reciprocal(node: OnnxNode, x: Tensor) -> Tensor:
     return node.builder.call("div", 1, x)
+
+
+@converts("BitwiseNot")
+def bitwise_not(node: OnnxNode, x: Tensor) -> Tensor:
+    return x.pipe("bitwise_xor", -1)
 
 
 @converts("Sign")

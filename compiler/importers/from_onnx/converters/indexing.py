@@ -1,6 +1,9 @@
 """ONNX's operators that read and write by index, and that sort."""
 
+import numpy as np
+
 from cgraph.compiler.importers import moves, scatters
+from cgraph.compiler.importers.budget import HELD
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.frames import taken_frames
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
@@ -8,7 +11,7 @@ from cgraph.compiler.importers.maths import size_of, sizes_in
 from cgraph.compiler.importers.moves import axis_of, cast
 from cgraph.compiler.importers.progressions import columns
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.types import DType, Number
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _SAMPLINGS = {"linear": "bilinear", "cubic": "bicubic"}
@@ -34,6 +37,8 @@ def gather_together(node: OnnxNode, x: Tensor, indices: Tensor, batch_dims: int 
 
 @converts("ScatterND")
 def scatter_together(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    if indices.dtype == DType.BOOL:  # see `nodes_with_masks`
+        return scatters.put_under(x, indices, 0, updates, _reduction(reduction))
     places = _columns(indices, x.rank)
     expect(updates.rank == indices.rank - 1 + x.rank - len(places), f"it cannot put {updates} at {indices} in {x}")
     return scatters.put(x, dict(enumerate(places)), updates, reduce=_reduction(reduction))
@@ -57,6 +62,17 @@ def scatter(
 def _reduction(name: str) -> str | None:
     expect(name in _REDUCTIONS, f'it has no reduction "{name}"')
     return _REDUCTIONS[name]
+
+
+@converts("NonZero")
+def nonzero(node: OnnxNode, x: Tensor) -> Tensor:
+    """Only of a constant, or of a vector of ones, which is how older exporters write `arange`."""
+    if x.rank == 1 and isinstance(fill := x.fill, Number) and fill:
+        return moves.unsqueeze(node.builder.call("arange", x.shape[0]), 0)
+    if x.numbers is None or not x.rank:
+        raise refusal("its size depends on a tensor's values", "keep the shape fixed, and mask with `Where`")
+    node.builder.budget.spend(work=HELD * x.numbers.size * x.rank)
+    return node.builder.constant(np.array(x.numbers.nonzero()), DType.I64, node.title)
 
 
 @converts("OneHot")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-
 import onnx
+
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS, Integers, OnnxNode, Widened, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, integer_range, type_name

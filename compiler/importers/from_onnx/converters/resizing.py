@@ -6,7 +6,7 @@ import numpy as np
 
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, axes_in, converts
-from cgraph.compiler.importers.maths import in_full_width, size_of, sizes_in
+from cgraph.compiler.importers.maths import as_integers, in_full_width, size_of, sizes_in
 from cgraph.compiler.importers.moves import along, cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, exact_quotient, product
@@ -80,7 +80,7 @@ def _axes(x: Tensor, scales: Tensor | None, sizes: Tensor | None, which: tuple[i
     if not scales or scales.numbers is None:
         raise refusal("its `scales` must be constants")
     for axis, scale in zip(chosen, scales.numbers.tolist(), strict=True):
-        scaled = cast(cast(x.builder.sizes(x.shape[axis]), DType.F32) * scale, DType.I64)
+        scaled = as_integers(cast(x.builder.sizes(x.shape[axis]), DType.F32) * scale, DType.I64)
         expect(scaled.known is not None, f"it cannot scale the dynamic size `{x.shape[axis]}` by {scale:g} exactly")
         axes[axis] = _Axis(x.shape[axis], size_of(scaled, "a size"), scale)
     return axes

@@ -7,17 +7,18 @@ from typing import Any
 from cgraph.compiler.importers import maths
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
-from cgraph.compiler.importers.moves import axis_of, cast, collapsed
+from cgraph.compiler.importers.moves import axis_of, cast, collapsed, transpose, unsqueeze
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import maximum, product
+from cgraph.compiler.ir.sizes import maximum, nonnegative, product
 from cgraph.compiler.ir.types import DType
 
 _ACTIVATIONS = "relu sigmoid tanh selu silu mish hardsigmoid hardswish leaky_relu gelu softplus glu"
-_UNARY = "exp expm1 log log1p sqrt abs neg erf floor ceil round sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+_UNARY = "exp expm1 log log1p sqrt abs neg erf erfc floor ceil sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 _OTHERS = "mul pow floor_divide remainder minimum maximum atan2 hypot where clamp lt le gt ge eq ne"
 _RENAMED = {name: name for name in f"{_ACTIVATIONS} {_UNARY} {_OTHERS}".split()}
 _RENAMED |= {"log_sigmoid": "logsigmoid", "clip": "clamp", "clamp_min": "maximum", "clamp_max": "minimum"}
 _LOGIC = {"and": "logical_and", "or": "logical_or", "xor": "ne", "not": "logical_not"}
+_FEW_ROWS = 25
 Dims = Sequence[int] | int | None
 
 
@@ -45,10 +46,67 @@ def divide(node: AtenNode, a: Tensor, b: Any, rounding_mode: str | None = None) 
 
 
 @converts(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in _LOGIC))
-def logic(node: AtenNode, *operands: Any) -> Tensor:
-    expect(node.dtype == DType.BOOL, "it works on the bits of integers")
+def logic(node: AtenNode, *operands: Tensor | int) -> Tensor:
+    if node.dtype != DType.BOOL:
+        name, operands = ("bitwise_xor", (*operands, -1)) if node.kind == "bitwise_not" else (node.kind, operands)
+        return node.builder.call(name, *operands)
     truths = (cast(each, DType.BOOL) if isinstance(each, Tensor) else bool(each) for each in operands)
     return node.builder.call(_LOGIC[node.kind.partition("_")[2]], *truths)
+
+
+@converts("__lshift__", "__rshift__", "bitwise_left_shift", "bitwise_right_shift")
+def shift(node: AtenNode, a: Any, b: Any) -> Tensor:
+    x, count = (
+        cast(each, node.dtype) if isinstance(each, Tensor) else node.builder.full((), each, node.dtype)
+        for each in (a, b)
+    )
+    if "right" not in node.kind and node.kind != "__rshift__":
+        return x * node.builder.call("pow", 2, count)
+    most = 8 * node.dtype.bytes - 2  # no larger power of two fits
+    shifted = x.pipe("floor_divide", node.builder.call("pow", 2, count.pipe("minimum", most)))
+    return shifted.pipe("floor_divide", count.pipe("gt", most).pipe("where", 2, 1))
+
+
+@converts("round")
+@maths.in_full_width
+def round_(node: AtenNode, x: Tensor, decimals: int = 0) -> Tensor:
+    if decimals < 0:
+        return (x / 10**-decimals).pipe("round") * 10**-decimals
+    return (x * 10**decimals).pipe("round") / 10**decimals if decimals else x.pipe("round")
+
+
+@converts("trunc")
+def trunc(node: AtenNode, x: Tensor) -> Tensor:
+    return maths.truncated(x)
+
+
+@converts("exp2")
+def exp2(node: AtenNode, x: Tensor) -> Tensor:
+    return node.builder.call("pow", 2.0, x)
+
+
+@converts("signbit")
+def sign_bit(node: AtenNode, x: Tensor) -> Tensor:
+    """The reciprocal tells -0 from 0. A NaN counts as positive."""
+    return x.pipe("lt", 0).pipe("logical_or", node.builder.call("div", 1, x).pipe("lt", 0))
+
+
+@converts("copysign")
+def copy_sign(node: AtenNode, x: Tensor, other: Any) -> Tensor:
+    size = cast(x, node.dtype).pipe("abs")
+    other = other if isinstance(other, Tensor) else node.builder.full((), other, DType.F64)
+    return sign_bit(node, other).pipe("where", -size, size)
+
+
+@converts("fmax", "fmin")
+def extreme_number(node: AtenNode, a: Tensor, b: Tensor) -> Tensor:
+    """The larger or the smaller, or else the one that is not NaN."""
+    return a.pipe("ge" if node.kind == "fmax" else "le", b).pipe("logical_or", is_nan(node, b)).pipe("where", a, b)
+
+
+@converts("isinf")
+def is_inf(node: AtenNode, x: Tensor) -> Tensor:
+    return x.pipe("eq", math.inf).pipe("logical_or", x.pipe("eq", -math.inf))
 
 
 @converts("reciprocal", "rsqrt")
@@ -148,6 +206,18 @@ def norm(
     node: AtenNode, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Tensor:
     return cast(x, node.dtype).pipe("norm", p=ord, dim=collapsed(_axes(x, dim)), keepdim=keepdim)
+
+
+@converts("cdist", "_cdist_forward")
+@maths.in_full_width
+def distances(node: AtenNode, a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
+    """The distance between each pair of rows. Like PyTorch, it finds Euclidean ones by a product if there are many."""
+    many = any(nonnegative(each.shape[-2] - _FEW_ROWS - 1) for each in (a, b))
+    if p != 2 or not (compute_mode == 1 or (many and not compute_mode)):
+        return (unsqueeze(a, -2) - unsqueeze(b, -3)).pipe("norm", p=p, dim=-1)
+    left, right = ((each * each).pipe("sum", dim=-1, keepdim=True) for each in (a, b))
+    squares = left - a.pipe("matmul", transpose(b, -1, -2)) * 2 + transpose(right, -1, -2)
+    return squares.pipe("relu").pipe("sqrt")
 
 
 @converts("var", "std", "var_mean", "std_mean")

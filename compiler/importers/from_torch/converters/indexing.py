@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from cgraph.compiler.importers import moves, scatters
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.frames import taken_frames
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
+from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.shape_rules import define, is_symbolic
 from cgraph.compiler.importers.maths import reversed_order, scaled
-from cgraph.compiler.importers.moves import axis_of, cast, reshape
+from cgraph.compiler.importers.moves import axis_of, reshape
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import DType
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
@@ -26,6 +32,31 @@ def index_select(node: AtenNode, x: Tensor, dim: int, index: Tensor) -> Tensor:
 @converts("gather")
 def gather(node: AtenNode, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     return moves.gather(x, axis_of(dim, x.rank), index, negative=False)
+
+
+@converts("take_along")
+def take_along(node: AtenNode, x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    return moves.along_dim(x, axis_of(dim, x.rank), indices)
+
+
+def _taken_type(x: Any, indices: Any, dim: int) -> Any:
+    pairs = enumerate(zip(x.shape, indices.shape, strict=True))
+    return x.new_empty([b if k == dim % x.ndim or statically_known_true(a == 1) else a for k, (a, b) in pairs])
+
+
+def _take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
+    given = (input.flatten(), indices.flatten(), 0) if dim is None else (input, indices, dim)
+    return torch.ops.cgraph.take_along(*given)
+
+
+def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
+    return torch.ops.cgraph.one_hot(tensor, num_classes) if is_symbolic(num_classes) else F.one_hot(tensor, num_classes)
+
+
+define("take_along(Tensor x, Tensor indices, int dim) -> Tensor", _taken_type)
+define("one_hot(Tensor x, SymInt classes) -> Tensor", lambda x, classes: x.new_empty(*x.shape, classes))
+STAND_INS.update(dict.fromkeys([torch.take_along_dim, torch.Tensor.take_along_dim], _take_along_dim))
+STAND_INS[F.one_hot] = _one_hot
 
 
 @converts("one_hot")
@@ -56,22 +87,16 @@ def _given(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
 @converts("index_put", "_unsafe_index_put")
 def put(node: AtenNode, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
     given, first = _given(indices)
+    reduce = "sum" if accumulate else None
     if all(each.dtype != DType.BOOL for each in given.values()):
-        return scatters.put(x, given, value, first, "sum" if accumulate else None)
-    mask = given[min(given)]
-    after = x.rank - first - mask.rank
-    alike = len(given) == 1 and product(value.shape[: max(value.rank - after, 0)]) == 1
-    expect(alike, "under a mask, how many values it takes depends on values", "use `torch.where` or `masked_scatter`")
-    value = moves.with_rank(cast(value, x.dtype), min(value.rank, after))
-    return moves.along(mask, first, x.rank).pipe("where", x + value if accumulate else value, x)
+        return scatters.put(x, given, value, first, reduce)
+    expect(len(given) == 1, "it mixes a mask with other indices", "make one mask of them, or use `torch.where`")
+    return scatters.put_under(x, given[first], first, value, reduce)
 
 
 @converts("masked_scatter")
 def masked_scatter(node: AtenNode, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """The places under the mask take the source's elements in turn. A zero before those serves all the others."""
-    chosen = reshape(mask.pipe("expand", node.shape), [-1])
-    supply = moves.pad(reshape(source, [-1]), [(1, 0)])
-    return mask.pipe("where", reshape(moves.take(supply, 0, chosen.pipe("cumsum", 0)), node.shape), x)
+    return scatters.put_under(x.pipe("expand", node.shape), mask.pipe("expand", node.shape), 0, reshape(source, [-1]))
 
 
 @converts("slice_scatter")
@@ -165,6 +190,17 @@ def search(
 def grid_sample(node: AtenNode, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     names = {"mode": _SAMPLINGS[0][mode], "padding_mode": _SAMPLINGS[1][padding]}
     return x.pipe("grid_sample", grid, **names, align_corners=align_corners or None)
+
+
+def _affine_grid(theta: Any, size: Sequence[Any], align_corners: bool | None = None) -> Any:
+    return torch.ops.cgraph.affine_grid_generator(theta, size, bool(align_corners))
+
+
+define(
+    "affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
+    lambda theta, size, align_corners: theta.new_empty(size[0], *size[2:], len(size) - 2),
+)
+STAND_INS[F.affine_grid] = _affine_grid
 
 
 @converts("affine_grid_generator")

@@ -88,6 +88,12 @@ def einsum(node: AtenNode, equation: str, operands: Sequence[Tensor], path: obje
     return node.builder.call("einsum", equation, tuple(operands))
 
 
+@converts("bilinear")
+def bilinear(node: AtenNode, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = einsum(node, "...i,oij,...j->...o", (a, weight, b))
+    return product + bias if bias else product
+
+
 @converts("addmm")
 def add_product(node: AtenNode, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return layers.scaled_linear(a, transpose(b, 0, 1), bias, alpha, beta, node.title)

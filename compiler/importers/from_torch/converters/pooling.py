@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.shape_rules import define
 from cgraph.compiler.importers.maths import reduced
 from cgraph.compiler.importers.moves import collapsed, reshape
 from cgraph.compiler.importers.refusals import refusal
@@ -71,10 +72,8 @@ def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **named: Any) -> 
     return (values, torch.ops.cgraph.pool_indices(*arguments)) if indexed else values
 
 
-torch.library.define("cgraph::pool", f"({_POOL}) -> Tensor")
-torch.library.register_fake("cgraph::pool", _pool_type)
-torch.library.define("cgraph::pool_indices", f"({_POOL}) -> Tensor")
-torch.library.register_fake("cgraph::pool_indices", lambda *arguments: _pool_type(*arguments).long())
+define(f"pool({_POOL}) -> Tensor", _pool_type)
+define(f"pool_indices({_POOL}) -> Tensor", lambda *arguments: _pool_type(*arguments).long())
 STAND_INS.update({function: functools.partial(_pool, name) for function, name in _POOLS.items()})
 
 

@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
+from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.shape_rules import define, is_symbolic
 from cgraph.compiler.importers.maths import progression
 from cgraph.compiler.importers.moves import axis_of
 from cgraph.compiler.importers.refusals import expect
@@ -59,6 +64,21 @@ def linspace(node: AtenNode, start: Any, end: Any, steps: Size, dtype: object = 
     return positions.pipe("lt", maximum(steps // 2, 1)).pipe(
         "where", first + step * ahead, last - step * (gaps - ahead)
     )
+
+
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    if not is_symbolic(start, end, steps):
+        return torch.linspace(start, end, steps, **options)
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    ends = (torch.full((), each, dtype=torch.float64) if not torch.is_tensor(each) else each for each in (start, end))
+    return torch.ops.cgraph.linspace(*ends, steps, dtype)
+
+
+define(
+    "linspace(Tensor start, Tensor end, SymInt steps, ScalarType dtype) -> Tensor",
+    lambda start, end, steps, dtype: start.new_empty(steps, dtype=dtype),
+)
+STAND_INS[torch.linspace] = _linspace
 
 
 def _scalar(node: AtenNode, value: Any, dtype: DType) -> Tensor:
@@ -142,10 +162,35 @@ def pad(
     return moves.pad(x, [*zip(amounts[::2], amounts[1::2])][::-1], mode, value)
 
 
+def _pad(input: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
+    """Stands in for `F.pad`, whose value has to be a plain number."""
+    if not (is_symbolic(value) or torch.is_tensor(value)):
+        return F.pad(input, pad, mode, value)
+    return torch.ops.cgraph.pad_with(input, pad, value if torch.is_tensor(value) else input.new_full((), value))
+
+
+define("pad_with(Tensor x, SymInt[] amounts, Tensor value) -> Tensor", lambda x, amounts, value: F.pad(x, amounts))
+STAND_INS[F.pad] = _pad
+
+
+@converts("pad_with")
+def pad_with(node: AtenNode, x: Tensor, amounts: Sequence[Size], value: Any) -> Tensor:
+    return pad(node, x, amounts, value=value)
+
+
 @converts("constant_pad_nd", *with_ranks("reflection_pad"), *with_ranks("replication_pad"))
 def named_pad(node: AtenNode, x: Tensor, amounts: Sequence[Size], value: float = 0) -> Tensor:
     modes = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
     return pad(node, x, amounts, modes[node.kind.partition("_")[0]], value)
+
+
+@converts("diagonal")
+def diagonal(node: AtenNode, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    rows, columns = axis_of(dim1, x.rank), axis_of(dim2, x.rank)
+    moved = moves.permute(x, [*(axis for axis in range(x.rank) if axis not in (rows, columns)), rows, columns])
+    width = x.shape[columns]
+    places = node.builder.call("arange", node.shape[-1]) * (width + 1) + (offset if offset >= 0 else -offset * width)
+    return moves.flatten(moved, x.rank - 2, x.rank - 1).pipe("index_select", x.rank - 2, places)
 
 
 @converts("triu", "tril")
