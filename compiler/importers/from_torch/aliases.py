@@ -56,7 +56,8 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if given["p"] == 0 or not given.get("train", given.get("training")):
                 return given["input"]
         if name == "einsum" and len(operands := pytree.tree_leaves(args[1:])) == 1:  # it may be a view
-            function, args = torch.ops.aten.einsum.default.decompose, (args[0], operands)
+            with torch._C.DisableTorchFunction():
+                return torch.ops.aten.einsum.default.decompose(args[0], operands)
         first = args[0] if args else kwargs.get("input")
         if name in (*_PACKING, *_RESHAPING) and args and _memory(first) is not None:
             return self._view_or_copy(lambda each: function(each, *args[1:], **kwargs), first, name, kwargs)

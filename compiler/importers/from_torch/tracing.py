@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from cgraph.compiler.importers.from_torch.algebra import short_sizes
 from cgraph.compiler.importers.from_torch.aliases import Aliases
 from cgraph.compiler.importers.from_torch.assertions import Assertions, ValueBranch
 from cgraph.compiler.importers.from_torch.assumptions import Assumption, Assumptions
@@ -116,7 +117,7 @@ def _traced(
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # or an axis of 1 would be frozen
-    with oblivious, _quietly():
+    with oblivious, short_sizes(), _quietly():
         program, assumptions = assertions.passed(lambda: export(tensors))
         if not all(_is_ready(node.target) for node in program.graph.nodes if node.op == "call_function"):
             if wider := _without_ones(program, tensors, assumptions.made):

@@ -70,9 +70,15 @@ def recurrent(
         role: {name: each for name, each in named.items() if name.startswith(role)} for role in ("weight", "bias")
     }
     options = {"num_layers": num_layers, "batch_first": batch_first, "bidirectional": bidirectional, "lengths": lengths}
-    keywords: dict[str, Any] = options | dict(zip("hc", map(layers.initial_state, states)))
+    keywords: dict[str, Any] = options | dict(zip("hc", map(_initial, states)))
     if width != hidden:
         keywords["proj_size"] = width
     elif kind == "relu":
         keywords["nonlinearity"] = kind
     return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
+
+
+def _initial(state: Tensor) -> Tensor | None:
+    """A state, or `None` if it is all zeros, in whatever order a packed sequence has put its rows."""
+    source = state.statement.arguments[0] if state.statement and state.statement.operation == "index_select" else state
+    return layers.initial_state(source) and state
