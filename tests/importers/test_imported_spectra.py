@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_close, kernels
+from support.parity import check, load_snippets
 from torch import nn
 from torch.export import Dim
 from twins import lively
@@ -109,6 +110,7 @@ FUNCTIONS = {
     "unfold of an image": lambda x: F.unfold(image(x), (2, 3), (2, 1), (1, 2), (1, 2)),
     "fold of an image": lambda x: F.fold(F.unfold(image(x), 3, 2, 1, 2), (6, x.shape[1]), 3, 2, 1, 2),
 }
+ALONG_TIME = ["istft", "fold", "rfft of frames", "as_strided", "frames by index", "overlap-add by index"]
 
 
 @pytest.mark.filterwarnings("ignore:(The length of signal|stft with return_complex)")
@@ -171,7 +173,7 @@ def test_framing_and_windows_take_no_kernels_of_their_own():
     assert len(kernels(model)) == 6, "the product, `irfft` and two sums follow"
 
 
-@pytest.mark.parametrize("name", ["istft", "fold", "rfft of frames", "as_strided", "frames by index", "overlap-add by index"])
+@pytest.mark.parametrize("name", ALONG_TIME)
 def test_frames_stream_and_take_lengths(name, device):
     function, x, lengths = FUNCTIONS[name], randn(3, 70, seed=1), [70, 23, 48]
     model = cgraph.from_torch(Function(function), randn(2, 48), DYNAMIC, device=device, precision="f32")
@@ -185,3 +187,13 @@ def test_frames_stream_and_take_lengths(name, device):
         alone = function(x[row : row + 1, :length])
         assert counts[row] == alone.shape[axis]
         assert_close(np.take(results[row : row + 1], range(counts[row]), axis), alone, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [("neighbouring_bins", "legacy"), ("neighbouring_bins", "dynamo"), ("overlapping_chunks", "dynamo")],
+)
+def test_frames_stream_from_an_exported_file(name, route):
+    model, x = check(load_snippets()[name], route), randn(2, 8, 30).numpy()
+    stream = model.stream(str(next(iter(model.inputs.values())).shape[2]))
+    assert_close(np.concatenate([*map(stream.push, np.split(x, [1, 9, 11], 2)), stream.flush()], 2), model(x), 1e-6)

@@ -11,6 +11,7 @@ from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.frames import Patches, columns_to_image, image_to_columns
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.shape_rules import define
 from cgraph.compiler.importers.moves import axis_of, reshape, unsqueeze
 from cgraph.compiler.ir.sizes import Size
 
@@ -51,10 +52,8 @@ def _as_strided(input: Any, size: Any, stride: Any, storage_offset: Any = None) 
     return torch.as_strided(input, size, stride, storage_offset)
 
 
-torch.library.define("cgraph::im2col", f"(Tensor x, {_PATCHES}) -> Tensor")
-torch.library.register_fake("cgraph::im2col", _columns_type)
-torch.library.define("cgraph::col2im", f"(Tensor x, SymInt[] sizes, {_PATCHES}) -> Tensor")
-torch.library.register_fake("cgraph::col2im", _image_type)
+define(f"im2col(Tensor x, {_PATCHES}) -> Tensor", _columns_type)
+define(f"col2im(Tensor x, SymInt[] sizes, {_PATCHES}) -> Tensor", _image_type)
 STAND_INS.update(dict.fromkeys((torch.nn.functional.unfold, torch._C._nn.im2col), _unfold))
 STAND_INS.update(dict.fromkeys((torch.nn.functional.fold, torch._C._nn.col2im), _fold))
 STAND_INS.update(dict.fromkeys((torch.as_strided, torch.Tensor.as_strided), _as_strided))

@@ -16,6 +16,7 @@ from cgraph.compiler.importers.complexes import Complex
 from cgraph.compiler.importers.from_torch.complexes import converts_complex
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.shape_rules import define
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size
@@ -117,13 +118,12 @@ def _window(name: str, window_length: Any, *arguments: Any, **keywords: Any) -> 
     return torch.ops.cgraph.window(torch.empty(window_length, **given), name, periodic, factors)
 
 
-torch.library.define("cgraph::window", "(Tensor like, str name, bool periodic, float[] factors) -> Tensor")
-torch.library.register_fake("cgraph::window", lambda like, *_: torch.empty_like(like))
+define(
+    "window(Tensor like, str name, bool periodic, float[] factors) -> Tensor", lambda like, *_: torch.empty_like(like)
+)
 STAND_INS.update({getattr(torch, name): functools.partial(_window, name) for name in _COSINE_SUMS})
-torch.library.define("cgraph::to_spectra", f"({_FRAMING}, str pad_mode, bool onesided) -> Tensor")
-torch.library.register_fake("cgraph::to_spectra", _spectra_type)
-torch.library.define("cgraph::to_signal", f"({_FRAMING}, SymInt? length) -> Tensor")
-torch.library.register_fake("cgraph::to_signal", _signal_type)
+define(f"to_spectra({_FRAMING}, str pad_mode, bool onesided) -> Tensor", _spectra_type)
+define(f"to_signal({_FRAMING}, SymInt? length) -> Tensor", _signal_type)
 STAND_INS.update({torch.stft: _stft, torch.Tensor.stft: _stft, torch._VF.stft: _plain_stft})
 STAND_INS.update({torch.istft: _istft, torch.Tensor.istft: _istft})
 
