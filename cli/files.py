@@ -1,9 +1,10 @@
 """The files that commands read and write: programs in any form, and arrays in `.npy` and `.npz` files."""
 
 import contextlib
+import json
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,36 @@ def profiled(model: cgraph.Model, inputs: tuple[str, ...]) -> Profile:
     return model.profile(*positional, **named)
 
 
-def write_imported(model: Path, program: Path, weights: Path, force: bool) -> str:
-    """Imports an ONNX file, writes its program and its weights, and returns the program's signature."""
+def write_imported(
+    model: Path, program: Path, weights: Path, force: bool, changes: Sequence[Callable[[cgraph.Model], cgraph.Model]]
+) -> str:
+    """Imports an ONNX file, makes the `changes`, writes the program and its weights, and returns its signature."""
     imported = import_onnx(model)
-    checked = signature(check(Source(imported.text, f"<imported from {model}>")))
+    text, arrays = imported.text, imported.weights
+    if changes:
+        changed = cgraph.compile_source(text, weights=arrays, strict=False, device="cpu")
+        for change in changes:
+            changed = change(changed)
+        text, arrays = changed.source, changed.weights
+    checked = signature(check(Source(text, f"<imported from {model}>")))
     for path in (program, weights):
         protect(path, imported.files)
-    write_all({weights: encoded(imported.weights), program: imported.text.encode()}, force)
+    write_all({weights: encoded(arrays), program: text.encode()}, force)
     return checked
+
+
+def read_fixed(arguments: Sequence[str]) -> dict[str, object]:
+    """Reads `NAME=VALUE` arguments. A value is a `.npy` file, or a number, a boolean or a list of them."""
+    fixed: dict[str, object] = {}
+    for name, _, text in (argument.partition("=") for argument in arguments):
+        if name in fixed:
+            raise click.BadParameter(f"{name!r} is given twice", param_hint="--specialize")
+        try:
+            fixed[name] = next(iter(_read(text).values())) if text.lower().endswith(".npy") else json.loads(text)
+        except (ValueError, RecursionError):
+            message = f"{name!r} needs a number, true, false, a list or a .npy file, as in sr=16000"
+            raise click.BadParameter(message, param_hint="--specialize") from None
+    return fixed
 
 
 def protect_sources(output: Path, program: Path, model: cgraph.Model, inputs: Sequence[str]) -> None:

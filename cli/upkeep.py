@@ -1,5 +1,6 @@
 """The commands that import an ONNX model, manage the cache and check the installation."""
 
+from operator import methodcaller
 from pathlib import Path
 
 import click
@@ -15,13 +16,35 @@ from cgraph.runtime.errors import DeviceError
     epilog=options.examples("""
         cgraph import model.onnx
         cgraph import model.onnx -o edited.cgraph --force
+        cgraph import vad.onnx --specialize sr=16000
+        cgraph import model.onnx --batched --with-lengths T
     """),
 )
 @click.argument("model", type=options.FILE)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .cgraph file, or a folder for it.")
 @click.option("--force", is_flag=True, help="Replace files that are there already.")
-def import_(model: Path, output: Path | None, force: bool) -> None:
-    """Write an ONNX model as a .cgraph program and a .safetensors file."""
+@click.option(
+    "--specialize",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Fix a dimension, or an input: to a number, a list or a .npy file. It may be repeated.",
+)
+@click.option("--batched", is_flag=False, flag_value="B", metavar="[DIM]", help="Add a leading axis, by default B.")
+@click.option("--with-lengths", metavar="DIM", help="Add an input with each row's length along DIM.")
+@click.option("--batch", metavar="DIM", help="The dimension of the rows, for --with-lengths.")
+def import_(
+    model: Path,
+    output: Path | None,
+    force: bool,
+    specialize: tuple[str, ...],
+    batched: str | None,
+    with_lengths: str | None,
+    batch: str | None,
+) -> None:
+    """Write an ONNX model as a .cgraph program and a .safetensors file.
+
+    The model is first specialized, then batched, and then given lengths, as far as the options ask.
+    """
     from cgraph.cli import files
 
     program = output or model.parent
@@ -29,8 +52,17 @@ def import_(model: Path, output: Path | None, force: bool) -> None:
         program /= f"{model.stem}.cgraph"
     if program.suffix != ".cgraph":
         raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
+    if batch is not None and with_lengths is None:
+        raise click.BadParameter("it goes with --with-lengths; --batched adds a batch", param_hint="--batch")
+    changes = []
+    if specialize:
+        changes.append(methodcaller("specialize", **files.read_fixed(specialize)))
+    if batched is not None:
+        changes.append(methodcaller("batched", batched))
+    if with_lengths is not None:
+        changes.append(methodcaller("with_lengths", with_lengths, batch))
     weights = program.with_suffix(".safetensors")
-    click.echo(files.write_imported(model, program, weights, force))
+    click.echo(files.write_imported(model, program, weights, force, changes))
     click.echo(printable(f"wrote {program} and {weights}"))
 
 

@@ -37,6 +37,7 @@ class Code(StrEnum):
     CELL = "E0207"
     LENGTHS = "E0208"
     STREAM = "E0209"
+    BATCH = "E0210"
     IMPORT = "E0301"
     SHARED_IN_LOOP = "W0001"
     INPUT_SIZE = "W0003"  # W0002 is retired

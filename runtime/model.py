@@ -6,7 +6,7 @@ import functools
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import numpy as np
 
-from cgraph.compiler.forks import forkable_lock
+from cgraph.compiler.forks import delays_forks, forkable_lock
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
@@ -28,6 +28,7 @@ from cgraph.compiler.passes.pipeline import optimize
 from cgraph.compiler.stages import Stages, compile_graph
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
+from cgraph.runtime import deriving
 from cgraph.runtime.backends import Backends
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.constants import fold_weights
@@ -148,6 +149,30 @@ class Model:
             raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
         parts = self._optimized, dim, self._lengths, self._backends, self._outputs
         return Stream(self._streamers.get(dim, lambda: Streamer(*parts)), inputs)
+
+    def specialize(self, /, **fixed: Any) -> Model:
+        """A model with some inputs or dimensions fixed, as in `sr=16000`, and with what follows from them folded."""
+        return self._derived(deriving.specialized, fixed)
+
+    def with_lengths(self, dim: str, batch: str | None = None) -> Model:
+        """A model whose rows each have a length of their own along `dim`, given as a last input, `lengths`.
+
+        After the outputs comes `<name>_lengths` for each that still has the dimension. `batch` names the dimension of
+        the rows, if there are several others.
+        """
+        return self._derived(deriving.with_lengths, dim, batch)
+
+    def batched(self, dim: str = "B") -> Model:
+        """A model with a leading axis on every input and output, whose row `i` is this model on row `i`."""
+        return self._derived(deriving.batched, dim)
+
+    @delays_forks
+    def _derived(self, derive: Callable[..., deriving.Derived], *arguments: Any) -> Model:
+        """Derives a program from this one, and compiles it with the same options and weights."""
+        with reported(self._source):
+            derived = derive(self._parsed, self._source, *arguments)
+        source, graph, weights = derived.checked(self._source, self._weights, self._options)
+        return Model(source, graph, weights, self._options, self.__dict__.get("_settings"))
 
     def __repr__(self) -> str:
         return f"<cgraph.Model {signature(self._parsed)} on {self.device}>"

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.types import Array
+from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.types import Array, TensorType
 
 SCALED_BY_FAN = ("kaiming_uniform", "kaiming_normal", "xavier_uniform", "xavier_normal")
 
@@ -54,6 +55,12 @@ def default_for(fan_in: int) -> Initializer:
     """PyTorch's default for convolutions, linear layers and RNNs."""
     bound = min(max(fan_in, 1), 1 << 63) ** -0.5  # one too large for a float is refused later, with its name
     return Initializer("uniform", (-bound, bound))
+
+
+def default_for_weight(type: TensorType) -> Initializer:
+    """The default for a declared weight, which is that of a linear layer if it holds floats."""
+    fan_in = product(type.shape[1:] or type.shape)
+    return default_for(fan_in) if isinstance(fan_in, int) and type.dtype.is_float else ZEROS
 
 
 ZEROS, ONES = constant(0.0), constant(1.0)

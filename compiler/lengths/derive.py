@@ -27,10 +27,12 @@ from cgraph.compiler.lengths.rules import Work, by_rows
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Matmul
 from cgraph.compiler.ops.indexing import TakeAlongDim
+from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.reduction import Reduction, Softmax
+from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
-from cgraph.compiler.ops.shape import Cat, Permute, Reshape, Slice, permuted, reshaped
+from cgraph.compiler.ops.shape import Cat, Constraint, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.passes.rewrite import keep
 from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.compiler.recurrence.scan import Scan
@@ -82,6 +84,9 @@ class _Deriver:
         except Mistake as mistake:
             mistake.span = mistake.span or self._builder.span
             raise
+        for each in self._source.conditions.values():
+            if isinstance(each, Constraint) and (lengths := ragged_symbols(each.slack)):  # an empty row is excused
+                self._checks.demands.append(Demand(each, minimum(*(symbol(*pair) - 1 for pair in lengths.items()))))
         return self._graph, self._checks
 
     def _visit(self, node: Node) -> Sequence[Value]:
@@ -100,7 +105,7 @@ class _Deriver:
                 return [self._pack(node, op, node.op)]
         if not any(map(is_ragged, leaves((node.op, node.types, *(v.type for v in node.op.operands)), Symbolic))):
             return keep(self._graph, op, node)
-        if isinstance(op, TakeAlongDim) and op.check:  # padding may hold any index
+        if isinstance(op, PutAlongDim) or (isinstance(op, TakeAlongDim) and op.check):  # padding may hold any index
             op = replace(op, indices=self._zeroed(node.op.operands[1]))
         if isinstance(op, Scan):
             op = replace(op, cell=op.cell.with_batch(op.sequences[0].shape[op.time_major[1]]))
@@ -187,6 +192,9 @@ class _Deriver:
         layout: dict[int, tuple[Factor, ...]] = {}
         worked: set[int] = set()
         ragged_work = isinstance(op, Pad | Slice) and any(map(is_ragged, leaves(op, Symbolic)))
+        if isinstance(op, Interpolate) and any(map(is_ragged, op.size or ())):
+            message = "`interpolate` cannot resize each row to a `size` of its own"
+            raise Mistake(Code.LENGTHS, message, "give it a `scale_factor`")
         for position, operand in enumerate(op.operands):
             mark = self._marks.get(operand, Mark({}))
             for axis, factors in mark.layout.items():
@@ -198,7 +206,8 @@ class _Deriver:
                 if any(factor.is_batch for factor in factors):
                     message = f"this operation works along axis {axis} of {operand.type}, and so {_MIXES}"
                     raise Mistake(Code.LENGTHS, message)
-                if not (mark.is_sequence(axis) or isinstance(op, Reduction | Softmax)):
+                ignores_places = isinstance(op, Reduction | Softmax) and op.name != "argmax"
+                if not (mark.is_sequence(axis) or ignores_places):
                     raise _folded(axis, operand)
                 if position and not _may_be_ragged(op, operand):
                     raise Mistake(Code.LENGTHS, f"`{op.name}` cannot take {operand.type}, which has lengths, there")
@@ -206,7 +215,8 @@ class _Deriver:
                     layout[axis] = factors
                 worked.add(axis)
                 ragged_work = True
-        if sum(factor.is_batch for factors in layout.values() for factor in factors) > 1:
+        strides = [factor.stride for factors in layout.values() for factor in factors if factor.is_batch]
+        if len(set(strides)) < len(strides):
             raise Mistake(Code.LENGTHS, f"`{op.name}` is given the batch on different axes, and so {_MIXES}")
         layout |= {a: (Factor(size),) for a, size in enumerate(shape) if is_ragged(size) and a not in layout}
         scratch = Builder(Graph(""), node.span)

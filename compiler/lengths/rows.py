@@ -1,7 +1,7 @@
 """Emits the operations that treat each row of a padded tensor by its own sizes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cgraph.compiler.ir.graph import Builder, Value
 from cgraph.compiler.ir.sizes import Size, is_ragged, nonnegative, padded, ragged_symbols, substitute, symbol
@@ -38,17 +38,21 @@ class RowBuilder:
 
     def along_batch(self, per_row: Value) -> Value:
         """Repeats a vector of one number for each row, to match the axis that the batch is folded into."""
-        place = self.mark.batch
-        if place is None and per_row.shape != (1,):
+        parts = self.mark.batch_parts
+        if not parts and per_row.shape != (1,):
             help = "combine it with a tensor that has lengths first, or give it lengths with `with_lengths`"
             raise Mistake(Code.LENGTHS, "this tensor has a size that differs from row to row, but no batch axis", help)
-        if place is None or place.outer == place.inner == 1:
+        if len({place.axis for place in parts}) > 1:
+            raise Mistake(Code.LENGTHS, "the rows of this tensor lie along several axes", "merge them with `reshape`")
+        if all(place.outer == place.inner == 1 for place in parts):
             return per_row
-        return self.builder.emit(TakeAlongDim(per_row, self._indices(place), 0, check=False))
+        return self._of_rows(per_row, map(self._indices, parts))
 
     def spread(self, per_row: Value) -> Value:
         """A vector of one number for each row, shaped to broadcast against the tensor."""
-        return self._shaped(self.along_batch(per_row), self.mark.batch.axis if self.mark.batch else 0)
+        if len(parts := self.mark.batch_parts) < 2:
+            return self._shaped(self.along_batch(per_row), parts[0].axis if parts else 0)
+        return self._of_rows(per_row, (self._shaped(self._indices(place), place.axis) for place in parts))
 
     def size(self, size: Size) -> Value | int:
         """Each row's value of a size, shaped to broadcast against the tensor. A fixed size stays an integer."""
@@ -111,6 +115,14 @@ class RowBuilder:
     def _per_row(self, size: Size) -> Value | int:
         """A size as a tensor, with an element for each row if it is ragged. A fixed size stays an integer."""
         return as_tensor(self.builder, size, self._dtype, self._lengths)
+
+    def _of_rows(self, per_row: Value, indices: Iterable[Value]) -> Value:
+        """Gathers from a vector of one number for each row, by an index into each of the batch's parts."""
+        strides = (self._per_row(place.stride) for place in self.mark.batch_parts)
+        steps = (each if stride == 1 else self.apply("mul", each, stride) for each, stride in zip(indices, strides))
+        rows = functools.reduce(functools.partial(self.apply, "add"), steps)
+        per_row = reshaped(self.builder, per_row, (*per_row.shape, *[1] * (rows.rank - 1)))
+        return self.builder.emit(TakeAlongDim(per_row, rows, 0, check=False))
 
     def _shaped(self, vector: Value, axis: int) -> Value:
         return along_axis(self.builder, vector, axis, self._rank)

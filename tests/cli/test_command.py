@@ -276,6 +276,20 @@ def test_import_spares_its_model_even_when_forced(link):
     assert "would overwrite" in cgraph("import m.onnx --force").stderr and Path("m.onnx").read_bytes() == data
 
 
+def test_import_specializes_batches_and_adds_lengths():
+    text = "g (float[1, T] x, float k, float[2, 1] w) => (float[2, T] y) { s = Mul(x, k)  y = Mul(s, w) }"
+    onnx.save(parsed(text), "m.onnx")
+    np.save("w.npy", np.float32([[1], [2]]))
+    result = cgraph("import m.onnx --specialize k=3 --specialize w=w.npy --batched --with-lengths T")
+    assert result.stdout.startswith("m(x: f32[B, 1, T], lengths: i32[B]) -> (y: f32[B, 2, T], y_lengths: i32[B])")
+    y, _ = compile("m.cgraph", weights="m.safetensors", device="cpu")(np.ones((1, 1, 2)), [1])
+    assert y.tolist() == [[[3, 0], [6, 0]]]
+    for mistake in ("--specialize k", "--specialize k=fast", "--specialize k=1 --specialize k=2", "--batch N"):
+        assert cgraph(f"import m.onnx {mistake}").exit_code == 2
+    assert "no input or dimension `j`" in cgraph("import m.onnx --specialize j=1 -o other.cgraph").stderr
+    assert not Path("other.cgraph").exists()
+
+
 def test_the_external_data_of_an_onnx_file_is_spared():
     model = parsed("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([2, 3]))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="m.safetensors", size_threshold=0)

@@ -118,7 +118,6 @@ def test_resizing_filling_and_picking(body, device):
         'interpolate(x, scale_factor=2, mode="linear", align_corners=true)',
         "x * full([], size(x, 2))",
         "index_select(x, 2, arange(2))",
-        "slice(x, 2, 0, sym_constrain_range(size(x, 2), max=5))",
     ],
 )
 def test_what_would_see_the_padded_size_is_refused(expression):

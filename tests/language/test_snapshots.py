@@ -45,11 +45,11 @@ def compiled(body, **options):
     return cgraph.compile_source(f"{BLOCKS}  {body}\n}}", seed=0, device="cpu", **options)
 
 
-def import_a_sort():
+def import_a_decomposition():
     import torch
 
-    module = type("Sorter", (torch.nn.Module,), {"forward": lambda self, x: x.sort().values})
-    cgraph.from_torch(module(), torch.ones(3))
+    module = type("Decomposer", (torch.nn.Module,), {"forward": lambda self, x: torch.linalg.svdvals(x)})
+    cgraph.from_torch(module(), torch.ones(3, 3))
 
 
 def rendered(action):
@@ -69,9 +69,10 @@ def snapshot():
         lambda: compiled("y = image", precison="f16"),
         *(lambda body=body: compiled(body) for body in BODIES),
         lambda: compiled("y = steps |> gru(4, reverse=true)").stream("W"),
-        import_a_sort,
+        lambda: compiled("y = pack(steps, widths)").batched(),
+        import_a_decomposition,
     ]
-    return "\n\n".join(map(rendered, actions)) + "\n"
+    return re.sub(rf"{re.escape(__file__)}:\d+", "module.py:1", "\n\n".join(map(rendered, actions))) + "\n"
 
 
 def test_every_code_reads_as_it_did():
