@@ -88,6 +88,11 @@ def convert(array: Array, dtype: DType) -> Array:
     return converted
 
 
+def _converts_unchecked(name: str, dtype: DType) -> bool:
+    """Whether an array of the type of that `name` converts to `dtype` whatever it holds, and so can on a GPU."""
+    return name.startswith(("float", "bfloat")) if dtype.is_float else dtype.is_integer and name in _NARROW_NAMES
+
+
 class Library:
     """The adapter for one array library. This base class serves NumPy, and anything that NumPy can read.
 
@@ -154,7 +159,7 @@ class _CuPy(Library):
             return sys.modules["cupy"].asarray(array)
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
-        if array.dtype != dtype.numpy and not (dtype.is_float and array.dtype.name.endswith(_FLOAT_NAMES)):
+        if array.dtype != dtype.numpy and not _converts_unchecked(array.dtype.name, dtype):
             return None
         dense = array.astype(dtype.numpy, order="C", copy=False)
         return dense, dense.data.ptr
@@ -232,7 +237,7 @@ class _Torch(Library):
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
         wanted = getattr(sys.modules["torch"], _NAMES[dtype])
-        if array.dtype != wanted and not (dtype.is_float and array.is_floating_point()):
+        if array.dtype != wanted and not _converts_unchecked(str(array.dtype).removeprefix("torch."), dtype):
             return None
         ready = array.dtype == wanted and array.is_contiguous() and not array.is_neg()
         dense = array if ready else array.to(wanted).resolve_neg().contiguous()
@@ -254,7 +259,7 @@ def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
 _CAPTURED = "its values cannot be checked or converted while a CUDA graph is being captured"
 _MASKED = "it has a mask, which would be dropped; fill the masked elements first"
 _NAMES = {dtype: dtype.numpy_name for dtype in DType}
-_FLOAT_NAMES = ("float16", "float32", "float64")
+_NARROW_NAMES = ("uint8", "int8", "int16")
 NUMPY, _TORCH = Library(), _Torch()
 _OTHERS = (("torch", "Tensor", _TORCH), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
 
