@@ -35,7 +35,7 @@ def file_trial(path):
     # Axes with no name are taken to be one dimension if the example gives them one size.
     dims = [{axis: dim or each.shape[axis] for axis, dim in axes[name].items()} for name, each in example.items()]
     sizes = {dim: each.shape[axis] for own, each in zip(dims, example.values()) for axis, dim in own.items()}
-    changes = [{dim: other} for dim, size in sizes.items() for other in (size + 3, size // 2, 1) if other]
+    changes = [{dim: other} for dim, size in sizes.items() for other in (size + 3, 2 * size, 1)]
     calls, random = [], np.random.default_rng(0)
     for changed in ({}, *(each for place, each in enumerate(changes) if each not in changes[:place])):
         shapes = [
@@ -98,7 +98,7 @@ def dynamic_axes(path):
 
 
 def made_up(declared):
-    shape = [dim.dim_value if dim.dim_value > 0 else 64 if axis else 2 for axis, dim in enumerate(declared.shape.dim)]
+    shape = [dim.dim_value if dim.dim_value > 0 else 64 if axis else 1 for axis, dim in enumerate(declared.shape.dim)]
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
     return np.asarray(np.random.default_rng(0).random(shape), dtype)
 

@@ -18,12 +18,11 @@ from typing import Any
 
 import torch
 
-from cgraph.compiler.importers.from_torch.script_operators import is_instance, spelling_of
+from cgraph.compiler.importers.from_torch.script_operators import is_instance, library_function, spelling_of
 
 PACKAGE = "__torch__"
 """The Python module that the functions claim to be from. As it is not a library's, they count as the user's code."""
-_CALL, _PLACE = "cgraph::call", "cgraph::place"  # nodes of our own: a call of a module's method, and a bare place
-_IGNORED = {_PLACE, "prim::Print", "aten::warn", "aten::set_grad_enabled"}
+_IGNORED = {"cgraph::place", "prim::Print", "aten::warn", "aten::set_grad_enabled"}
 # A scripted node's place, and then a frame of a traced node's stack.
 _PLACES = re.compile(r'^  File "(.*)", line (\d+)|^(\S.*)\((\d+)\): \S+$', re.MULTILINE)
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]torch(?=[/\\])")
@@ -73,14 +72,19 @@ def _written(graph: Any, name: str, modules: Collection[str]) -> Any:
 
 
 def _inline(graph: Any, modules: Collection[str]) -> None:
-    """Inlines the calls whose graphs Python cannot reach: those of functions, and of objects that are not modules."""
+    """Inlines the calls that Python cannot make. It can call modules, and PyTorch's functions, which have stand-ins."""
     for call in [node for node in _nodes(graph) if node.kind() in ("prim::CallFunction", "prim::CallMethod")]:
-        owner = call.inputsAt(0).type()
-        is_kept = call.kind() == "prim::CallMethod" and (owner.is_interface_type() or owner.annotation_str in modules)
-        node = graph.create(_CALL, list(call.inputs()), 1) if is_kept else graph.create(_PLACE, 0)
+        callee, *arguments = call.inputs()
+        name = callee.type().annotation_str
+        if call.kind() == "prim::CallMethod" and (callee.type().is_interface_type() or name in modules):
+            node = graph.create("cgraph::method", [callee, *arguments], 1).s_("name", call.s("name"))
+        elif library_function(name, len(arguments)):
+            node = graph.create("cgraph::function", arguments, 1).s_("name", name)
+        else:  # the call's line outlasts it in this
+            node = graph.create("cgraph::place", 0)
         node.copyMetadata(call).insertBefore(call)
-        if is_kept:
-            node.s_("name", call.s("name")).output().setType(call.output().type())
+        if node.outputsSize():
+            node.output().setType(call.output().type())
             call.replaceAllUsesWith(node)
             call.destroy()
     torch._C._jit_pass_inline(graph)
@@ -154,9 +158,11 @@ class _Writer:
                 return f"getattr({inputs[0]}, {name})"
             case "prim::SetAttr":
                 return f"setattr({inputs[0]}, {name}, {inputs[1]})"
-            case "cgraph::call":  # a module is called as such, so that the trace knows its path
+            case "cgraph::method":  # a module is called as such, so that the trace knows its path
                 method = inputs[0] if node.s("name") == "forward" else f"getattr({inputs[0]}, {name})"
                 return f"{method}({', '.join(inputs[1:])})"
+            case "cgraph::function":
+                return f"{self._bound(library_function(node.s('name'), len(inputs)))}({listed})"
             case "prim::ListConstruct":
                 return f"[{listed}]"
             case "prim::TupleConstruct":

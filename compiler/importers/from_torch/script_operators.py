@@ -4,7 +4,9 @@ A table has the text for an operator's name, alone or with its overload or its n
 stands for the first input, and `{rest}` for all after it. PyTorch's `sym_` functions are those that freeze no size.
 """
 
+import inspect
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,13 +78,27 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prim::dtype": lambda x: _DTYPES.index(x.dtype),
     "prim::NumToTensor": lambda n: torch.tensor(n, dtype=torch.double if type(n) in (float, torch.SymFloat) else None),
     "aten::_convolution": lambda *args: torch.convolution(*args[:9]),  # what a trace records, with cuDNN's flags
+    "aten::select": lambda x, dim, index: x.select(dim, index) if dim else x[index],  # a trace watches `batch_sizes[0]`
+    "aten::pad": torch.nn.functional.pad,
     "aten::tensor": torch.tensor,
     "aten::as_tensor": torch.as_tensor,
 }
+_LIBRARY = "torch.functional", "torch.nn.functional", "torch.nn.utils.rnn"
 _BINDINGS = torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C.TensorBase
 _TYPES = {"TensorType": torch.Tensor, "NoneType": type(None), "StringType": str, "BoolType": bool | torch.SymBool}
 _TYPES |= {"IntType": int | torch.SymInt, "FloatType": float | torch.SymFloat, "AnyListType": list}
 _TYPES |= {"AnyTupleType": tuple}
+
+
+def library_function(name: str, count: int) -> Any:
+    """PyTorch's Python for the scripted function of that qualified name, if it takes the same `count` of arguments."""
+    module, _, short = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", name).rpartition(".")
+    function = getattr(sys.modules[module], short, None) if module in _LIBRARY and short[0] != "_" else None
+    if not inspect.isfunction(function):
+        return None
+    parameters = inspect.signature(function).parameters
+    is_plain = all(each.kind == each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+    return function if is_plain and len(parameters) == count and "dtype" not in parameters else None
 
 
 def spelling_of(node: Any, bound: Callable[[Any], str]) -> str | None:

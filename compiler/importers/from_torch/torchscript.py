@@ -132,10 +132,3 @@ class _Unreadable:
         if name.startswith("_"):
             raise AttributeError(name)
         raise NotImplementedError(f"TorchScript's class `{self._kind}` is not supported as an attribute")
-
-
-def unscripted(module: Any) -> Any:
-    """The module as one that runs in Python."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise failure("`from_torch` cannot trace a TorchScript module", "import the module that it was made from")
-    return module
