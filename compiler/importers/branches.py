@@ -12,7 +12,7 @@ from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.folding import Ratio
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.graph import Condition
-from cgraph.compiler.ir.sizes import Size, Symbolic, maximum, minimum, never_equal, product, symbol
+from cgraph.compiler.ir.sizes import Size, Symbolic, maximum, minimum, never_equal, product, resolve, symbol
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.library import OPERATIONS
 
@@ -49,7 +49,7 @@ def choose(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     """The results of one branch or the other, as a condition says that is not known until the call."""
     builder, condition = condition.builder, condition.pipe("reshape", ())
     margins = margins_of(condition)
-    on_host = margins is not None or _is_cheap(condition)
+    on_host = not builder.steps and (margins is not None or _is_cheap(condition))  # a cell has only `where`
     sides = [_side(condition, wanted, each, on_host) for wanted, each in ((True, then), (False, otherwise))]
     first, second = (side.results for side in sides)
     expect(first is not None or second is not None, "neither of its branches suits the sizes of its inputs")
@@ -63,7 +63,8 @@ def choose(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     alike = (size for a, b in sizes for size in _COMPARISONS["eq"](a - b))
     shared = {(each.slack, each.exact) for each in sides[1].conditions}
     builder.require_all(each for each in sides[0].conditions if (each.slack, each.exact) in shared)
-    doubts = [size for size in (*sides[0].margins, *sides[1].margins, *alike) if not builder.is_nonnegative(size - 1)]
+    margins = [resolve(size, builder.is_nonnegative) for size in (*sides[0].margins, *sides[1].margins, *alike)]
+    doubts = [size for size in margins if not builder.is_nonnegative(size - 1)]
     suits_both = minimum(1, *doubts)
     if suits_both == 0 or any(never_equal(a, b) for a, b in sizes):
         return _lazily(condition, sides, pairs)

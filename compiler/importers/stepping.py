@@ -12,12 +12,11 @@ from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor,
 from cgraph.compiler.importers.layers import initial_state
 from cgraph.compiler.importers.moves import cat, cut, pad, reshape, split
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, with_arguments
+from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, slope, with_arguments
 from cgraph.compiler.importers.writing import written_cell
 from cgraph.compiler.ir.sizes import (
     Shape,
     Size,
-    exact_quotient,
     fixed,
     maximum,
     nonnegative,
@@ -26,7 +25,7 @@ from cgraph.compiler.ir.sizes import (
     symbol,
     symbols,
 )
-from cgraph.compiler.ir.trees import replace_leaves, symbols_in
+from cgraph.compiler.ir.trees import replace_leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.pointwise import FORMULAS
@@ -152,14 +151,13 @@ class _CellWriter:
         self._dtype = states[0].before.dtype
         shape = max((each.before.shape for each in states), key=len)
         self._rows = product(shape[:-1] if shape and isinstance(shape[-1], int) else shape)
+        self._equal = _equations(step.builder)
         self.inner: dict[Tensor, Tensor] = {}
         for before, after in ((each.before, each.after) for each in states):
             complaint = f"it carries {before} from step to step, and a cell's states are floats of one type"
             expect(before.dtype == self._dtype and self._dtype.is_float, complaint)
-            fits = (before.dtype, before.rank) == (after.dtype, after.rank)
+            fits = with_dims(before.value.type, self._equal) == with_dims(after.value.type, self._equal)
             expect(fits, f"a step turns {before} into {after}")
-            for size, other in zip(before.shape, after.shape):
-                step.builder.require(size, other, other, f"a step turns {before} into {after}")
             self.inner[before] = self._cell.input(self._cell.names.fresh("h"), self._matrix_type(before))
 
     def add(self, statement: Statement, is_needed: bool) -> None:
@@ -253,16 +251,12 @@ class _CellWriter:
         return fixed(product(after[1:]))
 
     def _row_axes(self, shape: Shape) -> int:
-        """How many leading axes of a shape make the rows. If that rests on two sizes being equal, calls check it."""
+        """How many leading axes of a shape make the rows."""
         least = max((axis + 1 for axis, size in enumerate(shape) if not isinstance(size, int)), default=0)
-        ends = range(least, len(shape) + 1)
-        count = next((end for end in ends if product(shape[:end]) == self._rows), None)
-        if count is None:
-            count = next((end for end in ends if not _is_proper_factor(product(shape[:end]), self._rows)), least)
-            reason = f"its body has a tensor of the shape {list(shape)}, and its states have {self._rows} rows"
-            expect(least or not isinstance(self._rows, int), reason)
-            self._step.builder.require(product(shape[:count]), self._rows, self._rows, reason)
-        return count
+        for count in range(least, len(shape) + 1):
+            if substitute(product(shape[:count]) - self._rows, self._equal) == 0:
+                return count
+        raise refusal(f"its body has a tensor of the shape {list(shape)}, and its states have {self._rows} rows")
 
     def _matrix_type(self, tensor: Tensor) -> TensorType:
         width = product(tensor.shape[self._row_axes(tensor.shape) :])
@@ -322,5 +316,14 @@ def _keeps_order(shape: Shape, dims: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
-def _is_proper_factor(size: Size, rows: Size) -> bool:
-    return exact_quotient(rows, size) not in (None, 1)
+def _equations(builder: ProgramBuilder) -> dict[str, Size]:
+    """What the conditions say that some dimensions equal, in terms of the others. Exporters name one batch twice."""
+    equal: dict[str, Size] = {}
+    for slack in (slack for slack, exact in builder.conditions if exact):
+        slack = substitute(slack, equal)
+        for name in sorted(symbols(slack)):
+            if (sign := slope(slack, name)) in (1, -1) and sign:
+                solved = {name: symbol(name) - slack * sign}
+                equal = {other: substitute(size, solved) for other, size in equal.items()} | solved
+                break
+    return equal

@@ -102,10 +102,10 @@ def _simplified(paths: set[_Path], node: Node) -> set[_Path]:
 def confine_conditions(graph: Graph) -> None:
     """Makes each condition on sizes count only in the calls that need a node which rests on it."""
     reach = reaches(graph, on_host=True)
-    confined = [_confined(condition, nodes, reach) for condition, nodes in graph.demands]
-    graph.conditions = {}
-    for condition in confined:
-        graph.conditions.setdefault((condition.slack, condition.exact), condition)
+    stated, graph.conditions = graph.conditions, {}
+    for condition in (_confined(condition, nodes, reach) for condition, nodes in graph.demands):
+        key = condition.slack, condition.exact
+        graph.conditions.setdefault(key, stated.get(key, condition))
 
 
 def _confined(condition: Condition, nodes: Collection[Node], reach: Mapping[Node, Size]) -> Condition:
@@ -118,7 +118,10 @@ def _confined(condition: Condition, nodes: Collection[Node], reach: Mapping[Node
 
 def require_shape_rules(graph: Graph) -> None:
     """Adds the conditions of each node's shape rule, for a graph that may need a node in more calls than it did."""
-    graph.conditions, graph.demands = {}, [(condition, ()) for condition in graph.conditions.values()]
+    graph.conditions, graph.demands = (
+        dict(graph.conditions),
+        [(condition, ()) for condition in graph.conditions.values()],
+    )
     for node in reaches(graph, on_host=True):
         builder = Builder(graph, node.span)
         builder.nodes.append(node)

@@ -225,10 +225,10 @@ def test_names_become_identifiers_and_keep_their_order(tmp_path):
 
 def test_one_error_lists_every_operator_with_its_nodes():
     text = """g (float[1, 4] x) => (float[1, 4] y) {
-        [first] q = NonZero(x)
+        [first] q = Compress(x, on)
         [product] p = Det(q)
         r = Relu(p)
-        [second] s = NonZero(r)
+        [second] s = Compress(r, on)
         [foreign] t = com.example.Relu(s)
         [training] u = Dropout(x, scale, on)
         [unused] v = Bernoulli(x)
@@ -237,7 +237,7 @@ def test_one_error_lists_every_operator_with_its_nodes():
                       else_branch = b () => (float[] o) { o = Neg(u) }>
     }"""
     message = refusal(parsed(text, scale=np.float32(0.5), on=True))
-    for part in ("`NonZero` is not supported; at `first`, `second`", "`Det`", "`product`", "`inner`", "extract_model"):
+    for part in ("`Compress` is not supported; at `first`, `second`", "`Det`", "`product`", "`inner`", "extract_model"):
         assert part in message
     assert "`com.example.Relu`" in message and "training mode; at `training`" in message and "Bernoulli" not in message
 

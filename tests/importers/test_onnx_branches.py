@@ -83,6 +83,14 @@ def test_a_condition_that_the_host_knows_runs_one_branch(condition, both):
         assert ran & {"exp", "tanh"} == ({"exp", "tanh"} if both else {"exp" if taken else "tanh"})
 
 
+def test_a_choice_is_saved(device, tmp_path):
+    original = choice("input", *BRANCHES["sizes that differ"])
+    imported(original).save(tmp_path / "saved.safetensors")
+    model = cgraph.load(tmp_path / "saved.safetensors", device=device)
+    for inputs in (call(True, 12), call(False, 4), call(True, 4)):
+        assert_like_runtime(model, original, inputs)
+
+
 def test_a_choice_between_sizes_can_bound_a_slice():
     text = """g (float[T] x, bool c) => (float[A] y) {
         n = If(c) <then_branch = a () => (int64[1] p) { p = Identity(four) },

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import normal, operations
+from support import normal, operations, several
 from support.onnx_models import assert_same, by_runtime, exported, imported, parsed
+from support.random_scans import random_scan
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -201,6 +202,14 @@ class Layers(Scripted):
         return torch.cat(outputs), h
 
 
+class Chooses(Scripted):
+    def forward(self, x):
+        h = torch.zeros(x.size(1), 5)
+        for t in range(x.size(0)):
+            h = self.step(x[t], h) if t % 3 != 1 else h / 2
+        return h
+
+
 class Frames(Scripted):
     def forward(self, x):
         h, samples = torch.zeros(x.size(1), 5), x.transpose(0, 1).flatten(1)
@@ -283,6 +292,23 @@ def test_reading_past_the_end_of_a_sequence_rejects_the_call():
     model = check(original, "cpu", lambda steps, bound: [normal(steps, 1, 1), normal(bound)], sizes=[(4, 4), (9, 3)])
     with pytest.raises(cgraph.InputError):
         model(normal(4, 1, 1), normal(5))
+
+
+@pytest.mark.rounds(1)
+def test_a_random_body_is_right_as_a_cell_or_unrolled(round):
+    cells = 0
+    for seed in range(40):
+        original, inputs = random_scan(f"{round} {seed}")
+        try:
+            model = imported(original)
+        except cgraph.CompileError as error:
+            assert "cannot be unrolled, nor be a cell" in str(error)
+            continue
+        cells += "cell " in model.source
+        for result, expected in zip(several(model(*inputs)), by_runtime(original, *inputs), strict=True):
+            np.testing.assert_allclose(result, expected, 1e-4, 1e-4, err_msg=model.source, strict=True)
+        assert model.dump("kernels")
+    assert cells >= 10
 
 
 class Packs(nn.Module):

@@ -12,7 +12,7 @@ from support.onnx_models import imported
 
 import cgraph
 
-LEAST_RIGHT = {"fed": 0, "constant": 0}
+LEAST_RIGHT = {"fed": 1180, "constant": 1445}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,7 @@ def outcome(case, others, device):
         constants = zip(inputs[1:], model.graph.input[1:])
         model.graph.initializer.extend(onnx.numpy_helper.from_array(array, each.name) for array, each in constants)
         inputs = inputs[:1]
+    inputs = [each.astype(int) if each is not None and "int" in each.dtype.name else each for each in inputs]
     try:
         results = several(imported(model, device=device, precision=None if device == "cpu" else "f32")(*inputs))
     except cgraph.Error as error:

@@ -48,12 +48,32 @@ _GRAPHS = [
     """a = Reshape(x, signal) b = STFT(a, two, v) c = Transpose<perm = [0, 3, 1, 2]>(b) d = Concat<axis = 1>(c, c)
     e = DepthToSpace<blocksize = 2>(d) f = GlobalMaxPool(e) g = Size(x) h = Mod(g, two) i = CastLike(h, f)
     y = Max(f, i)""",
+    """s = Shape(x) n = Gather(s, two) h0 = Gather<axis = 2>(x, nought) e = SequenceEmpty() go = Less(nought, n)
+    k, h, l, z, o = Loop(n, go, nought, h0, e, x) <body = b (int64 i, bool on, int64 t, float[2, 4] a,
+    seq(float[2, 4]) m, float[2, 4, T] u) => (bool more, int64 j, float[2, 4] g, seq(float[2, 4]) q, float[2, 4, T] u,
+    float[2, 4] r) { f = Gather<axis = 2>(u, t) p = MatMul(a, w) d = Add(p, f) g = Tanh(d) j = Add(t, two)
+    more = Less(j, n) q = SequenceInsert(m, f) r = Softmax(g) }> c = ConcatFromSequence<axis = 0, new_axis = 1>(l)
+    y = Sum(c, o, h)""",
+    """h, y = Scan(v, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_directions = [1], body = b
+    (float[4] a, float[2, T] f) => (float[4] g, float[2, T] r) { m = ReduceMean<keepdims = 0>(f) p = MatMul(a, w)
+    g = Mul(p, m) n = ReduceMax(g) r = Add(f, n) }>""",
+    """s = Shape(x) n = Gather(s, two) c = Greater(n, two) y = If(c) <
+    then_branch = a () => (float[A, B, C] p) { p = MaxPool<kernel_shape = [3]>(x) },
+    else_branch = b () => (float[A, B, C] q) { q = Gather<axis = 2>(x, first) }>""",
+    """a = Transpose<perm = [0, 2, 1]>(x) q, s, z = DynamicQuantizeLinear(a) m = MatMulInteger(q, octets, z, zero)
+    f = Cast<to = 1>(m) g = Mul(f, s) r = QuantizeLinear(g, scale, zero)
+    p = QLinearMatMul(r, half, zero, octets, half, zero, scale, zero) y = DequantizeLinear<axis = 2>(p, v)""",
 ]
 _LEAKY = """<domain: "local", opset_import: ["": 17]>
 Leaky <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
 _CONSTANTS = {"nought": 0, "two": 2, "first": [0], "halves": [2, 2], "counts": [1, 2, 1], "rows": [-1, 4]}
 _CONSTANTS |= {"places": [[1], [3]], "signal": [0, -1, 1], "half": np.float32(0.5), "v": normal(4) ** 2}
-_CONSTANTS |= {"w": normal(4, 4)}
+_CONSTANTS |= {
+    "w": normal(4, 4),
+    "scale": np.float32(5),
+    "zero": np.uint8(7),
+    "octets": np.uint8(9 * normal(4, 4) ** 2),
+}
 
 
 def written_models():
@@ -88,7 +108,7 @@ def damaged_model(model, random):
             _change_tensor(part, random)
         else:
             tensors = [name for node in model.graph.node for name in (*node.input, *node.output)]
-            _change_field(part, random, [*CONVERTERS, "If", "Loop", "Constant"], tensors + NAMES)
+            _change_field(part, random, [*CONVERTERS, "Constant"], tensors + NAMES)
     return model
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import networkx as nx
 
+from cgraph.compiler.importers.from_onnx.masks import nodes_with_masks
 from cgraph.compiler.importers.refusals import expect
 
 # A frame of a stack trace: as Python prints it, with the innermost last, and as TorchScript does, with it first.
@@ -40,7 +41,7 @@ def reads(node: Any) -> Iterator[str]:
 
 def needed(graph: Any, outputs: Sequence[str]) -> list[Any]:
     """The nodes that these outputs depend on, in the file's order as far as they can run in it."""
-    nodes = list(graph.node)
+    nodes = nodes_with_masks(graph)
     makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
     for name, count in _names_given(graph).items():
         expect(count == 1, f"it gives two tensors the name `{name}`")

@@ -33,7 +33,7 @@ _READING |= {"ArgMax", "ArgMin"}
 _FLAGS = {"keepdims", "noop_with_empty_axes", "select_last_index", "allowzero", "new_axis", "fmod", "onesided"}
 _FLAGS |= {"ceil_mode", "count_include_pad", "layout", "input_forget"}
 _ON_SEQUENCES = {"Identity", "Loop", "ConcatFromSequence"} | {
-    f"Sequence{k}" for k in ("At", "Insert", "Erase", "Length")
+    f"Sequence{k}" for k in ("At", "Insert", "Erase", "Length", "Map")
 }
 _signature = functools.cache(inspect.signature)
 

@@ -93,6 +93,7 @@ def scan(
     inputs, outputs = ([each.name for each in side] for side in (body.input, body.output))
     count = len(tensors) - num_scan_inputs
     expect(0 <= count < len(inputs) == len(tensors) and count <= len(outputs), "its body does not fit its inputs")
+    expect({*scan_input_directions, *scan_output_directions} <= {0, 1}, "its directions must be 0 or 1")
     sequences = []
     options = (each or [0] * num_scan_inputs for each in (scan_input_axes, scan_input_directions))
     for tensor, axis, backward in zip(tensors[count:], *options, strict=True):

@@ -1,6 +1,7 @@
 """ONNX's operators on sequences of tensors. A sequence is a tuple of tensors, and of `Run`s of them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
@@ -72,6 +73,16 @@ def sequence_erase(node: OnnxNode, tensors: Tensors, position: Tensor | None = N
     items = _apart(node, tensors)
     index = _position(position or node.builder.sizes(-1), len(items), len(items) - 1)
     return (*items[:index], *items[index + 1 :])
+
+
+@converts("SequenceMap")
+def sequence_map(node: OnnxNode, first: Tensors, *others: Tensors | Tensor, body: Any) -> list[Tensors]:
+    """Converts the body once for each position. An input that is a tensor is the same at all of them."""
+    count, names = len(items := _apart(node, first)), [each.name for each in body.input]
+    columns = [items, *([each] * count if isinstance(each, Tensor) else _apart(node, each) for each in others)]
+    rows = [node.walker.subgraph(body, dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+    expect(all(isinstance(each, Tensor) for row in rows for each in row), "its body gives a sequence")
+    return [tuple(row[k] for row in rows) for k in range(len(body.output))]
 
 
 @converts("ConcatFromSequence")
