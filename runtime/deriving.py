@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cgraph.compiler.derived.batching import batch
-from cgraph.compiler.derived.marking import LENGTHS, mark, mixing, synonyms
+from cgraph.compiler.derived.marking import LENGTHS, expect_no_lengths, mark, mixing, synonyms
 from cgraph.compiler.derived.specializing import is_uniform, specialize
 from cgraph.compiler.derived.writing import written
 from cgraph.compiler.importers.names import is_identifier
@@ -94,6 +94,7 @@ def with_lengths(graph: Graph, source: Source, dim: object, rows: object) -> Der
     if named and str(same[named]) == dim:
         raise InputError(f"the rows cannot lie along `{named}`, which is the dimension that gets the lengths")
     unified = specialize(graph, same, {})
+    expect_no_lengths(unified, dim)
     batch = named or _rows_of(unified, dim)
     if batch and not named and (node := mixing(unified, batch)):
         message = f"this operation works along `{batch}`, which so does not seem to count the rows of a batch"

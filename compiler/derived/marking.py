@@ -49,6 +49,15 @@ def synonyms(graph: Graph, preferred: list[str]) -> dict[str, Size]:
     return {name: symbol(min(group, key=order.index)) for name, group in groups.items()}
 
 
+def expect_no_lengths(graph: Graph, dim: str) -> None:
+    """Refuses a program that takes lengths along `dim` already."""
+    for node in live_nodes(graph):
+        has_lengths = isinstance(node.op, WithLengths | Pack) or (isinstance(node.op, AlongTime) and node.op.lengths)
+        if isinstance(node.op, Unpack) or (has_lengths and dim in symbols_in(as_padded(_worked_size(node.op)))):
+            message = f"`{node.op.name}` gives this model lengths already"
+            raise Mistake(Code.LENGTHS, message, "pass the lengths that it takes", node.span)
+
+
 def mixing(graph: Graph, batch: str) -> Node | None:
     """The first operation that works along the dimension `batch` of a tensor that comes from the inputs, if any."""
     varying = {value.node for value in graph.inputs.values()}
@@ -67,11 +76,6 @@ def mark(graph: Graph, dim: str, batch: str | None) -> Graph:
 
     Raises a located `Mistake` if the rows cannot be told apart.
     """
-    for node in live_nodes(graph):
-        has_lengths = isinstance(node.op, WithLengths | Pack) or (isinstance(node.op, AlongTime) and node.op.lengths)
-        if isinstance(node.op, Unpack) or (has_lengths and dim in symbols_in(as_padded(_worked_size(node.op)))):
-            message = f"`{node.op.name}` gives this model lengths already"
-            raise Mistake(Code.LENGTHS, message, "pass the lengths that it takes", node.span)
     inputs, outputs = dict(_row_axes(graph, batch, "input")), dict(_row_axes(graph, batch, "output"))
     alone = {batch: 1} if batch else {}
     if unmet := next((each for each in graph.conditions.values() if each.fails(alone)), None):
