@@ -44,6 +44,14 @@ OTHER_KERNELS = [
     *(f'pad(x, [1, 2], "{mode}")' for mode in ("constant", "reflect", "replicate", "circular")),
     *("softmax(x, 1)", "mean(x, 2)", "amax(x > 0)", "sum(x > 0)", "amax(cast(x, i32))", "cast(x, i64) // 3 % 2"),
     *("layer_norm(x)", "group_norm(x, 2)", "cast(x, i32) ** 3", "not (x > 0 and x < 1 or x == 2)", "cast(x, bf16)"),
+    *("cumsum(x, 3)", "cumprod(x, 1)", "logcumsumexp(x, 0)", "argsort(x, 3)", "argsort(x, 1, k=2)"),
+    *(
+        "scatter_add(x, 1, cast(x, i64), x)",
+        "overlap_add(x, 2, 2)",
+        "rfft(x, 24)",
+        "irfft(rfft(x, 37), 74)",
+        "rfft(x, dim=0)",
+    ),
 ]
 
 

@@ -3,8 +3,23 @@
 # By file and test: `--short` runs one case in so many, or none for 0. Cases for a GPU always run.
 ONE_IN = {
     "test_bad_programs.py": {"test_any_program_gives_a_result_or_an_error": 3},
+    "test_batched.py": {
+        "test_every_operation": 4,
+        "test_every_operation_on_the_host": 0,
+        "test_random_programs": 0,
+        "test_random_programs_on_the_host": 0,
+        "test_a_model_with_lengths": 4,
+        "test_a_model_that_streamed_still_does": 4,
+        "test_cells": 3,
+    },
     "test_cells.py": {"test_dump_compiles_back": 3},
+    "test_derived.py": {"test_random_programs_with_some_inputs_and_dimensions_fixed": 0},
     "test_from_torch.py": {"test_a_twin_becomes_the_kernels_of_its_program": 5},
+    "test_imported_spectra.py": {
+        "test_agrees_with_pytorch": 5,
+        "test_frames_stream_and_take_lengths": 3,
+        "test_frames_stream_from_an_exported_file": 0,
+    },
     "test_inspecting.py": {
         "test_a_random_program_compiles_back_after_every_pass": 3,
         "test_an_example_compiles_back_to_itself_and_its_results": 3,
@@ -17,6 +32,7 @@ ONE_IN = {
     },
     "test_onnx_node_cases.py": {"test_each_case_is_right_or_is_refused": 0},
     "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
+    "test_parity.py": {"test_a_snippet": 40, "test_a_chain_of_snippets": 8},
     "test_passes.py": {"test_random_chains_on_the_host": 3},
     "test_random_programs.py": {
         "test_generated_cuda_on_the_host": 0,
@@ -24,11 +40,17 @@ ONE_IN = {
     },
     "test_resident.py": {"test_every_cell": 3, "test_every_cell_by_warpgroups": 3, "test_stacked_layers_overlap": 3},
     "test_shipping.py": {"test_no_result_is_lost_when_a_worker_is_killed": 0},
+    "test_spectra.py": {"test_the_kernel_is_right_on_the_host": 2},
     "test_streams.py": {
         "test_any_resizing_streams_or_is_refused": 0,
         "test_generated_kernels_stream_on_the_host": 4,
         "test_the_pieces_equal_the_whole": 3,
     },
     "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3},
+    "test_with_lengths.py": {
+        "test_any_operation_along_any_dimension_is_right_or_refused": 0,
+        "test_any_resizing_is_right_or_refused": 0,
+        "test_random_networks": 4,
+    },
     "test_workloads.py": {"test_matches_its_twin": 5, "test_the_live_example_finds_the_same_speech": 2},
 }
