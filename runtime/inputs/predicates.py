@@ -4,16 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.branches import Branching
-from cgraph.compiler.ir.graph import Graph, Node, Value
-from cgraph.compiler.ir.sizes import Dims, Size, maximum, substitute, symbols
+from cgraph.compiler.ir.branches import Branching, require_shape_rules
+from cgraph.compiler.ir.graph import Condition, Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import Dims, Size, maximum, product, substitute, symbols
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
+from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.inputs.binding import check_conditions
 
-_REMEMBERED_SHAPES = 1 << 10
+_REMEMBERED_CALLS = 1 << 10
 
 Compute = Callable[[Value, Sequence[Node], Dims], Array]
 """Gives a value in this call, from the nodes that it depends on."""
@@ -24,12 +25,14 @@ class _Predicate:
     """A boolean that gives the dimension `name` the value 1 or 0.
 
     nodes: those that compute it.
+    conditions: what their shape rules demand. A call that does not need it need not meet them.
     reach: the size that is 0 in the calls that come to no choice by it.
     """
 
     name: str
     value: Value
     nodes: Sequence[Node]
+    conditions: Sequence[Condition]
     reach: Size
 
 
@@ -44,15 +47,32 @@ class PredicateReader:
                 reached[op.size_name] = maximum(reached.get(op.size_name, 0), reach[node])
         part = widen_halves(graph.part_for([*values.values()]), fused=False)
         pairs = zip(values, part.outputs.values())
-        self._predicates = _in_order([_Predicate(n, v, part.needed_for([v]), reached[n]) for n, v in pairs])
-        self._checked = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_checked, graph, source))
+        self._predicates = _in_order([_predicate(name, value, part, reached[name]) for name, value in pairs])
+        self._inputs = [Value(node) for node in part.needed_for(part.outputs.values()) if isinstance(node.op, Input)]
+        self._are_scalars = all(product(value.shape) == 1 for value in self._inputs)
+        self._found: Lru[Dims] = Lru(_REMEMBERED_CALLS)
+        self._checked = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_checked, graph, source))
 
     def read(self, compute: Compute, dims: Dims) -> Dims:
         """Gives `dims` with the flags, each checked against the conditions of the branch that it leads to."""
+        if not self._are_scalars:
+            return self._read(compute, dims)
+        key = *dims.items(), *(compute(value, (), dims).tobytes() for value in self._inputs)
+        return self._found.get(key, lambda: self._read(compute, dims))
+
+    def _read(self, compute: Compute, dims: Dims) -> Dims:
         for each in self._predicates:
-            holds = substitute(each.reach, dims) != 0 and bool(compute(each.value, each.nodes, dims))
+            is_needed = substitute(each.reach, dims) != 0 and not any(rule.fails(dims) for rule in each.conditions)
+            holds = is_needed and bool(compute(each.value, each.nodes, dims))
             dims = self._checked((*dims.items(), (each.name, int(holds))))
         return dims
+
+
+def _predicate(name: str, value: Value, graph: Graph, reach: Size) -> _Predicate:
+    part = graph.part_for([value])
+    part.conditions = {}
+    require_shape_rules(part)
+    return _Predicate(name, value, graph.needed_for([value]), [*part.conditions.values()], reach)
 
 
 def _in_order(predicates: Sequence[_Predicate]) -> list[_Predicate]:

@@ -53,6 +53,12 @@ BRANCHES = {
         "u = Transpose<perm = [2, 0, 1]>(x) n = Cast<to = 6>(k) o, h = RNN<hidden_size = 2>(u, w, r, , n) p = Neg(h)",
         "v = ReduceMax<axes = [2], keepdims = 0>(x) q = Unsqueeze(v, first)",
     ),
+    "nested, by the data": (
+        """o = Conv(x, long) i = ReduceMean<keepdims = 0>(o) d = Less(i, zero) p = If(d) <
+            then_branch = e () => (float[A, B, C] u) { u = Conv(x, short) },
+            else_branch = f () => (float[A, B, C] v) { v = Neg(o) }>""",
+        "q = Conv(x, short)",
+    ),
     "nested": (
         """i = Shape(x) j = Gather(i, two) d = Less(j, eight) p = If(d) <
             then_branch = e () => (float[A, B, C] u) { u = Conv(x, short) },
@@ -89,6 +95,15 @@ def test_a_choice_is_saved(device, tmp_path):
     model = cgraph.load(tmp_path / "saved.safetensors", device=device)
     for inputs in (call(True, 12), call(False, 4), call(True, 4)):
         assert_like_runtime(model, original, inputs)
+
+
+@pytest.mark.parametrize("condition", ["input", "size"])
+@pytest.mark.parametrize("taken", [True, False])
+def test_specializing_leaves_one_branch(condition, taken):
+    original, (x, mode, k) = choice(condition, *BRANCHES["sizes that differ"]), call(taken, 12 if taken else 4)
+    model = imported(original).specialize(mode=mode, T=x.shape[2])
+    assert operations(model) == ["conv1d"] and len(model.weights) == 1
+    assert_same(model(x, k), by_runtime(original, x, mode, k))
 
 
 def test_a_choice_between_sizes_can_bound_a_slice():

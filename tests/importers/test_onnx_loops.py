@@ -75,6 +75,14 @@ def test_a_masked_lstm_from_keras_is_a_resident_cell(device, tmp_path):
     assert_same(cgraph.load(tmp_path / "saved.safetensors", device=device)(*make(9, 2)), model(*make(9, 2)))
 
 
+def test_an_imported_loop_streams_and_takes_lengths(device):
+    original = exported(torch.jit.script(Cells()), [torch.ones(5, 2, 4)], [{0: "T", 1: "N"}])
+    model, x = imported(original, device=device), normal(9, 2, 4)
+    stream = model.stream("T")
+    assert_same(np.concatenate([*map(stream.push, np.split(x, 3)), stream.flush()]), by_runtime(original, x))
+    assert_same(model.with_lengths("T")(x, [9, 4])[0][:4, 1:], by_runtime(original, x[:4, 1:]))
+
+
 SCAN = """g (float[N, T, 4] x, float[T, B, 5] z, float[C, 5] h0, float[5, 5] r) => (float[D, 5] h, float[E, F, G] y,
         float[H, I, J] before, int64[K, L] best) {{
     h, y, before, best = Scan(h0, x, z) <num_scan_inputs = 2, scan_input_axes = [1, 0], {}, body = b

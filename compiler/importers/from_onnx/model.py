@@ -19,7 +19,7 @@ from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.diagnostics import Code, Mistake
 
 OPSETS = range(6, 30)
 _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
@@ -71,8 +71,8 @@ def _refusals(refused: Iterable[Refused]) -> Refusals:
     refusals = Refusals()
     for node, mistake in ((each.node, each.mistake) for each in refused):
         place = f"{name_of(node)} ({origin})" if (origin := origin_of(node)) else name_of(node)
-        reason, help = (mistake.message, mistake.help) if mistake else (None, None)
-        refusals.add(kind_of(node), place, reason, help or _REWRITE)
+        help = mistake.help if mistake and mistake.code == Code.IMPORT else None  # any other is about the language
+        refusals.add(kind_of(node), place, mistake.message if mistake else None, help or _REWRITE)
     return refusals
 
 
