@@ -27,6 +27,7 @@ def plain_numbers(x):
     t = x.shape[2]
     amounts = [int(math.ceil(t / 16)) * 16 - t, int(np.ceil(t / 4)), round(t / 3), int(float(t) / 2), len(x)]  # noqa: RUF046
     amounts += [max(t, 30, 2) - t, int(min(t / 2, 9)), np.ceil(t / 5).astype(int), divmod(t, 7)[1], math.floor(t / 6)]
+    amounts += [math.ceil(100 / t)]
     chunks = [x[..., start : start + t] for start in range(0, t, t)]
     return *(F.pad(x, (0, amount)) for amount in amounts), x / math.sqrt(t), x / np.sqrt(t), *chunks
 
@@ -78,6 +79,16 @@ def at_least_30(x, conv):
     return conv(F.pad(x, (30 - x.shape[2], 0)) if x.shape[2] < 30 else x)
 
 
+def joined_to_zeros(x, conv):
+    if rest := x.shape[2] % 8:
+        x = torch.cat([x, x.new_zeros(len(x), 4, 8 - rest)], 2)
+    return conv(x).flip(2)
+
+
+def halved_if_long(x, conv):
+    return conv(F.max_pool1d(x, 40, 2) if x.shape[2] > 50 else x).flip(2)
+
+
 def special_at_32(x, conv):
     return conv(x).tanh() if x.shape[2] == 32 else conv(x) * 2
 
@@ -86,7 +97,8 @@ def special_at_32(x, conv):
     ("function", "length"),
     [
         *((padded_if_needed, length) for length in (21, 24)),
-        *((function, 21) for function in (cropped_from_the_end, u_net, at_least_30, special_at_32)),
+        *((function, 21) for function in (cropped_from_the_end, u_net, at_least_30, joined_to_zeros)),
+        *((function, 21) for function in (halved_if_long, special_at_32)),
     ],
 )
 def test_one_program_serves_both_sides_of_a_branch(function, length):
@@ -94,7 +106,35 @@ def test_one_program_serves_both_sides_of_a_branch(function, length):
     for other in (32, 21, 9, 70, 71):
         assert_agrees(model, module, randn(3, 4, other))
     assert ("where" in model.source) == (function is special_at_32)
+    assert ("cond(" in model.source) == (function is halved_if_long)
     assert model.source.count("conv1d(") == (4 if function is u_net else 1)
+
+
+class Matching(nn.Module):
+    """Cuts two signals to one length, if they differ."""
+
+    def forward(self, x, y):
+        if x.shape[1] != y.shape[1]:
+            x, y = x[:, : y.shape[1]], y[:, : x.shape[1]]
+        return x * y
+
+
+def test_two_dimensions_stay_apart_though_the_example_has_them_equal():
+    model = cgraph.from_torch(Matching(), (randn(2, 9), randn(2, 9)), [{1: T}, {1: Dim("U")}], device="cpu")
+    for first, second in ((5, 5), (4, 7), (8, 3)):
+        assert_agrees(model, Matching(), randn(2, first), randn(2, second, seed=1))
+
+
+def test_a_size_in_f32_is_refused_just_where_it_may_be_rounded_wrongly():
+    def function(x):
+        return x[..., : torch.ceil(torch.as_tensor(160 * x.shape[2] / 441)).long()]
+
+    model, module = imported(function, 100)
+    for length in (441, 442, 441_000, 441_001):
+        assert_agrees(model, module, torch.ones(1, 4, length))
+    assert function(torch.ones(1, 1, 441_328)).shape[2] != math.ceil(160 * 441_328 / 441)
+    with pytest.raises(cgraph.InputError, match="f32 may round"):
+        model(torch.ones(1, 4, 441_328))
 
 
 def looping(x):
@@ -137,6 +177,7 @@ def test_the_line_that_fixes_a_dimension_is_named(function):
         (looping, Dim.AUTO, 29, 30),
         (lambda x: x.mean(2) if x.shape[2] % 8 else x, 8 * Dim("K"), 40, 41),
         (lambda x: x if x.shape[2] > 10 else x.mean(2), T, 11, 10),
+        (lambda x: x.chunk(3, 2)[0], T, 7, 4),
     ],
 )
 def test_a_call_checks_a_lower_bound_and_what_was_not_asked_for(function, dim, good, bad):

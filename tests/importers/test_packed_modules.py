@@ -84,6 +84,12 @@ def test_layers_take_lengths_and_nothing_is_sorted_or_packed_for_them():
     assert not {"pack", "unpack", "take_along_dim", "sum"} & set(operations(model))
 
 
+def test_the_batch_and_its_lengths_need_not_be_given_one_name():
+    module, shapes = Packer(unsorted), [{0: torch.export.Dim.DYNAMIC}] * 2
+    model = cgraph.from_torch(module, (randn(2, 3, 4), torch.tensor([2, 3])), shapes, device="cpu")
+    assert_agrees(model, module.eval(), randn(3, 3, 4), torch.tensor([1, 2, 1]))
+
+
 def test_sorted_rows_and_the_packed_data_itself():
     def function(self, x, lengths):
         y, (h, _) = self.lstm(pack_padded_sequence(x, lengths, batch_first=True))

@@ -55,7 +55,7 @@ def _truncation(number: Any) -> Any:
 
 
 def _is_fraction(number: Any) -> bool:
-    return isinstance(number, IntTrueDiv) and _is_count(number.args[1])
+    return isinstance(number, IntTrueDiv) and bool(number.args[1].is_nonnegative)
 
 
 def _is_count(number: Any) -> bool:

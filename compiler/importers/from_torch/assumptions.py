@@ -22,6 +22,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from cgraph.compiler.importers.from_torch import disguise
 from cgraph.compiler.importers.from_torch.assertions import Assertions
 from cgraph.compiler.importers.from_torch.places import call_of, current_place, in_library
+from cgraph.compiler.importers.from_torch.sizes import Cause
 
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")
@@ -32,14 +33,11 @@ _RANK_READERS |= {torch.Tensor.ndim.__get__, torch.Tensor.shape.__get__}
 
 @dataclass(frozen=True)
 class Assumption:
-    """A condition on sizes, in SymPy, and the place in the module's code that made it one.
-
-    is_reading: whether a size was read as a plain number there, and not just tested.
-    """
+    """A condition on sizes, in SymPy, and the place in the module's code that made it one."""
 
     test: Any
     place: str
-    is_reading: bool = False
+    cause: Cause = Cause.BRANCH
 
 
 class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -87,7 +85,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 if node.shape_env.replace(symbol).is_number:
                     self.pins[symbol] = self._place()
             if method != "guard_bool":
-                self.made.append(Assumption(sympy.Eq(expression, value), self._place(), is_reading=True))
+                self.made.append(Assumption(sympy.Eq(expression, value), self._place(), Cause.READING))
             elif not self.decomposing and is_branch:
                 self._noted(expression, value)
             elif self.decomposing and not is_branch and _steers_a_decomposition(_outcome(expression, value)):

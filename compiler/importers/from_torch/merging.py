@@ -2,7 +2,7 @@
 
 Statements that the paths share are written once. Where only a size differs, it becomes one that is right on each path,
 and a pad, a slice or a resizing that some paths lack is taken to be one that changes nothing. Whatever else differs is
-computed for every path, and chosen with `where`.
+chosen with `where`, which streams and takes lengths, or with `cond` if one side cannot run at the other's sizes.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.importers.branches import choose
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.from_torch.samples import Samples
 from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed
@@ -20,8 +21,10 @@ from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.graph import Condition
 from cgraph.compiler.ir.sizes import Size, Symbolic, atoms, ceil_div, maximum, minimum, nonnegative, symbols
 from cgraph.compiler.ir.types import Array
+from cgraph.grammar.diagnostics import Mistake
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
+_UNLIKE = "the two give tensors of different ranks or types"
 _SIZED = ("reshape", "pad", "slice", "interpolate", "expand", "full", "arange", "split")  # their integers may be sizes
 
 
@@ -41,7 +44,7 @@ class Path:
     @property
     def slacks(self) -> list[Size]:
         """Sizes that are all at least 0 just in the calls that the program accepts."""
-        return [*(each.slack for each in self.assumed), *map(_slack, self._conditions)]
+        return [*(each.slack for each in self.assumed), *map(slack_of, self._conditions)]
 
     @property
     def _conditions(self) -> Iterator[Condition]:
@@ -56,14 +59,17 @@ _Group = tuple[tuple[int, Tensor], ...]
 
 def merged(paths: Sequence[Path], samples: Samples) -> Path:
     """One program for all the paths. Raises a `Mistake` if there is none that is right at all the `samples`."""
-    return _Merger(paths, samples).run()
+    try:
+        return _Merger(paths, samples, is_lazy=False).run()
+    except Mistake:
+        return _Merger(paths, samples, is_lazy=True).run()
 
 
 class _Merger:
-    """Walks the paths' programs side by side, back from their outputs."""
+    """Walks the paths' programs side by side, back from their outputs. One that `is_lazy` chooses with `cond`."""
 
-    def __init__(self, paths: Sequence[Path], samples: Samples) -> None:
-        self._paths, self._samples = paths, samples
+    def __init__(self, paths: Sequence[Path], samples: Samples, is_lazy: bool) -> None:
+        self._paths, self._samples, self._is_lazy = paths, samples, is_lazy
         self._accepted = [samples.holding(path.slacks) for path in paths]
         self._builder = ProgramBuilder()
         self._builder.names = paths[0].builder.names
@@ -76,7 +82,7 @@ class _Merger:
     def run(self) -> Path:
         first = self._paths[0]
         results = {(*path.outputs, *path.places) for path in self._paths}
-        expect(len(results) == 1, "they give different results")
+        expect(len(results) == 1, "the two give different results")
         measuring = ([s.results[0] for s in p.builder.statements if "size_name" in s.keywords] for p in self._paths)
         for tensors in zip(*measuring, strict=True):
             self._tensor((*enumerate(tensors),))
@@ -86,7 +92,7 @@ class _Merger:
         }
         result = Path(self._builder, outputs, first.places, [])
         accepted = np.any(self._accepted, 0)
-        expect(self._samples.holding(result.slacks)[accepted].all(), "one side cannot run at the other's sizes")
+        expect(self._samples.holding(result.slacks)[accepted].all(), "no one program serves both")
         self._restrict(result, accepted)
         return result
 
@@ -94,7 +100,7 @@ class _Merger:
         """Has the program refuse the calls that no path accepts."""
         enforced = self._samples.holding(result.slacks)
         for each in (condition for path in self._paths for condition in path.builder.conditions.values()):
-            holds = self._samples.holding([_slack(each)])
+            holds = self._samples.holding([slack_of(each)])
             is_measured = not symbols(each.slack) <= self._samples.values.keys()
             if is_measured or (holds[accepted].all() and (each.message == TRACED or not holds[enforced].all())):
                 self._builder.require(each.slack, 0, 0 if each.exact else None, each.message)
@@ -112,20 +118,18 @@ class _Merger:
             statements = _aligned([tensor for _, tensor in group])
             numbers = [number for number, _ in group]
             parts = [(*zip(numbers, each),) for each in zip(*(s.operands for s in statements))]
-            if not statements and len({_identity(tensor) for _, tensor in group}) > 1:
-                parts = self._sides(group)
             if missing := [part for part in parts if part not in self._done]:
                 waiting += reversed(missing)
                 continue
-            self._done[group] = result = self._made(group, statements, parts)
+            self._done[group] = result = self._made(group, statements)
             self._extents |= dict.fromkeys(result.shape)
             for number, tensor in group:
                 same = (self._agree(a, b, number) for a, b in zip(result.shape, tensor.shape, strict=True))
-                expect(result.dtype == tensor.dtype and all(same), "they give tensors of different types")
+                expect(result.dtype == tensor.dtype and all(same), _UNLIKE)
         return self._done[wanted]
 
-    def _made(self, group: _Group, statements: Sequence[Statement], parts: Sequence[_Group]) -> Tensor:
-        """The merged tensor of a group whose `parts` are done: the operands of its `statements`, or else its sides."""
+    def _made(self, group: _Group, statements: Sequence[Statement]) -> Tensor:
+        """The merged tensor of a group. If it has aligned `statements`, their operands are done."""
         numbers, first = [number for number, _ in group], group[0][1]
         if statements:
             operation = statements[0].operation
@@ -139,10 +143,15 @@ class _Merger:
                 arguments = arguments[0], arguments[1][:-2]
             results = self._builder.results(Statement(operation, arguments, keywords, weights, statements[0].title))
             return results[_position(first) if len(results) > 1 else 0]
-        if parts:
-            test = self._builder.computed(self._builder.sizes(self._parting(numbers).slack)).pipe("ge", 0)
-            return test.pipe("where", *(self._done[part] for part in parts))
-        return self._leaf(first)
+        if len({_identity(tensor) for _, tensor in group}) == 1:
+            return self._leaf(first)
+        expect(len({(each.rank, each.dtype) for _, each in group}) == 1, _UNLIKE)
+        parting = self._parting(numbers)
+        test = self._builder.computed(self._builder.sizes(parting.slack)).pipe("ge", 0)
+        then, otherwise = (tuple(pair for pair in group if pair[0] in side) for side in parting.sides)
+        if self._is_lazy:
+            return choose(test, lambda: [self._tensor(then)], lambda: [self._tensor(otherwise)])[0]
+        return test.pipe("where", self._tensor(then), self._tensor(otherwise))
 
     def _leaf(self, tensor: Tensor) -> Tensor:
         """An input, a parameter or a constant, in the merged program."""
@@ -196,10 +205,6 @@ class _Merger:
         """Whether two sizes are equal on a path."""
         return a == b or not self._samples.of(a - b)[self._accepted[number]].any()
 
-    def _sides(self, group: _Group) -> list[_Group]:
-        sides = self._parting([number for number, _ in group]).sides
-        return [tuple(pair for pair in group if pair[0] in side) for side in sides]
-
     def _parting(self, numbers: Sequence[int]) -> "_Parting":
         """The first test that sends some of these paths one way and the rest the other."""
         for slack in (each.slack for number in numbers for each in self._paths[number].assumed):
@@ -208,7 +213,7 @@ class _Merger:
             failing = [number for number in numbers if not holds[self._accepted[number]].any()]
             if holding and failing and sorted(holding + failing) == sorted(numbers):
                 return _Parting(slack, (holding, failing))
-        raise refusal("no test of sizes tells them apart")
+        raise refusal("no test of sizes tells the two apart")
 
 
 @dataclass(frozen=True)
@@ -239,6 +244,8 @@ def _spelt_in_full(statement: Statement) -> Statement:
     x, result = statement.arguments[0], statement.results[0]
     if statement.operation in _RESHAPES:
         return Statement("reshape", (x, result.shape), {})
+    if statement.operation == "cat" and (padding := _as_pad(statement)):
+        return padding
     if statement.operation == "pad":
         amounts = statement.arguments[1]
         return replace(statement, arguments=(x, (*amounts, *[0] * (2 * x.rank - len(amounts)))))
@@ -250,6 +257,16 @@ def _spelt_in_full(statement: Statement) -> Statement:
         if start == 0 or not nonnegative(-start):
             return Statement("slice", (x,), {"dim": dim, "start": start, "stop": start + result.shape[dim]})
     return statement
+
+
+def _as_pad(cat: Statement) -> Statement | None:
+    """A `cat` as a `pad`, if all that it joins to one tensor is zeros."""
+    parts, axis = cat.arguments[0], cat.keywords.get("dim", 0) % cat.results[0].rank
+    real = [place for place, part in enumerate(parts) if part.fill != 0]
+    if len(real) != 1 or (x := parts[real[0]]).dtype != cat.results[0].dtype:
+        return None
+    before, after = (sum(part.shape[axis] for part in side) for side in (parts[: real[0]], parts[real[0] + 1 :]))
+    return Statement("pad", (x, (*(0, 0) * (x.rank - 1 - axis), before, after, *(0, 0) * axis)), {})
 
 
 def _idle(model: Statement, x: Tensor) -> Statement | None:
@@ -306,5 +323,6 @@ def _is_size(value: object) -> bool:
     return isinstance(value, Size) and not isinstance(value, bool)
 
 
-def _slack(condition: Condition) -> Size:
+def slack_of(condition: Condition) -> Size:
+    """A size that is negative just where the condition fails."""
     return minimum(condition.slack, -condition.slack) if condition.exact else condition.slack

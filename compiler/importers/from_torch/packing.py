@@ -71,6 +71,7 @@ class Packing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             lengths = torch.stack([n if isinstance(n, torch.Tensor) else torch.full((), n) for n in lengths])
         lengths = torch.as_tensor(lengths).to(torch.int64, copy=True)
         padded = input.transpose(0, 1) if batch_first else input
+        torch._check(padded.shape[1] == lengths.shape[0])
         order, inverse = (None, None) if enforce_sorted else _ops.order(lengths.to(input.device))
         batch_sizes = _ops.batch_sizes(lengths)
         self._batches[batch_sizes] = _Batch(lengths, padded.shape[0], order, inverse)

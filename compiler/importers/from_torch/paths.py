@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from cgraph.compiler.importers.from_torch.eager import Eager
-from cgraph.compiler.importers.from_torch.merging import Path, merged
+from cgraph.compiler.importers.from_torch.merging import Path, merged, slack_of
 from cgraph.compiler.importers.from_torch.places import shown
 from cgraph.compiler.importers.from_torch.samples import Samples
-from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed
+from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed, Cause
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
-from cgraph.compiler.ir.sizes import evaluate, product, symbols
+from cgraph.compiler.ir.sizes import Dims, evaluate, product, symbols
 from cgraph.compiler.ir.types import Array
-from cgraph.grammar.diagnostics import CompileError, Mistake, quoted
+from cgraph.grammar.diagnostics import Code, CompileError, Mistake, quoted
 
 _MOST_PATHS = 32
 _MOST_ELEMENTS = 1 << 22  # in the inputs of another path, unless the example is near that itself
@@ -84,65 +84,62 @@ class _Explorer:
                 self._open &= holds | ~self._smaller
 
     def _explore(self, path: Path, assumed: Assumed, others: Array) -> None:
-        """Deals with some of the `others`: the samples that leave a path where it `assumed` something."""
-        tries = ((index, self._eager.accepted(self._sized(index))) for index in self._nearest(path, others))
+        """Deals with some of the `others`: the samples that leave a path where it `assumed` something.
+
+        If they cannot be served, a call may refuse them only if they are all small, or were not clearly asked for.
+        """
+        tries = ((index, self._eager.accepted(self._sized(index))) for index in self._nearest(path, assumed, others))
         index, inputs = next(((index, inputs) for index, inputs in tries if inputs), (0, None))
-        names = sorted(symbols(assumed.slack) & self._asked.keys())
+        names = sorted(symbols(assumed.slack))
         try:
             if inputs:
                 return self._add(assumed, index, inputs)
         except (Mistake, CompileError, *MALFORMED) as error:
-            if not all(dim == torch.export.Dim.AUTO for name in names for dim in self._asked[name]):
-                dims = self._samples.at(index)
-                self._refuse(assumed, names, ", ".join(f"{name} = {dims[name]}" for name in names), error)
+            is_asked = any(dim != torch.export.Dim.AUTO for name in names for dim in self._asked[name])
+            if is_asked and not (self._smaller[others].all() and len(names) == 1):
+                self._refuse(assumed, {name: self._samples.at(index)[name] for name in names}, error)
         self._open &= ~others
         return None
 
     def _add(self, assumed: Assumed, index: int, inputs: Sequence[Any]) -> None:
         """Merges in the path that these inputs take, which are those of a sample."""
-        expect(not assumed.is_reading, "each value needs a program of its own")
+        expect(assumed.cause != Cause.READING, "each value needs a program of its own")
         expect(len(self._paths) < _MOST_PATHS, f"there are more than {_MOST_PATHS} paths")
         path = self._follow(inputs)
-        expect(self._samples.holding(path.slacks)[index], "the trace of the other side does not hold for its own sizes")
+        expect(self._samples.holding(path.slacks)[index], "that path's trace does not suit its own sizes")
         self._program = merged([*self._paths, path], self._samples)
         self._paths.append(path)
         self._inputs.append(inputs)
         self._close(path)
 
-    def _nearest(self, path: Path, samples: Array) -> Iterator[int]:
+    def _nearest(self, path: Path, assumed: Assumed, samples: Array) -> Iterator[int]:
         """The first few of these samples to try. They suit the path's operations and are no smaller, if that can be."""
-        assumed = {each.slack for each in path.assumed}
-        own = (each.slack for each in path.builder.conditions.values() if each.message != TRACED and not each.exact)
-        unmet = sum((self._samples.of(slack) < 0 for slack in own if slack not in assumed), 0 * self._distance)
+        own = [each for each in path.builder.conditions.values() if each.message != TRACED]
+        unmet = sum((self._samples.of(slack_of(each)) < 0 for each in own), 0 * self._distance)
+        if assumed.cause == Cause.SHAPE:  # the module runs the same operations there
+            samples = samples & (unmet == 0)
         order = np.lexsort((self._distance, self._smaller, unmet))
         return map(int, order[samples[order]][:_TRIES])
 
     def _sized(self, index: int) -> list[list[int]]:
         return [[max(evaluate(size, self._samples.at(index)), 0) for size in shape] for shape in self._shapes]
 
-    def _refuse(self, assumed: Assumed, names: Sequence[str], sizes: str, error: Exception) -> NoReturn:
-        title = self._eager.root.title
-        if assumed.is_reading:
-            cause = f"it needs a size as a plain number, which is another at {sizes}"
-            refuse_fixed(
-                title,
-                names,
-                cause,
-                f"use a tensor operation in place of a loop or a list; or {_NARROW_HELP}",
-                assumed.place,
+    def _refuse(self, assumed: Assumed, dims: Dims, error: Exception) -> NoReturn:
+        """Raises the error for sizes that leave a path where it `assumed` something, and that cannot be served."""
+        title, sizes = self._eager.root.title, ", ".join(f"{name} = {size}" for name, size in dims.items())
+        if isinstance(error, CompileError):  # it says what is wrong with the other path
+            (cause, *_), note = error.diagnostics, f"that is at {sizes}, where `{title}` takes another path"
+            raise failure(
+                cause.message, f"{cause.help}; or {_NARROW_HELP}", [*cause.notes, note, *shown(assumed.place)]
             )
-        if isinstance(error, CompileError):
-            error.add_note(f"That is on the path that `{title}` takes at {sizes}.")
-            raise error
-        reason = error.message if isinstance(error, Mistake) else "they differ too much"
-        cause = f"it takes another path at {sizes}, and no one program serves both ({reason})"
-        refuse_fixed(
-            title,
-            names,
-            cause,
-            f"take one path at every size, as a pad by `-T % 8` does; or {_NARROW_HELP}",
-            assumed.place,
-        )
+        if assumed.cause == Cause.READING:
+            reason = f"it needs a size as a plain number, which is another at {sizes}"
+            help = "use a tensor operation in place of a loop or a list"
+        else:
+            is_ours = isinstance(error, Mistake) and error.code == Code.IMPORT
+            reason = f"it takes another path at {sizes}, and {error if is_ours else 'no one program serves both'}"
+            help = "take one path at every size, as a pad by `-T % 8` does"
+        refuse_fixed(title, [*dims], reason, f"{help}; or {_NARROW_HELP}", assumed.place)
 
 
 def _allows(dim: Any, sizes: Array) -> Array:

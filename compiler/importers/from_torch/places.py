@@ -85,6 +85,8 @@ def _spelling(function: Any) -> str:
     for frame in itertools.takewhile(in_library, module_frames()):
         if frame.f_code.co_name == "forward" and frame.f_globals["__name__"].startswith("torch.nn.modules"):
             return f"nn.{frame.f_code.co_qualname.partition('.')[0]}"
+        if frame.f_code.co_name == "run" and frame.f_globals["__name__"].endswith("non_strict_utils"):
+            return "Tensor.__getitem__"  # which `torch.export` has taken apart
     name: str = torch.overrides.resolve_name(function) or getattr(function, "__name__", "")
     for long, short in _SPELLINGS.items():
         name = name.replace(long, short)

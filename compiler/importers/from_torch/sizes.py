@@ -3,6 +3,7 @@
 import functools
 import random
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,22 @@ TRACED = "the module was traced on this assumption"
 _VALUES_HELP = "keep the shape fixed, and blank out elements with a mask or `torch.where`"
 
 
+class Cause(Enum):
+    """Why a trace assumes something about sizes."""
+
+    BRANCH = "the code tests it"
+    READING = "a size is read as a plain number"
+    SHAPE = "PyTorch gives an operator's result a size that is right only then"
+    ROUNDING = "PyTorch's f32 may otherwise round a size to another than the exact one"
+
+
 @dataclass(frozen=True)
 class Assumed:
     """An `Assumption` in the program's terms: its `slack` is negative just where it fails."""
 
     slack: Size
     place: str
-    is_reading: bool = False
+    cause: Cause
 
 
 class Sizes:
@@ -41,7 +51,7 @@ class Sizes:
 
     symbols: the program's size for each of PyTorch's symbols.
     assumed: what the trace assumed, in order.
-    fixed: the program's dimensions that have just one value on this path.
+    fixed: the program's dimensions that on this path are just a number, or equal another.
     place: where in the module's code the node that is being converted comes from.
     """
 
@@ -49,7 +59,7 @@ class Sizes:
         self._builder = builder
         self.symbols: dict[Any, Size] = {}
         self.assumed: list[Assumed] = []
-        self.fixed: dict[str, int] = {}
+        self.fixed: dict[str, Size] = {}
         self.place = ""
         self._tensors: dict[Any, Tensor] = {}
         self._longest: dict[Tensor, Size] = {}  # by the lengths
@@ -120,18 +130,22 @@ class Sizes:
             self._tensors[traced.node.expr] = self._builder.sizes(own)
             return own
         self._builder.require(own, size, size, TRACED)
-        self.assumed.append(Assumed(minimum(own - size, size - own), self.place))
+        self.assumed.append(Assumed(minimum(own - size, size - own), self.place, Cause.SHAPE))
         return size
 
-    def require(self, test: Any, place: str, is_reading: bool) -> None:
+    def require(self, test: Any, place: str, cause: Cause) -> None:
         """Has the program check a SymPy condition at each call. The other arguments are those of `Assumed`."""
         if isinstance(test, sympy.And):
             for part in test.args:
-                self.require(part, place, is_reading)
+                self.require(part, place, cause)
             return
         if test == sympy.true:
             return
-        self.assumed.append(Assumed(self._slack(test), place, is_reading))
+        if cause == Cause.ROUNDING:
+            reason = "the module's f32 may round this size wrongly; pad the input a little"
+            self._builder.require(self._slack(test), 0, reason=reason)
+            return
+        self.assumed.append(Assumed(self._slack(test), place, cause))
         if test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)

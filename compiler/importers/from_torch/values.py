@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.folding import Ratio
-from cgraph.compiler.importers.from_torch.assumptions import Assumptions
+from cgraph.compiler.importers.from_torch.assumptions import Assumption, Assumptions
 from cgraph.compiler.importers.from_torch.disguise import Listed
 from cgraph.compiler.importers.from_torch.node import (
     CONVERTERS,
@@ -31,16 +31,19 @@ from cgraph.compiler.importers.from_torch.node import (
     name_of,
     wraps_around,
 )
-from cgraph.compiler.importers.from_torch.sizes import Sizes
+from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import MALFORMED, expect
-from cgraph.compiler.ir.sizes import Atom, Symbolic, symbol, terms
+from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, symbol, terms
+from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Mistake
 
 _TESTS = ("is_nonzero", "equal", "allclose")
 _EXPORTS = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ATOMS = {"//": operator.floordiv, "minimum": torch.sym_min, "maximum": torch.sym_max}
+_SYMBOLIC = torch.SymInt | torch.SymFloat
+_F32_INTEGERS = 1 << 24  # an f32 errs by at most this share of itself
 _UNKNOWN = (Mistake, *MALFORMED)
 
 
@@ -83,6 +86,12 @@ class Values(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     return self._listed(args[0])
                 if function is torch.Tensor.numpy and args[0].ndim == 1 and not args[0].is_floating_point():
                     return Listed(args[0].clone())  # it may be lengths
+            if function is torch.as_tensor and any(
+                isinstance(each, _SYMBOLIC) for each in pytree.tree_leaves(args[:1])
+            ):
+                return torch._refs.tensor(args[0], **dict(zip(("dtype", "device"), args[1:])), **(kwargs or {}))
+            if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+                args = args[0], _with_plain_bounds(args[1]), *args[2:]
         return function(*args, **(kwargs or {}))
 
     def _listed(self, tensor: Any) -> Any:
@@ -103,7 +112,9 @@ class Values(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         with contextlib.suppress(Mistake):
             return _really(target, *pytree.tree_map_only(torch.Tensor, self._constant, (args, kwargs)))
         expect(len(args) == 1, "it is no read of one element")
-        number = _Evaluation(self._stored or {}).number(_node(args[0]))
+        evaluation = _Evaluation(self._stored or {})
+        number = evaluation.number(_node(args[0]))
+        self._assumptions.made += [Assumption(test, "", Cause.ROUNDING) for test in evaluation.exact_where()]
         return self._assumptions.branch(number) if name_of(target) in _TESTS else number
 
 
@@ -116,6 +127,7 @@ class _Evaluation:
         self._builder = ProgramBuilder()
         self._sizes = Sizes(self._builder)
         self._dims: dict[str, Any] = {}  # the `SymInt` for each symbol
+        self._margins: list[Size] = []  # by how much an f32 that is made whole is too far from the next to reach it
 
     def of(self, node: Any) -> Any:
         """The value that a node's tensor has now. Raises a `Mistake` if an input's values can reach it."""
@@ -136,6 +148,19 @@ class _Evaluation:
         if isinstance(item := value.fill, Ratio):
             return self._traced(item.numerator) / item.denominator
         return self._traced(item)
+
+    def exact_where(self) -> list[Any]:
+        """The SymPy conditions under which PyTorch's f32 rounds to the whole numbers that exact arithmetic gave."""
+        tests = (self._traced(margin) >= 0 for margin in self._margins)
+        return [test.node.expr for test in tests if isinstance(test, torch.SymBool)]
+
+    def _note_rounding(self, kind: str, x: Tensor) -> None:
+        """Notes how far an f32 may be off that `kind` makes whole. Only a fraction by a power of 2 is held exactly."""
+        for item in x.known.flat if x.known is not None and x.dtype == DType.F32 else ():
+            if isinstance(item, Ratio) and (bottom := item.denominator) & (bottom - 1):
+                top = item.numerator
+                gap = (top - 1) % bottom if kind == "ceil" else bottom - 1 - top % bottom
+                self._margins.append(gap - top // _F32_INTEGERS)
 
     def _needed(self, node: Any, writes: bool = True) -> set[Any]:
         """The node, the tensors that it is made from, and all the writes to any of them."""
@@ -170,6 +195,8 @@ class _Evaluation:
         fakes = pytree.tree_leaves(fake)
         expect(kind in CONVERTERS and not wraps_around(fakes[0].dtype), "it does not fold")
         aten_node = AtenNode(self._builder, kind, node.target._overloadname, kind, fakes, self._sizes)
+        if args and isinstance(args[0], Tensor) and (kind in ("ceil", "floor", "trunc") or aten_node.dtype.is_integer):
+            self._note_rounding(kind, args[0])
         result = CONVERTERS[kind](aten_node, *args, **{key: kwargs[key] for key in kwargs if key not in PLACEMENT})
         if not isinstance(result, Tensor):
             return result
@@ -201,6 +228,14 @@ class _Evaluation:
         if not isinstance(size, Symbolic):
             return size
         return sum(functools.reduce(operator.mul, map(factor, monomial), k) for monomial, k in terms(size))
+
+
+def _with_plain_bounds(index: Any) -> Any:
+    """An index in which each slice has numbers for bounds, and no tensors, which PyTorch would fix the values of."""
+    if isinstance(index, slice):
+        bounds = index.start, index.stop, index.step
+        return slice(*(each.item() if isinstance(each, torch.Tensor) else each for each in bounds))
+    return tuple(map(_with_plain_bounds, index)) if type(index) is tuple else index
 
 
 def _own_tensors(root: Any) -> dict[str, Any]:

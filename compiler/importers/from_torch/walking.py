@@ -1,7 +1,8 @@
 """Walks an exported graph, and converts each of its nodes."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,12 +38,14 @@ from cgraph.compiler.importers.names import identifier, is_identifier
 from cgraph.compiler.importers.refusals import MALFORMED, Refusals, expect, failure
 from cgraph.compiler.importers.squeezes import Squeezes
 from cgraph.compiler.ir.sizes import Size, symbol, symbols
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import TensorType
 from cgraph.grammar.diagnostics import POISON, Mistake
 
 load_families(converters)
 
 _HELP = "write it with other operators, or move it out of the module, to before or after the model's call"
+_FIXED_HELP = "leave that axis fixed; or if a branch or a loop is the cause, use tensor operations for it"
 _BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -95,47 +98,66 @@ class Walker:
         assumed = [each for each in self._sizes.assumed if symbols(each.slack) <= self.asked.keys()]  # not measured
         return Path(self.builder, outputs, places, assumed)
 
-    def _declare(self, inputs: Sequence[Any], first: Path | None) -> None:
-        """Adds the program's inputs, with a symbol for each dynamic size, named as the user named its `Dim`."""
-        examples = self._trace.examples
-        names = [self.builder.names.fresh(identifier(example.name)) for example in examples]
+    def _name_dimensions(self, inputs: Mapping[str, Any]) -> dict[str, TensorType]:
+        """Makes a symbol for each dynamic size, named as the user named its `Dim`, and gives the inputs' types.
+
+        Sizes that PyTorch has found equal share one, unless they have two names and the module itself compares them.
+        """
+        tested = set().union(*(each.test.free_symbols for each in self._trace.assumed))
         dims: dict[str, Size] = {}
-        for node, example, input in zip(inputs, examples, names, strict=True):
-            for axis, dim in example.dims.items():
-                size, given = node.meta["val"].shape[axis], getattr(dim, "__name__", "")
+        apart: dict[tuple[str, int], Size] = {}
+        for (input, fake), example in zip(inputs.items(), self._trace.examples):
+            for axis, dim in sorted(example.dims.items()):
+                size, given = fake.shape[axis], getattr(dim, "__name__", "")
                 name = given if is_identifier(given) else f"{input}_{axis}"
-                own = (
-                    None if isinstance(size, int) else size.node._expr
-                )  # as it was, before PyTorch tied it to anything
-                is_fixed = own is None or size.node.expr.is_number
-                if first and own is not None and own.is_Symbol:
-                    self._sizes.symbols.setdefault(own, first.builder.inputs[input].shape[axis])
-                elif first or (is_fixed and dim == torch.export.Dim.AUTO):
+                if isinstance(size, int) or size.node.expr.is_number:
+                    if dim != torch.export.Dim.AUTO:
+                        cause = f"it works only where that is {size}, as in the example"
+                        place = self._trace.pins.get(_own_symbol(size), "")
+                        refuse_fixed(self._root.title, [name], cause, _FIXED_HELP, place)
                     continue
-                elif is_fixed:
-                    cause = f"it works only where that is {size}, as in the example"
-                    help = "leave that axis fixed; or if a branch or a loop is the cause, use tensor operations for it"
-                    refuse_fixed(self._root.title, [name], cause, help, self._trace.pins.get(own, ""))
-                elif size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols:
+                is_apart = name == given and _own_symbol(size) in tested
+                if is_apart or (size.node.expr.is_Symbol and size.node.expr not in self._sizes.symbols):
                     if name not in dims:
                         dims[name] = symbol(self.builder.names.fresh(name))
-                    self._sizes.symbols[size.node.expr] = dims[name]
-        for node, example, input in zip(inputs, examples, names):
-            type = first.builder.inputs[input].value.type if first else self._type(node.meta["val"])
-            self._values[node] = self.builder.input(input, type)
-            for axis, dim in example.dims.items():
-                size = self._sizes.reconciled(type.shape[axis], node.meta["val"].shape[axis])
-                if (name := str(type.shape[axis])).isidentifier():
-                    self.asked.setdefault(name, []).append(dim)
-                    self._sizes.fixed |= {name: size} if isinstance(size, int) else {}
+                    self._sizes.symbols[_own_symbol(size) if is_apart else size.node.expr] = dims[name]
+                    apart |= {(input, axis): dims[name]} if is_apart else {}
+        types = {input: self._type(fake) for input, fake in inputs.items()}
+        for (input, axis), size in apart.items():
+            types[input] = replace(types[input], shape=with_item(types[input].shape, axis, size))
+        return types
+
+    def _declare(self, nodes: Sequence[Any], first: Path | None) -> None:
+        """Adds the program's inputs. Those of a later path may be more general than its trace's."""
+        examples = self._trace.examples
+        names = [self.builder.names.fresh(identifier(example.name)) for example in examples]
+        fakes = {name: node.meta["val"] for name, node in zip(names, nodes, strict=True)}
+        types = (
+            {name: first.builder.inputs[name].value.type for name in names} if first else self._name_dimensions(fakes)
+        )
+        axes = [
+            (types[name].shape[axis], fakes[name].shape[axis], dim)
+            for name, example in zip(names, examples)
+            for axis, dim in example.dims.items()
+        ]
+        for declared, traced, _ in axes:
+            if (own := _own_symbol(traced)) is not None:
+                self._sizes.symbols.setdefault(own, declared)
+        for declared, traced, dim in axes:
+            size = self._sizes.reconciled(declared, traced)
+            if (name := str(declared)).isidentifier():
+                self.asked.setdefault(name, []).append(dim)
+                self._sizes.fixed |= {name: size} if size != declared else {}
+        self._values |= {node: self.builder.input(name, types[name]) for name, node in zip(names, nodes)}
 
     def _require(self, inputs: Sequence[Any]) -> None:
         """Has the program check what the module assumed, which goes before what its operators did."""
         later, self._sizes.assumed = self._sizes.assumed, []
         for each in self._trace.assumed:
-            test = inputs[0].meta["val"].fake_mode.shape_env.replace(each.test)
+            is_known = each.test.free_symbols <= self._sizes.symbols.keys()
+            test = each.test if is_known else inputs[0].meta["val"].fake_mode.shape_env.replace(each.test)
             try:
-                self._sizes.require(test, each.place, each.is_reading)
+                self._sizes.require(test, each.place, each.cause)
             except Mistake as mistake:
                 message = f"cannot import `{self._root.title}`: {mistake.message}"
                 raise failure(message, mistake.help, shown(each.place)) from None
@@ -231,6 +253,11 @@ class Walker:
         expect(tensor.rank == len(traced), f"it gives {tensor}, where PyTorch gives the shape {list(traced)}")
         shape = tuple(map(self._sizes.reconciled, tensor.shape, traced))
         return cast(tensor.pipe("reshape", shape), dtype_of(fake.dtype))
+
+
+def _own_symbol(size: Any) -> Any:
+    """The symbol that an input's size started out as, before PyTorch tied it to anything. A fixed size has none."""
+    return size.node._expr if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol else None
 
 
 def _real_users(node: Any) -> Iterator[Any]:
