@@ -149,3 +149,9 @@ def test_pixels_are_only_converted():
 def test_what_pytorch_does_otherwise_for_bytes_is_refused(function):
     with pytest.raises(cgraph.CompileError):
         cgraph.from_torch(Function(function), torch.arange(4, dtype=torch.uint8).view(1, 1, 2, 2), device="cpu")
+
+
+@pytest.mark.gpu
+def test_bytes_on_the_gpu():
+    x = torch.arange(250, 256, dtype=torch.uint8).cuda()
+    assert cgraph.from_torch(Function(lambda x: x + 3), x)(x).tolist() == [253, 254, 255, 0, 1, 2]

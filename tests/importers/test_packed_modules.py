@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import operations
+from support import assert_close, operations
 from test_from_torch import N, T, assert_agrees, randn
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
@@ -128,3 +128,11 @@ def test_a_sequence_that_comes_packed_is_refused_with_a_way_out():
     packed = pack_padded_sequence(randn(3, 2, 4), [3, 2])
     with pytest.raises(cgraph.CompileError, match="call `pack_padded_sequence` in `forward`"):
         cgraph.from_torch(nn.GRU(4, 2), (packed,), device="cpu")
+
+
+@pytest.mark.gpu
+def test_a_module_on_the_gpu_with_its_lengths_on_the_host():
+    module, example = lively(Packer(unsorted)).eval().cuda(), (randn(3, 8, 4).cuda(), torch.tensor([4, 8, 2]))
+    model = cgraph.from_torch(module, example, [{0: N, 1: T}, {0: N}], precision="f32")
+    x, lengths = randn(2, 6, 4), torch.tensor([3, 5])
+    assert_close(model(x.cuda(), lengths)[0].cpu(), module.cpu()(x, lengths)[0].detach(), 2e-5)

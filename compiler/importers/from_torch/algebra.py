@@ -15,7 +15,7 @@ from torch.utils._sympy.functions import CeilToInt, FloorDiv, FloorToInt, IntTru
 @contextlib.contextmanager
 def short_sizes() -> Iterator[None]:
     """Applies the rules for a while."""
-    rules = {FloorDiv: _quotient, CeilToInt: _ceiling, FloorToInt: _floor, TruncToInt: _truncation}
+    rules: dict[Any, Any] = {FloorDiv: _quotient, CeilToInt: _ceiling, FloorToInt: _floor, TruncToInt: _truncation}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(sympy, "simplify", _cancelled))
         for function, rule in rules.items():
