@@ -66,11 +66,14 @@ class Trial:
         if self.time is None:
             return whole, None
         try:
-            return whole, self.calls[0].error(streamed(model, self.time, self.calls[0].inputs))
+            results = streamed(model, self.time, self.calls[0].inputs)
         except cgraph.CompileError as error:
             if self.must_stream or error.diagnostics[0].code != "E0209":
                 raise
             return whole, error.diagnostics[0].message
+        if results is None:
+            return whole, math.inf if self.must_stream else "a stream gives nothing until it ends"
+        return whole, self.calls[0].error(results)
 
     def save(self, path):
         """Writes an `.npz` file, which has only the shape of a weight that `drawn` can give again."""
@@ -120,7 +123,10 @@ def listed(results):
 
 
 def streamed(model, time, inputs):
-    """The results of a stream that is given the inputs in three chunks, with the pieces joined."""
+    """The results of a stream that is given the inputs in three chunks, with the pieces joined.
+
+    It is `None` if they all wait for the flush.
+    """
 
     def axis(tensor):
         return next((place for place, size in enumerate(tensor.shape) if time in re.findall(r"\w+", str(size))), None)
@@ -129,6 +135,8 @@ def streamed(model, time, inputs):
     stream = model.stream(time, **{name: each for name, each in named.items() if axes[name] is None})
     chunks = {name: np.array_split(each, 3, axes[name]) for name, each in named.items() if axes[name] is not None}
     pieces = [stream.push(**dict(zip(chunks, parts))) for parts in zip(*chunks.values())] + [stream.flush()]
+    if not any(each is not None and each.size for piece in pieces[:-1] for each in listed(piece)):
+        return None
     return [
         parts[-1] if axis(output) is None else np.concatenate(parts, axis(output))
         for output, parts in zip(model.outputs.values(), zip(*map(listed, pieces)))
