@@ -11,7 +11,7 @@ from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
 
 _THREADS = 256  # in a block of a plain kernel
-_POINTS = 2048  # how many a block takes at once, if rows are short
+_POINTS = 3072  # the most that a block takes at once, if rows are short
 _SHARED_BYTES = 44 << 10  # for the points. With the gaps between them, that is all that a kernel may declare.
 _RADIX, _LARGEST_PRIME = 8, 31  # a butterfly has to fit in registers
 _MOST_BLOCKS, _MOST_POINTS = 1024, 1 << 26  # that have global memory of their own, for Bluestein's algorithm
@@ -83,16 +83,27 @@ class _FourierWriter:
         self._group = max(self._in_shared, 1)
 
     def _rows_that_fit(self, points: Size) -> int:
-        """How many rows of that size a block takes at once in shared memory, which may be none."""
+        """How many rows of that size a block takes at once in shared memory: a power of two, or none."""
         if not isinstance(points, int):
             return 0
-        return min(max(_POINTS // points, 1), _SHARED_BYTES // (2 * self._dtype.bytes * (points + 1)))
+        # A block reaches memory in longer runs with more rows, if neighbours there are in different rows.
+        least = 1 if all(map(self._lies_along_rows, (self._input, self._output))) else 4
+        wanted = min(max(_POINTS // points, least), _THREADS)
+        most = min(wanted, _SHARED_BYTES // (2 * self._dtype.bytes * (points + 1)))
+        return most and 1 << most.bit_length() - 1
+
+    def _lies_along_rows(self, view: View) -> bool:
+        return [axis for axis in view.order if axis < self._rank][-1] == self._transform.axis
 
     def kernel(self, name: str) -> CudaKernel:
         writer, transform = self._writer, self._transform
         blocks = groups = ceil_div(self._rows, self._group)
         if self._radices is None:
-            blocks = minimum(groups, _MOST_BLOCKS, maximum(_MOST_POINTS // (transform.points + 1), 1))
+            blocks = minimum(
+                groups,
+                _MOST_BLOCKS if self._in_shared else _MOST_BLOCKS // 4,
+                maximum(_MOST_POINTS // (transform.points + 1), 1),
+            )
         with writer.loop(blocks, "blockIdx.x", "gridDim.x") as block:
             writer.line(f"const auto transform = {self._algorithm(blocks, block)};")
             with writer.loop(groups, block, writer.size(blocks)) as group:
@@ -146,24 +157,24 @@ class _FourierWriter:
 
     @contextmanager
     def _each_point(self, view: View, group: str, is_signal: bool) -> Iterator[tuple[str, str, Index]]:
-        """Opens a loop of the block over the points of a group, in the order of `view`'s memory, and waits after it.
+        """Opens a loop over the points of a group, with a team of threads for each row, and waits after it.
 
         Gives a point's row within the group, its number in that row, and its index. Its parts are the lanes.
         """
         writer, transform, axis = self._writer, self._transform, self._transform.axis
         count = transform.points if is_signal else transform.bins
-        along_rows = [each for each in view.order if each < self._rank][-1] == axis
-        with writer.loop(self._group * count, "threadIdx.x", "blockDim.x") as flat:
-            place = writer.unravel(flat, (self._group, count), (0, 1) if along_rows else (1, 0))
+        team = _THREADS // self._group
+        with writer.loop(_THREADS, "threadIdx.x", "blockDim.x") as thread:
+            place = writer.unravel(thread, (self._group, team), (0, 1) if self._lies_along_rows(view) else (1, 0))
             row = writer.index(f"{group} * {self._group} + {place[0]}")
             with writer.block(f"if ({row} < {writer.size(self._rows)})"):
-                positions = writer.unravel(row, view.shape, self._across) | {axis: place[1], self._rank: "0"}
-                if not (is_signal and transform.real):
-                    writer.set_lanes(2, self._rank)
-                elif transform.is_halved:
-                    writer.set_lanes(2, axis)
-                    positions[axis] = writer.index(f"2 * {place[1]}")
-                else:
-                    writer.set_lanes(1, None)
-                yield place[0], place[1], [positions[each] for each in range(view.rank)]
+                positions = writer.unravel(row, view.shape, self._across) | {self._rank: "0"}
+                is_real = is_signal and transform.real
+                writer.set_lanes(1 if is_real and not transform.is_halved else 2, axis if is_real else self._rank)
+                writer.line('_Pragma("unroll 9")  // so that its loads overlap')
+                with writer.loop(ceil_div(count, team)) as turn:
+                    k = writer.index(f"{turn} * {team} + {place[1]}")
+                    with writer.block(f"if ({k} < {writer.size(count)})"):
+                        positions[axis] = writer.index(f"{k} * LANES") if is_real else k
+                        yield place[0], k, [positions[each] for each in range(view.rank)]
         writer.line("__syncthreads();")

@@ -20,6 +20,7 @@ ONE_IN = {
         "test_frames_stream_and_take_lengths": 3,
         "test_frames_stream_from_an_exported_file": 0,
     },
+    "test_indexing.py": {"test_a_team_of_threads_shares_a_row_on_the_host": 3, "test_rows_of_any_length": 3},
     "test_inspecting.py": {
         "test_a_random_program_compiles_back_after_every_pass": 3,
         "test_an_example_compiles_back_to_itself_and_its_results": 3,
@@ -33,9 +34,15 @@ ONE_IN = {
     "test_onnx_branches.py": {"test_only_the_branch_that_is_taken_rejects_a_call": 2},
     "test_onnx_loops.py": {"test_loops_from_torchscript": 2, "test_packed_sequences": 2},
     "test_onnx_quantised.py": {"test_a_quantised_model_is_within_a_step": 3},
+    "test_onnx_indexing.py": {"test_random_nodes_agree_with_onnx_runtime": 4},
     "test_onnx_node_cases.py": {"test_each_case_is_right_or_is_refused": 0},
     "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
-    "test_parity.py": {"test_a_snippet": 40, "test_a_chain_of_snippets": 8},
+    "test_parity.py": {
+        "test_a_chain_of_snippets": 7,
+        "test_a_snippet": 97,
+        "test_assigning_to_a_slice_takes_no_scatter_and_streams": 4,
+        "test_what_is_causal_streams": 5,
+    },
     "test_passes.py": {"test_random_chains_on_the_host": 3},
     "test_random_programs.py": {
         "test_generated_cuda_on_the_host": 0,

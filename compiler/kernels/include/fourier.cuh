@@ -60,7 +60,7 @@ template <int N, typename T> __device__ __forceinline__ void butterfly(Complex<T
   _Pragma("unroll") for (int k = 0; k < N; ++k) x[k] = y[k % P][k / P];
 }
 
-#define FOR_BLOCK(i, count) for (Index i = threadIdx.x; i < (count); i += blockDim.x)
+#define FOR_BLOCK(i, count) for (Index i = threadIdx.x; i < (count); i += Index(blockDim.x))
 
 // One pass of butterflies over a transform's rows of `size` points. Each butterfly takes RADIX points from a run of
 // `span`. Passes that decimate in frequency, with the span falling to RADIX, leave a row in digit-reversed
