@@ -110,6 +110,17 @@ def test_one_program_serves_both_sides_of_a_branch(function, length):
     assert model.source.count("conv1d(") == (4 if function is u_net else 1)
 
 
+def test_a_branch_that_only_two_large_sizes_reach():
+    def function(x):
+        if x.shape[0] > 300:
+            return x * 3 if x.shape[2] > 700 else x * 2
+        return x
+
+    model, module = imported(function, 10)
+    for batch, length in ((1, 800), (301, 5), (301, 701)):
+        assert_agrees(model, module, randn(batch, 4, length))
+
+
 class Matching(nn.Module):
     """Cuts two signals to one length, if they differ."""
 

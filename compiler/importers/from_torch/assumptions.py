@@ -86,10 +86,8 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     self.pins[symbol] = self._place()
             if method != "guard_bool":
                 self.made.append(Assumption(sympy.Eq(expression, value), self._place(), Cause.READING))
-            elif not self.decomposing and is_branch:
+            elif is_branch or (self.decomposing and _steers_a_decomposition(_outcome(expression, value))):
                 self._noted(expression, value)
-            elif self.decomposing and not is_branch and _steers_a_decomposition(_outcome(expression, value)):
-                self._noted(expression, value)  # the only other code that runs by then is PyTorch's own guards
             return value
 
         return mock.patch.object(SymNode, method, read)

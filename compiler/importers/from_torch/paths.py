@@ -17,7 +17,7 @@ from cgraph.compiler.importers.from_torch.places import shown
 from cgraph.compiler.importers.from_torch.samples import Samples
 from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed, Cause
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
-from cgraph.compiler.ir.sizes import Dims, evaluate, product, symbols
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, product, symbols
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, quoted
 
@@ -46,83 +46,96 @@ def refuse_fixed(title: str, names: Sequence[str], cause: str, help: str, place:
 
 
 class _Explorer:
-    """Follows paths until no sample is `_open`: asked for, but neither on a known path nor refused by the module."""
+    """Follows paths until no sample is left open."""
 
     def __init__(
         self, eager: Eager, first: Path, asked: Mapping[str, Sequence[Any]], follow: Callable[[Sequence[Any]], Path]
     ) -> None:
         self._eager, self._asked, self._follow = eager, asked, follow
-        self._paths, self._program = [first], first
-        self._inputs: list[Sequence[Any]] = []
         self._shapes = [each.shape[: x.ndim] for each, x in zip(first.builder.inputs.values(), eager.examples)]
-        example = eager.dims(self._shapes)
-        self._samples = samples = Samples(example, first.slacks)
-        elements = sum(map(product, self._shapes))
-        self._open = samples.of(elements) <= max(_MOST_ELEMENTS, 16 * evaluate(elements, example))
-        for name, dim in ((name, dim) for name, dims in asked.items() for dim in dims):
-            self._open &= _allows(dim, samples.values[name])
-        steps = [(samples.values[name] - size) / max(size, 1) for name, size in example.items()]
-        self._smaller = np.any([step < 0 for step in steps], 0)
-        self._distance = np.abs(steps).sum(0)
+        self._example = eager.dims(self._shapes)
+        self._paths, self._program = [first], first
+        self._inputs: list[Sequence[Any]] = [eager.examples]  # that take each path
+        self._refused: list[list[Size]] = []  # sets of sizes that a call refuses, as slacks that all hold there
+        self._samples = self._sampled(self._paths, self._inputs)
 
     def run(self) -> tuple[Path, list[Sequence[Any]]]:
         for path in self._paths:  # which grow meanwhile
-            self._close(path)
-            reached = self._samples.holding([])
-            for assumed in path.assumed:
-                holds = self._samples.of(assumed.slack) >= 0
-                while (others := self._open & reached & ~holds).any():
-                    self._explore(path, assumed, others)
-                reached &= holds
-        return self._program, self._inputs
+            slacks = [each.slack for each in path.assumed]
+            for count, assumed in enumerate(path.assumed):
+                leaving = [*slacks[:count], -1 - assumed.slack]
+                while (others := self._samples.holding(leaving)).any() and (others := others & self._open()).any():
+                    if not self._explore(path, assumed, others):
+                        self._refused.append(leaving)
+        return self._program, self._inputs[1:]
 
-    def _close(self, path: Path) -> None:
-        """Takes out of the open samples those on a path, and those that are under its lower bounds and the example."""
-        self._open &= ~self._samples.holding(each.slack for each in path.assumed)
-        for holds in (self._samples.of(each.slack) >= 0 for each in path.assumed):
-            if self._samples.only_grows(holds):
-                self._open &= holds | ~self._smaller
+    def _sampled(self, paths: Sequence[Path], inputs: Sequence[Sequence[Any]]) -> Samples:
+        """Samples around the inputs that take these paths."""
+        centres = [self._eager.dims(self._shapes, each) for each in inputs]
+        return Samples(centres, {slack for path in paths for slack in path.slacks})
 
-    def _explore(self, path: Path, assumed: Assumed, others: Array) -> None:
-        """Deals with some of the `others`: the samples that leave a path where it `assumed` something.
+    def _open(self) -> Array:
+        """The samples that are asked for, and not on a known path, refused, or under a lower bound and the example."""
+        samples, elements = self._samples, sum(map(product, self._shapes))
+        result = samples.of(elements) <= max(_MOST_ELEMENTS, 16 * sum(each.numel() for each in self._eager.examples))
+        for name, dim in ((name, dim) for name, dims in self._asked.items() for dim in dims):
+            result &= _allows(dim, samples.values[name])
+        known = [[each.slack for each in path.assumed] for path in self._paths]
+        for slacks in (*known, *self._refused):
+            result &= ~samples.holding(slacks)
+        larger = (self._steps() >= 0).all(0)
+        for holds in (samples.of(slack) >= 0 for slack in set().union(*known)):
+            result &= (holds | larger) if samples.only_grows(holds) else True
+        return np.asarray(result)
 
-        If they cannot be served, a call may refuse them only if they are all small, or were not clearly asked for.
+    def _steps(self) -> Array:
+        """How far each dimension of each sample is from the example's, as a share of that."""
+        return np.array([(self._samples.values[name] - size) / max(size, 1) for name, size in self._example.items()])
+
+    def _explore(self, path: Path, assumed: Assumed, others: Array) -> bool:
+        """Adds a path for some of the `others`, the samples that leave a path where it `assumed` something.
+
+        It gives false if a call is to refuse them: since the module does, or else since they cannot be served, and are
+        all small or were not clearly asked for.
         """
-        tries = ((index, self._eager.accepted(self._sized(index))) for index in self._nearest(path, assumed, others))
-        index, inputs = next(((index, inputs) for index, inputs in tries if inputs), (0, None))
-        names = sorted(symbols(assumed.slack))
+        tries = ((dims, self._eager.accepted(self._sized(dims))) for dims in self._nearest(path, assumed, others))
+        dims, inputs = next(((dims, inputs) for dims, inputs in tries if inputs), ({}, None))
+        if not inputs:
+            return False
         try:
-            if inputs:
-                return self._add(assumed, index, inputs)
+            self._add(assumed, dims, inputs)
         except (Mistake, CompileError, *MALFORMED) as error:
+            names = sorted(symbols(assumed.slack))
             is_asked = any(dim != torch.export.Dim.AUTO for name in names for dim in self._asked[name])
-            if is_asked and not (self._smaller[others].all() and len(names) == 1):
-                self._refuse(assumed, {name: self._samples.at(index)[name] for name in names}, error)
-        self._open &= ~others
-        return None
+            is_small = len(names) == 1 and self._samples.values[names[0]][others].max() < self._example[names[0]]
+            if is_asked and not is_small:
+                self._refuse(assumed, {name: dims[name] for name in names}, error)
+            return False
+        return True
 
-    def _add(self, assumed: Assumed, index: int, inputs: Sequence[Any]) -> None:
-        """Merges in the path that these inputs take, which are those of a sample."""
+    def _add(self, assumed: Assumed, dims: Dims, inputs: Sequence[Any]) -> None:
+        """Merges in the path that these inputs take."""
         expect(assumed.cause != Cause.READING, "each value needs a program of its own")
         expect(len(self._paths) < _MOST_PATHS, f"there are more than {_MOST_PATHS} paths")
         path = self._follow(inputs)
-        expect(self._samples.holding(path.slacks)[index], "that path's trace does not suit its own sizes")
-        self._program = merged([*self._paths, path], self._samples)
+        expect(all(evaluate(slack, dims) >= 0 for slack in path.slacks), "that path's trace refuses its own sizes")
+        samples = self._sampled([*self._paths, path], [*self._inputs, inputs])
+        self._program, self._samples = merged([*self._paths, path], samples), samples
         self._paths.append(path)
         self._inputs.append(inputs)
-        self._close(path)
 
-    def _nearest(self, path: Path, assumed: Assumed, samples: Array) -> Iterator[int]:
+    def _nearest(self, path: Path, assumed: Assumed, samples: Array) -> Iterator[Dims]:
         """The first few of these samples to try. They suit the path's operations and are no smaller, if that can be."""
         own = [each for each in path.builder.conditions.values() if each.message != TRACED]
-        unmet = sum((self._samples.of(slack_of(each)) < 0 for each in own), 0 * self._distance)
+        steps = self._steps()
+        unmet = sum((self._samples.of(slack_of(each)) < 0 for each in own), np.zeros(len(samples)))
         if assumed.cause == Cause.SHAPE:  # the module runs the same operations there
             samples = samples & (unmet == 0)
-        order = np.lexsort((self._distance, self._smaller, unmet))
-        return map(int, order[samples[order]][:_TRIES])
+        order = np.lexsort((np.abs(steps).sum(0), (steps < 0).any(0), unmet))
+        return map(self._samples.at, order[samples[order]][:_TRIES])
 
-    def _sized(self, index: int) -> list[list[int]]:
-        return [[max(evaluate(size, self._samples.at(index)), 0) for size in shape] for shape in self._shapes]
+    def _sized(self, dims: Dims) -> list[list[int]]:
+        return [[max(evaluate(size, dims), 0) for size in shape] for shape in self._shapes]
 
     def _refuse(self, assumed: Assumed, dims: Dims, error: Exception) -> NoReturn:
         """Raises the error for sizes that leave a path where it `assumed` something, and that cannot be served."""

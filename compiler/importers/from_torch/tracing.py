@@ -77,14 +77,15 @@ def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any) -> Trace:
                 # Code that knows of symbolic sizes may keep for plain ones what no trace can do, such as a cache.
                 disguise = Disguise([], bare=("int", "float"))
             else:
-                raise _explained(error, eager.root.title) from error
+                raise _explained(error, eager) from error
 
 
-def _explained(error: Exception, title: str) -> CompileError:
+def _explained(error: Exception, eager: Eager) -> CompileError:
     """The error for a trace that failed: the cause in a line, its place in the module's code, and a way out."""
     place = place_of(error)
     if isinstance(error, ValueBranch):
         reason, help, place = "it branches on a tensor's values", _BRANCH_HELP, str(error)
+        help += "; if it tests the length of an unpacked batch, pass `total_length`" if eager.may_take_lengths else ""
     elif isinstance(error, GuardOnDataDependentSymNode):
         reason, help = "it needs a size or a plain number that depends on a tensor's values", _NUMBER_HELP
     elif isinstance(error, Mistake):
@@ -94,7 +95,7 @@ def _explained(error: Exception, title: str) -> CompileError:
         help = (
             _TRACE_HELP if place else "see that `dynamic_shapes` has an entry for each argument, as `torch.export` asks"
         )
-    return failure(f"`torch.export` cannot trace `{title}`: {reason}", help, shown(place))
+    return failure(f"`torch.export` cannot trace `{eager.root.title}`: {reason}", help, shown(place))
 
 
 def _traced(
@@ -125,6 +126,7 @@ def _traced(
                     program, assumptions = assertions.passed(lambda: export(wider))
             rules = torch.export.default_decompositions().items()
             assumptions.decomposing = True
+            program.example_inputs = None  # or PyTorch would run all its own guards, and they would be noted
             with Opaque(), assumptions.noting():
                 program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
     skip_round_trips(program.graph)
