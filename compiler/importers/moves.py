@@ -7,7 +7,18 @@ from collections.abc import Sequence
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, exact_quotient, maximum, nonnegative, product, symbols
+from cgraph.compiler.ir.growth import rises
+from cgraph.compiler.ir.sizes import (
+    Shape,
+    Size,
+    Symbolic,
+    exact_quotient,
+    maximum,
+    minimum,
+    nonnegative,
+    product,
+    symbols,
+)
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.ir.work import READS_PER_COPY
@@ -128,7 +139,21 @@ def cut(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int =
         start = None
     if stop is not None and (nonnegative(stop - x.shape[axis]) or nonnegative(stop - ENDLESS)):
         stop = None
+    start, stop = (None if bound is None else _of_one_sign(x, axis, bound) for bound in (start, stop))
     return x if (start, stop, step) == (None, None, 1) else x.pipe("slice", dim=axis, start=start, stop=stop, step=step)
+
+
+def _of_one_sign(x: Tensor, axis: int, bound: Size) -> Size:
+    """A slice's bound, counted from the front if it may have either sign, as `3 - T` may.
+
+    One that only grows, such as `T - 3`, stays plain so that it can stream. Calls then check that it is not negative.
+    """
+    names = symbols(bound)
+    if all(rises(bound, name) for name in names) or not names.isdisjoint(x.builder.steps):
+        return bound
+    if nonnegative(-bound) or x.builder.is_nonnegative(bound):
+        return bound
+    return maximum(bound, 0) + minimum(maximum(-bound, 0), 1) * maximum(x.shape[axis] + bound, 0)
 
 
 def split(x: Tensor, axis: int, sections: Sequence[Size]) -> list[Tensor]:

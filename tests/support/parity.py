@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from twins import lively
 
 import cgraph
+from cgraph.compiler.importers.from_torch.ties import StableOrder
 from support import assert_close, several
 from support.onnx_models import by_runtime, exported
 
@@ -85,11 +86,22 @@ def chain(names):
     return Snippet(function, tuple(make for link in links for make in link.makers))
 
 
+@torch.no_grad()
+def is_steady(snippet):
+    """Whether a change in the last digits of the input leaves the results alone, which a step near an element won't."""
+    module = snippet.module()
+    for x in map(_input, (TRACED, *OTHERS)):
+        (y,), noise = module(x.clone()), x.flip(1, 2).sign() * 3e-6
+        if not all(((module(x + change)[0] - y).abs() <= 1e-4 * y.abs().max()).all() for change in (noise, -noise)):
+            return False
+    return True
+
+
 def check(snippet, route, device="cpu"):
     """Holds the imported model to PyTorch, at every size unless the exporter's file is wrong there. Gives the model."""
     module, options = snippet.module(), {"device": device, "precision": "f32"}
     example, *others = (_input(shape) for shape in (TRACED, *OTHERS))
-    with torch.no_grad():
+    with torch.no_grad(), StableOrder():
         trials = [(x.numpy(), [each.numpy() for each in module(x.clone())]) for x in (example, *others)]
     if route == "from_torch":
         model, is_frozen = cgraph.from_torch(module, example, [{0: Dim("N"), 2: Dim("T")}], **options), False

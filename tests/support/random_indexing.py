@@ -67,7 +67,7 @@ def put_along_dim(d, name):
 def scatter(d, name):
     shape = d.shape()
     dim = d.axis(shape)
-    places = [d.choice([size, size, d.size(1, max(size, 1))]) for size in shape]
+    places = [d.choice([size, size, min(size, d.size(1, max(size, 1)))]) for size in shape]
     places[dim] = d.size()
     values = [d.choice([size, size, size + 1]) for size in places]
     options = {"reduce": d.choice([*_REDUCTIONS, "mean"]), "include_self": d.flag()} if "reduce" in name else {}

@@ -41,6 +41,8 @@ snippets(
         x[..., steps(x) - 5 :],
         x[..., : -(steps(x) // 3)],
     ),
+    slice_from_the_end=lambda x: (x[..., -(steps(x) - 3) :], x[..., : -(steps(x) // 2 - 1)]),
+    slice_of_either_sign=lambda x: x[..., : 20 - steps(x)],
     slice_by_batch=lambda x: x[..., x.shape[0] : 3 * x.shape[0]],
     splits=lambda x: (x.split([3, 5], 1), x.split(3, 1), x.unbind(1)[2], x.split([4, steps(x) - 4], 2)),
     chunk_time=lambda x: x.chunk(2, 2),

@@ -56,10 +56,7 @@ def logic(node: AtenNode, *operands: Tensor | int) -> Tensor:
 
 @converts("__lshift__", "__rshift__", "bitwise_left_shift", "bitwise_right_shift")
 def shift(node: AtenNode, a: Any, b: Any) -> Tensor:
-    x, count = (
-        cast(each, node.dtype) if isinstance(each, Tensor) else node.builder.full((), each, node.dtype)
-        for each in (a, b)
-    )
+    x, count = _tensor(node, a), _tensor(node, b)
     if "right" not in node.kind and node.kind != "__rshift__":
         return x * node.builder.call("pow", 2, count)
     most = 8 * node.dtype.bytes - 2  # no larger power of two fits
@@ -70,9 +67,10 @@ def shift(node: AtenNode, a: Any, b: Any) -> Tensor:
 @converts("round")
 @maths.in_full_width
 def round_(node: AtenNode, x: Tensor, decimals: int = 0) -> Tensor:
+    scale = math.pow(10, abs(decimals))
     if decimals < 0:
-        return (x / 10**-decimals).pipe("round") * 10**-decimals
-    return (x * 10**decimals).pipe("round") / 10**decimals if decimals else x.pipe("round")
+        return (x / scale).pipe("round") * scale
+    return (x * scale).pipe("round") / scale if decimals else x.pipe("round")
 
 
 @converts("trunc")
@@ -94,8 +92,7 @@ def sign_bit(node: AtenNode, x: Tensor) -> Tensor:
 @converts("copysign")
 def copy_sign(node: AtenNode, x: Tensor, other: Any) -> Tensor:
     size = cast(x, node.dtype).pipe("abs")
-    other = other if isinstance(other, Tensor) else node.builder.full((), other, DType.F64)
-    return sign_bit(node, other).pipe("where", -size, size)
+    return sign_bit(node, _tensor(node, other)).pipe("where", -size, size)
 
 
 @converts("fmax", "fmin")
@@ -234,6 +231,11 @@ def spread(
     length = (x - maths.reduced(x, "mean", axes, True)).pipe("norm", dim=collapsed(axes), keepdim=keepdim)
     deviation = length / cast(count, DType.F64).pipe("sqrt")
     return [deviation if "std" in node.kind else deviation * deviation, maths.reduced(x, "mean", axes, keepdim)]
+
+
+def _tensor(node: AtenNode, value: Tensor | float) -> Tensor:
+    """An operand as a tensor of the result's element type."""
+    return cast(value, node.dtype) if isinstance(value, Tensor) else node.builder.full((), value, node.dtype)
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:

@@ -99,6 +99,32 @@ def masked_scatter(node: AtenNode, x: Tensor, mask: Tensor, source: Tensor) -> T
     return scatters.put_under(x.pipe("expand", node.shape), mask.pipe("expand", node.shape), 0, reshape(source, [-1]))
 
 
+def _assign(x: Any, index: Any, value: Any) -> None:
+    """Stands in for `x[index] = value`, which would take a dynamic position as a plain number."""
+    items = index if isinstance(index, tuple) else (index,)
+    is_view = all(each is None or each is ... or type(each) in (int, slice, torch.SymInt) for each in items)
+    if not (is_view and is_symbolic(items)):
+        x[index] = value
+        return
+    part, axis = x, 0
+    for k, each in enumerate(items):
+        if each is ...:
+            axis = part.ndim - sum(later is not None for later in items[k + 1 :])
+        elif each is None:
+            part, axis = part.unsqueeze(axis), axis + 1
+        elif isinstance(each, slice):
+            part, axis = torch.ops.aten.slice(part, axis, each.start, each.stop, each.step or 1), axis + 1
+        else:
+            part = part.select(axis, each)
+    if torch.is_tensor(value):
+        part.copy_(value[(0,) * (value.ndim - part.ndim)])
+    else:
+        part.fill_(value)
+
+
+STAND_INS[torch.Tensor.__setitem__] = _assign
+
+
 @converts("slice_scatter")
 def overwrite(
     node: AtenNode,
