@@ -122,6 +122,12 @@ def encodec_both_ways():
     return waveform_trial(encodec(), [(2, 3200), (3, 7001), (1, 2560)])
 
 
+@entry("EnCodec encoder")
+def encodec_before_codes():
+    """The quantiser would hide a small error in this part."""
+    return waveform_trial(enlivened(encodec().encoder), [(2, 3200), (3, 7001), (1, 2560)])
+
+
 @entry("EnCodec decode")
 def encodec_from_codes():
     def draw(n, t):
