@@ -110,6 +110,11 @@ def test_one_program_serves_both_sides_of_a_branch(function, length):
     assert model.source.count("conv1d(") == (4 if function is u_net else 1)
 
 
+def test_a_least_size_asks_for_the_paths_below_the_example():
+    model, module = imported(at_least_30, 40, Dim("T", min=5), conv=nn.Conv1d(4, 4, 3))
+    assert_agrees(model, module, randn(1, 4, 5))
+
+
 def test_a_branch_that_only_two_large_sizes_reach():
     def function(x):
         if x.shape[0] > 300:

@@ -17,7 +17,7 @@ from cgraph.compiler.importers.from_torch.places import shown
 from cgraph.compiler.importers.from_torch.samples import Samples
 from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed, Cause
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
-from cgraph.compiler.ir.sizes import Dims, Size, evaluate, product, symbols
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, product, symbol, symbols
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, quoted
 
@@ -83,7 +83,9 @@ class _Explorer:
         known = [[each.slack for each in path.assumed] for path in self._paths]
         for slacks in (*known, *self._refused):
             result &= ~samples.holding(slacks)
-        larger = (self._steps() >= 0).all(0)
+        # A `Dim` with a `min` asks for the small sizes too.
+        least = {name: 0 if any(dim.min for dim in self._asked[name]) else size for name, size in self._example.items()}
+        larger = samples.holding(symbol(name) - size for name, size in least.items())
         for holds in (samples.of(slack) >= 0 for slack in set().union(*known)):
             result &= (holds | larger) if samples.only_grows(holds) else True
         return np.asarray(result)
