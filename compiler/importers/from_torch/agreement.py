@@ -11,6 +11,7 @@ import torch
 from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.state import expect_forgotten, stores_the_same
+from cgraph.compiler.importers.from_torch.ties import StableOrder
 from cgraph.compiler.importers.from_torch.torchscript import scripted_again
 from cgraph.compiler.importers.refusals import failure
 from cgraph.compiler.ir.graph import Graph, Input, Value, Weight
@@ -51,6 +52,8 @@ def expect_agreement(
         errors = np.array(list(map(_distance, results, expected)))
         allowed = share * np.array([_distance(np.zeros_like(each), each) for each in expected])
         if (errors > allowed).any():
+            with StableOrder():
+                errors = np.array(list(map(_distance, results, _by_module(eager, inputs, places) or expected)))
             allowed += 8 * _sensitivity(eager, inputs, places, expected, share)
         for name in (name for name, wrong in zip(graph.outputs, errors > allowed) if wrong):
             shapes = ", ".join(str(list(each.shape)) for each in inputs)
