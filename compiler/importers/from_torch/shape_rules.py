@@ -1,9 +1,14 @@
-"""Declares operators of our own, for stand-ins to call where PyTorch's would take a dynamic size as a plain number."""
+"""Shape rules of our own, for a trace to use where PyTorch's would lose track of a dynamic size."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._subclasses import fake_impls
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 
@@ -17,3 +22,39 @@ def define(schema: str, result: Callable[..., Any]) -> None:
 def is_symbolic(*arguments: Any) -> bool:
     """Whether any number among the arguments follows from a dynamic size."""
     return any(type(each) in (torch.SymInt, torch.SymFloat) for each in pytree.tree_leaves(arguments))
+
+
+def exact_slices() -> AbstractContextManager[Any]:
+    """While it is entered, a slice that may pass the end of its axis has a formula for its size.
+
+    Releases before 2.13 give each such slice a new symbol, and then cannot tell that two of them are alike.
+    """
+    rules, key = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
+    if key not in rules or torch.__version__ >= (2, 13):
+        return nullcontext()
+    usual = rules[key]
+
+    def rule(mode: Any, op: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+        size = x.shape[dim]
+        first, last = _position(start or 0, size), _position(size if end is None else end, size)
+        if first is None or last is None or not is_symbolic(size, start, end):
+            return usual(mode, op, x, dim, start, end, step)
+        span = last - first if statically_known_true(last >= first) else torch.sym_max(last - first, 0)
+        shape, strides = list(x.shape), list(x.stride())
+        shape[dim], strides[dim] = (span + step - 1) // step, strides[dim] * step
+        return x.as_strided(shape, strides, x.storage_offset() + first * x.stride(dim))
+
+    return mock.patch.dict(rules, {key: rule})
+
+
+def _position(bound: Any, size: Any) -> Any:
+    """Where a slice's bound lies on an axis, or `None` if its sign is unknown."""
+    if statically_known_true(bound >= 0):
+        return size if statically_known_true(bound >= sys.maxsize) else _least(bound, size)
+    return size - _least(-bound, size) if statically_known_true(bound < 0) else None
+
+
+def _least(a: Any, b: Any) -> Any:
+    if statically_known_true(a <= b):
+        return a
+    return b if statically_known_true(b <= a) else torch.sym_min(a, b)

@@ -86,7 +86,7 @@ snippets(
     ),
     outer=lambda x: (torch.outer(x[0, 0], x[0, 1]), x[0, 0].dot(x[0, 1])),
     einsum=lambda x: (torch.einsum("nct,ndt->ncd", x, x.sin()), torch.einsum("...t->...", x)),
-    einsum_diagonal=lambda x: torch.einsum("nii->ni", x[..., :8]),
+    einsum_diagonal=lambda x: torch.einsum("nii->ni", x @ x.flip(1).transpose(1, 2)),
     einsum_grouped=lambda x: torch.einsum("ngit,gih->ntgh", x.unflatten(1, (2, 4)), torch.arange(24.0).view(2, 4, 3)),
     tensordot=lambda x: torch.tensordot(x, x, ([0, 2], [0, 2])),
     cosine_similarity=lambda x: F.cosine_similarity(x, x.flip(2)),
