@@ -48,7 +48,7 @@ from cgraph.runtime.reports.profile import Profile
 from cgraph.runtime.reports.reference import Reference
 from cgraph.runtime.reports.values import giving, named_values, values_called
 from cgraph.runtime.settings import Settings
-from cgraph.runtime.stream import Stream, Streamer
+from cgraph.runtime.stream import Stream, Streamer, deciding_inputs
 from cgraph.runtime.weights.atomic import protect
 from cgraph.runtime.weights.loading import Weights, declaring, initial_weights, load_weights, no_weights
 from cgraph.runtime.weights.saved import VERSION, Saved, check_version, write_saved
@@ -76,6 +76,7 @@ class Model:
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, stages.padded, source))
         self._lengths = LengthReader(stages.padded, stages.checks, weights.arrays, source)
         self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
+        self._chosen: Lru[Model] = Lru(_REMEMBERED_CHOICES)  # this model, with the choices that streams have made
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = forkable_lock()
         if settings:
@@ -147,6 +148,10 @@ class Model:
         if dim not in known:
             there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
             raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
+        if deciding := deciding_inputs(self._parsed, dim, inputs):
+            key = tuple((name, array.shape, array.tobytes()) for name, array in deciding.items())
+            rest = {name: array for name, array in inputs.items() if name not in deciding}
+            return self._chosen.get(key, lambda: self.specialize(**deciding)).stream(dim, **rest)
         parts = self._optimized, dim, self._lengths, self._backends, self._outputs
         return Stream(self._streamers.get(dim, lambda: Streamer(*parts)), inputs)
 
