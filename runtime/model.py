@@ -55,6 +55,7 @@ from cgraph.runtime.weights.saved import VERSION, Saved, check_version, write_sa
 
 _LOWERED_STAGES = ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
+_REMEMBERED_CHOICES = 8
 
 
 class Model:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from cgraph.compiler.ir.branches import Branching
-from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.graph import Graph, Value
 from cgraph.compiler.ir.growth import Growth
 from cgraph.compiler.ir.sizes import Dims, Symbolic, all_fixed, ceil_div, substitute, symbols
 from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
@@ -39,6 +39,16 @@ _REMEMBERED_SIZES, _REMEMBERED_PUSHES = 16, 1024
 _MAX_LENGTHS_TRIED = 1 << 16
 
 
+def deciding_inputs(graph: Graph, dim: str, given: Mapping[str, Any]) -> dict[str, Array]:
+    """Those of a stream's own inputs that a `cond` chooses by. They make its choice once and for all."""
+    choices = (node.op.pred for node in graph if isinstance(node.op, Branching))
+    sources = set(graph.needed_for(pred for pred in choices if isinstance(pred, Value)))
+    own = {name: value for name, value in graph.inputs.items() if name in given and dim not in symbols_in(value.type)}
+    return {
+        name: np.array(on_host(name, given[name], each.dtype)) for name, each in own.items() if each.node in sources
+    }
+
+
 class Streamer:
     """What all streams of one model along one dimension share: the push graph, and the back end that runs it.
 
@@ -53,7 +63,12 @@ class Streamer:
         with reported(self.source):
             for node in (node for node in graph if isinstance(node.op, Branching)):
                 message = f"cannot stream along `{dim}`: this choice is made for a whole call"
-                raise Mistake(Code.STREAM, message, "fix what decides it with `specialize`", node.span)
+                raise Mistake(
+                    Code.STREAM,
+                    message,
+                    "give `stream` the inputs that decide it, or fix what does with `specialize`",
+                    node.span,
+                )
             for reading, nodes in lengths.sources.items():
                 if dim in symbols_in(tuple(node.types for node in nodes)):
                     message = f"cannot stream along `{dim}`: these lengths are not known until the stream ends"
