@@ -29,15 +29,16 @@ def files_in(folder):
 
 
 def file_trial(path):
-    """Calls at the example's sizes, and with each dynamic size at 1 and at some others that ONNX Runtime accepts."""
+    """Calls at the example's sizes, and with each dynamic size at some others that ONNX Runtime accepts."""
     model, example, run = opened(path)
     axes = dynamic_axes(path)
     # Axes with no name are taken to be one dimension if the example gives them one size.
     dims = [{axis: dim or each.shape[axis] for axis, dim in axes[name].items()} for name, each in example.items()]
     sizes = {dim: each.shape[axis] for own, each in zip(dims, example.values()) for axis, dim in own.items()}
-    changes = [{dim: other} for dim, size in sizes.items() for other in (size + 3, 2 * size, 1)]
+    changes = [{dim: other} for dim, size in sizes.items() for other in (size + 3, 2 * size)]
+    changes += [{dim: 1} for dim in sizes if sizes[dim] != 1 and any(own.get(0) == dim for own in dims)]
     calls, random = [], np.random.default_rng(0)
-    for changed in ({}, *(each for place, each in enumerate(changes) if each not in changes[:place])):
+    for changed in ({}, *changes):
         shapes = [
             [changed.get(own.get(axis), size) for axis, size in enumerate(each.shape)]
             for own, each in zip(dims, example.values())

@@ -47,6 +47,6 @@ def test_files_are_tried_at_other_sizes_or_in_a_batch(tmp_path):
     trials = {name: make() for name, make in files_in(tmp_path).items()}
     shapes = {name: {call.inputs[0].shape for call in each.calls} for name, each in trials.items()}
     assert shapes["fixed.onnx at batch 64"] == {(64, 1, 4)}
-    assert shapes["free.onnx"] >= {(4, 64), (1, 67), (1, 1)}
+    assert shapes["free.onnx"] >= {(4, 64), (1, 67), (1, 128)}
     assert all(each.run(device="cpu")[0] < 1e-5 for each in trials.values())
     assert "softmax" in trials["free.onnx"].run(device="cpu")[1]

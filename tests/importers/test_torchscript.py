@@ -195,10 +195,19 @@ class Packing(nn.Module):
         return pad_packed_sequence(packed)[0], state
 
 
-def test_a_packed_sequence():
-    module = loaded(torch.jit.script(lively(Packing())))
-    model = cgraph.from_torch(module, (randn(5, 2, 8), torch.tensor([3, 5])), [{0: T, 1: N}, {0: N}], device="cpu")
+@pytest.mark.parametrize("route", ["scripted", "traced"])
+def test_a_packed_sequence(route):
+    module, example = lively(Packing()), (randn(5, 3, 8), torch.tensor([3, 5, 1]))
+    if route == "scripted":
+        model = cgraph.from_torch(torch.jit.script(module), example, [{0: T, 1: N}, {0: N}], device="cpu")
+    else:  # which fixes the batch
+        model = cgraph.from_torch(torch.jit.trace(module, example), example, [{0: T}, None], device="cpu")
     assert_agrees(model, module, randn(9, 3, 8), torch.tensor([4, 8, 2]))
+
+
+def test_attention_is_not_fused():
+    module = torch.jit.script(lively(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)))
+    assert_agrees(cgraph.from_torch(module, randn(2, 3, 4), device="cpu"), module, randn(2, 3, 4, seed=1))
 
 
 class Branching(nn.Module):

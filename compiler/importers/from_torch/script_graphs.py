@@ -181,6 +181,10 @@ class _Writer:
             case "prim::PythonOp":  # a function that scripting was told to ignore
                 takes_objects = any(each.type().kind() == "ClassType" for each in node.inputs())
                 return None if takes_objects or node.scalar_args() else f"{self._bound(node.pyobj())}({listed})"
+            case "aten::is_autocast_enabled" if Path(self._file).is_relative_to(_TORCH / "nn" / "modules"):
+                return "True"  # attention layers ask only in order to choose a fused kernel, which cannot be decomposed
+            case "aten::Int" if _only_wraps_a_size(node.input()):  # as a trace does with every size that it reads
+                return _name(node.input().node().input())
             case "aten::len" if node.input().type().kind() == "TensorType":  # `len` would freeze a size
                 return f"{inputs[0]}.size(0)"
         spelling = spelling_of(node, self._bound)
@@ -210,6 +214,11 @@ def _nodes(block: Any) -> Iterator[Any]:
         yield node
         for inner in node.blocks():
             yield from _nodes(inner)
+
+
+def _only_wraps_a_size(tensor: Any) -> bool:
+    is_wrapper = tensor.node().kind() == "prim::NumToTensor" and tensor.node().input().type().kind() == "IntType"
+    return is_wrapper and all(use.user.kind() == "aten::Int" for use in tensor.uses())
 
 
 def _places(node: Any) -> list[tuple[str, int]]:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.utils import rnn
 
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
 
@@ -74,12 +76,21 @@ _DTYPES += [torch.qint8, torch.quint8, torch.qint32, torch.bfloat16]
 _FORMATS = [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d]
 _ENUMS = {"ScalarType": _DTYPES, "MemoryFormat": _FORMATS, "Layout": [torch.strided, torch.sparse_coo]}
 
+
+def _pad_packed(data: Any, batch_sizes: Any, batch_first: bool, value: float, length: Any) -> Any:
+    """What a trace records for `pad_packed_sequence`, which gives the longest row's length if it had no other."""
+    total = None if statically_known_true(length == batch_sizes.shape[0]) else length
+    return rnn.pad_packed_sequence(rnn.PackedSequence(data, batch_sizes), batch_first, value, total)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prim::dtype": lambda x: _DTYPES.index(x.dtype),
     "prim::NumToTensor": lambda n: torch.tensor(n, dtype=torch.double if type(n) in (float, torch.SymFloat) else None),
     "aten::_convolution": lambda *args: torch.convolution(*args[:9]),  # what a trace records, with cuDNN's flags
     "aten::select": lambda x, dim, index: x.select(dim, index) if dim else x[index],  # a trace watches `batch_sizes[0]`
     "aten::pad": torch.nn.functional.pad,
+    "aten::_pack_padded_sequence": lambda *args: rnn.pack_padded_sequence(*args)[:2],
+    "aten::_pad_packed_sequence": _pad_packed,
     "aten::tensor": torch.tensor,
     "aten::as_tensor": torch.as_tensor,
 }

@@ -83,7 +83,7 @@ def _twin(module: Any) -> Any:
         twin = _built(module._c, {each._c._type().annotation_str for each in module.modules()}, {})
     except (RuntimeError, SyntaxError) as error:
         message = f"cannot read the TorchScript module `{module.original_name}`: {error}"
-        raise failure(message, "import the module that was scripted") from error
+        raise failure(message, "import the module as it was before it was scripted or quantised") from error
     # Those of its children are already called by its graphs.
     twin._forward_pre_hooks.update(enumerate(module._c._get_forward_pre_hooks()))
     twin._forward_hooks.update(enumerate(module._c._get_forward_hooks()))
@@ -113,22 +113,12 @@ def _built(script: Any, types: set[str], parameters: dict[Any, Any]) -> Any:
         if isinstance(value, list) and value and all(id(each) in own for each in value):
             setattr(type(twin), name, _weights_named([own[id(each)] for each in value]))
         else:
-            vars(twin)[name] = pytree.tree_map_only(torch.ScriptObject, _Unreadable, value)
+            vars(twin)[name] = value
+        if any(isinstance(each, torch.ScriptObject) for each in pytree.tree_leaves(value)):  # it could hide a state
+            raise RuntimeError(f"`{name}` is of a class that Python does not have, as a quantised layer's weights are")
     return twin
 
 
 def _weights_named(names: list[str]) -> property:
     """A list of a module's weights, as a recurrent layer keeps, that follows them when a trace replaces them."""
     return property(lambda module: [getattr(module, name) for name in names])
-
-
-class _Unreadable:
-    """Stands for an object that only TorchScript can look into, and in which a state could hide."""
-
-    def __init__(self, script: Any) -> None:
-        self._kind = script._type().name()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise NotImplementedError(f"TorchScript's class `{self._kind}` is not supported as an attribute")
