@@ -1,16 +1,22 @@
 """Tests that a dimension which `from_torch` is asked to keep dynamic is so, or else that the import names the cause."""
 
+import contextlib
 import math
+import random
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_close
 from test_from_torch import Function, N, T, assert_agrees, randn
 from torch import nn
 from torch.export import Dim
 
 import cgraph
+from cgraph.compiler.importers.from_torch.regions import Region
+from cgraph.compiler.importers.from_torch.samples import Points
+from cgraph.compiler.ir.sizes import maximum, minimum, symbol
 
 
 def imported(function, length, dim=T, **layers):
@@ -107,12 +113,75 @@ def test_one_program_serves_both_sides_of_a_branch(function, length):
         assert_agrees(model, module, randn(3, 4, other))
     assert ("where" in model.source) == (function is special_at_32)
     assert ("cond(" in model.source) == (function is halved_if_long)
+    assert "sym_constrain_range(maximum" not in model.source, "that it is right at every size is proved"
     assert model.source.count("conv1d(") == (4 if function is u_net else 1)
 
 
-def test_a_least_size_asks_for_the_paths_below_the_example():
-    model, module = imported(at_least_30, 40, Dim("T", min=5), conv=nn.Conv1d(4, 4, 3))
-    assert_agrees(model, module, randn(1, 4, 5))
+@pytest.mark.parametrize("axis", [0, 2])
+def test_paths_below_the_example_are_served_and_stream(axis):
+    def function(x, conv):
+        return conv(x).tanh() if x.shape[axis] < (10 if axis else 2) else conv(x)
+
+    model, module = imported(function, 40, conv=nn.Conv1d(4, 4, 3))
+    for x in (randn(2, 4, 9), randn(1, 4, 10)):
+        assert_agrees(model, module, x)
+        stream = model.stream("T")
+        assert_close(torch.cat([*map(stream.push, x.split(4, 2)), stream.flush()], 2), module(x).detach(), 1e-5)
+
+
+def test_a_least_size_asks_for_the_paths_below_the_example_however_many():
+    def function(x):
+        return x * sum(1 for bound in range(2, 7) if x.shape[2] > bound)
+
+    assert_agrees(*imported(function, 40, Dim("T", min=1)), randn(1, 4, 4))
+    with pytest.raises(cgraph.InputError, match="traced on this assumption"):
+        imported(function, 40)[0](randn(1, 4, 4))
+
+
+def rare_size(x):
+    t = x.shape[2]
+    return F.pad(x, (0, min(t // 5000, 6) - min(t // 5000, 4) + 1 if t % 5000 == 0 else 1))
+
+
+def rare_path(x):
+    t = x.shape[2]
+    return x * (1 if t % 5000 else 2 if t % 7 else 3)
+
+
+@pytest.mark.parametrize("function", [rare_size, rare_path])
+def test_sizes_that_no_sample_reached_are_right_or_refused(function):
+    model, module = imported(function, 40)
+    for length in (5000, 10_000, 35_001):
+        assert_agrees(model, module, randn(1, 4, length))
+    with contextlib.suppress(cgraph.InputError):
+        assert_agrees(model, module, randn(1, 4, 35_000))
+
+
+def test_a_region_is_empty_just_if_no_value_lies_in_it():
+    draws, t = random.Random(0), symbol("T")
+
+    def size(depth):
+        if not depth:
+            return draws.randint(-3, 3) * t + draws.randint(-40, 40)
+        a, b, divisor = size(depth - 1), size(depth - 1), draws.randint(2, 7)
+        return draws.choice([a + b, a // divisor, a % divisor - 1, minimum(a, b), maximum(a, b)])
+
+    points = Points({"T": np.arange(50_000)})
+    for _ in range(150):
+        slacks = [size(2), size(2), t - draws.choice([0, 300])]
+        assert Region().where(*slacks).is_empty != points.holding(slacks).any(), slacks
+
+
+def test_an_exception_that_the_module_catches_is_a_branch():
+    def function(x):
+        try:
+            return x.unflatten(2, (-1, 8)).sum(3)
+        except RuntimeError:
+            return x
+
+    model, module = imported(function, 21)
+    for length in (16, 17):
+        assert_agrees(model, module, randn(3, 4, length))
 
 
 def test_a_branch_that_only_two_large_sizes_reach():

@@ -1,5 +1,7 @@
 """Tests `from_torch` on modules that read tensors' values or work in narrow integers, and what its refusals say."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,28 @@ def test_an_assertion_on_values_passes():
     assert_agrees(cgraph.from_torch(module, randn(2, 2), [{0: N}], device="cpu"), module, randn(3, 2, seed=1))
 
 
+def test_a_test_that_only_leads_to_a_message_passes(capfd):
+    def function(x):
+        if torch.min(x) < -99 or x.max() > 99:
+            print(f"found {x.min():.2f}")
+        if not x.isfinite().all():
+            warnings.warn("not finite", stacklevel=1)
+        return x / max(x.abs().max(), 1e-3), x * min(x.sum(), 0.5)
+
+    model = cgraph.from_torch(Function(function), randn(2, 2), [{0: N}], device="cpu")
+    for scale in (1, -1, 1e-5):
+        assert_agrees(model, Function(function), randn(3, 2) * scale)
+    assert not capfd.readouterr().out
+
+
+def asserting_a_size(x):
+    y = x * 2
+    if y.max() > 99:
+        assert len(x) == 1
+        return x
+    return y
+
+
 def branching(x):
     assert x.sum() < 99
     return x if x.sum() > 0 else -x
@@ -89,14 +113,14 @@ def in_numpy(x):
     ("function", "cause"),
     [
         *((each, "branches on a tensor's values") for each in (branching, branching_on_a_write, branching_by_chance)),
-        (catching, "branches on a tensor's values"),
+        *((each, "branches on a tensor's values") for each in (catching, asserting_a_size)),
         (counting, "depends on a tensor's values"),
         (in_numpy, "numpy"),
     ],
 )
 def test_a_failed_trace_gives_its_line_and_a_way_out_and_no_more(function, cause, capfd):
     with pytest.raises(cgraph.CompileError, match=cause) as caught:
-        cgraph.from_torch(Function(function), randn(2, 5), device="cpu")
+        cgraph.from_torch(Function(function), randn(2, 5), [{0: N}], device="cpu")
     assert line_of(function, 2) in str(caught.value) and "help" in str(caught.value)
     assert len(str(caught.value).splitlines()) == 3 and not capfd.readouterr().err
 

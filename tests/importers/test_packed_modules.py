@@ -78,6 +78,34 @@ def test_packed_sequences_equal_pytorchs_at_any_lengths(function, device):
         assert_agrees(model, module, randn(len(lengths), steps, 4), torch.tensor(lengths))
 
 
+def padded_back(self, x, lengths):
+    y = pad_packed_sequence(self.lstm(pack_padded_sequence(x, lengths, True, False))[0], True)[0]
+    x = x.flip(2) if y.size(1) == x.size(1) else x
+    return F.pad(y, (0, 0, 0, x.size(1) - y.size(1))) if y.size(1) < x.size(1) else y, x
+
+
+def scaled_if_short(self, x, lengths):
+    y = pad_packed_sequence(pack_padded_sequence(x, lengths, True, False), True)[0]
+    assert y.size(1) != 2
+    return y * 2 if y.size(1) != x.size(1) else y + x
+
+
+@pytest.mark.parametrize("function", [padded_back, scaled_if_short])
+def test_a_branch_on_the_length_of_an_unpacked_batch(function):
+    model, module = imported(function)
+    for steps, lengths in ((11, [3, 9, 1]), (5, [5, 2]), (3, [1])):
+        assert_agrees(model, module, randn(len(lengths), steps, 4), torch.tensor(lengths))
+
+
+def test_such_a_branch_is_refused_if_no_program_serves_both_sides():
+    def function(self, x, lengths):
+        y = pad_packed_sequence(pack_padded_sequence(x, lengths, True, False), True)[0]
+        return y[0] if y.size(1) < x.size(1) else y
+
+    with pytest.raises(cgraph.CompileError, match="total_length"):
+        imported(function)
+
+
 def test_layers_take_lengths_and_nothing_is_sorted_or_packed_for_them():
     model, _ = imported(time_major)
     assert model.source.count("lengths=lengths") == 2

@@ -11,5 +11,6 @@ Start at `translate`, in `module.py`. A trace can silently differ from a real ca
 3. `walking.py` visits each node and calls its converter, from `converters/`. `sizes.py` translates the symbolic sizes,
    and `narrow.py` the integers of 8 and 16 bits.
 4. `paths.py` looks among `samples.py` for sizes that lead another way, and `merging.py` joins the programs for them.
+   `regions.py` proves where the result is right, so that a call need check only the rest.
 5. `agreement.py` runs the written program, and compares its results with the module's.
 """

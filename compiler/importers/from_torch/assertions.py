@@ -1,11 +1,16 @@
 """Lets a trace pass the module's assertions on values, which a program leaves out as `python -O` does.
 
-A test of values is an assertion if one of its outcomes raises an exception. Any other is a branch, and is refused.
+A test of values is an assertion if one of its outcomes raises an exception, or if it only leads to a message.
+Any other is a branch, and is refused unless it is on a size that a call measures from its lengths.
 """
 
+import ast
 import contextlib
 import dis
-from collections.abc import Callable
+import functools
+import itertools
+import linecache
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TypeVar
 from unittest import mock
@@ -13,9 +18,10 @@ from unittest import mock
 import torch
 from torch._subclasses import FakeTensor
 
-from cgraph.compiler.importers.from_torch.places import current_place, module_frames
+from cgraph.compiler.importers.from_torch.places import current_place, in_library, module_frames
 
 Result = TypeVar("Result")
+_REPORTS = {"print", "warn", "warning", "warning_once", "debug", "info", "error"}
 
 
 class ValueBranch(Exception):
@@ -23,9 +29,15 @@ class ValueBranch(Exception):
 
 
 class Assertions:
-    """Finds the outcome that passes each test of values, by tracing up to it and trying both."""
+    """Finds the outcome that passes each test of values, by tracing up to it and trying both.
 
-    def __init__(self) -> None:
+    choices: the outcomes of the branches on measured sizes, in order. Those that are not given are true.
+    """
+
+    def __init__(self, choices: Sequence[bool] = ()) -> None:
+        self.choices: list[bool] = []
+        self._given = iter(choices)
+        self._choosable: int | None = None  # the number of the test that is being tried, if it is on a measured size
         self._outcomes: dict[object, bool] = {}  # by a test's number in the call, or for an `assert` by its stack
         self._count = 0
         self._guess = False
@@ -50,21 +62,32 @@ class Assertions:
                 if not self._frames:
                     return result
             else:
-                raise ValueBranch(self._place)
+                if self._choosable is None:
+                    raise ValueBranch(self._place)
+                self.choices.append(next(self._given, True))
+                self._outcomes[self._choosable] = self.choices[-1]
 
-    def outcome(self) -> bool:
-        """The answer to the test of values that the module is making."""
-        if self._frames:  # the guess has got this far, so it was not the failing one
-            raise ValueBranch(self._place)
-        self._count += 1
+    def outcome(self, is_measured: bool = False) -> bool:
+        """The answer to the test of values, or of a measured size, that the module is making."""
         frames = [*module_frames()]
+        quiet = _quiet_outcome(next(itertools.filterfalse(in_library, frames), frames[0]))
+        if quiet is not None and not is_measured:
+            return quiet
+        self.expect_no_guess()
+        self._count += 1
         stack = tuple((frame.f_code, frame.f_lasti) for frame in frames)
         if (known := self._outcomes.get(stack, self._outcomes.get(self._count))) is not None:
             return known
         self._frames, self._stack, self._place = {frame: frame.f_lineno for frame in frames}, stack, current_place()
+        self._choosable = self._count if is_measured else None
         for kind in (FakeTensor, torch.SymInt, torch.SymFloat):  # the exception's message may show values
             self._patches.enter_context(mock.patch.object(kind, "__format__", lambda *_: "?"))
         return self._guess
+
+    def expect_no_guess(self) -> None:
+        """Ends a trace that reaches another test after a guess, which then was not sure to raise an exception."""
+        if self._frames:
+            raise ValueBranch(self._place)
 
     def _learn(self, error: Exception) -> bool:
         """Notes the other outcome, and says so, if the guess led the test's function or a caller to a `raise`."""
@@ -78,3 +101,29 @@ class Assertions:
         is_assert = isinstance(error, AssertionError) and last.tb_lineno == self._frames[frame]
         self._outcomes[self._stack if is_assert else self._count] = not self._guess
         return True
+
+
+def _quiet_outcome(frame: FrameType) -> bool | None:
+    """If the frame is testing whether to print, warn or log, the outcome that seems not to. Either would be right."""
+    return _reporting_tests("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))).get(frame.f_lineno)
+
+
+@functools.lru_cache(8)
+def _reporting_tests(source: str) -> dict[int, bool]:
+    """The lines that test whether to report something and do no more, each with whether the test is negated."""
+
+    def reports(statement: ast.stmt) -> bool:
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        return isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in _REPORTS
+
+    try:
+        choices = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.If)]
+    except SyntaxError:
+        return {}
+    return {
+        line: isinstance(choice.test, ast.UnaryOp)
+        for choice in choices
+        if all(map(reports, choice.body)) and not any(isinstance(each, ast.NamedExpr) for each in ast.walk(choice))
+        if not choice.orelse
+        for line in range(choice.lineno, (choice.test.end_lineno or 0) + 1)
+    }

@@ -57,6 +57,8 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.made: list[Assumption] = []
         self.pins: dict[Any, str] = {}
         self.decomposing = False
+        self._measured: set[Any] = set()  # the symbols for the lengths of unpacked batches
+        self._tested: list[Any] = []  # what PyTorch has found of the sizes in its latest function
         self._unsqueezed = WeakTensorKeyDictionary()  # for a tensor, the dynamic sizes that a squeeze left in it
 
     @contextlib.contextmanager
@@ -79,7 +81,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return original(node, *place)
             is_branch = method == "guard_bool" and _called_by_the_module(*_TESTERS)
             if is_branch and free_unbacked_symbols(expression) and not _is_decided(node):
-                return self.assertions.outcome()
+                return self._chosen(expression)
             value = original(node, *place)
             for symbol in expression.free_symbols - self.pins.keys():
                 if node.shape_env.replace(symbol).is_number:
@@ -88,11 +90,22 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self.made.append(Assumption(sympy.Eq(expression, value), self._place(), Cause.READING))
             elif is_branch or (self.decomposing and _steers_a_decomposition(_outcome(expression, value))):
                 self._noted(expression, value)
+            else:
+                self._tested.append(_outcome(expression, value))
             return value
 
         return mock.patch.object(SymNode, method, read)
 
+    def _chosen(self, test: Any) -> bool:
+        """An outcome for a test that depends on values. A call can check one on the lengths of unpacked batches."""
+        is_measured = self._measured.issuperset(free_unbacked_symbols(test))
+        value = self.assertions.outcome(is_measured)
+        if is_measured:
+            self.made.append(Assumption(_outcome(test, value), self._place(), Cause.CHOICE))
+        return value
+
     def _noted(self, test: Any, value: bool) -> bool:
+        self.assertions.expect_no_guess()
         self.made.append(Assumption(_outcome(test, value), self._place()))
         return value
 
@@ -100,8 +113,15 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return call_of(torch.fx.traceback.get_current_meta())[1] if self.decomposing else current_place()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        self._tested.clear()
+        try:
+            result = function(*args, **(kwargs or {}))
+        except Exception:  # the module may catch it, and then has branched on whatever the function tested
+            self.made += [Assumption(test, current_place()) for test in self._tested]
+            raise
         name = getattr(function, "__name__", "")
+        if function is torch.nn.utils.rnn.pad_packed_sequence:
+            self._measured.update(free_unbacked_symbols(result[0].shape))
         tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
         kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
         if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):

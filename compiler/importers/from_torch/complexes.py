@@ -29,20 +29,19 @@ _BY_AXIS |= {"slice", "select", "slice_scatter", "select_scatter", "cat", "conca
 _BY_AXIS |= {"chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split", "unbind", "index_select"}
 _BY_AXIS |= {"permute", "transpose", "sum", "mean", "neg"}
 _LINEAR = {"pad", "constant_pad_nd", "reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"}
+_LINEAR |= {"t", "repeat", "copy", "gather", "index", "index_put", "index_add", "scatter", "scatter_add"}
 _LINEAR |= {
-    "t",
-    "repeat",
-    "copy",
-    "gather",
-    "index",
-    "index_put",
-    "index_add",
-    "scatter",
-    "scatter_add",
+    "unfold",
+    "unfold_backward",
+    "im2col",
+    "col2im",
+    "masked_fill",
+    "where",
+    "diagonal",
     "triu",
     "tril",
+    "dropout",
 }
-_LINEAR |= {"unfold", "unfold_backward", "im2col", "col2im", "masked_fill", "where", "diagonal", "dropout"}
 _LINEAR |= {"full", "full_like", "new_full", "fill", "scalar_tensor", "zeros", "zeros_like", "new_zeros"}
 _LINEAR |= {"empty", "empty_like", "new_empty", "empty_strided"}
 _AXES = ("dim", "dims", "dim0", "dim1")
@@ -63,7 +62,9 @@ def converts_complex(*kinds: str) -> Callable[[Any], Any]:
 def converter_for(node: Any) -> Callable[..., Any]:
     """The converter of an exported program's node."""
     kind = name_of(node.target) or ""
-    if not any(map(_is_complex, pytree.tree_leaves((node.meta["val"], node.args, node.kwargs)))):
+    reads_values = not (kind.endswith("_like") or kind.startswith("new_"))
+    operands = (node.args, node.kwargs) if reads_values else ()
+    if not any(map(_is_complex, pytree.tree_leaves((node.meta["val"], operands)))):
         return CONVERTERS[kind]
     if kind not in (*COMPLEX_CONVERTERS, *_BY_AXIS, *_LINEAR):
         raise refusal("it is not supported on complex tensors", "work on `.real` and `.imag`, or on `view_as_real`")

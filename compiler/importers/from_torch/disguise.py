@@ -158,13 +158,14 @@ def _astype(value: Any, dtype: Any) -> Any:
 
 def _extreme(plain: Any, symbolic: Any) -> Callable[..., Any]:
     """The symbolic form of `max` or `min`, which takes no branch."""
+    bound = "min" if plain is max else "max"  # `torch.export` will swap both builtins
 
     def of_two(a: Any, b: Any) -> Any:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             return getattr(torch, f"{plain.__name__}imum")(a, b)
         if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
             tensor, number = (a, b) if isinstance(a, torch.Tensor) else (b, a)
-            return tensor.clamp(**{"min" if plain is max else "max": number})
+            return tensor.clamp(**{bound: number})
         return symbolic(a, b) if _is_symbolic(a, b) else plain(a, b)
 
     def extreme(*arguments: Any) -> Any:

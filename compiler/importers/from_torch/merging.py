@@ -3,6 +3,9 @@
 Statements that the paths share are written once. Where only a size differs, it becomes one that is right on each path,
 and a pad, a slice or a resizing that some paths lack is taken to be one that changes nothing. Whatever else differs is
 chosen with `where`, which streams and takes lengths, or with `cond` if one side cannot run at the other's sizes.
+
+Samples suggest the sizes and the tests. A call is refused wherever those cannot be proved right and are not, and
+wherever it is on none of the paths.
 """
 
 import itertools
@@ -14,6 +17,7 @@ import numpy as np
 
 from cgraph.compiler.importers.branches import choose
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
+from cgraph.compiler.importers.from_torch.regions import Region
 from cgraph.compiler.importers.from_torch.samples import Samples
 from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed
 from cgraph.compiler.importers.moves import reshape
@@ -34,23 +38,26 @@ class Path:
 
     places: which leaves of the module's result are its outputs.
     assumed: the conditions on sizes under which the module goes this way, in order.
+    measured: the dimensions in those that a call measures from its lengths.
     """
 
     builder: ProgramBuilder
     outputs: Mapping[str, Tensor]
     places: Sequence[int]
     assumed: Sequence[Assumed]
+    measured: frozenset[str] = frozenset()
 
     @property
     def slacks(self) -> list[Size]:
         """Sizes that are all at least 0 just in the calls that the program accepts."""
-        return [*(each.slack for each in self.assumed), *map(slack_of, self._conditions)]
+        bounds = (side for each in self._conditions for side in (each.slack, -each.slack)[: 1 + each.exact])
+        return [*(each.slack for each in self.assumed), *bounds]
 
     @property
     def _conditions(self) -> Iterator[Condition]:
-        """Those on the inputs' shapes alone."""
+        """Those on the inputs' shapes and the `measured` dimensions alone."""
         given = {name for each in self.builder.inputs.values() for size in each.shape for name in symbols(size)}
-        return (each for each in self.builder.conditions.values() if symbols(each.slack) <= given)
+        return (each for each in self.builder.conditions.values() if symbols(each.slack) <= given | self.measured)
 
 
 _Group = tuple[tuple[int, Tensor], ...]
@@ -71,6 +78,7 @@ class _Merger:
     def __init__(self, paths: Sequence[Path], samples: Samples, is_lazy: bool) -> None:
         self._paths, self._samples, self._is_lazy = paths, samples, is_lazy
         self._accepted = [samples.holding(path.slacks) for path in paths]
+        self._claims: dict[tuple[int, Size], None] = {}  # sizes that are not negative on a path, going by the samples
         self._builder = ProgramBuilder()
         self._builder.names = paths[0].builder.names
         for name, tensor in paths[0].builder.inputs.items():
@@ -90,23 +98,25 @@ class _Merger:
             name: self._tensor((*enumerate(path.builder.computed(path.outputs[name]) for path in self._paths),))
             for name in first.outputs
         }
-        result = Path(self._builder, outputs, first.places, [])
+        result = Path(self._builder, outputs, first.places, [], first.measured)
         accepted = np.any(self._accepted, 0)
         expect(self._samples.holding(result.slacks)[accepted].all(), "no one program serves both")
         self._restrict(result, accepted)
         return result
 
     def _restrict(self, result: Path, accepted: Array) -> None:
-        """Has the program refuse the calls that no path accepts."""
+        """Has the program refuse the calls that no path accepts, and those in which a claim fails."""
         enforced = self._samples.holding(result.slacks)
         for each in (condition for path in self._paths for condition in path.builder.conditions.values()):
             holds = self._samples.holding([slack_of(each)])
             is_measured = not symbols(each.slack) <= self._samples.values.keys()
             if is_measured or (holds[accepted].all() and (each.message == TRACED or not holds[enforced].all())):
                 self._builder.require(each.slack, 0, 0 if each.exact else None, each.message)
-        if (self._samples.holding(result.slacks) != accepted).any():
-            own = ([slack for slack in p.slacks if (self._samples.of(slack) < 0)[accepted].any()] for p in self._paths)
-            self._builder.require(maximum(*(minimum(0, *slacks) for slacks in own)), 0, reason=TRACED)
+        checked = Region().where(*result.slacks)
+        regions = [checked.where(*path.slacks) for path in self._paths]
+        wrong = (regions[k].where(-1 - slack) for k, slack in self._claims if not regions[k].implies(slack))
+        for region in (*checked.outside([path.slacks for path in self._paths]), *wrong):
+            self._builder.require(region.escape(checked), 0, reason=TRACED)
 
     def _tensor(self, wanted: _Group) -> Tensor:
         """The merged tensor. It keeps its own stack, since a program may be deeper than Python's."""
@@ -124,7 +134,7 @@ class _Merger:
             self._done[group] = result = self._made(group, statements)
             self._extents |= dict.fromkeys(result.shape)
             for number, tensor in group:
-                same = (self._agree(a, b, number) for a, b in zip(result.shape, tensor.shape, strict=True))
+                same = (self._fits(a, {number: b}) for a, b in zip(result.shape, tensor.shape, strict=True))
                 expect(result.dtype == tensor.dtype and all(same), _UNLIKE)
         return self._done[wanted]
 
@@ -147,10 +157,12 @@ class _Merger:
             return self._leaf(first)
         expect(len({(each.rank, each.dtype) for _, each in group}) == 1, _UNLIKE)
         parting = self._parting(numbers)
-        test = self._builder.computed(self._builder.sizes(parting.slack)).pipe("ge", 0)
         then, otherwise = (tuple(pair for pair in group if pair[0] in side) for side in parting.sides)
         if self._is_lazy:
+            test = self._builder.computed(self._builder.sizes(parting.slack)).pipe("ge", 0)
             return choose(test, lambda: [self._tensor(then)], lambda: [self._tensor(otherwise)])[0]
+        # As an index, unlike as an element, a size that settles does not make a stream wait for its end.
+        test = self._builder.call("arange", 2).pipe("select", 0, parting.flag).pipe("eq", 1)
         return test.pipe("where", self._tensor(then), self._tensor(otherwise))
 
     def _leaf(self, tensor: Tensor) -> Tensor:
@@ -195,15 +207,19 @@ class _Merger:
             (a - b for a, b in itertools.permutations(reversed(self._extents), 2)),
         )
         for guess in guesses:
-            if all(self._agree(guess, size, number) for number, size in sizes.items()):
+            if self._fits(guess, sizes):
                 return guess
         parting = self._parting([*sizes])
         holding, failing = (self._size({number: sizes[number] for number in side}) for side in parting.sides)
-        return failing + minimum(maximum(parting.slack + 1, 0), 1) * (holding - failing)
+        return failing + parting.flag * (holding - failing)
 
-    def _agree(self, a: Size, b: Size, number: int) -> bool:
-        """Whether two sizes are equal on a path."""
-        return a == b or not self._samples.of(a - b)[self._accepted[number]].any()
+    def _fits(self, guess: Size, sizes: Mapping[int, Size]) -> bool:
+        """Whether a size equals each path's at the samples on that path. If so, it is claimed to everywhere on it."""
+        gaps = {number: guess - size for number, size in sizes.items() if size != guess}
+        if any(self._samples.of(gap)[self._accepted[number]].any() for number, gap in gaps.items()):
+            return False
+        self._claims |= {(number, side): None for number, gap in gaps.items() for side in (gap, -gap)}
+        return True
 
     def _parting(self, numbers: Sequence[int]) -> "_Parting":
         """The first test that sends some of these paths one way and the rest the other."""
@@ -212,6 +228,7 @@ class _Merger:
             holding = [number for number in numbers if holds[self._accepted[number]].all()]
             failing = [number for number in numbers if not holds[self._accepted[number]].any()]
             if holding and failing and sorted(holding + failing) == sorted(numbers):
+                self._claims |= {(number, slack if number in holding else -1 - slack): None for number in numbers}
                 return _Parting(slack, (holding, failing))
         raise refusal("no test of sizes tells the two apart")
 
@@ -222,6 +239,11 @@ class _Parting:
 
     slack: Size
     sides: tuple[list[int], list[int]]
+
+    @property
+    def flag(self) -> Size:
+        """1 where it holds, and else 0. Unlike the slack, this settles in a stream that has passed a lower bound."""
+        return minimum(maximum(self.slack + 1, 0), 1)
 
 
 def _aligned(tensors: Sequence[Tensor]) -> list[Statement]:

@@ -8,16 +8,18 @@ import torch
 from cgraph.compiler.importers.from_torch.agreement import expect_agreement
 from cgraph.compiler.importers.from_torch.eager import Eager, borrowed
 from cgraph.compiler.importers.from_torch.merging import Path
-from cgraph.compiler.importers.from_torch.paths import all_paths
+from cgraph.compiler.importers.from_torch.paths import LENGTH_HELP, all_paths, at_any_lengths
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript import with_twins
 from cgraph.compiler.importers.from_torch.tracing import traced
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
-from cgraph.compiler.importers.refusals import failure
+from cgraph.compiler.importers.refusals import expect, failure
 from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import Mistake
+
+_MOST_WAYS = 8
 
 
 def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
@@ -35,13 +37,24 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
     expect_stateless(eager)
-    walker = Walker(traced(eager, eager.examples, dynamic_shapes), eager.root)
-    first = walker.run()
-
-    def follow(inputs: Sequence[Any]) -> Path:
-        return Walker(traced(eager, inputs, dynamic_shapes), eager.root).run(first)
-
-    program, others = all_paths(eager, first, walker.asked, follow)
+    first, asked = _followed(eager, eager.examples, dynamic_shapes)
+    program, others = all_paths(eager, first, asked, lambda inputs: _followed(eager, inputs, dynamic_shapes, first)[0])
     text, weights = written(program.builder, eager.root.title, program.outputs, "PyTorch")
     expect_agreement(eager, text, weights, program.places, others)
     return text, weights
+
+
+def _followed(
+    eager: Eager, inputs: Sequence[Any], dynamic_shapes: Any, first: Path | None = None
+) -> tuple[Path, dict[str, list[Any]]]:
+    """The path that inputs of these shapes take, whatever lengths they hold, and the `Dim`s of its dimensions."""
+    ways: list[Path] = []
+    waiting: list[Sequence[bool]] = [()]
+    for choices in waiting:  # which grow meanwhile
+        trace = traced(eager, inputs, dynamic_shapes, choices)
+        walker = Walker(trace, eager.root)
+        ways.append(walker.run(first))
+        first = first or ways[0]
+        waiting += ((*trace.choices[:k], False) for k in range(len(choices), len(trace.choices)))
+        expect(len(waiting) <= _MOST_WAYS, "it tests the lengths of unpacked batches too often", LENGTH_HELP)
+    return at_any_lengths(eager, ways), walker.asked

@@ -1,11 +1,12 @@
 """Keeps the dimensions dynamic where the module branches on a size, or else says which line prevents that.
 
 A trace follows one path. So sizes are looked for at which the module takes another, that is traced too, and the
-programs are merged. A call checks only lower bounds, and the conditions without which the module itself fails.
+programs are merged. A call checks only some lower bounds, and the conditions without which the module itself fails.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.merging import Path, merged, slack_of
 from cgraph.compiler.importers.from_torch.places import shown
+from cgraph.compiler.importers.from_torch.regions import Region
 from cgraph.compiler.importers.from_torch.samples import Samples
 from cgraph.compiler.importers.from_torch.sizes import TRACED, Assumed, Cause
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
@@ -24,6 +26,8 @@ from cgraph.grammar.diagnostics import Code, CompileError, Mistake, quoted
 _MOST_PATHS = 32
 _MOST_ELEMENTS = 1 << 22  # in the inputs of another path, unless the example is near that itself
 _TRIES = 3  # the sizes at which a module has to fail before it is taken to refuse all that are like them
+_FEW_BOUNDS = 4  # the most tests of a lower bound whose other sides are followed unasked
+LENGTH_HELP = "pass `total_length` to `pad_packed_sequence`"
 _NARROW_HELP = 'name the sizes that you need, as with `Dim("T", max=100)` or `8 * Dim("K")`, or leave the axis fixed'
 
 
@@ -38,6 +42,24 @@ def all_paths(
     if not (first.assumed and asked):
         return first, []
     return _Explorer(eager, first, asked, follow).run()
+
+
+def at_any_lengths(eager: Eager, ways: Sequence[Path]) -> Path:
+    """One path for all the `ways` that a call of one shape may go, as the lengths in it decide."""
+    path, measured = ways[0], frozenset().union(*(each.measured for each in ways))
+    if measured:
+        example = eager.dims([each.shape for each in path.builder.inputs.values()])
+        example |= dict.fromkeys(sorted(measured), max(example.values(), default=1))
+        possible = (way for way in ways if not Region().where(*(each.slack for each in way.assumed)).is_empty)
+        ways = [replace(way, measured=measured) for way in possible]
+        try:
+            path = merged(ways, Samples([example], {slack for each in ways for slack in each.slacks}))
+        except (Mistake, *MALFORMED):
+            place = next(each.place for way in ways for each in way.assumed if each.cause == Cause.CHOICE)
+            message = "it branches on the length of an unpacked batch, and no one program serves both sides"
+            raise failure(f"cannot import `{eager.root.title}`: {message}", LENGTH_HELP, shown(place)) from None
+    assumed = (each for way in ways for each in way.assumed if measured.isdisjoint(symbols(each.slack)))
+    return replace(path, assumed=[*dict.fromkeys(assumed)], measured=frozenset())
 
 
 def refuse_fixed(title: str, names: Sequence[str], cause: str, help: str, place: str) -> NoReturn:
@@ -58,6 +80,10 @@ class _Explorer:
         self._inputs: list[Sequence[Any]] = [eager.examples]  # that take each path
         self._refused: list[list[Size]] = []  # sets of sizes that a call refuses, as slacks that all hold there
         self._samples = self._sampled(self._paths, self._inputs)
+        tests = {each.slack for each in first.assumed if each.cause == Cause.BRANCH}
+        self._has_few_bounds = (
+            sum(self._samples.only_grows(self._samples.of(each) >= 0) for each in tests) <= _FEW_BOUNDS
+        )
 
     def run(self) -> tuple[Path, list[Sequence[Any]]]:
         for path in self._paths:  # which grow meanwhile
@@ -83,10 +109,12 @@ class _Explorer:
         known = [[each.slack for each in path.assumed] for path in self._paths]
         for slacks in (*known, *self._refused):
             result &= ~samples.holding(slacks)
-        # A `Dim` with a `min` asks for the small sizes too.
+        # The small sizes are open too if a `Dim` has a `min`, or if the module's own branches to them are few.
         least = {name: 0 if any(dim.min for dim in self._asked[name]) else size for name, size in self._example.items()}
         larger = samples.holding(symbol(name) - size for name, size in least.items())
-        for holds in (samples.of(slack) >= 0 for slack in set().union(*known)):
+        assumed = (each for path in self._paths for each in path.assumed)
+        bounds = {each.slack for each in assumed if not (self._has_few_bounds and each.cause == Cause.BRANCH)}
+        for holds in (samples.of(slack) >= 0 for slack in bounds):
             result &= (holds | larger) if samples.only_grows(holds) else True
         return np.asarray(result)
 
@@ -109,7 +137,7 @@ class _Explorer:
         except (Mistake, CompileError, *MALFORMED) as error:
             names = sorted(symbols(assumed.slack))
             is_asked = any(dim != torch.export.Dim.AUTO for name in names for dim in self._asked[name])
-            is_small = len(names) == 1 and self._samples.values[names[0]][others].max() < self._example[names[0]]
+            is_small = not (others & self._samples.holding(symbol(name) - self._example[name] for name in names)).any()
             if is_asked and not is_small:
                 self._refuse(assumed, {name: dims[name] for name in names}, error)
             return False

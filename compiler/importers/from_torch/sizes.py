@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.folding import Ratio
+from cgraph.compiler.importers.from_torch.regions import Region
 from cgraph.compiler.importers.maths import size_of
 from cgraph.compiler.importers.moves import ENDLESS, cast, pad, unsqueeze
 from cgraph.compiler.importers.refusals import expect, refusal
@@ -32,6 +33,7 @@ class Cause(Enum):
     """Why a trace assumes something about sizes."""
 
     BRANCH = "the code tests it"
+    CHOICE = "the code tests the length of an unpacked batch, and the trace chose an outcome"
     READING = "a size is read as a plain number"
     SHAPE = "PyTorch gives an operator's result a size that is right only then"
     ROUNDING = "PyTorch's f32 may otherwise round a size to another than the exact one"
@@ -127,6 +129,8 @@ class Sizes:
         if size in (own, substitute(own, self.fixed)):
             return own
         if not isinstance(traced, int) and _agree(own, size):
+            if not (Region().implies(own - size) and Region().implies(size - own)):
+                self._builder.require(own, size, size, TRACED)
             self._tensors[traced.node.expr] = self._builder.sizes(own)
             return own
         self._builder.require(own, size, size, TRACED)
@@ -146,6 +150,8 @@ class Sizes:
             self._builder.require(self._slack(test), 0, reason=reason)
             return
         self.assumed.append(Assumed(self._slack(test), place, cause))
+        if cause == Cause.CHOICE:  # an earlier choice may rule it out, so the check waits until they are merged
+            return
         if test.is_Relational and test.rel_op != "!=" and test.lhs.is_integer and test.rhs.is_integer:
             left, right = (size_of(self.tensor(side), f"the condition `{test}`") for side in test.args)
             least = {"==": right, ">=": right, ">": right + 1}.get(test.rel_op)

@@ -53,17 +53,19 @@ class Trace:
     examples: its tensor inputs, in order.
     assumed: the conditions on sizes under which the module takes this path.
     pins: for each of PyTorch's symbols that was left with one value, the place that did that.
+    choices: the outcomes that it gave to the branches on measured sizes.
     """
 
     program: Any
     examples: list[Example]
     assumed: list[Assumption]
     pins: Mapping[Any, str]
+    choices: Sequence[bool]
 
 
-def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any) -> Trace:
+def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, choices: Sequence[bool]) -> Trace:
     """Exports the module's call on `tensors`, with symbolic sizes disguised as plain ones or, if that fails, not."""
-    namespaces, assertions = eager.start.namespaces.values(), Assertions()
+    namespaces, assertions = eager.start.namespaces.values(), Assertions(choices)
     disguise = Disguise(namespaces)
     expect_unpacked(dict(eager.call.arguments))
     eager.reset()
@@ -85,7 +87,6 @@ def _explained(error: Exception, eager: Eager) -> CompileError:
     place = place_of(error)
     if isinstance(error, ValueBranch):
         reason, help, place = "it branches on a tensor's values", _BRANCH_HELP, str(error)
-        help += "; if it tests the length of an unpacked batch, pass `total_length`" if eager.may_take_lengths else ""
     elif isinstance(error, GuardOnDataDependentSymNode):
         reason, help = "it needs a size or a plain number that depends on a tensor's values", _NUMBER_HELP
     elif isinstance(error, Mistake):
@@ -130,7 +131,8 @@ def _traced(
             with Opaque(), assumptions.noting():
                 program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
     skip_round_trips(program.graph)
-    return Trace(program, list(_examples(eager.call.arguments, dynamic_shapes)), assumptions.made, assumptions.pins)
+    examples = list(_examples(eager.call.arguments, dynamic_shapes))
+    return Trace(program, examples, assumptions.made, assumptions.pins, assertions.choices)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ from cgraph.compiler.importers.from_torch.node import (
 )
 from cgraph.compiler.importers.from_torch.paths import refuse_fixed
 from cgraph.compiler.importers.from_torch.places import call_of, shown
-from cgraph.compiler.importers.from_torch.sizes import Sizes
+from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
 from cgraph.compiler.importers.from_torch.state import state_error
 from cgraph.compiler.importers.from_torch.tracing import Trace, path_name, tensor_inputs
 from cgraph.compiler.importers.from_torch.wrappers import Root
@@ -95,8 +95,9 @@ class Walker:
         outputs = {
             name: each if isinstance(each, Tensor) else self.builder.sizes(each) for name, each in values.items()
         }
-        assumed = [each for each in self._sizes.assumed if symbols(each.slack) <= self.asked.keys()]  # not measured
-        return Path(self.builder, outputs, places, assumed)
+        tested = {name for each in self._sizes.assumed if each.cause == Cause.CHOICE for name in symbols(each.slack)}
+        assumed = [each for each in self._sizes.assumed if symbols(each.slack) <= tested | self.asked.keys()]
+        return Path(self.builder, outputs, places, assumed, frozenset(tested - self.asked.keys()))
 
     def _name_dimensions(self, inputs: Mapping[str, Any]) -> dict[str, TensorType]:
         """Makes a symbol for each dynamic size, named as the user named its `Dim`, and gives the inputs' types.

@@ -68,8 +68,6 @@ def to(node: AtenNode, x: Tensor | Complex, *how: object, **options: object) -> 
 
 @COMPLEX_CONVERTERS.converts("ones", "ones_like", "new_ones")
 def ones(node: AtenNode, *sizes: object, dtype: object = None) -> Tensor:
-    if not node.results[0].is_complex():
-        return node.builder.full(node.shape, 1, node.dtype)
     return _complex(node, 1).pairs.pipe("expand", node.shape)
 
 

@@ -147,6 +147,7 @@ def stft(node: AtenNode, x: Tensor, *arguments: Any) -> Complex:
 @converts_complex("to_signal")
 def istft(node: AtenNode, x: Complex, *arguments: Any) -> Tensor:
     *framing, length = arguments
+    expect(not isinstance(framing[3], Complex), "its window is complex", "use a real window")
     return x.pairs.pipe("istft", *framing[:2], **_keywords(*framing), length=length)
 
 
@@ -183,7 +184,8 @@ def window(node: AtenNode, length: Size, periodic: bool = True, *factors: float,
     if not factors:
         return node.builder.call(node.kind, length, **options)
     alpha, beta = (*factors, 0.46)[:2]
-    return node.builder.call("hann_window", length, **options) * (2 * beta) + (alpha - beta)
+    cosines = node.builder.call("hann_window", length, **options) * (2 * beta) + (alpha - beta)
+    return node.builder.sizes(length).pipe("eq", 1).pipe("where", 1, cosines)
 
 
 @converts("window")
