@@ -14,9 +14,17 @@ from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import Code, Mistake, quoted, suggest
-from cgraph.grammar.text import Source
+from cgraph.grammar.text import START, Source
 from cgraph.runtime.errors import InputError
-from cgraph.runtime.inputs.binding import arguments_in_order, check_conditions, check_dims, named_dims, on_host, where
+from cgraph.runtime.inputs.binding import (
+    arguments_in_order,
+    check_conditions,
+    check_dims,
+    located,
+    named_dims,
+    on_host,
+    where,
+)
 from cgraph.runtime.options import Options, graph_for
 from cgraph.runtime.weights.loading import Weights, load_weights
 
@@ -74,8 +82,8 @@ def specialized(graph: Graph, source: Source, fixed: Mapping[str, Any]) -> Deriv
             raise InputError(f"the input `{name}` must be {type}{values}, found the shape {list(array.shape)}")
     try:
         result = specialize(graph, dims, arrays)
-    except ZeroDivisionError:
-        raise InputError(f"a size in `{graph.name}` is divided by zero{where(dims, dims)}") from None
+    except Mistake as mistake:
+        raise located(source, mistake.span or START, mistake.message + where(dims, dims)) from None
     check_conditions(result, source, dims)
     if clashes := [name for name in arrays if name in graph.weights and not is_uniform(arrays[name])]:
         raise InputError(f"the input {quoted(clashes)} would become a weight, but a weight has that name; rename one")

@@ -18,7 +18,7 @@ from cgraph.compiler.checker.unroll_estimate import UnrollEstimate
 from cgraph.compiler.ir import sizes
 from cgraph.compiler.ir.branches import confine_conditions, has_branches
 from cgraph.compiler.ir.graph import Graph, Input, Value, expect_few_axes
-from cgraph.compiler.ir.initializers import ZEROS, Initializer, default_for
+from cgraph.compiler.ir.initializers import Initializer, default_for_weight
 from cgraph.compiler.ir.sizes import Size, Symbolic
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.library import OPERATIONS
@@ -201,11 +201,9 @@ class Checker(Evaluator):
         declared = replace(written, dtype=at_precision(written.dtype, self._precision))
         keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
         options = bind("weight", {"init": False, "default": False, "name": False}, 0, (), keywords)
-        fan_in = sizes.product(declared.shape[1:] or declared.shape)
-        default = default_for(fan_in) if isinstance(fan_in, int) and declared.dtype.is_float else ZEROS
         name = options.get("name", declaration.name)
         keyword = "init" if "init" in options else "default"
-        init = options.get(keyword, default)
+        init = options.get(keyword, default_for_weight(declared))
         check_argument("`name` of a weight", name, str)
         check_argument(f"`{keyword}` of a weight", init, Initializer)
         assert isinstance(name, str) and isinstance(init, Initializer)

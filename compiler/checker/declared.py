@@ -53,9 +53,6 @@ def _may_agree(builder: Builder, found: Size, declared: Size) -> bool:
         return True
     for remainder in range(_REMAINDERS if names else 0):
         dims = {name: _ROUND_SIZE ** (k + 1) + remainder for k, name in enumerate(names)}
-        try:
-            if substitute(difference, dims) == 0:
-                return True
-        except ZeroDivisionError:
-            continue
+        if substitute(difference, dims) == 0:
+            return True
     return False

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from cgraph.compiler.derived.batches import BatchBuilder, Batched, Tensor
-from cgraph.compiler.importers.builder import as_element
 from cgraph.compiler.ir.cell import Cell, width_of
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.sizes import Size, fixed, product, symbol
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 from cgraph.compiler.ir.trees import replace_leaves
-from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ir.types import DType, TensorType, as_element
 from cgraph.compiler.ops.branching import Cond
 from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.convolution import Convolution

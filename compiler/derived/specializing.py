@@ -1,12 +1,13 @@
 """Fixes some of a program's inputs and dimensions, and folds what follows from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from cgraph.compiler.derived.batches import unreshaped
 from cgraph.compiler.derived.writing import live_nodes
+from cgraph.compiler.ir.branches import has_branches
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import default_for_weight
@@ -20,7 +21,7 @@ from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Constraint, Reshape
 from cgraph.compiler.passes.rewrite import keep
-from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.diagnostics import Mistake, located
 
 _MOST_WORK = 1 << 20  # of one node that is folded here. Any other constant is still computed only once, at load.
 
@@ -28,38 +29,87 @@ _MOST_WORK = 1 << 20  # of one node that is folded here. Any other constant is s
 def specialize(graph: Graph, sizes: Mapping[str, Size], arrays: Mapping[str, Array]) -> Graph:
     """The graph with `sizes` for some dimensions and `arrays` for some inputs, and without what is then unused.
 
-    An array whose elements differ becomes a weight, under the input's name. Raises `ZeroDivisionError` if a size
-    comes to divide by zero.
+    An array whose elements differ becomes a weight, under the input's name. Raises a located `Mistake` if the sizes
+    suit no way through the graph's choices.
     """
-    result, moved = Graph(graph.name), dict[Value, Value]()
-    known: dict[Value, Array] = {}
-    sizes = dict(sizes)  # a choice that becomes known adds its flag
-    for node in live_nodes(graph):
-        op, types = _resized((replace_leaves(node.op, Value, moved.__getitem__), node.types), sizes)
-        builder = Builder(result, node.span)
-        if isinstance(op, Input) and op.label in arrays:
-            array = arrays[op.label]
-            moved[Value(node)] = _uniform(builder, array, op.type) or builder.emit(_weight(op))
-            known[moved[Value(node)]] = array.astype(op.type.dtype.compute_type.numpy)
-        elif isinstance(op, Cond):
-            if isinstance(op.pred, Value) and op.pred in known and op.size_name:
-                sizes[op.size_name] = flag = int(known[op.pred])
-                op = replace(op, flag=flag)
-            moved[Value(node)] = op.taken or keep(result, _possible(op, graph, sizes), replace(node, types=types))[0]
-        elif isinstance(op, Reshape) and (source := unreshaped(op.input)) != op.input and op.input not in known:
-            shorter = replace(op, input=source), replace(node, types=types)
-            moved[Value(node)] = source if source.shape == op.shape else keep(result, *shorter)[0]
-        elif chosen := _chosen(builder, op, types[0], known):
-            moved[Value(node)] = chosen
-        else:
-            moved |= zip(node.results, _folded(builder, op, replace(node, types=types), known))
-    result.outputs = {name: moved[value] for name, value in graph.outputs.items()}
-    result.conditions = open_conditions(graph, sizes)
-    result = result.made_of(live_nodes(result), {})
-    defined = {node.op.size_name for node in result if isinstance(node.op, Cond | Pack | Unpack)}
-    result.measured = [name for name in graph.measured if name in defined]
-    result.named = {name: [moved[each] for each in values if each in moved] for name, values in graph.named.items()}
-    return result
+    return _Specializer(graph, sizes, arrays).run()
+
+
+class _Specializer:
+    """Walks the program in order, and records what each of its values becomes.
+
+    A branch that the sizes do not suit is left out. The conditions still refuse a call that takes it.
+    """
+
+    def __init__(self, source: Graph, sizes: Mapping[str, Size], arrays: Mapping[str, Array]) -> None:
+        self._source, self._arrays, self._graph = source, arrays, Graph(source.name)
+        self._sizes = dict(sizes)  # a choice that becomes known adds its flag
+        self._has_branches = has_branches(source) and not any(map(is_ragged, sizes.values()))
+        self._moved: dict[Value, Value] = {}
+        self._known: dict[Value, Array] = {}
+        self._unsuited: dict[Value, Mistake] = {}  # the values that no call can compute, with the reason
+
+    def run(self) -> Graph:
+        source, graph, moved = self._source, self._graph, self._moved
+        for node in live_nodes(source):
+            try:
+                with located(node.span):
+                    moved |= zip(node.results, self._visit(node))
+            except Mistake as mistake:
+                self._unsuited |= dict.fromkeys(node.results, mistake)
+        graph.outputs = {name: self._value(value) for name, value in source.outputs.items()}
+        # A choice that lay only in what is left out is never reached, and so its flag is 0.
+        kept = _flags(graph.needed_for(graph.outputs.values()))
+        unreached = dict.fromkeys(_flags(source.needed_for(self._unsuited)) - kept, 0)
+        graph.conditions = open_conditions(source, unreached | self._sizes)
+        graph = graph.made_of(live_nodes(graph), {})
+        defined = {node.op.size_name for node in graph if isinstance(node.op, Cond | Pack | Unpack)}
+        graph.measured = [name for name in source.measured if name in defined]
+        graph.named = {name: [moved[v] for v in values if v in moved] for name, values in source.named.items()}
+        return graph
+
+    def _value(self, old: Value) -> Value:
+        if old in self._unsuited:
+            raise self._unsuited[old]
+        return self._moved[old]
+
+    def _visit(self, node: Node) -> tuple[Value, ...]:
+        if isinstance(node.op, Cond):
+            return (self._choice(node, node.op),)
+        builder, known = Builder(self._graph, node.span), self._known
+        op, types = _resized((replace_leaves(node.op, Value, self._value), node.types), self._sizes)
+        node = replace(node, types=_inferred(op, node) if self._has_branches else types)
+        if isinstance(op, Input) and op.label in self._arrays:
+            array = self._arrays[op.label]
+            value = _uniform(builder, array, op.type) or builder.emit(_weight(op))
+            known[value] = array.astype(op.type.dtype.compute_type.numpy)
+            return (value,)
+        if isinstance(op, Reshape) and (source := unreshaped(op.input)) != op.input and op.input not in known:
+            return (source,) if source.shape == op.shape else keep(self._graph, replace(op, input=source), node)
+        if chosen := _chosen(builder, op, node.types[0], known):
+            return (chosen,)
+        return _folded(builder, op, node, known)
+
+    def _choice(self, node: Node, op: Cond) -> Value:
+        pred = self._value(op.pred) if isinstance(op.pred, Value) else _resized(op.pred, self._sizes)
+        if isinstance(pred, Value) and pred in self._known and op.size_name:
+            self._sizes[op.size_name] = int(self._known[pred])
+        op = replace(op, pred=pred, flag=_resized(op.flag, self._sizes))
+        if op.taken:
+            return self._value(op.taken)
+        suited = [each for each in (op.a, op.b) if each not in self._unsuited] or [op.a]
+        op = replace(op, a=self._value(suited[0]), b=self._value(suited[-1]))
+        return op.a if op.a == op.b and not op.size_name else Builder(self._graph, node.span).emit(op)
+
+
+def _flags(nodes: Iterable[Node]) -> set[str]:
+    return {node.op.size_name for node in nodes if isinstance(node.op, Cond) and node.op.size_name}
+
+
+def _inferred(op: Op, node: Node) -> tuple[TensorType, ...]:
+    """Runs the shape rule of the operation that takes a node's place, and drops the conditions that it makes."""
+    types = op.infer(Builder(Graph(""), node.span))
+    return types if isinstance(types, tuple) else (types,)
 
 
 def _resized(tree: Tree, sizes: Mapping[str, Size]) -> Tree:
@@ -82,14 +132,6 @@ def open_conditions(graph: Graph, sizes: Mapping[str, Size]) -> dict[tuple[Size,
         if not is_met and (isinstance(condition, Constraint) or not is_ragged(condition.slack)):
             found.setdefault((condition.slack, condition.exact), condition)
     return found
-
-
-def _possible(op: Cond, graph: Graph, sizes: Mapping[str, Size]) -> Cond:
-    """A choice without the branch that `sizes` rule out, if any. The conditions still refuse a call that takes it."""
-    for flag, other in ((1, op.b), (0, op.a)) if op.size_name else ():
-        if any(each.fails({}) for each in open_conditions(graph, {**sizes, str(op.flag): flag}).values()):
-            return replace(op, a=other, b=other)
-    return op
 
 
 def _weight(input: Input) -> Weight:

@@ -1,17 +1,16 @@
 """Prints a graph as someone would write it by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from cgraph.compiler.importers.checks import missing_checks
+from cgraph.compiler.importers.layout import Expression, Stage, graph_head, infix, program_text
 from cgraph.compiler.importers.names import Names, identifier
-from cgraph.compiler.importers.writing import Expression, Stage, infix
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import default_for_weight
 from cgraph.compiler.ir.printing import INFIX, literal
-from cgraph.compiler.ir.sizes import Size, is_ragged, positive_part, symbol, symbols
+from cgraph.compiler.ir.sizes import Size, is_ragged, positive_part, symbol
 from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.library import OPERATIONS
@@ -27,18 +26,11 @@ from cgraph.compiler.ops.sequences import Pack, Unpack, WithLengths
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Mistake
 
-_WIDTH = 116  # of a line
 _LONG_LIST = 80  # characters, from which a list of tensors gets a line for each
 _PER_AXIS = ("kernel_size", "stride", "dilation", "padding", "output_padding")
 _SIZES = ("out", "out_features", "kernel_size")  # by position, as is usual
-_CELL_OPTIONS = (
-    "lengths",
-    "weight",
-    "name",
-    "batch_first",
-    "bidirectional",
-    "reverse",
-)  # a cell's names would hide them
+# A cell's own names must not hide these.
+_CELL_OPTIONS = ("lengths", "weight", "name", "batch_first", "bidirectional", "reverse")
 
 Arguments = dict[str, object]
 
@@ -88,22 +80,13 @@ class _Writer:
         self._lines: list[str] = []
 
     def program(self) -> str:
-        graph = self._graph
-        body = self.body()
-        inputs = ", ".join(f"{name}: {as_padded(value.type)}" for name, value in graph.inputs.items())
-        head = f"graph {graph.name}({inputs}) -> ({', '.join(graph.outputs)}) {{"
-        head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
-
+        graph, body = self._graph, self.body()
+        head = graph_head(
+            graph.name, {name: as_padded(each.type) for name, each in graph.inputs.items()}, graph.outputs
+        )
         cells = [f"cell {name}{definition}" for definition, name in self._cells.items()]
-
-        def text(first: Iterable[str], last: Iterable[str]) -> str:
-            return "\n".join([*cells, "\n  ".join([head, *first, *body, *last]) + "\n}\n"])
-
-        # A size that a statement defines cannot be checked before it.
         conditions = [each for each in graph.conditions.values() if not is_ragged(each.slack)]
-        late = [each for each in conditions if not symbols(each.slack).isdisjoint(graph.measured)]
-        first = [*missing_checks([each for each in conditions if each not in late], text([], []))]
-        return text(first, missing_checks(late, text(first, [])))
+        return program_text(cells, head, body, conditions, graph.measured)
 
     def body(self) -> list[str]:
         for node in self._nodes:
@@ -164,9 +147,8 @@ class _Writer:
         texts += [f"{keyword}={self._operand(argument).source}" for keyword, argument in arguments.items()]
         if not isinstance(first, Value):
             return Expression(f"{callee}({', '.join([start.source, *texts])})", title=callee)
-        layer = arguments.get("name") if node.op.is_layer else None
-        title = str(layer or (start.title if any(stage.is_layer for stage in start.stages) else callee))
-        return replace(start, stages=(*start.stages, Stage(callee, (*texts,), bool(layer))), title=title)
+        layer = str(arguments.get("name") or "") if node.op.is_layer else ""
+        return start.piped(Stage(callee, (*texts,), bool(layer)), layer)
 
     def _call(self, node: Node) -> tuple[str, Arguments]:
         """What a node calls, and its arguments. It defines the node's cell, if that has one."""

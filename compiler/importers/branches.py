@@ -29,6 +29,7 @@ _COMPARISONS: dict[str, Callable[[Size], list[Size]]] = {
     "ne": lambda difference: [maximum(difference, -difference)],
 }
 _MAX_DEPTH = 8
+_LONG = 100  # characters of a size. A choice by a longer one has a flag of its own, or sizes would grow by each choice
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def choose(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
         help = "export it with the condition fixed, or with results of one rank"
         expect((a.rank, a.dtype) == (b.rank, b.dtype), f"its branches give {a} and {b}, as the call decides", help)
     if on_host:
-        return _lazily(condition if margins is None else minimum(*margins), sides, pairs)
+        is_short = margins is not None and len(str(margin := minimum(*margins))) <= _LONG
+        return _lazily(margin if is_short else condition, sides, pairs)
     sizes = [sizes for a, b in pairs for sizes in zip(a.shape, b.shape)]
     alike = (size for a, b in sizes for size in _COMPARISONS["eq"](a - b))
     shared = {(each.slack, each.exact) for each in sides[1].conditions}
@@ -66,7 +68,7 @@ def choose(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     margins = [resolve(size, builder.is_nonnegative) for size in (*sides[0].margins, *sides[1].margins, *alike)]
     doubts = [size for size in margins if not builder.is_nonnegative(size - 1)]
     suits_both = minimum(1, *doubts)
-    if suits_both == 0 or any(never_equal(a, b) for a, b in sizes):
+    if suits_both == 0 or any(never_equal(a, b) or len(str(a - b)) > _LONG for a, b in sizes):
         return _lazily(condition, sides, pairs)
     with builder.tentatively(trusting=False):
         picked = [condition.pipe("where", a, b) for a, b in pairs]

@@ -19,7 +19,7 @@ from cgraph.compiler.importers.names import Names
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Value
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative, symbol
 from cgraph.compiler.ir.trees import leaves, replace_leaves
-from cgraph.compiler.ir.types import Array, DType, Number, TensorType
+from cgraph.compiler.ir.types import Array, DType, Number, TensorType, as_element
 from cgraph.compiler.ir.work import READS_PER_COPY, time_steps
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
@@ -439,13 +439,6 @@ def _pins(statement: Statement, result: Value) -> bool:
 def _without_defaults(statement: Statement) -> Statement:
     defaults = [(name, each.default) for name, each in OPERATIONS[statement.operation].signature.parameters.items()]
     return replace(statement, keywords=dict(pair for pair in statement.keywords.items() if pair not in defaults))
-
-
-def as_element(number: Number, dtype: DType) -> Number:
-    """The number as a Python float, bool or int, whichever holds the elements of `dtype`."""
-    if dtype.is_float:
-        return float(number)
-    return bool(number) if dtype == DType.BOOL else int(number)
 
 
 def _shortest(number: np.generic, dtype: DType) -> Number:

@@ -15,8 +15,8 @@ from cgraph.grammar.diagnostics import CompileError
 from cgraph.grammar.text import Source
 
 
-def missing_checks(conditions: Collection[Condition], text: str) -> Iterator[str]:
-    """A statement for each of the conditions that the program `text` does not enforce."""
+def missing_checks(conditions: Collection[Condition], text: str) -> Iterator[tuple[str, Condition]]:
+    """A statement for each of the conditions that the program `text` does not enforce, with that condition."""
     if not conditions:
         return
     try:
@@ -34,7 +34,7 @@ def missing_checks(conditions: Collection[Condition], text: str) -> Iterator[str
         size, bound = (offset - slack, offset) if falls else (slack - offset, -offset)
         side = "max" if falls else "min"
         limits = f"min={bound}, max={bound}" if exact else f"{side}={bound}"
-        yield f"_ = sym_constrain_range({size}, {limits})  # {condition.message}"
+        yield f"_ = sym_constrain_range({size}, {limits})  # {condition.message}", condition
 
 
 def pinned_dimensions(builder: ProgramBuilder) -> dict[str, int]:

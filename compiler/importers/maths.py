@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.importers.builder import ProgramBuilder, Tensor, as_element
+from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.moves import cast, collapsed
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size, Symbolic, nonnegative, product
 from cgraph.compiler.ir.trees import leaves, replace_leaves, with_item
-from cgraph.compiler.ir.types import DType, Number
+from cgraph.compiler.ir.types import DType, Number, as_element
 from cgraph.compiler.ir.work import ARITHMETIC
 
 _MAX_SIZES = 1 << 12

@@ -1,82 +1,16 @@
 """Prints a `ProgramBuilder` as someone would write it by hand: chains become pipes, and layers own their weights."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
-from cgraph.compiler.importers.checks import missing_checks
+from cgraph.compiler.importers.layout import Expression, Stage, graph_head, infix, program_text
 from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.printing import INFIX, literal
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ir.types import Array, DType, Number
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import dtype_for
-
-_WIDTH = 116  # of a line
-_SHORT = 56  # the longest expression that is written inside another
-_COMPARISON, _SUM, _PRODUCT, _ATOM = range(4)  # how tightly an expression binds
-_BINDING = {"add": _SUM, "sub": _SUM} | dict.fromkeys(("mul", "div", "floor_divide", "remainder"), _PRODUCT)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One call in a pipe, without its first argument. Norms and `prelu` have weights, but do not count as layers."""
-
-    callee: str
-    arguments: tuple[str, ...]
-    is_layer: bool
-
-    def __str__(self) -> str:
-        return f"{self.callee}({', '.join(self.arguments)})" if self.arguments else self.callee
-
-
-@dataclass(frozen=True)
-class Expression:
-    """The text of an expression, as `source |> stages`.
-
-    binding: how tightly `source` binds, which decides where it needs parentheses.
-    title: what to call it if it needs a name.
-    """
-
-    source: str
-    binding: int = _ATOM
-    stages: tuple[Stage, ...] = ()
-    title: str = ""
-
-    def nested(self) -> "Expression | None":
-        """The expression without pipes, to go inside another; or `None` if that would be hard to read."""
-        if len(self.stages) > 1 or any(stage.is_layer for stage in self.stages):
-            return None
-        flat = self
-        if self.stages:
-            (stage,) = self.stages
-            flat = Expression(f"{stage.callee}({', '.join([self.source, *stage.arguments])})")
-        return flat if len(flat.source) <= _SHORT else None
-
-    def within(self, binding: int) -> str:
-        """The source, in parentheses if it binds less tightly than `binding`."""
-        return self.source if self.binding >= binding else f"({self.source})"
-
-    def assigned(self, targets: str) -> str:
-        """The text that assigns the expression to `targets`. If it has several layers, each starts a line."""
-        if flat := self.nested() if self.stages else self:
-            return f"{targets} = {flat.source}"
-        lines = [f"{targets} = {self.within(_ATOM)}"]
-        layers = sum(stage.is_layer for stage in self.stages)
-        for stage in self.stages:
-            if len(lines[-1]) + len(f" |> {stage}") > _WIDTH or (stage.is_layer and layers > 1):
-                lines.append(" ")
-            lines[-1] += f" |> {stage}"
-        return "\n  ".join(lines)
-
-
-def infix(operation: str, left: Expression, right: Expression) -> Expression:
-    """An operation written with its operator, and with the parentheses that its sides need."""
-    binding = _BINDING.get(operation, _COMPARISON)
-    sides = left.within(max(binding, _SUM)), right.within(binding + 1)
-    return Expression(f" {INFIX[operation]} ".join(sides), binding, title=operation)
 
 
 def written(
@@ -112,22 +46,15 @@ class _Writer:
     def program(self, name: str, outputs: Mapping[str, Tensor], origin: str) -> tuple[str, dict[str, Array]]:
         """Writes the graph, with the cells and the header before it, and its checks on sizes."""
         statements = self._body(outputs)
-        inputs = ", ".join(f"{name}: {tensor.value.type}" for name, tensor in self._builder.inputs.items())
         name = identifier(name)
         if name in self._builder.cells.values():
             name += "_"
-        head = f"graph {name}({inputs}) -> ({', '.join(outputs)}) {{"
-        head = head.replace(") -> (", ")\n    -> (") if len(head) > _WIDTH else head
+        head = graph_head(name, {input: each.value.type for input, each in self._builder.inputs.items()}, outputs)
         called = {statement.operation for statement in statements}
         cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items() if name in called]
         measured = {each.keywords["size_name"] for each in statements if "size_name" in each.keywords}
-
-        def text(checks: Iterable[str]) -> str:
-            late = {check: not measured.isdisjoint(re.findall(r"\w+", check.partition("#")[0])) for check in checks}
-            lines = [*(each for each in late if not late[each]), *self._lines, *filter(late.get, late)]
-            return "\n".join([f"# Imported from {origin}.", *cells, "\n  ".join([head, *lines]) + "\n}\n"])
-
-        return text(missing_checks(self._builder.conditions.values(), text([]))), self._weights
+        text = program_text(cells, head, self._lines, self._builder.conditions.values(), measured)
+        return f"# Imported from {origin}.\n{text}", self._weights
 
     def cell(
         self, first: Tensor, states: Mapping[Tensor, Tensor], result: Tensor
@@ -199,9 +126,7 @@ class _Writer:
         if not isinstance(first, Tensor):
             return Expression(f"{statement.operation}({', '.join([start.source, *texts])})", title=statement.operation)
         is_layer = bool(statement.owned) and not statement.operation.endswith(("_norm", "prelu"))
-        earlier = start.title if any(stage.is_layer for stage in start.stages) else statement.operation
-        title = layer if layer and is_layer else earlier
-        return replace(start, stages=(*start.stages, Stage(statement.operation, (*texts,), is_layer)), title=title)
+        return start.piped(Stage(statement.operation, (*texts,), is_layer), layer if is_layer else None)
 
     def _operand(self, argument: object) -> Expression:
         """An argument as an expression with no pipe. It first writes any assignment or declaration that this needs."""

@@ -8,8 +8,9 @@ is 1 in the calls that need the node, and 0 in the others.
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.ir.graph import Builder, Condition, Graph, Node, Op, Value
-from cgraph.compiler.ir.sizes import Dims, Size, maximum, minimum, product, substitute
+from cgraph.compiler.ir.graph import Builder, Condition, Graph, Node, Op, Value, Weight
+from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, atoms, maximum, minimum, product, substitute
+from cgraph.compiler.ir.trees import leaves
 from cgraph.grammar.diagnostics import Code, Mistake
 
 _Path = frozenset[Size]
@@ -103,14 +104,29 @@ def confine_conditions(graph: Graph) -> None:
     """Makes each condition on sizes count only in the calls that need a node which rests on it."""
     reach = reaches(graph, on_host=True)
     stated, graph.conditions = graph.conditions, {}
-    for condition in (_confined(condition, nodes, reach) for condition, nodes in graph.demands):
+    dividing = _dividing(reach)
+    for condition, nodes in graph.demands:
+        condition = _confined(condition, nodes or dividing.get(condition.slack, ()), reach)
         key = condition.slack, condition.exact
         graph.conditions.setdefault(key, stated.get(key, condition))
 
 
+def _dividing(nodes: Iterable[Node]) -> dict[Size, list[Node]]:
+    """The nodes whose arguments have a quotient, by the slack of the condition that its divisor is not zero."""
+    found: dict[Size, list[Node]] = {}
+    for node in nodes:
+        quotients = (atom for size in leaves(node.op, Symbolic) for atom in atoms(size) if atom.kind == "//")
+        for divisor in {atom.operands[1] for atom in quotients}:
+            found.setdefault(maximum(divisor, -divisor) - 1, []).append(node)
+    return found
+
+
 def _confined(condition: Condition, nodes: Collection[Node], reach: Mapping[Node, Size]) -> Condition:
-    """The condition, which the `nodes` rest on, times their reach. If none of them is ever needed, it always counts."""
-    sizes = [reach[node] for node in nodes if node in reach]
+    """The condition, which the `nodes` rest on, times their reach. If none of them is ever needed, it always counts.
+
+    A weight rests on none, and a layer elsewhere may share it.
+    """
+    sizes = [reach[node] for node in nodes if node in reach and not isinstance(node.op, Weight)]
     if not sizes or 1 in sizes:
         return condition
     return replace(condition, slack=condition.slack * maximum(*sizes))

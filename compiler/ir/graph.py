@@ -222,10 +222,7 @@ class Condition:
 
     def fails(self, dims: Dims) -> bool:
         """Whether `dims` violate the condition. False while the outcome depends on an unbound symbol."""
-        try:
-            slack = substitute(self.slack, dims)
-        except ZeroDivisionError:
-            return True
+        slack = substitute(self.slack, dims)
         return isinstance(slack, int) and (slack != 0 if self.exact else slack < 0)
 
 

@@ -186,7 +186,10 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {"//": operator.floordiv, "minimum"
 
 
 def substitute(size: Size, dims: Mapping[str, Size]) -> Size:
-    """Gives values to some or all symbols. Raises `ZeroDivisionError` if a divisor becomes zero."""
+    """Gives values to some or all symbols.
+
+    A quotient by zero is 0. A condition refuses such a call, unless the size lies in a branch that it does not take.
+    """
     if isinstance(size, int):
         return size
     return sum(k * product(_substitute_atom(atom, dims) for atom in monomial) for monomial, k in size.terms)
@@ -362,7 +365,8 @@ def _atom_nonnegative(atom: Atom) -> bool:
 def _substitute_atom(atom: Atom, dims: Mapping[str, Size]) -> Size:
     if atom.kind == "symbol":
         return dims[atom.text] if atom.text in dims else _from_atom(atom)
-    return _FUNCTIONS[atom.kind](*(substitute(operand, dims) for operand in atom.operands))
+    operands = [substitute(operand, dims) for operand in atom.operands]
+    return 0 if atom.kind == "//" and operands[1] == 0 else _FUNCTIONS[atom.kind](*operands)
 
 
 @_memoized

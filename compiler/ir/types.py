@@ -151,3 +151,10 @@ class TensorType:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def as_element(number: Number, dtype: DType) -> Number:
+    """The number as a Python float, bool or int, whichever holds the elements of `dtype`."""
+    if dtype.is_float:
+        return float(number)
+    return bool(number) if dtype == DType.BOOL else int(number)

@@ -158,7 +158,4 @@ def channels_last(rank: int) -> Order:
 
 def _typical(size: Size) -> int:
     """A size with every symbol large. Layouts are chosen once for all calls, so strides are compared that way."""
-    try:
-        return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))
-    except ZeroDivisionError:
-        return 0
+    return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))

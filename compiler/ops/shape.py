@@ -111,6 +111,8 @@ def reshape(call: Call, input: Value, shape: tuple[Size, ...]) -> Value:
     if -1 in shape:
         known = product(each for each in shape if each != -1)
         call.expect(shape.count(-1) == 1 and known != 0, f"cannot infer the -1 in {list(shape)}")
+        if sizes.exact_quotient(product(input.shape), known) is None:
+            call.require_at_least(known, 1, f"cannot infer the -1 in {list(shape)}")
         shape = with_item(shape, shape.index(-1), product(input.shape) // known)
     return reshaped(call, input, shape)
 

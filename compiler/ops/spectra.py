@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
-from cgraph.compiler.ir.sizes import Size, fixed, is_ragged, maximum, minimum, nonnegative
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, is_ragged, maximum, minimum, nonnegative
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType, TypeName
@@ -78,6 +79,9 @@ class Fourier(Lowerable, TakesEpilogue):
 
     def leaves_alone(self, axis: int) -> bool:
         return axis != self.dim and axis < self.rank
+
+    def numpy_work(self, results: Sequence[Shape]) -> int:
+        return super().numpy_work(results) * fixed(self.n).bit_length()
 
     def compute(self, arrays: Arrays) -> Array:
         input = arrays[self.input]

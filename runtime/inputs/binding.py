@@ -62,11 +62,7 @@ def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
     inputs = zip(declared.items(), shapes)
     # An input of the wrong rank is reported first, since it may have left a dimension without a value.
     for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):
-        try:
-            fits = with_dims(value.shape, dims) == shape
-        except ZeroDivisionError:
-            fits = False
-        if not fits:
+        if with_dims(value.shape, dims) != shape:
             values = where(symbols_in(value.shape), dims) if value.rank == len(shape) else ""
             raise InputError(f"the input `{name}` must be {value.type}{values}, found the shape {list(shape)}")
     return dims

@@ -57,7 +57,8 @@ def test_reports_leave_out_what_is_not_reached(device):
     model = cgraph.compile_source(SOURCE, seed=0, device=device, precision="f32")
     for call in CALLS:
         assert model.compare(*inputs(*call)).agrees
-        assert all(each.bytes >= 0 for each in model.profile(*inputs(*call)).kernels)
+        profile = model.profile(*inputs(*call))
+        assert all(each.bytes >= 0 for each in profile.kernels) and "µs" in model.draw("dot", profile)
     assert "it is not taken" in model.explain(N=2, T=3, K=0) and "only where K is 1" in model.explain()
     assert model.draw("dot", N=2, T=3, K=0)
 
@@ -88,9 +89,50 @@ def test_a_value_that_two_choices_need_is_checked_if_either_does():
             model([1, 2], *flags)
 
 
+def test_a_layer_in_a_branch_may_share_its_weights(device):
+    shared = 'cond(c, conv1d(x, 1, 5, name="k"), x) |> pad([4, 0]) |> conv1d(1, 5, name="k")'
+    assert one_line("x: f32[1, 1, T], c: bool[]", shared, device=device)(normal(1, 1, 2), False).shape == (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "branch", ["reshape(x, [T // 3, -1])", "slice(x, 1, stop=T // (T // 3))", "sum(unfold(x, 1, 2, T // 3), 2)"]
+)
+def test_a_branch_that_is_not_taken_may_divide_a_size_by_zero(branch, device):
+    model, x = one_line("x: f32[N, T], c: bool[]", f"cond(c, {branch}, x)", device=device), normal(2, 2)
+    for each in (model, model.specialize(T=2)):
+        assert_close(each(x, False), x, 0)
+        assert each.compare(x, False).agrees and each.explain(K=0, N=2)
+        with pytest.raises(cgraph.InputError):
+            each(x, True)
+    with pytest.raises(cgraph.InputError):
+        model(x[:0], True)
+
+
+def test_fixing_a_size_drops_the_nested_branches_that_it_does_not_suit(device):
+    model = cgraph.compile_source(
+        """graph g(x: f32[1, 1, T], a: bool[], b: bool[]) -> (y) {
+          inner = cond(b, conv1d(x, 1, 5, name="five"), conv1d(x, 1, 4, name="four"))
+          y = cond(a, inner, pad(x, [1, 0])) |> conv1d(1, 3, name="three")
+        }""",
+        seed=0,
+        device=device,
+    )
+    for steps, suited in ((2, [(0, 0), (0, 1)]), (6, [(0, 0), (0, 1), (1, 0)])):
+        fixed, x = model.specialize(T=steps), normal(1, 1, steps)
+        for flags in np.ndindex(2, 2):
+            if flags in suited:
+                assert_close(fixed(x, *map(bool, flags)), model(x, *map(bool, flags)), 1e-6)
+            else:
+                with pytest.raises(cgraph.InputError):
+                    fixed(x, *map(bool, flags))
+    assert {*model.specialize(T=2).weights} == {"three.weight", "three.bias"}
+    with pytest.raises(cgraph.InputError, match=r"needs at least 3.*T = 1"):
+        model.specialize(T=1)
+
+
 def test_what_a_choice_cannot_do_is_refused():
     with pytest.raises(cgraph.CompileError, match=r"(?s)made for a whole call.*specialize"):
-        one_line("x: f32[T], c: bool[]", "cond(c, x, -x)").stream("T", c=True)
+        one_line("x: f32[T]", "cond(T - 3, x, -x)").stream("T")
     with pytest.raises(cgraph.CompileError, match="tensors that have lengths"):
         one_line("x: f32[N, T], n: i64[N], c: bool[]", "cond(c, with_lengths(x, n, 1), x)")
     with pytest.raises(cgraph.CompileError, match=r"`bool\[\]` to choose by"):

@@ -144,3 +144,17 @@ def test_a_scripted_module_pads_only_if_needed(device):
     model = imported(original, device=device)
     for steps in (21, 32, 1):
         assert_like_runtime(model, original, [normal(3, steps)])
+
+
+def test_each_of_many_levels_pads_only_if_needed(device):
+    level = """s{k} = Shape<start = 2>(v{k}) r{k} = Mod(s{k}, two) c{k} = Cast<to = 9>(r{k}) u{k} = If(c{k}) <
+        then_branch = a () => (float[A, B, C] p) {{ p = Pad(v{k}, pads) }},
+        else_branch = b () => (float[A, B, C] q) {{ q = Identity(v{k}) }}>
+        v{next} = Conv<strides = [2]>(u{k}, w)"""
+    body = " ".join(level.format(k=k, next=k + 1) for k in range(7))
+    original = parsed(
+        f"g (float[N, 1, T] v0) => (float[D, E, F] v7) {{ {body} }}", two=2, pads=[0] * 5 + [1], w=normal(1, 1, 2)
+    )
+    model = imported(original, device=device)
+    for steps in (1, 77, 256):
+        assert_same(model(normal(2, 1, steps)), by_runtime(original, normal(2, 1, steps)))

@@ -78,6 +78,13 @@ EXTRAVAGANT = {
         "a = ConstantOfShape(s) y = RNN(a, k, k)", s=[60_000, 1, 1], k=ones(1, 1, 1))),
     "cell": (WORK, lambda: small_model(
         "a = ConstantOfShape(s) y = RNN<clip = 1.0>(a, k, k)", s=[60_000, 1, 1], k=ones(1, 1, 1))),
+    "transform": (WORK, lambda: small_model("y = DFT(k, n)", k=ones(1, 4, 1), n=100_003)),
+    "frames": (WORK, lambda: small_model(
+        "a = ConstantOfShape(s) y = STFT(a, k, , n)", s=[1, 20_000, 1], k=1, n=10_000)),
+    "window": (WORK, lambda: small_model("y = HannWindow(n)", n=BIG)),
+    "mel filters": (WORK, lambda: small_model("y = MelWeightMatrix(n, n, n, f, f)", n=60_000, f=np.float32(1))),
+    "folded": (WORK, lambda: small_model(
+        f"y = Col2Im<strides = [{BIG}, 1]>(k, s, b)", k=ones(1, 1, 2), s=[BIG + 1, 1], b=[1, 1])),
     "split": (OPERATIONS_LIMIT, lambda: small_model(
         "a = Reshape(x, s) b = SplitToSequence(a, k) y = SequenceAt(b, k)", s=[BIG], k=2)),
     "taken apart": (OPERATIONS_LIMIT, lambda: small_model(

@@ -152,14 +152,10 @@ def outcome(source):
         for stage in ("kernels", "cudnn", "cuda"):
             model.dump(stage)
     dims = {name: 2 if name == "N" else 8 for name in graph.symbols()}
-    with contextlib.suppress(ZeroDivisionError):
-        counts = [math.prod(with_dims(as_padded(type.shape), dims)) for node in graph for type in node.types]
-        if any(1 << 22 < count < 1 << 40 for count in counts):
-            return "compiled"
-    try:
-        inputs = [np.ones(with_dims(type.shape, dims), type.dtype.numpy) for type in model.inputs.values()]
-    except ZeroDivisionError:  # no input has these dimensions
+    counts = [math.prod(with_dims(as_padded(type.shape), dims)) for node in graph for type in node.types]
+    if any(1 << 22 < count < 1 << 40 for count in counts):
         return "compiled"
+    inputs = [np.ones(with_dims(type.shape, dims), type.dtype.numpy) for type in model.inputs.values()]
     try:
         model(*inputs)
     except cgraph.Error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from cgraph.compiler.ir.branches import running
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
 from cgraph.compiler.ir.printing import call_text, value_names
 from cgraph.compiler.ir.sizes import Dims
@@ -101,7 +102,11 @@ class Diagram:
         links = {(boxes[value.node].id, user.id, value): None for value, user in uses if value.node in boxes}
         arrows = [Arrow(start, end, typed(value)) for start, end, value in links if start != end]
         title += f": {_microseconds(profile.seconds)}" if profile else ""
-        groups = list(_groups(program, boxes, [*ends], profile))
+        seconds = {}
+        if profile:
+            nodes = [node for node in boxes if not isinstance(node.op, Input)]
+            seconds = _seconds(program, running(nodes, graph.outputs.values(), dims), profile)
+        groups = list(_groups(program, boxes, [*ends], seconds))
         return Diagram(title, [*dict.fromkeys(boxes.values()), *ends], arrows, groups)
 
 
@@ -120,14 +125,15 @@ def _as_one(boxes: Sequence[Box]) -> Box:
     return Box(boxes[0].id, "operation", "masks and counts", (), (*lines,), "\n".join(statements))
 
 
-def _groups(program: Program, boxes: Mapping[Node, Box], ends: list[Box], profile: Profile | None) -> Iterator[Group]:
+def _groups(
+    program: Program, boxes: Mapping[Node, Box], ends: list[Box], seconds: Mapping[range, float]
+) -> Iterator[Group]:
     """A group for each kernel. The one that has no nodes copies outputs into their order, so it gets their boxes."""
-    seconds = _seconds(program, [node for node in boxes if not isinstance(node.op, Input)], profile) if profile else {}
     slowest = max(seconds.values(), default=0)
     for group in program.groups():
         time, heat = "", None
-        if profile and slowest:
-            time = f"{_microseconds(seconds[group])} · {seconds[group] / profile.seconds:.0%}"
+        if slowest:
+            time = f"{_microseconds(seconds[group])} · {seconds[group] / sum(seconds.values()):.0%}"
             heat = seconds[group] / slowest
         kernels = {number: program.kernels[number] for number in group}
         members = [*dict.fromkeys(boxes[node] for node in kernels[group[0]].nodes)]
@@ -135,14 +141,14 @@ def _groups(program: Program, boxes: Mapping[Node, Box], ends: list[Box], profil
 
 
 def _seconds(program: Program, nodes: Sequence[Node], profile: Profile) -> dict[range, float]:
-    """The time of each group. A GPU's profile has a row for each kernel, and NumPy's has one for each node."""
+    """The time of each group. A GPU's profile has a row for each kernel, and NumPy's for each node that it ran."""
     rows = [(kernel.operations, kernel.lines) for kernel in profile.kernels]
     if rows == [(kernel.operations, kernel.lines) for kernel in program.kernels]:
         return {group: sum(profile.kernels[number].seconds for number in group) for group in program.groups()}
     if rows != [((node.op.name,), (node.span.line,)) for node in nodes]:
         raise InputError("the profile is of another program, or of other options")
     by_node = {node: kernel.seconds for node, kernel in zip(nodes, profile.kernels)}
-    return {group: sum(by_node[node] for node in program.kernels[group[0]].nodes) for group in program.groups()}
+    return {group: sum(by_node.get(node, 0) for node in program.kernels[group[0]].nodes) for group in program.groups()}
 
 
 def _microseconds(seconds: float) -> str:
