@@ -120,6 +120,8 @@ def batched(graph: Graph, source: Source, dim: object) -> Derived:
         raise InputError(f'`batched` takes a name for the new dimension, such as "B", found {dim!r}')
     if dim in (*graph.inputs, *graph.outputs, *graph.symbols()):
         raise InputError(f'`{graph.name}` has the name `{dim}` already; give `batched` another, such as "{dim}2"')
+    if not graph.inputs:
+        raise InputError(f"`{graph.name}` has no input that could have a row for each `{dim}`")
     return Derived(batch(graph, dim), "batched", f"Batched along {dim}.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Node, Op, Value
 from cgraph.compiler.ir.growth import Growth, limit, rises, threshold
 from cgraph.compiler.ir.sizes import (
@@ -71,13 +72,19 @@ class _Deriver:
         self._marks: dict[Value, Mark] = {}
         self._zero_padded: set[Value] = set()
         self._lengths: dict[str, Value] = {}  # by ragged symbol
+        self._reach: Size = 1  # 0 in the calls whose choices leave out the node that is being rewritten
 
     def run(self) -> tuple[Graph, Checks]:
+        reach = reaches(self._source, on_host=True) if has_branches(self._source) else {}
         try:
             for node in self._source:
-                self._builder = Builder(self._graph, node.span)
+                self._builder, self._reach = Builder(self._graph, node.span), reach.get(node, 1)
+                earlier = len(self._graph.conditions)
                 for value, result in zip(node.results, self._visit(node), strict=True):
                     self._values[value] = reshaped(self._builder, result, as_padded(value.shape))
+                for each in self._graph.keep_conditions(earlier) if self._reach != 1 else ():
+                    each = replace(each, slack=each.slack * self._reach)
+                    self._graph.conditions.setdefault((each.slack, each.exact), each)
             for name, value in self._source.outputs.items():
                 self._builder = Builder(self._graph, value.node.span)
                 self._graph.outputs[name] = self._output(name, value)
@@ -276,7 +283,7 @@ class _Deriver:
                 slack = _least([slack, _as_threshold(condition, own)])
             else:
                 demands.append(condition)
-        self._checks.demands += [Demand(condition, slack) for condition in demands]
+        self._checks.demands += [Demand(replace(each, slack=each.slack * self._reach), slack) for each in demands]
         return slack
 
     def _expect_room(self, node: Node, mark: Mark) -> None:
@@ -289,6 +296,7 @@ class _Deriver:
                 self._demand(padded(size) - size, False, message, mark.slack)
 
     def _demand(self, slack: Size, exact: bool, message: str, excuse: Size) -> None:
+        slack *= self._reach
         if all((each.condition.slack, each.excuse) != (slack, excuse) for each in self._checks.demands) and slack != 0:
             self._checks.demands.append(Demand(Condition(slack, exact, message, self._builder.span), excuse))
 

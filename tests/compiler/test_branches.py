@@ -130,6 +130,18 @@ def test_fixing_a_size_drops_the_nested_branches_that_it_does_not_suit(device):
         model.specialize(T=1)
 
 
+@pytest.mark.parametrize(
+    "branch", ["conv1d(x, 1, 5) |> sum(2)", "reshape(x, [N, T // 2, 2]) |> amax(2) |> sum(1, keepdim=true)"]
+)
+def test_rows_with_lengths_need_not_suit_a_branch_that_is_not_taken(branch, device):
+    model = one_line("x: f32[N, 1, T], c: bool[]", f"cond(c, {branch}, mean(x, 2))", device=device).with_lengths("T")
+    for steps in (3, 4):
+        x = normal(2, 1, steps)
+        assert_close(model(x, False, [3, 1]), np.stack([x[0, :, :3].mean(1), x[1, :, 0]]), 1e-6)
+        with pytest.raises(cgraph.InputError):
+            model(x, True, [3, 1])
+
+
 def test_what_a_choice_cannot_do_is_refused():
     with pytest.raises(cgraph.CompileError, match=r"(?s)made for a whole call.*specialize"):
         one_line("x: f32[T]", "cond(T - 3, x, -x)").stream("T")

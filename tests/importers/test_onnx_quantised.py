@@ -9,7 +9,7 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 from support import normal, operations
-from support.onnx_models import OneNode, assert_same, by_runtime, exported, imported
+from support.onnx_models import OneNode, assert_same, by_runtime, exported, imported, parsed
 from torch import nn
 from twins import lively
 
@@ -93,3 +93,35 @@ def test_the_products_that_onnx_runtime_fuses(kind, size, device):
     for precision, tolerance in (("f32", 1e-5), ("f16", 1e-2)):
         result = imported(model, device=device, precision=precision)(inputs[0])
         assert_same(result, by_runtime(model, inputs[0]), tolerance)
+
+
+@pytest.mark.parametrize("directions", [1, 2])
+def test_one_step_of_a_dynamic_lstm_is_exact(directions, device):
+    w, r = (integers(np.int8, directions, size, 24, seed=size) // 2 for size in (4, 6))
+    h, c = (normal(directions, 3, 6, seed=seed) for seed in (1, 2))
+    grids = [np.full(directions, 0.01, np.float32), np.zeros(directions, np.int8)] * 2
+    options = {"domain": "com.microsoft", "hidden_size": 6, "direction": ("forward", "bidirectional")[directions - 1]}
+    node = OneNode(
+        "DynamicQuantizeLSTM", [normal(1, 3, 4), w, r, None, None, h, c, None, *grids], options, 19, 3, (0, 5, 6)
+    )
+    model = node.model
+    model.opset_import.add(domain="com.microsoft", version=1)
+    for precision, tolerance in (("f32", 2e-5), ("f16", 2e-2)):
+        results = imported(model, device=device, precision=precision)(*node.arrays)
+        assert_same(results, by_runtime(model, *node.arrays), tolerance)
+
+
+def test_a_squeezed_batch_of_one_can_be_quantised():
+    text = """g (float[N, 1] x) => (float[A] y) {
+        s = Squeeze(x) q = QuantizeLinear(s, scale, zero) y = DequantizeLinear(q, scale, zero)
+    }"""
+    model = imported(parsed(text, scale=np.float32(0.5), zero=np.uint8(0)))
+    assert model([[1.1]]).tolist() == [1.0]
+
+
+def test_each_row_of_a_derived_model_has_its_own_range(device, tmp_path):
+    model = imported(quantised("dynamic", False, False, tmp_path), device=device)
+    x, lengths = normal(3, 4, 20) * np.float32([1, 50, np.nan])[:, None, None], [14, 20, 6]
+    assert_same(model.batched()(x[:, None])[1][0], [model(x[:1])[1]], 1e-2)
+    x[0, :, 14:] = 1e3
+    assert_same(model.with_lengths("T", batch="N")(x, lengths)[1][:1], [model(x[:1, :, :14])[1]], 1e-2)

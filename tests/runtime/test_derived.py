@@ -176,3 +176,8 @@ def test_a_model_with_no_weights_stays_so():
 def test_a_derived_program_takes_another_precision():
     source = one_line("x: f32[N, 2], n: i32[N, 2]", "linear(x * n / 3 + sqrt(n) + full([2], 0.5), 2)").batched().source
     assert str(cgraph.compile_source(source, precision="f16", device="cpu").outputs["y"]) == "f16[B, N, 2]"
+
+
+def test_a_model_with_no_input_cannot_be_batched():
+    with pytest.raises(cgraph.InputError, match="has no input"):
+        one_line("x: f32[2]", "-x").specialize(x=[1, 2]).batched()

@@ -18,6 +18,7 @@ from cgraph.compiler.importers.from_onnx.tensors import attribute_value, constan
 from cgraph.compiler.importers.maths import sizes_in
 from cgraph.compiler.importers.refusals import MALFORMED, expect, refusal
 from cgraph.compiler.importers.squeezes import Squeezes
+from cgraph.compiler.ir.sizes import product
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import POISON, Mistake
 
@@ -164,9 +165,7 @@ class Walker:
             inputs[0] = inputs[0].pipe("cast", DType.F32)
         results = converter(OnnxNode(self._builder, self, node.op_type, *facts), *inputs, **attributes)
         if kind != "Reshape" or 0 in sizes_in(inputs[1], "the shape"):
-            by_weights = kind in ("MatMul", "Gemm") and inputs[1].numbers is not None and inputs[1].rank == 2
-            from_the_end = by_weights or kind in arithmetic.POINTWISE
-            self._squeezes.read(dict(zip(node.input, inputs)), node.output, from_the_end)
+            self._squeezes.read(dict(zip(node.input, inputs)), node.output, _counts_from_the_end(node.op_type, inputs))
         if kind == "Squeeze" and not any(inputs[1:]) and not attributes:
             self._squeezes.keep(node.output[0], results.shape)
         results = [*results] if isinstance(results, list) else [results]
@@ -182,6 +181,15 @@ class Walker:
         except onnx.checker.ValidationError as error:
             if "deprecated" not in str(error):  # exporters still write `Upsample`
                 raise refusal(f"the node is malformed ({str(error).splitlines()[0]})") from None
+
+
+def _counts_from_the_end(operator: str, inputs: list[Any]) -> bool:
+    """Whether a node counts its axes from the last, as broadcasting does, or names none."""
+    if operator in ("MatMul", "Gemm"):
+        return inputs[1].numbers is not None and inputs[1].rank == 2
+    if operator in ("QuantizeLinear", "DequantizeLinear"):
+        return product(inputs[1].shape) == 1
+    return operator.removeprefix("QLinear") in arithmetic.POINTWISE
 
 
 def _constant_tensor(attributes: dict[str, Any]) -> Any:

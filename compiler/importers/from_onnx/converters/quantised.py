@@ -15,9 +15,9 @@ from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS, Integers, OnnxNode, Widened, converts
 from cgraph.compiler.importers.from_onnx.tensors import dtype_of, integer_range, type_name
 from cgraph.compiler.importers.maths import reduced
-from cgraph.compiler.importers.moves import along, axis_of, cast, cut, movedim, reshape, tile, transpose
+from cgraph.compiler.importers.moves import along, axis_of, cast, cat, cut, movedim, reshape, split, tile, transpose
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import product
+from cgraph.compiler.ir.sizes import fixed, product
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import Function
 
@@ -210,17 +210,28 @@ def dynamic_matmul(
 
 @quantised(f"{_MICROSOFT}DynamicQuantizeLSTM")
 def dynamic_lstm(node: OnnxNode, x: Tensor, w: Tensor, r: Tensor, *others: Tensor | None, **options: Any) -> Any:
-    """An LSTM with quantised, transposed matrices. Its state is not rounded at each step, as ONNX Runtime's is."""
-    *usual, w_scale, w_zero, r_scale, r_zero = others
+    """An LSTM with quantised, transposed matrices.
+
+    ONNX Runtime rounds the hidden state at each step, over the whole batch, which no recurrent kernel can. Only the
+    initial one is rounded here, so a model that takes one frame at a call loses nothing.
+    """
+    bias, lengths, h, c, peepholes, w_scale, w_zero, r_scale, r_zero = others
 
     def matrix(integers: Tensor, *grid: Tensor | None) -> Tensor:
         scale, zero = (each and reshape(each, (each.shape[0], 1, product(each.shape[1:]))) for each in grid)
         return transpose(_Grid(scale, zero).real(integers), 1, 2)
 
-    integers, scale, zero = quantize_dynamically(node, x)
-    x = _Grid(scale, zero.tensor).real(integers.tensor)
+    def rounded(tensor: Tensor) -> Tensor:
+        integers, scale, zero = quantize_dynamically(node, tensor)
+        return _Grid(scale, zero.tensor).real(integers.tensor)
+
+    if h and h.fill != 0:
+        directions = split(h, 0, [1] * fixed(w.shape[0]))
+        h = node.builder.unpinned(cat([*map(rounded, directions)], 0))
     matrices = matrix(w, w_scale, w_zero), matrix(r, r_scale, r_zero)
-    return CONVERTERS["LSTM"](replace(node, kind="LSTM"), x, *matrices, *usual, **options)
+    return CONVERTERS["LSTM"](
+        replace(node, kind="LSTM"), rounded(x), *matrices, bias, lengths, h, c, peepholes, **options
+    )
 
 
 @quantised("QLinearConv", f"{_MICROSOFT}QLinearConv")
