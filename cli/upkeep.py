@@ -17,7 +17,7 @@ from cgraph.runtime.errors import DeviceError
         cgraph import model.onnx
         cgraph import model.onnx -o edited.cgraph --force
         cgraph import vad.onnx --specialize sr=16000
-        cgraph import model.onnx --batched --with-lengths T
+        cgraph import vad.onnx --batched --with-lengths T -o served.cgraph
     """),
 )
 @click.argument("model", type=options.FILE)

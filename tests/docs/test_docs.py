@@ -137,11 +137,14 @@ def ocr_weights(path):
     safetensors.numpy.save_file(dict(cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, device="cpu").weights), path)
 
 
-def onnx_model(path):
+def onnx_model(path, graph="(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }"):
     from onnx import parser, save
 
-    text = '<ir_version: 8, opset_import: ["": 17]> model (float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }'
-    save(parser.parse_model(text), path)
+    save(parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> model {graph}'), path)
+
+
+def onnx_detector(path):
+    onnx_model(path, "(float[1, T] x, int64 sr) => (float[1, T] y) { s = Cast<to=1>(sr)  y = Div(x, s) }")
 
 
 # What the manual takes its reader to have.
@@ -150,4 +153,5 @@ FILES = {
     "x.npy": lambda path: np.save(path, normal(2, 4)),
     "ocr.safetensors": ocr_weights,
     "model.onnx": onnx_model,
+    "vad.onnx": onnx_detector,
 }

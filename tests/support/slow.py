@@ -14,6 +14,10 @@ ONE_IN = {
     },
     "test_cells.py": {"test_dump_compiles_back": 3},
     "test_derived.py": {"test_random_programs_with_some_inputs_and_dimensions_fixed": 0},
+    "test_dynamic_sizes.py": {
+        "test_arithmetic_in_plain_numbers_stays_symbolic": 0,
+        "test_one_program_serves_both_sides_of_a_branch": 3,
+    },
     "test_from_torch.py": {"test_a_twin_becomes_the_kernels_of_its_program": 5},
     "test_imported_spectra.py": {
         "test_agrees_with_pytorch": 5,
@@ -27,6 +31,7 @@ ONE_IN = {
         "test_dumps_and_pictures_are_the_same_in_every_process": 0,
     },
     "test_lengths.py": {"test_dumps_compile_back": 3, "test_generated_kernels_keep_rows_apart_on_the_host": 4},
+    "test_module_values.py": {"test_narrow_integers_wrap_around_as_in_pytorch": 3},
     "test_onnx.py": {
         "test_pretrained_models": 5,
         "test_random_nodes_agree_with_onnx_runtime": 3,
@@ -37,6 +42,7 @@ ONE_IN = {
     "test_onnx_indexing.py": {"test_random_nodes_agree_with_onnx_runtime": 4},
     "test_onnx_node_cases.py": {"test_each_case_is_right_or_is_refused": 0},
     "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
+    "test_packed_modules.py": {"test_packed_sequences_equal_pytorchs_at_any_lengths": 3},
     "test_parity.py": {
         "test_a_chain_of_snippets": 7,
         "test_a_snippet": 97,
@@ -57,6 +63,7 @@ ONE_IN = {
         "test_the_pieces_equal_the_whole": 3,
     },
     "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3},
+    "test_torchscript.py": {"test_a_network_keeps_its_layers_and_names": 3},
     "test_with_lengths.py": {
         "test_any_operation_along_any_dimension_is_right_or_refused": 0,
         "test_any_resizing_is_right_or_refused": 0,
