@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor, Weights
 from cgraph.compiler.importers.layers import initial_state
 from cgraph.compiler.importers.moves import cat, cut, pad, reshape, split
@@ -223,6 +225,8 @@ class _CellWriter:
             return [cell.call("cat", tuple(map(self._matrix, first)), dim=-1)]
         if name in _CUTS and given.get("step", 1) == 1:
             return self._pieces(statement, self._features_after(name, first, given["dim"]))
+        if name in ("sum", "mean") and first.dtype == self._dtype:
+            return [self._summed(name, first, result, given["dim"])]
         others = statement.operands[1:]
         by_matrix = name == "linear" or (name == "matmul" and others[0].rank == 2)
         if (by_matrix or name == "layer_norm") and self._stepwise.isdisjoint(others):
@@ -232,6 +236,16 @@ class _CellWriter:
             title = statement.title.rpartition(".")[2]
             return cell.results(replace(with_arguments(statement, **changes), weights=weights, title=title))
         raise refusal(f"a cell cannot apply `{name}` to what it carries from step to step")
+
+    def _summed(self, name: str, tensor: Tensor, result: Tensor, dim: int | Sequence[int] | None) -> Tensor:
+        """Translates a sum or a mean of all the features, as in a norm that is spelt out, into a product."""
+        axes = range(tensor.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+        self._features_after(name, tensor, min(axis % tensor.rank for axis in axes))
+        expect(self._matrix_type(result).shape[1] == 1, f"`{name}` leaves out some of the features of {tensor}")
+        matrix = self._matrix(tensor)
+        width = fixed(matrix.shape[1])
+        weight = self._cell.constant(np.full((1, width), 1 / width if name == "mean" else 1), self._dtype)
+        return self._cell.layer("linear", name, {"weight": weight, "bias": None}, matrix, 1)[0]
 
     def _pieces(self, statement: Statement, inner: int) -> list[Tensor]:
         """Translates a cut along the outermost axis of the features, each index of which has `inner` of them."""

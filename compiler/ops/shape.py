@@ -257,6 +257,8 @@ def select(call: Call, input: Value, dim: int, index: Size) -> Value:
     axis, from_end = call.axis(dim, input.rank), nonnegative(-index - 1)
     message = f"`select` finds no index {index} on axis {axis} of {input.type}"
     call.require_at_least(input.shape[axis], -index if from_end else index + 1, message)
+    if from_end and not isinstance(index, int):  # at -1, its slice would stop at 0
+        index += input.shape[axis]
     part = slice_(call, input, axis, index, None if index == -1 else index + 1)
     return reshaped(call, part, (*input.shape[:axis], *input.shape[axis + 1 :]))
 

@@ -138,14 +138,24 @@ class BothWays(Scripted):
     def forward(self, x):
         h, g = torch.zeros(x.size(1), 5), torch.zeros(x.size(1), 5)
         forwards, backwards = [], []
-        frames = x.unbind(0)
-        for t in range(len(frames)):
-            h = self.step(frames[t].reshape(-1, 4), h)
+        for frame in x.unbind(0):
+            h = self.step(frame.reshape(frame.size(0), 4), h)
             forwards.append(h)
         for t in range(x.size(0) - 1, -1, -1):
             g = self.step(x[t], g)
             backwards.append(g)
         return torch.stack(forwards), torch.stack(backwards)
+
+
+class Normalises(Scripted):
+    def forward(self, x):
+        h, outputs = torch.zeros(x.size(1), 5), []
+        for t in range(x.size(0)):
+            h = self.step(x[-1 - t], h)
+            h = h - h.mean(1, keepdim=True)
+            h = h / torch.sqrt((h * h).sum(-1, keepdim=True) + 1)
+            outputs.append(h)
+        return torch.stack(outputs)
 
 
 class Assigns(Scripted):

@@ -121,6 +121,12 @@ def test_a_small_model_cannot_ask_for_much(name, tmp_path, monkeypatch):
         imported(model(), tmp_path)
 
 
+def test_mel_filters_are_refused_before_their_corners_are_worked_out(monkeypatch):
+    monkeypatch.setattr(np, "linspace", None)
+    with pytest.raises(cgraph.CompileError, match=WORK):
+        imported(small_model("y = MelWeightMatrix(n, k, k, f, f)", n=4_000_000_000, k=2, f=np.float32(1)))
+
+
 def test_a_small_model_may_have_a_constant_as_large_as_a_batch_of_images(tmp_path):
     onnx.save(small_model("a = ConstantOfShape(s) y = Exp(a)", s=[1, 64, 1080, 1920]), tmp_path / "m.onnx")
     assert "[1, 64, 1080, 1920]" in import_onnx(tmp_path / "m.onnx").text

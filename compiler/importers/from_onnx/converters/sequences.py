@@ -30,9 +30,9 @@ def split_to_sequence(
     if split and split.rank:
         return tuple(moves.split(x, axis, sizes_in(split, "`split`")))
     whole, piece = x.shape[axis], size_of(split, "`split`") if split else 1
-    if piece == 1:
+    if piece == 1:  # the standard ignores `keepdims` beside a `split`, but PyTorch's `unbind` and ONNX Runtime do not
         stack = moves.movedim(x, axis, 0)
-        return (Run(moves.unsqueeze(stack, axis + 1) if split or keepdims else stack),)
+        return (Run(moves.unsqueeze(stack, axis + 1) if keepdims else stack),)
     if not isinstance(whole, int) or not isinstance(piece, int):
         raise refusal("the number of its pieces is known only at the call", "reshape the axis into pieces instead")
     node.builder.budget.spend(len(starts := range(0, whole, piece)))

@@ -12,8 +12,10 @@ from cgraph.compiler.importers.moves import axis_of, cast, cut, permute, squeeze
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.work import ARITHMETIC
 
 _HAMMING_ENDS = 4 / 46  # ONNX's, where PyTorch has 0.08
+_CORNER_WORK = 16 * ARITHMETIC  # several steps in f64, which NumPy takes before any operation is charged
 
 
 @converts("DFT")
@@ -87,7 +89,7 @@ def mel_filters(node: OnnxNode, *inputs: Tensor, output_datatype: int = 1) -> Te
     expect(len(numbers) == len(inputs), "its inputs must be constants")
     count, size, rate, *edges = numbers
     expect(count >= 0 and size >= 0 and rate > 0, "its sizes and its rate must be positive")
-    node.builder.budget.spend(work=count)
+    node.builder.budget.spend(work=_CORNER_WORK * count)
     low, high = np.log10(1 + np.array(edges) / 700)
     hertz = 700 * (10 ** np.linspace(low, high, count + 2, endpoint=False) - 1)
     corners = node.builder.constant((size + 1) * hertz // rate, DType.F64)
