@@ -1,6 +1,6 @@
 """Fixes some of a program's inputs and dimensions, and folds what follows from them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Op,
 from cgraph.compiler.ir.initializers import default_for_weight
 from cgraph.compiler.ir.interpreter import interpret
 from cgraph.compiler.ir.sizes import Size, Symbolic, is_ragged, ragged_symbols, substitute, symbol
-from cgraph.compiler.ir.trees import Tree, leaves, replace_leaves
+from cgraph.compiler.ir.trees import Tree, leaves, replace_leaves, symbols_in
 from cgraph.compiler.ir.types import Array, Number, TensorType
 from cgraph.compiler.ops.branching import Cond
 from cgraph.compiler.ops.filling import Expand, Full
@@ -59,8 +59,10 @@ class _Specializer:
                 self._unsuited |= dict.fromkeys(node.results, mistake)
         graph.outputs = {name: self._value(value) for name, value in source.outputs.items()}
         # A choice that lay only in what is left out is never reached, and so its flag is 0.
-        kept = _flags(graph.needed_for(graph.outputs.values()))
-        unreached = dict.fromkeys(_flags(source.needed_for(self._unsuited)) - kept, 0)
+        used = symbols_in(tuple(node.op for node in graph.needed_for(graph.outputs.values())))
+        left_out = (node.op for node in source.needed_for(self._unsuited))
+        flags = {op.size_name for op in left_out if isinstance(op, Cond) and op.size_name}
+        unreached = dict.fromkeys(flags.difference(used), 0)
         graph.conditions = open_conditions(source, unreached | self._sizes)
         graph = graph.made_of(live_nodes(graph), {})
         defined = {node.op.size_name for node in graph if isinstance(node.op, Cond | Pack | Unpack)}
@@ -100,10 +102,6 @@ class _Specializer:
         suited = [each for each in (op.a, op.b) if each not in self._unsuited] or [op.a]
         op = replace(op, a=self._value(suited[0]), b=self._value(suited[-1]))
         return op.a if op.a == op.b and not op.size_name else Builder(self._graph, node.span).emit(op)
-
-
-def _flags(nodes: Iterable[Node]) -> set[str]:
-    return {node.op.size_name for node in nodes if isinstance(node.op, Cond) and node.op.size_name}
 
 
 def _inferred(op: Op, node: Node) -> tuple[TensorType, ...]:

@@ -1,23 +1,26 @@
 """Computes on the host, before anything runs, the booleans by which a program's `cond`s choose."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.branches import Branching, require_shape_rules
 from cgraph.compiler.ir.graph import Condition, Graph, Input, Node, Value
-from cgraph.compiler.ir.sizes import Dims, Size, maximum, product, substitute, symbols
-from cgraph.compiler.ir.trees import symbols_in
+from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, maximum, product, symbols
+from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.inputs.binding import check_conditions
 
-_REMEMBERED_CALLS = 1 << 10
+_REMEMBERED_CALLS, _MOST_OPEN_FLAGS = 1 << 10, 6
 
 Compute = Callable[[Value, Sequence[Node], Dims], Array]
 """Gives a value in this call, from the nodes that it depends on."""
+_Uses = Mapping[str, Sequence[tuple[Size, Size]]]
+"""For each flag, the sizes that have it, each after its reach."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class _Predicate:
 
     nodes: those that compute it.
     conditions: what their shape rules demand. A call that does not need it need not meet them.
-    reach: the size that is 0 in the calls that come to no choice by it.
+    reach: the size that is 0 in the calls that come to no choice by it. Those may still use a size that it decides.
     """
 
     name: str
@@ -50,6 +53,7 @@ class PredicateReader:
         self._predicates = _in_order([_predicate(name, value, part, reached[name]) for name, value in pairs])
         self._inputs = [Value(node) for node in part.needed_for(part.outputs.values()) if isinstance(node.op, Input)]
         self._are_scalars = all(product(value.shape) == 1 for value in self._inputs)
+        self._matters = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_matters, _uses(graph, reach, values)))
         self._found: Lru[Dims] = Lru(_REMEMBERED_CALLS)
         self._checked = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_checked, graph, source))
 
@@ -62,7 +66,7 @@ class PredicateReader:
 
     def _read(self, compute: Compute, dims: Dims) -> Dims:
         for each in self._predicates:
-            is_needed = substitute(each.reach, dims) != 0 and not any(rule.fails(dims) for rule in each.conditions)
+            is_needed = self._matters(each.name, (*dims.items(),)) and not any(c.fails(dims) for c in each.conditions)
             holds = is_needed and bool(compute(each.value, each.nodes, dims))
             dims = self._checked((*dims.items(), (each.name, int(holds))))
         return dims
@@ -84,6 +88,29 @@ def _in_order(predicates: Sequence[_Predicate]) -> list[_Predicate]:
         first = next((each for each in ready if waiting.keys().isdisjoint(symbols(each.reach))), ready[0])
         ordered.append(waiting.pop(first.name))
     return ordered
+
+
+def _uses(graph: Graph, reach: dict[Node, Size], flags: Iterable[str]) -> _Uses:
+    """The sizes that have each flag: operations' arguments, and the amounts by which the conditions fail."""
+    sizes = {(own, size) for node, own in reach.items() for size in leaves(node.op, Symbolic)}
+    faults = (maximum(-slack, slack if exact else 0) for slack, exact in graph.conditions)
+    uses = [*sizes, *((1, fault) for fault in faults)]
+    return {flag: [use for use in uses if flag in symbols(use[1])] for flag in flags}
+
+
+def _matters(uses: _Uses, flag: str, items: tuple[tuple[str, int], ...]) -> bool:
+    """Whether a flag could change any size that a call with these dimensions uses. If not, it may as well be 0."""
+    for reach, size in with_dims((*uses[flag],), dict(items)):
+        if reach == 0 or flag not in symbols(size):
+            continue
+        others = sorted((symbols(reach) | symbols(size)) - {flag})
+        if len(others) > _MOST_OPEN_FLAGS or not uses.keys() >= {*others}:
+            return True
+        for values in itertools.product((0, 1), repeat=len(others)):
+            off, on = (with_dims((reach, size), {**dict(zip(others, values)), flag: value}) for value in (0, 1))
+            if (off[0] or on[0]) and off[1] != on[1]:
+                return True
+    return False
 
 
 def _checked(graph: Graph, source: Source, items: tuple[tuple[str, int], ...]) -> Dims:

@@ -77,6 +77,15 @@ def test_a_predicate_is_computed_only_if_its_choice_is_reached():
         model([1, 2], True)
 
 
+def test_a_choice_whose_value_is_not_needed_still_decides_its_size(device):
+    source = """graph g(x: f32[T], a: bool[], b: bool[]) -> (y) {
+      part = cond(a, slice(x, 0, stop=2), x)
+      y = cond(b, sum(part), sum(x)) + full([], size(part, 0))
+    }"""
+    model = cgraph.compile_source(source, device=device)
+    assert [model(np.ones(5), a, b) for a in (True, False) for b in (True, False)] == [4, 7, 10, 10]
+
+
 def test_a_value_that_two_choices_need_is_checked_if_either_does():
     source = """graph g(x: f32[T], a: bool[], b: bool[]) -> (y) {
       fifth = select(x, 0, 5)

@@ -89,6 +89,13 @@ def test_a_condition_that_the_host_knows_runs_one_branch(condition, both):
         assert ran & {"exp", "tanh"} == ({"exp", "tanh"} if both else {"exp" if taken else "tanh"})
 
 
+def test_the_host_does_not_compute_a_condition_on_data_if_both_branches_suit_the_call():
+    model = imported(choice("data", *BRANCHES["one size"]))
+    assert [model.profile(*call(True, steps)).dims["K"] for steps in (9, 12)] == [0, 0]
+    with pytest.raises(cgraph.InputError, match="K = 1"):
+        model(*call(True, 4))
+
+
 def test_a_choice_is_saved(device, tmp_path):
     original = choice("input", *BRANCHES["sizes that differ"])
     imported(original).save(tmp_path / "saved.safetensors")
