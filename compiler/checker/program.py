@@ -1,6 +1,7 @@
 """The checker's entry point: from source text to typed IR."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from cgraph.compiler.checker.checker import Checker
@@ -28,7 +29,15 @@ def check(source: Source, graph: str | None = None, precision: DType | None = No
         raise CompileError(mistakes, source)
     chosen = graphs[graph] if graph is not None else next(iter(graphs.values()))
     by_name = {definition.name: definition for definition in definitions}
-    checked = (checker := Checker(source, by_name, precision)).check(chosen)
+    try:
+        checked = (checker := Checker(source, by_name, precision)).check(chosen)
+    except CompileError as error:
+        if not re.search(r"\bcond\b", source.text):
+            raise
+        try:  # the mistake may follow only from a condition that lies in a branch
+            checked = (checker := Checker(source, by_name, precision, trusted=())).check(chosen)
+        except CompileError:
+            raise error from None
     # Only the whole graph shows which weights are no more than constants in its arithmetic. A layer may share one.
     loose = {name for name in checker.narrowed if name.rpartition(".")[0] not in checked.layers}
     spared = loose and loose & magnified_weights(checked)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layout import Expression, Stage, graph_head, infix, program_text
@@ -81,7 +82,10 @@ class _Writer:
         statements: list[Statement] = []
         undefined = set(symbols_in(tuple(each.slack for each in self._builder.conditions.values())))
         for statement in reversed(self._builder.statements):
-            if statement.keywords.get("size_name") in undefined or any(self._uses[each] for each in statement.results):
+            is_used = any(self._uses[each] for each in statement.results)
+            if is_used or statement.keywords.get("size_name") in undefined:
+                if statement.operation == "cond" and not is_used:  # every call would have to suit its branches
+                    statement = replace(statement, arguments=statement.arguments[:1] * 3)
                 self._uses.update(statement.operands)
                 statements.append(statement)
                 undefined.update(symbols_in((statement.arguments, *statement.keywords.values())))

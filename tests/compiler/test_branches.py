@@ -86,6 +86,11 @@ def test_a_choice_whose_value_is_not_needed_still_decides_its_size(device):
     assert [model(np.ones(5), a, b) for a in (True, False) for b in (True, False)] == [4, 7, 10, 10]
 
 
+def test_what_one_branch_needs_is_no_fact_in_the_other():
+    model = one_line("x: f32[1, 1, T]", "cond(T - 4, conv1d(x, 1, 5), slice(x, 2, stop=4) + full([3], 1.0))")
+    assert model(np.ones((1, 1, 3))).tolist() == [[[2, 2, 2]]] and model(np.ones((1, 1, 6))).shape == (1, 1, 2)
+
+
 def test_a_value_that_two_choices_need_is_checked_if_either_does():
     source = """graph g(x: f32[T], a: bool[], b: bool[]) -> (y) {
       fifth = select(x, 0, 5)

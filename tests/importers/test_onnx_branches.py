@@ -59,6 +59,13 @@ BRANCHES = {
             else_branch = f () => (float[A, B, C] v) { v = Neg(o) }>""",
         "q = Conv(x, short)",
     ),
+    "nested, and only measured": (
+        """i = ReduceMax<keepdims = 0>(k) d = Less(i, eight) o = If(d) <
+            then_branch = e () => (float[A, B, C] u) { u = Conv(x, long) },
+            else_branch = f () => (float[A, B, C] v) { v = Conv(x, short) }>
+        j = Shape(o) p = ConstantOfShape(j)""",
+        "q = Neg(x)",
+    ),
     "nested": (
         """i = Shape(x) j = Gather(i, two) d = Less(j, eight) p = If(d) <
             then_branch = e () => (float[A, B, C] u) { u = Conv(x, short) },
