@@ -172,6 +172,22 @@ def test_a_region_is_empty_just_if_no_value_lies_in_it():
         assert Region().where(*slacks).is_empty != points.holding(slacks).any(), slacks
 
 
+def test_no_region_in_two_dimensions_is_wrongly_proved_empty():
+    draws, names = random.Random(0), (symbol("H"), symbol("W"))
+    points = Points(dict(zip("HW", np.mgrid[:60, :60].reshape(2, -1))))
+
+    def size(depth):
+        if not depth:
+            x, divisor = draws.choice(names), draws.choice([1, 2, 4])
+            return draws.choice([x // divisor, -(x % divisor), x % divisor - 1, 3 - x // divisor])
+        a, b = size(depth - 1), size(depth - 1)
+        return draws.choice([a, a - b, a * b - 1, -a * b, minimum(a, b), maximum(a, b)])
+
+    sets = [[size(depth) for depth in (0, 1, 1, 2)] for _ in range(150)]
+    empty = [slacks for slacks in sets if Region().where(*slacks).is_empty]
+    assert len(empty) > 25 and not any(points.holding(slacks).any() for slacks in empty)
+
+
 def test_an_exception_that_the_module_catches_is_a_branch():
     def function(x):
         try:
@@ -193,6 +209,20 @@ def test_a_branch_that_only_two_large_sizes_reach():
     model, module = imported(function, 10)
     for batch, length in ((1, 800), (301, 5), (301, 701)):
         assert_agrees(model, module, randn(batch, 4, length))
+
+
+def test_shapes_that_differ_are_one_path_whichever_axis_does(monkeypatch):
+    def function(x):
+        y = F.interpolate(F.max_pool2d(x, 2), scale_factor=2)
+        if y.shape[2:] != x.size()[2:]:
+            y = F.interpolate(y, x.shape[2:])
+        return x + y
+
+    monkeypatch.setattr("cgraph.compiler.importers.from_torch.paths._MOST_PATHS", 2)
+    model = cgraph.from_torch(Function(function), randn(1, 2, 8, 6), [{2: N, 3: T}], device="cpu")
+    assert "sym_constrain_range(maximum" not in model.source
+    for height, width in ((4, 4), (5, 4), (4, 7), (9, 3)):
+        assert_agrees(model, Function(function), randn(1, 2, height, width))
 
 
 class Matching(nn.Module):

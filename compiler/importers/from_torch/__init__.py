@@ -5,7 +5,8 @@ Start at `translate`, in `module.py`. A trace can silently differ from a real ca
 1. `eager.py` runs the module itself, and `snapshots.py` undoes what it changes. `state.py` refuses a stateful one.
 2. `tracing.py` exports it as ATen operators, with these active:
    - `aliases.py`, for writes in place; `opaque.py` and `packing.py`, for what has a stand-in;
-   - `disguise.py`, `values.py` and `assertions.py`, for Python code that looks at sizes and values;
+   - `disguise.py`, `values.py` and `assertions.py`, for Python code that looks at sizes and values, with
+     `statements.py` to read its source;
    - `assumptions.py` and `places.py`, which note what the trace assumes, and which line made each node;
    - `algebra.py`, which keeps the expressions for sizes short.
 3. `walking.py` visits each node and calls its converter, from `converters/`. `sizes.py` translates the symbolic sizes,

@@ -4,12 +4,9 @@ A test of values is an assertion if one of its outcomes raises an exception, or 
 Any other is a branch, and is refused unless it is on a size that a call measures from its lengths.
 """
 
-import ast
 import contextlib
 import dis
-import functools
 import itertools
-import linecache
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TypeVar
@@ -19,9 +16,9 @@ import torch
 from torch._subclasses import FakeTensor
 
 from cgraph.compiler.importers.from_torch.places import current_place, in_library, module_frames
+from cgraph.compiler.importers.from_torch.statements import quiet_outcome
 
 Result = TypeVar("Result")
-_REPORTS = {"print", "warn", "warning", "warning_once", "debug", "info", "error"}
 
 
 class ValueBranch(Exception):
@@ -70,7 +67,7 @@ class Assertions:
     def outcome(self, is_measured: bool = False) -> bool:
         """The answer to the test of values, or of a measured size, that the module is making."""
         frames = [*module_frames()]
-        quiet = _quiet_outcome(next(itertools.filterfalse(in_library, frames), frames[0]))
+        quiet = quiet_outcome(next(itertools.filterfalse(in_library, frames), frames[0]))
         if quiet is not None and not is_measured:
             return quiet
         self.expect_no_guess()
@@ -101,29 +98,3 @@ class Assertions:
         is_assert = isinstance(error, AssertionError) and last.tb_lineno == self._frames[frame]
         self._outcomes[self._stack if is_assert else self._count] = not self._guess
         return True
-
-
-def _quiet_outcome(frame: FrameType) -> bool | None:
-    """If the frame is testing whether to print, warn or log, the outcome that seems not to. Either would be right."""
-    return _reporting_tests("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))).get(frame.f_lineno)
-
-
-@functools.lru_cache(8)
-def _reporting_tests(source: str) -> dict[int, bool]:
-    """The lines that test whether to report something and do no more, each with whether the test is negated."""
-
-    def reports(statement: ast.stmt) -> bool:
-        call = statement.value if isinstance(statement, ast.Expr) else None
-        return isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in _REPORTS
-
-    try:
-        choices = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.If)]
-    except SyntaxError:
-        return {}
-    return {
-        line: isinstance(choice.test, ast.UnaryOp)
-        for choice in choices
-        if all(map(reports, choice.body)) and not any(isinstance(each, ast.NamedExpr) for each in ast.walk(choice))
-        if not choice.orelse
-        for line in range(choice.lineno, (choice.test.end_lineno or 0) + 1)
-    }

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -23,6 +24,7 @@ from cgraph.compiler.importers.from_torch import disguise
 from cgraph.compiler.importers.from_torch.assertions import Assertions
 from cgraph.compiler.importers.from_torch.places import call_of, current_place, in_library
 from cgraph.compiler.importers.from_torch.sizes import Cause
+from cgraph.compiler.importers.from_torch.statements import compared_shapes
 
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")
@@ -79,9 +81,11 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def read(node: Any, *place: Any) -> Any:
             if not (expression := node.expr).free_symbols:
                 return original(node, *place)
-            is_branch = method == "guard_bool" and _called_by_the_module(*_TESTERS)
+            is_branch = method == "guard_bool" and (frame := _calling_module(*_TESTERS)) is not None
             if is_branch and free_unbacked_symbols(expression) and not _is_decided(node):
                 return self._chosen(expression)
+            if is_branch and frame and (difference := _difference_of_shapes(frame, expression)) is not None:
+                return not self._noted(difference, True)
             value = original(node, *place)
             for symbol in expression.free_symbols - self.pins.keys():
                 if node.shape_env.replace(symbol).is_number:
@@ -124,7 +128,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._measured.update(free_unbacked_symbols(result[0].shape))
         tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
         kept = [size for tensor in tensors for size in self._unsqueezed.get(tensor, ())]
-        if kept and function in _RANK_READERS and _called_by_the_module(*_FORWARDERS):
+        if kept and function in _RANK_READERS and _calling_module(*_FORWARDERS):
             self.made += [Assumption(sympy.Ge(size.node.expr, 2), current_place()) for size in kept]
         if name in ("squeeze", "squeeze_"):
             dims = pytree.tree_leaves((args[1:], kwargs or {})) or range(args[0].ndim)
@@ -155,10 +159,24 @@ def _steers_a_decomposition(test: Any) -> bool:
     return _SHAPE_RULES.isdisjoint(files)
 
 
-def _called_by_the_module(*between: str) -> bool:
-    """Whether the caller's caller is the user's code, once the functions `between` are passed over."""
+def _difference_of_shapes(frame: FrameType, test: Any) -> Any:
+    """If a test is part of comparing two shapes that differ in the example, the condition that they differ anywhere.
+
+    A path for each axis that may be the first to differ would be too many for a U-Net.
+    """
+    pairs = compared_shapes(frame)
+    if not all(isinstance(size, int | torch.SymInt) for pair in pairs for size in pair):
+        return None
+    parts = [equal.node for a, b in pairs if isinstance(equal := a == b, torch.SymBool)]
+    if test not in (each.expr for each in parts) or any(each.hint is None for each in parts):
+        return None
+    return None if all(each.hint for each in parts) else sympy.Or(*(sympy.Not(each.expr) for each in parts))
+
+
+def _calling_module(*between: str) -> FrameType | None:
+    """The caller's caller, once the functions `between` are passed over, if it is the user's code."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back.f_back
     while (frame.f_code.co_name in between and in_library(frame)) or frame.f_globals is vars(disguise):
         frame = frame.f_back
-    return not in_library(frame)
+    return None if in_library(frame) else frame

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -19,47 +17,93 @@ from cgraph.compiler.ir.sizes import (
     Size,
     Symbolic,
     atoms,
+    evaluate,
     maximum,
     nonnegative,
+    product,
     resolve,
-    substitute,
     symbols,
     terms,
 )
 from cgraph.compiler.ir.types import Array
 
 _MOST_VALUES = 1 << 20  # of one dimension, that a proof goes through
+_MOST_BOXES = 1 << 6
+
+
+@dataclass(frozen=True)
+class _Box:
+    """The values that lie in each dimension's pattern, and at which none of the `others` is negative."""
+
+    patterns: Mapping[str, _Pattern] = field(default_factory=dict)
+    others: tuple[Size, ...] = ()
+
+    def where(self, slack: Size, room: int) -> list[_Box]:
+        """The parts in which a size is not negative, less any proved empty. It splits only while there is `room`."""
+        slack = slack if _pattern(slack) else self._simplified(slack)
+        if (pattern := _pattern(slack)) and (
+            both := pattern.meet(self.patterns.get(name := min(symbols(slack)), pattern))
+        ):
+            return [replace(self, patterns={**self.patterns, name: both})] if both.mask.any() else []
+        if self._bounds(-1 - slack) or self._bounds(slack):
+            return [self] if self._bounds(slack) else []
+        needs_all, parts = _alternatives(slack)
+        if not parts or len(parts) > room:
+            return [replace(self, others=(*self.others, slack))]
+        found, rest = [], [self]
+        for part in parts:
+            share = room // max(len(found) + len(rest), 1)
+            found += [] if needs_all else [each for box in rest for each in box.where(part, share)]
+            rest = [each for box in rest for each in box.where(part if needs_all else -1 - part, share)]
+        return rest if needs_all else found
+
+    def _bounds(self, size: Size) -> bool:
+        """Whether a size is provably at least 0, or at least one of the `others`."""
+        related = (each for each in self.others if symbols(each) == symbols(size))
+        return any(nonnegative(size - each) for each in (0, *related))
+
+    def _simplified(self, size: Size) -> Size:
+        """A size that is equal in the box, with what the box settles worked out: `T` is `2 * (T // 2)` if it is even."""
+        size = resolve(size, self._bounds)
+        factors: dict[Atom, Size] = {
+            atom: Symbolic((((atom,), 1),)) for monomial, _ in terms(size) for atom in monomial
+        }
+        for name, pattern in self.patterns.items():
+            own = {atom: each for atom, each in factors.items() if symbols(each) == {name} and _pattern(each)}
+            slowest = min(
+                (each for each in own.values() if _trend(each).slope), key=lambda each: _trend(each).slope, default=None
+            )
+            for atom, each in own.items():
+                guesses: list[Size] = [evaluate(each, {name: int(pattern.mask.argmax())})]
+                guesses += [_trend(each).slope // _trend(slowest).slope * slowest] if slowest else []
+                factors[atom] = next((guess for guess in guesses if pattern.is_zero(each - guess)), each)
+        return sum(k * product(map(factors.__getitem__, monomial)) for monomial, k in terms(size))
 
 
 @dataclass(frozen=True)
 class Region:
-    """The values at which none of some `slacks` is negative.
-
-    patterns: for each dimension, the values that the slacks in it alone allow.
-    is_empty: whether it is proved to have no member.
-    """
+    """The values at which none of some `slacks` is negative. Every one of them lies in one of its `boxes`."""
 
     slacks: tuple[Size, ...] = ()
-    patterns: Mapping[str, _Pattern] = field(default_factory=dict)
-    is_empty: bool = False
+    boxes: tuple[_Box, ...] = (_Box(),)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is proved to have no member."""
+        return not self.boxes
 
     def where(self, *slacks: Size) -> Region:
         """The part in which these are not negative either."""
         return functools.reduce(Region._narrowed, slacks, self)
 
     def implies(self, slack: Size) -> bool:
-        """Whether a size is proved not to be negative at any member."""
-        if slack in self.slacks or self.where(-1 - slack).is_empty:
-            return True
-        splits = (_by_factors(slack, name) for name in self.patterns)
-        return any(parts and all(self.where(-1 - part).is_empty for part in parts) for parts in splits)
+        return slack in self.slacks or self.where(-1 - slack).is_empty
 
     def outside(self, covers: Sequence[Sequence[Size]]) -> Iterator[Region]:
         """Yields parts that hold all its members which are in none of the `covers`, each given by its slacks."""
         if self.is_empty:
             return
-        covers = [cover for cover in covers if not self.where(*cover).is_empty]
-        if not covers:
+        if not (covers := [*itertools.dropwhile(lambda cover: self.where(*cover).is_empty, covers)]):
             yield self
             return
         inside = self
@@ -75,29 +119,18 @@ class Region:
     def _narrowed(self, slack: Size) -> Region:
         if self.is_empty or slack in self.slacks:
             return self
-        slacks = *self.slacks, slack
-        if not _pattern(slack):
-            with contextlib.suppress(ZeroDivisionError):
-                slack = substitute(slack, {name: each.only for name, each in self.patterns.items() if each.only})
-            slack = resolve(slack, self._bounds)
-        names = symbols(slack)
-        if (pattern := _pattern(slack)) and (both := pattern.meet(self.patterns.get(name := min(names), pattern))):
-            return Region(slacks, {**self.patterns, name: both}, not both.mask.any())
-        return Region(slacks, self.patterns, self._bounds(-1 - slack))
-
-    def _bounds(self, size: Size) -> bool:
-        """Whether a size is provably at least 0, or at least one of the slacks."""
-        related = (each for each in self.slacks if symbols(each) == symbols(size))
-        return any(nonnegative(size - each) for each in (0, *related))
+        boxes = (each for box in self.boxes for each in box.where(slack, _MOST_BOXES // len(self.boxes)))
+        return Region((*self.slacks, slack), () if -1 - slack in self.slacks else tuple(boxes))
 
 
-def _by_factors(size: Size, name: str) -> list[Size]:
-    """What each product of the other dimensions multiplies in a size, unless they are in it in some other way too."""
-    parts: defaultdict[object, Size] = defaultdict(int)
-    for monomial, k in terms(size):
-        own = tuple(atom for atom in monomial if atom.operands or atom.text == name)
-        parts[tuple(atom for atom in monomial if atom not in own)] += Symbolic(((own, k),)) if own else k
-    return [*parts.values()] if all(symbols(part) <= {name} for part in parts.values()) else []
+@functools.lru_cache(1 << 10)
+def _alternatives(slack: Size) -> tuple[bool, list[Size]]:
+    """A size with each operand in place of a minimum or maximum, and whether it is the least of those or the greatest."""
+    for monomial, k in terms(slack):
+        if len(monomial) == 1 and (atom := monomial[0]).kind in ("minimum", "maximum"):
+            rest = slack - Symbolic(((monomial, k),))
+            return (atom.kind == "minimum") == (k > 0), [k * each + rest for each in atom.operands]
+    return True, []
 
 
 @dataclass(frozen=True)
@@ -107,10 +140,13 @@ class _Pattern:
     mask: Array
     period: int
 
-    @property
-    def only(self) -> int:
-        """Its one value, or else 0."""
-        return int(self.mask.argmax()) if self.mask.sum() == 1 and not self.mask[-self.period :].any() else 0
+    def is_zero(self, size: Size) -> bool:
+        """Whether a size in the same dimension is proved to be 0 at all of its values."""
+        if isinstance(size, int):
+            return size == 0
+        return all(
+            (side := _pattern(each - 1)) and (both := side.meet(self)) and not both.mask.any() for each in (size, -size)
+        )
 
     def meet(self, other: _Pattern) -> _Pattern | None:
         """The values that are in both, unless the pattern of those is too long."""
@@ -122,7 +158,7 @@ class _Pattern:
         return np.concatenate([self.mask, np.tile(self.mask[-self.period :], count // self.period)])[:count]
 
 
-@functools.lru_cache(1 << 8)
+@functools.lru_cache(1 << 10)
 def _pattern(slack: Size) -> _Pattern | None:
     """Where a size is not negative, if it is in one dimension and has no product or quotient of two sizes."""
     parts = (slack, *(operand for atom in atoms(slack) for operand in atom.operands))
@@ -150,6 +186,7 @@ class _Trend:
     start: int = 0
 
 
+@functools.lru_cache(1 << 10)
 def _trend(size: Size) -> _Trend:
     parts = [(k, _trend_of(*monomial) if monomial else _Trend(Fraction(), Fraction(1))) for monomial, k in terms(size)]
     return _Trend(
