@@ -63,7 +63,7 @@ class _Box:
         return any(nonnegative(size - each) for each in (0, *related))
 
     def _simplified(self, size: Size) -> Size:
-        """A size that is equal in the box, with what the box settles worked out: `T` is `2 * (T // 2)` if it is even."""
+        """A size that is equal within the box, in fewer atoms: where `T` is even, it becomes `2 * (T // 2)`."""
         size = resolve(size, self._bounds)
         factors: dict[Atom, Size] = {
             atom: Symbolic((((atom,), 1),)) for monomial, _ in terms(size) for atom in monomial
@@ -125,7 +125,7 @@ class Region:
 
 @functools.lru_cache(1 << 10)
 def _alternatives(slack: Size) -> tuple[bool, list[Size]]:
-    """A size with each operand in place of a minimum or maximum, and whether it is the least of those or the greatest."""
+    """Whether a size is the least of some parts or else the greatest, and those. A plain size has no parts."""
     for monomial, k in terms(slack):
         if len(monomial) == 1 and (atom := monomial[0]).kind in ("minimum", "maximum"):
             rest = slack - Symbolic(((monomial, k),))

@@ -230,7 +230,4 @@ def _agree(a: Size, b: Size) -> bool:
     samples = [dict.fromkeys(names, size) for size in _SAMPLES]
     if len(names) > 1:
         samples += [dict(zip(names, draws.choices(_SAMPLES, k=len(names)))) for _ in _SAMPLES]
-    try:
-        return all(substitute(a - b, dims) == 0 for dims in samples)
-    except ZeroDivisionError:
-        return False
+    return all(substitute(a - b, dims) == 0 for dims in samples)
