@@ -215,9 +215,10 @@ class Branching(nn.Module):
         return x + 1 if x.size(2) > 5 else x.cos()
 
 
-def test_a_branch_on_a_size_is_checked():
-    with pytest.raises(cgraph.InputError, match="T"):
-        imported(torch.jit.script(Branching()))(randn(1, 8, 5))
+def test_a_branch_on_a_size_is_followed_both_ways():
+    model = imported(torch.jit.script(Branching()))
+    for length in (5, 6):
+        assert_agrees(model, Branching(), randn(1, 8, length))
 
 
 class Remembering(nn.Module):

@@ -41,16 +41,15 @@ class _Box:
     def where(self, slack: Size, room: int) -> list[_Box]:
         """The parts in which a size is not negative, less any proved empty. It splits only while there is `room`."""
         slack = slack if _pattern(slack) else self._simplified(slack)
-        if (pattern := _pattern(slack)) and (
-            both := pattern.meet(self.patterns.get(name := min(symbols(slack)), pattern))
-        ):
+        pattern, name = _pattern(slack), min(symbols(slack), default="")
+        if pattern and (both := pattern.meet(self.patterns.get(name, pattern))):
             return [replace(self, patterns={**self.patterns, name: both})] if both.mask.any() else []
         if self._bounds(-1 - slack) or self._bounds(slack):
             return [self] if self._bounds(slack) else []
         needs_all, parts = _alternatives(slack)
         if not parts or len(parts) > room:
             return [replace(self, others=(*self.others, slack))]
-        found, rest = [], [self]
+        found, rest = list[_Box](), [self]
         for part in parts:
             share = room // max(len(found) + len(rest), 1)
             found += [] if needs_all else [each for box in rest for each in box.where(part, share)]
