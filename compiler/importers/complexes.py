@@ -105,7 +105,9 @@ class Complex:
 
     def pow(self, exponent: Complex | Real) -> Complex:
         if isinstance(exponent, Complex):
-            return (self.log() * exponent).exp()
+            (real, imag), angle, logarithm = exponent.parts, self.angle(), self.abs().pipe("log")
+            turn = self.abs().pipe("eq", 0).pipe("where", 0, logarithm * imag)  # 0 has no direction to turn
+            return Complex.polar((logarithm * real - angle * imag).pipe("exp"), angle * real + turn)
         if exponent == 2:
             return self * self
         return Complex.polar(self.abs().pipe("pow", exponent), self.angle() * exponent)

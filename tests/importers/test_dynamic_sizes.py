@@ -252,6 +252,19 @@ def test_a_size_in_f32_is_refused_just_where_it_may_be_rounded_wrongly():
         model(torch.ones(1, 4, 441_328))
 
 
+def test_a_size_in_f32_is_refused_where_it_has_too_many_digits():
+    def function(x):
+        return x[..., : torch.ceil(torch.as_tensor(x.shape[2]) / 4).long()]
+
+    model, module = imported(function, 100)
+    for length in (101, 1 << 24, (1 << 24) + 4):
+        assert_agrees(model, module, torch.ones(1, 1, 1).expand(1, 4, length))
+    x = torch.ones(1, 1, 1).expand(1, 4, (1 << 24) + 1)
+    assert function(x).shape[2] == 1 << 22
+    with pytest.raises(cgraph.InputError, match="f32 may round"):
+        model(x)
+
+
 def looping(x):
     y = x * 2
     return sum(y[..., k] for k in range(x.shape[2] // 10))

@@ -88,6 +88,9 @@ FUNCTIONS = {
     "a phase by exp": lambda x: spectrum(x).abs() * torch.exp(1j * spectrum(x).angle()),
     "quotients": lambda x: (z := spectrum(x)) / (z.conj() + 30) - 2 / (z + 30j) + z / 3 + z.real / (z + 30),
     "powers": lambda x: (z := spectrum(x) + 0.5j) ** 2 + z.sqrt() + z**1.5 + z.log() + z.sgn() + z.conj().imag,
+    "a complex power of zero": lambda x: (
+        torch.complex(x.relu(), 2 * x.relu()) ** torch.tensor([[[1.5 + 0.5j]], [[1 + 0j]]])
+    ),
     "moves": lambda x: torch.cat([(z := spectrum(x)).flip(-1), z.real], -2).transpose(-1, 1).unsqueeze(-1)[:, 1:, -2],
     "sums": lambda x: (z := spectrum(x)).sum(-1, keepdim=True) + z.mean() + z.cumsum(-1) + z.roll(1, -2),
     "sizes": lambda x: (

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from twins import lively
 
 import cgraph
-from cgraph.compiler.importers.from_torch import script_operators
+from cgraph.compiler.importers.from_torch.torchscript import operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
 
@@ -256,7 +256,7 @@ def test_a_refusal_has_the_line_that_was_scripted(route):
 
 
 def test_the_program_is_compared_with_torchscript_itself():
-    wrong = mock.patch.dict(script_operators.SPELLINGS, {"floordiv/2": "{0} // {1} - 1"})
+    wrong = mock.patch.dict(operators.SPELLINGS, {"floordiv/2": "{0} // {1} - 1"})
     with wrong, pytest.raises(cgraph.CompileError, match="gives another `output`"):
         imported(Function(halves))
     with wrong, pytest.raises(cgraph.CompileError, match="gives another `output`"):

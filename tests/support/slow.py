@@ -15,6 +15,7 @@ ONE_IN = {
     "test_cells.py": {"test_dump_compiles_back": 3},
     "test_derived.py": {"test_random_programs_with_some_inputs_and_dimensions_fixed": 0},
     "test_dynamic_sizes.py": {
+        "test_a_size_in_f32_is_refused_where_it_has_too_many_digits": 0,
         "test_arithmetic_in_plain_numbers_stays_symbolic": 0,
         "test_one_program_serves_both_sides_of_a_branch": 3,
     },
@@ -42,7 +43,10 @@ ONE_IN = {
     "test_onnx_indexing.py": {"test_random_nodes_agree_with_onnx_runtime": 4},
     "test_onnx_node_cases.py": {"test_each_case_is_right_or_is_refused": 0},
     "test_operations.py": {"test_dump_compiles_back": 3, "test_generated_kernel_agrees_with_pytorch_on_the_host": 3},
-    "test_packed_modules.py": {"test_packed_sequences_equal_pytorchs_at_any_lengths": 3},
+    "test_packed_modules.py": {
+        "test_a_branch_on_the_length_of_an_unpacked_batch": 0,
+        "test_packed_sequences_equal_pytorchs_at_any_lengths": 3,
+    },
     "test_parity.py": {
         "test_a_chain_of_snippets": 7,
         "test_a_snippet": 97,

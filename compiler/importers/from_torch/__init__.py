@@ -3,12 +3,8 @@
 Start at `translate`, in `module.py`. A trace can silently differ from a real call, and most files here prevent that.
 
 1. `eager.py` runs the module itself, and `snapshots.py` undoes what it changes. `state.py` refuses a stateful one.
-2. `tracing.py` exports it as ATen operators, with these active:
-   - `aliases.py`, for writes in place; `opaque.py` and `packing.py`, for what has a stand-in;
-   - `disguise.py`, `values.py` and `assertions.py`, for Python code that looks at sizes and values, with
-     `statements.py` to read its source;
-   - `assumptions.py` and `places.py`, which note what the trace assumes, and which line made each node;
-   - `algebra.py`, which keeps the expressions for sizes short.
+2. `tracing/` exports it as ATen operators, once `torchscript/` has turned any script into Python. `opaque.py` swaps in
+   stand-ins, and `places.py` notes which line made each node.
 3. `walking.py` visits each node and calls its converter, from `converters/`. `sizes.py` translates the symbolic sizes,
    and `narrow.py` the integers of 8 and 16 bits.
 4. `paths.py` looks among `samples.py` for sizes that lead another way, and `merging.py` joins the programs for them.

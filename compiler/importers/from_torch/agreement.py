@@ -12,7 +12,7 @@ from cgraph.compiler.checker.program import check
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.state import expect_forgotten, stores_the_same
 from cgraph.compiler.importers.from_torch.ties import StableOrder
-from cgraph.compiler.importers.from_torch.torchscript import scripted_again
+from cgraph.compiler.importers.from_torch.torchscript.twins import scripted_again
 from cgraph.compiler.importers.refusals import failure
 from cgraph.compiler.ir.graph import Graph, Input, Value, Weight
 from cgraph.compiler.ir.interpreter import interpret, rounded

@@ -10,8 +10,8 @@ from cgraph.compiler.importers.from_torch.eager import Eager, borrowed
 from cgraph.compiler.importers.from_torch.merging import Path
 from cgraph.compiler.importers.from_torch.paths import LENGTH_HELP, all_paths, at_any_lengths
 from cgraph.compiler.importers.from_torch.state import expect_stateless
-from cgraph.compiler.importers.from_torch.torchscript import with_twins
-from cgraph.compiler.importers.from_torch.tracing import traced
+from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
+from cgraph.compiler.importers.from_torch.tracing.exporting import traced
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.refusals import expect, failure

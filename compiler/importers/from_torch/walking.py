@@ -31,7 +31,7 @@ from cgraph.compiler.importers.from_torch.paths import refuse_fixed
 from cgraph.compiler.importers.from_torch.places import call_of, shown
 from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
 from cgraph.compiler.importers.from_torch.state import state_error
-from cgraph.compiler.importers.from_torch.tracing import Trace, path_name, tensor_inputs
+from cgraph.compiler.importers.from_torch.tracing.exporting import Trace, path_name, tensor_inputs
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.names import identifier, is_identifier

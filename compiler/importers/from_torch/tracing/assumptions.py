@@ -20,11 +20,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from cgraph.compiler.importers.from_torch import disguise
-from cgraph.compiler.importers.from_torch.assertions import Assertions
 from cgraph.compiler.importers.from_torch.places import call_of, current_place, in_library
 from cgraph.compiler.importers.from_torch.sizes import Cause
-from cgraph.compiler.importers.from_torch.statements import compared_shapes
+from cgraph.compiler.importers.from_torch.tracing import disguise
+from cgraph.compiler.importers.from_torch.tracing.assertions import Assertions
+from cgraph.compiler.importers.from_torch.tracing.statements import compared_shapes
 
 _SHAPE_RULES = {"fake_tensor.py", "_meta_registrations.py", "meta_utils.py"}
 _FORWARDERS = ("__torch_function__", "handle_torch_function")

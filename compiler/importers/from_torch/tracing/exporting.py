@@ -16,17 +16,17 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from cgraph.compiler.importers.from_torch.algebra import short_sizes
-from cgraph.compiler.importers.from_torch.aliases import Aliases
-from cgraph.compiler.importers.from_torch.assertions import Assertions, ValueBranch
-from cgraph.compiler.importers.from_torch.assumptions import Assumption, Assumptions
-from cgraph.compiler.importers.from_torch.disguise import Disguise
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, READS, name_of
 from cgraph.compiler.importers.from_torch.opaque import Opaque
-from cgraph.compiler.importers.from_torch.packing import Packing, expect_unpacked, skip_round_trips
 from cgraph.compiler.importers.from_torch.places import Calls, place_of, shown
-from cgraph.compiler.importers.from_torch.values import Values
+from cgraph.compiler.importers.from_torch.tracing.algebra import short_sizes
+from cgraph.compiler.importers.from_torch.tracing.aliases import Aliases
+from cgraph.compiler.importers.from_torch.tracing.assertions import Assertions, ValueBranch
+from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumption, Assumptions
+from cgraph.compiler.importers.from_torch.tracing.disguise import Disguise
+from cgraph.compiler.importers.from_torch.tracing.packing import Packing, expect_unpacked, skip_round_trips
+from cgraph.compiler.importers.from_torch.tracing.values import Values
 from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import CompileError, Mistake
 

@@ -20,8 +20,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.folding import Ratio
-from cgraph.compiler.importers.from_torch.assumptions import Assumption, Assumptions
-from cgraph.compiler.importers.from_torch.disguise import Listed
 from cgraph.compiler.importers.from_torch.node import (
     CONVERTERS,
     PLACEMENT,
@@ -32,9 +30,11 @@ from cgraph.compiler.importers.from_torch.node import (
     wraps_around,
 )
 from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
+from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumption, Assumptions
+from cgraph.compiler.importers.from_torch.tracing.disguise import Listed
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import MALFORMED, expect
-from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, symbol, terms
+from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, maximum, symbol, terms
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Mistake
 
@@ -155,12 +155,13 @@ class _Evaluation:
         return [test.node.expr for test in tests if isinstance(test, torch.SymBool)]
 
     def _note_rounding(self, kind: str, x: Tensor) -> None:
-        """Notes how far an f32 may be off that `kind` makes whole. Only a fraction by a power of 2 is held exactly."""
+        """Notes how far an f32 may be off that `kind` makes whole. A small fraction by a power of 2 is exact."""
         for item in x.known.flat if x.known is not None and x.dtype == DType.F32 else ():
-            if isinstance(item, Ratio) and (bottom := item.denominator) & (bottom - 1):
-                top = item.numerator
+            if isinstance(item, Ratio):
+                top, bottom = item.numerator, item.denominator
                 gap = (top - 1) % bottom if kind == "ceil" else bottom - 1 - top % bottom
-                self._margins.append(gap - top // _F32_INTEGERS)
+                margin = gap - top // _F32_INTEGERS
+                self._margins.append(margin if bottom & (bottom - 1) else maximum(margin, _F32_INTEGERS - top))
 
     def _needed(self, node: Any, writes: bool = True) -> set[Any]:
         """The node, the tensors that it is made from, and all the writes to any of them."""

@@ -16,7 +16,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from cgraph.compiler.importers.from_torch.places import current_place, in_library, module_frames
-from cgraph.compiler.importers.from_torch.statements import quiet_outcome
+from cgraph.compiler.importers.from_torch.tracing.statements import quiet_outcome
 
 Result = TypeVar("Result")
 

@@ -1,7 +1,7 @@
 """Gives each TorchScript module a twin that runs in Python, since `torch.export` cannot trace TorchScript's sizes.
 
 A twin is a plain module with the same children, weights and attributes, so all that guards a trace applies to it.
-`script_graphs.py` writes its methods. The program is compared with the scripted module itself, and not with the twin.
+`graphs.py` writes its methods. The program is compared with the scripted module itself, and not with the twin.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils import _pytree as pytree
 
-from cgraph.compiler.importers.from_torch.script_graphs import PACKAGE, python_function
+from cgraph.compiler.importers.from_torch.torchscript.graphs import PACKAGE, python_function
 from cgraph.compiler.importers.refusals import failure
 
 _CALL_SCRIPTED = torch.jit.ScriptFunction.__call__

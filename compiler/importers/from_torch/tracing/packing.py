@@ -14,9 +14,9 @@ from torch.nn.utils import rnn
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from cgraph.compiler.importers.from_torch.disguise import Disguise, Listed
 from cgraph.compiler.importers.from_torch.node import name_of
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.from_torch.tracing.disguise import Disguise, Listed
 from cgraph.compiler.importers.refusals import expect, refusal
 
 _RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu

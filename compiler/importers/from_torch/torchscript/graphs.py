@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from cgraph.compiler.importers.from_torch.script_operators import is_instance, library_function, spelling_of
+from cgraph.compiler.importers.from_torch.torchscript.operators import is_instance, library_function, spelling_of
 
 PACKAGE = "__torch__"
 """The Python module that the functions claim to be from. As it is not a library's, they count as the user's code."""
