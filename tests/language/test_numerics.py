@@ -14,7 +14,7 @@ EPILOGUES = [case.call.replace("(a", "(c") for name in UNARY for case in cases(n
 EPILOGUES = [*dict.fromkeys(EPILOGUES), "clamp(c, 0, 20)", "c + r", "relu(c + r)", "r - c", "c * r", "c / 3"]
 EPILOGUES += ["2 / (1 + c * c)", "1 - c", "c ** 2", "where(c > r, c, c * 2)", "maximum(c, c * 0.5)", "minimum(1, c)"]
 EPILOGUES += ["batch_norm(relu(c))", "prelu(c, 16)", "clamp(c, -0.5, 0.5)", "c * mean(r)"]
-NOT_IN_CUDNN = ("log1p", "expm1", "sin", "cos", "floor", "ceil", "round")
+NOT_IN_CUDNN = ("log1p", "expm1", "sin", "cos", "atan", "asinh", "erfc", "floor", "ceil", "round")
 IDENTITY = np.eye(16).reshape(16, 16, 1, 1)
 
 

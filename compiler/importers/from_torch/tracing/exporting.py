@@ -20,6 +20,7 @@ from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, READS, name_of
 from cgraph.compiler.importers.from_torch.opaque import Opaque
 from cgraph.compiler.importers.from_torch.places import Calls, place_of, shown
+from cgraph.compiler.importers.from_torch.shape_rules import exact_slices
 from cgraph.compiler.importers.from_torch.tracing.algebra import short_sizes
 from cgraph.compiler.importers.from_torch.tracing.aliases import Aliases
 from cgraph.compiler.importers.from_torch.tracing.assertions import Assertions, ValueBranch
@@ -119,7 +120,7 @@ def _traced(
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # or an axis of 1 would be frozen
-    with oblivious, short_sizes(), _quietly():
+    with oblivious, exact_slices(), short_sizes(), _quietly():
         program, assumptions = assertions.passed(lambda: export(tensors))
         if not all(_is_ready(node.target) for node in program.graph.nodes if node.op == "call_function"):
             if wider := _without_ones(program, tensors, assumptions.made):
