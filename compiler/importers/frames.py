@@ -36,6 +36,10 @@ class Patches:
     def is_point(self) -> bool:
         return self.kernel == self.stride == 1
 
+    def positions(self, size: Size) -> Size:
+        """How many lie along an axis of that size."""
+        return (self.before + size + self.after - self.reach) // self.stride + 1
+
 
 def image_to_columns(x: Tensor, axes: Sequence[Patches]) -> Tensor:
     """The patches of `[batch, channels, ...]`, as `[batch, channels * taps, positions]`."""
@@ -53,7 +57,7 @@ def image_to_columns(x: Tensor, axes: Sequence[Patches]) -> Tensor:
 def columns_to_image(x: Tensor, sizes: Sequence[Size], axes: Sequence[Patches]) -> Tensor:
     """The sum of the patches in `[batch, channels * taps, positions]`, as `[batch, channels, *sizes]`."""
     kernel = [each.kernel for each in axes]
-    counts = [(each.before + size + each.after - each.reach) // each.stride + 1 for size, each in zip(sizes, axes)]
+    counts = [*map(Patches.positions, axes, sizes)]
     x = reshape(x, (x.shape[0], x.shape[1] // product(kernel), *kernel, *counts))
     positions = 2 + len(axes)
     x = permute(x, [0, 1, *range(positions, x.rank), *range(2, positions)])

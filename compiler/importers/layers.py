@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.compiler.importers.builder import Tensor
+from cgraph.compiler.importers.frames import Patches, image_to_columns
 from cgraph.compiler.importers.maths import in_full_width, scaled
-from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, transpose
+from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, reshape, transpose
 from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.ir.sizes import Size, product
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, title: str) -> Tensor:
@@ -44,7 +46,7 @@ def convolution(
     bias: Tensor | None,
     title: str,
     transposed: bool,
-    groups: int,
+    groups: Size,
     invented: bool = False,
     /,
     **per_axis: Sequence[Any],
@@ -59,12 +61,27 @@ def convolution(
     operation = f"conv_transpose{len(kernel)}d" if transposed else f"conv{len(kernel)}d"
     for name, values in per_axis.items():
         expect(len(values) == len(kernel), f"its {name} needs {len(kernel)} values, found {len(values)}")
+    if not (isinstance(groups, int) or transposed):
+        return _by_groups(x, weight, bias, groups, **per_axis)
     keywords = {name: collapsed(values) for name, values in per_axis.items()}
     if invented:
         keywords["allow_tf32"] = False
     x = fitted(x, 1, channels)
     weights = {"weight": weight, "bias": bias}
     return x.builder.layer(operation, title, weights, x, out, collapsed(kernel), **keywords, groups=groups)[0]
+
+
+def _by_groups(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Size, **per_axis: Sequence[Any]) -> Tensor:
+    """A convolution as a matrix product for each group. It needs no fixed number of them, as a layer does."""
+    out, _, *kernel = weight.shape
+    expect(all(isinstance(each, Size) for each in per_axis["padding"]), "with dynamic `groups`, it needs plain padding")
+    geometry = zip(kernel, per_axis["stride"], per_axis["dilation"], per_axis["padding"], per_axis["padding"])
+    axes = [Patches(*each) for each in geometry]
+    columns, depth = image_to_columns(x, axes), product(weight.shape[1:])
+    grouped = reshape(columns, (x.shape[0], groups, depth, columns.shape[2]))
+    result = reshape(weight, (groups, out // groups, depth)).pipe("matmul", grouped)
+    result = reshape(result, (x.shape[0], out, *map(Patches.positions, axes, x.shape[2:])))
+    return result + along(bias, 1, x.rank) if bias else result
 
 
 def norm(

@@ -109,6 +109,9 @@ FUNCTIONS = {
     "a window of the length": lambda x: x * torch.hamming_window(x.shape[1], False, 0.6, 0.4),
     "a window of one": lambda x: x * torch.hamming_window(len(x), False, 0.6, 0.3)[:, None],
     "as_strided": lambda x: x.as_strided((x.shape[0], (x.shape[1] - 8) // 3 + 1, 8), (x.stride(0), 3, 1)),
+    "a group for each row": lambda x: F.conv1d(
+        x[None], x[:, None, :5].repeat(2, 1, 1), x[:, 0].repeat(2), 2, 3, 2, len(x)
+    ),
     "fold": chunks,
     "frames by index": lambda x: x[:, torch.arange((x.shape[1] - 6) // 4)[:, None] * 4 + 2 * torch.arange(3) + 1],
     "overlap-add by index": added_by_index,
