@@ -44,6 +44,10 @@ class Cache:
     def __init__(self, folder: Path, environment: str, gpu: int) -> None:
         self._disk, self._environment, self._gpu = disk_cache(folder), environment, gpu
 
+    def depending_on(self, more: str) -> "Cache":
+        """The cache for what depends on `more` of the environment."""
+        return Cache(self._disk.folder, f"{self._environment}, {more}", self._gpu)
+
     def get(
         self,
         kind: str,

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import cudnn
 import cupy
 
 from cgraph.compiler.ir.sizes import fixed
@@ -23,7 +22,7 @@ from cgraph.runtime.cuda.device.refusals import Refused
 from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.errors import OutOfMemory
 
-FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError, cudnn.cudnnGraphNotSupportedError)
+FAILURES = (Refused, RuntimeError, cupy.cuda.memory.OutOfMemoryError)
 _MAX_GRAPHS = 64
 _CAPTURE_ATTEMPTS = 3
 _MAX_IN_PLACE_GRAPHS, _REMEMBERED_CALLS = 6, 16
@@ -95,7 +94,7 @@ class Context:
         """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""
         in_place = [each if executable.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses]
         placed, copied = _Placed(executable, arena), [k for k, each in enumerate(in_place) if not each]
-        cudnn.set_stream(self._handle, stream)
+        self._handle.set_stream(stream)
         placed.copy_in(addresses, copied, stream)
         launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True)
         if executable.exclusive:
@@ -121,7 +120,7 @@ class Context:
 
     def capture(self, *executables: Executable, in_place: Sequence[int] = ()) -> Any:
         """A CUDA graph of the executables in a row. `in_place` is as for `Executable.launch`."""
-        cudnn.set_stream(self._handle, self.stream.ptr)
+        self._handle.set_stream(self.stream.ptr)
         # Collecting another model would free its memory, which a thread may not do while it captures.
         with _capturing:
             collecting = gc.isenabled()
@@ -199,7 +198,7 @@ class Context:
         if graph is not None:
             cupy.cuda.runtime.graphLaunch(graph.graphExec, stream)
             return
-        cudnn.set_stream(self._handle, stream)
+        self._handle.set_stream(stream)
         executable.launch(self.arena.address, self._handle)
         placed.direct_runs += 1
 

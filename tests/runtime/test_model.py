@@ -273,7 +273,7 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_fails():
 
 def test_auto_warns_when_the_gpu_cannot_be_used(monkeypatch):
     monkeypatch.setattr(libraries, "gpu_present", lambda: True)
-    monkeypatch.setattr(libraries, "load", libraries.load.__wrapped__)
+    monkeypatch.setattr(libraries, "essentials", libraries.essentials.__wrapped__)
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.warns(RuntimeWarning, match=r"running on the CPU.*pip install"):
         assert one_line(*LAYER, device="auto").device == "cpu"

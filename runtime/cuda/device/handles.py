@@ -1,33 +1,61 @@
-"""cuDNN handles. One serves one thread at a time and is slow to make, so idle ones are kept, each with a stream."""
+"""The handles that plans are built and launched with. One serves one thread at a time, and idle ones are kept."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import cudnn
 import cupy
 
-_idle: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
+from cgraph.runtime.cuda.device import cudnn
+from cgraph.runtime.cuda.device.capture import relaxed
 
 
-def take_handle(gpu: int) -> tuple[Any, Any]:
+class Handle:
+    """A CUDA stream to launch on, and a cuDNN handle that is set to it. That is slow to make, so it waits for a use."""
+
+    def __init__(self) -> None:
+        self.stream = 0
+        self._cudnn: Any = None
+
+    def set_stream(self, stream: int) -> None:
+        self.stream = stream
+        if self._cudnn is not None:
+            cudnn.set_stream(self._cudnn, stream)
+
+    @property
+    def cudnn(self) -> Any:
+        if self._cudnn is None:
+            self._cudnn = relaxed(_cudnn_handle, self.stream)  # its first use may be in a capture
+        return self._cudnn
+
+
+def _cudnn_handle(stream: int) -> Any:
+    handle = cudnn.create_handle()
+    cudnn.set_stream(handle, stream)
+    return handle
+
+
+_idle: defaultdict[int, list[tuple[Handle, Any]]] = defaultdict(list)
+
+
+def take_handle(gpu: int) -> tuple[Handle, Any]:
     """A handle, and the stream that it is set to. `gpu` must be the current device."""
     try:
         handle, stream = _idle[gpu].pop()
     except IndexError:
-        handle, stream = cudnn.create_handle(), cupy.cuda.Stream(non_blocking=True)
-    cudnn.set_stream(handle, stream.ptr)
+        handle, stream = Handle(), cupy.cuda.Stream(non_blocking=True)
+    handle.set_stream(stream.ptr)
     return handle, stream
 
 
-def return_handle(gpu: int, handle: Any, stream: Any) -> None:
+def return_handle(gpu: int, handle: Handle, stream: Any) -> None:
     """Put a handle back among the idle ones. Nothing that was launched or captured with it may run any more."""
     _idle[gpu].append((handle, stream))
 
 
 @contextmanager
-def lease_handle(gpu: int) -> Iterator[Any]:
+def lease_handle(gpu: int) -> Iterator[Handle]:
     handle, stream = take_handle(gpu)
     try:
         yield handle

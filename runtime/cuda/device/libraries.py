@@ -2,6 +2,7 @@
 
 A machine may have several cuDNNs, and libraries for both CUDA 12 and 13. CuPy, the frontend and cuDNN each search in
 their own order, so one set is chosen here and loaded ahead of them: a cuDNN, and the rest for the same CUDA as it.
+What only cuDNN's plans need is loaded when the first of them is built.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +28,7 @@ _TENSOR_DESCRIPTOR, _PARTS_MISMATCH = 17, 1002
 _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 # Each comes after those that it links to.
 _CUDNN_PARTS = ("graph", "ops", "adv", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+_FOR_CUDNN_PLANS = ("cudnn-frontend", "cuBLAS")
 
 _loading = threading.RLock()  # loading replaces a variable and a function for a moment
 
@@ -63,7 +66,9 @@ def open_gpu(number: int | None) -> int:
     """Make sure that a GPU, by default CuPy's current one, can be used, and give its number."""
     if not gpu_present():
         raise DeviceError("there is no NVIDIA GPU" if _driver() else "there is no NVIDIA driver (libcuda.so.1)")
-    load()
+    essentials()
+    if find_spec("cudnn") is None:
+        load()  # says how to install it
     runtime = import_module("cupy").cuda.runtime
     try:
         count, current = runtime.getDeviceCount(), runtime.getDevice()
@@ -76,7 +81,8 @@ def open_gpu(number: int | None) -> int:
     if (found["major"], found["minor"]) < _OLDEST_CARD:
         raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too old; cgraph needs sm_75 or later")
     if 10 * found["major"] + found["minor"] not in import_module("cupy").cuda.nvrtc.getSupportedArchs():
-        raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too new for NVRTC {load()['NVRTC']}; install a later NVRTC")
+        nvrtc = essentials()["NVRTC"]
+        raise DeviceError(f"cuda:{gpu} ({card(gpu)}) is too new for NVRTC {nvrtc}; install a later NVRTC")
     return gpu
 
 
@@ -89,8 +95,14 @@ def card(gpu: int) -> str:
 
 @functools.cache
 def environment(gpu: int) -> str:
-    """Everything outside cgraph that a plan or a compiled kernel depends on."""
-    return f"{card(gpu)}, driver {driver_version()}, {load()}"
+    """Everything outside cgraph that a compiled kernel or a choice of kernels depends on."""
+    return f"{card(gpu)}, driver {driver_version()}, {essentials()}"
+
+
+@functools.cache
+def essentials() -> dict[str, str]:
+    """Load the libraries that every model needs, and give their versions."""
+    return {name: version_of(name) for name in LIBRARIES if name not in _FOR_CUDNN_PLANS}
 
 
 @functools.cache
@@ -112,14 +124,20 @@ def version_of(name: str) -> str:
 
 @functools.cache
 def cudnn_library() -> ctypes.CDLL:
-    """The cuDNN that both the frontend and recurrent layers call, with all its parts loaded."""
+    """The cuDNN that both the frontend and recurrent layers call. Until `load`, it can only tell its version."""
     library = _open("cudnn", 9)
-    folder = _folder(library)
-    # Left to itself it may take a part from another cuDNN, and it aborts or finds no engine if one is missing.
-    for part in _CUDNN_PARTS:
-        ctypes.CDLL(str(folder / f"libcudnn_{part}.so.9"))
+    ctypes.CDLL(str(_parts(library)[0]))
     library.cudnnGetErrorString.restype = ctypes.c_char_p
     return library
+
+
+def _parts(library: ctypes.CDLL) -> list[Path]:
+    """The files of cuDNN's parts. Left to itself it may take another cuDNN's, and it aborts if one is missing."""
+    folder = _folder(library)
+    files = [folder / f"libcudnn_{part}.so.9" for part in _CUDNN_PARTS]
+    if missing := [file for file in files if not file.exists()]:
+        raise OSError(f"there is no {missing[0]}")
+    return files
 
 
 def _cuda_major() -> int:
@@ -161,10 +179,10 @@ def _replacing(mapping: MutableMapping[str, Any], key: str, value: Any) -> Itera
 
 
 def _cudnn() -> str:
-    """Load cuDNN, make sure that it can be used, and give its version."""
+    """Find cuDNN, make sure that it suits cgraph and the driver, and give its version."""
     library = cudnn_library()
     version, major = library.cudnnGetVersion(), _cuda_major()
-    subject = f"cuDNN {_dotted(version)} in {_folder(library)}"
+    subject = _described(library)
     if version < _OLDEST_CUDNN:
         raise DeviceError(
             f"{subject} is older than 9.19; if it came with PyTorch, upgrade that to 2.11 or later,"
@@ -172,12 +190,11 @@ def _cudnn() -> str:
         )
     if major > (driver_version() or 13000) // 1000:
         raise DeviceError(f"{subject} is built for CUDA {major}, which the driver does not run; {_cudnn_12_advice()}")
-    if _has_foreign_part(library):
-        raise DeviceError(
-            f"{subject} has found another version's libcudnn_engines_tensor_ir.so.9, and so can plan nothing;"
-            " remove that file, which is in the same folder, on LD_LIBRARY_PATH or among the system's libraries"
-        )
     return _dotted(version)
+
+
+def _described(library: ctypes.CDLL) -> str:
+    return f"cuDNN {_dotted(library.cudnnGetVersion())} in {_folder(library)}"
 
 
 def _cudnn_12_advice() -> str:
@@ -199,8 +216,16 @@ def _has_foreign_part(library: ctypes.CDLL) -> bool:
 
 
 def _frontend() -> str:
-    """Import cudnn-frontend over the cuDNN that is loaded, and give its version."""
+    """Load the rest of cuDNN, import cudnn-frontend over it, and give the frontend's version."""
     library = cudnn_library()
+    for part in _parts(library):
+        ctypes.CDLL(str(part))
+    if _has_foreign_part(library):
+        raise DeviceError(
+            f"{_described(library)} has found another version's libcudnn_engines_tensor_ir.so.9, and so can plan"
+            " nothing; remove that file, which is in the same folder, on LD_LIBRARY_PATH or among the system's"
+            " libraries"
+        )
     # As it is imported, it loads whatever cuDNN this variable leads to, even beside one that is loaded already.
     with _replacing(os.environ, "LD_LIBRARY_PATH", str(_folder(library))):
         frontend = import_module("cudnn")

@@ -11,7 +11,7 @@ _CUDNN_VERSIONS, _ARCHITECTURES = {"9.19.0"}, {"90"}
 @functools.cache
 def novelty(gpu: int) -> str | None:
     """What is new about this card and cuDNN, if anything is."""
-    version, architecture = libraries.load()["cuDNN"], import_module("cupy").cuda.Device(gpu).compute_capability
+    version, architecture = libraries.essentials()["cuDNN"], import_module("cupy").cuda.Device(gpu).compute_capability
     new = [f"cuDNN {version}"] if version not in _CUDNN_VERSIONS else []
     new += [f"sm_{architecture}"] if architecture not in _ARCHITECTURES else []
     return f"cgraph has not been tested on {' or '.join(new)}" if new else None

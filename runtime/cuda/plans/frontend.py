@@ -6,19 +6,22 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import cudnn
-
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.views import View
 from cgraph.runtime.caches.tuning import Setting
+from cgraph.runtime.cuda.device import cudnn
 from cgraph.runtime.cuda.device.refusals import Refused, refusal
 from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS
 from cgraph.runtime.settings import Limits
 
-FAILURES = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 _describing = threading.Lock()  # the frontend imports modules as it plans, and fails if two threads do so at once
+
+
+def failures() -> tuple[type[Exception], ...]:
+    """What the frontend raises."""
+    return cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError
 
 
 @contextlib.contextmanager
@@ -26,7 +29,7 @@ def refusing() -> Iterator[None]:
     """Turn the frontend's errors within a `with` block into refusals."""
     try:
         yield
-    except FAILURES as error:
+    except failures() as error:
         raise refusal(str(error)) from None
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import cudnn
 import cupy
 import numpy as np
 
@@ -21,9 +20,10 @@ from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.runtime.caches.cache import Stale, fingerprint
 from cgraph.runtime.caches.tuning import Setting, nearby
+from cgraph.runtime.cuda.device import cudnn
 from cgraph.runtime.cuda.device.memory import Memory, copy_async
 from cgraph.runtime.cuda.device.refusals import Refused
-from cgraph.runtime.cuda.plans.frontend import FAILURES, compiles_at_run_time, describe, engine_at, refusing
+from cgraph.runtime.cuda.plans.frontend import compiles_at_run_time, describe, engine_at, failures, refusing
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
 from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 
@@ -53,14 +53,14 @@ class GraphPlan(Plan):
     def launch(self, at: Launch) -> None:
         addresses = {uid: at.address(view) for uid, view in enumerate(self._views, start=1)}
         with self._built.lock, refusing():
-            self._built.graph.execute(addresses, at.workspace, handle=at.handle)
+            self._built.graph.execute(addresses, at.workspace, handle=at.handle.cudnn)
 
 
 class GraphBuilder:
     """Finds and builds a cuDNN engine for one graph at one shape."""
 
     def __init__(self, step: CudnnGraph, dims: Dims, context: PlanContext) -> None:
-        self._symbolic, self.step, self._context = step, with_dims(step, dims), context
+        self._symbolic, self.step, self._context = step, with_dims(step, dims), context.for_cudnn()
         self._sizes = tuple(dims[name] for name in symbols_in(step))
 
     def cached(self, setting: Setting | None) -> _Built:
@@ -87,13 +87,13 @@ class GraphBuilder:
 
     def _load(self, stored: bytes) -> _Built | str:
         text, _, blob = stored.partition(b"\n")
-        header, handle = json.loads(text), self._context.handle
+        header, handle = json.loads(text), self._context.handle.cudnn
         if "refused" in header:
             return str(header["refused"])
         try:
             graph = cudnn.pygraph(handle=handle)
             graph.deserialize(handle, blob, run_warmup=False)
-        except FAILURES:
+        except failures():
             raise Stale from None
         return _Built(graph, **header)
 
@@ -162,7 +162,7 @@ class GraphBuilder:
         runtime.memsetAsync(result.address, 0, first.nbytes, handle.stream)
         addresses = [nans.address] * len(self.step.inputs) + [result.address]
         with refusing():
-            built.graph.execute(dict(enumerate(addresses, start=1)), workspace.address, handle=handle)
+            built.graph.execute(dict(enumerate(addresses, start=1)), workspace.address, handle=handle.cudnn)
         copy_async(first.ctypes.data, result.address, first.nbytes, handle.stream)
         runtime.streamSynchronize(handle.stream)
         return first[np.isnan(first)].tobytes()
@@ -183,7 +183,7 @@ class GraphBuilder:
 
     def _describe(self, shared: bool, engine: Setting | None = None) -> Any:
         kernels = {"kernel_cache": self._kernel_cache().kernels} if shared else {}
-        return describe(self.step, self._context.limits, engine, handle=self._context.handle, **kernels)
+        return describe(self.step, self._context.limits, engine, handle=self._context.handle.cudnn, **kernels)
 
     def _kernel_cache(self) -> "_KernelCache":
         key = f"cuDNN's kernels for {fingerprint(self._symbolic)}"
@@ -201,7 +201,7 @@ class _KernelCache:
         if self._saved:
             try:
                 self.kernels.deserialize(self._saved.decode())
-            except FAILURES:
+            except failures():
                 self.kernels = cudnn.create_kernel_cache()
 
     def build(self, graph: Any, index: int, shared: bool) -> None:

@@ -1,12 +1,13 @@
 """The plan: what every kind of step becomes once its shape is known."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.kernels.views import Buffer, View
 from cgraph.runtime.caches.cache import Cache
+from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.settings import Limits
 
 Barred = tuple[tuple[str, str], ...]
@@ -20,7 +21,7 @@ MAX_ELEMENTS = (1 << 31) - 1
 class PlanContext:
     """What plans are built with.
 
-    handle: a cuDNN handle, which belongs to the calling thread for now.
+    handle: a `Handle`, which belongs to the calling thread for now.
     barred: the engines that may not be used, since the driver has refused to launch them on this stream.
     """
 
@@ -35,6 +36,10 @@ class PlanContext:
         """Whether every multiprocessor can be counted on. A stream on which a launch was refused may have only some."""
         return not self.barred
 
+    def for_cudnn(self) -> "PlanContext":
+        """The context for a step of cuDNN's. It loads the libraries that only those need, which key its cache."""
+        return replace(self, cache=self.cache.depending_on(str(libraries.load())))
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -42,7 +47,7 @@ class Launch:
 
     base: gives the address of a buffer.
     workspace: the address of the plan's scratch memory.
-    handle: a cuDNN handle, already set to `stream`.
+    handle: a `Handle`, already set to `stream`.
     unattended: whether the launch is part of a caller's CUDA graph, so that nothing of ours runs after it.
     """
 

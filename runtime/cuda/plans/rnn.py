@@ -53,7 +53,7 @@ class RnnPlan(Plan):
     """
 
     def __init__(self, step: CudnnRnn, context: PlanContext, constants: ConstantStore, setting: Setting | None) -> None:
-        self._step, self._steps = step, fixed(step.input.shape[0])
+        self._step, self._steps, context = step, fixed(step.input.shape[0]), context.for_cudnn()
         settings = [setting] if setting else likely_settings(step)
         for number, part in settings:
             try:

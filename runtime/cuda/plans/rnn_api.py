@@ -57,7 +57,7 @@ class RnnDescriptor:
     """
 
     def __init__(self, step: CudnnRnn, algorithm: RnnAlgorithm, context: PlanContext) -> None:
-        self._step, self._handle, dtype = step, c_void_p(context.handle.backend_handle), step.input.dtype
+        self._step, self._handle, dtype = step, c_void_p(context.handle.cudnn.backend_handle), step.input.dtype
         _, self._batch, self._features = all_fixed(step.input.shape)
         self._directions, self._width = len(step.weights), all_fixed(step.weights[0][1].shape)[1]
         self._data_type = dtype.facts.cudnn_code
@@ -124,7 +124,7 @@ class RnnDescriptor:
         x, y, workspace_bytes = self._data[steps]
         _call(
             "RNNForward",
-            *(c_void_p(handle.backend_handle), self._rnn, _INFERENCE, _NULL),
+            *(c_void_p(handle.cudnn.backend_handle), self._rnn, _INFERENCE, _NULL),
             *(x, c_void_p(data[0]), y, c_void_p(data[1])),
             *(self._states[0], *map(c_void_p, states[:2]), self._states[1], *map(c_void_p, states[2:])),
             *(c_size_t(self.weight_bytes), c_void_p(weights), c_size_t(workspace_bytes), c_void_p(workspace)),
