@@ -30,8 +30,8 @@ def to_networkx(parsed: Graph, graph: Graph) -> "nx.MultiDiGraph[str]":
             line=node.span.line,
             **({"name": op.label} if isinstance(op, Input | Weight) else {}),
         )
-    for source, user, edge in graph.network.edges(data=True):
-        network.add_edge(names[Value(source)], names[Value(user)], **edge)
+        for position, each in enumerate(op.operands):
+            network.add_edge(names[Value(each.node)], names[Value(node)], operand=position, result=each.index)
     return network
 
 

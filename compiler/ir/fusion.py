@@ -19,7 +19,7 @@ def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
     root_of: dict[Node, Node] = {}  # a group's root is the node that gives its result
     members: dict[Node, list[Node]] = {}
     for node in reversed(nodes):
-        users = list(graph.network.successors(node))
+        users = graph.users(*node.results)
         roots = {root_of[user] for user in users}
         root = roots.pop() if len(roots) == 1 else node
         joins = (

@@ -1,4 +1,4 @@
-"""The IR: typed operations in a networkx graph."""
+"""The IR: a graph of typed operations."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from collections.abc import (
     ValuesView,
 )
 from dataclasses import dataclass
-
-import networkx as nx
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
@@ -271,7 +269,6 @@ class Outputs(MutableMapping[str, Value]):
 class Graph:
     """A program in the IR: nodes in an order in which they can run. Graphs may share nodes.
 
-    network: the nodes, with an edge for each use of a value.
     inputs, outputs, weights: values by name.
     conditions: what each call's sizes have to satisfy, keyed by `slack` and `exact`.
     measured: the dimensions that come from the values of some lengths or a predicate, and not from an input's shape.
@@ -287,7 +284,6 @@ class Graph:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.network: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
         self.inputs: dict[str, Value] = {}
         self.outputs = {}
         self.weights: dict[str, Value] = {}
@@ -300,6 +296,7 @@ class Graph:
         self.calls: list[Called] = []
         self.named: dict[str, list[Value]] = {}
         self._places: dict[Node, int] = {}
+        self._uses: dict[Value, list[Node]] = {}
         self._facts: dict[Size, Size] = {}
         self._conditions_read = 0
 
@@ -312,14 +309,16 @@ class Graph:
         self._outputs = Outputs(values)
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(self.network)
+        return iter(self._places)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._places
 
     def add(self, node: Node) -> None:
         """Appends a node, whose operands must be in the graph already."""
-        self.network.add_node(node)
         self._places[node] = len(self._places)
-        for position, operand in enumerate(node.op.operands):
-            self.network.add_edge(operand.node, node, operand=position, result=operand.index)
+        for operand in node.op.operands:
+            self._uses.setdefault(operand, []).append(node)
         if isinstance(node.op, Input):
             self.inputs[node.op.label] = Value(node)
         elif isinstance(node.op, Weight):
@@ -363,19 +362,21 @@ class Graph:
         if isinstance(value, Value) and self.named.get(name, [])[-1:] != [value]:
             self.named.setdefault(name, []).append(value)
 
-    def users(self, value: Value) -> list[Node]:
-        return list(self._users(value))
+    def uses(self, *values: Value) -> list[Node]:
+        """The nodes that read the values, each as often as it does."""
+        return [node for value in values for node in self._uses.get(value, ())]
 
-    def _users(self, value: Value) -> Iterator[Node]:
-        uses = self.network.succ[value.node].items()
-        return (user for user, edges in uses if any(edge["result"] == value.index for edge in edges.values()))
+    def users(self, *values: Value) -> list[Node]:
+        """The nodes that read any of the values, each once."""
+        return list(dict.fromkeys(self.uses(*values)))
 
     def is_output(self, value: Value) -> bool:
         return self.outputs.counts[value] > 0
 
     def has_one_use(self, value: Value) -> bool:
         """Whether exactly one node reads the value, and it is not an output."""
-        return len(list(itertools.islice(self._users(value), 2))) == 1 and not self.is_output(value)
+        uses = self._uses.get(value)
+        return bool(uses and uses[0] is uses[-1]) and not self.is_output(value)
 
     def facts(self) -> Iterable[Size]:
         """Sizes that the conditions keep from being negative. Of those that differ by a constant, only the least."""
@@ -409,14 +410,14 @@ class Graph:
             if (node := waiting.pop()) not in found and node in self._places:
                 found.add(node)
                 if past(node):
-                    waiting += self.network.predecessors(node)
+                    waiting += (operand.node for operand in node.op.operands)
         return sorted(found, key=self._places.__getitem__)
 
     def constants(self, given: Iterable[Value] = ()) -> set[Node]:
         """The nodes that depend on weights and the `given` inputs alone, and so run once, at load."""
         found = {value.node for value in given}
         for node in self:
-            if isinstance(node.op, Input) or not found.issuperset(self.network.predecessors(node)):
+            if isinstance(node.op, Input) or not found.issuperset(each.node for each in node.op.operands):
                 continue
             if not any(leaves(node.op, Symbolic)):
                 found.add(node)

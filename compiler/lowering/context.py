@@ -98,8 +98,8 @@ class LoweringContext:
     @property
     def only_user(self) -> Node | None:
         """The node that uses the result, if that is its one use."""
-        edges = list(self.graph.network.out_edges(self.result.node))
-        return edges[0][1] if len(edges) == 1 and not self.graph.is_output(self.result) else None
+        uses = self.graph.uses(*self.result.node.results)
+        return uses[0] if len(uses) == 1 and not self.graph.is_output(self.result) else None
 
     @property
     def result(self) -> Value:

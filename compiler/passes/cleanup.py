@@ -17,7 +17,7 @@ def remove_dead_code(graph: Graph) -> Graph:
                 used = symbols_in(tuple(each.op for each in live))
                 if node.op.size_name in used:
                     live = graph.needed_for(map(Value, [*live, node]))
-    return graph if len(live) == len(graph.network) else graph.made_of(live, {})
+    return graph if len(live) == len([*graph]) else graph.made_of(live, {})
 
 
 def remove_repeated_code(graph: Graph) -> Graph:

@@ -20,7 +20,7 @@ def _faults(graph: Graph, before: Graph) -> Iterator[str]:
         place = f"`{node.op.name}` of line {node.span.line}"
         if not all(operand.node in defined for operand in node.op.operands):
             yield f"{place} uses a value that is not defined before it"
-        if node not in before.network and (fault := _type_fault(node, scratch)):  # a node never changes
+        if node not in before and (fault := _type_fault(node, scratch)):  # a node never changes
             yield f"{place} {fault}"
         defined.add(node)
     for now, then in ((graph.inputs, before.inputs), (graph.outputs, before.outputs)):
