@@ -1,9 +1,8 @@
 """A compiler for convolution, pointwise and recurrent networks on NVIDIA GPUs."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from cgraph.compiler.forks import delays_forks as _delays_forks
+from cgraph.compiler.imports import imported as _imported
 from cgraph.grammar.diagnostics import CompileError, Error
 from cgraph.runtime.errors import DeviceError, InputError, WeightError
 
@@ -12,11 +11,10 @@ if TYPE_CHECKING:
     from cgraph.runtime.model import Model
 else:  # the compiler is loaded when it is first asked for, so that the command starts at once
 
-    @_delays_forks
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'cgraph' has no attribute {name!r}")
-        return getattr(importlib.import_module("cgraph.runtime.compiling"), name)
+        return getattr(_imported("cgraph.runtime.compiling"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

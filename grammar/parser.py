@@ -9,7 +9,7 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedToken
 from lark.visitors import Transformer_NonRecursive
 
-from cgraph.grammar import limits, syntax
+from cgraph.grammar import limits, syntax, tables
 from cgraph.grammar.diagnostics import Code, CompileError, Mistake, raise_together
 from cgraph.grammar.recovery import DEFINITIONS, ParseFailure, span_of, wrong_definition, wrong_word
 from cgraph.grammar.source import too_long
@@ -35,14 +35,7 @@ def parse(source: Source) -> tuple[syntax.Definition, ...]:
 
 @functools.cache
 def _lark() -> Lark:
-    return Lark.open(
-        "cgraph.lark",
-        rel_to=__file__,
-        parser="lalr",
-        lexer="basic",
-        start=["start", "expression", "stray"],
-        propagate_positions=True,
-    )
+    return tables.stored() or tables.built()
 
 
 def _parse(text: str, start: str, place: Span = START) -> Any:

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 
 from cgraph.compiler.forks import delays_forks, forkable_lock
+from cgraph.compiler.imports import LazyModule
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.printing import signature, to_text
 from cgraph.compiler.ir.sizes import Dims, all_fixed
@@ -23,12 +23,10 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels import listing
 from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.lengths.checks import as_graph
-from cgraph.compiler.network import to_networkx
 from cgraph.compiler.passes.pipeline import optimize
 from cgraph.compiler.stages import Stages, compile_graph
 from cgraph.grammar.diagnostics import Error, quoted, reported, suggest
 from cgraph.grammar.text import Source
-from cgraph.runtime import deriving
 from cgraph.runtime.backends import Backends
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.constants import fold_weights
@@ -40,18 +38,29 @@ from cgraph.runtime.inputs.lengths import LengthReader
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
 from cgraph.runtime.records import Choice
-from cgraph.runtime.reports.comparison import Comparison
 from cgraph.runtime.reports.explain import explanation
-from cgraph.runtime.reports.pictures.diagram import Diagram
-from cgraph.runtime.reports.pictures.formats import picture
 from cgraph.runtime.reports.profile import Profile
-from cgraph.runtime.reports.reference import Reference
 from cgraph.runtime.reports.values import giving, named_values, values_called
 from cgraph.runtime.settings import Settings
-from cgraph.runtime.stream import Stream, Streamer, deciding_inputs
 from cgraph.runtime.weights.atomic import protect
 from cgraph.runtime.weights.loading import Weights, declaring, initial_weights, load_weights, no_weights
 from cgraph.runtime.weights.saved import VERSION, Saved, check_version, write_saved
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from cgraph.compiler import network
+    from cgraph.runtime import deriving
+    from cgraph.runtime import stream as streams
+    from cgraph.runtime.reports import comparison, reference
+    from cgraph.runtime.reports.pictures import diagram, formats
+else:  # a model that is only called needs none of these
+    network = LazyModule("cgraph.compiler.network")
+    deriving, streams = LazyModule("cgraph.runtime.deriving"), LazyModule("cgraph.runtime.stream")
+    comparison = LazyModule("cgraph.runtime.reports.comparison")
+    reference = LazyModule("cgraph.runtime.reports.reference")
+    diagram = LazyModule("cgraph.runtime.reports.pictures.diagram")
+    formats = LazyModule("cgraph.runtime.reports.pictures.formats")
 
 _LOWERED_STAGES = ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
@@ -76,7 +85,7 @@ class Model:
         self._parsed, self._optimized, self._checks = stages.parsed, stages.optimized, stages.checks
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(bind_shapes, stages.padded, source))
         self._lengths = LengthReader(stages.padded, stages.checks, weights.arrays, source)
-        self._streamers: Lru[Streamer] = Lru(len(graph.symbols()))
+        self._streamers: Lru[streams.Streamer] = Lru(len(graph.symbols()))
         self._chosen: Lru[Model] = Lru(_REMEMBERED_CHOICES)  # this model, with the choices that streams have made
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
         self._lock = forkable_lock()
@@ -139,7 +148,7 @@ class Model:
         self._expect_weights()
         return self._outputs(*self._backend.run(*self._arguments(inputs, named)))
 
-    def stream(self, dim: str | None = None, /, **inputs: Any) -> Stream:
+    def stream(self, dim: str | None = None, /, **inputs: Any) -> streams.Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
         self._expect_weights()
         dim = inputs.pop("dim", None) if dim is None else dim  # by name too, yet an input may be called `dim`
@@ -149,12 +158,12 @@ class Model:
         if dim not in known:
             there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
             raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
-        if deciding := deciding_inputs(self._parsed, dim, inputs):
+        if deciding := streams.deciding_inputs(self._parsed, dim, inputs):
             key = tuple((name, array.shape, array.tobytes()) for name, array in deciding.items())
             rest = {name: array for name, array in inputs.items() if name not in deciding}
             return self._chosen.get(key, lambda: self.specialize(**deciding)).stream(dim, **rest)
         parts = self._optimized, dim, self._lengths, self._backends, self._outputs
-        return Stream(self._streamers.get(dim, lambda: Streamer(*parts)), inputs)
+        return streams.Stream(self._streamers.get(dim, lambda: streams.Streamer(*parts)), inputs)
 
     def specialize(self, /, **fixed: Any) -> Model:
         """A model with some inputs or dimensions fixed, as in `sr=16000`, and with what follows from them folded."""
@@ -226,7 +235,7 @@ class Model:
         Nodes have `op`, `arguments`, `results`, `type`, `types`, `layer`, `layers` and `line`. Edges have `operand` and
         `result`.
         """
-        return to_networkx(self._parsed, self._optimized)
+        return network.to_networkx(self._parsed, self._optimized)
 
     def dump(self, stage: str | None = None, /, **dims: Any) -> str:
         """One stage of compilation as text, with any `dims` filled in. It needs no GPU."""
@@ -270,13 +279,16 @@ class Model:
             return results
         return dict(zip(wanted, results if len(wanted) > 1 else [results]))
 
-    def compare(self, /, *inputs: Any, **named: Any) -> Comparison:
+    def compare(self, /, *inputs: Any, **named: Any) -> comparison.Comparison:
         """Run on these inputs, set each kernel's results against float64, and name the first that strays."""
         self._expect_weights()
         arrays, dims = self._arguments(inputs, named)
         arrays = [on_host(name, array, type.dtype) for (name, type), array in zip(self.inputs.items(), arrays)]
-        references = (Reference(graph, self.weights, arrays, dims) for graph in (self._optimized, self._stages.padded))
-        return Comparison.of(self._title(dims), self._source, *self._backend.trace(arrays, dims), *references)
+        graphs = self._optimized, self._stages.padded
+        references = (reference.Reference(graph, self.weights, arrays, dims) for graph in graphs)
+        return comparison.Comparison.of(
+            self._title(dims), self._source, *self._backend.trace(arrays, dims), *references
+        )
 
     def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
         """The optimised graph as "svg", "dot" or "html" text, coloured by a `profile` if one is given."""
@@ -288,8 +300,9 @@ class Model:
         dims = check_dims(self._optimized, self._source, profile.dims if profile else dims)
         program = self._program.with_dims(dims)
         choices = self._choices(dims) if profile else None
-        diagram = Diagram.of(self._title(dims, bool(profile)), self._parsed, self._optimized, program, dims, profile)
-        return picture(format, diagram, self._source, self._backends.target, choices)
+        title = self._title(dims, bool(profile))
+        drawn = diagram.Diagram.of(title, self._parsed, self._optimized, program, dims, profile)
+        return formats.picture(format, drawn, self._source, self._backends.target, choices)
 
     def _repr_svg_(self) -> str | None:
         """The picture that a notebook shows for the model."""

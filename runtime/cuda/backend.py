@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cupy
 
+from cgraph.compiler.imports import LazyModule
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.trees import leaves
@@ -31,7 +32,6 @@ from cgraph.runtime.cuda.device.refusals import LaunchRefused
 from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.cuda.measuring.profiler import profile
 from cgraph.runtime.cuda.measuring.tracer import trace
-from cgraph.runtime.cuda.measuring.tuner import tune
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.plans.plan import Barred
 from cgraph.runtime.cuda.stream_state import StreamState
@@ -39,6 +39,11 @@ from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.inputs.arrays import library_of
 from cgraph.runtime.records import Choice, KernelTime, Traced
 from cgraph.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from cgraph.runtime.cuda.measuring import tuner
+else:  # its progress bar is slow to import
+    tuner = LazyModule("cgraph.runtime.cuda.measuring.tuner")
 
 Result = TypeVar("Result")
 _MAX_SHAPES = 256
@@ -66,7 +71,7 @@ class CudaBackend:
     def tune(self, dims: Dims) -> str:
         refuse_in_capture(self._gpu, "a model cannot be tuned")
         try:
-            return self._on_device(tune, dims, self._planner)
+            return self._on_device(tuner.tune, dims, self._planner)
         finally:
             self._executables.clear()
             self._recent = None

@@ -140,7 +140,10 @@ def test_colour_is_for_terminals(monkeypatch):
 
 @pytest.mark.parametrize(
     ("line", "unwanted"),
-    [("run --help", "numpy networkx lark"), ("run one.cgraph a.npy --device cpu", "ml_dtypes cupy torch onnx")],
+    [
+        ("run --help", "numpy networkx lark"),
+        ("run one.cgraph a.npy --device cpu", "ml_dtypes cupy torch onnx networkx"),
+    ],
 )
 def test_it_loads_only_what_it_needs(line, unwanted):
     command = [sys.executable, "-X", "importtime", "-m", "cgraph", *line.split()]

@@ -1,14 +1,15 @@
 """What programs mean."""
 
+import json
 import warnings
 
 import numpy as np
 import pytest
 from lark import Lark
-from support import normal, one_line
+from support import EXAMPLES, normal, one_line
 
 import cgraph
-from cgraph.grammar import parser
+from cgraph.grammar import parser, tables
 
 
 def compiled(source, **options):
@@ -19,6 +20,15 @@ def test_the_grammar_has_no_conflicts(caplog):
     caplog.set_level("DEBUG", "lark")
     Lark.open("cgraph.lark", parser.__file__, parser="lalr", start=["start", "expression"], debug=True)
     assert "conflict" not in caplog.text.lower()
+
+
+def test_the_stored_tables_are_those_of_the_grammar(monkeypatch):
+    """If this fails, run `python -m cgraph.grammar.tables`."""
+    monkeypatch.setattr("lark.__version__", json.loads(tables._TABLES.read_text())["origin"][1])
+    text = (EXAMPLES / "basecall.cgraph").read_text()
+    assert tables.stored().parse(text, "start") == tables.built().parse(text, "start")
+    monkeypatch.setattr("lark.__version__", "another")
+    assert tables.stored() is None
 
 
 @pytest.mark.parametrize(
