@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Arrays, Node
 from cgraph.compiler.kernels.program import Alternative
-from cgraph.runtime.caches.tuning import Candidate
+from cgraph.runtime.caches.tuning import Candidate, Setting
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Choice:
     workspace: the most bytes of scratch memory that any of those plans needs.
     refusals: the title of each preferred alternative that had no plan, with the reason.
     candidate: the alternative's id and setting, as tuning results store them.
+    setting: the one that it runs with, if that can serve other shapes without more building.
     chosen_by: "heuristics", "tuning" or "tuning at a nearby shape".
     reason: why the heuristics ranked the alternatives as they did, if they say.
     checked_since: why it was checked against the kernel's plain form, if it was.
@@ -27,6 +28,7 @@ class Choice:
     workspace: int
     refusals: tuple[tuple[str, str], ...]
     candidate: Candidate
+    setting: Setting | None = None
     chosen_by: str = "heuristics"
     reason: str | None = None
     checked_since: str | None = None

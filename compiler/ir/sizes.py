@@ -120,6 +120,14 @@ Dims = Mapping[str, int]
 """The values of symbolic dimensions, by name."""
 
 
+class CachingDims(dict[str, int]):
+    """Dimensions that remember each size that is worked out from them. They must not be changed."""
+
+    def __init__(self, dims: Dims) -> None:
+        super().__init__(dims)
+        self.sizes: dict[str, Size] = {}
+
+
 def symbol(name: str, padded: Size | None = None) -> Size:
     """The size that is just this symbol. It is ragged if it is given a `padded` size."""
     return _from_atom(Atom(name, padded=padded))
@@ -192,7 +200,11 @@ def substitute(size: Size, dims: Mapping[str, Size]) -> Size:
     """
     if isinstance(size, int):
         return size
-    return sum(k * product(_substitute_atom(atom, dims) for atom in monomial) for monomial, k in size.terms)
+    if type(dims) is not CachingDims:
+        return _substitute_terms(size, dims)
+    if size._text not in dims.sizes:
+        dims.sizes[size._text] = _substitute_terms(size, dims)
+    return dims.sizes[size._text]
 
 
 def evaluate(size: Size, dims: Dims) -> int:
@@ -360,6 +372,16 @@ def _linear_atoms(size: Size) -> Iterator[tuple[Atom, int, Size]]:
 
 def _atom_nonnegative(atom: Atom) -> bool:
     return (any if atom.kind == "maximum" else all)(map(nonnegative, atom.operands))
+
+
+def _substitute_terms(size: Symbolic, dims: Mapping[str, Size]) -> Size:
+    total: Size = 0
+    for monomial, k in size.terms:
+        term: Size = k
+        for atom in monomial:
+            term *= _substitute_atom(atom, dims)
+        total += term
+    return total
 
 
 def _substitute_atom(atom: Atom, dims: Mapping[str, Size]) -> Size:

@@ -51,6 +51,27 @@ def with_dims(tree: Tree, dims: Mapping[str, Size]) -> Tree:
     return replace_leaves(tree, Symbolic, lambda size: substitute(size, dims)) if dims else tree
 
 
+def binder(tree: Tree) -> Callable[[Mapping[str, Size]], Tree]:
+    """A quicker `with_dims` for a tree that is bound many times. It rebuilds only the parts that have symbols."""
+    return _binder(tree) or (lambda dims: tree)
+
+
+def _binder(part: Any) -> Callable[[Mapping[str, Size]], Any] | None:
+    if isinstance(part, Symbolic):
+        return functools.partial(substitute, part)
+    names = _field_names(part.__class__)
+    items = list(part) if isinstance(part, tuple) else [getattr(part, name) for name in names]
+    varying = [(place, bind) for place, item in enumerate(items) if (bind := _binder(item))]
+
+    def bound(dims: Mapping[str, Size]) -> Any:
+        own = items.copy()
+        for place, bind in varying:
+            own[place] = bind(dims)
+        return part.__class__(**dict(zip(names, own))) if names else tuple(own)
+
+    return bound if varying else None
+
+
 def as_padded(tree: Tree) -> Tree:
     """The tree with every ragged size replaced by its padded size."""
     return replace_leaves(tree, Symbolic, padded)

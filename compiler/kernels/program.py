@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.ranges import IndexBounds
-from cgraph.compiler.ir.sizes import Dims, Size, evaluate
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, substitute
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Step
 from cgraph.compiler.kernels.target import MmaType, Target
@@ -236,6 +236,11 @@ class Kernel(Step):
             found[kind if counts[kind] == 1 else f"{kind}:{counts[kind]}"] = alternative
         return found
 
+    @functools.cached_property
+    def has_choices(self) -> bool:
+        """Whether there is more to it than one plain alternative."""
+        return len(self.alternatives) > 1 or not self.alternatives[0].is_plain or any(leaves(self.alternatives, Kernel))
+
     def alternative(self, id: str) -> Alternative:
         """One of `by_id`, or for `PLAIN` the plain one, which may be in reserve."""
         return self.plain if id == PLAIN else self.by_id[id]
@@ -258,7 +263,9 @@ class Kernel(Step):
 
     def is_empty(self, dims: Dims) -> bool:
         """Whether it has nothing to do at these dimensions. If it is not reached, its sizes may make no sense."""
-        return with_dims(self.reach, dims) == 0 or all(0 in with_dims(view.shape, dims) for view in self.outputs)
+        if substitute(self.reach, dims) == 0:
+            return True
+        return all(any(substitute(size, dims) == 0 for size in view.shape) for view in self.outputs)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,12 @@ Each kind of step is a subclass that says how it prints and what source it has. 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import ClassVar, NamedTuple, Self
 
+from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.trees import binder
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import View
 
@@ -19,6 +22,14 @@ class Step:
     """A stable id. Tuning results are stored under it, and `runtime/cuda/plans/kinds.py` finds its planner by it."""
     is_plain: ClassVar[bool]
     """Whether it does without cuDNN and the tensor cores. Plain steps are the reference that others are checked by."""
+
+    def at(self, dims: Dims) -> Self:
+        """The step with its sizes filled in."""
+        return self._binder(dims)
+
+    @functools.cached_property
+    def _binder(self) -> Callable[[Dims], Self]:
+        return binder(self)
 
     @property
     def summary(self) -> str:

@@ -95,12 +95,12 @@ class Linear(Lowerable, TakesEpilogue):
         forms = [Form("cuDNN matmul", matmul_head, as_matrix, row_major(3))] if cudnn_has(mma) else []
         convolution = Form("cuDNN 1x1 convolution", convolution_head, as_image, channels_last(4))
         forms.insert(0 if epilogue.names in (["bias"], ["bias", "relu"]) else len(forms), convolution)
-        # cuBLAS is hard to beat where it has aligned rows, no epilogue and the tensor cores.
         aligned = all(size * weight.dtype.bytes % ALIGNMENT == 0 for size in weight.shape)
         problem = None
-        if last and not (cudnn_has(mma) and aligned and set(epilogue.names) <= {"bias", "relu"}):
+        if last:
             filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
-            cudnn_fit = CudnnFit.COMPILED if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
+            cudnn_fit = CudnnFit.BLAS if aligned and set(epilogue.names) <= {"bias", "relu"} else CudnnFit.COMPILED
+            cudnn_fit = cudnn_fit if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
             problem = ConvProblem([input], filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
         generated = context.generated(output, epilogue.after(direct), [last])
         lower_contraction(context, output, epilogue, forms, generated, mma, last, problem)

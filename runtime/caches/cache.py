@@ -28,6 +28,10 @@ class Stale(Exception):
     """Raised for an entry that is whole, but can no longer be used."""
 
 
+class NotCached(DeviceError):
+    """Raised for an entry that is missing, when `CGRAPH_REQUIRE_CACHE` forbids building it."""
+
+
 def fingerprint(*parts: object) -> str:
     """A cache key: the same text for the same steps or kernels, whichever model or process they belong to."""
     numbers: dict[Buffer, int] = {}
@@ -67,9 +71,9 @@ class Cache:
             except Stale:
                 pass
             if os.environ.get("CGRAPH_REQUIRE_CACHE") == "1":
-                raise DeviceError(f"CGRAPH_REQUIRE_CACHE is set, but `{self._disk.folder}` lacks one of the {kind}")
-            BUILDS[kind] += 1
+                raise NotCached(f"CGRAPH_REQUIRE_CACHE is set, but `{self._disk.folder}` lacks one of the {kind}")
             item, stored = build()
+            BUILDS[kind] += 1
             if stored is not None:
                 self.write(kind, key, stored)
             return item
@@ -78,7 +82,7 @@ class Cache:
 
     def in_memory(self, kind: str, key: str, make: Callable[[], Item]) -> Item:
         """An item that is never stored on disk."""
-        item: Item = _MEMORY[kind].get((self._disk.folder, self._gpu, self._qualified(key)), make)
+        item: Item = _MEMORY[kind].get((self._disk, self._gpu, self._environment, key), make)
         return item
 
     def read(self, kind: str, key: str) -> bytes | None:

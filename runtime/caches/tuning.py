@@ -1,5 +1,6 @@
 """What tuning found, kept for the shapes that were tuned and for those near them."""
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -50,14 +51,19 @@ class TuningResults:
         self._cache.write("tuning", self._key, json.dumps(rows).encode())
 
 
+def distance(a: Sequence[int], b: Sequence[int]) -> float:
+    """The largest factor by which two shapes differ in any dimension."""
+    largest = 1.0
+    for x, y in zip(a, b):
+        factor = (x or 1) / (y or 1) if x > y else (y or 1) / (x or 1)
+        largest = factor if factor > largest else largest
+    return largest
+
+
 def nearby(shapes: Iterable[tuple[int, ...]], sizes: Sequence[int], factor: float = _NEARBY) -> tuple[int, ...] | None:
     """The closest of `shapes`, if it is near."""
-
-    def distance(other: Sequence[int]) -> float:
-        return max((max(a, b, 1) / max(min(a, b), 1) for a, b in zip(sizes, other)), default=1)
-
-    closest = min(shapes, key=distance, default=None)
-    return None if closest is None or distance(closest) > factor else closest
+    closest = min(shapes, key=functools.partial(distance, sizes), default=None)
+    return None if closest is None or distance(sizes, closest) > factor else closest
 
 
 def tuning_results(cache: Cache, key: str) -> TuningResults:

@@ -9,12 +9,10 @@ import cupy
 from cgraph.compiler.imports import LazyModule
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
-from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import Array, DType
-from cgraph.compiler.kernels.program import Alternative, Kernel, Program
+from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.kernels.target import Device
 from cgraph.runtime.caches.cache import Cache
-from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.cuda.call import Call
 from cgraph.runtime.cuda.context import FAILURES
 from cgraph.runtime.cuda.context_pool import ContextPool
@@ -24,7 +22,6 @@ from cgraph.runtime.cuda.device.capture import (
     keep_for_graph,
     refuse_in_capture,
     relaxed,
-    release_unused,
 )
 from cgraph.runtime.cuda.device.driver import describe_device
 from cgraph.runtime.cuda.device.memory import ConstantStore
@@ -34,6 +31,7 @@ from cgraph.runtime.cuda.measuring.profiler import profile
 from cgraph.runtime.cuda.measuring.tracer import trace
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.plans.plan import Barred
+from cgraph.runtime.cuda.shapes import Shapes
 from cgraph.runtime.cuda.stream_state import StreamState
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.inputs.arrays import library_of
@@ -46,7 +44,6 @@ else:  # its progress bar is slow to import
     tuner = LazyModule("cgraph.runtime.cuda.measuring.tuner")
 
 Result = TypeVar("Result")
-_MAX_SHAPES = 256
 _NO_PUSH = "a stream cannot be pushed to"
 
 
@@ -59,22 +56,20 @@ class CudaBackend:
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
         self._names, self._gpu = names, gpu
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
-        self._executables: Lru[Executable] = Lru(_MAX_SHAPES)
-        self._recent: tuple[Dims, Barred, Executable] | None = None
+        self._shapes = Shapes(self._planner)
         self._barred: dict[int, Barred] = {}  # by stream
         self._contexts = ContextPool(gpu)
 
     def choices(self, dims: Dims) -> Sequence[Choice]:
         """How each kernel runs at a shape. It plans the shape if need be."""
-        return self._on_device(self._executable, dims).choices
+        return self._on_device(self._shapes.executable, dims).choices
 
     def tune(self, dims: Dims) -> str:
         refuse_in_capture(self._gpu, "a model cannot be tuned")
         try:
             return self._on_device(tuner.tune, dims, self._planner)
         finally:
-            self._executables.clear()
-            self._recent = None
+            self._shapes.clear()
 
     def stream_state(self, initial: Sequence[Array]) -> StreamState:
         """Put a new stream's initial state on the card."""
@@ -105,10 +100,12 @@ class CudaBackend:
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         run = functools.partial(self._run_and_wait, inputs)
-        return profile(self._planner.program.with_dims(dims), self._executable(dims), run)
+        return profile(self._planner.program.with_dims(dims), self._shapes.executable(dims), run)
 
     def _trace(self, dims: Dims, inputs: Sequence[Array]) -> tuple[list[Traced], list[Array]]:
-        return trace(self._planner.program, dims, self._executable(dims), functools.partial(self._run_and_wait, inputs))
+        return trace(
+            self._planner.program, dims, self._shapes.executable(dims), functools.partial(self._run_and_wait, inputs)
+        )
 
     def _run_and_wait(self, inputs: Sequence[Any], executable: Executable) -> list[Any]:
         call = Call(self._names, inputs, executable, self._gpu, None)
@@ -124,7 +121,8 @@ class CudaBackend:
             return relaxed(self._record, dims, inputs, stream)
         while True:
             barred = self._barred.get(self._stream_of(inputs), ()) if self._barred else ()
-            call = Call(self._names, inputs, self._executable(dims, barred), self._gpu, stream_state)
+            executable = self._shapes.executable(dims, barred, not stream_state)  # a stream's shapes all come again
+            call = Call(self._names, inputs, executable, self._gpu, stream_state)
             try:
                 self._contexts.lend(call.launch)
                 break
@@ -142,7 +140,7 @@ class CudaBackend:
                 raise DeviceError(f"`{name}` must be a GPU array of the library that is capturing a CUDA graph")
         if not inputs:
             raise DeviceError("a model without inputs cannot be called while a CUDA graph is being captured")
-        executable = self._executable(dims, self._barred.get(stream, ()))
+        executable = self._shapes.executable(dims, self._barred.get(stream, ()))
         call = Call(self._names, inputs, executable, self._gpu, None)
         arena, address = owners[0].empty((executable.arena_bytes,), DType.BOOL, self._gpu)
         context = self._contexts.lend_for_graph(lambda lent: lent.record(executable, call.addresses, stream, address))
@@ -154,24 +152,6 @@ class CudaBackend:
         """The CUDA stream that a call on these inputs runs on, or 0 if they are all on the host."""
         on_gpu = (library for array in inputs if (library := library_of(array)).gpu(array) is not None)
         return next((library.stream(self._gpu) for library in on_gpu), 0)
-
-    def _executable(self, dims: Dims, barred: Barred = ()) -> Executable:
-        """The executable for a shape. The last one is kept at hand, since most calls repeat their shape."""
-        recent = self._recent
-        if recent is None or (recent[0] is not dims and recent[0] != dims) or recent[1] != barred:
-            executable = self._executables.get((frozenset(dims.items()), barred), lambda: self._plan(dims, barred))
-            recent = self._recent = dims, barred, executable
-        return recent[2]
-
-    def _plan(self, dims: Dims, barred: Barred) -> Executable:
-        """Build an executable. During a caller's capture, only a program with no choice to make can be planned."""
-        if not capturing_stream(self._gpu):
-            release_unused()
-            return self._planner.executable(dims, barred)
-        alternatives = leaves(self._planner.program, Alternative)
-        if not all(each.is_plain and not any(leaves(each, Kernel)) for each in alternatives):
-            raise DeviceError("call the model once at this shape first: it cannot be planned in a CUDA graph's capture")
-        return relaxed(self._planner.executable, dims, barred, False)
 
 
 def device_of(settings: Settings, gpu: int) -> Device:

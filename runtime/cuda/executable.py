@@ -19,6 +19,7 @@ class Executable:
 
     plans: the launches, in order.
     choices: how each kernel of the program runs, for reports.
+    provisional: whether it was planned in a hurry, and so may have stand-ins for the best plans.
     arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
     capturable, exclusive: as for a `Plan`, of all its plans together.
     can_run_in_place: whether its inputs and outputs may be the caller's arrays themselves.
@@ -35,13 +36,14 @@ class Executable:
         constants: ConstantStore,
         choices: Sequence[Choice] = (),
         states: int = 0,
+        provisional: bool = False,
     ) -> None:
         self._within: dict[Buffer, tuple[Buffer, int]] = {}
         self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs[: len(outputs) - states]]
         if states:
             inputs, outputs = ([*side[:-states], self._block(side[-states:])] for side in (inputs, outputs))
         self.output_block_bytes = fixed(outputs[-1].bytes) if states else 0
-        self.inputs, self.outputs, self.choices = inputs, outputs, choices
+        self.inputs, self.outputs, self.choices, self.provisional = inputs, outputs, choices, provisional
         self.input_types = [view.dtype for view in inputs]
         self.plans, self._dims, self._constants = plans, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)

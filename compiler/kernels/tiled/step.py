@@ -17,6 +17,7 @@ _MIDDLING = 256  # what a dump takes an unknown size to be
 class CudnnFit(IntEnum):
     """How well cuDNN runs a convolution or matrix product."""
 
+    BLAS = -1  # it is a matrix product with aligned rows and a plain epilogue, which is hard to beat
     READY = 0  # a precompiled engine takes it, epilogue and all
     COMPILED = 1  # the epilogue needs an engine that is compiled at run time
     AWKWARD = 2  # it needs copies first, or has too few channels or filters for cuDNN's tiles

@@ -1,6 +1,6 @@
 """The driver's calls that CuPy lacks: clusters, cooperative launches, and what a card can hold at once."""
 
-import ctypes
+import array
 import functools
 import itertools
 from collections.abc import Sequence
@@ -66,9 +66,14 @@ def allow(function: Any, shared_bytes: int, clusters: bool) -> None:
 
 def launch(function: Any, words: Sequence[int], stream: int, extent: Extent) -> None:
     """Launch a kernel. Each parameter starts on one of the 64-bit `words`, and only the last may be longer."""
-    values = (ctypes.c_int64 * len(words))(*words)
-    slots = (ctypes.c_void_p * len(words))(*range(start := ctypes.addressof(values), start + 8 * len(words), 8))
-    check(*driver.cuLaunchKernelEx(_config(extent, stream), function.ptr, ctypes.addressof(slots), 0))
+    values = array.array("q", words)
+    slots = array.array("q", range(start := values.buffer_info()[0], start + 8 * len(words), 8))
+    parameters = slots.buffer_info()[0]
+    if extent.cooperative or extent.cluster > 1:
+        check(*driver.cuLaunchKernelEx(_config(extent, stream), function.ptr, parameters, 0))
+    else:
+        grid, block = (extent.blocks, 1, 1), (extent.width, extent.height, 1)
+        check(*driver.cuLaunchKernel(function.ptr, *grid, *block, extent.shared_bytes, stream, parameters, 0))
 
 
 def count_nodes(graph: Any) -> int:

@@ -5,9 +5,12 @@ from typing import Any
 import cupy
 
 from cgraph.runtime.caches.cache import Cache, Stale
+from cgraph.runtime.cuda.device.background import Deferred
+from cgraph.runtime.cuda.device.refusals import NotReady
 from cgraph.runtime.errors import DeviceError
 
 _OPTIONS = ("--std=c++17",)
+_compiling: dict[tuple[str, int], Deferred[bytes]] = {}
 
 
 def compile_cubin(source: str, architecture: int) -> bytes:
@@ -24,8 +27,11 @@ def compile_cubin(source: str, architecture: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
-    """The kernel `name` of some source, compiled or taken from the cache, and loaded on the card."""
+def load_function(source: str, name: str, gpu: int, cache: Cache, waits: bool = True) -> Any:
+    """The kernel `name` of some source, compiled or taken from the cache, and loaded on the card.
+
+    Unless it `waits`, it leaves any compiling to the background, and raises `NotReady` until that is done.
+    """
 
     def load(cubin: bytes) -> Any:
         module = cupy.cuda.Module()
@@ -33,7 +39,7 @@ def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
         return module
 
     def build() -> tuple[Any, bytes]:
-        cubin = compile_cubin(source, int(cupy.cuda.Device(gpu).compute_capability))
+        cubin = _compiled(source, int(cupy.cuda.Device(gpu).compute_capability), waits)
         return load(cubin), cubin
 
     def reload(cubin: bytes) -> Any:
@@ -43,3 +49,15 @@ def load_function(source: str, name: str, gpu: int, cache: Cache) -> Any:
             raise Stale from None
 
     return cache.get("kernels", f"{_OPTIONS}\n{source}", build, reload).get_function(name)
+
+
+def _compiled(source: str, architecture: int, waits: bool) -> bytes:
+    """As `compile_cubin`, but it takes over what the background has begun. Only NVRTC runs there, never the driver."""
+    cubin = _compiling.setdefault((source, architecture), Deferred(lambda: compile_cubin(source, architecture)))
+    if not (waits or cubin.is_ready):
+        cubin.start()
+        raise NotReady
+    try:
+        return cubin.result()
+    finally:
+        _compiling.pop((source, architecture), None)

@@ -31,6 +31,10 @@ def refusal(reason: str) -> Refused:
     return Refused(("; ".join(objections[:3]) or text)[:300], lasting=not _TRANSIENT.search(reason))
 
 
+class NotReady(Exception):
+    """A step is not built yet, and its caller will not wait for that."""
+
+
 class LaunchRefused(Refused):
     """A plan was built, but may not run here, as on a stream that has only part of the card."""
 

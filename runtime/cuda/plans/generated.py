@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div, fixed
-from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.runtime.cuda.device import driver
@@ -17,8 +16,15 @@ _BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
 
 def load_kernel(kernel: CudaKernel, source: str, headers: Sequence[str], dims: Dims, context: PlanContext) -> Any:
     """Compile and load a kernel's `source` after its `headers`, with indices that are wide enough for `dims`."""
-    whole = prelude(kernel.needs_wide_index(dims), headers) + source
-    return load_function(whole, kernel.name, context.gpu, context.cache)
+    return load_source(source, kernel.name, headers, context, kernel.needs_wide_index(dims))
+
+
+def load_source(source: str, name: str, headers: Sequence[str], context: PlanContext, wide_index: bool = False) -> Any:
+    """Compile and load the kernel `name` of a `source`, after its `headers`."""
+    if (key := (source, name, wide_index)) not in context.functions:  # the cache's key is slow to make
+        whole = prelude(wide_index, headers) + source
+        context.functions[key] = load_function(whole, name, context.gpu, context.cache, context.waits)
+    return context.functions[key]
 
 
 class KernelPlan(Plan):
@@ -54,4 +60,4 @@ class GeneratedPlanner(StepPlanner[CudaKernel]):
     """Plans plain generated kernels. They have no settings."""
 
     def plan(self, step: CudaKernel, request: Request) -> list[Plan]:
-        return [KernelPlan.of(with_dims(step, request.dims), request.dims, request.context)]
+        return [KernelPlan.of(step.at(request.dims), request.dims, request.context)]

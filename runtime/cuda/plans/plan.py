@@ -1,12 +1,13 @@
 """The plan: what every kind of step becomes once its shape is known."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.kernels.views import Buffer, View
 from cgraph.runtime.caches.cache import Cache
+from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.settings import Limits
 
@@ -23,6 +24,9 @@ class PlanContext:
 
     handle: a `Handle`, which belongs to the calling thread for now.
     barred: the engines that may not be used, since the driver has refused to launch them on this stream.
+    functions: the kernels that the model has loaded, by any key that is quick to make.
+    hurried: whether a kernel may take a stand-in for its best candidate.
+    waits: whether a step may wait for NVRTC. Otherwise it raises `NotReady`.
     """
 
     gpu: int
@@ -30,6 +34,9 @@ class PlanContext:
     cache: Cache
     limits: Limits
     barred: Barred = ()
+    functions: dict[Hashable, Any] = field(default_factory=dict)
+    hurried: bool = False
+    waits: bool = True
 
     @property
     def has_whole_card(self) -> bool:
@@ -65,6 +72,7 @@ class Plan:
     """A step that is built for one shape, and ready to launch.
 
     engine: what runs it, in words, for reports.
+    setting: the one that it was built with, if it can serve other shapes without more building.
     buffers: all that it reads or writes, so that the arena keeps them alive.
     workspace: the bytes of scratch memory that it needs.
     capturable: whether it may be part of a CUDA graph.
@@ -74,6 +82,7 @@ class Plan:
 
     engine: str
     buffers: list[Buffer]
+    setting: Setting | None = None
     workspace = 0
     capturable = True
     exclusive = False

@@ -3,8 +3,6 @@
 import cupy
 
 from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
-from cgraph.compiler.ir.trees import with_dims
-from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.resident.costs import promising_schedules, ranked_schedules, step_microseconds
 from cgraph.compiler.kernels.resident.launches import Launches
@@ -14,8 +12,8 @@ from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.device import driver
 from cgraph.runtime.cuda.device.memory import ConstantStore
-from cgraph.runtime.cuda.device.nvrtc import load_function
 from cgraph.runtime.cuda.device.refusals import Refused
+from cgraph.runtime.cuda.plans.generated import load_source
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
 from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 
@@ -32,8 +30,8 @@ class ResidentPlan(Plan):
             raise Refused(reason)
         self._launches = _first_admissible(step, context, setting)
         schedule = self._launches.schedule
-        source = prelude(more=HEADERS) + kernel_source(step.source, schedule)
-        self._function = load_function(source, ENTRY, context.gpu, context.cache)
+        self._function = load_source(kernel_source(step.source, schedule), ENTRY, HEADERS, context)
+        self.setting = schedule.setting
         driver.allow(self._function, schedule.shared_bytes, schedule.scope == SyncScope.CLUSTER)
         self.engine, self.workspace = str(self._launches), self._launches.mailbox_bytes
         self.buffers = [view.buffer for views in step.tensors for view in views]
@@ -67,7 +65,7 @@ class ResidentPlanner(StepPlanner[Resident]):
     """Plans resident kernels, and estimates them by the cost model of their schedules."""
 
     def plan(self, step: Resident, request: Request) -> list[Plan]:
-        return [ResidentPlan(with_dims(step, request.dims), request.context, request.constants, request.setting)]
+        return [ResidentPlan(step.at(request.dims), request.context, request.constants, request.setting)]
 
     def time_step_microseconds(self, step: Resident, dims: Dims, context: PlanContext) -> float:
         batch, device = evaluate(step.batch, dims), driver.describe_device(context.gpu, context.cache)

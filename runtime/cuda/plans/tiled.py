@@ -1,10 +1,10 @@
 """Plans tiled kernels. A setting is a tiling."""
 
 import json
+from typing import Any
 
-from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate
-from cgraph.compiler.ir.trees import with_dims
-from cgraph.compiler.kernels.program import Alternative, Kernel
+from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.kernels.program import Alternative, CudaKernel, Kernel
 from cgraph.compiler.kernels.target import Device
 from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
 from cgraph.compiler.kernels.tiled.step import CudnnFit, Tiled
@@ -21,6 +21,7 @@ _TUNED_AS_OUTSIDER = 3  # how many tilings are tried where cuDNN should be faste
 # On an H100: microseconds to start, and then multiply-adds and bytes in each.
 # The tiled kernel's are the best that it does.
 _CUDNN_SPEEDS = {
+    CudnnFit.BLAS: (2.5, 350e6, 2.8e6),
     CudnnFit.READY: (5.5, 300e6, 2.5e6),
     CudnnFit.COMPILED: (8, 165e6, 1.5e6),
     CudnnFit.AWKWARD: (12, 100e6, 0.9e6),
@@ -34,23 +35,34 @@ class TiledPlan(KernelPlan):
     """One launch of a tiled kernel under one tiling."""
 
     def __init__(self, step: Tiled, dims: Dims, context: PlanContext, setting: Setting | None) -> None:
-        device, grid = driver.describe_device(context.gpu, context.cache), grid_of(step, dims)
-        if not fits(step.stencil, device):
-            raise Refused("it needs sm_80 or later, and room in shared memory for a filter's whole window")
-        tiling = Tiling.of(step.stencil, setting or untuned_setting(step, grid, device, context))
-        if tiling.blocks(grid) > MAX_ELEMENTS:
+        kernel, grid = step.kernel.at(dims), grid_of(step, dims)
+        key = kernel.source, step.stencil, setting, kernel.needs_wide_index(dims)
+        # Writing its source takes longer than all the rest.
+        tiling, function, extent = context.functions.get(key) or _loaded(step, kernel, dims, context, setting)
+        if setting:
+            context.functions[key] = tiling, function, extent
+        if (blocks := tiling.blocks(grid)) > MAX_ELEMENTS:
             raise Refused("it would have 2^31 blocks or more")
-        kernel = with_dims(step.kernel, dims)
-        function = load_kernel(kernel, kernel_source(kernel, tiling, device), HEADERS, dims, context)
-        driver.allow(function, tiling.shared_bytes, clusters=False)
-        extent = driver.Extent(tiling.blocks(grid), 32 * tiling.warps, 1, tiling.shared_bytes)
-        super().__init__(kernel, function, extent)
-        self.engine = str(tiling)
+        super().__init__(kernel, function, extent._replace(blocks=blocks))
+        self.engine, self.setting = str(tiling), tiling.setting
+
+
+def _loaded(
+    step: Tiled, kernel: CudaKernel, dims: Dims, context: PlanContext, setting: Setting | None
+) -> tuple[Tiling, Any, driver.Extent]:
+    """The tiling of a setting or else the untuned one, its function, and the extent of one block."""
+    device = driver.describe_device(context.gpu, context.cache)
+    if not fits(step.stencil, device):
+        raise Refused("it needs sm_80 or later, and room in shared memory for a filter's whole window")
+    tiling = Tiling.of(step.stencil, setting or untuned_setting(step, grid_of(step, dims), device, context))
+    function = load_kernel(kernel, kernel_source(kernel, tiling, device), HEADERS, dims, context)
+    driver.allow(function, tiling.shared_bytes, clusters=False)
+    return tiling, function, driver.Extent(1, 32 * tiling.warps, 1, tiling.shared_bytes)
 
 
 def grid_of(step: Tiled, dims: Dims) -> Grid:
     """How many output positions the step has along the batch and each spatial axis."""
-    return all_fixed(with_dims(step.grid, dims))
+    return tuple([evaluate(size, dims) for size in step.grid])
 
 
 def untuned_setting(step: Tiled, grid: Grid, device: Device, context: PlanContext) -> Setting:
