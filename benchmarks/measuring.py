@@ -1,6 +1,7 @@
 """What the benchmarks share: the peer, timing, checking and tables."""
 
 import copy
+import math
 import statistics
 import sys
 import time
@@ -28,16 +29,16 @@ def milliseconds(run, device):
     return statistics.median(times[3:])
 
 
-def captured(module, x):
+def captured(module, *inputs):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(3):
-            module(x)
+            module(*inputs)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        module(x)
+        module(*inputs)
     return graph.replay
 
 
@@ -72,6 +73,8 @@ def compile_workload(name, twin, **options):
 
 def print_table(cases, rows):
     def cell(column, value):
+        if value == math.inf and column.endswith("ms"):
+            return "–"
         if column in ("Error", "Bound", "PyTorch's error"):
             return f"{value:.1e}"
         digits = 0 if column.endswith(("µs", "MiB")) else 4 if value < 0.01 else 3 if value < 1 else 2

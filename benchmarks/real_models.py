@@ -38,7 +38,12 @@ def chosen(arguments):
     from published.files import files_in
     from published.modules import MODULES
 
-    return (files_in(arguments.onnx) if arguments.onnx else {}) | MODULES
+    modules = {name: partial(module_trial, make) for name, make in MODULES.items()}
+    return (files_in(arguments.onnx) if arguments.onnx else {}) | modules
+
+
+def module_trial(make):
+    return make().trial()
 
 
 def tried(arguments, name, make):

@@ -1,1 +1,1 @@
-"""The parts of `real_models.py`: what a trial is, and how one is made from a PyTorch module or from an ONNX file."""
+"""Published models, as PyTorch modules and ONNX files, and the trials that compare them with their own runtimes."""

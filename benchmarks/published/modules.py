@@ -1,7 +1,9 @@
-"""Trials of PyTorch modules, each built by its makers' package. Sizes are those of a published checkpoint."""
+"""PyTorch modules, each built by its makers' package. Sizes are those of a published checkpoint."""
 
 import sys
 import types
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from unittest import mock
 
@@ -14,32 +16,51 @@ from published.trials import Call, Trial, drawn
 
 N, T = Dim("N"), Dim("T")
 MODULES = {}
-"""For a model's name, the function that makes its trial."""
+"""For a model's name, the function that makes its `Subject`."""
 
 
 def entry(name):
     return lambda make: MODULES.setdefault(name, make)
 
 
-@torch.no_grad()
-def module_trial(module, draw, dynamic, sizes, time="T", must_stream=False):
-    """Imports a module at the first of `sizes`, for calls at the others. `draw(*size)` gives random arguments."""
+@dataclass(frozen=True)
+class Subject:
+    """A module, and how to call it.
 
-    def arrays(tree):
-        return [each.numpy() for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
+    draw: gives random arguments for a size, which is a batch and, if the model has one, a length.
+    sizes: the size to trace it at, and then those to try it at.
+    time, must_stream: as for a `Trial`.
+    """
 
-    def call(size):
-        inputs = draw(*size)
-        called = Call.of(lambda each: arrays(module(*pytree.tree_map(copy, each))), inputs, lambda: draw(*size))
-        return Call(arrays(inputs), called.expected, called.spreads)
+    module: torch.nn.Module
+    draw: Callable
+    dynamic: list
+    sizes: list
+    time: str | None = "T"
+    must_stream: bool = False
 
-    def copy(value):
-        return value.clone() if isinstance(value, torch.Tensor) else value
+    def imported(self, **options):
+        return cgraph.from_torch(self.module.eval(), self.draw(*self.sizes[0]), self.dynamic, **options)
 
-    torch.manual_seed(0)
-    model = cgraph.from_torch(module.eval(), draw(*sizes[0]), dynamic, device="cpu")
-    route = "TorchScript" if isinstance(module, torch.jit.ScriptModule) else "PyTorch"
-    return Trial(route, model.source, dict(model.weights), list(map(call, sizes[1:])), time, must_stream)
+    @torch.no_grad()
+    def call(self, inputs, size):
+        """The module's results for `inputs` of a size, on the device that it is on."""
+
+        def run(arguments):
+            return arrays(self.module.eval()(*(each.to(like, copy=True) for each, like in zip(arguments, inputs))))
+
+        called = Call.of(run, inputs, lambda: self.draw(*size))
+        return replace(called, inputs=arrays(inputs))
+
+    def trial(self):
+        torch.manual_seed(0)
+        model, calls = self.imported(device="cpu"), [self.call(self.draw(*size), size) for size in self.sizes[1:]]
+        route = "TorchScript" if isinstance(self.module, torch.jit.ScriptModule) else "PyTorch"
+        return Trial(route, model.source, dict(model.weights), calls, self.time, self.must_stream)
+
+
+def arrays(tree):
+    return [each.cpu().numpy() for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
 @torch.no_grad()
@@ -58,9 +79,9 @@ def noise(*shape):
     return 0.3 * torch.randn(shape)
 
 
-def waveform_trial(module, sizes, **options):
-    """The trial of a module that takes `[N, 1, T]` samples."""
-    return module_trial(module, lambda n, t: (noise(n, 1, t),), [{0: N, 2: T}], sizes, **options)
+def of_waveform(module, sizes, **options):
+    """The subject for a module that takes `[N, 1, T]` samples."""
+    return Subject(module, lambda n, t: (noise(n, 1, t),), [{0: N, 2: T}], sizes, **options)
 
 
 @entry("DeepFilterNet3")
@@ -80,14 +101,14 @@ def deep_filter_net():
         return noise(n, 1, t, 481, 2), torch.randn(n, 1, t, 32), torch.randn(n, 1, t, 96, 2)
 
     module = enlivened(init_model().cpu())
-    return module_trial(module, draw, [{0: N, 2: T}] * 3, [(2, 10), (3, 37), (1, 6)], must_stream=True)
+    return Subject(module, draw, [{0: N, 2: T}] * 3, [(2, 10), (3, 37), (1, 6)], must_stream=True)
 
 
 @entry("DPRNN-TasNet")
 def dual_path():
     from asteroid.models import DPRNNTasNet
 
-    return waveform_trial(enlivened(DPRNNTasNet(n_src=2)), [(2, 900), (3, 2113), (1, 555)])
+    return of_waveform(enlivened(DPRNNTasNet(n_src=2)), [(2, 900), (3, 2113), (1, 555)])
 
 
 @entry("DCCRN")
@@ -98,7 +119,7 @@ def complex_recurrent():
     # It gives `nn.LSTM` its size as a NumPy integer, which PyTorch no longer takes.
     with mock.patch("asteroid.masknn.recurrent.DCCRMaskNetRNN", lambda size: DCCRMaskNetRNN(int(size))):
         module = DCCRNet("DCCRN-CL")
-    return waveform_trial(enlivened(module), [(2, 1600), (3, 3333), (1, 1250)])
+    return of_waveform(enlivened(module), [(2, 1600), (3, 3333), (1, 1250)])
 
 
 @entry("Tacotron2 encoder")
@@ -108,7 +129,7 @@ def tacotron():
     def draw(n, t):
         return torch.randn(n, 512, t), torch.linspace(t - 2, 2, n).long()
 
-    return module_trial(enlivened(Tacotron2().encoder), draw, [{0: N, 2: T}, {0: N}], [(2, 12), (5, 41), (1, 7)])
+    return Subject(enlivened(Tacotron2().encoder), draw, [{0: N, 2: T}, {0: N}], [(2, 12), (5, 41), (1, 7)])
 
 
 def encodec():
@@ -119,13 +140,13 @@ def encodec():
 
 @entry("EnCodec")
 def encodec_both_ways():
-    return waveform_trial(encodec(), [(2, 3200), (3, 7001), (1, 2560)])
+    return of_waveform(encodec(), [(2, 3200), (3, 7001), (1, 2560)])
 
 
 @entry("EnCodec encoder")
 def encodec_before_codes():
     """The quantiser would hide a small error in this part."""
-    return waveform_trial(enlivened(encodec().encoder), [(2, 3200), (3, 7001), (1, 2560)])
+    return of_waveform(enlivened(encodec().encoder), [(2, 3200), (3, 7001), (1, 2560)])
 
 
 @entry("EnCodec decode")
@@ -142,14 +163,14 @@ def encodec_from_codes():
             return self.codec.decode(codes, [None]).audio_values
 
     module = enlivened(Decode(), buffers=("embed",))
-    return module_trial(module, draw, [{1: N, 3: T}], [(2, 10), (3, 25), (1, 8)])
+    return Subject(module, draw, [{1: N, 3: T}], [(2, 10), (3, 25), (1, 8)])
 
 
 @entry("denoiser dns48")
 def demucs():
     from denoiser.pretrained import dns48
 
-    return waveform_trial(enlivened(dns48(pretrained=False)), [(2, 1000), (3, 4321), (1, 597), (1, 50)])
+    return of_waveform(enlivened(dns48(pretrained=False)), [(2, 1000), (3, 4321), (1, 597), (1, 50)])
 
 
 def silero(network, samples):
@@ -157,7 +178,7 @@ def silero(network, samples):
         return noise(n, samples), noise(2, n, 128)
 
     whole = torch.jit.load(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
-    return module_trial(getattr(whole, network), draw, [{0: N}, {1: N}], [(2,), (7,), (1,)], time=None)
+    return Subject(getattr(whole, network), draw, [{0: N}, {1: N}], [(2,), (7,), (1,)], time=None)
 
 
 @entry("silero_vad.jit 16 kHz")

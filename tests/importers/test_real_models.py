@@ -8,7 +8,7 @@ import onnx.parser
 import pytest
 import real_models
 from published.files import files_in
-from published.modules import enlivened, waveform_trial
+from published.modules import enlivened, of_waveform
 from published.trials import Trial
 from torch import nn
 
@@ -20,7 +20,7 @@ def trial():
     first = nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 4, 3, 2))
     module = enlivened(nn.Sequential(first, nn.BatchNorm1d(4), nn.Tanh(), nn.Conv1d(4, 2, 3)))
     nn.init.ones_(module[3].bias)
-    return waveform_trial(module, [(2, 20), (3, 41)])
+    return of_waveform(module, [(2, 20), (3, 41)]).trial()
 
 
 def test_a_saved_trial_draws_its_weights_again(trial, tmp_path):
