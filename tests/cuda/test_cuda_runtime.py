@@ -34,14 +34,13 @@ def halves(*shape, seed=0):
 
 def test_a_second_round_of_shapes_builds_nothing(tmp_path):
     draw, options = random.Random(0), {"precision": "f16", "device": "cuda", "cache_dir": tmp_path}
+    options["deterministic"] = True  # so that no shape takes a stand-in
     images = [halves(draw.randint(1, 8), 1, 32, draw.randint(90, 480)) for _ in range(16)]
     model, before = cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, **options), BUILDS.copy()
-    first, built = [(model(image), model(image))[1] for image in images], BUILDS.copy()
+    first, built = [model(image) for image in images], BUILDS.copy()
     assert built["plans"] - before["plans"] > 16
     for again in (model, cgraph.compile(EXAMPLES / "ocr.cgraph", seed=0, **options)):
-        for image, result in zip(images, first):
-            again(image)
-            assert np.array_equal(again(image), result)
+        assert all(np.array_equal(again(image), result) for image, result in zip(images, first))
     assert built == BUILDS
 
 
