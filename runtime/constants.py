@@ -1,7 +1,7 @@
 """Values that are computed once, at load: what depends on weights alone, and the contents of constant buffers."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -29,13 +29,18 @@ def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> dict[Value, Arra
     return interpreted(nodes, known, wanted, {}, stored=wanted)
 
 
-@delays_forks  # a fork stops BLAS's threads, even in the middle of a product
 def interpreted(
     nodes: Sequence[Node], known: Arrays, wanted: set[Value], dims: Dims, stored: Container[Value] = ()
 ) -> dict[Value, Array]:
-    """Runs nodes on the NumPy interpreter, and turns its failures into the errors that a caller expects."""
+    """Runs nodes once on the NumPy interpreter, with the errors of `on_numpy`."""
+    return on_numpy(lambda: interpret(nodes, known, wanted, dims, stored))
+
+
+@delays_forks  # a fork stops BLAS's threads, even in the middle of a product
+def on_numpy(work: Callable[[], dict[Value, Array]]) -> dict[Value, Array]:
+    """Does work with the NumPy interpreter, and turns its failures into the errors that a caller expects."""
     try:
-        return interpret(nodes, known, wanted, dims, stored)
+        return work()
     except Mistake as mistake:
         assert mistake.span
         raise input_error_at(mistake.span.line, mistake.message) from None

@@ -1,5 +1,6 @@
 """The CPU back end, which runs the optimised IR on NumPy."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from cgraph.compiler.ir.branches import running
-from cgraph.compiler.ir.graph import Arrays, Graph, Input, Value
-from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Value
+from cgraph.compiler.ir.interpreter import Routine, rounded
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.types import Array
-from cgraph.runtime.constants import interpreted
+from cgraph.runtime.constants import interpreted, on_numpy
 from cgraph.runtime.inputs.arrays import like_inputs
 from cgraph.runtime.inputs.binding import on_host
 from cgraph.runtime.records import KernelTime, Traced
+
+_REMEMBERED_SHAPES = 32
 
 
 class NumpyBackend:
@@ -24,6 +27,7 @@ class NumpyBackend:
         self._graph, self._constants, self._outputs = graph, constants, set(graph.outputs.values())
         folded = graph.constants()
         self._nodes = [node for node in graph if node not in folded and not isinstance(node.op, Input)]
+        self._routine = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_routine, self._nodes, self._outputs))
 
     def stream_state(self, initial: Sequence[Array]) -> list[Array]:
         return list(initial)
@@ -32,7 +36,8 @@ class NumpyBackend:
         """The outputs, in the array library of the inputs. A `stream_state` is advanced in place."""
         if stream_state is None:
             stream_state = []
-        arrays = interpreted(self._nodes, self._known([*inputs, *stream_state]), self._outputs, dims, self._outputs)
+        known = self._known([*inputs, *stream_state])
+        arrays = on_numpy(lambda: self._routine(*dims.items())(known))
         # A result may be a view of an input, a weight or another result, so each is copied.
         results = [np.array(arrays[value], value.dtype.numpy, order="C") for value in self._graph.outputs.values()]
         count = len(results) - len(stream_state)
@@ -74,3 +79,7 @@ class NumpyBackend:
         for (name, value), array in zip(self._graph.inputs.items(), inputs):
             known[value] = rounded(on_host(name, array, value.dtype), value.dtype)
         return known
+
+
+def _routine(nodes: Sequence[Node], outputs: set[Value], *dims: tuple[str, int]) -> Routine:
+    return Routine(nodes, outputs, dict(dims), outputs)

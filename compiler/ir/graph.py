@@ -47,12 +47,15 @@ Order = tuple[int, ...]
 """A memory layout: the axes from outermost to innermost."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False)
 class Value:
-    """One result of a node."""
+    """One result of a node. There is just one object for each, since identity is much quicker to hash and compare."""
 
     node: Node
     index: int = 0
+
+    def __new__(cls, node: Node, index: int = 0) -> Value:
+        return node.results[index]
 
     @property
     def type(self) -> TensorType:
@@ -73,6 +76,10 @@ class Value:
 
 Arrays = Mapping[Value, Array]
 """The NumPy array that each value holds."""
+Compute = Callable[[Arrays], Array | tuple[Array, ...]]
+"""A function that computes an operation's results from its operands."""
+ShapeOf = Callable[[Value], tuple[int, ...]]
+"""A function that gives the shape that an operand has in some calls."""
 Range = tuple[float, float]
 """The least and the greatest element that a tensor can hold."""
 Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[TensorType, ...]]]
@@ -158,7 +165,12 @@ class Op:
 
     def compute(self, arrays: Arrays) -> Array | tuple[Array, ...]:
         """Computes its results in NumPy. Every size is known, and half-precision operands arrive as f32."""
-        raise NotImplementedError
+        assert type(self).prepare is not Op.prepare, f"`{self.name}` has no meaning in NumPy"
+        return self.prepare(lambda value: arrays[value].shape)(arrays)
+
+    def prepare(self, shape_of: ShapeOf) -> Compute:
+        """`compute` for operands of certain shapes. An operation with work to do once for those defines it instead."""
+        return self.compute
 
 
 @dataclass(frozen=True)
@@ -191,10 +203,12 @@ class Node:
     op: Op
     types: tuple[TensorType, ...]
     span: Span
+    results: tuple[Value, ...] = dataclasses.field(init=False)
 
-    @property
-    def results(self) -> tuple[Value, ...]:
-        return tuple(Value(self, index) for index in range(len(self.types)))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "results", tuple(object.__new__(Value) for _ in self.types))
+        for index, value in enumerate(self.results):
+            vars(value).update(node=self, index=index)
 
     @property
     def multiply_adds(self) -> Size:

@@ -74,9 +74,12 @@ class DType(StrEnum):
     def __repr__(self) -> str:
         return self.value
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return _numpy_type(self)
+        if self == DType.BF16:
+            importlib.import_module("ml_dtypes")  # it takes longer to load than all the rest, so only bf16 waits for it
+        numpy_type: np.dtype[Any] = np.dtype(self.numpy_name)
+        return numpy_type
 
     @property
     def numpy_name(self) -> str:
@@ -103,7 +106,7 @@ class DType(StrEnum):
     def is_half(self) -> bool:
         return self.is_float and self.facts.bits == 16
 
-    @property
+    @functools.cached_property
     def compute_type(self) -> DType:
         """The type that arithmetic on this type is done in."""
         return DType(self.facts.computes_as) if self.facts.computes_as else self
@@ -118,14 +121,6 @@ if TYPE_CHECKING:
     TypeName = str
 else:  # operations check their arguments against their annotations
     TypeName = Literal[tuple(dtype.value for dtype in DType)]
-
-
-@functools.cache
-def _numpy_type(dtype: DType) -> np.dtype[Any]:
-    if dtype == DType.BF16:
-        importlib.import_module("ml_dtypes")  # it takes longer to load than all the rest, so only bf16 waits for it
-    numpy_type: np.dtype[Any] = np.dtype(dtype.numpy_name)
-    return numpy_type
 
 
 def expect_allocatable(shape: Sequence[int]) -> None:

@@ -107,6 +107,7 @@ def _packed(context: LoweringContext, weight: View, unfolded: list[int], stencil
     for k in unfolded:
         source = source.unsqueeze(k + 1)
     span, shape = context.nodes[0].span, (stencil.packed_elements,)
-    given = Value(Node(Input("weight", TensorType(weight.dtype, source.shape)), (), span))
+    type = TensorType(weight.dtype, source.shape)
+    given = Value(Node(Input("weight", type), (type,), span))
     packed = Value(Node(PackedFilters(given, stencil), (TensorType(weight.dtype, shape),), span))
     return allocate(weight.dtype, shape, constant=Derived(packed, {given: source}))

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from cgraph.compiler.ir import work
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Compute, ShapeOf, Value
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.loops import map_kernel
@@ -25,7 +25,7 @@ from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
-from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
+from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
 
 NamedPadding = Literal["valid", "same", "causal"]
 _COLUMN_ELEMENTS = 1 << 21  # how much of the unfolded input NumPy holds at a time
@@ -89,23 +89,32 @@ class Convolution(Filtering):
         margins = [window.margins for window in self.windows(self.input.shape)]
         return super().numpy_work(results) + work.padded_elements(self.input.shape, margins)
 
-    def compute(self, arrays: Arrays) -> Array:
+    def prepare(self, shape_of: ShapeOf) -> Compute:
         """Unfolds the input a part at a time (im2col), and multiplies each part by the filters."""
-        input, weight, axes = arrays[self.input], arrays[self.weight], len(self.kernel)
-        padded, windows = self.explicit_padding(input.shape).compute(input), self.windows(input.shape)
+        shape, axes, (out, *filter) = shape_of(self.input), len(self.kernel), shape_of(self.weight)
+        padding, windows = self.explicit_padding(shape), self.windows(shape)
+        pad, slide = padding.prepare(shape), slider(all_fixed(padding.shape(shape)), windows)
         # [channels, *taps, batch, *positions]: the channels and taps of a group are the rows of its product.
-        columns = np.moveaxis(slide(padded, windows), (1, *range(-axes, 0)), range(axes + 1))
-        filters = weight.reshape(self.groups, len(weight) // self.groups, -1)
-        output = np.empty((len(weight), *columns.shape[axes + 1 :]), weight.dtype)
-        batch, first_axis = output.shape[1:3]
-        rows = max(_COLUMN_ELEMENTS // (self.groups * filters.shape[2] * math.prod(output.shape[3:])), 1)
-        samples = max(rows // first_axis, 1)
-        for sample, row in itertools.product(range(0, batch, samples), range(0, first_axis, rows)):
-            part = (slice(sample, sample + samples), slice(row, row + rows))
-            unfolded = columns[(*[slice(None)] * (axes + 1), *part)].reshape(self.groups, filters.shape[2], -1)
-            target = output[(slice(None), *part)]
-            target[...] = (filters @ unfolded).reshape(target.shape)
-        return self.biased(output.swapaxes(0, 1), arrays)
+        order, depth = (1, *range(axes + 2, 2 * axes + 2), 0, *range(2, axes + 2)), math.prod(filter)
+        sizes = all_fixed(window.positions(size) for window, size in zip(windows, shape[2:]))
+        rows = max(_COLUMN_ELEMENTS // (self.groups * depth * math.prod(sizes[1:])), 1)
+        samples = max(rows // sizes[0], 1)
+        starts = range(0, shape[0], samples), range(0, sizes[0], rows)
+        every_tap = (slice(None),) * (axes + 1)
+
+        def compute(arrays: Arrays) -> Array:
+            columns = slide(pad(arrays[self.input])).transpose(order)
+            filters = arrays[self.weight].reshape(self.groups, -1, depth)
+            output = np.empty((out, shape[0], *sizes), filters.dtype)
+            for sample, row in itertools.product(*starts):
+                part = (slice(sample, sample + samples), slice(row, row + rows))
+                target = output[:, *part]
+                target[...] = (filters @ columns[every_tap + part].reshape(self.groups, depth, -1)).reshape(
+                    target.shape
+                )
+            return self.biased(output.swapaxes(0, 1), arrays)
+
+        return compute
 
     def lower(self, context: LoweringContext) -> None:
         """Offers cuDNN's `conv_fprop`, alone or after a padding kernel, a tiled kernel, and a direct convolution."""

@@ -1,8 +1,7 @@
 """Matrix products."""
 
+import math
 from dataclasses import dataclass
-
-import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
@@ -49,7 +48,7 @@ class Linear(Lowerable, TakesEpilogue):
 
     def compute(self, arrays: Arrays) -> Array:
         input, weight = arrays[self.input], arrays[self.weight]
-        output: Array = input.reshape(np.prod(input.shape[:-1], dtype=int), input.shape[-1]) @ weight.T
+        output: Array = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]) @ weight.T
         if self.bias:
             output += arrays[self.bias]
         return output.reshape(*input.shape[:-1], len(weight))

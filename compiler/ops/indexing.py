@@ -133,6 +133,8 @@ class TakeAlongDim(Lowerable, TakesEpilogue):
         size = input.shape[self.dim]
         bounds = IndexBounds(size, self.negative)
         inside = (indices >= bounds.allowed.start) & (indices < size)
+        if size and inside.all():
+            return np.take_along_axis(input, indices, self.dim)
         if self.check and not inside.all():
             raise Mistake(Code.VALUE, bounds.complaint(indices[~inside][0]))
         if not size:

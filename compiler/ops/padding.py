@@ -1,14 +1,14 @@
 """Padding, for `pad` and for the convolutions that need it done first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
-from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.graph import Builder, Compute, Order, ShapeOf, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, expect_allocatable
@@ -55,16 +55,43 @@ class Padding:
                     builder.require_at_least(amount, 0, "circular padding cannot be negative")
 
     def compute(self, array: Array) -> Array:
+        return self.prepare(array.shape)(array)
+
+    def prepare(self, shape: tuple[int, ...]) -> Callable[[Array], Array]:
+        """A function that pads arrays of this shape, and then crops them. `np.pad` is slow to start."""
         pairs = [(fixed(before), fixed(after)) for before, after in self.amounts]
-        if widths := [(max(before, 0), max(after, 0)) for before, after in pairs if any(map(any, pairs))]:
-            expect_allocatable([size + sum(pair) for size, pair in zip(array.shape, widths)])
-            modes: dict[str, Literal["reflect", "edge", "wrap"]]
-            modes = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-            if self.mode == "constant":
-                array = np.pad(array, widths, constant_values=self.value)
-            else:
-                array = np.pad(array, widths, modes[self.mode])
-        return array[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(array.shape, pairs))]
+        widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+        whole = [before + size + after for size, (before, after) in zip(shape, widths)]
+        inside = tuple(slice(before, before + size) for size, (before, _) in zip(shape, widths))
+        kept = tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(whole, pairs))
+        if not any(map(any, widths)):
+            return lambda array: array[kept]
+        expect_allocatable(whole)
+        ends = [] if self.mode == "constant" else self._ends(shape, widths)
+
+        def padded(array: Array) -> Array:
+            result = np.empty(whole, array.dtype)
+            result.fill(self.value)
+            result[inside] = array
+            for places, sources in ends:
+                result[places] = result[sources]
+            return result[kept]
+
+        return padded
+
+    def _ends(self, shape: tuple[int, ...], widths: Sequence[tuple[int, int]]) -> list[tuple[Any, Any]]:
+        """For each padded axis, the index of its padding within the result, and of the elements that this repeats."""
+        ends = []
+        for axis, (size, (before, after)) in enumerate(zip(shape, widths)):
+            if before or after:
+                places = np.concatenate([np.arange(-before, 0), np.arange(size, size + after)])
+                if self.mode == "reflect":
+                    sources = np.abs((places + size - 1) % max(2 * size - 2, 1) - (size - 1))
+                else:
+                    sources = places % size if self.mode == "circular" else places.clip(0, size - 1)
+                outer = (slice(None),) * axis
+                ends.append(((*outer, before + places), (*outer, before + sources)))
+        return ends
 
     def element(self, view: View) -> Element:
         """What writes the CUDA that reads one element of the padded `view`."""
@@ -127,8 +154,9 @@ class Pad(Lowerable, TakesEpilogue):
         margins = [all_fixed(pair) for pair in self.padding.amounts]
         return work.ARITHMETIC * work.padded_elements(self.input.shape, margins)
 
-    def compute(self, arrays: Arrays) -> Array:
-        return self.padding.compute(arrays[self.input])
+    def prepare(self, shape_of: ShapeOf) -> Compute:
+        padded = self.padding.prepare(shape_of(self.input))
+        return lambda arrays: padded(arrays[self.input])
 
     def lower(self, context: LoweringContext) -> None:
         view = context.views[self.input]

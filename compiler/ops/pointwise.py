@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -187,7 +188,13 @@ class Pointwise(Map):
     def compute(self, arrays: Arrays) -> Array:
         if self.rounds:
             arrays = {operand: rounded(arrays[operand], self.dtype) for operand in self.operands}
-        return self.formula.numpy(**self._substituted(arrays, self.dtype.compute_type.numpy.type))
+        return self.formula.numpy(*[arrays[each] if type(each) is Value else each for each in self._numpy_arguments])
+
+    @functools.cached_property
+    def _numpy_arguments(self) -> list[Any]:
+        """The arguments in the formula's order, with the numbers in the type that it computes in."""
+        arguments = self._substituted({each: each for each in self.operands}, self.dtype.compute_type.numpy.type)
+        return [arguments[name] for name in self.formula.signature.parameters]
 
     def cuda(self, operands: Mapping[Value, str]) -> str:
         if self.rounds:
@@ -205,7 +212,7 @@ class Pointwise(Map):
             raise Unfusable(f"`{self.name}` does not read the convolution's or product's result")
         return self.formula.cudnn(*self._substituted(operands, float).values())
 
-    @property
+    @functools.cached_property
     def rounds(self) -> bool:
         """Whether it compares halves with a number that has to be rounded to their type.
 

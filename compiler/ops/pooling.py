@@ -29,7 +29,7 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, lowest
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.shape import along_axis, reshaped
-from cgraph.compiler.ops.windows import Window, amounts, each_tap, slide
+from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
 
 _MAX_OVERLAP = 4  # how many windows an element may lie in, on average, if a prologue computes it
 
@@ -74,7 +74,8 @@ class Pool(Lowerable, TakesEpilogue):
     def fold(self, combine: np.ufunc, input: Array, fill: float) -> Array:
         """Reduces each window by `combine`, in NumPy. The padding is `fill`."""
         windows = [w.padded_to_end(size, self.ceil_mode) for w, size in zip(self.windows, input.shape[self.leading :])]
-        views = slide(Padding(amounts(windows, input.ndim), value=fill).compute(input), windows)
+        padded = Padding(amounts(windows, input.ndim), value=fill).compute(input)
+        views = slider(padded.shape, windows)(padded)
         return functools.reduce(combine, (views[(..., *taps)] for taps in np.ndindex(self.kernel_size)))
 
     def write_fold(self, writer: Writer, index: Index, view: View, combine: str, start: float) -> str:

@@ -1,6 +1,7 @@
 """Transposed convolution: cuDNN's gradient of a convolution with respect to its input."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from cgraph.compiler.ir import work
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Compute, ShapeOf, Value
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType, expect_allocatable
@@ -24,6 +25,7 @@ from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
 
+_PRODUCT_ELEMENTS = 1 << 18  # how many products of taps NumPy holds at a time, unless one tap has more
 _MAX_PHASES = 64  # the largest product of the strides that a tiled kernel is offered for
 
 
@@ -78,23 +80,33 @@ class TransposedConvolution(Filtering):
         uncropped = work.padded_elements(results[0], [window.margins for window in self.windows])
         return super().numpy_work(results) + uncropped + math.prod(self.kernel) * work.TAP
 
-    def compute(self, arrays: Arrays) -> Array:
+    def prepare(self, shape_of: ShapeOf) -> Compute:
         """Adds each tap's product with the input to its strided places in the full result, and then crops that."""
-        input, weight, windows = arrays[self.input], arrays[self.weight], self.windows
-        batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], input.shape))
-        columns = input.swapaxes(0, 1).reshape(self.groups, len(weight) // self.groups, -1)
+        shape, windows, taps = shape_of(self.input), self.windows, math.prod(self.kernel)
+        batch, out, *sizes = all_fixed(self.shape([replace(w, before=0, after=0) for w in windows], shape))
         expect_allocatable((out, batch, *sizes))
-        full = np.zeros((out, batch, *sizes), input.dtype)
-        for taps in np.ndindex(self.kernel):
-            filters = np.ascontiguousarray(weight[(..., *taps)]).reshape(self.groups, -1, out // self.groups)
-            places = (
-                slice(tap * w.dilation, tap * w.dilation + (n - 1) * w.stride + 1, w.stride)
-                for tap, w, n in zip(taps, windows, input.shape[2:])
-            )
-            products = filters.swapaxes(1, 2) @ columns
-            full[slice(None), slice(None), *places] += products.reshape(out, batch, *input.shape[2:])
-        cut = Padding([(-before, -after) for before, after in amounts(windows, input.ndim)])
-        return self.biased(cut.compute(full.swapaxes(0, 1)), arrays)
+        cut = Padding([(-before, -after) for before, after in amounts(windows, len(shape))])
+        crop, channels = cut.prepare((batch, out, *sizes)), shape[1] // self.groups
+        along_each_axis = [
+            [slice(start, start + (n - 1) * w.stride + 1, w.stride) for start in range(0, w.reach, w.dilation)]
+            for w, n in zip(windows, shape[2:])
+        ]
+        at_once = max(_PRODUCT_ELEMENTS // (out * batch * math.prod(shape[2:])), 1)
+
+        def compute(arrays: Arrays) -> Array:
+            columns = arrays[self.input].swapaxes(0, 1).reshape(self.groups, channels, -1)
+            weight = arrays[self.weight].reshape(self.groups, channels, -1, taps)
+            full = np.zeros((out, batch, *sizes), columns.dtype)
+            places = itertools.product(*along_each_axis)
+            for first in range(0, taps, at_once):
+                filters = np.ascontiguousarray(weight[..., first : first + at_once]).reshape(self.groups, channels, -1)
+                products = (filters.swapaxes(1, 2) @ columns).reshape(out, -1, batch, *shape[2:])
+                for each, place in zip(products.swapaxes(0, 1), places):
+                    target = full[slice(None), slice(None), *place]
+                    target += each
+            return self.biased(crop(full.swapaxes(0, 1)), arrays)
+
+        return compute
 
     def lower(self, context: LoweringContext) -> None:
         """Offers cuDNN's `conv_dgrad`, with its padding or cropped afterwards, a tiled kernel, and a direct one."""

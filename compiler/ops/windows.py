@@ -1,11 +1,11 @@
 """Sliding windows, shared by convolution and pooling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, maximum, minimum
 from cgraph.compiler.ir.types import Array
@@ -89,11 +89,16 @@ def amounts(windows: Sequence[Window], rank: int) -> list[tuple[Size, Size]]:
     return [*[(0, 0)] * (rank - len(windows)), *((window.before, window.after) for window in windows)]
 
 
-def slide(padded: Array, windows: Sequence[Window]) -> Array:
-    """A view of [..., *sizes] as [..., *positions, *taps]."""
-    views = sliding_window_view(padded, [window.reach for window in windows], tuple(range(-len(windows), 0)))
-    steps = [window.stride for window in windows] + [window.dilation for window in windows]
-    return views[tuple(slice(None, None, step) for step in [1] * (views.ndim - len(steps)) + steps)]
+def slider(shape: Sequence[int], windows: Sequence[Window]) -> Callable[[Array], Array]:
+    """A function that views a padded array of this shape, [..., *sizes], as [..., *positions, *taps]."""
+    leading = len(shape) - len(windows)
+    moving = [*enumerate(windows, leading)]
+    # Each axis of the view steps along one of the array's, by so many elements.
+    axes = [(axis, 1, shape[axis]) for axis in range(leading)]
+    axes += [(axis, each.stride, (shape[axis] - each.reach) // each.stride + 1) for axis, each in moving]
+    axes += [(axis, each.dilation, each.kernel) for axis, each in moving]
+    sizes, steps = [size for _, _, size in axes], [(axis, step if size > 1 else 0) for axis, step, size in axes]
+    return lambda padded: as_strided(padded, sizes, [padded.strides[axis] * step for axis, step in steps])
 
 
 @contextmanager

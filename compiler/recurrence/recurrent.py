@@ -26,14 +26,19 @@ from cgraph.compiler.recurrence.builtin import builtin_cell
 from cgraph.compiler.recurrence.lowering.cudnn import CudnnLayer
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 from cgraph.compiler.recurrence.lowering.paths import lower_layer, lower_stack
-from cgraph.compiler.recurrence.running import if_real
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 _MAX_STACK = 3  # the most layers that overlap in one kernel
+_CACHED_MATRIX = 1 << 16  # elements, beyond which NumPy runs one direction at a time, to keep its matrix in the cache
 _SMALL_LAYER = 1 << 18  # elements of a recurrent matrix, beyond which only two layers overlap
+
+
+def _stacked(arrays: Sequence[Array]) -> Array:
+    """Like `np.stack`, but one array is not copied."""
+    return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
 
 
 @dataclass(frozen=True)
@@ -113,41 +118,70 @@ class Recurrent(AlongTime):
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         sequence, finals = arrays[self.input].transpose(self.time_major), []
-        lengths = arrays[self.lengths] if self.lengths else None
-        zeros = [np.zeros((sequence.shape[1], width), sequence.dtype) for width in self.widths]
+        together = self.directions if arrays[self.weight[1]].size <= _CACHED_MATRIX else 1
         for layer in range(self.num_layers):
-            output = np.empty((*sequence.shape[:2], self.directions, self.widths[0]), sequence.dtype)
-            for direction, backward in enumerate(self.backwards):
-                which, step = layer * self.directions + direction, -1 if backward else 1
-                matrices, biases = ([arrays[value] for value in part] for part in self.parameters(which))
-                state = [arrays[given][which] if given else zero for given, zero in zip(self.initial, zeros)]
-                gates = sequence.reshape(-1, sequence.shape[2]) @ matrices[0].T
-                gates += biases[0] if biases else 0
-                for t, inputs in list(enumerate(gates.reshape(*sequence.shape[:2], -1)))[::step]:
-                    following = self._step(inputs, state, matrices, biases)
-                    state = [if_real(t, lengths, new, old) for new, old in zip(following, state)]
-                    output[t, :, direction] = if_real(t, lengths, state[0], 0)
-                finals.append(state)
-            sequence = output.reshape(*output.shape[:2], -1)
-        return sequence.transpose(self.time_major), *map(np.stack, zip(*finals))
+            firsts = range(layer * self.directions, (layer + 1) * self.directions, together)
+            runs = [self._run(slice(first, first + together), sequence, arrays) for first in firsts]
+            sequence = np.concatenate([output for outputs, _ in runs for output in outputs], 2)
+            finals += [states for _, states in runs]
+        return sequence.transpose(self.time_major), *map(np.concatenate, zip(*finals))
 
-    def _step(self, inputs: Array, state: list[Array], matrices: list[Array], biases: list[Array]) -> list[Array]:
-        """The states after one time step, in NumPy. `inputs` is the input's part of the gates, with its bias."""
-        size, gates = self.hidden_size, (matrices[1] @ state[0].T).T
-        if biases:
-            gates += biases[1]
+    def _run(self, passes: slice, sequence: Array, arrays: Arrays) -> tuple[list[Array], list[Array]]:
+        """The output of each of some passes of one layer, and their final states, in NumPy.
+
+        They step together, each in its own order of time. A step's arrays are `[passes, width, batch]`.
+        """
+        (steps, batch, features), dtype = sequence.shape, sequence.dtype
+        backwards = [*self.backwards] * self.num_layers
+        orders = [slice(None, None, -1 if backward else 1) for backward in backwards[passes]]
+        inputs, recurrent = [], []
+        for which, order in enumerate(orders, passes.start):
+            (ih, *matrices), biases = ([arrays[value] for value in part] for part in self.parameters(which))
+            gates = sequence.reshape(steps * batch, features) @ ih.T
+            if biases:
+                gates += biases[0]
+            inputs.append(gates.reshape(steps, batch, len(ih))[order])
+            recurrent.append([*matrices, *(bias[:, None] for bias in biases[1:])])
+        weights = [*map(_stacked, zip(*recurrent))]
+        state = [
+            arrays[given][passes].swapaxes(1, 2) if given else np.zeros((len(orders), width, batch), dtype)
+            for given, width in zip(self.initial, self.widths)
+        ]
+        if self.lengths:
+            is_real = _stacked([np.arange(steps)[order, None, None] < arrays[self.lengths] for order in orders])
+        output = np.empty((steps, len(orders), self.widths[0], batch), dtype)
+        for t, gates in enumerate(_stacked(inputs).transpose(1, 0, 3, 2)):
+            following = self._step(gates, state, weights)
+            output[t] = following[0]
+            if self.lengths:
+                following = [np.where(is_real[:, t], new, old) for new, old in zip(following, state)]
+            state = following
+        if self.lengths:
+            output = np.where(is_real.swapaxes(0, 1), output, 0)
+        outputs = [output[order, place].swapaxes(1, 2) for place, order in enumerate(orders)]
+        return outputs, [each.swapaxes(1, 2) for each in state]
+
+    def _step(self, inputs: Array, state: list[Array], weights: list[Array]) -> list[Array]:
+        """The states after one time step.
+
+        inputs: the input's part of the gates, with its bias.
+        weights: the recurrent matrix, then any projection, then any recurrent bias.
+        """
+        size, gates = self.hidden_size, weights[0] @ state[0]
+        if self.bias:
+            gates += weights[-1]
         if self.kind == "gru":
             switches = sigmoid(inputs[:, : 2 * size] + gates[:, : 2 * size])
             new = np.tanh(inputs[:, 2 * size :] + switches[:, :size] * gates[:, 2 * size :])
             return [new + switches[:, size:] * (state[0] - new)]
-        gates = inputs + gates
+        gates += inputs
         if self.kind == "rnn":
             return [np.tanh(gates) if self.nonlinearity == "tanh" else np.maximum(gates, 0)]
         switches = sigmoid(gates)
         kept = switches[:, size : 2 * size] * self._clipped(state[1])
         cell = self._clipped(kept + switches[:, :size] * np.tanh(gates[:, 2 * size : 3 * size]))
         hidden = switches[:, 3 * size :] * np.tanh(cell)
-        return [hidden @ matrices[2].T if self.proj_size else hidden, cell]
+        return [weights[1] @ hidden if self.proj_size else hidden, cell]
 
     def _clipped(self, cell: Array) -> Array:
         return cell if self.clip is None else np.clip(cell, -self.clip, self.clip)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cgraph.compiler.ir.cell import Cell, width_of
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Compute, ShapeOf, Value
 from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.views import allocate
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.recurrence.along_time import AlongTime
+from cgraph.compiler.recurrence.hoisting import hoist
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 from cgraph.compiler.recurrence.lowering.paths import lower_layer
 from cgraph.compiler.recurrence.running import run_layer
@@ -69,17 +70,22 @@ class Scan(AlongTime):
     def multiply_adds(self, result: Shape) -> Size:
         return result[self.time_major[0]] * self.directions * self.cell.multiply_adds
 
-    def compute(self, arrays: Arrays) -> tuple[Array, ...]:
-        sequences = [arrays[value].transpose(self.time_major) for value in self.sequences]
-        shape = self.directions, sequences[0].shape[1]
-        states = {
-            state.name: arrays[given] if given else np.zeros((*shape, width_of(state.before)), sequences[0].dtype)
-            for state, given in zip(self.cell.states, self.initial)
-        }
-        operands = [*sequences, *(arrays[value] for value in (*self.shared, *self.weight))]
-        lengths = arrays[self.lengths] if self.lengths else None
-        output, finals = run_layer(self.cell, operands, self.backwards, states, lengths)
-        return output.transpose(self.time_major), *finals.values()
+    def prepare(self, shape_of: ShapeOf) -> Compute:
+        steps, batch, _ = (shape_of(self.sequences[0])[axis] for axis in self.time_major)
+        hoisted, shape = hoist(self.cell, steps, self.directions), (self.directions, batch)
+
+        def compute(arrays: Arrays) -> tuple[Array, ...]:
+            sequences = [arrays[value].transpose(self.time_major) for value in self.sequences]
+            states = {
+                state.name: arrays[given] if given else np.zeros((*shape, width_of(state.before)), sequences[0].dtype)
+                for state, given in zip(self.cell.states, self.initial)
+            }
+            operands = [*sequences, *(arrays[value] for value in (*self.shared, *self.weight))]
+            lengths = arrays[self.lengths] if self.lengths else None
+            output, finals = run_layer(self.cell, hoisted, operands, self.backwards, states, lengths)
+            return output.transpose(self.time_major), *finals.values()
+
+        return compute
 
     def lower(self, context: LoweringContext) -> None:
         (output, *states), names = context.nodes[0].results, [state.name for state in self.cell.states]

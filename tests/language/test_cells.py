@@ -1,6 +1,7 @@
 """Cells in the language, and the paths that run them."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -54,8 +55,8 @@ def test_kernels_for_each_step_agree_on_the_host(number, name, tmp_path):
 def test_splitting_keeps_the_meaning_and_leaves_no_slices_in_the_loop(name, monkeypatch):
     from cgraph.compiler.recurrence import scan
 
-    layer, run_layer = Layer(name, 13, bidirectional=True, initial=True), scan.run_layer
-    monkeypatch.setattr(scan, "run_layer", lambda cell, *others: run_layer(split(cell), *others))
+    layer, prepare = Layer(name, 13, bidirectional=True, initial=True), scan.Scan.prepare
+    monkeypatch.setattr(scan.Scan, "prepare", lambda op, shape_of: prepare(replace(op, cell=split(op.cell)), shape_of))
     model, inputs = layer.compile(precision="f64"), layer.inputs(5, 3)
     check(layer, model, inputs, model(*inputs), TOLERANCE["f64"])
     assert not {"slice", "cat"} & {node.op.name for node in hoist(split(cell_of(model)), 5, 2).loop}
