@@ -33,7 +33,7 @@ from cgraph.runtime.constants import fold_weights
 from cgraph.runtime.cpu import NumpyBackend
 from cgraph.runtime.errors import DeviceError, InputError
 from cgraph.runtime.inputs.arrays import is_captured
-from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, on_host
+from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, on_host, shapes_of
 from cgraph.runtime.inputs.lengths import LengthReader
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
@@ -146,7 +146,8 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run the model. Gives one array, or a named tuple of several, of the same library as the inputs."""
         self._expect_weights()
-        return self._outputs(*self._backend.run(*self._arguments(inputs, named)))
+        arrays, dims = self._arguments(inputs, named)
+        return self._outputs(*self._backend.run(arrays, dims))
 
     def stream(self, dim: str | None = None, /, **inputs: Any) -> streams.Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
@@ -327,7 +328,9 @@ class Model:
     def _arguments(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Dims]:
         """Checks a call's arguments. Gives the arrays in the order of the inputs, and the dimensions that they fix."""
         arrays = arguments_in_order(self._parsed.name, self._parsed.inputs, inputs, named)
-        dims = self._bind(tuple([tuple(array.shape) for array in arrays]))
+        dims = self._bind(shapes_of(arrays))
+        if not self._lengths.has_work:
+            return arrays, dims
         if self._checks.readings and not self._parsed.measured and any(map(is_captured, arrays)):
             self._checks_on_card.run(arrays, dims)
             return arrays, dims

@@ -31,6 +31,7 @@ from cgraph.runtime.inputs.binding import (
     located,
     named_dims,
     on_host,
+    shapes_of,
     where,
 )
 from cgraph.runtime.inputs.lengths import LengthReader
@@ -54,6 +55,7 @@ class Streamer:
 
     chunks: the program's inputs that have the dimension, which are given at each push.
     others: its other inputs, which are given when the stream is made.
+    unstreamed: the places of the outputs that only the flush gives.
     outputs: packs a push's results, as for a call of the model.
     """
 
@@ -76,6 +78,7 @@ class Streamer:
             self.push_graph = push_graph = derive_push_graph(graph, dim)
         self.chunks = {name: graph.inputs[name] for name in push_graph.chunks}
         self.others = {name: value for name, value in graph.inputs.items() if name not in push_graph.chunks}
+        self.unstreamed = [place for place, whole in enumerate(push_graph.unstreamed) if whole]
         self.backend = backends.running(push_graph.graph, states=len(push_graph.states))
         self._prelude = backends.running(push_graph.prelude) if push_graph.prelude.outputs else None
         self._sizers: Lru[_PushSizer] = Lru(_REMEMBERED_SIZES)
@@ -198,12 +201,14 @@ class Stream:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
         streamer, before = self._streamer, self._progress_if_open()
         chunks = arguments_in_order("push", streamer.chunks, inputs, named)
-        shapes = tuple([tuple(chunk.shape) for chunk in chunks])
+        shapes = shapes_of(chunks)
         sizer = before.sizer or streamer.sizer(self._first_dims(shapes))
         dims, frames, position = sizer.push(before.position, shapes)
         stream_state = before.stream_state.copy() if before.sizer else streamer.first_state(self._others, dims)
-        pairs = zip(streamer.backend.run(chunks, dims, stream_state), streamer.push_graph.unstreamed)
-        result = streamer.outputs(*[None if whole else each for each, whole in pairs])
+        results = streamer.backend.run(chunks, dims, stream_state)
+        for place in streamer.unstreamed:
+            results[place] = None
+        result = streamer.outputs(*results)
         self._progress = _Progress(sizer, stream_state, chunks, position, before.frames + frames)
         return result
 

@@ -53,21 +53,12 @@ class Value:
 
     node: Node
     index: int = 0
+    type: TensorType = dataclasses.field(init=False, repr=False)
+    dtype: DType = dataclasses.field(init=False, repr=False)
+    shape: Shape = dataclasses.field(init=False, repr=False)
 
     def __new__(cls, node: Node, index: int = 0) -> Value:
         return node.results[index]
-
-    @property
-    def type(self) -> TensorType:
-        return self.node.types[self.index]
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
 
     @property
     def rank(self) -> int:
@@ -207,8 +198,8 @@ class Node:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "results", tuple(object.__new__(Value) for _ in self.types))
-        for index, value in enumerate(self.results):
-            vars(value).update(node=self, index=index)
+        for index, (value, type) in enumerate(zip(self.results, self.types)):
+            vars(value).update(node=self, index=index, type=type, dtype=type.dtype, shape=type.shape)
 
     @property
     def multiply_adds(self) -> Size:

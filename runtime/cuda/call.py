@@ -1,7 +1,6 @@
 """Finds the memory of one call: the caller's arrays, copies of them, and new arrays for the results."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,36 +33,46 @@ class Call:
         gpu: int,
         stream_state: StreamState | None,
     ):
-        self._holders, sources, on_card, wait = list[object](), [], [], False
-        on_gpu: list[Library] = []
+        self._holders: list[object] = []
+        self._outputs: list[Any] = []
+        addresses: list[int] = []
+        places_on_host, wait = [], False
+        libraries: list[Library] = []
+        self.streams: list[int] = []
         for name, array, dtype in zip(names, inputs, executable.input_types):
             library, borrowed = library_of(array), None
             if (place := library.gpu(array)) is not None:
                 if place != gpu:
                     raise InputError(f"the input `{name}` is on cuda:{place}, but the model is on cuda:{gpu}")
-                if library not in on_gpu:
-                    on_gpu.append(library)
+                if library not in libraries:
+                    libraries.append(library)
+                    self.streams.append(library.stream(gpu))
+                    wait |= not library.frees_in_order
                 borrowed = library.borrow(array, dtype)
-                wait |= not library.frees_in_order
-            on_card.append(borrowed[1] if borrowed else 0)
             if borrowed is None:
                 # The driver takes pageable memory before it returns, so a copy of our own needs no waiting for.
                 host = on_host(name, array, dtype)
                 small = host.nbytes <= _SMALL_BYTES
                 host, wait = np.array(host, order="C", copy=small or None), wait or not small
                 borrowed = host, host.ctypes.data
+                places_on_host.append(len(addresses))
             self._holders.append(borrowed[0])
-            sources.append(borrowed[1])
-        self._results = [
-            on_gpu[0].empty(shape, dtype, gpu) if on_gpu else _on_host(shape, dtype, inputs)
-            for shape, dtype in executable.output_types
-        ]
-        targets = [address for _, address in self._results]
+            addresses.append(borrowed[1])
         now, after = stream_state.blocks(executable) if stream_state else ((), ())
-        self.addresses = (*sources, *now, *targets, *after)
-        self._on_card = (*on_card, *now, *(targets if on_gpu else [0] * len(targets)), *after)
-        self.streams = [library.stream(gpu) for library in on_gpu]
-        self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not on_gpu
+        addresses += now
+        self._inputs, self._library = inputs, libraries[0] if libraries else None
+        for shape, dtype in executable.output_types:
+            if self._library:
+                output, address = self._library.empty(shape, dtype, gpu)
+            else:
+                output, address = _empty_on_host(shape, dtype)
+                places_on_host.append(len(addresses))
+            self._outputs.append(output)
+            addresses.append(address)
+        self.addresses = self._on_card = (*addresses, *after)
+        if places_on_host:
+            self._on_card = tuple([0 if k in places_on_host else each for k, each in enumerate(self.addresses)])
+        self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not libraries
 
     def launch(self, context: Context) -> None:
         """Queue the call on the first of the caller's streams, in order with the others."""
@@ -80,13 +89,15 @@ class Call:
             context.wait()
 
     def results(self) -> list[Any]:
-        return [finish() for finish, _ in self._results]
+        if self._library:
+            return self._library.handed_over(self._outputs)
+        return [like_inputs(output, self._inputs) for output in self._outputs]
 
 
-def _on_host(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any]) -> tuple[Callable[[], Any], int]:
+def _empty_on_host(shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
     """Like `Library.empty`, for a result that goes back to the host."""
     try:
         host = np.empty(shape, dtype.numpy)
     except MemoryError as error:
         raise DeviceError(f"the host is out of memory: {error}") from None
-    return functools.partial(like_inputs, host, inputs), host.ctypes.data
+    return host, host.ctypes.data

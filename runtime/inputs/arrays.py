@@ -134,9 +134,13 @@ class Library:
         """
         raise NotImplementedError
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        """Allocates an output. Gives a function that returns the array once it is filled, and the address to fill."""
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
+        """Allocates an output. Gives an array, and the address to fill."""
         raise NotImplementedError
+
+    def handed_over(self, outputs: list[Any]) -> list[Any]:
+        """What the caller gets for arrays from `empty`, once their work is queued."""
+        return outputs
 
 
 class _CuPy(Library):
@@ -164,9 +168,9 @@ class _CuPy(Library):
         dense = array.astype(dtype.numpy, order="C", copy=False)
         return dense, dense.data.ptr
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
         array = sys.modules["cupy"].empty(shape, dtype.numpy)
-        return lambda: array, array.data.ptr
+        return array, array.data.ptr
 
 
 class _Jax(_CuPy):
@@ -190,10 +194,9 @@ class _Jax(_CuPy):
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
         return super().borrow(sys.modules["cupy"].from_dlpack(array), dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
-        """Gives JAX a copy: XLA may let go of a block once its last use is queued, too early for CuPy to reuse."""
-        jax, (result, address) = sys.modules["jax"], super().empty(shape, dtype, gpu)
-        return lambda: jax.dlpack.from_dlpack(result()).copy().block_until_ready(), address
+    def handed_over(self, outputs: list[Any]) -> list[Any]:
+        """Gives JAX copies: XLA may let go of a block once its last use is queued, too early for CuPy to reuse."""
+        return [sys.modules["jax"].dlpack.from_dlpack(output).copy().block_until_ready() for output in outputs]
 
 
 class _Torch(Library):
@@ -236,29 +239,34 @@ class _Torch(Library):
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
 
     def borrow(self, array: Any, dtype: DType) -> tuple[object, int] | None:
-        wanted = getattr(sys.modules["torch"], _NAMES[dtype])
-        if array.dtype != wanted and not _converts_unchecked(str(array.dtype).removeprefix("torch."), dtype):
+        wanted = _torch_type(dtype)
+        if array.dtype is wanted and array.is_contiguous() and not array.is_neg():
+            return array, array.data_ptr()
+        if array.dtype is not wanted and not _converts_unchecked(str(array.dtype).removeprefix("torch."), dtype):
             return None
-        ready = array.dtype == wanted and array.is_contiguous() and not array.is_neg()
-        dense = array if ready else array.to(wanted).resolve_neg().contiguous()
+        dense = array.to(wanted).resolve_neg().contiguous()
         return dense, dense.data_ptr()
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Callable[[], Any], int]:
+    def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
         array = _torch_maker(dtype, gpu)(shape)
-        return lambda: array, array.data_ptr()
+        return array, array.data_ptr()
+
+
+@functools.cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy_name)
 
 
 @functools.cache
 def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
     """A function that allocates tensors. `new_empty` has no keywords to parse, which shows in the time of a call."""
     torch = sys.modules["torch"]
-    maker: Callable[[tuple[int, ...]], Any] = torch.empty(0, dtype=getattr(torch, _NAMES[dtype]), device=gpu).new_empty
+    maker: Callable[[tuple[int, ...]], Any] = torch.empty(0, dtype=_torch_type(dtype), device=gpu).new_empty
     return maker
 
 
 _CAPTURED = "its values cannot be checked or converted while a CUDA graph is being captured"
 _MASKED = "it has a mask, which would be dropped; fill the masked elements first"
-_NAMES = {dtype: dtype.numpy_name for dtype in DType}
 _NARROW_NAMES = ("uint8", "int8", "int16")
 NUMPY, _TORCH = Library(), _Torch()
 _OTHERS = (("torch", "Tensor", _TORCH), ("cupy", "ndarray", _CuPy()), ("jax", "Array", _Jax()))
@@ -269,12 +277,10 @@ _BY_CLASS: dict[type, Library] = {}
 
 def library_of(array: object) -> Library:
     """The adapter for an array's library. Anything unknown goes to NumPy's."""
-    if type(array) not in _BY_CLASS:
-        matches = (
-            each for module, name, each in _OTHERS if isinstance(array, getattr(sys.modules.get(module), name, ()))
-        )
-        _BY_CLASS[type(array)] = next(matches, NUMPY)
-    return _BY_CLASS[type(array)]
+    if library := _BY_CLASS.get(type(array)):
+        return library
+    matches = (each for module, name, each in _OTHERS if isinstance(array, getattr(sys.modules.get(module), name, ())))
+    return _BY_CLASS.setdefault(type(array), next(matches, NUMPY))
 
 
 def is_captured(array: object) -> bool:
@@ -289,5 +295,7 @@ def current_streams(gpu: int) -> list[int]:
 
 def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
     """A result from the host, in the library and on the device of the first input that is not NumPy's."""
-    like = next((array for array in inputs if library_of(array) is not NUMPY), None)
-    return library_of(like).from_host(result, like)
+    for array in inputs:
+        if (library := library_of(array)) is not NUMPY:
+            return library.from_host(result, array)
+    return result

@@ -1,5 +1,6 @@
 """Matches the arguments of a call to a graph's inputs, and gives its symbolic dimensions their values."""
 
+import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from cgraph.runtime.inputs.arrays import UNREADABLE, as_array, convert, library_
 
 Shapes = tuple[tuple[int, ...], ...]
 Inputs = Mapping[str, Value]
+_SHAPE = operator.attrgetter("shape")
 
 
 def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -26,6 +28,10 @@ def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], n
     if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
         raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
     return [_as_array(name, value, given[name]) for name, value in inputs.items()]
+
+
+def shapes_of(arrays: Sequence[Any]) -> Shapes:
+    return tuple(map(tuple, map(_SHAPE, arrays)))
 
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:

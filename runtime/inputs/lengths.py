@@ -28,7 +28,7 @@ class LengthReader:
     """Makes a program's `Checks` for each call, before anything runs.
 
     Lengths that the program computes are computed here too, by NumPy, so that no kernel runs on wrong ones. `sources`
-    has the nodes that compute each reading's lengths.
+    has the nodes that compute each reading's lengths. Unless it `has_work`, `read` only gives back its dimensions.
     """
 
     def __init__(self, graph: Graph, checks: Checks, weights: Mapping[str, Array], source: Source) -> None:
@@ -40,6 +40,7 @@ class LengthReader:
         self.sources = {reading: part.needed_for([lengths]) for reading, lengths in self._lengths.items()}
         self._reach = reaches(graph, on_host=True) if has_branches(graph) else {}
         self._predicates = PredicateReader(graph, self._reach, source) if self._reach else None
+        self.has_work = bool(self.sources or self._predicates)
         self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 

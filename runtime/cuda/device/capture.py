@@ -28,7 +28,7 @@ def is_capturing(stream: int) -> bool:
 def capturing_stream(gpu: int) -> int | None:
     """The current stream of an array library, if it is being captured."""
     for stream in current_streams(gpu):
-        if is_capturing(stream):
+        if stream and is_capturing(stream):
             return stream
     return None
 
