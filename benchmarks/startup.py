@@ -1,8 +1,10 @@
 """Times the first result from a new process, and the first call at a new shape, beside eager PyTorch, in f16.
 
-Each figure comes from a process of its own, timed from when its imports are done and its CUDA context is up.
+Each figure comes from a new process that has imported only NumPy. The time to import CuPy or PyTorch and start CUDA is
+printed above the table. The table has all the rest: importing cgraph, `compile` and the first call.
 """
 
+import compileall
 import multiprocessing
 import os
 import random
@@ -11,13 +13,9 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import cupy
 import numpy as np
-import safetensors.numpy
-
-import cgraph
-from cgraph.runtime.cuda.device import tested
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 SHAPES = {
@@ -31,59 +29,94 @@ SHAPES = {
 NEW_SIZES = {name: random.Random(0).sample(range(90, 481), 31) for name in ("keyword", "ocr")}
 
 
+class Times(NamedTuple):
+    """Seconds: to start CUDA, from then to the first result, and for the median first call at a new size."""
+
+    cuda: float
+    start: float
+    new_shape: float
+
+
 def seconds(run, *arguments):
     start = time.perf_counter()
     return run(*arguments), time.perf_counter() - start
 
 
-def timeline(load, name, new_sizes):
-    """The time to the first result, and the median time of a first call at each new size."""
+def timeline(start_cuda, load, name, new_sizes):
     shapes = [SHAPES[name], *((*SHAPES[name][:-1], size) for size in new_sizes)]
     first, *later = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in shapes)
+    _, starting = seconds(start_cuda)
     model, loading = seconds(load)
     result, running = seconds(model, first)
     assert np.isfinite(result).all()
-    return loading + running, statistics.median([seconds(model, x)[1] for x in later] or [0])
+    return Times(starting, loading + running, statistics.median([seconds(model, x)[1] for x in later] or [0]))
 
 
-def ours(name, folder, new_sizes=(), require_cache=False, cache=None):
+def ours(name, folder, new_sizes=(), require_cache=False, checked=False):
+    """With `checked`, it is as on a card or a cuDNN that cgraph has not been tested on."""
     os.environ["CGRAPH_REQUIRE_CACHE"] = "1" if require_cache else "0"
-    cupy.cuda.runtime.free(0)
-    options = {"weights": folder / f"{name}.safetensors", "cache_dir": folder / (cache or name)}
-    return timeline(
-        lambda: cgraph.compile(EXAMPLES / f"{name}.cgraph", precision="f16", device="cuda", **options), name, new_sizes
-    )
 
+    def start_cuda():
+        import cupy
 
-def checked(name, folder):
-    """As on a card or a cuDNN that cgraph has not been tested on."""
-    tested.novelty = lambda gpu: "this is a benchmark"
-    return ours(name, folder, cache=f"{name}, checked")
+        cupy.cuda.runtime.free(0)
+
+    def load():
+        import cgraph
+
+        if checked:
+            from cgraph.runtime.cuda.device import tested
+
+            tested.novelty = lambda gpu: "this is a benchmark"
+        cache = folder / (f"{name}, checked" if checked else name)
+        options = {"weights": folder / f"{name}.safetensors", "cache_dir": cache, "precision": "f16", "device": "cuda"}
+        return cgraph.compile(EXAMPLES / f"{name}.cgraph", **options)
+
+    return timeline(start_cuda, load, name, new_sizes)
 
 
 def peer(name, folder, new_sizes=()):
-    import safetensors.torch
-    import torch
-    from twins import SUITE
+    def start_cuda():
+        import torch
 
-    torch.zeros(1, device="cuda")
-    torch.set_grad_enabled(False)
+        torch.zeros(1, device="cuda")
 
     def load():
+        import safetensors.torch
+        import torch
+        from twins import SUITE
+
+        torch.set_grad_enabled(False)
         twin = SUITE[name][0]().eval()
         twin.load_state_dict(safetensors.torch.load_file(folder / f"{name}.safetensors"), strict=False)
         twin.cuda().half()
         return lambda x: twin(torch.from_numpy(x).cuda()).cpu().numpy()
 
-    return timeline(load, name, new_sizes)
+    return timeline(start_cuda, load, name, new_sizes)
+
+
+def install(folder):
+    """Writes the checkpoints, and compiles cgraph's bytecode as pip does."""
+    import safetensors.numpy
+
+    import cgraph
+
+    for part in ("compiler", "grammar", "runtime"):
+        compileall.compile_dir(Path(cgraph.__file__).parent / part, quiet=1)
+    for name in SHAPES:
+        weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", seed=0, device="cpu").weights
+        safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
 
 
 def alone(function, *arguments):
+    """Calls a function in a child process, so that this one imports nothing that a clock should count."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(function, *arguments).result()
 
 
 def card():
+    import cupy
+
     return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
 
 
@@ -91,21 +124,19 @@ def main():
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own, which would not be empty
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for name in SHAPES:
-            weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", seed=0, device="cpu").weights
-            safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
+        alone(install, folder)
         print(f"{alone(card)}, f16\n", flush=True)
         cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
-        checks = {name: alone(checked, name, folder) for name in SHAPES}
+        checks = {name: alone(ours, name, folder, (), False, True) for name in SHAPES}
         warm = {name: alone(ours, name, folder, (), True) for name in SHAPES}
-        import twins  # only now, since importing PyTorch would load cuDNN for us
-
-        peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in twins.SUITE}
+        peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES if name != "vad"}
+    cuda, theirs = (statistics.median(each.cuda for each in times.values()) for times in (warm, peers))
+    print(f"Importing CuPy and starting CUDA come first, and take {cuda:.2f} s. With PyTorch it is {theirs:.2f} s.\n")
     columns = "Workload | Empty cache, s | With checks, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms"
     print(f"| {columns} |\n" + "|---" * 7 + "|")
     for name in SHAPES:
-        starts = (f"{times[name][0]:.2f}" if name in times else "" for times in (cold, checks, warm, peers))
-        shapes = (f"{1e3 * times[name][1]:.0f}" if name in NEW_SIZES else "" for times in (cold, peers))
+        starts = (f"{times[name].start:.2f}" if name in times else "" for times in (cold, checks, warm, peers))
+        shapes = (f"{1e3 * times[name].new_shape:.0f}" if name in NEW_SIZES else "" for times in (cold, peers))
         print(f"| {' | '.join([name, *starts, *shapes])} |")
 
 
