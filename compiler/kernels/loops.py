@@ -1,16 +1,11 @@
-"""The two shapes of plain generated kernel: a thread for each output element, and a team of threads for each row.
+"""Plain generated kernels with a thread for each output element, as grid-stride loops."""
 
-Both are grid-stride loops.
-"""
-
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, maximum, minimum, nonnegative, product
+from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.trees import with_item
-from cgraph.compiler.ir.types import DType
-from cgraph.compiler.kernels.program import CudaKernel, RowTeams
+from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import ALIGNMENT, View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 
@@ -18,7 +13,6 @@ Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
 _FIRST_THREAD, _THREADS = "Index(blockIdx.x) * blockDim.x + threadIdx.x", "gridDim.x * blockDim.x"
 _MAX_JOBS = 24  # a launch has 4 KB of arguments
-_SHORT_ROW = 1 << 18  # beyond it, a thread adds so many elements that a sum in f32 would drift
 
 
 @dataclass(frozen=True)
@@ -105,76 +99,3 @@ def copy_kernel(source: View, destination: View) -> CudaKernel:
 def copy_kernels(pairs: Sequence[tuple[View, View]]) -> tuple[CudaKernel, ...]:
     """Kernels that copy each pair's source to its destination, in as few launches as can be."""
     return jobs_kernels("copy", [copying(*pair) for pair in pairs])
-
-
-class Row:
-    """Writes the code by which a team of threads goes over one row of a view, as a reduction does.
-
-    A row is the elements that differ only on some axes. `index` is the first of them.
-    """
-
-    def __init__(self, writer: Writer, view: View, axes: Sequence[int], fixed: dict[int, str]) -> None:
-        self.writer, self._view, self._axes, self._fixed = writer, view, axes, fixed
-        self.length = product(view.shape[axis] for axis in axes)
-        self.index = [fixed.get(axis, "0") for axis in range(view.rank)]
-
-    @contextmanager
-    def elements(self) -> Iterator[tuple[Index, str]]:
-        """Opens a loop over the calling thread's share of the row. Gives an element's index and variable."""
-        with self.writer.loop(self.length, "threadIdx.x", "blockDim.x") as flat:
-            positions = self._fixed | self.writer.unravel(flat, self._view.shape, self._axes)
-            index = [positions[axis] for axis in range(self._view.rank)]
-            yield index, self.writer.load(self._view, index)
-
-    def reduce(self, combine: str, dtype: DType, start: str, term: Callable[[str], str] = str) -> str:
-        """Fold a term of each element with `add` or `maximum`. Every thread of the team gets the result."""
-        drifts = combine == "add" and dtype.is_float and not nonnegative(_SHORT_ROW - self.length)
-        kept = DType.F64 if drifts else dtype
-        total = self.writer.variable(kept, start)
-        with self.elements() as (_, element):
-            self.writer.assign(total, f"{combine}({total}, {self.writer.variable(kept, term(element))})")
-        self.writer.assign(total, f"team_{combine}({total})")
-        return self.writer.variable(dtype, total) if drifts else total
-
-
-def _team_loop(writer: Writer, count: Size) -> AbstractContextManager[str]:
-    """Opens a loop that shares `count` items among the teams of a launch, and gives an item's number."""
-    return writer.loop(count, "Index(blockIdx.x) * blockDim.y + threadIdx.y", "gridDim.x * blockDim.y")
-
-
-class Pieces:
-    """The rows of a view along `axis`, each cut into at `most` so many pieces, of `size` elements if that suffices.
-
-    count, length: how many pieces a row has, and their length. The last may be shorter.
-    """
-
-    def __init__(self, view: View, axis: int, size: int, most: int) -> None:
-        self._view, self._axis = view, axis
-        self.count = maximum(minimum(ceil_div(view.shape[axis], size), most), 1)
-        self.length = ceil_div(view.shape[axis], self.count)
-
-    def kernel(self, name: str, count: Size, body: Callable[[Writer, tuple[str, ...], str, str], None]) -> CudaKernel:
-        """A kernel with a team for each of the first `count` pieces of every row.
-
-        `body` gets an index that has the piece's number on the axis, and where the piece starts and stops.
-        """
-        writer, view, axis = Writer(), self._view, self._axis
-        shape, length = with_item(view.shape, axis, count), writer.size(self.length)
-        with _team_loop(writer, product(shape)) as flat:
-            positions = writer.unravel(flat, shape, view.order)
-            first = writer.index(f"{positions[axis]} * {length}")
-            stop = writer.index(f"minimum<Index>({first} + {length}, {writer.size(view.shape[axis])})")
-            body(writer, tuple(positions[each] for each in range(view.rank)), first, stop)
-        return writer.finish(name, product(shape), RowTeams(self.length, contiguous=view.order[-1] == axis))
-
-
-def row_kernel(name: str, view: View, axes: Container[int], body: Callable[[Row], None]) -> CudaKernel:
-    """A kernel with a team of threads for each row along `axes`. `body` writes what a team does."""
-    along = [axis for axis in view.order if axis in axes]
-    across = [axis for axis in view.order if axis not in axes]
-    count = product(view.shape[axis] for axis in across)
-    writer = Writer()
-    with _team_loop(writer, count) as flat:
-        row = Row(writer, view, along, writer.unravel(flat, view.shape, across))
-        body(row)
-    return writer.finish(name, count, RowTeams(row.length, contiguous=bool(along) and view.order[-1] in along))

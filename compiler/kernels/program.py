@@ -17,6 +17,7 @@ from cgraph.compiler.ir.sizes import Dims, Size, evaluate, substitute
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Step
 from cgraph.compiler.kernels.target import MmaType, Target
+from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import Buffer, View
 
 PLAIN = "plain"
@@ -26,21 +27,10 @@ _NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 
 @dataclass(frozen=True)
-class RowTeams:
-    """How a kernel's threads work in teams, each on a row of `length` elements.
-
-    A row is `contiguous` if it runs along the innermost axis in memory.
-    """
-
-    length: Size
-    contiguous: bool
-
-
-@dataclass(frozen=True)
 class CudaKernel(GeneratedStep):
     """A generated `__global__` function, and what it takes to launch it.
 
-    buffers, sizes: its arguments, in that order.
+    buffers, sizes: its arguments, in that order. With `rows`, its `Teams` follow.
     work: how many items it has to do, each of them for one thread or, with `rows`, for one team.
     largest_fixed: the largest of the sizes that are written into its source.
     headers: those that its source needs, beyond the prelude.
@@ -53,7 +43,7 @@ class CudaKernel(GeneratedStep):
     buffers: tuple[Buffer, ...]
     sizes: tuple[Size, ...]
     work: Size
-    rows: RowTeams | None = None
+    rows: Rows | None = None
     largest_fixed: int = 0
     headers: tuple[str, ...] = ()
 

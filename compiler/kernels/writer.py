@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import DType, Number
-from cgraph.compiler.kernels.program import CudaKernel, RowTeams
+from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import Buffer, View
 
 Index = Sequence[str]
@@ -170,12 +171,14 @@ class Writer:
         pack = variable.removesuffix("[l]")
         self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
 
-    def finish(self, name: str, work: Size, rows: RowTeams | None = None, bounds: str = "256") -> CudaKernel:
+    def finish(self, name: str, work: Size, rows: Rows | None = None, bounds: str = "256") -> CudaKernel:
         """Wraps the lines in a `__global__` function. `bounds` is the text of its `__launch_bounds__`."""
         parameters = [
             f"{'' if buffer in self._written else 'const '}{buffer.dtype.c_type}* __restrict__ {pointer}"
             for buffer, pointer in self._buffers.items()
         ] + [f"Index {size}" for size in self._sizes.values()]
+        if rows:
+            parameters.append("const Teams teams")
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}_kernel({", ".join(parameters)}) {{'
         source = "\n".join([head, *self._lines, "}\n"])
         return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows, self._largest)

@@ -14,8 +14,8 @@ from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
-from cgraph.compiler.kernels.prefix import prefix_kernels
-from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.kernels.rows import Fold, Row, Statistics, row_kernel
+from cgraph.compiler.kernels.writer import Index
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
@@ -59,14 +59,17 @@ class Cumulative(Lowerable, TakesEpilogue):
         return self.ufunc.accumulate(arrays[self.input], self.dim, self.running_type.numpy)
 
     def lower(self, context: LoweringContext) -> None:
-        view, kept = context.views[self.input], self.running_type
+        view, fold = context.views[self.input], Fold(self.combine, self.running_type, self.start)
         output = context.allocate(view.order)
 
-        def store(writer: Writer, index: Index, result: str) -> None:
-            writer.store(output, index, context.epilogue.write(writer, index, result))
+        def finish(row: Row, before: str) -> None:
+            def store(index: Index, running: str) -> None:
+                result = row.writer.variable(view.dtype, running)
+                row.writer.store(output, index, context.epilogue.write(row.writer, index, result))
 
-        start = c_literal(self.start, kept)
-        context.add_kernel(alone(*prefix_kernels(self.name, view, self.dim, self.combine, kept, start, store)))
+            row.scan(fold, before, store)
+
+        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], Statistics.of(fold, running=True), finish)))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted

@@ -9,8 +9,8 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import ONES, ZEROS, Initializer
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
 from cgraph.compiler.ir.traits import TakesEpilogue
-from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.kernels.loops import Row, row_kernel
+from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.kernels.rows import Fold, Piece, Row, Statistics, row_kernel
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
@@ -95,6 +95,10 @@ class RowNorm(Norm, TakesEpilogue):
         """The index into the input for an index into the `grouped` shape."""
         return index
 
+    def ungrouped_axis(self, axis: int) -> int:
+        """The input's axis that an axis of the `grouped` shape is part of."""
+        return axis
+
     def compute(self, arrays: Arrays) -> Array:
         input = arrays[self.input]
         rows = input.reshape(all_fixed(self.grouped(input.shape)))
@@ -111,19 +115,39 @@ class RowNorm(Norm, TakesEpilogue):
         def parameter(value: Value) -> View:
             return context.views[value].with_rank(input.rank, first=input.rank - self.trailing - value.rank)
 
-        def body(row: Row) -> None:
-            writer, count = row.writer, row.writer.size(row.length)
-            mean = writer.variable(dtype, f"{row.reduce('add', dtype, '0')} / {count}")
-            squares = row.reduce("add", dtype, "0", lambda element: f"({element} - {mean}) * ({element} - {mean})")
-            scale = writer.variable(dtype, f"1 / sqrt({squares} / {count} + {c_literal(self.eps, dtype)})")
-            with row.elements() as (position, element):
-                index, text = self.ungrouped(writer, position), f"({element} - {mean}) * {scale}"
+        def finish(row: Row, mean: str, squares: str) -> None:
+            writer, eps = row.writer, c_literal(self.eps, dtype)
+            scale = writer.variable(dtype, f"1 / sqrt({squares} / {writer.size(row.length)} + {eps})")
+            lane_axis = None if row.lane_axis is None else self.ungrouped_axis(row.lane_axis)
+            with row.elements() as element, writer.along(lane_axis):
+                index, text = self.ungrouped(writer, element.index), f"({element.value} - {mean}) * {scale}"
                 for operator, value in (("*", self.weight), ("+", self.bias)):
                     if value:
                         text += f" {operator} {writer.load(parameter(value), index)}"
                 writer.store(output, index, context.epilogue.write(writer, index, writer.variable(dtype, text)))
 
-        context.add_kernel(alone(row_kernel(self.name, rows, range(self.first, rows.rank), body)))
+        context.add_kernel(alone(row_kernel(self.name, rows, range(self.first, rows.rank), _moments(dtype), finish)))
+
+
+def _moments(dtype: DType) -> Statistics:
+    """A row's mean, and the sum of its squared distances from that. A large mean costs the second no digits."""
+    total = Fold("add", dtype)
+
+    def measure(row: Row) -> list[str]:
+        mean = row.writer.variable(dtype, f"{row.fold(total)} / {row.count}")
+        return [mean, row.fold(total, lambda element: f"({element.value} - {mean}) * ({element.value} - {mean})")]
+
+    def merge(row: Row) -> list[str]:
+        weighted = row.fold_pieces(total, lambda piece: f"{piece.statistics[0]} * {piece.count}")
+        mean = row.writer.variable(dtype, f"{weighted} / {row.writer.size(row.length)}")
+
+        def about_mean(piece: Piece) -> str:
+            own, squares = piece.statistics
+            return f"{squares} + ({own} - {mean}) * ({own} - {mean}) * {piece.count}"
+
+        return [mean, row.fold_pieces(total, about_mean)]
+
+    return Statistics([dtype, dtype], measure, merge)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,6 +192,9 @@ class GroupNorm(RowNorm):
     def ungrouped(self, writer: Writer, index: Index) -> Index:
         width = fixed(self.input.shape[1]) // self.num_groups
         return [index[0], writer.index(f"{index[1]} * {width} + {index[2]}"), *index[3:]]
+
+    def ungrouped_axis(self, axis: int) -> int:
+        return axis if axis < 2 else axis - 1
 
     def leaves_alone(self, axis: int) -> bool:
         return axis == 0

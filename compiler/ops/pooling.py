@@ -15,10 +15,11 @@ from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
+from cgraph.compiler.kernels.rows import Fold, Row, Statistics, row_kernel
 from cgraph.compiler.kernels.tiled.kernel import Pooling
 from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Index, Writer, c_literal
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.lowering.tiled import fuse_pooling
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
@@ -29,9 +30,10 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, lowest
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.shape import along_axis, reshaped
-from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
+from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider, tap_sources
 
 _MAX_OVERLAP = 4  # how many windows an element may lie in, on average, if a prologue computes it
+_LARGE_WINDOW = 64  # from so many taps on, a team of threads shares a window
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,12 @@ class Pool(Lowerable, TakesEpilogue):
         views = slider(padded.shape, windows)(padded)
         return functools.reduce(combine, (views[(..., *taps)] for taps in np.ndindex(self.kernel_size)))
 
-    def write_fold(self, writer: Writer, index: Index, view: View, combine: str, start: float) -> str:
-        """Writes the CUDA that reduces the window at `index` by the function `combine`. Returns its variable."""
-        total = writer.variable(view.dtype, c_literal(start, view.dtype))
-        with each_tap(writer, self.windows, index[self.leading :], view.shape[self.leading :]) as (_, at):
-            writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
-        return total
-
     def without_padding(self, axis: int) -> Self:
         return replace(self, padding=with_item(self.padding, axis - self.leading, 0))
 
-    def element(self, view: View, writer: Writer, index: Index) -> str:
-        """Writes the CUDA for the output at `index`, and returns the variable that holds it."""
-        raise NotImplementedError
+    def finished(self, writer: Writer, index: Index, total: str) -> str:
+        """Writes the CUDA for the output at `index`, from its window's `total`. Returns the variable that holds it."""
+        return total
 
     def whole_window(self) -> tuple[str, int]:
         """How the elements of a window without padding combine, and what the result is divided by."""
@@ -107,13 +102,52 @@ class Pool(Lowerable, TakesEpilogue):
     def lower(self, context: LoweringContext) -> None:
         """Adds a generated kernel. Windows that tile the input exactly may also fuse into the convolution before."""
         view = context.views[self.input]
-        element = context.epilogue.after(functools.partial(self.element, view))
-        context.add_kernel(context.generated(context.allocate_like(view), element, range(self.leading)))
+        output, combine = context.allocate_like(view), self.whole_window()[0]
+        fold = Fold(combine, view.dtype, 0 if combine == "add" else -math.inf)
+
+        def result(writer: Writer, index: Index, total: str) -> str:
+            return context.epilogue.write(writer, index, self.finished(writer, index, total))
+
+        def element(writer: Writer, index: Index) -> str:
+            total = fold.variable(writer)
+            with each_tap(writer, self.windows, index[self.leading :], view.shape[self.leading :]) as (_, at):
+                writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
+            return result(writer, index, total)
+
+        def finish(row: Row, total: str) -> None:
+            with row.once():
+                index = row.index[: output.rank]
+                row.writer.store(output, index, result(row.writer, index, total))
+
+        if self.takes_prologue and math.prod(self.kernel_size) >= _LARGE_WINDOW:
+            taps = self._taps(view, output.shape, fold)
+            axes = range(output.rank, taps.rank)
+            context.add_kernel(alone(row_kernel(self.name, taps, axes, Statistics.of(fold), finish, revisits=False)))
+        else:
+            context.add_kernel(context.generated(output, element, range(self.leading)))
         if self.leading == 2 and not self.ceil_mode and self.windows == [Window(k, k, 1, 0, 0) for k in self.stride]:
             fuse_pooling(context, self.input, Pooling(self.kernel_size, *self.whole_window(), context.epilogue))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
+
+    def _taps(self, view: View, shape: Shape, fold: Fold) -> View:
+        """The input as `[*shape, *kernel_size]`, where `shape` is the result's. Its padding is the start of `fold`."""
+        sizes, strides = view.shape[self.leading :], view.strides[self.leading :]
+
+        def element(writer: Writer, index: Index) -> str:
+            at = tap_sources(writer, self.windows, index[self.leading : view.rank], index[view.rank :])
+            if not self.ceil_mode and not any(self.padding):
+                return writer.load(view, [*index[: self.leading], *at])
+            nearest = [writer.index(f"pad_replicate({i}, {writer.size(size)})") for i, size in zip(at, sizes)]
+            loaded = writer.load(view, [*index[: self.leading], *nearest])
+            padding = c_literal(fold.start, view.dtype)
+            return writer.variable(view.dtype, f"{writer.inside(at, sizes)} ? {loaded} : {padding}")
+
+        positions = (stride * window.stride for stride, window in zip(strides, self.windows))
+        taps = (stride * window.dilation for stride, window in zip(strides, self.windows))
+        buffer = Computed(view.dtype, 0, element=element, lane_axes=range(self.leading))
+        return View(buffer, (*shape, *self.kernel_size), (*view.strides[: self.leading], *positions, *taps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,9 +168,6 @@ class MaxPool(Pool):
 
     def compute(self, arrays: Arrays) -> Array:
         return self.fold(np.maximum, arrays[self.input], -math.inf)
-
-    def element(self, view: View, writer: Writer, index: Index) -> str:
-        return self.write_fold(writer, index, view, "maximum", -math.inf)
 
     def whole_window(self) -> tuple[str, int]:
         return "maximum", 1
@@ -234,15 +265,14 @@ class AveragePool(Pool):
             counts.append(np.minimum(starts + window.kernel, fixed(high)) - np.maximum(starts, fixed(low)))
         return np.divide(totals, np.asarray(self.divisor_override or math.prod(np.ix_(*counts)), totals.dtype))
 
-    def element(self, view: View, writer: Writer, index: Index) -> str:
-        total = self.write_fold(writer, index, view, "add", 0)
+    def finished(self, writer: Writer, index: Index, total: str) -> str:
         counts = []
-        for (window, low, high), i in zip(self.counted(view.shape), index[self.leading :]):
+        for (window, low, high), i in zip(self.counted(self.input.shape), index[self.leading :]):
             start = writer.index(f"{i} * {window.stride} - {window.before}")
             counts.append(
                 f"(minimum<Index>({start} + {window.kernel}, {writer.size(high)}) - maximum<Index>({start}, {low}))"
             )
-        return writer.variable(view.dtype, f"{total} / ({self.divisor_override or ' * '.join(counts)})")
+        return writer.variable(self.input.dtype, f"{total} / ({self.divisor_override or ' * '.join(counts)})")
 
     def whole_window(self) -> tuple[str, int]:
         return "add", self.divisor_override or math.prod(self.kernel_size)

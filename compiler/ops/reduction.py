@@ -11,7 +11,7 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Range, Value
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
-from cgraph.compiler.kernels.loops import Row, row_kernel
+from cgraph.compiler.kernels.rows import Fold, Piece, Row, Statistics, row_kernel
 from cgraph.compiler.kernels.writer import c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, Ints
@@ -81,17 +81,18 @@ class Reduction(Lowerable, TakesEpilogue):
         view, dtype = context.views[self.input], self.input.dtype
         output = context.allocate(tuple(self.kept.index(axis) for axis in view.order if axis in self.kept))
 
-        def body(row: Row) -> None:
+        def finish(row: Row, *found: str) -> None:
             writer, index = row.writer, [row.index[axis] for axis in self.kept]
-            result = _largest(row, dtype) if self.seeks_largest else row.reduce("add", dtype, "0")
-            if self.kind == "argmax":
-                result = _first_place(row, self.dim[0], result)
-            if self.kind == "mean":
-                writer.assign(result, f"{result} / {writer.size(row.length)}")
-            with writer.block("if (threadIdx.x == 0)"):
+            with row.once(), writer.along(self.kept.index(row.lane_axis) if row.lane_axis in self.kept else None):
+                result = f"{found[-1]} / {writer.size(row.length)}" if self.kind == "mean" else found[-1]
+                result = writer.variable(DType.I64 if self.kind == "argmax" else dtype, result)
                 writer.store(output, index, context.epilogue.write(writer, index, result))
 
-        context.add_kernel(alone(row_kernel(self.kind, view, self.dim, body)))
+        if self.kind == "argmax":
+            statistics = _first_largest(dtype, self.dim[0])
+        else:
+            statistics = Statistics.of(_largest(dtype) if self.kind == "amax" else Fold("add", dtype))
+        context.add_kernel(alone(row_kernel(self.kind, view, self.dim, statistics, finish, revisits=False)))
 
 
 @operation("Pooling", "sum", "mean", "amax")
@@ -153,15 +154,15 @@ class Softmax(Lowerable, TakesEpilogue):
         view, dtype = context.views[self.input], self.input.dtype
         output = context.allocate_like(view)
 
-        def body(row: Row) -> None:
-            writer, largest = row.writer, _largest(row, dtype)
-            total = row.reduce("add", dtype, "0", lambda element: f"exp({element} - {largest})")
-            with row.elements() as (index, element):
-                shifted = f"({element} - {largest})"
-                result = writer.variable(dtype, f"{shifted} - log({total})" if self.log else f"exp{shifted} / {total}")
-                writer.store(output, index, context.epilogue.write(writer, index, result))
+        def finish(row: Row, largest: str, total: str) -> None:
+            writer = row.writer
+            scale = writer.variable(dtype, f"log({total})" if self.log else f"1 / {total}")
+            with row.elements() as element:
+                shifted = f"({element.value} - {largest})"
+                result = writer.variable(dtype, f"{shifted} - {scale}" if self.log else f"exp{shifted} * {scale}")
+                writer.store(output, element.index, context.epilogue.write(writer, element.index, result))
 
-        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], body)))
+        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], _sum_of_powers(dtype), finish)))
 
 
 @operation("Dense", "softmax", "log_softmax")
@@ -178,18 +179,42 @@ def lowest(dtype: DType) -> Number:
     return False if dtype == DType.BOOL else int(np.iinfo(dtype.numpy).min)
 
 
-def _largest(row: Row, dtype: DType) -> str:
-    return row.reduce("maximum", dtype, c_literal(lowest(dtype), dtype))
+def _largest(dtype: DType) -> Fold:
+    return Fold("maximum", dtype, lowest(dtype))
 
 
-def _first_place(row: Row, axis: int, wanted: str) -> str:
-    """Writes the CUDA that finds the first index along `axis` at which a row holds `wanted`, or a NaN.
+def _first_largest(dtype: DType, axis: int) -> Statistics:
+    """A row's largest element, and the first index along `axis` that holds it, or a NaN."""
+    first = Fold("minimum", DType.I64, np.iinfo(np.int64).max)
 
-    Indices are negated, so that the maximum over the row's threads finds the first.
-    """
-    writer = row.writer
-    best = writer.variable(DType.I64, c_literal(lowest(DType.I64), DType.I64))
-    with row.elements() as (index, element):
-        found = f"{element} == {wanted} || {element} != {element}"
-        writer.assign(best, f"{found} ? maximum<int64>({best}, -{index[axis]}) : {best}")
-    return writer.variable(DType.I64, f"-team_maximum({best})")
+    def where(value: str, largest: str, place: str) -> str:
+        return f"{value} == {largest} || {value} != {value} ? {place} : {c_literal(first.start, DType.I64)}"
+
+    def measure(row: Row) -> list[str]:
+        largest = row.fold(_largest(dtype))
+        return [largest, row.fold(first, lambda element: where(element.value, largest, row.place(element, axis)))]
+
+    def merge(row: Row) -> list[str]:
+        largest = row.fold_pieces(_largest(dtype), lambda piece: piece.statistics[0])
+        return [largest, row.fold_pieces(first, lambda piece: where(piece.statistics[0], largest, piece.statistics[1]))]
+
+    return Statistics([dtype, DType.I64], measure, merge)
+
+
+def _sum_of_powers(dtype: DType) -> Statistics:
+    """A row's largest element, and the sum of `exp(element - largest)`."""
+
+    def measure(row: Row) -> list[str]:
+        largest = row.fold(_largest(dtype))
+        return [largest, row.fold(Fold("add", dtype), lambda element: f"exp({element.value} - {largest})")]
+
+    def merge(row: Row) -> list[str]:
+        largest = row.fold_pieces(_largest(dtype), lambda piece: piece.statistics[0])
+
+        def rescaled(piece: Piece) -> str:
+            own, total = piece.statistics
+            return f"{own} == -INF ? 0 : {total} * exp({own} - {largest})"  # a piece that is all masked has NaN
+
+        return [largest, row.fold_pieces(Fold("add", dtype), rescaled)]
+
+    return Statistics([dtype, dtype], measure, merge)

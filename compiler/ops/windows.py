@@ -101,17 +101,22 @@ def slider(shape: Sequence[int], windows: Sequence[Window]) -> Callable[[Array],
     return lambda padded: as_strided(padded, sizes, [padded.strides[axis] * step for axis, step in steps])
 
 
+def tap_sources(writer: Writer, windows: Sequence[Window], at: Index, taps: Index) -> Index:
+    """Writes the CUDA for the index that a tap of the window `at` an output position reads."""
+    writer.allow_for(*(window.extent for window in windows))
+    return [
+        writer.index(f"{i} * {window.stride} + {tap} * {window.dilation} - {writer.size(window.before)}")
+        for window, i, tap in zip(windows, at, taps)
+    ]
+
+
 @contextmanager
 def each_tap(writer: Writer, windows: Sequence[Window], at: Index, sizes: Shape) -> Iterator[tuple[Index, Index]]:
     """Writes the CUDA loops over the taps of the window `at` an output position, skipping those in the padding.
 
     Yields the index of the tap, and the index that it reads in an input of `sizes`.
     """
-    writer.allow_for(*(window.extent for window in windows))
     with writer.loops(tuple(window.kernel for window in windows)) as taps:
-        sources = [
-            writer.index(f"{i} * {window.stride} + {tap} * {window.dilation} - {writer.size(window.before)}")
-            for window, i, tap in zip(windows, at, taps)
-        ]
+        sources = tap_sources(writer, windows, at, taps)
         with writer.block(f"if ({writer.inside(sources, sizes)})"):
             yield taps, sources

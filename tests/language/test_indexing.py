@@ -56,10 +56,10 @@ def test_rows_of_any_length(call, length, device):
 
 
 @needs_compiler
-@pytest.mark.parametrize("team", [32, 128])
+@pytest.mark.parametrize("block", [32, 128])
 @pytest.mark.parametrize("call", ALONG_ROWS)
-def test_a_team_of_threads_shares_a_row_on_the_host(call, team, tmp_path):
-    check_rows(call, 1100, lambda model, x: run_generated(model, [x], tmp_path, team=team), "cpu")
+def test_a_team_of_threads_shares_a_row_on_the_host(call, block, tmp_path):
+    check_rows(call, 1100, lambda model, x: run_generated(model, [x], tmp_path, block=block), "cpu")
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -1,6 +1,6 @@
 """Runs generated CUDA on the CPU as C++, so that its indexing and its waits are tested where there is no GPU.
 
-An ordinary kernel runs as one thread, or as one team on `host_teams.h`. A resident or tiled kernel has all of its
+An ordinary kernel runs as one thread, or as one block on `host_teams.h`. A resident or tiled kernel has all of its
 threads, on `host_hardware.h`.
 """
 
@@ -77,15 +77,15 @@ PTX_IN_CPP = {
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
 
 
-def run_generated(model, inputs, folder, program=None, schedule=None, best=False, team=1):
+def run_generated(model, inputs, folder, program=None, schedule=None, best=False, block=1):
     """Runs a model on the host, by each kernel's last alternative without cuDNN, or with `best` by its first.
 
     `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first. A
-    misaligned access traps. `team` is how many threads share each row of a plain kernel.
+    misaligned access traps. `block` is how many threads a row kernel has.
     """
     _, dims = model._arguments(inputs, {})
     folded = fold_weights(model._optimized, model.weights)
-    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best, team))
+    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best, block))
 
 
 def runs_without_cudnn(part):
@@ -151,8 +151,8 @@ class _HostPlan(Plan):
 class _Library:
     """Collects a program's kernels as it plans them, and compiles them into one shared library."""
 
-    def __init__(self, folder, pick, best, team=1):
-        self._choice, self._headers, self._team = 0 if best else -1, {}, team
+    def __init__(self, folder, pick, best, block=1):
+        self._choice, self._headers, self._block = 0 if best else -1, {}, block
         self._folder, self._pick, self._plain, self._threaded = folder, pick or (lambda all: all[0]), [], []
 
     def plans(self, steps):
@@ -173,7 +173,7 @@ class _Library:
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
-        if self._team > 1:
+        if self._block > 1:
             parts = [
                 "#include <ucontext.h>",
                 *parts[:2],
@@ -195,8 +195,8 @@ class _Library:
         self._headers |= dict.fromkeys(step.headers)
         self._plain.append(step.source.replace(step.name, name, 1))
 
-        if step.rows and self._team > 1:
-            return self._team_plan(step, name)
+        if step.rows:
+            return self._row_plan(step, name)
 
         def run(at):
             pointers = (ctypes.c_void_p(at.base(buffer)) for buffer in step.buffers)
@@ -204,13 +204,19 @@ class _Library:
 
         return _HostPlan(list(step.buffers), run)
 
-    def _team_plan(self, step, name):
-        arguments = [f"({buffer.dtype.c_type}*)pointers[{k}]" for k, buffer in enumerate(step.buffers)]
-        body = f"[](void** pointers) {{ {name}({', '.join([*arguments, *map(str, step.sizes)])}); }}"
-        self._plain.append(f'extern "C" void run_{name}(void** given) {{ run_team({body}, given, {self._team}); }}')
+    def _row_plan(self, step, name):
+        arguments = [f"({buffer.dtype.c_type}*)words[{k}]" for k, buffer in enumerate(step.buffers)]
+        arguments += [*map(str, step.sizes), f"*(Teams*)(words + {len(arguments)})"]
+        body = f"[](void** words) {{ {name}({', '.join(arguments)}); }}"
+        call = f"run_block({body}, given, {self._block})" if self._block > 1 else f"{body}(given)"
+        self._plain.append(f'extern "C" void run_{name}(void** given) {{ {call}; }}')
+        launches = step.rows.launches(self._block)
 
         def run(at):
-            getattr(self._functions, f"run_{name}")((ctypes.c_void_p * len(step.buffers))(*map(at.base, step.buffers)))
+            workspace = np.full(step.rows.workspace(launches[0]) + 16, 0xFF, np.uint8)
+            for teams in launches:
+                words = [*map(at.base, step.buffers), workspace.ctypes.data, *teams]
+                getattr(self._functions, f"run_{name}")((ctypes.c_int64 * len(words))(*words))
 
         return _HostPlan(list(step.buffers), run)
 

@@ -1,4 +1,4 @@
-// Runs one team of a plain kernel on the CPU. Its threads are coroutines that take turns from the last to the first,
+// Runs one block of a row kernel on the CPU. Its threads are coroutines that take turns from the last to the first,
 // and each runs until the next barrier or shuffle.
 
 inline ucontext_t team_scheduler, team_threads[256];
@@ -17,7 +17,7 @@ template <typename T> T team_shuffle(T value, int distance) {
   return value;
 }
 
-inline void run_team(void (*body)(void**), void** arguments, int threads) {
+inline void run_block(void (*body)(void**), void** arguments, int threads) {
   static char stacks[256][1 << 14];
   team_body = body, team_arguments = arguments, blockDim.x = team_running = threads;
   for (int k = 0; k < threads; ++k) {

@@ -1,5 +1,5 @@
-// The accurate math that generated kernels call: activations, Python's integer arithmetic, and reductions across
-// threads. quick.cuh has approximations for tensor-core kernels.
+// The accurate math that generated kernels call: activations, Python's integer arithmetic, and what folds combine by.
+// quick.cuh has approximations for tensor-core kernels.
 
 #define INF __uint_as_float(0x7f800000)
 #define NOT_A_NUMBER __uint_as_float(0x7fffffff)
@@ -63,59 +63,8 @@ template <typename T> __device__ T power(T base, T exponent) {
   }
 }
 
-// The value of the thread in this warp whose number differs by the bits of `distance`.
-template <typename T> __device__ T swapped(T value, int distance) {
-  return T(__shfl_xor_sync(0xffffffff, value, distance));
-}
-
-// An all-reduce over a team, the blockDim.x threads that share a row: one thread, a warp, or a whole block. It shuffles
-// within a warp, and goes through shared memory between warps.
-template <typename T, typename Combine>
-__device__ T across_team(T value, Combine combine) {
-  if (blockDim.x == 1) return value;
-  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, swapped(value, distance));
-  if (blockDim.x == 32) return value;
-  __shared__ T warps[32];
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = warps[0];
-  for (int warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, warps[warp]);
-  return value;
-}
-
 template <typename T> __device__ T add(T a, T b) { return a + b; }
 template <typename T> __device__ T multiply(T a, T b) { return a * b; }
 template <typename T> __device__ T logaddexp(T a, T b) {
   return a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-fabs(a - b)));
-}
-template <typename T> __device__ T team_add(T value) { return across_team(value, [](T a, T b) { return a + b; }); }
-template <typename T> __device__ T team_maximum(T value) {
-  return across_team(value, [](T a, T b) { return maximum(a, b); });
-}
-
-// An inclusive scan over a team. Each thread gets `carry` combined with the values up to its own, and `carry` then
-// takes in those of the whole team.
-template <typename T, typename Combine>
-__device__ T scan_team(T value, T& carry, Combine combine) {
-  if (blockDim.x == 1) return carry = combine(carry, value);
-  T total = value;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T other = swapped(total, distance);
-    if (threadIdx.x & distance) value = combine(other, value);
-    total = combine(total, other);
-  }
-  if (blockDim.x == 32) {
-    value = combine(carry, value), carry = combine(carry, total);
-    return value;
-  }
-  __shared__ T warps[32];
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
-  __syncthreads();
-  for (int warp = 0; warp < blockDim.x / 32; ++warp) {
-    if (warp == threadIdx.x / 32) value = combine(carry, value);
-    carry = combine(carry, warps[warp]);
-  }
-  return value;
 }

@@ -28,18 +28,14 @@ __device__ Index merged_place(const T* keys, Index first, Index stop, Index run,
   return place;
 }
 
-// A barrier for the blockDim.x threads that share a row.
-__device__ inline void sync_team() {
-  if (blockDim.x == 32) __syncwarp();
-  else if (blockDim.x > 32) __syncthreads();
-}
-
 // Sorts `count` keys, and their `places` with them, by a team. Both arrays have as much room again, `spare` further on.
-template <bool DESCENDING, typename T> __device__ void sort_team(T* keys, int64* places, Index count, Index spare) {
+// No team of the block has more keys than `most`.
+template <bool DESCENDING, typename T>
+__device__ void sort_team(const Team& team, T* keys, int64* places, Index count, Index most, Index spare) {
   Index from = 0;
-  for (Index run = 1; run < count || from != 0; run *= 2, from = spare - from) {
-    sync_team();
-    for (Index i = threadIdx.x; i < count; i += blockDim.x) {
+  for (Index run = 1; run < most || from != 0; run *= 2, from = spare - from) {
+    team.sync();
+    for (Index i = team.member; i < count; i += team.size) {
       const Index first = i & -(2 * run), stop = minimum(first + 2 * run, count);
       const Index to = spare - from + merged_place<DESCENDING>(keys + from, first, stop, run, i);
       keys[to] = keys[from + i], places[to] = places[from + i];
@@ -57,8 +53,8 @@ template <bool DESCENDING, typename T> struct Ranked {
   __device__ Ranked first(Ranked other) const {
     return other.place >= 0 && (place < 0 || other.before(*this)) ? other : *this;
   }
-  __device__ Ranked first_in_team() const {
-    return across_team(*this, [](Ranked a, Ranked b) { return a.first(b); });
+  __device__ Ranked first_in(const Team& team) const {
+    return team.reduce(*this, [](Ranked a, Ranked b) { return a.first(b); });
   }
 };
 

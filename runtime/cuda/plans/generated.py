@@ -6,12 +6,13 @@ from typing import Any
 from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div, fixed
 from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.teams import BLOCK, Rows
 from cgraph.runtime.cuda.device import driver
 from cgraph.runtime.cuda.device.nvrtc import load_function
 from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
 from cgraph.runtime.cuda.plans.step_planner import Request, StepPlanner
 
-_BLOCK, _WARP, _MAX_BLOCKS = 256, 32, 1 << 20
+_MAX_BLOCKS = 1 << 20
 
 
 def load_kernel(kernel: CudaKernel, source: str, headers: Sequence[str], dims: Dims, context: PlanContext) -> Any:
@@ -35,25 +36,37 @@ class KernelPlan(Plan):
         self._sizes, self._function, self._extent = all_fixed(kernel.sizes), function, extent
 
     @staticmethod
-    def of(kernel: CudaKernel, dims: Dims, context: PlanContext) -> "KernelPlan":
-        return KernelPlan(kernel, load_kernel(kernel, kernel.source, kernel.headers, dims, context), _extent(kernel))
+    def of(kernel: CudaKernel, dims: Dims, context: PlanContext) -> Plan:
+        function = load_kernel(kernel, kernel.source, kernel.headers, dims, context)
+        if kernel.rows:
+            return RowPlan(kernel, function, kernel.rows)
+        return KernelPlan(kernel, function, _extent(fixed(kernel.work)))
 
     def launch(self, at: Launch) -> None:
         if self._extent.blocks:
             driver.launch(self._function, [*map(at.base, self.buffers), *self._sizes], at.stream, self._extent)
 
 
-def _extent(kernel: CudaKernel) -> driver.Extent:
+class RowPlan(Plan):
+    """The launches of a row kernel: one, or two if its rows are cut into pieces."""
+
+    def __init__(self, kernel: CudaKernel, function: Any, rows: Rows) -> None:
+        self._sizes, self._function, self._launches = all_fixed(kernel.sizes), function, rows.launches()
+        self.engine, self.buffers = f"generated {kernel.name}", list(kernel.buffers)
+        self.workspace = rows.workspace(self._launches[0])
+        if self.workspace:
+            self.engine += f", in {self._launches[0].pieces} pieces a row"
+
+    def launch(self, at: Launch) -> None:
+        arguments = [*map(at.base, self.buffers), *self._sizes, at.workspace]
+        for teams in self._launches:
+            if teams.busy:
+                driver.launch(self._function, [*arguments, *teams], at.stream, _extent(teams.busy << teams.size_bits))
+
+
+def _extent(threads: int) -> driver.Extent:
     """The launch configuration of a plain kernel, which loops over any work beyond its blocks."""
-    work = fixed(kernel.work)
-    if kernel.rows is None:
-        return driver.Extent(min(ceil_div(work, _BLOCK), _MAX_BLOCKS), _BLOCK)
-    length = fixed(kernel.rows.length)
-    if length < 8 or (not kernel.rows.contiguous and length <= 1024 and work >= 1 << 14):
-        team = 1  # neighbouring threads then read neighbouring rows
-    else:
-        team = _WARP if length <= 1024 else _BLOCK
-    return driver.Extent(min(ceil_div(work, _BLOCK // team), _MAX_BLOCKS), team, _BLOCK // team)
+    return driver.Extent(min(ceil_div(threads, BLOCK), _MAX_BLOCKS), BLOCK)
 
 
 class GeneratedPlanner(StepPlanner[CudaKernel]):
