@@ -32,7 +32,8 @@ class Fold:
     @property
     def function(self) -> str:
         """It as a C++ lambda."""
-        return f"[](auto a, auto b) {{ return {self.combine}(a, b); }}"
+        type = self.dtype.compute_type.c_type
+        return f"[]({type} a, {type} b) {{ return {self.combine}(a, b); }}"
 
     def variable(self, writer: Writer) -> str:
         """Declares a running value."""
@@ -187,6 +188,7 @@ class Row:
         writer = self.writer
         drifts = fold.combine == "add" and fold.dtype.is_float and not nonnegative(_SHORT_ROW - self.length)
         total = writer.variable(DType.F64, "0") if drifts else fold.variable(writer)
+        writer.line('_Pragma("unroll 1")')
         with writer.loop(stop, f"{first} + team.member", f"{batch} * team.size") as base:
             part = fold.variable(writer) if drifts else total
             writer.line('_Pragma("unroll")')

@@ -49,6 +49,7 @@ ONE_THREAD = """
 #define __global__
 #define __shared__
 #define __forceinline__
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __syncthreads()

@@ -65,6 +65,7 @@ template <typename T> __device__ T power(T base, T exponent) {
 
 template <typename T> __device__ T add(T a, T b) { return a + b; }
 template <typename T> __device__ T multiply(T a, T b) { return a * b; }
-template <typename T> __device__ T logaddexp(T a, T b) {
+// A scan calls it in many places, and would take seconds to compile with a copy in each.
+template <typename T> __device__ __noinline__ T logaddexp(T a, T b) {
   return a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-fabs(a - b)));
 }

@@ -28,13 +28,13 @@ template <typename T> __device__ const T* shown(T value) {
 }
 
 // The function of two packs that applies `combine` to each lane.
-template <typename Combine> __device__ auto lanewise(Combine combine) {
-  return [=](auto a, auto b) {
-    constexpr int LANES = sizeof(a.lanes) / sizeof(a[0]);
+template <typename Combine> struct Lanewise {
+  Combine combine;
+  template <typename T, int LANES> __device__ Pack<T, LANES> operator()(Pack<T, LANES> a, Pack<T, LANES> b) const {
     FOR_LANES a[l] = combine(a[l], b[l]);
     return a;
-  };
-}
+  }
+};
 
 // `size` threads of a block, `spacing` apart. They shuffle within a warp, and go through shared memory between warps.
 // The calling thread is their `member`, and theirs is the team at `place` of the `in_block` that the block has.
@@ -87,7 +87,7 @@ struct Team {
   // These two take packs. The first ALONG lanes are elements of one row, or with none each lane has a row of its own.
   template <int ALONG, typename T, int LANES, typename Combine>
   __device__ Pack<T, LANES> reduce_packs(Pack<T, LANES> pack, Combine combine) const {
-    if constexpr (ALONG == 0) return reduce(pack, lanewise(combine));
+    if constexpr (ALONG == 0) return reduce(pack, Lanewise<Combine>{combine});
     FOR_LANES if (0 < l && l < ALONG) pack[0] = combine(pack[0], pack[l]);
     const T total = reduce(pack[0], combine);
     return gather<T, LANES>(&total, 0);
@@ -96,7 +96,8 @@ struct Team {
   // Unlike `scan`, it includes each element itself.
   template <int ALONG, typename T, int LANES, typename Combine>
   __device__ Pack<T, LANES> scan_packs(Pack<T, LANES> pack, Pack<T, LANES>& carry, Combine combine) const {
-    if constexpr (ALONG == 0) return lanewise(combine)(scan(pack, carry, lanewise(combine)), pack);
+    const Lanewise<Combine> lanewise{combine};
+    if constexpr (ALONG == 0) return lanewise(scan(pack, carry, lanewise), pack);
     FOR_LANES if (l > 0) pack[l] = combine(pack[l - 1], pack[l]);
     const T before = scan(pack[LANES - 1], carry[0], combine);
     FOR_LANES pack[l] = combine(before, pack[l]);
