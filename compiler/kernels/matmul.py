@@ -1,4 +1,4 @@
-"""The generated kernel for a batch of matrix products, off the tensor cores."""
+"""The generated kernels for a batch of matrix products, off the tensor cores."""
 
 import itertools
 
@@ -6,14 +6,33 @@ from cgraph.compiler.ir.sizes import Size, ceil_div
 from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
+from cgraph.compiler.kernels.rows import Fold, Statistics, reduction_kernel
 from cgraph.compiler.kernels.views import View, allocate
-from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.kernels.writer import Computed, Index, Writer
 
 _ROWS, _COLUMNS = 8, 4
 
 
 def matmul_kernel(left: View, right: View, epilogue: Epilogue, output: View) -> CudaKernel:
-    """A batched matrix product with its epilogue, register-tiled.
+    """A batched matrix product with its epilogue."""
+    return (_by_rows if 1 in output.shape[-2:] else _by_tiles)(left, right, epilogue, output)
+
+
+def _by_rows(left: View, right: View, epilogue: Epilogue, output: View) -> CudaKernel:
+    """The product of a matrix and a vector, as a sum along rows. A thread for each sum would leave the card idle."""
+    rank = output.rank
+    factors = left.unsqueeze(rank - 1), right.permute((*range(rank - 2), rank - 1, rank - 2)).unsqueeze(rank - 2)
+
+    def term(writer: Writer, index: Index) -> str:
+        return writer.variable(left.dtype, " * ".join(writer.load(factor, index) for factor in factors))
+
+    matrix = factors[1] if output.shape[-2] == 1 else factors[0]
+    terms = View(Computed(left.dtype, 0, element=term), (*output.shape, left.shape[-1]), matrix.strides)
+    return reduction_kernel("matmul", terms, [rank], Statistics.of(Fold("add", left.dtype)), output, epilogue.write)
+
+
+def _by_tiles(left: View, right: View, epilogue: Epilogue, output: View) -> CudaKernel:
+    """A product that is tiled in registers.
 
     A thread keeps a tile of sums in registers, so that each element that it loads serves several of them. A tile's
     columns lie far apart, and the next thread has their neighbours. Beyond the edge, it repeats the last.

@@ -145,7 +145,10 @@ class Row:
 
     @contextmanager
     def once(self) -> Iterator[None]:
-        """Opens a block that one member of the team runs, with a lane for each of its rows."""
+        """Opens a block that one member of the team runs, with a lane for each of its rows.
+
+        A variable from outside may have more lanes, so it has to be copied before it is stored.
+        """
         writer = self.writer
         with writer.block("if (share.real && team.member == 0)"):
             writer.set_lanes(self._rows_in_pack, self.lane_axis)
@@ -257,6 +260,28 @@ def row_kernel(
         else:
             finish(row, *statistics.measure(row))
     return row.writer.finish(name, rows.count, rows)
+
+
+def reduction_kernel(
+    name: str,
+    view: View,
+    axes: Container[int],
+    statistics: Statistics,
+    output: View,
+    finish: Callable[[Writer, Index, str], str],
+) -> CudaKernel:
+    """A row kernel that stores one result for each row, which `finish` makes from its index and its last statistic.
+
+    `output` has either all of the view's axes, or just those that are not among `axes`.
+    """
+    kept = [axis for axis in range(view.rank) if output.rank == view.rank or axis not in axes]
+
+    def store(row: Row, *found: str) -> None:
+        writer, index = row.writer, [row.index[axis] for axis in kept]
+        with row.once(), writer.along(kept.index(row.lane_axis) if row.lane_axis in kept else None):
+            writer.store(output, index, finish(writer, index, writer.variable(statistics.types[-1], found[-1])))
+
+    return row_kernel(name, view, axes, statistics, store, revisits=False)
 
 
 def _found(row: Row, statistics: Statistics) -> list[str]:

@@ -173,7 +173,7 @@ class Matmul(Lowerable, TakesEpilogue):
 
         alternative, columns = AlternativeBuilder(), context.views[self.other]
         mma = context.target.linear_type(left.dtype)
-        if columns.strides[-1] != 1 and left.shape[-2] != 1:  # neighbouring threads take neighbouring columns
+        if columns.strides[-1] != 1 and 1 not in output.shape[-2:]:  # neighbouring threads take neighbouring columns
             columns = alternative.dense(columns)
         alternative.add(matmul_kernel(left, columns.broadcast(right.shape), context.epilogue, output))
         # cuDNN's matmul has no engine off the tensor cores.

@@ -15,7 +15,7 @@ from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.kernels.rows import Fold, Row, Statistics, row_kernel
+from cgraph.compiler.kernels.rows import Fold, Statistics, reduction_kernel
 from cgraph.compiler.kernels.tiled.kernel import Pooling
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal
@@ -114,15 +114,10 @@ class Pool(Lowerable, TakesEpilogue):
                 writer.assign(total, f"{combine}({total}, {writer.load(view, [*index[: self.leading], *at])})")
             return result(writer, index, total)
 
-        def finish(row: Row, total: str) -> None:
-            with row.once():
-                index = row.index[: output.rank]
-                row.writer.store(output, index, result(row.writer, index, total))
-
         if self.takes_prologue and math.prod(self.kernel_size) >= _LARGE_WINDOW:
             taps = self._taps(view, output.shape, fold)
             axes = range(output.rank, taps.rank)
-            context.add_kernel(alone(row_kernel(self.name, taps, axes, Statistics.of(fold), finish, revisits=False)))
+            context.add_kernel(alone(reduction_kernel(self.name, taps, axes, Statistics.of(fold), output, result)))
         else:
             context.add_kernel(context.generated(output, element, range(self.leading)))
         if self.leading == 2 and not self.ceil_mode and self.windows == [Window(k, k, 1, 0, 0) for k in self.stride]:

@@ -11,8 +11,8 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Range, Value
 from cgraph.compiler.ir.sizes import Dims, evaluate, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
-from cgraph.compiler.kernels.rows import Fold, Piece, Row, Statistics, row_kernel
-from cgraph.compiler.kernels.writer import c_literal
+from cgraph.compiler.kernels.rows import Fold, Piece, Row, Statistics, reduction_kernel, row_kernel
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
@@ -81,18 +81,16 @@ class Reduction(Lowerable, TakesEpilogue):
         view, dtype = context.views[self.input], self.input.dtype
         output = context.allocate(tuple(self.kept.index(axis) for axis in view.order if axis in self.kept))
 
-        def finish(row: Row, *found: str) -> None:
-            writer, index = row.writer, [row.index[axis] for axis in self.kept]
-            with row.once(), writer.along(self.kept.index(row.lane_axis) if row.lane_axis in self.kept else None):
-                result = f"{found[-1]} / {writer.size(row.length)}" if self.kind == "mean" else found[-1]
-                result = writer.variable(DType.I64 if self.kind == "argmax" else dtype, result)
-                writer.store(output, index, context.epilogue.write(writer, index, result))
+        def finish(writer: Writer, index: Index, result: str) -> str:
+            if self.kind == "mean":
+                writer.assign(result, f"{result} / {writer.size(product(view.shape[axis] for axis in self.dim))}")
+            return context.epilogue.write(writer, index, result)
 
         if self.kind == "argmax":
             statistics = _first_largest(dtype, self.dim[0])
         else:
             statistics = Statistics.of(_largest(dtype) if self.kind == "amax" else Fold("add", dtype))
-        context.add_kernel(alone(row_kernel(self.kind, view, self.dim, statistics, finish, revisits=False)))
+        context.add_kernel(alone(reduction_kernel(self.kind, view, self.dim, statistics, output, finish)))
 
 
 @operation("Pooling", "sum", "mean", "amax")

@@ -19,6 +19,8 @@ ALONG_TIME = {
     "instance_norm": "instance_norm(x, affine=true, init=uniform(1, 2)) + x",
     "group_norm": "group_norm(x, maximum(size(x, 1) // 4, 1), init=uniform(1, 2))",
     "cumsum": "cumsum(x, 2)",
+    "matrix by vector": "matmul(x, permute(slice(x, 1, 2, 3), [0, 2, 1]))",
+    "vector by matrix": "matmul(slice(x, 1, 2, 3), permute(x, [0, 2, 1])) * 2",
     "avg_pool": "avg_pool1d(x, 600, 500, 300, ceil_mode=true, count_include_pad=false)",
     "max_pool": "pad(x, [0, 70]) |> max_pool1d(70, 64)",
 }

@@ -46,6 +46,11 @@ OTHER_KERNELS = [
     *("layer_norm(x)", "group_norm(x, 2)", "cast(x, i32) ** 3", "not (x > 0 and x < 1 or x == 2)", "cast(x, bf16)"),
     *("cumsum(x, 3)", "cumprod(x, 1)", "logcumsumexp(x, 0)", "argsort(x, 3)", "argsort(x, 1, k=2)"),
     *(
+        "argmax(x, 2)",
+        "max_pool2d(pad(x, [8, 8, 8, 8]), 8, padding=1)",
+        "matmul(slice(x, 2, 0, 1), permute(x, [0, 1, 3, 2]))",
+    ),
+    *(
         "scatter_add(x, 1, cast(x, i64), x)",
         "overlap_add(x, 2, 2)",
         "rfft(x, 24)",

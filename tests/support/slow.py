@@ -59,6 +59,7 @@ ONE_IN = {
         "test_the_ir_before_and_after_the_passes_and_its_dump": 2,
     },
     "test_resident.py": {"test_every_cell": 3, "test_every_cell_by_warpgroups": 3, "test_stacked_layers_overlap": 3},
+    "test_rows.py": {"test_teams_share_rows_on_the_host": 5},
     "test_shipping.py": {"test_no_result_is_lost_when_a_worker_is_killed": 0},
     "test_spectra.py": {"test_the_kernel_is_right_on_the_host": 2},
     "test_streams.py": {
