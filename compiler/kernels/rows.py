@@ -289,12 +289,12 @@ def _found(row: Row, statistics: Statistics) -> list[str]:
     writer = row.writer
     row.declare_partial(statistics.types)
     found = [writer.variable(dtype, "0") for dtype in statistics.types]
-    measures = "teams.phase == MEASURE" if statistics.running else "teams.phase != MERGE"
+    measures = "teams.phase == Teams::MEASURE" if statistics.running else "teams.phase != Teams::MERGE"
     for head, find in ((f"if ({measures})", statistics.measure), ("else", statistics.merge)):
         with writer.block(head):
             for variable, value in zip(found, find(row), strict=True):
                 writer.assign(variable, value)
-    with writer.block("if (teams.phase == MEASURE)"):
+    with writer.block("if (teams.phase == Teams::MEASURE)"):
         row.store_partial(found)
         writer.line("continue;")
     return found

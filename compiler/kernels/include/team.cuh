@@ -1,10 +1,9 @@
 // Teams of threads that share a row. kernels/teams.py chooses their size, and says what each number means.
 // Every thread of a block has to make the same calls of `reduce`, `scan` and `sync`, even if its team has no row.
 
-enum Phase { WHOLE, MEASURE, MERGE };
-
 // The last argument of a row kernel.
 struct Teams {
+  enum { WHOLE, MEASURE, MERGE };  // the values of `phase`
   void* partials;
   int64 phase, busy, size_bits, spacing_bits, pieces, piece_length;
 };
