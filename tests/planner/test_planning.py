@@ -170,7 +170,8 @@ def test_nvrtc_compiles_every_operation(precision, index, nvrtc):
     calls = list(OTHER_KERNELS)
     for name, formula in FORMULAS.items():
         required = [p.name for p in formula.signature.parameters.values() if p.default is p.empty]
-        operands = ["x > 0" if formula.domain == Domain.BOOLEANS or each == "condition" else "x" for each in required]
+        usual = {Domain.BOOLEANS: "x > 0", Domain.INTEGERS: "cast(x, i32)"}.get(formula.domain, "x")
+        operands = ["x > 0" if each == "condition" else usual for each in required]
         calls.append(f"{name}({', '.join(operands)})")
     outputs = ", ".join(f"y{k}" for k in range(len(calls)))
     body = "\n".join(f"y{k} = {call}" for k, call in enumerate(calls))
