@@ -114,6 +114,12 @@ class Row:
         with self.writer.loop("share.stop", "share.first + team.member", "team.size") as flat:
             yield self._element(flat)
 
+    @contextmanager
+    def pieces(self) -> Iterator[Piece]:
+        """Opens a loop over the calling thread's share of the row's measured pieces."""
+        with self.writer.loop("Index(teams.pieces)", "team.member", "team.size") as number:
+            yield self._piece(number)
+
     def fold(self, fold: Fold, term: Callable[[Element], str] = lambda element: element.value) -> str:
         """Combines a term of each element of the team's share. Every member gets the result."""
         batch = min(known_or(self._length, _BATCH), _BATCH)
@@ -121,15 +127,8 @@ class Row:
 
     def fold_pieces(self, fold: Fold, term: Callable[[Piece], str], earlier: bool = False) -> str:
         """Combines a term of each piece of the row, or just of those `earlier` than the team's own."""
-
-        def of_piece(i: str) -> str:
-            size, lane = "Index(teams.piece_length)", "0" if self._along else "l"
-            count = f"(minimum<Index>({size}, {self.writer.size(self._length)} - {i} * {size}) * {self._along or 1})"
-            self.writer.line(f"const Partial partial = {self._partial(i)};")
-            return term(Piece(count, [f"partial.s{k}[{lane}]" for k in range(self._statistics)]))
-
         stop = "share.piece" if earlier else "Index(teams.pieces)"
-        return self._fold(fold, "0", stop, _BATCH, min(self._along, 1), of_piece)
+        return self._fold(fold, "0", stop, _BATCH, min(self._along, 1), lambda i: term(self._piece(i)))
 
     def scan(self, fold: Fold, carry: str, store: Callable[[Index, str], None]) -> None:
         """Calls `store` with each index, and the variable that has `carry` combined with the elements up to there."""
@@ -182,6 +181,12 @@ class Row:
     def _element(self, flat: str) -> Element:
         index = self._moved(self.index, flat, self._axes)
         return Element(index, self.writer.load(self._view, index))
+
+    def _piece(self, number: str) -> Piece:
+        size, lane = "Index(teams.piece_length)", "0" if self._along else "l"
+        packs = f"minimum<Index>({size}, {self.writer.size(self._length)} - {number} * {size})"
+        self.writer.line(f"const Partial partial = {self._partial(number)};")
+        return Piece(f"({packs} * {self._along or 1})", [f"partial.s{k}[{lane}]" for k in range(self._statistics)])
 
     def _fold(self, fold: Fold, first: str, stop: str, batch: int, along: int, term: Callable[[str], str]) -> str:
         """Combines the terms from `first` to before `stop`.

@@ -1,17 +1,20 @@
 """Kernels that sort rows. Equal keys keep their order, and NaN is the largest. `include/sort.cuh` has their parts."""
 
+import functools
 from collections.abc import Callable
 
-from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, product
+from cgraph.compiler.ir.sizes import Size, ceil_div, known_or, maximum, minimum, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
-from cgraph.compiler.kernels.rows import Row, row_kernel
+from cgraph.compiler.kernels.rows import Row, Statistics, row_kernel
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
 
 _PIECE, _MAX_PIECES = 256, 64
+MOST_SELECTED = 16
+"""So many keys are found sooner one by one than by sorting."""
 
 
 def rows_apart(dtype: DType, view: View, axis: int, copies: int = 1) -> View:
@@ -57,19 +60,43 @@ def sort_kernels(
 
 
 def selection_kernel(view: View, axis: int, descending: bool, count: Size, output: View) -> CudaKernel:
-    """Stores the places of each row's first `count` keys in sorted order. It reads the row once for each."""
-    ranked = f"Ranked<{str(descending).lower()}, {view.dtype.compute_type.c_type}>"
+    """Stores the places of each row's first `count` keys in sorted order, at most `MOST_SELECTED`.
 
-    def body(row: Row) -> None:
+    It reads the row once for each. The statistics of a piece are its own first keys, each followed by its place.
+    """
+    ranked = f"Ranked<{str(descending).lower()}, {view.dtype.compute_type.c_type}>"
+    types = [view.dtype, DType.I64] * known_or(count, MOST_SELECTED)
+
+    def offer(writer: Writer, key: str, place: str) -> None:
+        writer.line(f"FOR_LANES best = best.first_after(last, {{{key}, Index({place})}});")
+
+    def of_elements(row: Row) -> None:
+        with row.elements() as element:
+            offer(row.writer, element.value, element.index[axis])
+
+    def of_pieces(row: Row) -> None:
+        with row.pieces() as piece:
+            for key, place in zip(piece.statistics[::2], piece.statistics[1::2]):
+                offer(row.writer, key, place)
+
+    def select(offer_all: Callable[[Row], None], row: Row) -> list[str]:
         writer = row.writer
+        found = [writer.variable(dtype, "-1") for dtype in types]
         writer.line(f"{ranked} last{{0, -1}};")
         with writer.loop(count) as k:
             writer.line(f"{ranked} best{{0, -1}};")
-            with row.elements() as element:
-                writer.line(f"{ranked} each; FOR_LANES each = {{{element.value}, {element.index[axis]}}};")
-                writer.line("if (last.place < 0 || last.before(each)) best = best.first(each);")
-            writer.line("last = best.first_in(team);")
-            with row.once():
-                writer.store(output, with_item((*row.index,), axis, k), writer.variable(DType.I64, "last.place"))
+            offer_all(row)
+            writer.line("best = best.first_in(team);")
+            writer.line("if (best.place >= 0) last = best;")  # a piece may have too few keys
+            for number, variable in enumerate(found):
+                writer.assign(variable, f"{k} == {number // 2} ? best.{('key', 'place')[number % 2]} : {variable}")
+        return found
 
-    return row_kernel("select", view, [axis], None, body, lane_axes=())
+    def store(row: Row, *found: str) -> None:
+        with row.once():
+            for k, place in enumerate(found[1::2]):
+                with row.writer.block(f"if ({k} < {row.writer.size(count)})"):
+                    row.writer.store(output, with_item((*row.index,), axis, str(k)), place)
+
+    statistics = Statistics(types, functools.partial(select, of_elements), functools.partial(select, of_pieces))
+    return row_kernel("select", view, [axis], statistics, store, revisits=False, lane_axes=())

@@ -9,14 +9,12 @@ from cgraph.compiler.ir.graph import Arrays, Builder, Range, Value
 from cgraph.compiler.ir.sizes import Dims, Shape, Size, evaluate, fixed, nonnegative
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
-from cgraph.compiler.kernels.sorting import selection_kernel, sort_kernels
+from cgraph.compiler.kernels.sorting import MOST_SELECTED, selection_kernel, sort_kernels
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.registry import operation
-
-_FEW = 16  # so many are found sooner one by one than by sorting
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Argsort(Lowerable):
             with writer.block(f"if ({index[self.dim]} < {writer.size(self.count)})"):
                 writer.store(output, index, place)
 
-        if nonnegative(_FEW - self.count):
+        if nonnegative(MOST_SELECTED - self.count):
             context.add_kernel(alone(selection_kernel(view, self.dim, self.descending, self.count, output)))
         else:
             context.add_kernel(alone(*sort_kernels(view, self.dim, self.descending, store)))

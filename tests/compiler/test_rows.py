@@ -14,6 +14,7 @@ ALONG_TIME = {
     "mean": "mean(x * 2, 2) + 1",
     "amax": "amax(x, [1, 2], true)",
     "argmax": "argmax(round(x), 2)",
+    "topk": "argsort(round(x), 2, true, k=2)",
     "softmax": "softmax(x, 2)",
     "log_softmax": "log_softmax(x, 2)",
     "instance_norm": "instance_norm(x, affine=true, init=uniform(1, 2)) + x",
@@ -58,7 +59,7 @@ def check(run, layout, length, batch, tolerance, **options):
     for given in (x, spoiled(x, layout)):
         given = given.astype(model.inputs["given"].dtype.numpy)
         for name, result, expected in zip(ALONG_TIME, run(model, given), reference(given), strict=True):
-            assert_close(result, expected, 0 if name == "argmax" else tolerance, name)
+            assert_close(result, expected, 0 if name in ("argmax", "topk") else tolerance, name)
 
 
 @needs_compiler

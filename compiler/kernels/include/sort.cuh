@@ -53,6 +53,10 @@ template <bool DESCENDING, typename T> struct Ranked {
   __device__ Ranked first(Ranked other) const {
     return other.place >= 0 && (place < 0 || other.before(*this)) ? other : *this;
   }
+  // As `first`, but it passes over an `other` that does not come after `last`.
+  __device__ Ranked first_after(Ranked last, Ranked other) const {
+    return last.place < 0 || last.before(other) ? first(other) : *this;
+  }
   __device__ Ranked first_in(const Team& team) const {
     return team.reduce(*this, [](Ranked a, Ranked b) { return a.first(b); });
   }
