@@ -8,6 +8,7 @@ from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Unfusable, to_graph
+from cgraph.compiler.kernels.depthwise import depthwise_kernel
 from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.loops import map_kernel
 from cgraph.compiler.kernels.program import Alternative
@@ -18,6 +19,9 @@ from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.lowering.tiled import tiled
+
+MANY_CHANNELS = 64
+"""With fewer channels or filters than this, cuDNN's tiles fit badly."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,8 @@ def lower_contraction(
     """Adds the kernel of a convolution or matrix product, with all of its alternatives.
 
     Each of the `forms` is offered with the epilogue fused, unless there is a `no_fusion_reason`, and then without. The
-    plain alternative, `generated`, comes last. If there is a `problem`, a tiled kernel may come first or just before
-    that.
+    plain alternative, `generated`, comes last. If there is a `problem`, a depthwise or a tiled kernel may come first or
+    just before that.
     """
     assert epilogue.head is not None
     dtype, notes = epilogue.head.dtype, []
@@ -125,7 +129,9 @@ def lower_contraction(
     alternatives.append(generated)
     if context.prologue:
         alternatives = [replace(each, steps=(*context.prologue.copies, *each.steps)) for each in alternatives]
-    if problem and (own := tiled(context, problem, output)):
+    if problem and (kernel := depthwise_kernel(problem, output)):
+        alternatives.insert(0 if algorithm == "auto" else -1, Alternative("depthwise kernel", (kernel,)))
+    elif problem and (own := tiled(context, problem, output)):
         leads = tiled_leads(context, problem) and algorithm == "auto"
         alternatives.insert(0 if leads else -1, own)
         if leads:

@@ -24,7 +24,7 @@ def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> No
     problem, apart = context.conv_problems.get(input), tuple(context.kernels[-2:])
     if not problem or apart[0].outputs != (context.views[input],) or not context.graph.has_one_use(input):
         return
-    if len(problem.axes) != len(pooling.window) or any(axis.taps.has_several_phases for axis in problem.axes):
+    if len(problem.axes) != len(pooling.window) or any(axis.upsamples for axis in problem.axes):
         return
     if input.dtype == DType.F64 or math.prod(pooling.window) > _MAX_WINDOW:
         return
@@ -58,7 +58,7 @@ def tiled(
     unfolded, per_vector = _unfolded_axes(weight, axes), ALIGNMENT // weight.dtype.bytes
     # Where a stream's chunk is not channels-last, the few frames before it are no reason to copy it.
     some = any if problem.seam == 1 else all
-    whole = all(part.shape[1] % per_vector == 0 for part in parts) and some(map(_in_whole_vectors, parts))
+    whole = all(view.shape[1] % per_vector == 0 for view in (weight, *parts)) and some(map(_in_whole_vectors, parts))
     if whole:
         parts = [
             part if _in_whole_vectors(part) else alternative.dense(part, channels_last(part.rank)) for part in parts
@@ -67,10 +67,12 @@ def tiled(
         axes=tuple(Taps(pool=axis.taps.pool) if k in unfolded else axis.taps for k, axis in enumerate(axes)),
         mma=problem.mma,
         channels=fixed(product([weight.shape[1], *(weight.shape[k + 1] for k in unfolded)])),
-        filters=fixed(weight.shape[0]),
+        filters=fixed(weight.shape[0]) // problem.groups,
         whole_vectors=whole,
         channels_last=not unfolded and parts[0 if problem.seam == 1 else -1].order[-1] == 1,
         epilogue_instructions=problem.epilogue.instructions,
+        groups=problem.groups,
+        shuffled=math.prod(axis.shuffle for axis in axes),
     )
     if sum(stencil.chunks) > _MAX_CHUNKS:
         return None
@@ -106,7 +108,7 @@ def _packed(context: LoweringContext, weight: View, unfolded: list[int], stencil
     source = weight.unsqueeze(2).permute((0, *range(2, weight.rank + 1), 1))
     for k in unfolded:
         source = source.unsqueeze(k + 1)
-    span, shape = context.nodes[0].span, (stencil.packed_elements,)
+    span, shape = context.nodes[0].span, (stencil.groups, stencil.packed_elements)
     type = TensorType(weight.dtype, source.shape)
     given = Value(Node(Input("weight", type), (type,), span))
     packed = Value(Node(PackedFilters(given, stencil), (TensorType(weight.dtype, shape),), span))

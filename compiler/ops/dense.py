@@ -5,19 +5,20 @@ from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
-from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative, product
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr
+from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.matmul import matmul_kernel
-from cgraph.compiler.kernels.target import cudnn_has
+from cgraph.compiler.kernels.target import MmaType, cudnn_has
 from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem
 from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
-from cgraph.compiler.lowering.contractions import Form, lower_contraction
+from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction, tiled_leads
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.pointwise import broadcast
@@ -26,6 +27,7 @@ from cgraph.compiler.ops.shape import permuted, reshaped
 from cgraph.compiler.ops.suggestions import as_sequence
 from cgraph.grammar.diagnostics import Code
 
+_TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
 
@@ -160,9 +162,14 @@ class Matmul(Lowerable, TakesEpilogue):
         return arrays[self.input] @ arrays[self.other]
 
     def lower(self, context: LoweringContext) -> None:
-        output = context.allocate(row_major(context.result.rank))
-        batch = output.shape[:-2]
+        """Offers cuDNN's matmul, a tiled kernel if `other` is a stack of weights, and a plain generated kernel."""
+        batch = context.result.shape[:-2]
         left, right = (context.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
+        mma = context.target.linear_type(left.dtype)
+        problem = _grouped_linear(left, context.views[self.other].with_rank(left.rank), context.epilogue, mma)
+        # A grouped linear layer is usually cut from rows of features, and joined again: that should take no copy.
+        in_rows = problem and tiled_leads(context, problem) and left.order == (1, 0, 2) and not context.wanted_order
+        output = context.allocate(left.order if in_rows else row_major(left.rank))
 
         def as_batch(alternative: AlternativeBuilder, view: View) -> View:
             return _merge_leading(alternative, view, len(batch))
@@ -172,15 +179,31 @@ class Matmul(Lowerable, TakesEpilogue):
             return CudnnExpr("matmul", tuple(view.as_dense((0, 2, 1)) or alternative.dense(view) for view in operands))
 
         alternative, columns = AlternativeBuilder(), context.views[self.other]
-        mma = context.target.linear_type(left.dtype)
         if columns.strides[-1] != 1 and 1 not in output.shape[-2:]:  # neighbouring threads take neighbouring columns
             columns = alternative.dense(columns)
         alternative.add(matmul_kernel(left, columns.broadcast(right.shape), context.epilogue, output))
         # cuDNN's matmul has no engine off the tensor cores.
         forms = [Form("cuDNN matmul", head, as_batch, row_major(3))] if cudnn_has(mma) else []
-        lower_contraction(
-            context, output, context.epilogue, forms, alternative.finish("generated"), mma, output.rank - 1
-        )
+        if nonnegative(_TINY_PRODUCT - left.shape[-2] * product(right.shape[-2:])) and not context.target.prefers_cudnn:
+            forms = []
+        generated = alternative.finish("generated")
+        lower_contraction(context, output, context.epilogue, forms, generated, mma, output.rank - 1, problem)
+
+
+def _grouped_linear(left: View, right: View, epilogue: Epilogue, mma: MmaType | None) -> ConvProblem | None:
+    """The product as a grouped 1x1 convolution, if `right` is weights that differ along just one leading axis."""
+    stacked = [axis for axis, size in enumerate(right.shape[:-2]) if size != 1]
+    if len(stacked) != 1 or not right.is_fixed_constant or not mma:
+        return None
+    (groups, channels, filters), last = (fixed(right.shape[axis]) for axis in (*stacked, -2, -1)), left.rank - 1
+    if cudnn_has(mma) and min(channels, filters) >= MANY_CHANNELS:
+        return None
+    first, *rows = (axis for axis in left.order if axis not in (*stacked, last))
+    transposed = right.permute((*range(last - 1), last, last - 1))
+    weight = AlternativeBuilder().reshape(transposed, (groups * filters, channels)).with_rank(left.rank, first=0)
+    fit = CudnnFit.AWKWARD if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
+    order = (first, last, *stacked, *rows)
+    return ConvProblem([left], weight, [Axis()] * (last - 1), epilogue, order, fit, mma, groups=groups, group_axis=2)
 
 
 @operation("Dense", in_cell=CellUse.FIXED_MATRIX)

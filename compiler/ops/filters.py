@@ -20,7 +20,7 @@ from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Seam
-from cgraph.compiler.lowering.contractions import Form, lower_contraction, tiled_leads
+from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction, tiled_leads
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.suggestions import as_channels_first
@@ -28,7 +28,6 @@ from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
 
 _DEEP_FILTER = 4096  # elements in one filter, beyond which cuDNN's run-time fusions are slow
-_MANY_CHANNELS = 64  # with fewer channels or filters than this, cuDNN's tiles fit badly
 _LONG_RUN = 64  # bytes of output channels at one position, from which a tiled kernel may reorder the other axes
 
 Mode = Literal["cross_correlation", "convolution"]
@@ -74,7 +73,7 @@ class Filtering(Lowerable, TakesEpilogue):
         return channels_last(self.input.rank)
 
     def reads_in_parts(self, operand: Value, axis: int) -> bool:
-        return operand == self.input and self.groups == 1 and (axis == 1 or (axis > 1 and self.reads_no_padding(axis)))
+        return operand == self.input and (axis == 1 or (axis > 1 and self.reads_no_padding(axis)))
 
     def reads_no_padding(self, axis: int) -> bool:
         """Whether every output reads only real input along this spatial axis, and no padding."""
@@ -133,9 +132,9 @@ class Filtering(Lowerable, TakesEpilogue):
         axes: Sequence[Axis] | None,
         no_fusion_reason: str | None = None,
     ) -> None:
-        """Adds its kernel, whose alternatives are cuDNN's `forms`, a tiled kernel, and the generated `direct` one.
+        """Adds its kernel, whose alternatives are cuDNN's `forms`, a tiled or depthwise kernel, and the generated `direct` one.
 
-        `weight` and `axes` describe it to the tiled kernel. `axes` is `None` if that cannot run it.
+        `weight` and `axes` describe it to those two. `axes` is `None` if they cannot run it.
         """
         rank, grouped = self.input.rank, self.groups > 1
         epilogue = context.epilogue.with_bias(context.views[self.bias].with_rank(rank, first=1) if self.bias else None)
@@ -146,10 +145,10 @@ class Filtering(Lowerable, TakesEpilogue):
             no_fusion_reason = (
                 "with a filter this large, cuDNN's compiled fusions lose more than a separate epilogue costs"
             )
-        problem = self._conv_problem(context, weight, axes, epilogue, precompiled) if axes and not grouped else None
-        # A tiled kernel can write whatever order is wanted, as long as runs of channels stay together.
+        problem = self._conv_problem(context, weight, axes, epilogue, precompiled) if axes else None
+        # Our own kernels can write whatever order is wanted, as long as runs of channels stay together.
         wanted = context.wanted_order
-        long_runs = fixed(weight.shape[0]) * weight.dtype.bytes >= _LONG_RUN
+        long_runs = fixed(context.result.shape[1]) * weight.dtype.bytes >= _LONG_RUN
         is_tiled = problem and problem.mma and tiled_leads(context, problem)
         output = context.allocate(
             wanted if is_tiled and long_runs and wanted and wanted[-1] == 1 else channels_last(rank)
@@ -169,16 +168,16 @@ class Filtering(Lowerable, TakesEpilogue):
         self, context: LoweringContext, weight: View, axes: Sequence[Axis], epilogue: Epilogue, precompiled: bool
     ) -> ConvProblem:
         """Describes it to the tiled kernel, with a rating of how well cuDNN would run it instead."""
-        filters, channels = all_fixed(weight.shape[:2])
-        copies_first = context.prologue or any(axis.mode != "constant" or axis.taps.has_several_phases for axis in axes)
+        filters, channels = fixed(weight.shape[0]) // self.groups, fixed(weight.shape[1])
+        copies_first = context.prologue or any(axis.mode != "constant" or axis.upsamples for axis in axes)
         if self._mma(context) == MmaType.TF32X3:
             cudnn_fit = CudnnFit.WITHOUT_TENSOR_CORES
         elif channels * weight.dtype.bytes < ALIGNMENT:
             cudnn_fit = CudnnFit.THIN
-        elif copies_first or min(filters, channels) < _MANY_CHANNELS:
+        elif copies_first or min(filters, channels) < MANY_CHANNELS:
             cudnn_fit = CudnnFit.AWKWARD
         else:
-            cudnn_fit = CudnnFit.READY if precompiled else CudnnFit.COMPILED
+            cudnn_fit = CudnnFit.READY if precompiled and self.groups == 1 else CudnnFit.COMPILED
         if context.prologue:
             parts, seam = context.prologue.operands, context.prologue.seam
         else:
@@ -187,9 +186,8 @@ class Filtering(Lowerable, TakesEpilogue):
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
         ]
-        return ConvProblem(
-            parts, weight, axes, epilogue, row_major(weight.rank), cudnn_fit, self._mma(context), seam.axis
-        )
+        order, mma = row_major(weight.rank), self._mma(context)
+        return ConvProblem(parts, weight, axes, epilogue, order, cudnn_fit, mma, seam.axis, self.groups)
 
 
 def filter_and_bias(

@@ -18,6 +18,7 @@ from cgraph.compiler.kernels.tiled.kernel import Axis
 from cgraph.compiler.kernels.tiled.stencil import Taps
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
@@ -26,7 +27,8 @@ from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
 
 _PRODUCT_ELEMENTS = 1 << 18  # how many products of taps NumPy holds at a time, unless one tap has more
-_MAX_PHASES = 64  # the largest product of the strides that a tiled kernel is offered for
+_MAX_PHASES = 64  # the most that a tiled or depthwise kernel is offered for
+_FEWEST_FILTERS = 16  # the tensor cores take so many at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,9 +140,8 @@ class TransposedConvolution(Filtering):
                 full = full.slice(axis, window.before, context.result.shape[axis])
             return full
 
-        flipped = functools.reduce(View.flip, range(2, weight.rank), weight.permute((1, 0, *range(2, weight.rank))))
         if any(window.is_vast for window in windows):
-            return self.add_kernel(context, [], direct, flipped, None)
+            return self.add_kernel(context, [], direct, weight, None)
         forms = []
         # The convolution whose gradient this is ignores a last, partial stride of its input, but no more.
         if all(-fixed(window.after) < window.stride for window in windows):
@@ -152,23 +153,46 @@ class TransposedConvolution(Filtering):
                 crop = self.shape(uncut, input.shape), cropped
                 forms += self.form(context, "conv_dgrad", lambda alternative: input, plain, " without padding", crop)
         no_fusion_reason = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
-        axes = list(map(_phased, windows)) if math.prod(self.stride) <= _MAX_PHASES else None
-        self.add_kernel(context, forms, direct, flipped, axes, no_fusion_reason if max(self.stride) > 1 else None)
+        shuffles = self._shuffles(weight)
+        is_phased = weight.is_fixed_constant and math.prod(self.stride) <= _MAX_PHASES * math.prod(shuffles)
+        axes = list(map(_phased, windows, shuffles)) if is_phased else None
+        filters = _as_filters(weight, self.groups, shuffles) if is_phased else weight
+        self.add_kernel(context, forms, direct, filters, axes, no_fusion_reason if max(self.stride) > 1 else None)
+
+    def _shuffles(self, weight: View) -> list[int]:
+        """For each axis, how many neighbouring outputs to compute as filters of one position.
+
+        That makes up for too few filters or too many phases. They must read the same inputs, or a NaN would spread.
+        """
+        pays = fixed(weight.shape[1]) < _FEWEST_FILTERS or math.prod(self.stride) > _MAX_PHASES
+        allowed = pays and self.groups == 1
+        return [math.gcd(w.kernel, w.stride) if allowed and w.dilation == 1 else 1 for w in self.windows]
 
 
-def _phased(window: Window) -> Axis:
-    """One axis as the tiled kernel takes it: split into a phase for each position within the stride.
+def _as_filters(weight: View, groups: int, shuffles: Sequence[int]) -> View:
+    """The weight as that of an ordinary convolution, flipped, and with the shuffled outputs among its filters."""
+    channels, filters, *kernel = all_fixed(weight.shape)
+    taps, builder = [size // shuffle for size, shuffle in zip(kernel, shuffles)], AlternativeBuilder()
+    split = builder.reshape(weight, (groups, channels // groups, filters, *itertools.chain(*zip(taps, shuffles))))
+    outer, inner = range(3, split.rank, 2), range(4, split.rank, 2)
+    arranged = functools.reduce(View.flip, outer, split).permute((0, *inner, 2, 1, *outer))
+    return builder.reshape(arranged, (groups * math.prod(shuffles) * filters, channels // groups, *taps))
+
+
+def _phased(window: Window, shuffle: int) -> Axis:
+    """One axis as our own kernels take it: split into a phase for each `shuffle` positions within the stride.
 
     Outputs that are a stride apart are an ordinary convolution, by some of the flipped filter's taps.
     """
+    before, crop = divmod(fixed(window.before), shuffle)
+    window = replace(window, kernel=window.kernel // shuffle, stride=window.stride // shuffle)
     phases = []
     for first in range(window.stride):
-        places = (
-            first + fixed(window.before) - window.reach + 1 + tap * window.dilation for tap in range(window.kernel)
-        )
+        places = (first + before - window.reach + 1 + tap * window.dilation for tap in range(window.kernel))
         phases.append([(tap, place // window.stride) for tap, place in enumerate(places) if place % window.stride == 0])
     least = min(offset for phase in phases for _, offset in phase)
-    return Axis(Taps(1, tuple(tuple((tap, offset - least) for tap, offset in phase) for phase in phases)), -least)
+    taps = Taps(1, tuple(tuple((tap, offset - least) for tap, offset in phase) for phase in phases))
+    return Axis(taps, -least, shuffle=shuffle, crop=crop)
 
 
 @operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"}, in_cell=CellUse.NEVER)

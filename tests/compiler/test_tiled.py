@@ -36,6 +36,10 @@ NETWORKS = {
         [3, 12, 29],
         "max_pool1d(conv1d(x, 12, 3, padding=1) * x, 4) - slice(x, 2, 0, size(x, 2) // 4)",
     ),
+    "groups": ([2, 9, 7, 32], f"conv2d({NHWC}, 80, 3, [1, 2], 1, groups=2) |> elu |> max_pool2d([2, 1])"),
+    "odd groups": ([2, 11, 30], "cat([x, exp(x), x], 1) |> conv_transpose1d(15, 5, 2, 1, groups=3) |> tanh"),
+    "a filterbank": ([2, 10, 9], "conv_transpose1d(x, 1, 400, 160, padding=[[93, 7]], output_padding=5) |> tanh"),
+    "few filters": ([2, 5, 6, 8], f"conv_transpose2d({NHWC}, 2, [4, 6], [2, 4], [1, 3]) |> sigmoid"),
     "rows": ([13, 5, 40], "permute(x, [1, 0, 2]) |> linear(37) |> cast(f32)"),
 }
 

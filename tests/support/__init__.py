@@ -55,9 +55,9 @@ def run_script(script, under=""):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-def one_line(inputs, expression, **options):
+def one_line(inputs, expression, declarations="", **options):
     options = {"device": "cpu", "seed": 0} | options
-    return cgraph.compile_source(f"graph g({inputs}) -> (y) {{ y = {expression} }}", **options)
+    return cgraph.compile_source(f"graph g({inputs}) -> (y) {{ {declarations}y = {expression} }}", **options)
 
 
 def normal(*shape, seed=0):

@@ -43,6 +43,22 @@ __device__ Pack<Compute, LANES> load(const T* from) {
   return gather<Compute, LANES>(stored.lanes, 1);
 }
 
+// Like `load`, but gives zeros unless `wanted`. Only the access is conditional, so that several can be in flight.
+template <typename Compute, int LANES, typename T>
+__device__ Pack<Compute, LANES> load_if(bool wanted, const T* from) {
+  if constexpr (sizeof(T) * LANES < sizeof(unsigned)) {
+    return {wanted ? Compute(*from) : Compute(0)};
+  } else {
+    using Words = Pack<unsigned, sizeof(T) * LANES / sizeof(unsigned)>;  // halves would get a register each
+    union {
+      Words words = {};
+      T elements[LANES];
+    } stored;
+    if (wanted) stored.words = *reinterpret_cast<const Words*>(from);
+    return gather<Compute, LANES>(stored.elements, 1);
+  }
+}
+
 // Stores elements `stride` apart, one by one.
 template <typename T, typename Compute, int LANES>
 __device__ void scatter(T* to, Index stride, const Pack<Compute, LANES>& pack) {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.epilogue import Epilogue
@@ -22,23 +22,35 @@ class Axis:
     """One spatial axis of a convolution: its taps and its padding.
 
     The input is padded by `before`, and as far after as need be, in the given `mode` of `pad`.
+
+    shuffle: how many neighbouring outputs are computed as filters of one position, and then spread along the axis, as
+        by a pixel shuffle.
+    crop: how many of those are dropped from the start of the axis.
     """
 
     taps: Taps = field(default_factory=Taps)
     before: Size = 0
     mode: str = "constant"
+    shuffle: int = 1
+    crop: int = 0
+
+    @property
+    def upsamples(self) -> bool:
+        """Whether a position gives several outputs along it."""
+        return self.taps.has_several_phases or self.shuffle > 1
 
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """A convolution or linear layer, as a tiled kernel sees it.
+    """A convolution or linear layer, as a tiled or a depthwise kernel sees it.
 
     parts: the input, in one or more views that lie end to end along the axis `seam`.
-    weight: `[filters, channels, *taps]`.
+    weight: `[filters, channels of a group, *taps]`. The filters run through groups, then shuffled outputs, then channels.
     axes: the spatial axes.
     order: puts the axes of the parts, the output and the epilogue as `[batch, channels, ...]`.
     cudnn_fit: how well cuDNN would run it.
     mma: how the tensor cores multiply, or `None` if they may not.
+    group_axis: where the `groups` lie: end to end along the channels, or one at each place of a spatial axis.
     """
 
     parts: Sequence[View]
@@ -49,10 +61,42 @@ class ConvProblem:
     cudnn_fit: CudnnFit
     mma: MmaType | None
     seam: int = 1
+    groups: int = 1
+    group_axis: int = 1
 
     def positions(self, output: View) -> Shape:
-        """The output's shape without its channels, the batch first."""
-        return tuple(output.shape[axis] for axis in (self.order[0], *self.order[2:]))
+        """How many outputs each filter gives along each axis, the batch first."""
+        batch, _, *sizes = with_item(output.permute(self.order).shape, self.group_axis, 1)
+        return batch, *(ceil_div(size + axis.crop, axis.shuffle) for size, axis in zip(sizes, self.axes))
+
+    def in_group(self, index: Index, channels: int) -> Index:
+        """Moves an index of `[batch, channels, ...]` from the first group to the one that the C variable `group` names."""
+        if self.groups == 1:
+            return index
+        place = f"(group * {channels} + {index[1]})" if self.group_axis == 1 else "group"
+        return with_item(tuple(index), self.group_axis, place)
+
+    def locate(self, writer: Writer, index: Index) -> tuple[str, str]:
+        """Writes the search for an element of the padded input. Gives its address, and the condition that it has one.
+
+        The parts must already be in `order`.
+        """
+        joined = sum(part.shape[self.seam] for part in self.parts)
+        shape, places = with_item(self.parts[0].shape, self.seam, joined), list(index)
+        for k, axis in enumerate(self.axes, start=2):
+            place = f"{index[k]} - {writer.size(axis.before)}"
+            places[k] = writer.index(
+                place if axis.mode == "constant" else f"pad_{axis.mode}({place}, {writer.size(shape[k])})"
+            )
+        # Whatever the mode, since a kernel's spare positions lie beyond any padding.
+        exists = writer.inside([places[0], *places[2:]], (shape[0], *shape[2:]))
+        address, along = "", places[self.seam]
+        for k, part in enumerate(self.parts):
+            start, stop = (sum(each.shape[self.seam] for each in self.parts[:n]) for n in (k, k + 1))
+            places[self.seam] = f"Index({along} - {writer.size(start)})"
+            own = writer.address(part, places)
+            address += f"{along} < {writer.size(stop)} ? {own} : " if k + 1 < len(self.parts) else own
+        return address, exists
 
 
 @dataclass(frozen=True)
@@ -81,19 +125,15 @@ def write_kernel(
     if not any(value.dtype == DType.F64 for value, _ in operations):
         writer.line(quick_math(stencil.dtype, stencil.mma))
     writer.line("using Sums = Pack<float, LANES>;")
+    writer.line("const Index group = blockIdx.x % Tiling::GROUPS;")
     with writer.block(f"const auto locate = [&]({position}, Word depth) -> Source<{stencil.dtype.c_type}>", ";"):
         _write_locate(writer, problem, axes, unfolded, stencil)
     parameters = f"{position}, Index filter, Sums sums, Sums& pooled, int pool_index"
     with writer.block(f"const auto epilogue = [&]({parameters})", ";"):
         _write_epilogue(writer, problem, pooling, output)
     writer.line(f"const Index sizes[] = {{{', '.join(writer.size(n * a.taps.pool) for n, a in zip(sizes, axes))}}};")
-    writer.line(f"Tiled<Tiling>::launch(sizes, {writer.address(filters, ['0'])}, locate, epilogue);")
+    writer.line(f"Tiled<Tiling>::launch(sizes, {writer.address(filters, ['group', '0'])}, locate, epilogue);")
     return writer.finish("tiled", product(sizes), bounds="Tiling::THREADS, Tiling::TOGETHER")
-
-
-def _spacing(taps: Taps) -> int:
-    """The distance between the taps of a lone phase, which is the dilation."""
-    return taps.phases[0][1][1] if len(taps.phases[0]) > 1 else 0
 
 
 def _write_locate(
@@ -101,36 +141,32 @@ def _write_locate(
 ) -> None:
     """Writes the body of `locate`: the address of the input at `at` and `depth`, and whether there is one."""
     counts = tuple(len(axes[k].taps.phases[0]) for k in unfolded)
-    joined = sum(part.shape[problem.seam] for part in problem.parts)
-    batch, channels, *sizes = with_item(problem.parts[0].shape, problem.seam, joined)
+    channels = fixed(problem.weight.shape[1])
     *taps, channel = writer.unravel("depth", (*counts, channels), range(len(counts) + 1)).values()
-    conditions = [f"depth < {stencil.channels}"] if stencil.channels % stencil.per_vector else []
-    places = []
-    for k, (axis, size) in enumerate(zip(axes, (batch, *sizes))):
-        place = f"at[{k}]"
-        if k in unfolded:
-            place = f"{place} * {axis.taps.step} + {taps[unfolded.index(k)]} * {_spacing(axis.taps)}"
-        place = f"{place} - {writer.size(axis.before)}"
-        places.append(
-            writer.index(place if axis.mode == "constant" else f"pad_{axis.mode}({place}, {writer.size(size)})")
-        )
-        conditions.append(writer.inside(places[-1:], (size,)))  # a tile's spare positions lie beyond any padding
-    index, address = [places[0], channel, *places[1:]], ""
-    along = index[problem.seam]
-    for k, part in enumerate(problem.parts):
-        start, stop = (sum(each.shape[problem.seam] for each in problem.parts[:n]) for n in (k, k + 1))
-        index[problem.seam] = f"Index({along} - {writer.size(start)})"
-        own = writer.address(part, index)
-        address += f"{along} < {writer.size(stop)} ? {own} : " if k + 1 < len(problem.parts) else own
-    writer.line(f"return {{{address}, {' && '.join(conditions)}}};")
+    places = [f"at[{k}]" for k in range(len(axes))]
+    for k, tap in zip(unfolded, taps):
+        places[k] += f" * {axes[k].taps.step} + {tap} * {axes[k].taps.spacing}"
+    address, exists = problem.locate(writer, problem.in_group([places[0], channel, *places[1:]], channels))
+    if stencil.channels % stencil.per_vector:
+        exists = f"depth < {stencil.channels} && {exists}"
+    writer.line(f"return {{{address}, {exists}}};")
 
 
 def _write_epilogue(writer: Writer, problem: ConvProblem, pooling: Pooling | None, output: View) -> None:
     """Writes the body of `epilogue`, which finishes the `sums` of one output, pools them if need be, and stores."""
+    shuffles = tuple(axis.shuffle for axis in problem.axes)
+    filters = fixed(problem.weight.shape[0]) // problem.groups // math.prod(shuffles)
+    *within, channel = writer.unravel("filter", (*shuffles, filters), range(len(shuffles) + 1)).values()
+    places = [f"at[{k + 1}]" for k in range(len(shuffles))]
+    for k, axis in enumerate(problem.axes):
+        if axis.shuffle > 1:
+            places[k] = writer.index(f"{places[k]} * {axis.shuffle} + {within[k]} - {axis.crop}")
+            writer.line(f"if (!({writer.inside([places[k]], (output.shape[problem.order[k + 2]],))})) return;")
 
     def index(window: Sequence[int]) -> Index:
-        places = ["at[0]", "filter", *(writer.index(f"at[{k + 1}] / {size}") for k, size in enumerate(window))]
-        return [places[problem.order.index(axis)] for axis in range(output.rank)]
+        spatial = (writer.index(f"{place} / {size}") for place, size in zip(places, window))
+        ordered = problem.in_group(["at[0]", channel, *spatial], filters)
+        return [ordered[problem.order.index(axis)] for axis in range(output.rank)]
 
     own = index([1] * len(problem.axes))
     result = problem.epilogue.write(writer, own, "sums[l]")

@@ -32,6 +32,7 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
             "pitch": pitch(s),
         },
         {
+            "groups": s.groups,
             "filters": s.filters,
             "slab": s.slab,
             "lanes": s.lanes,

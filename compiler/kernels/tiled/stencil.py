@@ -39,6 +39,11 @@ class Taps:
         return len(self.phases) > 1
 
     @property
+    def spacing(self) -> int:
+        """The distance in the input between the taps of a phase, or 0 if none has two."""
+        return next((phase[1][1] - phase[0][1] for phase in self.phases if len(phase) > 1), 0)
+
+    @property
     def stride(self) -> int:
         """The distance in the input from one position to the next."""
         return self.step * self.pool
@@ -55,7 +60,8 @@ class Stencil:
     """What a tiling has to know of a convolution.
 
     axes: the taps along each axis, the batch first.
-    channels: the input's, times the taps of any axes that are unfolded into them.
+    channels: those of a group, times the taps of any axes that are unfolded into them.
+    filters: those of a group, times the outputs that are `shuffled` into them.
     whole_vectors: whether channels can be copied 16 bytes at a time.
     channels_last: whether an input's channels are its innermost axis in memory.
     epilogue_instructions: about how many instructions an output takes.
@@ -68,6 +74,8 @@ class Stencil:
     whole_vectors: bool
     channels_last: bool
     epilogue_instructions: int
+    groups: int = 1
+    shuffled: int = 1
 
     @property
     def dtype(self) -> DType:
@@ -100,7 +108,7 @@ class Stencil:
     @property
     def lanes(self) -> int:
         """How many neighbouring channels are stored at once."""
-        return math.gcd(self.filters, self.slab // 8)
+        return math.gcd(self.filters // self.shuffled, self.slab // 8)
 
     @functools.cached_property
     def phases(self) -> list[list[tuple[tuple[int, int], ...]]]:
@@ -120,6 +128,7 @@ class Stencil:
 
     @property
     def packed_elements(self) -> int:
+        """The size of one group's packed filters."""
         return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_vector
 
 
@@ -136,14 +145,14 @@ class PackedFilters(Op):
     def compute(self, arrays: Arrays) -> Array:
         s = self.stencil
         weight = arrays[self.weight].reshape(*arrays[self.weight].shape[: 1 + len(s.axes)], s.channels)
-        weight = np.moveaxis(weight, 0, -2)
-        rows = np.zeros((s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_vector), np.float32)
+        weight = np.moveaxis(weight.reshape(s.groups, s.filters, *weight.shape[1:]), (0, 1), (-3, -2))
+        rows = np.zeros((s.groups, s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_vector), np.float32)
         for phase, first_chunk in zip(s.phases, itertools.accumulate(s.chunks, initial=0)):
             for number, taps in enumerate(phase):
                 start = (first_chunk * CHUNK + number * s.vectors) * s.per_vector
-                rows[: s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
+                rows[:, : s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
         if s.mma == MmaType.TF32:  # the tensor cores would cut it to TF32 rather than round it
             rows = np.where(np.isnan(rows), np.float32("nan"), ((rows.view(np.uint32) + 0x1000) >> 13 << 13).view("f4"))
         # Slab, lane // 4, strip, row; chunk, lane % 4, half, word, element.
-        parts = rows.reshape(s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_vector // 4)
-        return parts.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).reshape(-1)
+        parts = rows.reshape(s.groups * s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_vector // 4)
+        return parts.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).reshape(s.groups, -1)

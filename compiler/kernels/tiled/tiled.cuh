@@ -11,6 +11,8 @@
 // SPLITS blocks share out the jobs of a tile. Filters come straight from global memory, AHEAD chunks at a time. They
 // were packed at load in the order of mma's fragments (stencil.py), so there is no ldmatrix.
 //
+// Each of GROUPS groups is a convolution of its own, with blocks of its own. So no NaN passes from one to another.
+//
 // A warp's spare positions repeat a real one, result and all, so that nothing has to be skipped.
 //
 // source.py generates those numbers as `T`, and with them:
@@ -40,7 +42,7 @@ template <class T> struct Tiled {
   using Position = Index[T::RANK];
   static constexpr int THREADS = 32 * T::ALONG * T::ACROSS, PER_VECTOR = sizeof(Vec16) / sizeof(Stored);
   static constexpr int STRIPS = T::SLABS * T::SLAB / 16;  // the tensor cores take 16 filters at once
-  static constexpr int GROUPS = ceil_div(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * GROUPS;
+  static constexpr int PHASE_JOBS = ceil_div(T::FILTERS, T::SLABS * T::SLAB), JOBS = T::PHASES * PHASE_JOBS;
   static constexpr int PART = 16;  // chunks that are summed apart from the others, with SUMS_IN_PARTS
   static constexpr int FIRST_VECTOR = 8;  // of the patch; vector 0 holds zeros, for what fills up a phase's last chunk
 
@@ -66,14 +68,15 @@ template <class T> struct Tiled {
   }
 
   template <class Locate, class Epilogue> __device__ __forceinline__ void run(Locate locate, Epilogue epilogue) {
-    Index tile = blockIdx.x / T::SPLITS;
+    const Word block = blockIdx.x / T::GROUPS;  // neighbouring blocks take the groups of a tile, which share cache lines
+    Index tile = block / T::SPLITS;
     INNERMOST_FIRST(axis) {
       const int extent = T::tile(axis) * T::spread(axis);
       const Index tiles = (sizes[axis] + extent - 1) / extent;
       origin[axis] = (axis ? tile % tiles : tile) * T::tile(axis);
       tile /= tiles;
     }
-    int job = blockIdx.x % T::SPLITS * T::ACROSS + (T::ACROSS == 1 ? 0 : warp / T::ALONG);
+    int job = block % T::SPLITS * T::ACROSS + (T::ACROSS == 1 ? 0 : warp / T::ALONG);
     fetch_filters(smaller(job, JOBS - 1));
     if (threadIdx.x == 0) shared_memory()[0] = {};
     if constexpr (T::WHOLE_VECTORS) copy_patch(locate);
@@ -164,14 +167,14 @@ template <class T> struct Tiled {
   }
 
   static __device__ int first_chunk(int phase) { return T::PHASES == 1 ? phase * T::CHUNKS : T::first_chunks()[phase]; }
-  static __device__ int phase_of(int job) { return T::PHASES == 1 ? 0 : job / GROUPS; }
+  static __device__ int phase_of(int job) { return T::PHASES == 1 ? 0 : job / PHASE_JOBS; }
 
   // Prefetches into `next` the AHEAD chunks of a job that follow its first `skipped`.
   __device__ __forceinline__ void fetch_filters(int job, int skipped = 0) {
     constexpr int SLAB_STRIPS = T::SLAB / 16;
     UNROLLED(ahead, T::AHEAD) {
       const int chunk = smaller(first_chunk(phase_of(job)) + skipped + ahead, T::CHUNKS - 1);
-      const Vec16* first = filters + (job % GROUPS * T::SLABS * T::CHUNKS + chunk) * 2 * SLAB_STRIPS * 32;
+      const Vec16* first = filters + (job % PHASE_JOBS * T::SLABS * T::CHUNKS + chunk) * 2 * SLAB_STRIPS * 32;
       next[ahead].offset = T::offsets()[4 * chunk + lane % 4];
       UNROLLED(half, 2)
         UNROLLED(strip, STRIPS)
@@ -234,7 +237,7 @@ template <class T> struct Tiled {
                                                Epilogue epilogue) const {
     UNROLLED(slab, T::SLABS)
       UNROLLED(pack, PACKS) {
-        const int filter = (job % GROUPS * T::SLABS + slab) * T::SLAB + lane / 4 * OWN + pack * T::LANES;
+        const int filter = (job % PHASE_JOBS * T::SLABS + slab) * T::SLAB + lane / 4 * OWN + pack * T::LANES;
         if (T::FILTERS % T::SLAB != 0 && filter >= T::FILTERS) continue;
         UNROLLED(k, 2 * T::OCTETS) {
           const int number = first_position + 8 * (k / 2) + 2 * (lane % 4) + k % 2;

@@ -89,7 +89,7 @@ class Tiling:
         return min(by_registers, (device.shared_bytes + 1024) // (self.shared_bytes + 1024))
 
     def blocks(self, grid: Grid) -> int:
-        return math.prod(map(ceil_div, grid, self.tile)) * self.splits
+        return math.prod(map(ceil_div, grid, self.tile)) * self.splits * self.stencil.groups
 
     def __str__(self) -> str:
         warps = f"{self.along}x{self.across} warps of {8 * self.octets}x{16 * self.strips}"
@@ -202,7 +202,7 @@ def _tilings(stencil: Stencil, grid: Grid, device: Device) -> Iterator[Tiling]:
         tile, most = best_tile(capacity), ceil_div(jobs, across)
         if 2 * math.prod(tile) > capacity or octets == 1:
             # Splitting loads a patch several times over, which pays only while the card has room.
-            room = 2 * device.multiprocessors // math.prod(map(ceil_div, grid, tile))
+            room = 2 * device.multiprocessors // (math.prod(map(ceil_div, grid, tile)) * stencil.groups)
             for splits in {ceil_div(most, ceil_div(most, each)) for each in (1, max(room // 2, 1), max(room, 1))}:
                 yield Tiling(stencil, along, across, octets, slabs, splits, tile)
 
