@@ -49,12 +49,15 @@ __device__ Pack<Compute, LANES> load_if(bool wanted, const T* from) {
   if constexpr (sizeof(T) * LANES < sizeof(unsigned)) {
     return {wanted ? Compute(*from) : Compute(0)};
   } else {
-    using Words = Pack<unsigned, sizeof(T) * LANES / sizeof(unsigned)>;  // halves would get a register each
-    union {
-      Words words = {};
+    constexpr int WORDS = sizeof(T) * LANES / sizeof(unsigned);
+    Pack<unsigned, WORDS> words = {};
+    if (wanted) words = *reinterpret_cast<const Pack<unsigned, WORDS>*>(from);
+    // Hides where the words came from, or the compiler would spend instructions on choosing each half apart.
+    _Pragma("unroll") for (int k = 0; k < WORDS; ++k) asm("" : "+r"(words[k]));
+    const union {
+      Pack<unsigned, WORDS> words;
       T elements[LANES];
-    } stored;
-    if (wanted) stored.words = *reinterpret_cast<const Words*>(from);
+    } stored = {words};
     return gather<Compute, LANES>(stored.elements, 1);
   }
 }
