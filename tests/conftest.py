@@ -69,7 +69,8 @@ def device(request):
 @pytest.fixture
 def without_tiled(monkeypatch):
     """For tests of cuDNN, which would not be given such small convolutions."""
-    monkeypatch.setattr("cgraph.compiler.lowering.contractions.tiled", lambda *_: None)
+    for own in ("tiled", "depthwise_kernel"):
+        monkeypatch.setattr(f"cgraph.compiler.lowering.contractions.{own}", lambda *_: None)
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cudnn"))])

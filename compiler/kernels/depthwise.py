@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.ir.sizes import Shape, ceil_div, fixed, known_or, minimum
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, known_or, minimum
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
@@ -55,11 +55,15 @@ class _Share:
     @functools.cached_property
     def width(self) -> int:
         """How many of those channels it loads at once."""
-        sizes = [self.span]
+        sizes: list[Size] = [self.span]
         for part in self.problem.parts:
             if part.strides[1] != 1:
                 return 1
-            sizes += [part.shape[1], part.offset, *(s for s, n in zip(with_item(part.strides, 1, 0), part.shape) if n != 1)]
+            sizes += [
+                part.shape[1],
+                part.offset,
+                *(s for s, n in zip(with_item(part.strides, 1, 0), part.shape) if n != 1),
+            ]
         return next(n for n in (8, 4, 2, 1) if n <= _per_vector(self.problem) and all(size % n == 0 for size in sizes))
 
     @property
@@ -122,7 +126,9 @@ class _Share:
         is_inner = all(each == 1 for each in self.output.shape[3 + self.axis :])
         scatter = min(max(_LINE / (row * size * self.gap), 1), self.run) if is_inner else 1
         loaded = (self.inputs * self.span + self.outputs * self.lanes) * scatter + self.weights * self.lanes
-        threads = math.prod(known_or(each, _LARGE // (self.run if k == self.axis + 2 else 1)) for k, each in enumerate(self.threads))
+        threads = math.prod(
+            known_or(each, _LARGE // (self.run if k == self.axis + 2 else 1)) for k, each in enumerate(self.threads)
+        )
         return (self.instructions + 4 * 32 * loaded * size / _LINE) * max(threads, _BUSY)
 
 

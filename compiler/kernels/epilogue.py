@@ -76,6 +76,11 @@ class Epilogue:
         read = {operand for _, op in self.operations[:-1] for operand in op.operands}
         return replace(self, operations=self.operations[:-1], views={v: self.views[v] for v in self.views if v in read})
 
+    @property
+    def final_mask(self) -> View | None:
+        """Where the condition of its final mask lies, if it has one."""
+        return None if self.before_mask() is self else self.views[self.operations[-1][1].operands[0]]
+
     def masking(self, output: View) -> CudaKernel:
         """The kernel that applies the final mask to an `output` that was stored `before_mask`.
 

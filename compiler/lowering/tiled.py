@@ -63,6 +63,7 @@ def tiled(
         parts = [
             part if _in_whole_vectors(part) else alternative.dense(part, channels_last(part.rank)) for part in parts
         ]
+    mask = problem.mask(pooling)
     stencil = Stencil(
         axes=tuple(Taps(pool=axis.taps.pool) if k in unfolded else axis.taps for k, axis in enumerate(axes)),
         mma=problem.mma,
@@ -73,6 +74,7 @@ def tiled(
         epilogue_instructions=problem.epilogue.instructions,
         groups=problem.groups,
         shuffled=math.prod(axis.shuffle for axis in axes),
+        masked_axes=tuple(k for k, size in enumerate((mask.shape[0], *mask.shape[2:])) if size != 1) if mask else (),
     )
     if sum(stencil.chunks) > _MAX_CHUNKS:
         return None

@@ -132,7 +132,7 @@ class Filtering(Lowerable, TakesEpilogue):
         axes: Sequence[Axis] | None,
         no_fusion_reason: str | None = None,
     ) -> None:
-        """Adds its kernel, whose alternatives are cuDNN's `forms`, a tiled or depthwise kernel, and the generated `direct` one.
+        """Adds its kernel, whose alternatives are cuDNN's `forms`, a tiled or depthwise kernel, and `direct`.
 
         `weight` and `axes` describe it to those two. `axes` is `None` if they cannot run it.
         """

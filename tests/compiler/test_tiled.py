@@ -122,6 +122,20 @@ def test_nan_and_infinity_reach_only_their_windows(name, run):
 
 
 @pytest.mark.parametrize(
+    "layers", ["conv2d(8, 3, padding=1)", "conv2d(8, 3) |> max_pool2d(2)", "conv_transpose2d(16, [1, 3], [1, 2])"]
+)
+def test_tiles_of_padding_are_skipped(layers, run):
+    def make(device="cpu", **options):
+        expression = f"with_lengths(x, lengths, 3) |> {layers} |> tanh"
+        return one_line("x: f32[N, 2, 4, T], lengths: i32[N]", expression, device=device, **options)
+
+    inputs = [normal(4, 2, 4, 150), np.array([150, 4, 67, 0], np.int32)]
+    assert next(leaves(make()._program, Tiled)).stencil.masked_axes == (0, 2)
+    for seed in range(run.repeats):
+        assert_close(run(make, inputs, seed), make(precision="f64")(*inputs), TOLERANCE[None])
+
+
+@pytest.mark.parametrize(
     ("pool", "fused"),
     [
         ("max_pool1d(c, 3)", True),

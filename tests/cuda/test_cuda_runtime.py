@@ -110,8 +110,8 @@ SECOND_PROCESS = """
 import sys, numpy, cgraph
 from cgraph.runtime.caches.cache import BUILDS
 source = '''graph g(x: f16[N, 16, T]) -> (y) {
-  y = x |> conv1d(16, 3) |> conv1d(16, 3, algorithm="gemm") |> tanh |> conv1d(16, 3, groups=16) |> softplus
-    |> conv1d(16, 3, groups=16) |> relu |> permute([2, 0, 1]) |> lstm(16)
+  y = x |> conv1d(16, 3) |> conv1d(16, 3, algorithm="gemm") |> tanh |> conv1d(16, 3, groups=16, algorithm="gemm")
+    |> softplus |> conv1d(16, 3, groups=16) |> relu |> permute([2, 0, 1]) |> lstm(16)
 }'''
 x = numpy.random.default_rng(0).standard_normal((2, 16, 40))
 model = cgraph.compile_source(source, seed=0, device="cuda", cache_dir=sys.argv[1])

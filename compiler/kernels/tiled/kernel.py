@@ -14,7 +14,7 @@ from cgraph.compiler.kernels.target import MmaType
 from cgraph.compiler.kernels.tiled.stencil import Stencil, Taps
 from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.kernels.writer import Computed, Index, Writer
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ConvProblem:
     """A convolution or linear layer, as a tiled or a depthwise kernel sees it.
 
     parts: the input, in one or more views that lie end to end along the axis `seam`.
-    weight: `[filters, channels of a group, *taps]`. The filters run through groups, then shuffled outputs, then channels.
+    weight: `[filters, channels of a group, *taps]`. The filters are in the order of group, shuffled output, channel.
     axes: the spatial axes.
     order: puts the axes of the parts, the output and the epilogue as `[batch, channels, ...]`.
     cudnn_fit: how well cuDNN would run it.
@@ -69,8 +69,16 @@ class ConvProblem:
         batch, _, *sizes = with_item(output.permute(self.order).shape, self.group_axis, 1)
         return batch, *(ceil_div(size + axis.crop, axis.shuffle) for size, axis in zip(sizes, self.axes))
 
+    def mask(self, pooling: "Pooling | None") -> View | None:
+        """The condition, in `order`, of a last `where` that blanks whole positions, such as a batch's padding."""
+        mask = (pooling or self).epilogue.final_mask
+        if not mask or isinstance(mask.buffer, Computed) or any(axis.shuffle > 1 for axis in self.axes):
+            return None
+        mask = mask.permute(self.order)
+        return mask if mask.shape[1] == mask.shape[self.group_axis] == 1 else None
+
     def in_group(self, index: Index, channels: int) -> Index:
-        """Moves an index of `[batch, channels, ...]` from the first group to the one that the C variable `group` names."""
+        """Moves an index of `[batch, channels, ...]` from the first group to that of the C variable `group`."""
         if self.groups == 1:
             return index
         place = f"(group * {channels} + {index[1]})" if self.group_axis == 1 else "group"
@@ -131,8 +139,10 @@ def write_kernel(
     parameters = f"{position}, Index filter, Sums sums, Sums& pooled, int pool_index"
     with writer.block(f"const auto epilogue = [&]({parameters})", ";"):
         _write_epilogue(writer, problem, pooling, output)
+    with writer.block(f"const auto is_kept = [&]({position})", ";"):
+        _write_is_kept(writer, problem, pooling)
     writer.line(f"const Index sizes[] = {{{', '.join(writer.size(n * a.taps.pool) for n, a in zip(sizes, axes))}}};")
-    writer.line(f"Tiled<Tiling>::launch(sizes, {writer.address(filters, ['group', '0'])}, locate, epilogue);")
+    writer.line(f"Tiled<Tiling>::launch(sizes, {writer.address(filters, ['group', '0'])}, locate, epilogue, is_kept);")
     return writer.finish("tiled", product(sizes), bounds="Tiling::THREADS, Tiling::TOGETHER")
 
 
@@ -150,6 +160,13 @@ def _write_locate(
     if stencil.channels % stencil.per_vector:
         exists = f"depth < {stencil.channels} && {exists}"
     writer.line(f"return {{{address}, {exists}}};")
+
+
+def _write_is_kept(writer: Writer, problem: ConvProblem, pooling: Pooling | None) -> None:
+    """Writes the body of `is_kept`: whether the epilogue keeps the sums of the output at `at`, or masks them."""
+    mask = problem.mask(pooling)
+    places = [f"at[{k + 1}] / {axis.taps.pool}" for k, axis in enumerate(problem.axes)]
+    writer.line(f"return *({writer.address(mask, ['at[0]', '0', *places])});" if mask else "return true;")
 
 
 def _write_epilogue(writer: Writer, problem: ConvProblem, pooling: Pooling | None, output: View) -> None:

@@ -23,6 +23,8 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
         starts = [sum(offset * stride for (_, offset), stride in zip(taps, strides)) for taps in phase]
         offsets += [(start + vector) * ALIGNMENT for start in starts for vector in range(s.vectors)]
         offsets += [_NOWHERE] * (-len(offsets) % CHUNK)
+    outputs = [size * len(axis.phases) for size, axis in zip(t.tile, s.axes)]
+    mask = [size if axis in s.masked_axes else 1 for axis, size in enumerate(outputs)]
     numbers = [
         {
             "rank": len(s.axes),
@@ -42,7 +44,7 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
         },
         {name: getattr(t, name) for name in ("along", "across", "octets", "slabs", "splits", "ahead")},
         {"whole_vectors": s.whole_vectors, "channels_last": s.channels_last, "ragged": _NOWHERE in offsets},
-        {"sums_in_parts": s.sums_in_parts},
+        {"sums_in_parts": s.sums_in_parts, "mask": math.prod(mask) if s.masked_axes else 0},
         {"threads": 32 * t.warps, "together": t.blocks_per_multiprocessor(device)},
     ]
     members = [
@@ -51,6 +53,8 @@ def kernel_source(kernel: CudaKernel, tiling: Tiling, device: Device) -> str:
         *(f"static constexpr int {', '.join(f'{k.upper()} = {v:d}' for k, v in row.items())};" for row in numbers),
         table("int", "tile", t.tile),
         table("int", "patch", extent),
+        table("int", "mask", mask),
+        table("int", "pool", [axis.pool for axis in s.axes]),
         table("int", "spread", [len(axis.phases) * axis.pool for axis in s.axes]),
         table("int", "stride", [axis.stride for axis in s.axes]),
         table("int", "step", [axis.step for axis in s.axes]),

@@ -65,6 +65,7 @@ class Stencil:
     whole_vectors: whether channels can be copied 16 bytes at a time.
     channels_last: whether an input's channels are its innermost axis in memory.
     epilogue_instructions: about how many instructions an output takes.
+    masked_axes: those along which a mask of the epilogue varies, so that it may blank whole tiles.
     """
 
     axes: tuple[Taps, ...]
@@ -76,6 +77,7 @@ class Stencil:
     epilogue_instructions: int
     groups: int = 1
     shuffled: int = 1
+    masked_axes: tuple[int, ...] = ()
 
     @property
     def dtype(self) -> DType:

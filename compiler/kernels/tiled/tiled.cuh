@@ -21,6 +21,7 @@
 //   stride, step     the distance in the input from one position to the next, and between two outputs that are pooled
 //   PATCH, VECTORS   the inputs of a patch, and the vectors of channels that each has
 //   PITCH            the vectors from one input to the next in shared memory
+//   MASK, mask       the elements of the epilogue's mask that a tile has, if there is one: in all, and on each axis
 //   WHOLE_VECTORS    whether the input can be copied by aligned vectors
 //   first_chunks     where each phase starts among all CHUNKS chunks
 //   offsets          for each vector of depth, its distance in bytes from a position's first input
@@ -59,15 +60,17 @@ template <class T> struct Tiled {
   Position origin;  // the tile's first position
   Chunk next[T::AHEAD];
 
-  // The body of the kernel. kernel.py generates both functions. `locate(at, channel)` gives the Source of an input.
+  // The body of the kernel. kernel.py generates its functions. `locate(at, channel)` gives the Source of an input.
   // `epilogue(at, filter, sums, pooled, pool_index)` finishes the sums of LANES filters at one output, and stores them.
-  template <class Locate, class Epilogue>
+  // `is_kept(at)` is false where the epilogue masks an output.
+  template <class Locate, class Epilogue, class IsKept>
   static __device__ __forceinline__ void launch(const Position& sizes, const void* filters, Locate locate,
-                                                Epilogue epilogue) {
-    Tiled{sizes, static_cast<const Vec16*>(filters) + threadIdx.x % 32}.run(locate, epilogue);
+                                                Epilogue epilogue, IsKept is_kept) {
+    Tiled{sizes, static_cast<const Vec16*>(filters) + threadIdx.x % 32}.run(locate, epilogue, is_kept);
   }
 
-  template <class Locate, class Epilogue> __device__ __forceinline__ void run(Locate locate, Epilogue epilogue) {
+  template <class Locate, class Epilogue, class IsKept>
+  __device__ __forceinline__ void run(Locate locate, Epilogue epilogue, IsKept is_kept) {
     const Word block = blockIdx.x / T::GROUPS;  // neighbouring blocks take the groups of a tile, which share cache lines
     Index tile = block / T::SPLITS;
     INNERMOST_FIRST(axis) {
@@ -79,8 +82,11 @@ template <class T> struct Tiled {
     int job = block % T::SPLITS * T::ACROSS + (T::ACROSS == 1 ? 0 : warp / T::ALONG);
     fetch_filters(smaller(job, JOBS - 1));
     if (threadIdx.x == 0) shared_memory()[0] = {};
-    if constexpr (T::WHOLE_VECTORS) copy_patch(locate);
-    else gather_patch(locate);
+    const bool needs_sums = T::MASK == 0 || keeps_any(is_kept);
+    if (needs_sums) {
+      if constexpr (T::WHOLE_VECTORS) copy_patch(locate);
+      else gather_patch(locate);
+    }
     __syncthreads();
 #pragma unroll 1
     for (; job < JOBS; job += T::SPLITS * T::ACROSS) {
@@ -89,13 +95,28 @@ template <class T> struct Tiled {
       for (int pool_index = 0; pool_index < T::POOL_SIZE; ++pool_index) {
         const Phase phase = phase_for(phase_of(job) + pool_index);
         float sums[T::OCTETS][STRIPS][4] = {};
-        if (phase.exists) multiply(job, phase, sums);
+        if (phase.exists && needs_sums) multiply(job, phase, sums);
         const int following = pool_index + 1 < T::POOL_SIZE ? job : job + T::SPLITS * T::ACROSS;
         if (following < JOBS) fetch_filters(following);
         if (phase.exists) run_epilogue(job, phase, pool_index, sums, pooled, epilogue);
       }
       if constexpr (JOBS <= T::SPLITS * T::ACROSS) break;
     }
+  }
+
+  // Whether the mask keeps any output of this tile. Every warp finds out for itself, which takes no barrier.
+  template <class IsKept> __device__ __forceinline__ bool keeps_any(IsKept is_kept) const {
+    bool any = false;
+    UNROLLED(round, ceil_div(T::MASK, 32)) {
+      Position at;
+      Word rest = 32 * round + lane;
+      INNERMOST_FIRST(axis) {
+        at[axis] = minimum<Index>(origin[axis] * T::spread(axis) + rest % T::mask(axis) * T::pool(axis), sizes[axis] - 1);
+        rest /= T::mask(axis);
+      }
+      any |= is_kept(at);
+    }
+    return __any_sync(~0u, any);
   }
 
   // One phase of this tile. On each axis: the output of the tile's first position, and the last position with one.
