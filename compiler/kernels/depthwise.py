@@ -10,16 +10,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, known_or, minimum
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, known_or, minimum
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
-from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, channels_last
+from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, channels_last, row_major
 from cgraph.compiler.kernels.writer import Index, Writer
 
 Offsets = tuple[int, ...]
-_MAX_PARTS = 16
+_MAX_PARTS, _FEW_FILTERS = 16, 2
 _MAX_INSTRUCTIONS = 3000  # of a thread; more would be slow to compile, and outgrow the instruction cache
 _MAX_REGISTERS = 72  # for the sums and inputs of a run
 _LINE = 128  # bytes that L1 serves in a clock, in which a multiprocessor issues four instructions
@@ -57,7 +57,7 @@ class _Share:
         """How many of those channels it loads at once."""
         sizes: list[Size] = [self.span]
         for part in self.problem.parts:
-            if part.strides[1] != 1:
+            if part.strides[1] != 1 or part.shape[1] == 1:
                 return 1
             sizes += [
                 part.shape[1],
@@ -135,7 +135,7 @@ class _Share:
 def depthwise_kernel(problem: ConvProblem, output: View) -> CudaKernel | None:
     """The kernel of a grouped convolution, or `None` if its groups are too wide or its filters too long."""
     weight, parts = problem.weight, [part for part in problem.parts if part.shape[1] != 0]
-    if problem.groups == 1 or problem.group_axis != 1 or not weight.is_fixed_constant or not is_narrow(problem):
+    if not problem.axes or not weight.is_fixed_constant or not is_narrow(problem):
         return None
     if len(parts) > _MAX_PARTS or math.prod(map(fixed, weight.shape[1:])) > _MAX_INSTRUCTIONS:
         return None
@@ -143,13 +143,16 @@ def depthwise_kernel(problem: ConvProblem, output: View) -> CudaKernel | None:
     if not share:
         return None
     # Neighbouring threads read what lies together in the input. In a stream, the last part is the chunk.
-    order = channels_last(output.rank) if parts[-1].strides[1] == 1 else tuple(range(output.rank))
+    order = channels_last(output.rank) if parts[-1].strides[1] == 1 else row_major(output.rank)
     threads = allocate(output.dtype, share.threads, order)
     return jobs_kernel("depthwise", Job(threads, functools.partial(_write_share, share), lane_axes=[]))
 
 
 def is_narrow(problem: ConvProblem) -> bool:
-    return fixed(problem.weight.shape[1]) < _per_vector(problem)
+    """Whether the tensor cores would be mostly idle: few channels in each of many groups, or to few filters."""
+    filters, channels = all_fixed(problem.weight.shape[:2])
+    is_plain = problem.order == row_major(len(problem.order)) and all(axis.shuffle == 1 for axis in problem.axes)
+    return is_plain and 0 < channels < _per_vector(problem) and (problem.groups > 1 or 0 < filters <= _FEW_FILTERS)
 
 
 def _per_vector(problem: ConvProblem) -> int:
@@ -165,7 +168,7 @@ def _best_share(problem: ConvProblem, output: View) -> _Share | None:
         has_room = share.run * (share.lanes + share.span) <= _MAX_REGISTERS
         return in_step and divides and has_room and share.instructions <= _MAX_INSTRUCTIONS
 
-    runs = [(1, 0), *itertools.product((2, 3, 4, 8), range(len(problem.axes)))]
+    runs = [(1, 0), *itertools.product((2, 3, 4, 8, 16), range(len(problem.axes)))]
     shares = (_Share(problem, output, lanes, *run) for lanes in (8, 4, 2, 1) for run in runs)
     return min(filter(fits, shares), key=lambda share: share.cost, default=None)
 

@@ -167,9 +167,9 @@ class Matmul(Lowerable, TakesEpilogue):
         left, right = (context.views[v].broadcast((*batch, *v.shape[-2:])) for v in (self.input, self.other))
         mma = context.target.linear_type(left.dtype)
         problem = _grouped_linear(left, context.views[self.other].with_rank(left.rank), context.epilogue, mma)
-        # A grouped linear layer is usually cut from rows of features, and joined again: that should take no copy.
-        in_rows = problem and tiled_leads(context, problem) and left.order == (1, 0, 2) and not context.wanted_order
-        output = context.allocate(left.order if in_rows else row_major(left.rank))
+        # A grouped linear layer's groups are usually joined into rows of features next, which should take no copy.
+        in_rows = problem and tiled_leads(context, problem) and left.rank == 3 and not context.wanted_order
+        output = context.allocate((1, 0, 2) if in_rows else row_major(left.rank))
 
         def as_batch(alternative: AlternativeBuilder, view: View) -> View:
             return _merge_leading(alternative, view, len(batch))

@@ -20,6 +20,7 @@ DEPTHWISE = {
     "volumes": ("N, 4, L, 4, 5", "conv3d(x, 4, [2, 3, 2], padding=1, groups=4)"),
     "transposed": ("N, L, 4, 8", f"conv_transpose2d({NHWC}, 8, 3, [1, 2], 1, [0, 1], groups=8, dilation=[2, 1])"),
     "phases without taps": ("N, 6, L", "conv_transpose1d(x, 4, 2, 4, groups=2, dilation=3) |> tanh"),
+    "one long filter": ("N, 1, L", 'conv1d(x, 1, 112, padding="same")'),
     "a cat": ("N, L, 8", f"cat([{NLC}, exp({NLC}), slice({NLC}, 1, 4)], 1) |> conv1d(20, 3, groups=20)"),
 }
 
