@@ -97,9 +97,12 @@ class Epilogue:
 
         return jobs_kernel("mask", Job(output, blank, [axis for axis, size in enumerate(mask.shape) if size == 1]))
 
-    def write(self, writer: Writer, index: Index, head: str | None) -> str:
-        """Writes the code for one index, starting from the C expression `head`. Gives the result's variable."""
-        variables = {value: writer.load(view, index) for value, view in self.views.items()}
+    def write(self, writer: Writer, index: Index, head: str | None, known: Mapping[Value, str] | None = None) -> str:
+        """Writes the code for one index, starting from the C expression `head`. Gives the result's variable.
+
+        The `known` operands are in variables already.
+        """
+        variables = {value: (known or {}).get(value) or writer.load(view, index) for value, view in self.views.items()}
         if self.head and head:
             if self.bias:
                 head = writer.variable(self.head.dtype, f"{head} + {writer.load(self.bias, index)}")

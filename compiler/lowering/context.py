@@ -79,7 +79,7 @@ class LoweringContext:
     views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
     wanted_order: the layout that the result's user would like, if any.
     prologues: each `Prologue` of the graph, by its user.
-    conv_problems: the convolutions that are likely to run as tiled kernels, by their results, for pooling to join.
+    conv_problems: the convolutions that may run as tiled kernels, by their results, for a pooling or gate to join.
     """
 
     graph: Graph

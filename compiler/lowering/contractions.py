@@ -14,11 +14,10 @@ from cgraph.compiler.kernels.loops import map_kernel
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.target import MmaType, cudnn_has
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
-from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import LoweringContext
-from cgraph.compiler.lowering.tiled import tiled
+from cgraph.compiler.lowering.tiled import tiled, tiled_leads
 
 MANY_CHANNELS = 64
 """With fewer channels or filters than this, cuDNN's tiles fit badly."""
@@ -43,11 +42,6 @@ class Form:
     fuses: bool = True
     crop: tuple[Shape, Callable[[View], View]] | None = None
     detour: bool = False
-
-
-def tiled_leads(context: LoweringContext, problem: ConvProblem) -> bool:
-    """Whether a tiled kernel is the likely choice, before the shape is known."""
-    return problem.cudnn_fit >= CudnnFit.AWKWARD and not context.target.prefers_cudnn
 
 
 def lower_contraction(
@@ -134,7 +128,7 @@ def lower_contraction(
     elif problem and (own := tiled(context, problem, output)):
         leads = tiled_leads(context, problem) and algorithm == "auto"
         alternatives.insert(0 if leads else -1, own)
-        if leads:
+        if algorithm == "auto" and not context.target.prefers_cudnn:
             context.conv_problems[context.result] = problem
     if context.target.prefers_cudnn:
         alternatives = cudnn_first(alternatives)

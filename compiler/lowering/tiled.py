@@ -6,41 +6,22 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Input, Node, Value
 from cgraph.compiler.ir.sizes import ceil_div, fixed, product
-from cgraph.compiler.ir.types import DType, TensorType
-from cgraph.compiler.kernels.program import Alternative, Kernel
+from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem, Pooling, write_kernel
 from cgraph.compiler.kernels.tiled.stencil import PackedFilters, Stencil, Taps
-from cgraph.compiler.kernels.tiled.step import Tiled
+from cgraph.compiler.kernels.tiled.step import CudnnFit, Tiled
 from cgraph.compiler.kernels.views import ALIGNMENT, Derived, View, allocate, channels_last
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import LoweringContext
 
-_MAX_CHUNKS, _MAX_PARTS, _MAX_WINDOW = 1 << 12, 16, 64
+_MAX_CHUNKS, _MAX_PARTS = 1 << 12, 16
 _SHALLOW = 32  # bytes; once unfolding has begun, it goes on while the depth stays within this
 
 
-def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> None:
-    """Offers the last two kernels as one, if they are a tiled convolution that gives `input`, and then its pooling."""
-    problem, apart = context.conv_problems.get(input), tuple(context.kernels[-2:])
-    if not problem or apart[0].outputs != (context.views[input],) or not context.graph.has_one_use(input):
-        return
-    if len(problem.axes) != len(pooling.window) or any(axis.upsamples for axis in problem.axes):
-        return
-    if input.dtype == DType.F64 or math.prod(pooling.window) > _MAX_WINDOW:
-        return
-    if both := tiled(context, problem, context.views[context.result], pooling):
-        first, second = apart
-        context.kernels[-2:] = [
-            Kernel(
-                first.operations + second.operations,
-                tuple(sorted({*first.lines, *second.lines})),
-                tuple(dict.fromkeys(view for view in first.inputs + second.inputs if view not in first.outputs)),
-                second.outputs,
-                (both, Alternative("one by one", apart)),
-                multiply_adds=first.multiply_adds,
-                nodes=first.nodes + second.nodes,
-            )
-        ]
+def tiled_leads(context: LoweringContext, problem: ConvProblem) -> bool:
+    """Whether a tiled kernel is the likely choice, before the shape is known."""
+    return problem.cudnn_fit >= CudnnFit.AWKWARD and not context.target.prefers_cudnn
 
 
 def tiled(
@@ -71,7 +52,8 @@ def tiled(
         filters=fixed(weight.shape[0]) // problem.groups,
         whole_vectors=whole,
         channels_last=not unfolded and parts[0 if problem.seam == 1 else -1].order[-1] == 1,
-        epilogue_instructions=problem.epilogue.instructions,
+        epilogue_instructions=problem.epilogue.instructions
+        + (problem.gate.epilogue.instructions // 2 if problem.gate else 0),
         groups=problem.groups,
         shuffled=math.prod(axis.shuffle for axis in axes),
         masked_axes=tuple(k for k, size in enumerate((mask.shape[0], *mask.shape[2:])) if size != 1) if mask else (),
@@ -79,6 +61,11 @@ def tiled(
     if sum(stencil.chunks) > _MAX_CHUNKS:
         return None
     grid = tuple(ceil_div(size, len(axis.taps.phases)) for size, axis in zip(problem.positions(output), axes))
+    if problem.gate:  # a lane's filters then come from both halves
+        halves = alternative.reshape(
+            weight, (2, stencil.filters // stencil.lanes, stencil.lanes // 2, *weight.shape[1:])
+        )
+        weight = alternative.reshape(halves.permute((1, 0, *range(2, halves.rank))), weight.shape)
     filters = _packed(context, weight, unfolded, stencil)
     kernel = write_kernel(replace(problem, parts=parts, axes=axes[1:]), pooling, stencil, unfolded, filters, output)
     alternative.add(Tiled(kernel, stencil, grid, problem.cudnn_fit))

@@ -12,6 +12,7 @@ from cgraph.compiler.kernels.cudnn_graph import Operand
 from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, lowerable
+from cgraph.compiler.lowering.followers import fuse_gate
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Map(Fusable, Lowerable):
         return wanted
 
     def lower(self, context: LoweringContext) -> None:
+        if fuse_gate(context):
+            return
         epilogue, user = context.epilogue, context.only_user
 
         def element(writer: Writer, index: Index) -> str:

@@ -18,7 +18,8 @@ from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_ma
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
-from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction, tiled_leads
+from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction
+from cgraph.compiler.lowering.tiled import tiled_leads
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.pointwise import broadcast

@@ -20,7 +20,8 @@ from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Seam
-from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction, tiled_leads
+from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction
+from cgraph.compiler.lowering.tiled import tiled_leads
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.suggestions import as_channels_first

@@ -20,7 +20,7 @@ from cgraph.compiler.kernels.tiled.kernel import Pooling
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
-from cgraph.compiler.lowering.tiled import fuse_pooling
+from cgraph.compiler.lowering.followers import fuse_pooling
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.filling import expand

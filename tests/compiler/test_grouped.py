@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from support import TOLERANCE, assert_close, kernels, normal, one_line
+from support.case_drawing import cases
 from support.host_kernels import needs_compiler, run_generated, stream_generated
+from support.random_cases import PRODUCTS
 
 NHWC, NLC = "permute(x, [0, 3, 1, 2])", "permute(x, [0, 2, 1])"
 PRECISIONS = ["f16", None, "bf16"]
@@ -53,6 +55,17 @@ def test_depthwise(number, name, where, tmp_path):
         assert "depthwise kernel" in first_choices(one_line(*program, precision=precision))
         result = run(where, tmp_path, x, *program, precision=precision)
         assert_close(result, expected, TOLERANCE[precision], str(precision))
+
+
+@pytest.mark.rounds(1)
+@pytest.mark.parametrize("operation", [name for name in PRODUCTS if name.startswith("conv")])
+def test_random_attributes(operation, round, where, tmp_path):
+    candidates = cases(operation, 40, f"depthwise {round}")
+    narrow = (case for case in candidates if "depthwise kernel" in first_choices(case.prepare("f16", "cpu")[0]))
+    for precision, case in zip(["f16", "f64"], narrow):
+        model, inputs, (expected,) = case.prepare(precision, "cpu" if where == "host" else where)
+        result = run_generated(model, inputs, tmp_path, best=True)[0] if where == "host" else model(*inputs)
+        assert_close(result, expected, TOLERANCE[precision], f"{precision}: {case.source}")
 
 
 @pytest.mark.parametrize("groups", [16, 2])

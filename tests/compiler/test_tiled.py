@@ -40,6 +40,9 @@ NETWORKS = {
     "odd groups": ([2, 11, 30], "cat([x, exp(x), x], 1) |> conv_transpose1d(15, 5, 2, 1, groups=3) |> tanh"),
     "a filterbank": ([2, 10, 9], "conv_transpose1d(x, 1, 400, 160, padding=[[93, 7]], output_padding=5) |> tanh"),
     "few filters": ([2, 5, 6, 8], f"conv_transpose2d({NHWC}, 2, [4, 6], [2, 4], [1, 3]) |> sigmoid"),
+    "gated": ([2, 24, 37], "glu(conv1d(x, 48, 3, padding=1) * 2, 1) + x"),
+    "an odd gate": ([2, 5, 6, 8], f"conv_transpose2d({NHWC}, 38, 3, 2, bias=false) |> glu(1)"),
+    "gated rows": ([3, 20, 9], "linear(x, 6) |> glu"),
     "rows": ([13, 5, 40], "permute(x, [1, 0, 2]) |> linear(37) |> cast(f32)"),
 }
 
@@ -79,8 +82,8 @@ def run(request, tmp_path, monkeypatch):
 
 def network(name, **options):
     shape, expression = NETWORKS[name]
-    free = ["N", *shape[1:]] if "mixed" in name else ["N", shape[1], "L", *shape[3:]]
-    return one_line(f"x: f32[{', '.join(map(str, free if name != 'rows' else shape))}]", expression, **options)
+    free = ["N", *shape[1:]] if "mixed" in name or "rows" in name else ["N", shape[1], "L", *shape[3:]]
+    return one_line(f"x: f32[{', '.join(map(str, free))}]", expression, **options)
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(NETWORKS)), ids=list(NETWORKS))
@@ -148,6 +151,23 @@ def test_tiles_of_padding_are_skipped(layers, run):
 )
 def test_only_windows_that_tile_the_result_are_pooled_in_place(pool, fused):
     model = cgraph.compile_source(f"graph g(x: f16[2, 1, T]) -> (y) {{ c = conv1d(x, 8, 3) y = {pool} }}", device="cpu")
+    assert (kernels(model)[0] != "conv1d") == fused
+
+
+@pytest.mark.parametrize(
+    ("gate", "fused"),
+    [
+        ("glu(c, 1)", True),
+        ("tanh(slice(c, 1, 4)) * slice(c, 1, 0, 4)", True),
+        ("glu(c, 2)", False),
+        ("slice(c, 1, 0, 4) * slice(c, 1, 3, 7)", False),
+        ("cat([glu(c, 1), c], 1)", False),
+    ],
+)
+def test_only_the_halves_of_the_filters_are_gated_in_place(gate, fused):
+    model = cgraph.compile_source(
+        f"graph g(x: f16[2, 1, 12]) -> (y) {{ c = conv1d(x, 8, 3) y = {gate} }}", device="cpu"
+    )
     assert (kernels(model)[0] != "conv1d") == fused
 
 

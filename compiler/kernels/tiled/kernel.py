@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
@@ -41,6 +42,14 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """Pointwise operations that follow a convolution's epilogue, and combine the two `halves` of its channels."""
+
+    halves: tuple[Value, Value]
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
 class ConvProblem:
     """A convolution or linear layer, as a tiled or a depthwise kernel sees it.
 
@@ -63,6 +72,7 @@ class ConvProblem:
     seam: int = 1
     groups: int = 1
     group_axis: int = 1
+    gate: Gate | None = None
 
     def positions(self, output: View) -> Shape:
         """How many outputs each filter gives along each axis, the batch first."""
@@ -71,7 +81,7 @@ class ConvProblem:
 
     def mask(self, pooling: "Pooling | None") -> View | None:
         """The condition, in `order`, of a last `where` that blanks whole positions, such as a batch's padding."""
-        mask = (pooling or self).epilogue.final_mask
+        mask = (pooling or self.gate or self).epilogue.final_mask
         if not mask or isinstance(mask.buffer, Computed) or any(axis.shuffle > 1 for axis in self.axes):
             return None
         mask = mask.permute(self.order)
@@ -129,7 +139,7 @@ def write_kernel(
     """
     axes, sizes = [Axis(), *problem.axes], problem.positions(output)
     writer, position = Writer(stencil.lanes, problem.order[1]), f"const Index (&at)[{len(axes)}]"
-    operations = problem.epilogue.operations + (pooling.epilogue.operations if pooling else ())
+    operations = [each for part in (problem, problem.gate, pooling) if part for each in part.epilogue.operations]
     if not any(value.dtype == DType.F64 for value, _ in operations):
         writer.line(quick_math(stencil.dtype, stencil.mma))
     writer.line("using Sums = Pack<float, LANES>;")
@@ -138,7 +148,10 @@ def write_kernel(
         _write_locate(writer, problem, axes, unfolded, stencil)
     parameters = f"{position}, Index filter, Sums sums, Sums& pooled, int pool_index"
     with writer.block(f"const auto epilogue = [&]({parameters})", ";"):
-        _write_epilogue(writer, problem, pooling, output)
+        if problem.gate:
+            _write_gate(writer, problem, problem.gate, output)
+        else:
+            _write_epilogue(writer, problem, pooling, output)
     with writer.block(f"const auto is_kept = [&]({position})", ";"):
         _write_is_kept(writer, problem, pooling)
     writer.line(f"const Index sizes[] = {{{', '.join(writer.size(n * a.taps.pool) for n, a in zip(sizes, axes))}}};")
@@ -167,6 +180,21 @@ def _write_is_kept(writer: Writer, problem: ConvProblem, pooling: Pooling | None
     mask = problem.mask(pooling)
     places = [f"at[{k + 1}] / {axis.taps.pool}" for k, axis in enumerate(problem.axes)]
     writer.line(f"return *({writer.address(mask, ['at[0]', '0', *places])});" if mask else "return true;")
+
+
+def _write_gate(writer: Writer, problem: ConvProblem, gate: Gate, output: View) -> None:
+    """Writes the body of `epilogue` for a gate. The first half of `sums` is from the first half of the filters."""
+    writer.set_lanes(writer.lanes // 2, writer.lane_axis)
+
+    def index(offset: Size) -> Index:
+        places = ["at[0]", f"(filter / 2 + {offset})", *(f"at[{k + 1}]" for k in range(len(problem.axes)))]
+        return [places[problem.order.index(axis)] for axis in range(output.rank)]
+
+    halves = {
+        half: problem.epilogue.write(writer, index(k * output.shape[problem.order[1]]), f"sums[{k} * LANES + l]")
+        for k, half in enumerate(gate.halves)
+    }
+    writer.store(output, index(0), gate.epilogue.write(writer, index(0), None, halves))
 
 
 def _write_epilogue(writer: Writer, problem: ConvProblem, pooling: Pooling | None, output: View) -> None:
