@@ -91,8 +91,8 @@ FAULTS = {
     ),
     "padding off by one, tiled kernel": Fault(
         "compiler/ops/transposed.py",
-        "for phase in phases)), -least)",
-        "for phase in phases)), 1 - least)",
+        "Axis(taps, -least,",
+        "Axis(taps, 1 - least,",
         "compiler/test_tiled.py",
     ),
     "padding off by one, folded crop": Fault(
@@ -124,7 +124,7 @@ FAULTS = {
         "compiler/ops/filters.py", 'if mode == "convolution":', "if False:", "language/test_operations.py -k conv"
     ),
     "unflipped kernel, tiled transpose": Fault(
-        "compiler/ops/transposed.py", "View.flip, range(2, weight.rank)", "View.flip, ()", "compiler/test_tiled.py"
+        "compiler/ops/transposed.py", "View.flip, outer", "View.flip, ()", "compiler/test_tiled.py"
     ),
     "a cache key without the type": Fault(
         "runtime/caches/cache.py", ", buffer.dtype)))", ",)))", "runtime/test_caches.py"

@@ -37,6 +37,12 @@ ONE_IN = {
         "test_pretrained_models": 5,
         "test_random_nodes_agree_with_onnx_runtime": 3,
     },
+    "test_grouped.py": {
+        "test_a_stack_of_weights_is_a_grouped_linear_layer": 3,
+        "test_a_stream_reads_its_delay_buffer_in_place": 2,
+        "test_depthwise": 3,
+        "test_random_attributes": 3,
+    },
     "test_onnx_branches.py": {"test_only_the_branch_that_is_taken_rejects_a_call": 2},
     "test_onnx_loops.py": {"test_loops_from_torchscript": 2, "test_packed_sequences": 2},
     "test_onnx_quantised.py": {"test_a_quantised_model_is_within_a_step": 3},
@@ -67,7 +73,7 @@ ONE_IN = {
         "test_generated_kernels_stream_on_the_host": 4,
         "test_the_pieces_equal_the_whole": 3,
     },
-    "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3},
+    "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3, "test_tiles_of_padding_are_skipped": 3},
     "test_torchscript.py": {"test_a_network_keeps_its_layers_and_names": 3},
     "test_with_lengths.py": {
         "test_any_operation_along_any_dimension_is_right_or_refused": 0,
