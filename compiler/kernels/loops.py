@@ -1,7 +1,8 @@
 """Plain generated kernels with a thread for each output element, as grid-stride loops."""
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.trees import with_item
@@ -12,7 +13,8 @@ from cgraph.compiler.kernels.writer import Computed, Index, Writer
 Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
 _FIRST_THREAD, _THREADS = "Index(blockIdx.x) * blockDim.x + threadIdx.x", "gridDim.x * blockDim.x"
-_MAX_JOBS = 24  # a launch has 4 KB of arguments
+MAX_JOBS = 24  # a launch has 4 KB of arguments
+_STRIP_BYTES, _STRIP_PACKS = 64, 16  # the most that a strip is wide
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,14 @@ class Job:
 
     body: writes the code for one index.
     lane_axes: the axes along which the body can take several elements at once, or `None` for any.
+    across: the innermost axis of what it reads, if that is not the view's. It then goes along that axis in narrow
+        strips, so that a block of threads uses all of each stretch of memory that it reads or writes.
     """
 
     view: View
     body: Callable[[Writer, Index], None]
     lane_axes: Container[int] | None = None
+    across: int | None = None
 
     @property
     def axis(self) -> int | None:
@@ -46,12 +51,28 @@ class Job:
         shape = self.view.shape
         return shape if self.axis is None else with_item(shape, self.axis, shape[self.axis] // self.lanes)
 
+    @property
+    def grid(self) -> Shape:
+        """The shape that its threads cover: `packs`, with the innermost axis in strips and a last for their width."""
+        if self.axis is None or self.across is None:
+            return (*self.packs, 1)
+        size, most = self.packs[self.axis], min(_STRIP_BYTES // (self.lanes * self.view.dtype.bytes), _STRIP_PACKS)
+        if isinstance(size, int) and size <= 2 * most:
+            return (*with_item(self.packs, self.axis, 1), size)
+        return (*with_item(self.packs, self.axis, ceil_div(size, most)), minimum(size, most))
+
     def write(self, writer: Writer, flat: str) -> None:
-        """Writes the code for the pack whose number is the C expression `flat`."""
-        positions = writer.unravel(flat, self.packs, self.view.order)
-        if self.axis is not None and self.lanes > 1:
-            positions[self.axis] = writer.index(f"{positions[self.axis]} * LANES")
-        self.body(writer, [positions[axis] for axis in range(self.view.rank)])
+        """Writes the code for the place in the `grid` whose number is the C expression `flat`."""
+        axis, grid, rank = self.axis, self.grid, self.view.rank
+        order = sorted(self.view.order, key=lambda each: each == self.across)
+        positions = writer.unravel(flat, grid, [*order, rank])
+        with ExitStack() as stack:
+            if axis is not None and grid[rank] != 1:
+                positions[axis] = writer.index(f"{positions[axis]} * {writer.size(grid[rank])} + {positions[rank]}")
+                stack.enter_context(writer.block(f"if ({positions[axis]} < {writer.size(self.packs[axis])})"))
+            if axis is not None and self.lanes > 1:
+                positions[axis] = writer.index(f"{positions[axis]} * LANES")
+            self.body(writer, [positions[each] for each in range(rank)])
 
 
 def filling(output: View, element: Element, lane_axes: Container[int] | None = None) -> Job:
@@ -59,22 +80,28 @@ def filling(output: View, element: Element, lane_axes: Container[int] | None = N
     return Job(output, lambda writer, index: writer.store(output, index, element(writer, index)), lane_axes)
 
 
-def copying(source: View, destination: View) -> Job:
-    lane_axes = source.buffer.lane_axes if isinstance(source.buffer, Computed) else None
-    return filling(destination, lambda writer, index: writer.load(source, index), lane_axes)
+def copying(source: View, destination: View, loaded: Sequence[View] = ()) -> Job:
+    """The job that copies a view. If that is computed, `loaded` are its operands that have the same axes."""
+    grains = source.buffer.grains if isinstance(source.buffer, Computed) else {}
+    lane_axes = [axis for axis in range(source.rank) if grains.get(axis) != 1]
+    job = filling(destination, lambda writer, index: writer.load(source, index), lane_axes)
+    moving = [axis for axis, size in enumerate(destination.shape) if size != 1]
+    whole = (view for view in (source, *loaded) if all(view.shape[a] != 1 and view.strides[a] != 0 for a in moving))
+    innermost = (axis for view in whole for axis in view.order[-1:] if axis in moving and axis != job.axis)
+    return replace(job, across=next(innermost, None))
 
 
 def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
     """One kernel that runs all the jobs. No job may read what another writes."""
     writer, jobs = Writer(first.lanes, first.axis), (first, *others)
-    work = sum(product(job.packs) for job in jobs)
+    work = sum(product(job.grid) for job in jobs)
     done: Size = 0
     with writer.loop(work, _FIRST_THREAD, _THREADS) as flat:
         if not others:
             first.write(writer, flat)
         else:
             for job in jobs:
-                own, count = writer.index(f"{flat} - {writer.size(done)}"), product(job.packs)
+                own, count = writer.index(f"{flat} - {writer.size(done)}"), product(job.grid)
                 with writer.block(f"if ({writer.inside([own], (count,))})"):
                     writer.set_lanes(job.lanes, job.axis)
                     job.write(writer, own)
@@ -84,7 +111,7 @@ def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
 
 def jobs_kernels(name: str, jobs: Sequence[Job]) -> tuple[CudaKernel, ...]:
     """Kernels that run independent jobs in as few launches as can be."""
-    return tuple(jobs_kernel(name, *jobs[k : k + _MAX_JOBS]) for k in range(0, len(jobs), _MAX_JOBS))
+    return tuple(jobs_kernel(name, *jobs[k : k + MAX_JOBS]) for k in range(0, len(jobs), MAX_JOBS))
 
 
 def map_kernel(name: str, output: View, element: Element, lane_axes: Container[int] | None = None) -> CudaKernel:

@@ -76,7 +76,7 @@ class View:
         def place(axis: int) -> tuple[bool, int]:
             if self.shape[axis] == 1 or self.strides[axis] == 0:
                 return False, 0
-            return True, -abs(_typical(self.strides[axis]))
+            return True, -abs(typical(self.strides[axis]))
 
         return tuple(sorted(range(self.rank), key=place))
 
@@ -156,6 +156,6 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def _typical(size: Size) -> int:
+def typical(size: Size) -> int:
     """A size with every symbol large. Layouts are chosen once for all calls, so strides are compared that way."""
     return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))

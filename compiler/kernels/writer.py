@@ -6,10 +6,11 @@ made up here: no name from a program reaches the source.
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from cgraph.compiler.ir.graph import Node
 from cgraph.compiler.ir.sizes import Shape, Size
 from cgraph.compiler.ir.types import DType, Number
 from cgraph.compiler.kernels.program import CudaKernel
@@ -24,11 +25,28 @@ Index = Sequence[str]
 class Computed(Buffer):
     """A buffer that takes no memory: loading an element writes the code that computes it.
 
-    Its one view is never moved or reshaped. `lane_axes` is as for a `Job`.
+    Its one view is moved only by `computed.py`. The view's strides just say in which order it is best read.
+
+    element: writes that code, and gives the variable.
+    grains: by axis, the most lanes that `element` can take along it at once, where there is a limit.
+    nodes, reads: the nodes that it computes, and the views of memory that they load.
+    terms: how many operations and loads its code has.
+    loaded_bytes: how much memory it reads for each element, on average.
+    is_repeatable: whether it is cheap and has no product, which the CUDA compiler may round differently each time.
     """
 
     element: Callable[["Writer", Index], str]
-    lane_axes: Container[int] | None = None
+    grains: Mapping[int, int] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    reads: tuple[View, ...] = ()
+    terms: int = 1
+    loaded_bytes: float = 0
+    is_repeatable: bool = False
+
+
+def grain(*sizes: Size) -> int:
+    """The most lanes that divide all these sizes."""
+    return next(lanes for lanes in (8, 4, 2, 1) if all(size % lanes == 0 for size in sizes))
 
 
 def c_literal(value: Number, dtype: DType) -> str:
@@ -154,7 +172,7 @@ class Writer:
     def load(self, view: View, index: Index) -> str:
         """Loads the lanes that start at an index, in one access if they allow it. Gives their variable."""
         if isinstance(view.buffer, Computed):
-            return view.buffer.element(self, index)
+            return self._compute(view.buffer, view.shape, index)
         name, address, stride = self._fresh("v"), self.address(view, index), self._lane_stride(view)
         kind = f"<{view.dtype.compute_type.c_type}, LANES>"
         call = f"load{kind}({address})" if stride is None else f"gather{kind}({address}, {stride})"
@@ -182,6 +200,23 @@ class Writer:
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}_kernel({", ".join(parameters)}) {{'
         source = "\n".join([head, *self._lines, "}\n"])
         return CudaKernel(f"{name}_kernel", source, tuple(self._buffers), tuple(self._sizes), work, rows, self._largest)
+
+    def _compute(self, buffer: Computed, shape: Shape, index: Index) -> str:
+        """Writes the code for the lanes that start at an index: for all at once if it can, and else one by one."""
+        index = ["0" if size == 1 else position for position, size in zip(index, shape, strict=True)]
+        lanes, axis = self.lanes, self.lane_axis
+        if lanes == 1 or axis is None or shape[axis] == 1:
+            with self.along(None):
+                return buffer.element(self, index)
+        if lanes <= buffer.grains.get(axis, lanes):
+            return buffer.element(self, index)
+        result, lane = self.variable(buffer.dtype, "0"), self._fresh("i")
+        with self.block(f'_Pragma("unroll") for (int {lane} = 0; {lane} < {lanes}; ++{lane})'):
+            self.set_lanes(1, None)
+            index[axis] = self.index(f"{index[axis]} + {lane}")
+            self.assign(result.replace("[l]", f"[{lane}]"), buffer.element(self, index))
+        self.lanes, self.lane_axis = lanes, axis
+        return result
 
     def _fresh(self, letter: str) -> str:
         return f"{letter}{next(self._numbers)}"

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Graph, Node, Op, Order, Value
-from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.kernels.computed import with_rank
 from cgraph.compiler.kernels.epilogue import Epilogue, Fusable
 from cgraph.compiler.kernels.loops import Element, map_kernel
 from cgraph.compiler.kernels.program import Alternative, CudaKernel, Guard, Kernel, Reserve
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
-from cgraph.compiler.kernels.views import View, allocate, row_major
+from cgraph.compiler.kernels.views import View, allocate, typical
+from cgraph.compiler.kernels.writer import Computed
+
+_LIGHT_WORK = (
+    512  # multiply-adds for each element that is read, up to which a copy costs as much as the fastest product saves
+)
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,20 @@ class Lowerable(Op):
 
     @property
     def takes_prologue(self) -> bool:
-        """Whether its kernel can apply the elementwise operations that give its first operand, as it reads it.
+        """Whether its kernel can compute its first operand as it reads it, from pointwise operations and moves.
 
         One that reads a row twice cannot: the CUDA compiler may round the two results differently.
         """
         return False
+
+    @property
+    def inlines_in_epilogue(self) -> bool:
+        """Whether its kernel can do the same for the operands of its epilogue."""
+        return False
+
+    def inlines(self, operand: Value, user: Node | None) -> bool:
+        """Whether its kernel can compute this operand as it reads it. `user` is its own only user, if it has one."""
+        return self.takes_prologue and operand not in self.operands[1:]
 
     def reads_in_parts(self, operand: Value, axis: int) -> bool:
         """Whether its kernel may be able to read an operand that is in several places, cut along that axis."""
@@ -76,6 +91,8 @@ class LoweringContext:
     """What an operation is given as it is lowered: its group of fused nodes, and the program so far.
 
     nodes: the group. The first leads it, and the last gives its result.
+    groups: the group of each node of the graph.
+    copies_outputs: whether a last kernel will copy the graph's outputs that are not dense and row-major.
     views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
     wanted_order: the layout that the result's user would like, if any.
     prologues: each `Prologue` of the graph, by its user.
@@ -88,6 +105,8 @@ class LoweringContext:
     kernels: list[Kernel]
     wanted_order: Order | None
     target: Target
+    groups: Mapping[Node, Sequence[Node]]
+    copies_outputs: bool
     prologues: dict[Node, Prologue] = field(default_factory=dict)
     conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)
 
@@ -98,8 +117,33 @@ class LoweringContext:
     @property
     def only_user(self) -> Node | None:
         """The node that uses the result, if that is its one use."""
-        uses = self.graph.uses(*self.result.node.results)
-        return uses[0] if len(uses) == 1 and not self.graph.is_output(self.result) else None
+        return self.only_user_of(self.result)
+
+    def only_user_of(self, value: Value) -> Node | None:
+        uses = self.graph.uses(*value.node.results)
+        return uses[0] if len(uses) == 1 and not self.graph.is_output(value) else None
+
+    @staticmethod
+    def operands_of(nodes: Sequence[Node]) -> list[Value]:
+        """The values that a group reads from outside itself."""
+        return list(dict.fromkeys(value for node in nodes for value in node.op.operands if value.node not in nodes))
+
+    @property
+    def operands(self) -> list[View]:
+        """The views that the group reads."""
+        return [self.views[value] for value in self.operands_of(self.nodes)]
+
+    @property
+    def kernel_nodes(self) -> tuple[Node, ...]:
+        """The nodes that the group's kernel computes: those of its prologue and inlined operands, and its own."""
+        return (*(self.prologue.nodes if self.prologue else ()), *inlined_nodes(self.operands), *self.nodes)
+
+    def kernel_reads(self, views: Iterable[View]) -> tuple[View, ...]:
+        """The memory that the group's kernel loads in order to read these views."""
+        if prologue := self.prologue:
+            made = self.views[Value(prologue.nodes[-1])]
+            views = [*prologue.operands, *(view for view in views if view is not made)]
+        return loaded_views(views)
 
     @property
     def result(self) -> Value:
@@ -111,7 +155,7 @@ class LoweringContext:
         operations = tuple((Value(node), node.op) for node in self.nodes if isinstance(node.op, Fusable))
         operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
         head = None if isinstance(self.nodes[0].op, Fusable) else Value(self.nodes[0])
-        return Epilogue(head, operations, {value: self.views[value].with_rank(self.result.rank) for value in operands})
+        return Epilogue(head, operations, {value: with_rank(self.views[value], self.result.rank) for value in operands})
 
     def is_used(self, value: Value) -> bool:
         return bool(self.graph.users(value)) or self.graph.is_output(value)
@@ -125,14 +169,18 @@ class LoweringContext:
         """Gives the result a new buffer, dense in `order`."""
         return self.define(allocate(self.result.dtype, self.result.shape, order))
 
+    def like(self, *operands: View) -> View:
+        """A new buffer for the result, in the layout of the operand that has the most axes to go along."""
+        fitting = [view for view in operands if view.rank == self.result.rank]
+        widest = max(fitting, key=lambda view: sum(size != 1 for size in view.shape), default=None)
+        return allocate(self.result.dtype, self.result.shape, widest.order if widest else None)
+
     def allocate_like(self, *operands: View) -> View:
         """Gives the result a new buffer, in the layout that its user wants, or else in an operand's.
 
         It is for kernels that can write any layout.
         """
-        fitting = [view for view in operands if view.rank == self.result.rank]
-        widest = max(fitting, key=lambda view: sum(size != 1 for size in view.shape), default=None)
-        return self.allocate(self.wanted_order or (widest.order if widest else row_major(self.result.rank)))
+        return self.allocate(self.wanted_order) if self.wanted_order else self.define(self.like(*operands))
 
     def generated(self, output: View, element: Element, lane_axes: Container[int] | None = None) -> Alternative:
         """The plain alternative that stores the value of `element` at each index of `output`."""
@@ -151,26 +199,44 @@ class LoweringContext:
         guard: Guard | None = None,
     ) -> None:
         """Add a kernel. Unless told otherwise, it reads the group's operands and writes its result."""
-        operands = (operand for node in self.nodes for operand in node.op.operands if operand.node not in self.nodes)
-        nodes, read = list(self.nodes), reads or [self.views[operand] for operand in operands]
-        if prologue := self.prologue:
-            nodes, made = [*prologue.nodes, *nodes], self.views[Value(prologue.nodes[-1])]
-            read = [*prologue.operands, *(view for view in read if view is not made)]
+        nodes = self.kernel_nodes
         kernel = Kernel(
             tuple(node.op.name for node in nodes),
             tuple(sorted({node.span.line for node in nodes})),
-            tuple(dict.fromkeys(read)),
+            self.kernel_reads(reads or self.operands),
             tuple(writes or [self.views[self.result]]),
             alternatives,
             tuple(dict.fromkeys(notes)),
             preferred_algorithm,
             self.nodes[0].multiply_adds if multiply_adds is None else multiply_adds,
-            tuple(nodes),
+            nodes,
             reserve,
             lengths,
             guard,
         )
         self.kernels.append(kernel)
+
+
+def inlined_nodes(views: Iterable[View]) -> tuple[Node, ...]:
+    """The nodes that a kernel computes in order to read these views."""
+    buffers = (view.buffer for view in views if isinstance(view.buffer, Computed))
+    return tuple(dict.fromkeys(node for buffer in buffers for node in buffer.nodes))
+
+
+def loaded_views(views: Iterable[View]) -> tuple[View, ...]:
+    """The memory that a kernel loads in order to read these views."""
+    each = (view.buffer.reads if isinstance(view.buffer, Computed) else (view,) for view in views)
+    return tuple(dict.fromkeys(view for reads in each for view in reads))
+
+
+def reads_in_parts(user: Node, op: Op, axis: int) -> bool:
+    """Whether the only `user` of an operation may be able to read its result in several places, cut along an axis."""
+    return any(value.node.op is op and lowerable(user).reads_in_parts(value, axis) for value in user.op.operands)
+
+
+def is_light(layer: Node) -> bool:
+    """Whether a layer does so little for each element of its input that a copy of that would slow it down."""
+    return typical(layer.multiply_adds) <= _LIGHT_WORK * typical(product(layer.op.operands[0].shape))
 
 
 def alone(*kernels: CudaKernel) -> Alternative:

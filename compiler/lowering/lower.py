@@ -13,7 +13,7 @@ from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
 from cgraph.compiler.lowering.masks import lower_masks
 
 
@@ -23,7 +23,7 @@ def lower(graph: Graph, target: Target) -> Program:
     views = {value: allocate(value.dtype, value.shape) for value in graph.inputs.values()}
     inputs = tuple(views.values())
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
-    kernels = _kernels(graph, constants, views, target)
+    kernels = _kernels(graph, constants, views, target, copies_outputs=True)
     outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
     return Program(inputs, tuple(kernels), outputs, places=views)
 
@@ -38,15 +38,19 @@ def lower_part(
     constants = graph.constants(sources)
     for value in {Value(node) for node in constants} - sources.keys():
         views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
-    kernels = _kernels(graph, constants, views, target)
+    kernels = _kernels(graph, constants, views, target, copies_outputs=False)
     return kernels, {value: views[value] for value in wanted}
 
 
-def _kernels(graph: Graph, constants: set[Node], views: dict[Value, View], target: Target) -> list[Kernel]:
+def _kernels(
+    graph: Graph, constants: set[Node], views: dict[Value, View], target: Target, copies_outputs: bool
+) -> list[Kernel]:
     reach = reaches(graph) if has_branches(graph) else dict.fromkeys(graph, 1)
     masks, kernels = lower_masks(graph, constants, reach, views)
-    wanted, context = _wanted_orders(graph), LoweringContext(graph, (), views, kernels, None, target)
-    for nodes in fused_groups(graph, constants | masks):
+    wanted, groups = _wanted_orders(graph), fused_groups(graph, constants | masks)
+    group_of = {node: nodes for nodes in groups for node in nodes}
+    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_outputs)
+    for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     return [each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0]
 
@@ -80,5 +84,8 @@ def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernel
             lines.add(value.node.span.line)
     if copies:
         reads, writes = zip(*copies)
-        kernels.append(Kernel(("output",), tuple(sorted(lines)), reads, writes, (alone(*copy_kernels(copies)),)))
+        nodes, copying = inlined_nodes(reads), alone(*copy_kernels(copies))
+        names, lines = (*(node.op.name for node in nodes), "output"), lines | {node.span.line for node in nodes}
+        kernels.append(Kernel(names, tuple(sorted(lines)), loaded_views(reads), writes, (copying,), nodes=nodes))
+        views |= {value: output for value, output in zip(values, outputs) if value.node in nodes}
     return tuple(outputs)

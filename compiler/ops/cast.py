@@ -1,7 +1,7 @@
 """Conversion between element types, which other operations insert where types meet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
@@ -10,18 +10,22 @@ from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.kernels.cudnn_graph import Operand
 from cgraph.compiler.kernels.epilogue import Fusable
-from cgraph.compiler.kernels.writer import Computed, Index, Writer
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, lowerable
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.followers import fuse_gate
+from cgraph.compiler.lowering.inlining import computed, store_or_inline
 
 
 @dataclass(frozen=True)
 class Map(Fusable, Lowerable):
     """The base of casts and pointwise operations, which usually run in another operation's epilogue.
 
-    One that no epilogue takes in leads a group of its own. That becomes the prologue of its only user if the user takes
-    one, or else an elementwise kernel.
+    One that no epilogue takes in leads a group of its own. Its readers then compute it, or else an elementwise kernel
+    stores it.
     """
+
+    @property
+    def inlines_in_epilogue(self) -> bool:
+        return True
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -29,18 +33,10 @@ class Map(Fusable, Lowerable):
     def lower(self, context: LoweringContext) -> None:
         if fuse_gate(context):
             return
-        epilogue, user = context.epilogue, context.only_user
-
-        def element(writer: Writer, index: Index) -> str:
-            return epilogue.write(writer, index, None)
-
-        if user and lowerable(user).takes_prologue and user.op.operands[0] == context.result:
-            context.wanted_order = None  # its user then follows the layout of what it really reads
-            layout = context.allocate_like(*epilogue.views.values())
-            context.define(replace(layout, buffer=Computed(layout.dtype, 0, element=element)))
-            context.prologues[user] = Prologue(context.nodes, list(epilogue.views.values()))
-        else:
-            context.add_kernel(context.generated(context.allocate_like(*epilogue.views.values()), element))
+        epilogue = context.epilogue
+        operands = epilogue.views.values()
+        result = computed(context, lambda writer, index: epilogue.write(writer, index, None), context.like(*operands))
+        store_or_inline(context, result, context.allocate_like(*operands))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, all_fixed, is_ragged
-from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, TypeName
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.kernels.views import View
+from cgraph.compiler.lowering.context import Lowerable
+from cgraph.compiler.lowering.inlining import Strided
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.indexing import as_tensor
@@ -22,7 +23,7 @@ from cgraph.grammar.diagnostics import Code
 
 
 @dataclass(frozen=True)
-class Expand(Lowerable, Move):
+class Expand(Strided):
     """Broadcasts its input to `size`. An axis that stays as it is has the size -1, so it may be of any length."""
 
     input: Value
@@ -44,8 +45,8 @@ class Expand(Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         return np.broadcast_to(arrays[self.input], all_fixed(self.shape(arrays[self.input].shape)))
 
-    def lower(self, context: LoweringContext) -> None:
-        context.define(context.views[self.input].broadcast(context.result.shape))
+    def strided(self, view: View, shape: Shape) -> View:
+        return view.broadcast(shape)
 
 
 @operation("Shape", only_moves=True)

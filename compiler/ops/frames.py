@@ -10,11 +10,13 @@ from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, is_ragged, nonnegative
-from cgraph.compiler.ir.traits import Move, TakesEpilogue
+from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.lowering.inlining import Strided
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -31,7 +33,7 @@ def expect_same_in_every_row(builder: Builder, name: str, **sizes: Size) -> None
 
 
 @dataclass(frozen=True)
-class Unfold(Lowerable, Move):
+class Unfold(Strided):
     """The frames of `size` elements that start `step` apart along `dimension`, each along a new last axis.
 
     It takes no memory: the frames overlap where they lie.
@@ -61,11 +63,10 @@ class Unfold(Lowerable, Move):
         frames = sliding_window_view(arrays[self.input], fixed(self.size), self.dimension)
         return frames[(*[slice(None)] * self.dimension, slice(None, None, self.step))]
 
-    def lower(self, context: LoweringContext) -> None:
-        view = context.views[self.input]
+    def strided(self, view: View, shape: Shape) -> View:
         stride = view.strides[self.dimension]
         strides = (*with_item(view.strides, self.dimension, stride * self.step), stride)
-        context.define(replace(view, shape=context.result.shape, strides=strides))
+        return replace(view, shape=shape, strides=strides)
 
 
 @operation("Spectra", only_moves=True)

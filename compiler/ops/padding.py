@@ -12,10 +12,11 @@ from cgraph.compiler.ir.graph import Builder, Compute, Order, ShapeOf, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
 from cgraph.compiler.ir.traits import TakesEpilogue
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, expect_allocatable
-from cgraph.compiler.kernels.loops import Element
+from cgraph.compiler.kernels.loops import Element, copy_kernel
 from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Index, Writer, c_literal
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal, grain
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, is_light, reads_in_parts
+from cgraph.compiler.lowering.inlining import computed, store_or_inline
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
@@ -37,6 +38,11 @@ class Padding:
     @property
     def untouched_axes(self) -> list[int]:
         return [axis for axis, pair in enumerate(self.amounts) if pair == (0, 0)]
+
+    def grains(self, shape: Shape) -> dict[int, int]:
+        """For each padded axis, how many lanes are either all padding or all not, and in their order."""
+        pairs = ((axis, pair) for axis, pair in enumerate(self.amounts) if pair != (0, 0))
+        return {axis: grain(pair[0], shape[axis]) if self.mode == "constant" else 1 for axis, pair in pairs}
 
     def shape(self, shape: Shape) -> Shape:
         return tuple(before + size + after for size, (before, after) in zip(shape, self.amounts, strict=True))
@@ -131,6 +137,10 @@ class Pad(Lowerable, TakesEpilogue):
         return True
 
     @property
+    def inlines_in_epilogue(self) -> bool:
+        return True
+
+    @property
     def padding(self) -> Padding:
         pairs = list(zip(self.pad[::2], self.pad[1::2]))
         return Padding([(0, 0)] * (self.input.rank - len(pairs)) + pairs[::-1], self.mode, self.value)
@@ -159,9 +169,17 @@ class Pad(Lowerable, TakesEpilogue):
         return lambda arrays: padded(arrays[self.input])
 
     def lower(self, context: LoweringContext) -> None:
-        view = context.views[self.input]
-        element = context.epilogue.after(self.padding.element(view))
-        context.add_kernel(context.generated(context.allocate_like(view), element, self.padding.untouched_axes))
+        """Leaves the padding to its readers if it can. A convolution takes it along one axis, as a seam."""
+        view, padding, user = context.views[self.input], self.padding, context.only_user
+        grains = padding.grains(view.shape)
+        result = computed(context, context.epilogue.after(padding.element(view)), context.like(view), grains)
+        output, axis = context.allocate_like(view), min(grains, default=0)
+        is_plain = len(context.nodes) == len(grains) == 1 and not self.value and not isinstance(view.buffer, Computed)
+        if is_plain and axis > 1 and user and reads_in_parts(user, self, axis) and is_light(user):
+            seam = Seam(axis, -padding.amounts[axis][0], self.mode)
+            context.prologues[user] = Prologue(context.nodes, [view], (copy_kernel(result, output),), seam)
+        else:
+            store_or_inline(context, result, output)
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted

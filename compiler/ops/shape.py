@@ -1,22 +1,24 @@
 """Operations that move elements without changing them. All but `cat` usually cost nothing: they become strides."""
 
+import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cgraph.compiler.ir import sizes
-from cgraph.compiler.ir.graph import Arrays, Builder, Condition, Order, Value, expect_few_axes
+from cgraph.compiler.ir.graph import Arrays, Builder, Condition, Node, Order, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, is_ragged, nonnegative, product
 from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
-from cgraph.compiler.kernels.loops import Element, copy_kernels
-from cgraph.compiler.kernels.views import row_major
-from cgraph.compiler.kernels.writer import Index, Writer
-from cgraph.compiler.lowering.alternatives import AlternativeBuilder
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, alone, lowerable
+from cgraph.compiler.kernels.computed import in_shape, joined, moved
+from cgraph.compiler.kernels.loops import Element, Job, copying, jobs_kernels
+from cgraph.compiler.kernels.views import View, allocate, row_major
+from cgraph.compiler.kernels.writer import Computed, Index, Writer, grain
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, alone, is_light, reads_in_parts
+from cgraph.compiler.lowering.inlining import Strided, computed, store_or_inline
 from cgraph.compiler.lowering.masks import Positional
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import common_type, converted
@@ -25,6 +27,9 @@ from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 
 _FAR = 1 << 62  # beyond any axis, and yet sums with it fit in 64 bits
+FEW_PIECES = 8
+"""The most pieces of a concatenation that a kernel chooses among, for each element that it reads."""
+_SECTOR = 32  # bytes; memory is written in such units
 
 
 @operation("Shape", in_cell=CellUse.FREE)
@@ -51,11 +56,16 @@ def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max:
 
 
 @dataclass(frozen=True)
-class Reshape(Positional, Move):
+class Reshape(Positional, Strided):
     """The same elements in row-major order, in a new shape. It copies only if strides cannot express that."""
 
     input: Value
     shape: Shape
+
+    @property
+    def merges(self) -> bool:
+        """Whether it leaves fewer axes that are longer than 1."""
+        return sum(size != 1 for size in self.shape) < sum(size != 1 for size in self.input.shape)
 
     def infer(self, builder: Builder) -> TensorType:
         message = f"cannot reshape {self.input.type} to {list(self.shape)}"
@@ -67,11 +77,26 @@ class Reshape(Positional, Move):
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input].reshape(all_fixed(self.shape))
 
+    def strided(self, view: View, shape: Shape) -> View | None:
+        return view.reshape(self.shape)
+
+    def inlines(self, operand: Value, user: Node | None) -> bool:
+        return True
+
     def lower(self, context: LoweringContext) -> None:
-        alternative = AlternativeBuilder()
-        context.define(alternative.reshape(context.views[self.input], self.shape))
-        if alternative:
-            context.add_kernel(alternative.finish("generated"))
+        view = context.views[self.input]
+        if in_place := moved(view, lambda each: each.reshape(self.shape)):
+            context.define(in_place)
+            return
+        # The copy goes by the input's shape, so it needs a layout that strides can give that shape.
+        output = allocate(view.dtype, self.shape, context.wanted_order)
+        if not (places := output.reshape(view.shape)):
+            output = allocate(view.dtype, self.shape)
+            places = replace(allocate(view.dtype, view.shape), buffer=output.buffer)
+        regrouped = in_shape(view, self.shape)
+        assert isinstance(regrouped.buffer, Computed)
+        result = computed(context, regrouped.buffer.element, regrouped, regrouped.buffer.grains)
+        store_or_inline(context, result, output, lambda: [copying(view, places)])
 
     def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
         """Reads through to its input, if it only adds and drops axes of size 1."""
@@ -85,8 +110,9 @@ class Reshape(Positional, Move):
         return element
 
     def operand_order(self, wanted: Order | None) -> Order | None:
-        merges = sum(size != 1 for size in self.shape) < sum(size != 1 for size in self.input.shape)
-        return row_major(self.input.rank) if merges else None
+        if wanted and (places := allocate(self.input.dtype, self.shape, wanted).reshape(self.input.shape)):
+            return places.order
+        return row_major(self.input.rank) if self.merges else None
 
 
 def reshaped(builder: Builder, input: Value, shape: Shape) -> Value:
@@ -137,7 +163,7 @@ def unsqueeze(call: Call, input: Value, dim: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Permute(Lowerable, Move):
+class Permute(Strided):
     """Reorders axes: axis `k` of the result is axis `dims[k]` of the input."""
 
     input: Value
@@ -152,8 +178,8 @@ class Permute(Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input].transpose(self.dims)
 
-    def lower(self, context: LoweringContext) -> None:
-        context.define(context.views[self.input].permute(self.dims))
+    def strided(self, view: View, shape: Shape) -> View:
+        return view.permute(self.dims)
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted and tuple(self.dims[axis] for axis in wanted)
@@ -172,7 +198,7 @@ def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
 
 
 @dataclass(frozen=True)
-class Flip(Lowerable, Move):
+class Flip(Strided):
     """Reverses the axes `dims`."""
 
     input: Value
@@ -187,11 +213,8 @@ class Flip(Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         return np.flip(arrays[self.input], self.dims)
 
-    def lower(self, context: LoweringContext) -> None:
-        view = context.views[self.input]
-        for axis in self.dims:
-            view = view.flip(axis)
-        context.define(view)
+    def strided(self, view: View, shape: Shape) -> View:
+        return functools.reduce(View.flip, self.dims, view)
 
 
 @operation("Shape", only_moves=True)
@@ -201,7 +224,7 @@ def flip(call: Call, input: Value, dims: Ints) -> Value:
 
 
 @dataclass(frozen=True)
-class Slice(Lowerable, Move):
+class Slice(Strided):
     """Python's `start:stop:step` along `dim`, with a positive step."""
 
     input: Value
@@ -234,8 +257,8 @@ class Slice(Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         return arrays[self.input][(*[slice(None)] * self.dim, slice(self.start, self.stop, self.step))]
 
-    def lower(self, context: LoweringContext) -> None:
-        context.define(context.views[self.input].slice(self.dim, *self.extent(), self.step))
+    def strided(self, view: View, shape: Shape) -> View:
+        return view.slice(self.dim, *self.extent(), self.step)
 
 
 @operation("Shape", "slice", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
@@ -322,20 +345,36 @@ class Cat(Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         return np.concatenate([arrays[tensor] for tensor in self.tensors], self.dim)
 
+    def inlines(self, operand: Value, user: Node | None) -> bool:
+        return not self._is_read_in_parts(user)
+
     def lower(self, context: LoweringContext) -> None:
-        """Copies the tensors into place, or leaves that to its only user, which may read them where they lie."""
-        pieces = [context.views[tensor] for tensor in self.tensors]
-        output = context.allocate_like(*pieces)
+        """Copies the tensors into place, or leaves that to its readers, which may read them where they lie."""
+        pieces, user = [context.views[tensor] for tensor in self.tensors], context.only_user
         lengths = [piece.shape[self.dim] for piece in pieces]
-        places = (output.slice(self.dim, *extent) for extent in zip([0, *itertools.accumulate(lengths)], lengths))
-        copies, user = copy_kernels(list(zip(pieces, places))), context.only_user
-        if user and self.dim == 1 and lowerable(user).reads_in_parts(context.result, self.dim):
-            context.prologues[user] = Prologue(context.nodes, pieces, copies)
+        result = computed(context, joined(pieces, self.dim), context.like(*pieces), {self.dim: grain(*lengths)})
+        output = context.allocate_like(*pieces)
+        places = [output.slice(self.dim, *extent) for extent in zip([0, *itertools.accumulate(lengths)], lengths)]
+
+        def jobs() -> list[Job]:
+            """A job for each piece, unless they would then write into the same sectors."""
+            widths = (length * output.strides[self.dim] * output.dtype.bytes for length in lengths)
+            if len(pieces) <= FEW_PIECES and all(nonnegative(_SECTOR - 1 - width) for width in widths):
+                return [replace(copying(result, output, pieces), lane_axes=None)]
+            return list(map(copying, pieces, places))
+
+        if user and self._is_read_in_parts(user):
+            context.prologues[user] = Prologue(context.nodes, pieces, jobs_kernels("copy", jobs()), Seam(self.dim))
+        elif len(pieces) <= FEW_PIECES:
+            store_or_inline(context, result, output, jobs)
         else:
-            context.add_kernel(alone(*copies))
+            context.add_kernel(alone(*jobs_kernels("copy", jobs())))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
+
+    def _is_read_in_parts(self, user: Node | None) -> bool:
+        return user is not None and reads_in_parts(user, self, self.dim) and (self.dim == 1 or is_light(user))
 
 
 @operation("Shape", in_cell=CellUse.ALONG_FEATURES)

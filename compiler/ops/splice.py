@@ -1,18 +1,17 @@
 """`Splice`, which joins a stream's delay buffer to its new frames. Only the graph of a push has this operation."""
 
-import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Node, Order, Value
 from cgraph.compiler.ir.sizes import Size, fixed
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, Number, TensorType
-from cgraph.compiler.kernels.loops import map_kernel
-from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, alone, lowerable
+from cgraph.compiler.kernels.computed import joined
+from cgraph.compiler.kernels.loops import copy_kernel
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, reads_in_parts
+from cgraph.compiler.lowering.inlining import computed, store_or_inline
 from cgraph.compiler.ops.padding import Padding
 
 
@@ -40,32 +39,27 @@ class Splice(Lowerable):
         part = slice(start + before, start + before + self.length)
         return Padding(amounts, self.mode, self.value).compute(joined)[(*[slice(None)] * self.dim, part)]
 
+    def inlines(self, operand: Value, user: Node | None) -> bool:
+        return not self._is_read_in_parts(user)
+
     def lower(self, context: LoweringContext) -> None:
-        """Adds a copying kernel, unless the output's kernel or its only user can read the pieces where they lie."""
+        """Adds a copying kernel, unless the output's kernel or its readers can read the pieces where they lie."""
         pieces, user = [context.views[piece] for piece in self.pieces], context.only_user
-        output, element = context.allocate_like(*pieces), functools.partial(self._element, pieces)
-        lane_axes = set(range(output.rank)) - {self.dim}
-        if not context.graph.users(context.result):  # the kernel that stores the outputs then makes it
-            context.define(replace(output, buffer=Computed(output.dtype, 0, element=element, lane_axes=lane_axes)))
-            return
-        kernel = map_kernel("splice", output, element, lane_axes)
-        if user and self.dim > 1 and not self.value and lowerable(user).reads_in_parts(context.result, self.dim):
-            context.prologues[user] = Prologue(context.nodes, pieces, (kernel,), Seam(self.dim, self.start, self.mode))
+        element = joined(pieces, self.dim, self.start, self.mode, self.value)
+        result, output = (
+            computed(context, element, context.like(*pieces), {self.dim: 1}),
+            context.allocate_like(*pieces),
+        )
+        if not context.graph.users(context.result):  # one kernel then stores all the delay buffers
+            context.define(result)
+        elif user and self._is_read_in_parts(user):
+            seam = Seam(self.dim, self.start, self.mode)
+            context.prologues[user] = Prologue(context.nodes, pieces, (copy_kernel(result, output),), seam)
         else:
-            context.add_kernel(alone(kernel))
+            store_or_inline(context, result, output)
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
 
-    def _element(self, pieces: list[View], writer: Writer, index: Index) -> str:
-        """Writes the CUDA that reads one element from whichever piece holds it."""
-        place = f"{index[self.dim]} + {writer.size(self.start)}"
-        if self.mode != "constant":
-            place = f"pad_{self.mode}({place}, {writer.size(sum(piece.shape[self.dim] for piece in pieces))})"
-        value = writer.variable(pieces[0].dtype, c_literal(self.value, pieces[0].dtype))
-        for piece in pieces:
-            own = writer.index(place)
-            with writer.block(f"if ({writer.inside([own], (piece.shape[self.dim],))})"):
-                writer.assign(value, writer.load(piece, [*index[: self.dim], own, *index[self.dim + 1 :]]))
-            place = f"{own} - {writer.size(piece.shape[self.dim])}"
-        return value
+    def _is_read_in_parts(self, user: Node | None) -> bool:
+        return user is not None and self.dim > 1 and not self.value and reads_in_parts(user, self, self.dim)

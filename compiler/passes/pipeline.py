@@ -7,6 +7,7 @@ from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.passes.batch_norm import fold_batch_norms, hoist_batch_norms
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
 from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
+from cgraph.compiler.passes.moves import fold_cats, fold_pads, hoist_activations
 from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
 from cgraph.compiler.passes.verify import verify
 from cgraph.compiler.passes.widening import widen_halves
@@ -14,9 +15,14 @@ from cgraph.compiler.passes.widening import widen_halves
 # Folding looks at how many users a value has, so dead code goes first.
 PIPELINE = (
     fold_constants,
+    fold_cats,
+    merge_moves,
     hoist_batch_norms,
     merge_moves,
     remove_repeated_code,
+    remove_dead_code,
+    fold_pads,
+    hoist_activations,
     remove_dead_code,
     fold_crops,
     remove_dead_code,

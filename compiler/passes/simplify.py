@@ -7,6 +7,8 @@ from typing import Any
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.filling import Expand, Full
+from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.shape import Flip, Permute, Reshape, Slice, permuted, reshaped
@@ -38,9 +40,19 @@ def fold_constants(graph: Graph) -> Graph:
                 return op.input
             case Pad() if not any(op.pad):
                 return op.input
+            case TakeAlongDim(input, indices, axis, size=int(size)) if (place := _only_element(indices)) in range(size):
+                return input if size == 1 else builder.emit(Slice(input, axis, place, place + 1))
         return None
 
     return rewrite(graph, fold)
+
+
+def _only_element(value: Value) -> int:
+    """The integer in a tensor that has just one, if the program states it, and otherwise -1."""
+    op = value.node.op
+    while isinstance(op, Reshape | Expand):
+        op = op.input.node.op
+    return int(op.fill_value) if isinstance(op, Full) and all(size == 1 for size in value.shape) else -1
 
 
 def merge_moves(graph: Graph) -> Graph:
