@@ -75,7 +75,7 @@ def _pieces(value: Value, axis: int, start: int, stop: int, depth: int) -> list[
 
 def _within(tensors: Sequence[Value], axis: int, start: int, stop: int, depth: int) -> list[_Piece]:
     """The pieces of `start:stop`, in tensors that lie end to end."""
-    found = []
+    found: list[_Piece] = []
     for tensor, length in zip(tensors, all_fixed(tensor.shape[axis] for tensor in tensors)):
         first, last = max(start, 0), min(stop, length)
         if first < last and len(found) <= FEW_PIECES:
