@@ -3,9 +3,11 @@
 from collections.abc import Container
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import product, typical
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 
 _MAX_GROUP = 64  # keeps a kernel's parameters and its compile time bounded
+_LIGHT_WORK = 512  # multiply-adds for each element of the input
 
 
 def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
@@ -36,6 +38,11 @@ def fused_groups(graph: Graph, done: Container[Node]) -> list[list[Node]]:
         group.reverse()
         group.sort(key=lambda node: isinstance(node.op, Elementwise))
     return list(reversed(members.values()))
+
+
+def is_light(layer: Node) -> bool:
+    """Whether a layer does so little for each element that sparing a copy matters more than the fastest product."""
+    return typical(layer.multiply_adds) <= _LIGHT_WORK * typical(product(layer.op.operands[0].shape))
 
 
 def _leaders(nodes: list[Node]) -> dict[Node, Node | None]:

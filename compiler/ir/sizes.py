@@ -155,6 +155,11 @@ def known_or(size: Size, otherwise: int) -> int:
     return max(size, 1) if isinstance(size, int) else otherwise
 
 
+def typical(size: Size) -> int:
+    """A size with every symbol large, for the choices that are made once for all calls."""
+    return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))
+
+
 def is_ragged(size: Size) -> bool:
     return bool(_ragged(size))
 

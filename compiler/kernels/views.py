@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.graph import Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, evaluate, product, symbols
+from cgraph.compiler.ir.sizes import Shape, Size, product, typical
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 
@@ -154,8 +154,3 @@ def row_major(rank: int) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
-
-
-def typical(size: Size) -> int:
-    """A size with every symbol large. Layouts are chosen once for all calls, so strides are compared that way."""
-    return evaluate(size, dict.fromkeys(symbols(size), 1 << 12))

@@ -6,19 +6,15 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Graph, Node, Op, Order, Value
-from cgraph.compiler.ir.sizes import Size, product
+from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.kernels.computed import with_rank
 from cgraph.compiler.kernels.epilogue import Epilogue, Fusable
 from cgraph.compiler.kernels.loops import Element, map_kernel
 from cgraph.compiler.kernels.program import Alternative, CudaKernel, Guard, Kernel, Reserve
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
-from cgraph.compiler.kernels.views import View, allocate, typical
+from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Computed
-
-_LIGHT_WORK = (
-    512  # multiply-adds for each element that is read, up to which a copy costs as much as the fastest product saves
-)
 
 
 @dataclass(frozen=True)
@@ -232,11 +228,6 @@ def loaded_views(views: Iterable[View]) -> tuple[View, ...]:
 def reads_in_parts(user: Node, op: Op, axis: int) -> bool:
     """Whether the only `user` of an operation may be able to read its result in several places, cut along an axis."""
     return any(value.node.op is op and lowerable(user).reads_in_parts(value, axis) for value in user.op.operands)
-
-
-def is_light(layer: Node) -> bool:
-    """Whether a layer does so little for each element of its input that a copy of that would slow it down."""
-    return typical(layer.multiply_adds) <= _LIGHT_WORK * typical(product(layer.op.operands[0].shape))
 
 
 def alone(*kernels: CudaKernel) -> Alternative:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Node, Value
-from cgraph.compiler.ir.sizes import Shape, product
+from cgraph.compiler.ir.sizes import Shape, product, typical
 from cgraph.compiler.ir.traits import Elementwise, Move
 from cgraph.compiler.kernels.computed import moved
 from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_kernels
-from cgraph.compiler.kernels.views import View, row_major, typical
+from cgraph.compiler.kernels.views import View, row_major
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
 

@@ -24,11 +24,12 @@ from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.pointwise import broadcast
 from cgraph.compiler.ops.registry import CellUse, operation
-from cgraph.compiler.ops.shape import permuted, reshaped
+from cgraph.compiler.ops.shape import Cat, permuted, reshaped
 from cgraph.compiler.ops.suggestions import as_sequence
 from cgraph.grammar.diagnostics import Code
 
 _TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
+_NARROW = 1 << 11  # weights
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
 
@@ -55,6 +56,15 @@ class Linear(Lowerable, TakesEpilogue):
         if self.bias:
             output += arrays[self.bias]
         return output.reshape(*input.shape[:-1], len(weight))
+
+    def reads_in_parts(self, operand: Value, axis: int) -> bool:
+        is_features = isinstance(operand.node.op, Cat) and operand == self.input and 0 < axis == operand.rank - 1
+        return is_features and self.is_narrow
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has too few features for cuDNN's tiles."""
+        return nonnegative(_NARROW - product(self.weight.shape))
 
     def lower(self, context: LoweringContext) -> None:
         """Offers the product as a cuDNN matmul, as a 1x1 convolution, and as a plain generated kernel."""
@@ -102,8 +112,10 @@ class Linear(Lowerable, TakesEpilogue):
         if last:
             filters, as_channels = weight.with_rank(input.rank, first=0), (order[0], last, *order[1:-1])
             cudnn_fit = CudnnFit.BLAS if aligned and set(epilogue.names) <= {"bias", "relu"} else CudnnFit.COMPILED
+            cudnn_fit = CudnnFit.AWKWARD if self.is_narrow else cudnn_fit
             cudnn_fit = cudnn_fit if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
-            problem = ConvProblem([input], filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
+            parts = context.prologue.operands if context.prologue else [input]
+            problem = ConvProblem(parts, filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
         generated = context.generated(output, epilogue.after(direct), [last])
         lower_contraction(context, output, epilogue, forms, generated, mma, last, problem)
 

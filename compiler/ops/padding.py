@@ -8,6 +8,7 @@ import numpy as np
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
+from cgraph.compiler.ir.fusion import is_light
 from cgraph.compiler.ir.graph import Builder, Compute, Order, ShapeOf, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
 from cgraph.compiler.ir.traits import TakesEpilogue
@@ -15,7 +16,7 @@ from cgraph.compiler.ir.types import Array, DType, Number, TensorType, expect_al
 from cgraph.compiler.kernels.loops import Element, copy_kernel
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal, grain
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, is_light, reads_in_parts
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, reads_in_parts
 from cgraph.compiler.lowering.inlining import computed, store_or_inline
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation

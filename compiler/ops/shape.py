@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cgraph.compiler.ir import sizes
+from cgraph.compiler.ir.fusion import is_light
 from cgraph.compiler.ir.graph import Arrays, Builder, Condition, Node, Order, Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, is_ragged, nonnegative, product
 from cgraph.compiler.ir.traits import Move
@@ -17,7 +18,7 @@ from cgraph.compiler.kernels.computed import in_shape, joined, moved
 from cgraph.compiler.kernels.loops import Element, Job, copying, jobs_kernels
 from cgraph.compiler.kernels.views import View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed, Index, Writer, grain
-from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, alone, is_light, reads_in_parts
+from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, alone, reads_in_parts
 from cgraph.compiler.lowering.inlining import Strided, computed, store_or_inline
 from cgraph.compiler.lowering.masks import Positional
 from cgraph.compiler.ops.call import Call, Ints

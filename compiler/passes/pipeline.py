@@ -6,6 +6,7 @@ from collections.abc import Callable
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.passes.batch_norm import fold_batch_norms, hoist_batch_norms
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
+from cgraph.compiler.passes.joining import join_branches
 from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
 from cgraph.compiler.passes.moves import fold_cats, fold_pads, hoist_activations
 from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
@@ -16,13 +17,11 @@ from cgraph.compiler.passes.widening import widen_halves
 PIPELINE = (
     fold_constants,
     fold_cats,
-    merge_moves,
     hoist_batch_norms,
     merge_moves,
     remove_repeated_code,
     remove_dead_code,
     fold_pads,
-    hoist_activations,
     remove_dead_code,
     fold_crops,
     remove_dead_code,
@@ -36,6 +35,12 @@ PIPELINE = (
     remove_dead_code,
     stack_layers,
     remove_repeated_code,
+    remove_dead_code,
+    join_branches,
+    merge_moves,
+    remove_dead_code,
+    hoist_activations,
+    merge_moves,
     remove_dead_code,
     widen_halves,
 )
