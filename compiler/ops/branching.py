@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.branches import Branching
-from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Node, Order, Value
 from cgraph.compiler.ir.sizes import Size, Symbolic, is_ragged, maximum, minimum, symbol
 from cgraph.compiler.ir.traits import Move
 from cgraph.compiler.ir.trees import leaves, symbols_in
@@ -31,6 +31,9 @@ class Cond(Branching, Lowerable, Move):
     def compute(self, arrays: Arrays) -> Array:
         assert self.taken
         return arrays[self.taken]
+
+    def inlines(self, operand: Value, user: Node | None) -> bool:
+        return operand != self.pred
 
     def lower(self, context: LoweringContext) -> None:
         """Adds a copy for each side, of which a call runs one."""

@@ -25,6 +25,7 @@ from cgraph.compiler.passes.rewrite import rewrite
 from cgraph.grammar import limits
 
 _MANY = 3  # fewer branches than this run well enough side by side
+_MAX_STEPS = 8  # how far back a branch's last layer is looked for
 
 _Peers = tuple[Value, ...]
 """The values that have the same place in each branch."""
@@ -42,7 +43,7 @@ def join_branches(graph: Graph) -> Graph:
         if not isinstance(op, Cat) or not isinstance(node.types[0].shape[op.dim], int):
             return None
         pieces: list[Value] = []
-        for _, run in itertools.groupby(node.op.operands, _likeness):
+        for _, run in itertools.groupby(node.op.operands, lambda end: (_likeness(end), _last_layer(end, constants))):
             ends = tuple(run)
             steps = _joinable(graph, constants, ends, node) if len(ends) >= _MANY else []
             if any(peers[0].node.op.is_layer for peers in steps):
@@ -60,6 +61,15 @@ def join_branches(graph: Graph) -> Graph:
 def _likeness(value: Value) -> str:
     """A key that is equal for values that come from the same operation, on operands of the same types."""
     return repr((replace_leaves(value.node.op, Value, lambda operand: operand.type), value.type))
+
+
+def _last_layer(value: Value, constants: Container[Node]) -> str | None:
+    """The likeness of the layer that a value comes from, by which a concatenation is cut into runs of like branches."""
+    for _ in range(_MAX_STEPS):
+        if value.node.op.is_layer:
+            return _likeness(value)
+        value = next((operand for operand in value.node.op.operands if operand.node not in constants), value)
+    return None
 
 
 def _operands(peers: _Peers) -> list[_Peers]:

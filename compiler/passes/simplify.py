@@ -11,6 +11,7 @@ from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Flip, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.rewrite import rewrite
@@ -40,6 +41,8 @@ def fold_constants(graph: Graph) -> Graph:
                 return op.input
             case Pad() if not any(op.pad):
                 return op.input
+            case Reduction(kind, input, axes) if kind != "argmax" and all(input.shape[axis] == 1 for axis in axes):
+                return reshaped(builder, input, node.types[0].shape)
             case TakeAlongDim(input, indices, axis, size=int(size)) if (place := _only_element(indices)) in range(size):
                 return input if size == 1 else builder.emit(Slice(input, axis, place, place + 1))
         return None
