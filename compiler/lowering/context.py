@@ -9,7 +9,7 @@ from cgraph.compiler.ir.graph import Graph, Node, Op, Order, Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.kernels.computed import with_rank
 from cgraph.compiler.kernels.epilogue import Epilogue, Fusable
-from cgraph.compiler.kernels.loops import Element, map_kernel
+from cgraph.compiler.kernels.loops import Element, Job, map_kernel
 from cgraph.compiler.kernels.program import Alternative, CudaKernel, Guard, Kernel, Reserve
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
@@ -93,6 +93,7 @@ class LoweringContext:
     wanted_order: the layout that the result's user would like, if any.
     prologues: each `Prologue` of the graph, by its user.
     conv_problems: the convolutions that may run as tiled kernels, by their results, for a pooling or gate to join.
+    stored: for each view that a pointwise kernel fills, its job and what it stores, for a cast to join.
     """
 
     graph: Graph
@@ -105,6 +106,7 @@ class LoweringContext:
     copies_outputs: bool
     prologues: dict[Node, Prologue] = field(default_factory=dict)
     conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)
+    stored: dict[View, tuple[Job, Element]] = field(default_factory=dict)
 
     @property
     def prologue(self) -> Prologue | None:

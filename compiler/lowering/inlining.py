@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from cgraph.compiler.ir.branches import has_branches
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.sizes import Shape, product, typical
 from cgraph.compiler.ir.traits import Elementwise, Move
 from cgraph.compiler.kernels.computed import moved
 from cgraph.compiler.kernels.epilogue import Fusable
-from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_kernels
+from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_kernel, jobs_kernels
 from cgraph.compiler.kernels.views import View, row_major
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
@@ -90,8 +91,48 @@ def store_or_inline(
         return
     context.define(output)
     name = "copy" if isinstance(context.nodes[0].op, Move) else context.nodes[0].op.name
-    alike = [view for view in context.operands if view.rank == output.rank]
-    context.add_kernel(alone(*jobs_kernels(name, jobs() if jobs else [copying(result, output, alike)])))
+    if jobs:
+        context.add_kernel(alone(*jobs_kernels(name, jobs())))
+        return
+    job = copying(result, output, [view for view in context.operands if view.rank == output.rank])
+    context.add_kernel(alone(jobs_kernel(name, job)))
+    if not _join_producer(context, output):
+        context.stored[output] = job, lambda writer, index: writer.load(result, index)
+
+
+def _join_producer(context: LoweringContext, output: View) -> bool:
+    """Makes one of the last two kernels, if the second only maps what the first stores. Gives whether it did.
+
+    So a sum that is kept in f32 is cast for the next layer as it is made.
+    """
+    source, *others = context.operands
+    if others or source not in context.stored or context.kernels[-2].outputs != (source,):
+        return False
+    if not isinstance(context.nodes[0].op, Fusable) or output.order != source.order or has_branches(context.graph):
+        return False
+    (job, element), (first, second) = context.stored[source], context.kernels[-2:]
+    epilogue = replace(context.epilogue, head=context.nodes[0].op.operands[0], views={})
+
+    def store_both(writer: Writer, index: Index) -> None:
+        writer.store(source, index, value := element(writer, index))
+        writer.store(output, index, epilogue.write(writer, index, _as_stored(writer, source, value)))
+
+    context.kernels[-2:] = [
+        replace(
+            first,
+            operations=first.operations + second.operations,
+            lines=tuple(sorted({*first.lines, *second.lines})),
+            outputs=(source, output),
+            alternatives=(alone(jobs_kernel(first.operations[-1], replace(job, body=store_both))),),
+            nodes=first.nodes + second.nodes,
+        )
+    ]
+    return True
+
+
+def _as_stored(writer: Writer, view: View, variable: str) -> str:
+    """A variable, rounded as if it had been stored in a view and loaded again."""
+    return writer.variable(view.dtype, f"{view.dtype.c_type}({variable})") if view.dtype.is_half else variable
 
 
 def _inlined(context: LoweringContext, result: View, output: View) -> View | None:
@@ -113,11 +154,9 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     if not (buffer.is_repeatable and is_frugal and repeats <= _MAX_REPEATS):
         return None
 
-    def rounded(writer: Writer, index: Index) -> str:
-        """One reader may store what another compares, so all of them see it as if it had been stored."""
-        return writer.variable(result.dtype, f"{result.dtype.c_type}({buffer.element(writer, index)})")
-
-    return replace(result, buffer=replace(buffer, element=rounded)) if result.dtype.is_half else result
+    # One reader may store what another compares, so all of them have to see it rounded.
+    rounded = replace(buffer, element=lambda writer, index: _as_stored(writer, result, buffer.element(writer, index)))
+    return replace(result, buffer=rounded)
 
 
 def _readers(context: LoweringContext, value: Value, view: View, moves: int) -> Iterator[_Reader]:

@@ -41,6 +41,7 @@ CASES = {
     "x |> linear(8) |> permute([0, 2, 1]) |> sigmoid |> sum(1)": ["linear+sigmoid", "sum"],
     "stack([linear(x, 8), linear(x, 8)], 3) |> select(3, 1)": ["linear"],
     "x |> pad([0, 0, 1, 1]) |> take_along_dim(full([1, 1, 1], 3), 1) |> sum(2)": ["pad+sum"],
+    "x * x + linear(tanh(x * x), 24)": ["mul+tanh", "linear+add"],
     # A difference is computed again, but a product might then be rounded in two ways.
     "(x - 1) / sum(x - 1, 2, keepdim=true)": ["sub+sum", "sub+div"],
     "(x * 3) / sum(x * 3, 2, keepdim=true)": ["mul", "sum", "div"],
