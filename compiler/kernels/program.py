@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.ranges import IndexBounds
-from cgraph.compiler.ir.sizes import Dims, Size, evaluate, substitute
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, substitute, symbol
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Step
 from cgraph.compiler.kernels.target import MmaType, Target
@@ -22,6 +22,9 @@ from cgraph.compiler.kernels.views import Buffer, View
 
 PLAIN = "plain"
 """The id under which any kernel gives its plain alternative."""
+
+FIRST_ROW, SLICE_ROWS = symbol("first row"), symbol("slice rows")
+"""The part of the batch that a `Sliced` alternative runs. No program can have these names."""
 
 _NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
@@ -94,6 +97,14 @@ class Loop(Step):
         return self.body
 
 
+@dataclass(frozen=True, eq=False)
+class Sliced:
+    """An alternative for `SLICE_ROWS` of the `batch` rows from `FIRST_ROW` on, which `lower` gives on demand."""
+
+    batch: Size
+    lower: Callable[[], Alternative]
+
+
 @dataclass(frozen=True)
 class Alternative:
     """One way to run a kernel: steps in order.
@@ -101,12 +112,14 @@ class Alternative:
     title: what dumps and reports call it.
     detour: whether it spends copies to reach engines that the direct way lacks. It seldom wins otherwise.
     last_resort: whether an option bars it unless no other has a plan, however fast it would be.
+    sliced: the same for a part of the batch, if it keeps so much for each row that a large batch has to go in slices.
     """
 
     title: str
     steps: tuple[Step, ...]
     detour: bool = False
     last_resort: bool = False
+    sliced: Sliced | None = field(default=None, repr=False, compare=False)
 
     @property
     def lead(self) -> Step:

@@ -194,7 +194,7 @@ def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
 
 
 def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
-    """Gives a recurrent layer its rows' lengths, if it needs them.
+    """Gives a recurrent layer its rows' lengths, if it needs them or is faster with them.
 
     Going forwards, the padding comes last, and so shows only in the final states.
     """
@@ -202,9 +202,10 @@ def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
     time, batch, _ = op.time_major
     if op.lengths:
         raise Mistake(Code.LENGTHS, f"`{op.name}` is given `lengths`, but its input has them already")
-    if not (any(op.backwards) or work.has_used_states):
+    has_rows_elsewhere = rows.mark.batch and rows.mark.batch.axis != batch
+    if not (any(op.backwards) or work.has_used_states) and (has_rows_elsewhere or not op.gains_by_lengths):
         return builder.emit_all(op)
-    if rows.mark.batch and rows.mark.batch.axis != batch:
+    if has_rows_elsewhere:
         raise Mistake(Code.LENGTHS, f"`{op.name}` needs the rows of the batch on axis {batch}")
     shape = work.node.types[0].shape
     lengths = converted(builder, rows.along_batch(rows.lengths(shape[time])), DType.I32)

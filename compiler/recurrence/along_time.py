@@ -36,6 +36,11 @@ class AlongTime(Lowerable):
         """The permutation between its sequences and `[time, batch, features]`, either way."""
         return (1, 0, 2) if self.batch_first else (0, 1, 2)
 
+    @property
+    def gains_by_lengths(self) -> bool:
+        """Whether its steps are so heavy that leaving out rows that have ended saves more than lengths cost."""
+        return False
+
     def batch_of(self, builder: Builder, sequence: Value) -> Size:
         """The batch size of a sequence. It also requires at least one step, and any `lengths` to fit the batch."""
         steps, batch, _ = (sequence.shape[axis] for axis in self.time_major)

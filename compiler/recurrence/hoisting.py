@@ -4,12 +4,12 @@ Products of the same input become one, across gates and directions. Pointwise wo
 needs it, since it costs less there than its own trip through memory would.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
-from cgraph.compiler.ir.sizes import Size, fixed
+from cgraph.compiler.ir.sizes import Shape, Size, fixed
 from cgraph.compiler.ir.traits import Elementwise
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType
@@ -37,14 +37,20 @@ class Hoisted:
     supplies: list[dict[Value, Value]]
 
 
-def hoist(cell: Cell, steps: Size, directions: int) -> Hoisted:
-    """Divides a cell that runs for `steps` time steps in each of its directions."""
+def hoist(cell: Cell, steps: Size, directions: int, kept: Collection[Node] = (), rows: Size | None = None) -> Hoisted:
+    """Divides a cell that runs for `steps` time steps in each of its directions.
+
+    The nodes that are `kept` stay in the loop although they read no state, and their operands are supplied. If only
+    part of the batch is to run, `rows` is its size.
+    """
     stepwise = cell.stepwise()
-    leaving = {node for node, worthwhile in hoistable(cell).items() if worthwhile}
+    leaving = {node for node, worthwhile in hoistable(cell).items() if worthwhile and node not in kept}
+    leaving |= {operand.node for node in kept for operand in node.op.operands}
     needed = cell.graph.needed_for(cell.results, past=lambda node: node not in leaving)
     loop = [node for node in needed if node not in leaving and not isinstance(node.op, Input)]
     supplied = [Value(node) for node in needed if node in leaving]
-    hoister, moved = _Hoister(cell, steps, directions), cell.graph.needed_for(supplied)
+    hoister = _Hoister(cell, steps, cell.sequences[0].shape[0] if rows is None else rows, directions)
+    moved = cell.graph.needed_for(supplied)
     for node in sorted(moved, key=stepwise.__contains__):
         if not isinstance(node.op, Input):
             hoister.move(node, node in stepwise, moved)
@@ -79,12 +85,14 @@ def hoistable(cell: Cell) -> dict[Node, bool]:
 class _Hoister:
     """Builds the graph before the loop. For each direction, `known` maps the cell's values to that graph's."""
 
-    def __init__(self, cell: Cell, steps: Size, directions: int) -> None:
+    def __init__(self, cell: Cell, steps: Size, batch: Size, directions: int) -> None:
         self.graph = Graph(cell.graph.name)
         self._emitted: dict[tuple[Op, str], Value] = {}
-        common = {value: self._input(value, steps) for value in cell.sequences}
-        common |= {value: self._input(value) for value in cell.shared}
-        self.known = [common | {value: self._input(value) for value in cell.weights} for _ in range(directions)]
+        common = {value: self._input(value, (steps, batch, *value.shape[1:])) for value in cell.sequences}
+        common |= {value: self._input(value, value.shape) for value in cell.shared}
+        self.known = [
+            common | {value: self._input(value, value.shape) for value in cell.weights} for _ in range(directions)
+        ]
 
     def move(self, node: Node, stepwise: bool, siblings: Sequence[Node]) -> None:
         """Emits a node for each direction: over all time steps at once, if it is `stepwise`."""
@@ -116,6 +124,6 @@ class _Hoister:
             known[value] = builder.emit(Slice(product, 2, start, start + value.shape[1]))
             start += fixed(weight.shape[0])
 
-    def _input(self, value: Value, *leading: Size) -> Value:
-        op = Input(str(len(self.graph.inputs)), TensorType(value.dtype, (*leading, *value.shape)))
+    def _input(self, value: Value, shape: Shape) -> Value:
+        op = Input(str(len(self.graph.inputs)), TensorType(value.dtype, shape))
         return Builder(self.graph, value.node.span).emit(op)

@@ -33,7 +33,7 @@ Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 _MAX_STACK = 3  # the most layers that overlap in one kernel
 _CACHED_MATRIX = 1 << 16  # elements, beyond which NumPy runs one direction at a time, to keep its matrix in the cache
-_SMALL_LAYER = 1 << 18  # elements of a recurrent matrix, beyond which only two layers overlap
+_SMALL_LAYER = 1 << 18  # elements of a recurrent matrix, up to which a step is mostly waiting
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
@@ -87,6 +87,14 @@ class Recurrent(AlongTime):
     def initial(self) -> tuple[Value | None, ...]:
         """The initial value of each state, or `None` for zeros."""
         return (self.h, self.c)[: len(self.widths)]
+
+    @property
+    def gains_by_lengths(self) -> bool:
+        return not self._is_small
+
+    @property
+    def _is_small(self) -> bool:
+        return fixed(product(self.weight[1].shape)) <= _SMALL_LAYER
 
     def arguments(self) -> dict[str, object]:
         arguments = {name: value for name, value in super().arguments().items() if name != "kind"}
@@ -217,8 +225,7 @@ class Recurrent(AlongTime):
 
         A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap.
         """
-        weights = fixed(product(self.weight[1].shape))
-        most = 2 if weights > _SMALL_LAYER else _MAX_STACK
+        most = _MAX_STACK if self._is_small else 2
         if self.bidirectional:
             most = 1
         count = ceil_div(self.num_layers, most)

@@ -4,17 +4,18 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
+from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.program import Alternative, Kernel
 from cgraph.compiler.kernels.views import View
 from cgraph.runtime.caches.tuning import Candidate
 from cgraph.runtime.cuda.plans.kinds import PLANNERS
-from cgraph.runtime.cuda.plans.plan import MAX_ELEMENTS, PlanContext
+from cgraph.runtime.cuda.plans.plan import PlanContext
 from cgraph.runtime.cuda.plans.step_planner import Preference
 from cgraph.runtime.settings import Limits
 
-_PRODUCT_LAUNCH, _PRODUCT_RATE = 5, 250e6  # on an H100: microseconds, and multiply-adds in one
+# Hoisted work on an H100: the microseconds of a launch, and then the multiply-adds and the bytes written in each.
+_LAUNCH, _RATE, _BANDWIDTH = 4, 300e6, 1.5e6
 
 
 @dataclass(frozen=True)
@@ -52,34 +53,43 @@ def hoisted(alternative: Alternative, dims: Dims) -> list[View]:
 
 
 def _step_times(kernel: Kernel, dims: Dims, context: PlanContext) -> dict[str, float]:
-    """The microseconds of one time step, by id, for each path of a recurrent layer or stack that has an estimate."""
+    """The microseconds of one time step, by id, for each path of a recurrent layer or stack that has an estimate.
+
+    They include a step's share of the work before the loop.
+    """
     times = {}
     for id, alternative in kernel.by_id.items():
         estimates = (PLANNERS[step.kind].time_step_microseconds(step, dims, context) for step in alternative.steps)
         if known := [estimate for estimate in estimates if estimate is not None]:
             times[id] = sum(known)
-    if times and (apart := kernel.by_id.get(Kernel.kind)) and apart.only_kernels:
-        # Layer by layer, each but the first has an input product that a wavefront does within its steps.
-        layers, steps = list(leaves(apart, Kernel)), evaluate(kernel.outputs[0].shape[0], dims)
-        products = sum(_PRODUCT_LAUNCH + evaluate(each.multiply_adds, dims) / 2 / _PRODUCT_RATE for each in layers[1:])
-        alone = (min(_step_times(layer, dims, context).values(), default=math.inf) for layer in layers)
-        times[Kernel.kind] = sum(alone) + products / steps
+    if not times:
+        return times
+    steps = evaluate(kernel.outputs[0].shape[0], dims)
+    before = {id: _hoisted_microseconds(kernel.by_id[id], dims) / steps for id in times}
+    for id in times:  # cuDNN hoists the input's product too
+        times[id] += max(before.values()) if kernel.by_id[id].calls_cudnn else before[id]
+    if (apart := kernel.by_id.get(Kernel.kind)) and apart.only_kernels:
+        alone = (min(_step_times(layer, dims, context).values(), default=math.inf) for layer in leaves(apart, Kernel))
+        times[Kernel.kind] = sum(alone)
     return times
 
 
+def _hoisted_microseconds(alternative: Alternative, dims: Dims) -> float:
+    total = 0.0
+    for step in alternative.steps:
+        if isinstance(step, Kernel):
+            written = sum(evaluate(view.buffer.elements, dims) * view.dtype.bytes for view in step.outputs)
+            total += _LAUNCH + max(evaluate(step.multiply_adds, dims) / _RATE, written / _BANDWIDTH)
+    return total
+
+
 def _oversized(kernel: Kernel, dims: Dims, limits: Limits) -> dict[str, str]:
-    """The alternatives whose hoisted work is too large, by id, with the reasons.
+    """The alternatives whose hoisted work is over the `workspace_limit`, by id, with the reasons.
 
     That work is done for the whole sequence at once, whereas cuDNN's RNN can take it in parts.
     """
-    found: dict[str, str] = {}
-    if not any(each.calls_cudnn or each.only_kernels for each in kernel.alternatives):
-        return found
-    for id, alternative in kernel.by_id.items():
-        views = hoisted(alternative, dims)
-        size = sum(fixed(view.bytes) for view in views)
-        if any(math.prod(all_fixed(view.shape)) > MAX_ELEMENTS for view in views):
-            found[id] = "a resident kernel's input product would have 2^31 elements or more"
-        elif limits.workspace is not None and size > limits.workspace:
-            found[id] = f"a resident kernel's input product would take {size:,} bytes, more than the `workspace_limit`"
-    return found
+    if limits.workspace is None or not any(each.calls_cudnn or each.only_kernels for each in kernel.alternatives):
+        return {}
+    sizes = {id: sum(fixed(view.bytes) for view in hoisted(each, dims)) for id, each in kernel.by_id.items()}
+    reason = "a resident kernel's input product would take {:,} bytes, more than the `workspace_limit`"
+    return {id: reason.format(size) for id, size in sizes.items() if size > limits.workspace}

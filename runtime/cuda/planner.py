@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from cgraph.compiler.ir.sizes import CachingDims, Dims, evaluate
 from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.kernels.listing import describe
 from cgraph.compiler.kernels.program import PLAIN, Alternative, Kernel, Program
+from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.threads import in_threads
 from cgraph.runtime.caches.cache import Cache, NotCached, fingerprint
 from cgraph.runtime.caches.tuning import Candidate, TuningResults, tuning_results
@@ -27,6 +28,7 @@ from cgraph.runtime.cuda.heuristics import ranked
 from cgraph.runtime.cuda.plans.guards import guarded
 from cgraph.runtime.cuda.plans.kinds import plan_steps
 from cgraph.runtime.cuda.plans.plan import Barred, Plan, PlanContext
+from cgraph.runtime.cuda.plans.slices import whole_or_in_slices
 from cgraph.runtime.cuda.stand_ins import StandIns
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.records import Choice
@@ -141,13 +143,16 @@ class Planner:
         alternative, refusals = kernel.alternative(candidate.id), list[tuple[str, str]]()
         of_others: list[Plan] = []
 
-        def nested(inner: Kernel) -> list[Plan]:
+        def nested(dims: Dims, inner: Kernel) -> list[Plan]:
             choice, plans = self._choose(inner, dims, context, constants)
             refusals.extend(choice.refusals)
             of_others.extend(plans)
             return plans
 
-        plans = plan_steps(alternative.steps, candidate.setting, dims, context, constants, nested)
+        def plan(steps: Sequence[Step], dims: Dims) -> list[Plan]:
+            return plan_steps(steps, candidate.setting, dims, context, constants, functools.partial(nested, dims))
+
+        plans = whole_or_in_slices(alternative, dims, context, plan)
         setting = next((plan.setting for plan in plans if plan.setting and plan not in of_others), None)
         plans = guarded(kernel, plans, dims, constants)
         for engine, reason in context.barred:

@@ -1,5 +1,6 @@
 """Resident kernels: on emulated threads, and on a GPU."""
 
+import functools
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,19 @@ from support import TOLERANCE, assert_close, normal, one_line, run_script
 from support.cells import RESIDENT_CELLS, Layer
 from support.host_kernels import needs_compiler, run_generated
 
-from cgraph.compiler.ir.trees import leaves
-from cgraph.compiler.kernels.resident.costs import promising_schedules, ranked_schedules
-from cgraph.compiler.kernels.resident.schedules import SyncScope, misfit
+import cgraph
+from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS
+from cgraph.compiler.kernels.resident.choice import Repertoire
+from cgraph.compiler.kernels.resident.costs import promising_schedules, ranked_schedules, step_microseconds
+from cgraph.compiler.kernels.resident.schedules import (
+    LaneSchedule,
+    MmaSchedule,
+    SyncScope,
+    WgmmaSchedule,
+    misfit,
+    schedules,
+)
 from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.target import H100, Device
 
@@ -31,31 +42,40 @@ def varied(name, more, seed, hidden):
     return Layer(name, hidden, more=more, **direction, **flags), ["f16", "bf16", None][rng.randrange(3)]
 
 
-def any_in(scope, seed=0, wgmma=False):
+def any_in(scope, seed=0, kind=MmaSchedule):
     """Picks a schedule at random, of that kind if there is one."""
-    return lambda all: random.Random(seed).choice([s for s in all if (s.scope, s.wgmma) == (scope, wgmma)] or all)
+    return lambda all: random.Random(seed).choice([s for s in all if (s.scope, type(s)) == (scope, kind)] or all)
 
 
-def wavefronts(program):
-    """The program without the alternatives that run a stack layer by layer."""
-    kept = (replace(k, alternatives=tuple(a for a in k.alternatives if not a.only_kernels)) for k in program.kernels)
-    return replace(program, kernels=tuple(kept))
+def in_one_kernel(program, multiplies_input):
+    """The program without the alternatives that run a stack layer by layer, and with the input's product as wanted."""
+
+    def kept(kernel):
+        whole = [each for each in kernel.alternatives if not each.only_kernels]
+        return tuple([each for each in whole if ("input's" in each.title) == multiplies_input] or whole)
+
+    return replace(program, kernels=tuple(replace(kernel, alternatives=kept(kernel)) for kernel in program.kernels))
 
 
 @pytest.fixture(params=[pytest.param("host", marks=needs_compiler), pytest.param("cuda", marks=gpu)])
 def run(request, tmp_path, monkeypatch):
     """Gives a model and its results under the schedule that `pick` takes."""
 
-    def on_host(layer, inputs, pick, **options):
+    def on_host(layer, inputs, pick, multiplies_input=False, **options):
         model = layer.compile(rnn="resident", **options)
-        return model, run_generated(model, inputs, tmp_path, wavefronts(model._program), pick)
+        return model, run_generated(model, inputs, tmp_path, in_one_kernel(model._program, multiplies_input), pick)
 
-    def on_gpu(layer, inputs, pick, **options):
-        monkeypatch.setattr(
-            "cgraph.runtime.cuda.plans.resident.ranked_schedules", lambda *key: [pick(ranked_schedules(*key))]
-        )
+    def on_gpu(layer, inputs, pick, multiplies_input=False, **options):
+        def only(cell, device, cache):
+            return Repertoire([pick(ranked_schedules(cell, inputs[0].shape[not layer.batch_first], device))], device)
+
+        def two_more_legs(repertoire, steps, batch):
+            return {rows: repertoire.schedules[0] for rows in (batch // 2, batch // 5) if rows}
+
+        monkeypatch.setattr("cgraph.runtime.cuda.plans.resident.repertoire", functools.cache(only))
+        monkeypatch.setattr(Repertoire, "later_legs", two_more_legs)
         model = layer.compile(rnn="resident", device="cuda", **options)
-        model._backend._planner.program = wavefronts(model._program)
+        model._backend._planner.program = in_one_kernel(model._program, multiplies_input)
         return model, [model(*inputs) for _ in range(3)][-1]
 
     return on_host if request.param == "host" else on_gpu
@@ -70,7 +90,7 @@ def check(layer, model, inputs, results, precision):
 def test_every_cell(number, cell, run):
     layer, precision = varied(*cell, 0, 100)
     inputs = layer.inputs(5, 11)
-    model, results = run(layer, inputs, any_in(SyncScope(number % 3), number), precision=precision)
+    model, results = run(layer, inputs, any_in(SyncScope(number % 3), number), number % 2 == 1, precision=precision)
     check(layer, model, inputs, results, precision)
 
 
@@ -82,7 +102,7 @@ def test_every_cell_in_every_scope(cell, scope, run):
     for seed, (hidden, steps, batch) in enumerate([(37 if scope == SyncScope.BLOCK else 200, 70, 19), (104, 9, 1100)]):
         layer, precision = varied(*cell, (seed, scope.name), hidden)
         inputs = layer.inputs(steps, batch)
-        model, results = run(layer, inputs, any_in(scope, f"{cell} {seed}"), precision=precision)
+        model, results = run(layer, inputs, any_in(scope, f"{cell} {seed}"), seed == 1, precision=precision)
         check(layer, model, inputs, results, precision)
 
 
@@ -99,9 +119,19 @@ def test_every_cell_in_every_scope(cell, scope, run):
 def test_every_cell_by_warpgroups(number, cell, run):
     layer, precision = varied(*cell, "wgmma", 40 if number % 2 else 70)
     inputs = layer.inputs(6, 21)
-    model, results = run(
-        layer, inputs, any_in(SyncScope.BLOCK if number % 2 else SyncScope.CLUSTER, number, True), precision=precision
-    )
+    pick = any_in(SyncScope.BLOCK if number % 2 else SyncScope.CLUSTER, number, WgmmaSchedule)
+    model, results = run(layer, inputs, pick, number % 3 == 1, precision=precision)
+    check(layer, model, inputs, results, precision)
+
+
+@pytest.mark.parametrize(("number", "cell"), list(enumerate(EVERY_CELL)), ids=[" ".join(cell) for cell in EVERY_CELL])
+def test_every_cell_in_lanes(number, cell, run):
+    layer, precision = varied(*cell, "lanes", 23 if "proj_size" in cell[1] else [4, 7, 1, 13, 2][number % 5])
+    layer = replace(layer, features=[8, 5, 1][number % 3], layers=1 + (cell[0] == "gru"))
+    inputs = layer.inputs(10, 37)
+    pick = any_in(SyncScope.BLOCK, number, LaneSchedule)
+    model, results = run(layer, inputs, pick, number % 4 != 1, precision=precision)
+    assert any(isinstance(s, LaneSchedule) for r in leaves(model._program, Resident) for s in schedules(r.shape, H100))
     check(layer, model, inputs, results, precision)
 
 
@@ -112,7 +142,8 @@ def test_every_cell_by_warpgroups(number, cell, run):
 def test_warpgroups_at_a_large_batch(name, hidden, precision, run):
     layer = Layer(name, hidden, initial=True)
     inputs = layer.inputs(20, 700)
-    model, results = run(layer, inputs, any_in(SyncScope.CLUSTER, f"{name} {precision}", True), precision=precision)
+    pick = any_in(SyncScope.CLUSTER, f"{name} {precision}", WgmmaSchedule)
+    model, results = run(layer, inputs, pick, precision=precision)
     check(layer, model, inputs, results, precision)
 
 
@@ -121,7 +152,8 @@ def test_stacked_layers_overlap(number, cell, run):
     layer, precision = varied(*cell, number, 72)
     layer = replace(layer, layers=[2, 3, 5][number % 3], bidirectional=False)
     inputs = layer.inputs(5 if number < 6 else 1, 3)
-    model, results = run(layer, inputs, any_in(SyncScope(number // 2 % 3), number, number == 6), precision=precision)
+    pick = any_in(SyncScope(number // 2 % 3), number, WgmmaSchedule if number == 6 else MmaSchedule)
+    model, results = run(layer, inputs, pick, number % 3 == 1, precision=precision)
     assert "wavefront in a resident kernel" in titles(model)
     check(layer, model, inputs, results, precision)
 
@@ -135,20 +167,65 @@ def test_the_mailbox_is_used_round_and_round(run):
     check(layer, model, inputs, results, "f16")
 
 
+WITH_LENGTHS = {
+    "block": (Layer("lstm", 100, bidirectional=True), any_in(SyncScope.BLOCK)),
+    "cluster": (Layer("minimal", 100, bidirectional=True), any_in(SyncScope.CLUSTER)),
+    "card": (Layer("gru", 100, bidirectional=True), any_in(SyncScope.CARD)),
+    "wgmma": (Layer("packed", 70, bidirectional=True), any_in(SyncScope.CLUSTER, kind=WgmmaSchedule)),
+    "wavefront": (Layer("lstm", 40, layers=3, reverse=True), any_in(SyncScope.BLOCK)),
+    "lanes": (Layer("gru", 5, layers=2, reverse=True), any_in(SyncScope.BLOCK, kind=LaneSchedule)),
+}
+
+
+@pytest.mark.parametrize("case", WITH_LENGTHS)
+def test_each_row_can_have_its_own_length(case, run):
+    (layer, pick), lengths = WITH_LENGTHS[case], np.array([3, 7, 0, 1, 5, 2, 6, 7, 4, 3, 0], np.int32)
+    layer = replace(layer, initial=True)
+    x, *initial = layer.inputs(8, len(lengths))
+    x[np.arange(8)[:, None] >= lengths] = np.nan
+    layer, inputs = replace(layer, lengths=True), [x, *initial, lengths]
+    model, results = run(layer, inputs, pick, case in ("lanes", "cluster"), precision="f16")
+    exact = cgraph.compile_source(layer.source, weights=model.weights, device="cpu", precision="f64")
+    for result, wanted in zip(results, exact(*inputs), strict=True):
+        assert_close(result, wanted, TOLERANCE["f16"])
+    assert not results[0][np.arange(8)[:, None] >= lengths].any()
+
+
+@gpu
+@pytest.mark.parametrize(("hidden", "batch"), [(384, 700), (1024, 40)])
+def test_a_long_batch_of_mixed_lengths_runs_in_legs(hidden, batch):
+    layer = Layer("lstm", hidden, bidirectional=True, lengths=True)
+    model, (x,) = layer.compile(device="cuda", precision="f16", rnn="resident"), layer.inputs(200, batch)
+    lengths, rows = np.random.default_rng(0).integers(0, 201, batch, np.int32), np.arange(0, batch, batch // 4)
+    results = model(x, lengths)
+    assert "of the longest" in model.explain(T=200, N=batch)
+    check(layer, model, [x[:, rows], lengths[rows]], [result[:, rows] for result in results], "f16")
+
+
+SLICED = Layer("lstm", 24, bidirectional=True, initial=True, features=7, batch_first=True)
+
+
+@needs_compiler
+def test_slices_of_a_batch_make_up_the_whole(tmp_path):
+    model, inputs = SLICED.compile(precision="f16", rnn="resident"), SLICED.inputs(3, 6)
+    layer, *others = model._program.kernels
+    part = layer.alternatives[0].sliced.lower()
+    slices = [replace(layer, alternatives=(with_dims(part, {str(FIRST_ROW): first}),)) for first in (3, 0)]
+    program = replace(model._program, kernels=(*slices, *others))
+    check(SLICED, model, inputs, run_generated(model, inputs, tmp_path, program, more={str(SLICE_ROWS): 3}), "f16")
+
+
+@gpu
 @pytest.mark.parametrize(
-    ("name", "scope"), [("lstm", SyncScope.BLOCK), ("minimal", SyncScope.CLUSTER), ("gru", SyncScope.CARD)]
+    "layer", [SLICED, Layer("gru", 300, layers=2, features=300, lengths=True)], ids=["plain", "stack"]
 )
-def test_each_row_can_have_its_own_length(name, scope, run):
-    layer, lengths = Layer(name, 100, bidirectional=True, initial=True), np.array([3, 6, 0, 1, 5], np.int32)
-    x, *initial = layer.inputs(6, len(lengths))
-    x[np.arange(6)[:, None] >= lengths] = np.nan
-    model, (y, *finals) = run(replace(layer, lengths=True), [x, *initial, lengths], any_in(scope), precision="f16")
-    for row, length in enumerate(lengths):
-        alone = [x[:length, row, None], *(state[:, row, None] for state in initial)]
-        expected = layer.expected(model, alone) if length else [y[:0, row, None], *alone[1:]]
-        for result, wanted in zip([y[:length], *finals], expected, strict=True):
-            assert_close(result[:, row, None], wanted, TOLERANCE["f16"])
-        assert not y[length:, row].any()
+@pytest.mark.parametrize("run", ["cuda"], indirect=True)
+def test_a_batch_with_too_many_gates_runs_in_slices(layer, run, monkeypatch):
+    monkeypatch.setattr("cgraph.runtime.cuda.plans.slices.MAX_ELEMENTS", 600 * layer.hidden)
+    inputs = layer.inputs(9, 50) + [np.arange(50, dtype=np.int32) % 10] * layer.lengths
+    model, results = run(layer, inputs, lambda all: all[0], precision="f16")
+    assert model.explain(T=9, N=50).count("a slice of") > 1
+    check(layer, model, inputs, results, "f16")
 
 
 @pytest.mark.parametrize("scope", SyncScope, ids=lambda scope: scope.name)
@@ -265,6 +342,7 @@ import cgraph.runtime.cuda.plans.resident as planning
 from cgraph.runtime.cuda import executable
 from cgraph.runtime.cuda.device.memory import Memory
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, WgmmaSchedule
 from support.cells import Layer
 from support import normal, one_line
 
@@ -278,9 +356,11 @@ def apart(self, buffer, *places, **named):
 executable.Executable._base = apart
 
 cases = [("lstm", 37, "f16", 0), ("packed", 100, None, 1), ("minimal", 203, "bf16", 2), ("low_rank", 75, "f16", 1)]
-for name, hidden, precision, scope in cases:
-    kind = scope, name == "low_rank"
-    planning.ranked_schedules = lambda *key: [s for s in ranked_schedules(*key) if (s.scope, s.wgmma) == kind]
+for name, hidden, precision, scope in [*cases, ("gru", 5, "f16", 0)]:
+    kind = scope, {"low_rank": WgmmaSchedule, "gru": LaneSchedule}.get(name, MmaSchedule)
+    planning.repertoire = lambda cell, device, cache: planning.Repertoire(
+        [s for s in ranked_schedules(cell, 5, device) if (s.scope, type(s)) == kind], device
+    )
     layer = Layer(name, hidden, bidirectional=True, initial=True)
     model, inputs = layer.compile(device="cuda", precision=precision, rnn="resident"), layer.inputs(35, 5)
     assert abs(model(*inputs).out.astype(float) - layer.expected(model, inputs)[0]).max() < 0.1
@@ -308,6 +388,21 @@ def shape_of(name, hidden):
 @pytest.mark.parametrize(("hidden", "scope"), [(32, SyncScope.BLOCK), (256, SyncScope.CLUSTER), (1024, SyncScope.CARD)])
 def test_the_weights_decide_the_scope(hidden, scope):
     assert ranked_schedules(shape_of("lstm", hidden), 16, H100)[0].scope == scope
+
+
+@pytest.mark.parametrize(("name", "hidden"), [("gru", 4), ("lstm", 384)])
+def test_a_few_schedules_serve_every_batch(name, hidden):
+    cell = shape_of(name, hidden)
+    few = Repertoire.of(cell, H100)
+    assert len(few.schedules) <= 12
+    for batch in (1, 3, 50, 200, 700, 3000, 20_000):
+        best = step_microseconds(ranked_schedules(cell, batch, H100)[0], batch, H100)
+        assert few.fastest(batch)[1] <= 1.15 * best
+
+
+def test_only_long_and_slow_layers_run_in_legs():
+    few = Repertoire.of(shape_of("lstm", 384), H100)
+    assert few.later_legs(1000, 512) and not few.later_legs(10, 512) and not few.later_legs(1000, 4)
 
 
 @pytest.mark.parametrize("device", [H100, A100, CONSUMER])

@@ -9,7 +9,7 @@ from support.host_kernels import needs_compiler, run_generated
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.resident.narrowing import objection
-from cgraph.compiler.kernels.resident.schedules import SyncScope
+from cgraph.compiler.kernels.resident.schedules import SyncScope, schedules
 from cgraph.compiler.kernels.resident.step import Resident
 
 gpu = pytest.mark.gpu
@@ -84,8 +84,10 @@ def test_a_cell_of_ones_own_keeps_the_digits_of_f32(name, run):
 def test_a_cell_keeps_them_in_every_scope(scope, monkeypatch):
     from cgraph.runtime.cuda.plans import resident
 
-    usual = resident.ranked_schedules
-    monkeypatch.setattr(resident, "ranked_schedules", lambda *key: [s for s in usual(*key) if s.scope == scope])
+    def in_scope(cell, device, cache):
+        return resident.Repertoire([each for each in schedules(cell, device) if each.scope == scope], device)
+
+    monkeypatch.setattr(resident, "repertoire", in_scope)
     layer = Layer("ligru", 40 if scope == SyncScope.BLOCK else 200, initial=True)
     model, (x, h) = layer.compile(device="cuda", rnn="resident"), layer.inputs(30, 5)
     assert_close(model(x, h).out, layer.expected(model, [x, h])[0], 2e-6)

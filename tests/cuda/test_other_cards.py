@@ -100,7 +100,7 @@ def faulty_tiles(monkeypatch):
 
 def faulty_recurrence(monkeypatch):
     faulty_header(monkeypatch, "jobs[octet][k / 4][k % 4] = sum;", "jobs[octet][k / 4][k % 4] = -sum;")
-    return "gru(x, 32)", "resident kernel with f16 operands"
+    return "gru(x, 96)", "resident kernel with f16 operands"
 
 
 @pytest.mark.parametrize("plant", [faulty_epilogue, faulty_tiles, faulty_recurrence])

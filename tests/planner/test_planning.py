@@ -157,7 +157,7 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
     graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
     *_, step = leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident)
     best = {
-        (schedule.scope, schedule.wgmma): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
+        (schedule.scope, type(schedule)): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
     }
     assert len(best) == {80: 2, 90: 3 if step.shape.mma == MmaType.TF32X3 else 5, 120: 3}[architecture]
     for schedule in best.values():

@@ -14,6 +14,7 @@ struct Warp {
   Vec16 weights[32];
   Word operand[32][2];
   bool votes[32];
+  float shuffled[32];
 };
 struct Block {
   char* shared;
@@ -81,6 +82,16 @@ inline bool __any_sync(Word, bool vote) {
   const bool any = memchr(own_warp().votes, true, 32);
   __syncwarp();
   return any;
+}
+
+#undef __shfl_sync
+inline float __shfl_sync(Word, float value, int from, int width) {
+  const int lane = fiber->thread % 32;
+  own_warp().shuffled[lane] = value;
+  __syncwarp();
+  value = own_warp().shuffled[lane / width * width + from];
+  __syncwarp();
+  return value;
 }
 
 inline Vec16* shared_memory() { return (Vec16*)blocks[fiber->block].shared; }

@@ -78,15 +78,17 @@ PTX_IN_CPP = {
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
 
 
-def run_generated(model, inputs, folder, program=None, schedule=None, best=False, block=1):
+def run_generated(model, inputs, folder, program=None, schedule=None, best=False, block=1, more=None):
     """Runs a model on the host, by each kernel's last alternative without cuDNN, or with `best` by its first.
 
     `schedule` picks one from a resident kernel's schedules or a tiled kernel's tilings, which come best first. A
-    misaligned access traps. `block` is how many threads a row kernel has.
+    misaligned access traps. `block` is how many threads a row kernel has. `more` has the values of any further
+    symbols in `program`.
     """
     _, dims = model._arguments(inputs, {})
     folded = fold_weights(model._optimized, model.weights)
-    return _run(program or model._program, folded, inputs, dims, _Library(folder, schedule, best, block))
+    library = _Library(folder, schedule, best, block)
+    return _run(program or model._program, folded, inputs, {**dims, **(more or {})}, library)
 
 
 def runs_without_cudnn(part):
@@ -165,8 +167,10 @@ class _Library:
                 plans.append(LoopPlan(step.steps, step.slices, self.plans(step.body)))
             elif isinstance(step, Tiled):
                 plans.append(self._tiled_plan(step))
+            elif isinstance(step, Resident):
+                plans += self._resident_plans(step)
             else:
-                plans.append(self._resident_plan(step) if isinstance(step, Resident) else self._plain_plan(step))
+                plans.append(self._plain_plan(step))
         return plans
 
     def build(self):
@@ -241,10 +245,15 @@ class _Library:
 
         return _HostPlan(list(kernel.buffers), run)
 
-    def _resident_plan(self, step):
-        name, schedule = f"resident{len(self._threaded)}", self._pick(ranked_schedules(step.shape, step.batch, SMALL))
+    def _resident_plans(self, step):
+        """With lengths, a relay whose second leg has half the rows."""
+        counts = [step.batch, step.batch // 2] if step.relay and step.batch > 1 else [step.batch]
+        legs = Launches.of(step, {n: self._pick(ranked_schedules(step.shape, n, SMALL)) for n in counts}, SMALL)
+        return [*self.plans(step.relay.sorting if len(legs) > 1 else ()), *map(self._leg_plan, legs)]
+
+    def _leg_plan(self, launches):
+        name, step, schedule = f"resident{len(self._threaded)}", launches.step, launches.schedule
         cluster = schedule.blocks if schedule.scope == SyncScope.CLUSTER else 1
-        launches = Launches.of(step, schedule, SMALL)
         self._threaded.append(f"""{kernel_source(step.source, schedule).replace(ENTRY, name)}
             extern "C" bool run_{name}(int blocks, const Arguments<{name}_parts::Cell>* arguments) {{
               auto body = [](const void* given) {{ {name}_parts::{name}(*(decltype(arguments))given); }};
@@ -258,4 +267,4 @@ class _Library:
                 mailbox[:] = 0xFF
                 assert function(blocks, (ctypes.c_int64 * len(words))(*words)), f"{launches} does not finish"
 
-        return _HostPlan([view.buffer for views in step.tensors for view in views], run)
+        return _HostPlan([view.buffer for views in (*step.tensors, launches.relayed) for view in views], run)

@@ -4,6 +4,7 @@
 //   start(Place)     loads the constants and the initial states
 //   run(Phase, ...)  takes step inputs and the last stage's gates, and gives the next stage's operands
 //   finish(Place)    stores the final states
+//   each_state(f)    calls f with each state, its number and its width
 
 // A tensor of [step, row, unit] in global memory. Strides count elements.
 struct Tensor {

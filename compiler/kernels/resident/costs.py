@@ -1,14 +1,17 @@
 """The cost model of resident kernels: how long a time step takes under each schedule.
 
 It counts the work that a multiprocessor or a warp has to do in turn. The prices are nanoseconds, fitted by least
-squares to timings of many cells, sizes, batches and schedules on an H100. Tuning mends a ranking that is a little off.
+squares to timings of many cells, sizes, batches and schedules on an H100, which `benchmarks/fit_costs.py` does.
+Tuning mends a ranking that is a little off.
 """
 
 import functools
+import math
 from collections import Counter
+from typing import NamedTuple
 
 from cgraph.compiler.ir.sizes import ceil_div
-from cgraph.compiler.kernels.resident.schedules import Schedule, SyncScope, schedules
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, Schedule, SyncScope, schedules
 from cgraph.compiler.kernels.resident.shape import CellShape
 from cgraph.compiler.kernels.target import Device, MmaType
 
@@ -17,33 +20,42 @@ _TRIED_ALIKE = 2  # the most of those with the same kind of team
 _NEAR = 1.6  # how many times slower than the best they may be expected to run
 
 
-class _Price:
+class Prices(NamedTuple):
     """Nanoseconds for each unit of work. An `_exchange` is a stage's latency, and a `_vector` 16 bytes sent."""
 
-    multiply = 2.3  # one mma
-    splitting = 12  # a fragment or operand into 3xTF32's parts
-    operand_read = 0.89
-    weight_read = 1.8  # a fragment that is in shared memory
-    partial_sum = 3
-    reduction = 80  # the fixed cost of split-K, in a stage
-    function = 4.6  # such as tanh
-    operation = 1.1  # such as an addition
-    send = 21
-    round = 69
-    block_exchange = 2.6
-    cluster_exchange = 120
-    card_exchange = 530
-    cluster_vector = 0.28
-    card_vector = 0.14
-    card_read = 0.14
-    overlap = 0.2  # no price: the share of other rounds' time that hides a round's exchange
-    wgmma_round = 320
-    wgmma_multiply = 3.1
-    wgmma_least = 6.5  # one wgmma, however few its rows
-    wgmma_weight_read = 8.4
-    wgmma_function = 2.4
-    wgmma_operation = 2.3
-    wgmma_vector = 0.27
+    multiply: float = 2.3  # one mma
+    splitting: float = 12  # a fragment or operand into 3xTF32's parts
+    operand_read: float = 0.89
+    weight_read: float = 1.8  # a fragment that is in shared memory
+    partial_sum: float = 3
+    reduction: float = 80  # the fixed cost of split-K, in a stage
+    function: float = 4.6  # such as tanh
+    operation: float = 1.1  # such as an addition
+    send: float = 21
+    round: float = 69
+    block_exchange: float = 2.6
+    cluster_exchange: float = 120
+    card_exchange: float = 530
+    cluster_vector: float = 0.28
+    card_vector: float = 0.14
+    card_read: float = 0.14
+    overlap: float = 0.2  # no price: the share of other rounds' time that hides a round's exchange
+    wgmma_round: float = 320
+    wgmma_multiply: float = 3.1
+    wgmma_least: float = 6.5  # one wgmma, however few its rows
+    wgmma_weight_read: float = 8.4
+    wgmma_function: float = 2.4
+    wgmma_operation: float = 2.3
+    wgmma_vector: float = 0.27
+    lane_stage: float = 45  # the wait for a stage's shuffles and functions
+    lane_alone: float = 0.9  # an instruction of a warp that has its quarter to itself
+    lane_instruction: float = 0.65  # one among those of many warps
+    lane_function: float = 4  # no price: how many instructions a function counts for
+    lane_shuffle: float = 2  # the same, of a shuffle
+    lane_access: float = 0.5  # the same, of each row in a load or store
+
+
+_PRICES = Prices()
 
 
 @functools.lru_cache(1024)
@@ -59,21 +71,23 @@ def promising_schedules(cell: CellShape, batch: int, device: Device) -> list[Sch
         near = step_microseconds(schedule, batch, device) <= _NEAR * step_microseconds(ranked[0], batch, device)
         if not near or len(chosen) == _TRIED:
             break
-        team = (schedule.wgmma, schedule.scope, schedule.groups, schedule.split, schedule.octets)
+        team = type(schedule), schedule.setting[:4]  # the numbers after those say how it takes the batch
         alike[team] += 1
         if alike[team] <= _TRIED_ALIKE:
             chosen.append(schedule)
     return chosen
 
 
-def step_microseconds(schedule: Schedule, batch: int, device: Device) -> float:
+def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Prices = _PRICES) -> float:
     """Estimates one time step of the whole batch in every direction, without the hoisted work."""
-    s, cell, (rows, teams) = schedule, schedule.cell, schedule.spread(batch, device)
+    if isinstance(schedule, LaneSchedule):
+        return _lane_nanoseconds(schedule, batch, device, prices) / 1000
+    s, p, cell, (rows, teams) = schedule, prices, schedule.cell, schedule.spread(batch, device)
     waves = ceil_div(teams, s.teams_at_once(device))
     together = 1 if s.scope == SyncScope.CARD else min(waves, s.blocks_per_multiprocessor)
     stages = cell.stages
     if s.wgmma:
-        return ceil_div(waves, together) * _wgmma_nanoseconds(s, together) / 1000
+        return ceil_div(waves, together) * _wgmma_nanoseconds(s, together, p) / 1000
 
     # A multiprocessor has four quarters, each of which runs one warp at a time.
     multiplying = ceil_div(s.warps * together, 4) * s.tiles
@@ -82,39 +96,50 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device) -> float:
     sends = len(cell.products) * (
         ceil_div(s.blocks * s.rows * cell.operand_bytes, 64) if s.scope == SyncScope.CLUSTER else 1
     )
-    arithmetic = _Price.function * cell.functions + _Price.operation * (cell.plain_operations + 2 * cell.step_inputs)
+    arithmetic = p.function * cell.functions + p.operation * (cell.plain_operations + 2 * cell.step_inputs)
     # Three products that wait for one another, and their sum, take about as long as five.
     passes, splits = (5, sum(s.chunks) + s.fragments - s.held) if cell.mma == MmaType.TF32X3 else (1, 0)
-    split_k = (
-        stages * (_Price.reduction + _Price.partial_sum * reading * s.octets * s.sum_vectors) if s.split > 1 else 0
-    )
+    split_k = stages * (p.reduction + p.partial_sum * reading * s.octets * s.sum_vectors) if s.split > 1 else 0
     one_round = (
-        _Price.round * max(stages, 1)
-        + multiplying * (_Price.multiply * passes * s.fragments + _Price.splitting * splits)
-        + reading * sum(s.chunks) * (_Price.card_read if s.scope == SyncScope.CARD else _Price.operand_read)
-        + reading * (s.fragments - s.held) * _Price.weight_read
+        p.round * max(stages, 1)
+        + multiplying * (p.multiply * passes * s.fragments + p.splitting * splits)
+        + reading * sum(s.chunks) * (p.card_read if s.scope == SyncScope.CARD else p.operand_read)
+        + reading * (s.fragments - s.held) * p.weight_read
         + split_k
-        + with_jobs * (s.rows // 4 * arithmetic + _Price.send * sends)
+        + with_jobs * (s.rows // 4 * arithmetic + p.send * sends)
     )
-    latency = stages * (_Price.block_exchange, _Price.cluster_exchange, _Price.card_exchange)[s.scope]
+    latency = stages * (p.block_exchange, p.cluster_exchange, p.card_exchange)[s.scope]
     vectors = rows * together * s.team_vectors * len(cell.products)
-    traffic = vectors * (0, _Price.cluster_vector, _Price.card_vector)[s.scope]
-    hidden = min(latency + traffic, (s.rounds - 1) * one_round * _Price.overlap)
+    traffic = vectors * (0, p.cluster_vector, p.card_vector)[s.scope]
+    hidden = min(latency + traffic, (s.rounds - 1) * one_round * p.overlap)
     return ceil_div(waves, together) * (s.rounds * one_round + latency + traffic - hidden) / 1000
 
 
-def _wgmma_nanoseconds(s: Schedule, together: int) -> float:
+def _lane_nanoseconds(s: LaneSchedule, batch: int, device: Device, p: Prices) -> float:
+    """Estimates one time step of a lane schedule: a warp's own chain of instructions, or a quarter's share of all."""
+    cell, (rows, teams) = s.cell, s.spread(batch, device)
+    shuffles = sum(product.width for product in cell.products) if s.row_lanes > 1 else 0
+    instructions = (
+        s.weights
+        + s.own_units * (cell.plain_operations + p.lane_function * cell.functions)
+        + shuffles * p.lane_shuffle
+        + (s.loads + s.own_units) * (2 + p.lane_access * min(rows, 32 // s.row_lanes))
+    )
+    alone = max(cell.stages, 1) * p.lane_stage + instructions * p.lane_alone
+    together = ceil_div(teams, device.multiprocessors) * instructions * p.lane_instruction
+    return math.hypot(ceil_div(teams, s.teams_at_once(device)) * alone, together)
+
+
+def _wgmma_nanoseconds(s: MmaSchedule, together: int, p: Prices) -> float:
     """Estimates one time step of a wgmma schedule, with `together` blocks on a multiprocessor.
 
     Operands pass through every warpgroup's products, the last one's cells, and the exchange, in turn.
     """
     cell, warpgroups, stages = s.cell, s.warps // 4 * together, s.cell.stages
-    products = s.fragments * max(_Price.wgmma_multiply * s.tiles, _Price.wgmma_least)
-    products += (s.fragments - s.held) * _Price.wgmma_weight_read
-    arithmetic = _Price.wgmma_function * cell.functions + _Price.wgmma_operation * (
-        cell.plain_operations + 2 * cell.step_inputs
-    )
-    cells, overhead = 2 * s.jobs * arithmetic, stages * _Price.wgmma_round
+    products = s.fragments * max(p.wgmma_multiply * s.tiles, p.wgmma_least)
+    products += (s.fragments - s.held) * p.wgmma_weight_read
+    arithmetic = p.wgmma_function * cell.functions + p.wgmma_operation * (cell.plain_operations + 2 * cell.step_inputs)
+    cells, overhead = 2 * s.jobs * arithmetic, stages * p.wgmma_round
     vectors = (s.blocks - 1) * s.warps * s.jobs * 4 * cell.operand_bytes * len(cell.products)
-    exchange = together * vectors * _Price.wgmma_vector
+    exchange = together * vectors * p.wgmma_vector
     return products + cells + overhead + (warpgroups - 1) * max(products, cells) + exchange

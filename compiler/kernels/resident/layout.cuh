@@ -1,10 +1,10 @@
-// Who computes what in a resident kernel: a persistent kernel that runs every time step of a recurrent layer, with the
-// recurrent weights held in registers and shared memory. Read this file first, and then recurrence.cuh.
+// Who computes what in a resident kernel that multiplies on the tensor cores. It is a persistent kernel, which runs every
+// time step of a recurrent layer with the recurrent weights held in registers and shared memory. Read team.cuh first,
+// and recurrence.cuh next.
 //
-// A unit is one hidden unit, and a row is one sequence of the batch. A product multiplies an operand, such as the state
-// h, by the matrices of one or more gates. Its depth is the GEMM's K, the operand's width.
+// A unit is one hidden unit. A product multiplies an operand, such as the state h, by the matrices of one or more gates.
+// Its depth is the GEMM's K, the operand's width.
 //
-// A team of BLOCKS blocks runs one direction for some rows of the batch, and holds that direction's weights.
 // Units go in octets of 8, and rows in tiles of ROWS. A block has GROUPS groups of warps, each with OCTETS octets.
 // The SPLIT warps of a group divide the depth of each product (split-K), and then share out the jobs: an octet of a
 // tile each. In a job, lane 4 * u + r has unit u of rows r and r + 4, with all of their gates and states.
@@ -23,21 +23,12 @@
 // What a team is: one block, a thread block cluster, or blocks anywhere on the card.
 enum class SyncScope { BLOCK, CLUSTER, CARD };
 
-// The kernel's one parameter, which launches.py fills in. `first_team` is the first of this launch, if there are
-// several. `mailbox` is the global memory through which teams across the card exchange operands.
-template <class Cell> struct Arguments {
-  int64 steps, batch, rows_per_team, first_team;
-  Vec16* mailbox;
-  Tensor tensors[Cell::DIRECTIONS][Cell::TENSORS];  // step inputs, gates' weights, output, any lengths, and the rest
-};
-
 // A cell and a schedule, and the sizes and positions that follow from them. Every other template takes it as `L`.
 template <class C, class S> struct Layout : S {
   using Cell = C;
   using Operand = typename C::Operand;
   using Stored = typename C::Stored;
 
-  static constexpr int WARPS = S::GROUPS * S::SPLIT;
   static constexpr int JOBS = ceil_div(S::TILES * S::OCTETS, S::SPLIT);  // of a warp, in a round
   static constexpr int OWN_ROWS = S::ROWS / 4, ROUND_ROWS = S::TILES * S::ROWS;
   static constexpr int PER_VECTOR = sizeof(Vec16) / sizeof(Operand);
@@ -104,23 +95,15 @@ struct Job {
   int tile, octet;
 };
 
-// The calling thread's place in the layout. `block` counts within its team, which serves `rows` rows from `first_row`
-// on.
-template <class L> struct Thread {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = blockIdx.x % L::BLOCKS;
+// The calling thread's place in the layout.
+template <class L> struct Thread : Team<L> {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int unit = lane / 4, row = lane % 4;
   const int group = L::GROUPS == 1 ? 0 : L::SPLIT == 1 ? warp : warp % L::GROUPS;
   const int split = L::SPLIT == 1 ? 0 : warp / L::GROUPS;
-  const int first_octet = (block * L::GROUPS + group) * L::OCTETS;
-  int direction, rows;
-  int64 first_row;
+  const int first_octet = (this->block * L::GROUPS + group) * L::OCTETS;
 
-  __device__ Thread(const Arguments<typename L::Cell>& arguments) {
-    const int team = arguments.first_team + blockIdx.x / L::BLOCKS;
-    direction = L::Cell::DIRECTIONS == 1 ? 0 : team % L::Cell::DIRECTIONS;
-    first_row = team / L::Cell::DIRECTIONS * arguments.rows_per_team;
-    rows = minimum(arguments.rows_per_team, arguments.batch - first_row);
-  }
+  __device__ __forceinline__ Thread(const Arguments<typename L::Cell>& arguments) : Team<L>(arguments) {}
 
   // This warp's job number `k`.
   __device__ Job job(int k) const {
@@ -129,11 +112,12 @@ template <class L> struct Thread {
             L::TILES == 1 ? 0 : number / L::OCTETS, first_octet + number % L::OCTETS};
   }
 
-  __device__ int64 batch_row(int round, int tile, int row) const {
-    return first_row + round * L::ROUND_ROWS + tile * L::ROWS + row;
+  // The team's number for this lane's row `j`, in job `k` of a round.
+  __device__ int row_number(int round, int k, int j) const {
+    return round * L::ROUND_ROWS + (job(k).exists ? job(k).tile * L::ROWS : 0) + row + 4 * j;
   }
   // How many of the team's rows there are from this row of the first round on. The row exists if that is positive.
-  __device__ int rows_from(int tile, int row) const { return rows - tile * L::ROWS - row; }
+  __device__ int rows_from(int tile, int row) const { return this->rows - tile * L::ROWS - row; }
 
   // The row and first vector of an operand that this lane gives to mma, so that the results land as described above.
   __device__ int operand_row() const { return lane / 8 + (lane & 4); }

@@ -17,11 +17,9 @@ template <class L> struct Recurrence {
   struct Shared : Zeroed {
     typename Products<L>::Shared products;
   };
-  static_assert(sizeof(Shared) <= L::SHARED_BYTES);
+  static_assert(sizeof(Shared) + Team<L>::TABLE_BYTES <= L::SHARED_BYTES);
 
   const Thread<L>& me;
-  const Tensor* tensors;
-  const int steps;
   StepInputs<L> step_inputs;
   Products<L> products;
   Exchange<L> exchange;
@@ -35,29 +33,27 @@ template <class L> struct Recurrence {
     for (int k = threadIdx.x; k < sizeof(Zeroed) / sizeof(Vec16); k += 32 * L::WARPS) shared_memory()[k] = {};
     __syncthreads();
     const Thread<L> me(arguments);
-    Recurrence(me, arguments, *reinterpret_cast<Shared*>(shared_memory())).run();
+    if (!me.is_idle()) Recurrence(me, *reinterpret_cast<Shared*>(shared_memory())).run();
   }
 
-  __device__ __forceinline__ Recurrence(const Thread<L>& me, const Arguments<Cell>& arguments, Shared& shared)
+  __device__ __forceinline__ Recurrence(const Thread<L>& me, Shared& shared)
       : me(me),
-        tensors(arguments.tensors[me.direction]),
-        steps(arguments.steps),
-        step_inputs(me, shared.step_inputs, tensors, steps),
-        products(me, shared.products, tensors),
-        exchange(me, shared.exchange, arguments.mailbox),
-        output(me, tensors[Cell::STEP_INPUTS + Cell::GATES]) {}
+        step_inputs(me, shared.step_inputs),
+        products(me, shared.products, me.tensors),
+        exchange(me, shared.exchange, me.arguments.mailbox),
+        output(me, me.tensors[Team<L>::OUTPUT]) {}
 
   __device__ __forceinline__ void run() {
     start();
 #pragma unroll 1
-    for (int step = 0; step < steps + Cell::LAG; ++step) run_stages_from<0>(step);
+    for (int step = 0; step < me.steps; ++step) run_stages_from<0>(step);
     UNROLLED(round, L::ROUNDS)
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {
-          if (me.job(k).exists) cells[round][k][j].finish(place(round, k, j));
+          if (me.job(k).exists) me.finish(cells[round][k][j], me.row_number(round, k, j), unit(k));
         }
     products.close();
-    exchange.close(steps + Cell::LAG);
+    exchange.close(me.steps);
   }
 
   // The prologue of the loop: loads the initial states, and sends the first step's operands.
@@ -65,10 +61,8 @@ template <class L> struct Recurrence {
     UNROLLED(round, L::ROUNDS)
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {
-          cells[round][k][j].start(place(round, k, j));
-          if constexpr (Cell::HAS_LENGTHS)
-            lengths[round][k][j] =
-                place(round, k, j).template read<int, int, 1, true>(Cell::STEP_INPUTS + Cell::GATES + 1);
+          me.start(cells[round][k][j], me.row_number(round, k, j), unit(k));
+          lengths[round][k][j] = me.length(me.row_number(round, k, j));
         }
     step_inputs.await();
     UNROLLED(round, L::ROUNDS) {
@@ -111,12 +105,16 @@ template <class L> struct Recurrence {
     }
     exchange.template flush<LAST ? 0 : STAGE + 1>(step + LAST, round);
     exchange.pass(Moment::SENT, step, round);
-    if constexpr (LAST)
+    if constexpr (LAST) {
+      int64 offsets[L::JOBS][L::OWN_ROWS];  // all read first, since the compiler would not move them past a store
+      UNROLLED(k, L::JOBS)
+        UNROLLED(j, L::OWN_ROWS) offsets[k][j] = output.offset(round, k, j);
       UNROLLED(k, L::JOBS)
         UNROLLED(j, L::OWN_ROWS) {
-          const bool real = !Cell::HAS_LENGTHS || clock(step, round, k, j).is_real(Cell::LAG);
-          if (me.job(k).exists) output.write(step, round, k, j, cells[round][k][j].output, real);
+          if (me.job(k).exists)
+            output.write(clock(step, round, k, j), round, k, j, offsets[k][j], cells[round][k][j].output);
         }
+    }
   }
 
   // Runs a phase for one job, and sends the operands of the stage that follows it.
@@ -132,17 +130,8 @@ template <class L> struct Recurrence {
     exchange.template send<PHASE>(step, round, k, values);
   }
 
-  __device__ Place place(int round, int k, int j) const {
-    const Job job = me.job(k);
-    const int row = me.row + 4 * j;
-    const bool exists = me.rows_from(job.tile, row) > round * L::ROUND_ROWS;
-    return {tensors, me.batch_row(round, job.tile, row), 8 * job.octet + me.unit, exists};
-  }
-
-  // Where a row stands in its sequence. A reversed direction is given flipped tensors, so a short row's padding comes
-  // first.
   __device__ Clock clock(int step, int round, int k, int j) const {
-    if constexpr (!Cell::HAS_LENGTHS) return {step, steps};
-    else return {step - (Cell::reversed(me.direction) ? steps - lengths[round][k][j] : 0), lengths[round][k][j]};
+    return {me.first_step + step, lengths[round][k][j]};
   }
+  __device__ int unit(int k) const { return 8 * me.job(k).octet + me.unit; }
 };

@@ -1,8 +1,8 @@
-"""The ways to spread a cell over a card, and which of them fit. `layout.cuh` explains the terms."""
+"""The ways to spread a cell over a card, and which of them fit. `team.cuh` and `layout.cuh` explain the terms."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -11,12 +11,13 @@ from cgraph.compiler.ir.sizes import ceil_div
 from cgraph.compiler.kernels.resident.shape import CellShape
 from cgraph.compiler.kernels.target import Device, MmaType
 
-_VECTOR = 16  # bytes
+_VECTOR, _ROW = 16, 32  # bytes, of a vector and of an entry in a team's table of rows
 _MAX_WARPS = 16  # in a block
 _MAX_JOBS = 6  # of a warp, in all the rounds of a step
 # The ways in which a team can take its share of the batch, as (rows, tiles, rounds).
 _BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
 _BATCHINGS += [(8, 4, 1), (8, 4, 2), (8, 4, 4)]
+_MAX_OWN_UNITS = 4  # of a lane, in a `LaneSchedule`
 
 
 class SyncScope(IntEnum):
@@ -28,7 +29,7 @@ class SyncScope(IntEnum):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class MmaSchedule:
     """One way to spread a cell over the card, multiplying by `mma.sync`. Its sizes must match the headers'.
 
     shared_limit: the most shared memory that a block may have, in bytes.
@@ -54,6 +55,7 @@ class Schedule:
 
     slots: ClassVar[int] = 32
     wgmma: ClassVar[bool] = False
+    copies: ClassVar[int] = 1
 
     @property
     def setting(self) -> tuple[int, ...]:
@@ -122,6 +124,8 @@ class Schedule:
         if cell.mma == MmaType.TF32X3:
             operands += 24
         split_k = 8 if self.split > 1 else 0
+        if cell.has_lengths:  # a length for each row, and a pointer for each round
+            each_job += self.rounds * own_rows + 3 * copies * (self.rounds - 1)
         return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + split_k
 
     @property
@@ -147,6 +151,11 @@ class Schedule:
     @functools.cached_property
     def shared_bytes(self) -> int:
         return self._shared_bytes(self.ring_steps)
+
+    @property
+    def mailbox_bytes(self) -> int:
+        """The global memory through which a team across the card exchanges operands."""
+        return self.copies * self.slots * self.step_bytes if self.scope == SyncScope.CARD else 0
 
     @property
     def team_vectors(self) -> int:
@@ -187,6 +196,10 @@ class Schedule:
         has_room = self.working_registers <= self.register_limit and self.shared_bytes <= self.shared_limit
         return has_room and self.teams_at_once(device) > 0
 
+    def __str__(self) -> str:
+        tiling = f"{self.groups}x{self.split} warps, {self.rounds}x{self.tiles}x{self.rows} rows"
+        return f"{tiling}, wgmma" if self.wgmma else tiling
+
     def _chunks(self, width: int) -> int:
         return ceil_div(width * self.cell.operand_bytes, 4 * _VECTOR * self.split)
 
@@ -200,11 +213,12 @@ class Schedule:
             rings * ring_steps * self.rounds * self.jobs * max(cell.step_inputs, 1) * self.rows * 8 * cell.stored_bytes
         )
         partial = 2 * self.tiles * self.octets * self.sum_vectors if self.split > 1 else 0
-        return exchange + step_inputs + (self.fragments - self.held + partial) * self.threads * _VECTOR + 2 * _VECTOR
+        products = (self.fragments - self.held + partial) * self.threads * _VECTOR
+        return exchange + step_inputs + products + 2 * _VECTOR + _table_bytes(self)
 
 
 @dataclass(frozen=True)
-class WgmmaSchedule(Schedule):
+class WgmmaSchedule(MmaSchedule):
     """A schedule whose warpgroups multiply by `wgmma`, as in `wgmma.cuh`. It has one round: more were never faster."""
 
     wgmma = True
@@ -213,7 +227,8 @@ class WgmmaSchedule(Schedule):
     def working_registers(self) -> int:
         cell = self.cell
         sums = 4 * self.tiles * (ceil_div(cell.most_gates * self.octets, 2) + len(cell.products) - 1)
-        return 54 + 2 * cell.step_inputs + sums + 2 * self.jobs * cell.kept + self.octets * cell.constants
+        each_row = cell.kept + cell.has_lengths
+        return 54 + 2 * cell.step_inputs + sums + 2 * self.jobs * each_row + self.octets * cell.constants
 
     @functools.cached_property
     def ring_steps(self) -> int:
@@ -224,7 +239,86 @@ class WgmmaSchedule(Schedule):
         exchange = 2 * self.step_bytes + _VECTOR * cell.stages
         row_bytes = 8 * self.groups * self.octets * cell.stored_bytes
         step_inputs = ring_steps * max(cell.step_inputs, 1) * row_bytes * (self.capacity + 2)
-        return exchange + step_inputs + max(self.fragments - self.held, 1) * self.threads * _VECTOR + alignment
+        products = max(self.fragments - self.held, 1) * self.threads * _VECTOR
+        return exchange + step_inputs + products + alignment + _table_bytes(self)
+
+
+@dataclass(frozen=True)
+class LaneSchedule:
+    """A schedule that gives each row to `row_lanes` lanes of a warp, with no tensor cores, as in `lanes.cuh`."""
+
+    cell: CellShape
+    row_lanes: int
+
+    scope: ClassVar[SyncScope] = SyncScope.BLOCK
+    blocks: ClassVar[int] = 1
+    warps: ClassVar[int] = 4
+    threads: ClassVar[int] = 128
+    ahead: ClassVar[int] = 4  # how many steps' inputs are fetched at once
+    mailbox_bytes: ClassVar[int] = 0
+
+    @property
+    def setting(self) -> tuple[int, ...]:
+        return (self.row_lanes,)
+
+    @property
+    def capacity(self) -> int:
+        return self.threads // self.row_lanes
+
+    @property
+    def shared_bytes(self) -> int:
+        return _table_bytes(self)
+
+    @functools.cached_property
+    def own_units(self) -> int:
+        """How many units a lane does the arithmetic for."""
+        return ceil_div(self.cell.computed_units, self.row_lanes)
+
+    @functools.cached_property
+    def weights(self) -> int:
+        """How many weights a lane holds, and so how many multiply-adds it does in a step."""
+        return sum(p.gates * p.width * ceil_div(p.units, self.row_lanes) for p in self.cell.products)
+
+    @functools.cached_property
+    def loads(self) -> int:
+        """The most elements of step inputs that a lane reads in a step."""
+        return self.cell.step_inputs * ceil_div(self.cell.units, self.row_lanes)
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """Estimates a thread's registers."""
+        cell = self.cell
+        each_unit = cell.constants + cell.kept + cell.most_gates
+        return 24 + self.weights + self.own_units * each_unit + 2 * self.ahead * self.loads + 2 * cell.step_inputs
+
+    def teams_at_once(self, device: Device) -> int:
+        return device.multiprocessors * min(512 // self.registers, 16)
+
+    def spread(self, batch: int, device: Device) -> tuple[int, int]:
+        """The rows for each team and the number of teams. A warp takes as long for few rows as for all of its own."""
+        return min(self.capacity, batch), ceil_div(batch, self.capacity) * self.cell.directions
+
+    def fits(self, device: Device) -> bool:
+        is_needed = self.row_lanes < 2 * self.cell.computed_units
+        return is_needed and self.own_units <= _MAX_OWN_UNITS and self.registers <= 255
+
+    def __str__(self) -> str:
+        return "a thread to a row" if self.row_lanes == 1 else f"{self.row_lanes} lanes to a row"
+
+
+Schedule = MmaSchedule | LaneSchedule
+
+
+def _table_bytes(schedule: Schedule) -> int:
+    return _ROW * schedule.capacity if schedule.cell.has_lengths else 0
+
+
+def schedule_of(cell: CellShape, device: Device, setting: Sequence[int]) -> Schedule:
+    """The schedule that has this `setting`. It may not fit the card."""
+    if len(setting) == 1:
+        return LaneSchedule(cell, *setting)
+    scope, *numbers, wgmma = setting
+    return (WgmmaSchedule if wgmma else MmaSchedule)(cell, device.shared_bytes, SyncScope(scope), *numbers)
 
 
 @functools.lru_cache(256)
@@ -244,8 +338,12 @@ def misfit(cell: CellShape, device: Device) -> str | None:
 
 
 def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
+    in_lanes = (LaneSchedule(cell, row_lanes) for row_lanes in (1, 2, 4, 8, 16, 32))
+    yield from (schedule for schedule in in_lanes if schedule.fits(device))
+    if not cell.in_vectors:
+        return
     for (rows, tiles, rounds), team in itertools.product(_BATCHINGS, list(_teams(cell, device))):
-        schedule = Schedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
+        schedule = MmaSchedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
         if rounds * schedule.jobs <= _MAX_JOBS and schedule.fits(device):
             yield schedule
     if device.architecture == 90 and cell.products and cell.mma != MmaType.TF32X3:

@@ -13,12 +13,14 @@ class NotResident(Exception):
 class Product:
     """The matrices, one for each of its `gates`, that multiply one operand of `width` units.
 
-    The products of a `stage` are independent of one another, and their operands depend on earlier stages.
+    The widest of the gates has `units` units. The products of a `stage` are independent of one another, and their
+    operands depend on earlier stages.
     """
 
     stage: int
     gates: int
     width: int
+    units: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class CellShape:
     kept: how many of a unit's values outlive a stage.
     plain_operations: how many of its pointwise operations take about one instruction.
     functions: how many take more, such as `tanh`.
+    has_lengths: whether each row has a length of its own.
+    in_vectors: whether the rows of its step inputs can be read in aligned vectors.
     """
 
     units: int
@@ -44,6 +48,8 @@ class CellShape:
     kept: int
     plain_operations: int
     functions: int
+    has_lengths: bool
+    in_vectors: bool
 
     @property
     def operand_bytes(self) -> int:
@@ -62,6 +68,11 @@ class CellShape:
     def most_gates(self) -> int:
         """The most gates that any one stage computes."""
         return max((sum(p.gates for p in self.products if p.stage == each.stage) for each in self.products), default=1)
+
+    @property
+    def computed_units(self) -> int:
+        """How many units the arithmetic is done for. An operand that is only multiplied may be wider."""
+        return max((product.units for product in self.products), default=self.units)
 
     @property
     def weight_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Size, known_or
+from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
 from cgraph.compiler.kernels.resident.narrowing import Narrowed
 from cgraph.compiler.kernels.resident.shape import CellShape
@@ -13,8 +14,21 @@ from cgraph.compiler.kernels.views import View
 
 
 @dataclass(frozen=True)
+class Relay:
+    """What a layer with lengths needs to run in several legs, as `team.cuh` explains.
+
+    sorting: the kernels that write `order`, which is the rows from the longest to the shortest.
+    handed_on: room for the states between legs.
+    """
+
+    sorting: tuple[CudaKernel, ...]
+    order: View
+    handed_on: View
+
+
+@dataclass(frozen=True)
 class Resident(GeneratedStep):
-    """A whole recurrent layer in one launch. Its schedule is chosen once the batch is known.
+    """All the time steps of a recurrent layer. Its schedule is chosen once the batch is known.
 
     source: its `Cell` structure, in CUDA.
     steps: the number of time steps.
@@ -30,6 +44,7 @@ class Resident(GeneratedStep):
     batch: Size
     tensors: tuple[tuple[View, ...], ...]
     narrowed: tuple[Narrowed, ...]
+    relay: Relay | None
 
     @property
     def summary(self) -> str:

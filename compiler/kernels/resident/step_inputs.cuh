@@ -13,14 +13,16 @@ template <class L, bool = L::WGMMA> struct StepInputs {
   struct Shared {
     Vec16 rings[RINGS][L::RING_STEPS * L::ROUNDS * L::JOBS * JOB_VECTORS];
   };
+  // Rows lie evenly spaced, so one pointer serves every round, unless they have lengths.
+  static constexpr int APART = Cell::HAS_LENGTHS ? L::ROUNDS : 1;
   const int steps;
   Vec16* in;
   const Stored *own_unit, *first_unit;
-  const Stored* next[COPIES][L::JOBS];  // of the first round
-  int rows_left[COPIES][L::JOBS];
+  const Stored* next[COPIES][L::JOBS][APART];
+  int left[COPIES][L::JOBS][APART];  // the rows from the pointer's on, or with lengths the steps of its own
   int64 step_strides[COPIES], round_strides[COPIES];
 
-  __device__ StepInputs(const Thread<L>& me, Shared& shared, const Tensor* tensors, int steps) : steps(steps) {
+  __device__ StepInputs(const Thread<L>& me, Shared& shared) : steps(me.arguments.steps) {
     Vec16* ring = shared.rings[me.warp % RINGS];
     in = pinned_shared(ring + me.lane);
     first_unit = reinterpret_cast<Stored*>(ring) + 8 * me.row;
@@ -30,14 +32,18 @@ template <class L, bool = L::WGMMA> struct StepInputs {
                 row = vector / ROW_VECTORS % L::ROWS;
       int width = 0;
       UNROLLED(k, Cell::STEP_INPUTS) width = k == input ? Cell::width(k) : width;
-      const Tensor& tensor = tensors[smaller(input, COUNT - 1)];
+      const Tensor& tensor = me.tensors[smaller(input, COUNT - 1)];
       step_strides[copy] = tensor.step;
       round_strides[copy] = L::ROUND_ROWS * tensor.row;
       UNROLLED(k, L::JOBS) {
         const Job job = me.job(k);
         const int unit = (width == 1 ? 0 : 8 * job.octet) + vector % ROW_VECTORS * PER_VECTOR;
-        rows_left[copy][k] = pinned(job.exists && unit < width ? me.rows_from(job.tile, row) : 0);
-        next[copy][k] = static_cast<const Stored*>(tensor.data) + me.batch_row(0, job.tile, row) * tensor.row + unit;
+        UNROLLED(round, APART) {
+          const int number = job.exists ? round * L::ROUND_ROWS + job.tile * L::ROWS + row : 0;
+          const int count = Cell::HAS_LENGTHS ? me.steps_to_read(number) : me.rows_from(job.tile, row);
+          left[copy][k][round] = pinned(job.exists && unit < width ? count : 0);
+          next[copy][k][round] = static_cast<const Stored*>(tensor.data) + me.offset(number, tensor) + unit;
+        }
       }
     }
 #pragma unroll 1
@@ -69,10 +75,12 @@ template <class L, bool = L::WGMMA> struct StepInputs {
     UNROLLED(copy, COPIES)
       UNROLLED(k, L::JOBS) {
         UNROLLED(round, L::ROUNDS) {
-          const bool wanted = step < steps && rows_left[copy][k] > round * L::ROUND_ROWS;
-          cp_async_if(wanted, in + start(step, round, k) + 32 * copy, next[copy][k] + round * round_strides[copy]);
+          const int own = round % APART, count = left[copy][k][own];
+          const bool wanted = Cell::HAS_LENGTHS ? step < count : step < steps && count > round * L::ROUND_ROWS;
+          const Stored* from = next[copy][k][own] + (round - own) * round_strides[copy];
+          cp_async_if(wanted, in + start(step, round, k) + 32 * copy, from);
         }
-        next[copy][k] += step_strides[copy];
+        UNROLLED(round, APART) next[copy][k][round] += step_strides[copy];
       }
     cp_async_commit();
   }
@@ -86,31 +94,43 @@ template <class L, bool = L::WGMMA> struct StepInputs {
 template <class L> struct Output {
   using Cell = typename L::Cell;
   static constexpr int BASES = L::SPLIT == 1 ? 1 : L::JOBS;  // a warp that has all the jobs knows how they lie
+  const Thread<L>& me;
   typename Cell::Result* next[BASES];
   int rows_left[BASES], units[BASES];
   const int64 step_stride;
 
-  __device__ Output(const Thread<L>& me, const Tensor& tensor) : step_stride(tensor.step) {
+  __device__ Output(const Thread<L>& me, const Tensor& tensor) : me(me), step_stride(tensor.step) {
     UNROLLED(k, BASES) {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
-      next[k] = static_cast<typename Cell::Result*>(tensor.data) +
-                me.batch_row(0, job.tile, me.row) * Cell::OUTPUT_ROW + units[k] - Cell::LAG * step_stride;
+      const int64 row = Cell::HAS_LENGTHS ? 0 : me.first_row + job.tile * L::ROWS + me.row;
+      next[k] = static_cast<typename Cell::Result*>(tensor.data) + row * Cell::OUTPUT_ROW + units[k] -
+                Cell::LAG * step_stride;
     }
   }
   // Whether this lane's unit in job `k` exists in a value of `width` units.
   __device__ bool is_within(int k, int width) const {
     return width >= L::TEAM_UNITS || units[k % BASES] + 8 * (k / BASES % L::OCTETS) < width;
   }
-  // Stores row `j` of job `k`, or zeros if the step is not `real`. A step's last calls move on to the next step.
-  __device__ void write(int step, int round, int k, int j, const float* parts, bool real) {
-    const int row = round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
-    int start = row * Cell::OUTPUT_ROW + 8 * (k / BASES % L::OCTETS);
+  // How many rows after its pointer's this lane's row `j` of job `k` is, and how many elements.
+  static __device__ int rows_after(int round, int k, int j) {
+    return round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
+  }
+  __device__ int64 offset(int round, int k, int j) const {
+    if constexpr (Cell::HAS_LENGTHS) return me.table[me.row_number(round, k, j)].output;
+    else return rows_after(round, k, j) * Cell::OUTPUT_ROW;
+  }
+  // Stores that row, unless it has ended. A step's last calls move on to the next step.
+  __device__ void write(Clock now, int round, int k, int j, int64 offset, const float* parts) {
+    const bool has_begun = Cell::LAG == 0 || now.step >= Cell::LAG;
+    const bool wanted =
+        Cell::HAS_LENGTHS ? now.is_real(Cell::LAG) : has_begun && rows_left[k % BASES] > rows_after(round, k, j);
+    auto* to = next[k % BASES] + offset;
+    int start = 8 * (k / BASES % L::OCTETS);
     UNROLLED(part, Cell::PARTS) {
-      const int width = Cell::width(Cell::STEP_INPUTS + Cell::GATES + part);
-      if ((Cell::LAG == 0 || step >= Cell::LAG) && rows_left[k % BASES] > row && is_within(k, width))
-        next[k % BASES][start] = real ? parts[part] : 0;
+      const int width = Cell::width(Team<L>::OUTPUT + part);
+      if (wanted && is_within(k, width)) to[start] = parts[part];
       start += width;
     }
     if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS && k >= L::JOBS - BASES) next[k % BASES] += step_stride;

@@ -90,14 +90,13 @@ template <class L> struct StepInputs<L, true> {
   struct Shared {
     Vec16 rings[Warpgroup<L>::COUNT][L::RING_STEPS * COUNT * INPUT_VECTORS];
   };
-  const Tensor* tensors;
-  const int steps;
+  static constexpr int PASSES = ceil_div(ROWS, ROWS_AT_ONCE), APART = Cell::HAS_LENGTHS ? PASSES : 1;
+  const Thread<L>& me;
   Vec16* in;
-  const Stored *own_unit, *first_unit, *next[COUNT];
-  int rows_left, unit;
+  const Stored *own_unit, *first_unit, *next[COUNT][APART];
+  int left[APART], unit;
 
-  __device__ StepInputs(const Thread<L>& me, Shared& shared, const Tensor* tensors, int steps)
-      : tensors(tensors), steps(steps) {
+  __device__ StepInputs(const Thread<L>& me, Shared& shared) : me(me) {
     Vec16* ring = shared.rings[Warpgroup<L>::number()];
     const int own_vector = me.warp % 4 * L::OCTETS * OCTET_VECTORS + me.unit / PER_VECTOR;
     first_unit = reinterpret_cast<Stored*>(ring + me.row);
@@ -105,10 +104,14 @@ template <class L> struct StepInputs<L, true> {
     const int vector = threadIdx.x % ROW_VECTORS, row = threadIdx.x % 128 / ROW_VECTORS;
     in = pinned_shared(ring + vector * VECTOR_STRIDE + row);
     unit = 8 * (me.first_octet - me.warp % 4 * L::OCTETS) + vector * PER_VECTOR;
-    rows_left = pinned(me.rows - row);
-    UNROLLED(input, Cell::STEP_INPUTS)
-      next[input] = static_cast<const Stored*>(tensors[input].data) + (me.first_row + row) * tensors[input].row +
-                     (Cell::width(input) == 1 ? 0 : unit);
+    UNROLLED(pass, APART) {
+      const bool exists = row + pass * ROWS_AT_ONCE < me.rows;
+      const int number = exists || !Cell::HAS_LENGTHS ? row + pass * ROWS_AT_ONCE : 0;
+      left[pass] = pinned(!Cell::HAS_LENGTHS ? me.rows - row : exists ? me.steps_to_read(number) : 0);
+      UNROLLED(input, Cell::STEP_INPUTS)
+        next[input][pass] = static_cast<const Stored*>(me.tensors[input].data) + me.offset(number, me.tensors[input]) +
+                            (Cell::width(input) == 1 ? 0 : unit);
+    }
 #pragma unroll 1
     for (int step = 0; step < L::RING_STEPS - 1; ++step) fetch(step);
   }
@@ -135,12 +138,15 @@ template <class L> struct StepInputs<L, true> {
   __device__ void fetch(int step) {
     UNROLLED(input, Cell::STEP_INPUTS) {
       const int width = Cell::width(input);
-      const bool wanted = step < steps && (width == 1 || width >= L::TEAM_UNITS || unit < width);
-      UNROLLED(pass, ceil_div(ROWS, ROWS_AT_ONCE)) {
-        const int row = pass * ROWS_AT_ONCE;
-        cp_async_if(wanted && row < rows_left, in + start(step, input) + row, next[input] + row * tensors[input].row);
+      const Tensor& tensor = me.tensors[input];
+      const bool has_unit = width == 1 || width >= L::TEAM_UNITS || unit < width;
+      UNROLLED(pass, PASSES) {
+        const int own = pass % APART, row = pass * ROWS_AT_ONCE;
+        const bool wanted = Cell::HAS_LENGTHS ? step < left[own] : step < int(me.arguments.steps) && row < left[own];
+        const Stored* from = next[input][own] + (pass - own) * ROWS_AT_ONCE * tensor.row;
+        cp_async_if(wanted && has_unit, in + start(step, input) + row, from);
       }
-      next[input] += tensors[input].step;
+      UNROLLED(pass, APART) next[input][pass] += tensor.step;
     }
     cp_async_commit();
   }

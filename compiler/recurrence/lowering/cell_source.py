@@ -60,9 +60,12 @@ class CellSource:
         self._stages = max([1, *self._phases.values()])
         self._check()
 
-    def shape(self, directions: int, mma: MmaType) -> CellShape:
+    def shape(self, directions: int, mma: MmaType, has_lengths: bool, in_vectors: bool = True) -> CellShape:
         """The outline that schedules are chosen by."""
-        products = (Product(self._phases[v], len(nodes), width_of(v)) for v, nodes in self.products.items())
+        products = (
+            Product(self._phases[operand], len(nodes), width_of(operand), max(width_of(Value(node)) for node in nodes))
+            for operand, nodes in self.products.items()
+        )
         operations = [node.op for node in self._loop if isinstance(node.op, Fusable)]
         return CellShape(
             units=max(map(width_of, [*self._values, *self._cell.results])),
@@ -75,11 +78,13 @@ class CellSource:
             kept=len(self._cell.states) + sum(self._phases[Value(node)] < self._stages for node in self.gates),
             plain_operations=sum(op.is_cheap for op in operations),
             functions=sum(not op.is_cheap for op in operations),
+            has_lengths=has_lengths,
+            in_vectors=in_vectors,
         )
 
     def source(self, mma: MmaType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
         """The text of the structure. `backwards` says of each direction whether it runs in reverse."""
-        shape, names = self.shape(len(backwards), mma), {v: f"v{k}" for k, v in enumerate(self._values)}
+        shape, names = self.shape(len(backwards), mma, has_lengths), {v: f"v{k}" for k, v in enumerate(self._values)}
         first = len(self.step_inputs) + len(self.gates) + (2 if has_lengths else 1)
         count = first + len(self.constants) + len(ends.initial) + len(ends.final)
         numbers = iter(range(first, count))
@@ -101,12 +106,15 @@ class CellSource:
         for phase, lines in enumerate(self._phase_lines(names, mma.dtype != self.dtype, has_lengths)):
             methods[f"run(Phase<{phase}>, const float* input, const float* gate, float* operand, Clock now)"] = lines
         methods["finish(const Place& at)"] = finish
+        states = (state.before for state in self._cell.states)
+        visits = " ".join(f"f({names[state]}, {k}, {width_of(state)});" for k, state in enumerate(states))
         lines = [*self._traits(shape, backwards, count, has_lengths), ""]
         for dtype in dict.fromkeys(value.dtype.compute_type for value in names):
             lines.append(f"{dtype.c_type} {', '.join(n for v, n in names.items() if v.dtype.compute_type == dtype)};")
         lines += ["float output[PARTS];", ""]
         for head, body in methods.items():
             lines += [f"__device__ void {head} {{", *(f"  {line}" for line in body), "}"]
+        lines.append(f"template <class F> __device__ void each_state(F f) {{ {visits} }}")
         return "\n".join(
             [quick_math(self.dtype, mma), "", "struct Cell {", *(f"  {line}".rstrip() for line in lines), "};"]
         )
@@ -118,10 +126,11 @@ class CellSource:
         widths = [width_of(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.output)]
         yield f"using Stored = {self.dtype.c_type};"
         yield f"using Result = {self._cell.output[0].dtype.c_type};"
+        yield f"using Weight = {shape.mma.dtype.c_type};"
         yield f"using Operand = {shape.mma.value};"
         yield (
             f"static constexpr int UNITS = {shape.units}, DIRECTIONS = {shape.directions}, TENSORS = {tensors}, "
-            f"STEP_INPUTS = {shape.step_inputs}, STAGES = {self._stages};"
+            f"STEP_INPUTS = {shape.step_inputs}, STATES = {len(self._cell.states)}, STAGES = {self._stages};"
         )
         yield (
             f"static constexpr int PRODUCTS = {len(rows)}, WIDEST = {shape.widest}, GATES = {sum(gates)}, "

@@ -1,7 +1,7 @@
 """One recurrent layer, with its tensors in their places on the GPU."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cgraph.compiler.ir.cell import State
 from cgraph.compiler.ir.graph import Value
@@ -42,6 +42,19 @@ class LayerOperands:
     @property
     def batch(self) -> Size:
         return self.output.shape[1]
+
+    def rows(self, sequences: int, first: Size, count: Size) -> "LayerOperands":
+        """The same for `count` rows from `first` on. So many of the first operands are `sequences`."""
+        operands = [view.slice(1, first, count) for view in self.operands[:sequences]]
+        initial, final = ({n: v.slice(1, first, count) for n, v in side.items()} for side in (self.initial, self.final))
+        return replace(
+            self,
+            operands=[*operands, *self.operands[sequences:]],
+            initial=initial,
+            output=self.output.slice(1, first, count),
+            final=final,
+            lengths=self.lengths and self.lengths.slice(0, first, count),
+        )
 
     def lower_before(
         self, hoisted: Hoisted, wanted: Iterable[Value], target: Target

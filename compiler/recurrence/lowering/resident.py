@@ -1,47 +1,104 @@
 """Lowers a layer to its hoisted work, and then one resident kernel for the whole sequence."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.ir.graph import Builder, Value
-from cgraph.compiler.ir.sizes import ceil_div
+from cgraph.compiler.ir.cell import Cell, width_of
+from cgraph.compiler.ir.graph import Builder, Node, Value
+from cgraph.compiler.ir.sizes import Shape, ceil_div
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.loops import copy_kernel
-from cgraph.compiler.kernels.program import Alternative
+from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Sliced
 from cgraph.compiler.kernels.resident.narrowing import WEIGHT_SCALE
-from cgraph.compiler.kernels.resident.schedules import misfit
+from cgraph.compiler.kernels.resident.schedules import misfit, schedules
 from cgraph.compiler.kernels.resident.shape import NotResident
-from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.step import Relay, Resident
+from cgraph.compiler.kernels.sorting import sort_kernels
 from cgraph.compiler.kernels.target import MmaType, Target
 from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.recurrence.hoisting import OCTET, Hoisted, hoist, pad_to_octets
 from cgraph.compiler.recurrence.lowering.cell_source import CellSource, Ends
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands, state_part
 from cgraph.compiler.recurrence.splitting import split
 
+_MAX_INPUT_WEIGHTS = int(
+    os.environ.get("MAX_INPUT_WEIGHTS", 1 << 16)
+)  # of one direction, for the input's product to be offered within the step
+
 
 def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternative]:
-    """A layer's resident alternatives, one for each operand type that fits. Raises `NotResident` if there is none."""
+    """A layer's resident alternatives. Raises `NotResident` if there is none.
+
+    There is one for each operand type that fits. If the input's product is small, another does that within the step.
+    """
     dtype = cell.sequences[0].dtype
     if not (usual := target.linear_type(dtype)):
         raise NotResident(
             f"it needs tensor cores, which {'have no f64' if dtype == DType.F64 else 'are not strict f32'}"
         )
     cell = split(cell)
-    hoisted = hoist(cell, layer.steps, len(layer.backwards))
-    cell_source = CellSource(cell, hoisted.loop, list(hoisted.supplies[0]))
+    hoisted, cell_source = _divided(cell, layer, ())
+
+    def objection(cell_source: CellSource, mma: MmaType) -> str | None:
+        return misfit(cell_source.shape(len(layer.backwards), mma, layer.lengths is not None), target.device())
+
+    def offer(hoisted: Hoisted, cell_source: CellSource, mma: MmaType, kept: Collection[Node] = ()) -> Alternative:
+        whole = _alternative(cell, hoisted, cell_source, layer, mma, target, bool(kept))
+
+        def lower_slice() -> Alternative:
+            part = layer.rows(len(cell.sequences), FIRST_ROW, SLICE_ROWS)
+            return _alternative(cell, *_divided(cell, part, kept), part, mma, target, bool(kept))
+
+        sliced = None if _has_constants_by_row(cell) else Sliced(layer.batch, functools.cache(lower_slice))
+        return replace(whole, sliced=sliced)
+
     types = [MmaType.F16, usual] if usual == MmaType.TF32 and layer.narrowable else [usual]
-    misfits = {mma: misfit(cell_source.shape(len(layer.backwards), mma), target.device()) for mma in types}
-    if all(misfits.values()):
-        raise NotResident(misfits[usual])
-    return [_alternative(cell, hoisted, cell_source, layer, mma, target) for mma in types if not misfits[mma]]
+    alternatives = [offer(hoisted, cell_source, mma) for mma in types if not objection(cell_source, mma)]
+    if not alternatives:
+        raise NotResident(objection(cell_source, usual))
+    if kept := _small_input_products(cell_source):
+        with contextlib.suppress(NotResident):
+            hoisted, cell_source = _divided(cell, layer, kept)
+            if not objection(cell_source, usual):
+                alternatives.append(offer(hoisted, cell_source, usual, kept))
+    return alternatives
+
+
+def _divided(cell: Cell, layer: LayerOperands, kept: Collection[Node]) -> tuple[Hoisted, CellSource]:
+    hoisted = hoist(cell, layer.steps, len(layer.backwards), kept, layer.batch)
+    return hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0]))
+
+
+def _small_input_products(cell_source: CellSource) -> set[Node]:
+    """The step inputs that are products, if all their weights together are few."""
+    inputs = (value.node for value in cell_source.step_inputs)
+    products = {node: op for node in inputs if isinstance(op := node.op, Linear) and not op.bias}
+    weights = sum(width_of(op.input) * width_of(Value(node)) for node, op in products.items())
+    return set(products) if weights <= _MAX_INPUT_WEIGHTS else set()
+
+
+def _has_constants_by_row(cell: Cell) -> bool:
+    """Whether something that is the same at every step differs from row to row."""
+    stepwise = cell.stepwise()
+    read = [operand for node in stepwise if not isinstance(node.op, Linear) for operand in node.op.operands]
+    return any(v.node not in stepwise and v.rank == 2 and v.shape[0] != 1 for v in (*read, *cell.results))
 
 
 def _alternative(
-    cell: Cell, hoisted: Hoisted, cell_source: CellSource, layer: LayerOperands, mma: MmaType, target: Target
+    cell: Cell,
+    hoisted: Hoisted,
+    cell_source: CellSource,
+    layer: LayerOperands,
+    mma: MmaType,
+    target: Target,
+    multiplies_input: bool,
 ) -> Alternative:
     """The hoisted kernels, and then the resident kernel that multiplies in `mma`."""
     narrows = mma.dtype != cell_source.dtype
@@ -61,11 +118,14 @@ def _alternative(
     alternative = AlternativeBuilder()
     for kernel in kernels:
         alternative.add(kernel)
-    step_inputs = {
-        value: _in_vectors(alternative, views[value], cell_source.dtype)
-        for value in dict.fromkeys(others)
-        if value.rank == 3
-    }
+    step_inputs = {value: views[value] for value in others if value.rank == 3}
+    shape = cell_source.shape(len(layer.backwards), mma, layer.lengths is not None)
+    awkward = {value: view for value, view in step_inputs.items() if not _is_in_vectors(view, cell_source.dtype)}
+    # Lanes read any layout, so a cell that is small enough for them is spared the copies.
+    if awkward and all(view.dtype == cell_source.dtype for view in awkward.values()):
+        shape = loose if schedules(loose := replace(shape, in_vectors=False), target.device()) else shape
+    if shape.in_vectors:
+        step_inputs |= {value: _in_vectors(alternative, view, cell_source.dtype) for value, view in awkward.items()}
     ends = Ends(
         *({s: side[s.name].dtype for s in cell.states if s.name in side} for side in (layer.initial, layer.final))
     )
@@ -86,21 +146,34 @@ def _alternative(
     alternative.add(
         Resident(
             source=cell_source.source(mma, layer.backwards, ends, layer.lengths is not None),
-            shape=cell_source.shape(len(layer.backwards), mma),
+            shape=shape,
             steps=layer.steps,
             batch=layer.batch,
             tensors=tuple(tuple(filter(None, tensors(direction))) for direction in range(len(layer.backwards))),
             narrowed=layer.narrowable if narrows else (),
+            relay=layer.lengths and _relay(layer.lengths, (shape.directions, len(cell.states), shape.units)),
         )
     )
+    if multiplies_input:
+        return alternative.finish("resident kernel with the input's product")
     return alternative.finish("resident kernel with f16 operands" if narrows else "resident kernel")
 
 
-def _in_vectors(alternative: AlternativeBuilder, view: View, dtype: DType) -> View:
-    """Gives `view`, or a copy in `dtype`, whose rows can be read in aligned vectors without leaving its buffer."""
+def _relay(lengths: View, states: Shape) -> Relay:
+    """What it takes to run rows of these `lengths` in legs, if the states of each have that shape."""
+    order = allocate(DType.I64, lengths.shape)
+    sorting = sort_kernels(lengths, 0, True, lambda writer, index, key, place: writer.store(order, index, place))
+    return Relay(sorting, order, allocate(DType.F32, (*lengths.shape, *states)))
+
+
+def _is_in_vectors(view: View, dtype: DType) -> bool:
+    """Whether a view has that type, and its rows can be read in aligned vectors without leaving its buffer."""
     sizes = (view.offset, view.buffer.elements, *view.strides[:2])
-    if view.dtype == dtype and view.strides[2] == 1 and all(size * dtype.bytes % ALIGNMENT == 0 for size in sizes):
-        return view
+    return view.dtype == dtype and view.strides[2] == 1 and all(size * dtype.bytes % ALIGNMENT == 0 for size in sizes)
+
+
+def _in_vectors(alternative: AlternativeBuilder, view: View, dtype: DType) -> View:
+    """Gives a copy of `view` for which that holds."""
     *leading, width = view.shape
     copy = allocate(dtype, (*leading, ceil_div(width, OCTET) * OCTET)).slice(2, 0, width)
     alternative.add(copy_kernel(view, copy))

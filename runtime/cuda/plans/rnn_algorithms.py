@@ -41,7 +41,8 @@ def rnn_microseconds(rnn: CudnnRnn) -> float:
     """How long a time step of every direction takes, without the input's product. It is rough."""
     batch, directions = fixed(rnn.input.shape[1]), len(rnn.weights)
     weight_bytes = sum(fixed(view.bytes) for view in rnn.weights[0][1:])
-    standard = 5 + weight_bytes * batch / 430e6
+    gate_bytes = rnn.gates * rnn.hidden * rnn.input.dtype.bytes  # they pass through memory at every step
+    standard = 5 + batch * (weight_bytes / 1000e6 + gate_bytes / 700e3)
     algorithm = rnn_algorithms(rnn)[0]
     if algorithm == RnnAlgorithm.PERSIST_STATIC and weight_bytes <= 16 << 20:
         return directions * (1 + weight_bytes / 9e6) * ceil_div(batch, 16)

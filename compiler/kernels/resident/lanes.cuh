@@ -1,0 +1,174 @@
+// The resident kernel for the smallest cells, which would leave most of a tensor core idle. team.cuh explains the terms.
+//
+// A row belongs to ROW_LANES neighbouring lanes of one warp, or to a single thread. Its lane `l` has the units l,
+// l + ROW_LANES and so on, with their rows of every matrix in registers, as floats. Operands pass between the lanes by
+// shuffles, so no warp ever waits for another.
+
+// A cell and a schedule, for Team.
+template <class C, class S> struct LaneLayout : S {
+  using Cell = C;
+};
+
+// All that one thread keeps from step to step. A value that is narrower than the cell leaves some of these arrays
+// unused, and the compiler drops that part.
+template <class L> struct Lanes {
+  using Cell = typename L::Cell;
+  using Stored = typename Cell::Stored;
+  static constexpr int OWN = ceil_div(Cell::UNITS, L::ROW_LANES);
+  static constexpr int INPUTS = larger(Cell::STEP_INPUTS, 1), GATES = larger(Cell::GATES, 1);
+  using Operands = float[OWN][larger(Cell::PRODUCTS, 1)];
+  using Gates = float[OWN][GATES];
+  using Inputs = float[OWN][INPUTS];
+  // The step inputs of AHEAD steps, as the bits that were loaded. To convert one or to pack two would wait for them.
+  struct Fetched {
+    Word bits[L::AHEAD][OWN][INPUTS];
+  };
+
+  const Team<L>& team;
+  const int lane = threadIdx.x % L::ROW_LANES, number = threadIdx.x / L::ROW_LANES;
+  Cell cells[OWN];
+  float weights[GATES][OWN][Cell::UNITS];
+  const Stored* next_inputs[INPUTS];
+  typename Cell::Result* next_output;
+  int length;
+
+  // The body of the kernel.
+  static __device__ __forceinline__ void launch(const Arguments<Cell>& arguments) {
+    const Team<L> team(arguments);
+    const bool warp_has_rows = int(threadIdx.x) / 32 * 32 / L::ROW_LANES < team.rows;
+    if (warp_has_rows && !team.is_idle()) Lanes(team).run();
+  }
+
+  __device__ __forceinline__ Lanes(const Team<L>& team) : team(team) {
+    length = number < team.rows ? team.length(number) : 0;
+    UNROLLED(input, Cell::STEP_INPUTS) {
+      const Tensor& tensor = team.tensors[input];
+      next_inputs[input] = static_cast<const Stored*>(tensor.data) + team.offset(number, tensor) +
+                           unit_in(0, Cell::width(input)) * tensor.unit;
+    }
+    const Tensor& output = team.tensors[Team<L>::OUTPUT];
+    next_output = static_cast<typename Cell::Result*>(output.data) + team.offset(number, output) + lane -
+                  Cell::LAG * output.step;
+  }
+
+  __device__ __forceinline__ void run() {
+    Fetched ahead = fetch(0);
+    load_weights_from<0>();
+    UNROLLED(k, OWN) team.start(cells[k], number, unit(k));
+#pragma unroll 1
+    for (int first = 0; first < team.steps; first += L::AHEAD) {
+      const Fetched now = ahead;
+      ahead = fetch(first + L::AHEAD);
+      UNROLLED(i, L::AHEAD) {
+        if (first + i >= team.steps) break;
+        Inputs inputs;
+        Gates gates;
+        UNROLLED(k, OWN)
+          UNROLLED(input, Cell::STEP_INPUTS)
+            inputs[k][input] = value_of(now.bits[i][Cell::width(input) == 1 ? 0 : k][input]);
+        run_phases_from<0>(clock(first + i), inputs, gates);
+        write_output(clock(first + i));
+      }
+    }
+    UNROLLED(k, OWN) team.finish(cells[k], number, unit(k));
+  }
+
+  __device__ Clock clock(int step) const { return {team.first_step + step, length}; }
+  __device__ int unit(int k) const { return lane + k * L::ROW_LANES; }
+  // The same within a value of `width` units. One that is one wide stands for every unit.
+  __device__ int unit_in(int k, int width) const { return width == 1 ? 0 : unit(k); }
+  __device__ bool has_unit(int k, int width) const {
+    return k * L::ROW_LANES < width && ((k + 1) * L::ROW_LANES <= width || unit(k) < width);
+  }
+
+  // Loads the step inputs from step `first` on. Steps must come in order.
+  __device__ __forceinline__ Fetched fetch(int first) {
+    Fetched fetched = {};
+    UNROLLED(i, L::AHEAD)
+      UNROLLED(input, Cell::STEP_INPUTS) {
+        const Tensor& tensor = team.tensors[input];
+        UNROLLED(k, OWN) {
+          const bool exists = Cell::width(input) == 1 ? k == 0 : has_unit(k, Cell::width(input));
+          if (exists && clock(first + i).is_real(0))
+            fetched.bits[i][k][input] = bits_of(next_inputs[input][k * L::ROW_LANES * tensor.unit]);
+        }
+        next_inputs[input] += tensor.step;
+      }
+    return fetched;
+  }
+
+  static __device__ Word bits_of(const Stored& value) {
+    if constexpr (same<Stored, float>) return __float_as_uint(value);
+    else return value.bits;
+  }
+  static __device__ float value_of(Word bits) {
+    if constexpr (same<Stored, float>) {
+      return __uint_as_float(bits);
+    } else {
+      Stored value;
+      value.bits = bits;
+      return value;
+    }
+  }
+
+  // Loads the weights of product P and those after it. Their rows are padded to whole octets.
+  template <int P> __device__ __forceinline__ void load_weights_from() {
+    if constexpr (P < Cell::PRODUCTS) {
+      constexpr Product PRODUCT = Cell::product(P);
+      UNROLLED(g, PRODUCT.gates)
+        UNROLLED(k, OWN) {
+          const int gate = PRODUCT.first_gate + g, width = Cell::width(Cell::STEP_INPUTS + gate);
+          const auto* row = static_cast<const typename Cell::Weight*>(team.tensors[Cell::STEP_INPUTS + gate].data) +
+                            smaller(unit_in(k, width), width - 1) * (8 * ceil_div(PRODUCT.width, 8));
+          UNROLLED(octet, ceil_div(PRODUCT.width, 8)) {
+            const Pack<float, 8> values = load<float, 8>(row + 8 * octet);
+            UNROLLED(i, 8) {
+              if (8 * octet + i < PRODUCT.width) weights[gate][k][8 * octet + i] = values[i];
+            }
+          }
+        }
+      load_weights_from<P + 1>();
+    }
+  }
+
+  // Runs a phase of the cell's arithmetic, the stage of products after it, and so on to the end of the step.
+  template <int PHASE> __device__ __forceinline__ void run_phases_from(Clock now, const Inputs& inputs, Gates& gates) {
+    Operands operands;
+    UNROLLED(k, OWN) cells[k].run(Phase<PHASE>(), inputs[k], gates[k], operands[k], now);
+    if constexpr (PHASE < Cell::STAGES) {
+      multiply_from<PHASE, 0>(operands, gates);
+      run_phases_from<PHASE + 1>(now, inputs, gates);
+    }
+  }
+
+  template <int STAGE, int P> __device__ __forceinline__ void multiply_from(const Operands& operands, Gates& gates) {
+    if constexpr (P < Cell::PRODUCTS) {
+      constexpr Product PRODUCT = Cell::product(P);
+      if constexpr (PRODUCT.stage == STAGE)
+        UNROLLED(depth, PRODUCT.width) {
+          float operand = operands[depth / L::ROW_LANES][P];
+          if constexpr (L::ROW_LANES > 1) operand = __shfl_sync(~0u, operand, depth % L::ROW_LANES, L::ROW_LANES);
+          UNROLLED(g, PRODUCT.gates)
+            UNROLLED(k, OWN) {
+              const int gate = PRODUCT.first_gate + g;
+              const float weight = weights[gate][k][depth];
+              gates[k][gate] = depth == 0 ? weight * operand : gates[k][gate] + weight * operand;
+            }
+        }
+      multiply_from<STAGE, P + 1>(operands, gates);
+    }
+  }
+
+  // Stores a step's output, whose parts lie side by side, and moves on to the next.
+  __device__ __forceinline__ void write_output(Clock now) {
+    int start = 0;
+    UNROLLED(part, Cell::PARTS) {
+      const int width = Cell::width(Team<L>::OUTPUT + part);
+      UNROLLED(k, OWN) {
+        if (has_unit(k, width) && now.is_real(Cell::LAG)) next_output[start + k * L::ROW_LANES] = cells[k].output[part];
+      }
+      start += width;
+    }
+    next_output += team.tensors[Team<L>::OUTPUT].step;
+  }
+};
