@@ -237,7 +237,7 @@ def fit(old, estimators, times):
 
 
 def quality(prices, estimators, timings):
-    """The typical error of an estimate, and the mean and the worst time of the first choice over that of the fastest."""
+    """An estimate's typical error, and the mean and the worst time of the first choice over that of the fastest."""
     shapes, errors = defaultdict(list), []
     for estimate, timing in zip(estimators, timings):
         shapes[timing.source, timing.number, str(timing.dims)].append((estimate(prices), timing.microseconds))

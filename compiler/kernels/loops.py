@@ -1,10 +1,10 @@
 """Plain generated kernels with a thread for each output element, as grid-stride loops."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.ir.sizes import Shape, Size, product
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, minimum, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import ALIGNMENT, View
@@ -75,6 +75,12 @@ class Job:
             self.body(writer, [positions[each] for each in range(rank)])
 
 
+def lane_axes_of(view: View) -> list[int]:
+    """The axes along which it pays to load several of a view's elements at once."""
+    grains = view.buffer.grains if isinstance(view.buffer, Computed) else {}
+    return [axis for axis in range(view.rank) if grains.get(axis) != 1]
+
+
 def filling(output: View, element: Element, lane_axes: Container[int] | None = None) -> Job:
     """The job that stores the value of `element` at each index of `output`."""
     return Job(output, lambda writer, index: writer.store(output, index, element(writer, index)), lane_axes)
@@ -82,9 +88,7 @@ def filling(output: View, element: Element, lane_axes: Container[int] | None = N
 
 def copying(source: View, destination: View, loaded: Sequence[View] = ()) -> Job:
     """The job that copies a view. If that is computed, `loaded` are its operands that have the same axes."""
-    grains = source.buffer.grains if isinstance(source.buffer, Computed) else {}
-    lane_axes = [axis for axis in range(source.rank) if grains.get(axis) != 1]
-    job = filling(destination, lambda writer, index: writer.load(source, index), lane_axes)
+    job = filling(destination, lambda writer, index: writer.load(source, index), lane_axes_of(source))
     moving = [axis for axis, size in enumerate(destination.shape) if size != 1]
     whole = (view for view in (source, *loaded) if all(view.shape[a] != 1 and view.strides[a] != 0 for a in moving))
     innermost = (axis for view in whole for axis in view.order[-1:] if axis in moving and axis != job.axis)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import known_or, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
-from cgraph.compiler.kernels.loops import Job
+from cgraph.compiler.kernels.loops import Job, lane_axes_of
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Computed, Index, Writer, c_literal
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 
 _BATCH = 4  # the loads that a thread has in flight
 _SHORT_ROW = 1 << 13  # beyond it, a thread may add so many elements that a sum in f32 would drift
@@ -252,9 +252,7 @@ def row_kernel(
     revisits: whether that goes over the row's elements, rather than storing one result.
     lane_axes: as for a `Job`.
     """
-    if lane_axes is None and isinstance(view.buffer, Computed):
-        lane_axes = view.buffer.lane_axes
-    job = Job(view, lambda writer, index: None, lane_axes)
+    job = Job(view, lambda writer, index: None, lane_axes_of(view) if lane_axes is None else lane_axes)
     row = Row(Writer(job.lanes, job.axis), job, axes, len(statistics.types) if statistics else 0)
     rows = row.rows(revisits)
     with row.each():

@@ -141,7 +141,8 @@ class Pool(Lowerable, TakesEpilogue):
 
         positions = (stride * window.stride for stride, window in zip(strides, self.windows))
         taps = (stride * window.dilation for stride, window in zip(strides, self.windows))
-        buffer = Computed(view.dtype, 0, element=element, lane_axes=range(self.leading))
+        grains = dict.fromkeys(range(self.leading, view.rank + len(sizes)), 1)
+        buffer = Computed(view.dtype, 0, element=element, grains=grains)
         return View(buffer, (*shape, *self.kernel_size), (*view.strides[: self.leading], *positions, *taps))
 
 

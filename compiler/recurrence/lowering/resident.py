@@ -151,7 +151,7 @@ def _alternative(
             batch=layer.batch,
             tensors=tuple(tuple(filter(None, tensors(direction))) for direction in range(len(layer.backwards))),
             narrowed=layer.narrowable if narrows else (),
-            relay=layer.lengths and _relay(layer.lengths, (shape.directions, len(cell.states), shape.units)),
+            relay=_relay(layer.lengths, (shape.directions, len(cell.states), shape.units)) if layer.lengths else None,
         )
     )
     if multiplies_input:

@@ -93,7 +93,7 @@ def _legs(step: Resident, context: PlanContext, setting: Setting | None) -> list
         legs = Launches.of(step, choice, device)
         if not (reason := objection(legs)):
             return legs
-    raise Refused(reason)
+    raise Refused(str(reason))
 
 
 class ResidentPlanner(StepPlanner[Resident]):

@@ -26,7 +26,7 @@ class SlicePlan(Plan):
         for buffer in used:
             if symbols(SLICE_ROWS) <= symbols(buffer.elements):
                 sizes[buffer] = evaluate(buffer.elements, dims) * buffer.dtype.bytes
-        uses = [[plan, *filter(sizes.__contains__, plan.buffers)] for plan in plans]
+        uses: list[list[Buffer | Plan]] = [[plan, *filter(sizes.__contains__, plan.buffers)] for plan in plans]
         self._offsets, self.workspace = place(uses, sizes)
         self.buffers = [buffer for buffer in used if buffer not in sizes]
         self.engine = f"a slice of {evaluate(SLICE_ROWS, dims)} rows ({'; '.join(plan.engine for plan in plans)})"
