@@ -27,7 +27,7 @@ def all_headers_digest() -> str:
 def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
     """The text that precedes a kernel: the headers that all need, and then `more`. A `wide_index` has 64 bits."""
     types = f"using int64 = long long;\nusing Index = {'int64' if wide_index else 'int'};\n"
-    return "\n".join([types, *map(header, ("half", "memory", "math", "team", "sort", *more))])
+    return "\n".join([types, *map(header, ("half", "memory", "math", "rows", "sort", *more))])
 
 
 def quick_math(dtype: DType, mma: MmaType) -> str:

@@ -69,7 +69,7 @@ class Row:
         self.writer, self.lane_axis, self._view, self._packs = writer, job.axis, view, job.packs
         self._axes = [axis for axis in view.order if axis in axes]
         self._lanes, self._statistics = job.lanes, statistics
-        self._along = job.lanes if job.axis in self._axes else 0  # as ALONG in team.cuh
+        self._along = job.lanes if job.axis in self._axes else 0  # as ALONG in rows.cuh
         across = [axis for axis in view.order if axis not in axes]
         self.length = product(view.shape[axis] for axis in self._axes)
         self._rows, self._length = (product(job.packs[axis] for axis in each) for each in (across, self._axes))
@@ -91,7 +91,7 @@ class Row:
     def each(self) -> Iterator[None]:
         """Opens the loop that gives each team its shares. All the teams of a block go round it equally often."""
         writer = self.writer
-        writer.line("const Team team(teams.size_bits, teams.spacing_bits);")
+        writer.line("const RowTeam team(teams.size_bits, teams.spacing_bits);")
         with writer.loop("Index(teams.busy)", "Index(blockIdx.x) * team.in_block", "gridDim.x * team.in_block") as i:
             sizes = f"{writer.size(self._rows or 1)}, {writer.size(self._length)}"
             writer.line(f"const Share share(teams, {i} + team.place, {sizes});")

@@ -1,4 +1,4 @@
-"""How a row kernel's threads share its rows at a shape. `include/team.cuh` is the device's side of it.
+"""How a row kernel's threads share its rows at a shape. `include/rows.cuh` is the device's side of it.
 
 The kernel takes all of these numbers as an argument, so a new shape compiles nothing. They depend on the shape alone,
 and with them the order of a sum, so results repeat exactly.
@@ -30,7 +30,7 @@ class Phase(IntEnum):
 
 
 class Teams(NamedTuple):
-    """One launch of a row kernel, as the words of `Teams` in `team.cuh` that follow the workspace's address.
+    """One launch of a row kernel, as the words of `Teams` in `rows.cuh` that follow the workspace's address.
 
     busy: how many teams have work.
     size_bits, spacing_bits: the base-2 logarithms of a team's threads, and of the distance between them in a block.

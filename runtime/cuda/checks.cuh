@@ -28,7 +28,7 @@ template <typename T> __device__ void measure(const T* expected, unsigned long l
   double size = 0;
   unsigned long long finite = 0;
   EACH_ELEMENT(i) if (isfinite(double(expected[i]))) size = fmax(size, fabs(double(expected[i]))), ++finite;
-  const Team block(8, 0);
+  const RowTeam block(8, 0);
   size = block.reduce(size, [](double a, double b) { return maximum(a, b); });
   finite = block.reduce(finite, [](unsigned long long a, unsigned long long b) { return a + b; });
   if (threadIdx.x == 0) atomicMax(tally, (unsigned long long)__double_as_longlong(size)), atomicAdd(tally + 2, finite);

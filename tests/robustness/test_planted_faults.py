@@ -133,7 +133,7 @@ FAULTS = {
         "runtime/caches/cache.py", r"{self._environment}\n", "", "runtime/test_caches.py"
     ),
     "a schedule kept for another shape": Fault(
-        "runtime/cuda/backend.py",
+        "runtime/cuda/shapes.py",
         "frozenset(dims.items())",
         "frozenset(dims)",
         "cuda/test_cuda.py -k shapes",

@@ -31,7 +31,7 @@ __device__ Index merged_place(const T* keys, Index first, Index stop, Index run,
 // Sorts `count` keys, and their `places` with them, by a team. Both arrays have as much room again, `spare` further on.
 // No team of the block has more keys than `most`.
 template <bool DESCENDING, typename T>
-__device__ void sort_team(const Team& team, T* keys, int64* places, Index count, Index most, Index spare) {
+__device__ void sort_team(const RowTeam& team, T* keys, int64* places, Index count, Index most, Index spare) {
   Index from = 0;
   for (Index run = 1; run < most || from != 0; run *= 2, from = spare - from) {
     team.sync();
@@ -57,7 +57,7 @@ template <bool DESCENDING, typename T> struct Ranked {
   __device__ Ranked first_after(Ranked last, Ranked other) const {
     return last.place < 0 || last.before(other) ? first(other) : *this;
   }
-  __device__ Ranked first_in(const Team& team) const {
+  __device__ Ranked first_in(const RowTeam& team) const {
     return team.reduce(*this, [](Ranked a, Ranked b) { return a.first(b); });
   }
 };

@@ -37,10 +37,10 @@ template <typename Combine> struct Lanewise {
 
 // `size` threads of a block, `spacing` apart. They shuffle within a warp, and go through shared memory between warps.
 // The calling thread is their `member`, and theirs is the team at `place` of the `in_block` that the block has.
-struct Team {
+struct RowTeam {
   int size, spacing, span, member, place, in_block;
 
-  __device__ Team(int size_bits, int spacing_bits)
+  __device__ RowTeam(int size_bits, int spacing_bits)
       : size(1 << size_bits), spacing(1 << spacing_bits), span(size * spacing),
         member(threadIdx.x >> spacing_bits & (size - 1)),
         place((threadIdx.x & (spacing - 1)) + ((threadIdx.x & -span) >> size_bits)), in_block(blockDim.x >> size_bits) {}
