@@ -93,6 +93,12 @@ class Symbolic:
         return self._text
 
     @functools.cached_property
+    def _symbols(self) -> frozenset[str]:
+        own = [atom for monomial, _ in self.terms for atom in monomial]
+        nested = (symbols(operand) for atom in own for operand in atom.operands)
+        return frozenset(atom.text for atom in own if not atom.operands).union(*nested)
+
+    @functools.cached_property
     def _ragged(self) -> tuple[tuple[str, Size], ...]:
         found: dict[str, Size] = {}
         for atom in (atom for monomial, _ in self.terms for atom in monomial):
@@ -141,8 +147,8 @@ def atoms(size: Size) -> Iterator[Atom]:
             yield from atoms(operand)
 
 
-def symbols(size: Size) -> set[str]:
-    return {atom.text for atom in atoms(size) if not atom.operands}
+def symbols(size: Size) -> frozenset[str]:
+    return size._symbols if isinstance(size, Symbolic) else frozenset()
 
 
 def ragged_symbols(size: Size) -> dict[str, Size]:
@@ -267,15 +273,19 @@ def fits_64_bits(size: Size) -> bool:
 def resolve(size: Size, known_nonnegative: Callable[[Size], bool]) -> Size:
     """Replaces each minimum and maximum by the operand that `known_nonnegative` proves it to be, if any."""
 
+    def whole(size: Size) -> Size:
+        return sum(k * product(map(resolved, monomial)) for monomial, k in terms(size))
+
+    @functools.cache  # a nested size has the same atoms many times over
     def resolved(atom: Atom) -> Size:
-        operands = [resolve(operand, known_nonnegative) for operand in atom.operands]
+        operands = [*map(whole, atom.operands)]
         sign = {"maximum": 1, "minimum": -1}.get(atom.kind)
         for one in operands:
             if sign and all(known_nonnegative(sign * (one - other)) for other in operands):
                 return one
         return _FUNCTIONS[atom.kind](*operands) if operands else _from_atom(atom)
 
-    return sum(k * product(map(resolved, monomial)) for monomial, k in terms(size))
+    return whole(size)
 
 
 def simplest(sizes: Iterable[Size]) -> Size:

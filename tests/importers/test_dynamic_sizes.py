@@ -172,6 +172,14 @@ def test_a_region_is_empty_just_if_no_value_lies_in_it():
         assert Region().where(*slacks).is_empty != points.holding(slacks).any(), slacks
 
 
+def test_a_choice_of_paths_is_resolved_within_a_region():
+    t = symbol("T")
+    flag = minimum(maximum(t - 6, 0), 1)
+    size = t * flag + minimum(t + 6, 13) * (1 - flag)
+    assert Region().where(t - 7).implies(t - size) and Region().where(6 - t).implies(size - t - 6)
+    assert not Region().where(t - 6).implies(t - size)
+
+
 def test_no_region_in_two_dimensions_is_wrongly_proved_empty():
     draws, names = random.Random(0), (symbol("H"), symbol("W"))
     points = Points(dict(zip("HW", np.mgrid[:60, :60].reshape(2, -1))))

@@ -57,7 +57,9 @@ class _Box:
         return rest if needs_all else found
 
     def _bounds(self, size: Size) -> bool:
-        """Whether a size is provably at least 0, or at least one of the `others`."""
+        """Whether a size is provably at least 0 within the box."""
+        if (pattern := self.patterns.get(min(symbols(size), default=""))) and pattern.keeps_nonnegative(size):
+            return True
         related = (each for each in self.others if symbols(each) == symbols(size))
         return any(nonnegative(size - each) for each in (0, *related))
 
@@ -139,13 +141,16 @@ class _Pattern:
     mask: Array
     period: int
 
-    def is_zero(self, size: Size) -> bool:
-        """Whether a size in the same dimension is proved to be 0 at all of its values."""
+    def keeps_nonnegative(self, size: Size) -> bool:
+        """Whether a size in the same dimension is proved to be at least 0 at all of its values."""
         if isinstance(size, int):
-            return size == 0
-        return all(
-            (side := _pattern(each - 1)) and (both := side.meet(self)) and not both.mask.any() for each in (size, -size)
-        )
+            return size >= 0
+        negative = _pattern(-1 - size)
+        both = negative and negative.meet(self)
+        return both is not None and not both.mask.any()
+
+    def is_zero(self, size: Size) -> bool:
+        return self.keeps_nonnegative(size) and self.keeps_nonnegative(-size)
 
     def meet(self, other: _Pattern) -> _Pattern | None:
         """The values that are in both, unless the pattern of those is too long."""
