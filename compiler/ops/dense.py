@@ -30,6 +30,7 @@ from cgraph.grammar.diagnostics import Code
 
 _TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
 _NARROW = 1 << 11  # weights
+_GROUPS_IN_ROWS = (1, 0, 2)  # a layout of [groups, rows, features]
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
 
@@ -181,8 +182,9 @@ class Matmul(Lowerable, TakesEpilogue):
         mma = context.target.linear_type(left.dtype)
         problem = _grouped_linear(left, context.views[self.other].with_rank(left.rank), context.epilogue, mma)
         # A grouped linear layer's groups are usually joined into rows of features next, which should take no copy.
-        in_rows = problem and tiled_leads(context, problem) and left.rank == 3 and not context.wanted_order
-        output = context.allocate((1, 0, 2) if in_rows else row_major(left.rank))
+        is_free = problem and tiled_leads(context, problem) and left.rank == 3
+        in_rows = is_free and context.wanted_order in (None, _GROUPS_IN_ROWS)
+        output = context.allocate(_GROUPS_IN_ROWS if in_rows else row_major(left.rank))
 
         def as_batch(alternative: AlternativeBuilder, view: View) -> View:
             return _merge_leading(alternative, view, len(batch))

@@ -177,8 +177,8 @@ def test_an_enhancer_streams_samples_in_and_out(precision, device):
 
 def test_framing_and_windows_take_no_kernels_of_their_own():
     model = cgraph.from_torch(Function(lambda x: round_trip(x, lambda z: z * 1j)), randn(2, 48), DYNAMIC, device="cpu")
-    assert [name.rpartition("+")[2] for name in kernels(model)[:2]] == ["pad", "rfft"]
-    assert len(kernels(model)) == 6, "the product, `irfft` and two sums follow"
+    assert [name.rpartition("+")[2] for name in kernels(model)[:2]] == ["rfft", "irfft"]
+    assert len(kernels(model)) == 4, "the sums of the window and of the frames follow"
 
 
 @pytest.mark.parametrize("name", ALONG_TIME)
