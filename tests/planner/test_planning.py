@@ -16,7 +16,6 @@ from cgraph.compiler.kernels.listing import cuda_source
 from cgraph.compiler.kernels.program import Kernel
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
 from cgraph.compiler.kernels.resident.source import HEADERS, kernel_source
-from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.target import H100, Device, MmaType
 from cgraph.compiler.kernels.views import Buffer
@@ -155,7 +154,8 @@ def test_nvrtc_compiles_the_kernels_for_lengths(precision, nvrtc):
 def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architecture, device, nvrtc):
     source = f"""cell two(x) -> (h) {{ state h: [104]  h = softplus(x + linear(h * sigmoid(linear(h, 104)), 104)) }}
     graph g(x: f32[T, N, 104]) -> (y) {{ y = {call} }}"""
-    *_, step = leaves(cgraph.compile_source(source, precision=precision, device="cpu")._program, Resident)
+    (kernel,) = cgraph.compile_source(source, precision=precision, device="cpu")._program.kernels
+    (step,) = (each.lead for each in kernel.alternatives if each.title == "resident kernel")
     best = {
         (schedule.scope, type(schedule)): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
     }
