@@ -254,7 +254,8 @@ def titles(model):
     ],
 )
 def test_f32_keeps_its_range(call, scale, state):
-    inputs, arrays = "x: f32[3, 2, 8], h: f32[1, 2, 64]", (normal(3, 2, 8) * scale, np.full((1, 2, 64), state or 0))
+    inputs = "x: f32[3, 2, 1032], h: f32[1, 2, 64]"  # too wide to be multiplied within the step
+    arrays = normal(3, 2, 1032) * scale, np.full((1, 2, 64), state or 0)
     model = one_line(inputs, call, device="cuda", rnn="resident")
     expected = one_line(inputs, call, precision="f64")(*arrays)
     for result, wanted in zip(model(*arrays), expected):
@@ -317,11 +318,11 @@ def test_tuning_times_schedules_and_explain_says_why(tmp_path):
 
 A_BLOCK_SHORT = """
 import numpy, cgraph
-import cgraph.runtime.cuda.plans.resident as planning
+from cgraph.runtime.cuda.plans import generated, resident
 
-each, prelude = planning.Launches.each, planning.prelude
-planning.Launches.each = lambda *arguments: [(blocks - 1, words) for blocks, words in each(*arguments)]
-planning.prelude = lambda more: prelude(more=more).replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # for speed
+each, prelude = resident.Launches.each, generated.prelude
+resident.Launches.each = lambda *arguments: [(blocks - 1, words) for blocks, words in each(*arguments)]
+generated.prelude = lambda *given: prelude(*given).replace("wait_until<1 << 25>", "wait_until<1 << 12>")  # for speed
 source = "graph g(x: f16[3, 1, 8]) -> (y) { y = lstm(x, 1024) }"
 model = cgraph.compile_source(source, seed=0, device="cuda", rnn="resident")
 try:

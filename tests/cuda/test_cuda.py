@@ -34,7 +34,7 @@ def test_a_repeated_shape_is_one_graph_replay(models, monkeypatch):
     inputs = [normal(2, 8, 9, seed=seed) for seed in range(4)]
     results = [model(x) for x in inputs[:2]]
     monkeypatch.setattr(
-        model._backend._executable({"N": 2, "T": 9}),
+        model._backend._shapes.executable({"N": 2, "T": 9}),
         "launch",
         lambda *_: pytest.fail("the kernels were launched one by one"),
     )

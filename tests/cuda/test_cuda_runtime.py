@@ -167,7 +167,7 @@ def test_running_out_of_memory_gives_the_sizes_and_the_model_lives_on():
     for array in (np, cupy):
         assert np.allclose(model(array.ones(3)), 1) and np.allclose(model(array.ones(3)), 1)
         with pytest.raises(
-            cgraph.DeviceError, match=r"N = 1000000: cannot allocate 8,000,\S+ bytes with \S+ of \S+ free"
+            cgraph.DeviceError, match=r"N = 1000000: cannot allocate 8,00\S+ bytes with \S+ of \S+ free"
         ):
             model(array.ones(1_000_000))
     assert np.allclose(model(np.ones(3)), 1) and np.allclose(model(np.ones(5)), 1)

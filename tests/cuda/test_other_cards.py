@@ -85,21 +85,22 @@ def faulty_epilogue(monkeypatch):
     return "x |> permute([1, 2, 0]) |> conv1d(32, 3) |> tanh", "cuDNN conv_fprop, fused"
 
 
-def faulty_header(monkeypatch, right, wrong):
+def faulty_header(monkeypatch, file, right, wrong):
     from cgraph.compiler.kernels import headers
 
     usual = headers.header
-    assert right in usual("resident/products") + usual("tiled/tiled")
+    assert right in usual(file)
     monkeypatch.setattr(headers, "header", lambda name: usual(name).replace(right, wrong))
 
 
 def faulty_tiles(monkeypatch):
-    faulty_header(monkeypatch, "if (done + ahead < chunks)", "if (done + ahead + 1 < chunks)")
+    faulty_header(monkeypatch, "tiled/tiled", "if (done + ahead < chunks)", "if (done + ahead + 1 < chunks)")
     return "x |> permute([1, 2, 0]) |> conv1d(8, 5)", "tiled kernel"
 
 
 def faulty_recurrence(monkeypatch):
-    faulty_header(monkeypatch, "jobs[octet][k / 4][k % 4] = sum;", "jobs[octet][k / 4][k % 4] = -sum;")
+    faulty_header(monkeypatch, "resident/products", "[k / 4][k % 4] = sum;", "[k / 4][k % 4] = -sum;")
+    faulty_header(monkeypatch, "resident/lanes", "+ weight * operand;", "- weight * operand;")
     return "gru(x, 96)", "resident kernel with f16 operands"
 
 
