@@ -188,13 +188,13 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Vec16* mailbox)
       : staging(me, shared.staging), has_jobs(me.job(0).exists) {
-    Vec16* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::COPIES * L::SLOTS * L::STEP_VECTORS;
+    Vec16* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_VECTORS;
     UNROLLED(k, L::JOBS) {
       places[k] = pinned_global(ring + staging.position(me.job(k)));
       rows_to_send[k] = pinned(me.lane % 16 < Staging<L>::VECTORS ? me.rows_from(me.job(k).tile, staging.row) : 0);
     }
     UNROLLED(product, Cell::PRODUCTS) {
-      firsts[product] = pinned_global(ring + me.block % L::COPIES * L::SLOTS * L::STEP_VECTORS + me.operand_position(product));
+      firsts[product] = pinned_global(ring + me.operand_position(product));
       vectors_left[product] = pinned(L::TEAM_VECTORS - me.operand_vector(product));
     }
     rows_to_read = pinned(me.operand_row() < L::ROWS ? me.rows_from(0, me.operand_row()) : 0);
@@ -207,7 +207,7 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
     staging.template collect<STAGE>(values, vectors);
     PRODUCTS_OF(product, STAGE) {
       vectors[product][0] |= emptying;
-      UNROLLED(copy, L::COPIES) store_relaxed_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + copy * L::SLOTS * L::STEP_VECTORS + start(step + 2 * emptying, round, product),
+      store_relaxed_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product),
                      vectors[product]);
     }
   }

@@ -55,7 +55,6 @@ class MmaSchedule:
 
     slots: ClassVar[int] = 32
     wgmma: ClassVar[bool] = False
-    copies: ClassVar[int] = 1
 
     @property
     def setting(self) -> tuple[int, ...]:
@@ -155,7 +154,7 @@ class MmaSchedule:
     @property
     def mailbox_bytes(self) -> int:
         """The global memory through which a team across the card exchanges operands."""
-        return self.copies * self.slots * self.step_bytes if self.scope == SyncScope.CARD else 0
+        return self.slots * self.step_bytes if self.scope == SyncScope.CARD else 0
 
     @property
     def team_vectors(self) -> int:

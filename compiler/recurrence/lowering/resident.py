@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -28,9 +27,8 @@ from cgraph.compiler.recurrence.lowering.cell_source import CellSource, Ends
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands, state_part
 from cgraph.compiler.recurrence.splitting import split
 
-_MAX_INPUT_WEIGHTS = int(
-    os.environ.get("MAX_INPUT_WEIGHTS", 1 << 16)
-)  # of one direction, for the input's product to be offered within the step
+# Of one direction. With more, the input's product is slower within the step than before the loop.
+_MAX_INPUT_WEIGHTS = 1 << 16
 
 
 def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternative]:
