@@ -7,7 +7,6 @@ from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.program import Alternative, Kernel
 from cgraph.compiler.kernels.tiled.kernel import Gate, Pooling
-from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import allocate
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.context import LoweringContext
@@ -55,8 +54,7 @@ def fuse_gate(context: LoweringContext) -> bool:
         return False
     wanted = context.wanted_order
     output = allocate(context.result.dtype, first.shape, wanted if wanted and wanted[-1] == axis else whole.order)
-    fit = max(problem.cudnn_fit, CudnnFit.COMPILED)  # cuDNN needs a second kernel
-    both = tiled(context, replace(problem, gate=Gate((first, second), epilogue), cudnn_fit=fit), output)
+    both = tiled(context, replace(problem, gate=Gate((first, second), epilogue)), output)
     if both:
         context.add_kernel(context.generated(context.define(output), lambda w, index: epilogue.write(w, index, None)))
         _join_last_two(context, both)

@@ -29,6 +29,7 @@ _CUDNN_SPEEDS = {
     CudnnFit.WITHOUT_TENSOR_CORES: (12, 12e6, 0.6e6),
 }
 _TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
+_PLAIN_LAUNCH, _PLAIN_BANDWIDTH = 2, 3e6
 
 
 class TiledPlan(KernelPlan):
@@ -129,4 +130,9 @@ def _estimates(kernel: Kernel, step: Tiled, dims: Dims) -> tuple[float, float]:
     """The microseconds that cuDNN should take, and the fewest that any tiling could."""
     work = evaluate(kernel.multiply_adds, dims) * step.stencil.dtype.bytes / 2  # TF32 takes twice as long
     launch, rate, bandwidth = _CUDNN_SPEEDS[step.cudnn_fit]
-    return launch + max(work / rate, evaluate(kernel.bytes, dims) / bandwidth), _TILED_LAUNCH + work / _TILED_RATE
+    # cuDNN leaves a pooling or a gate to a kernel of its own.
+    apart = [each for alternative in kernel.alternatives for each in alternative.steps if isinstance(each, Kernel)]
+    product, *followers = apart or [kernel]
+    cudnn = launch + max(work / rate, evaluate(product.bytes, dims) / bandwidth)
+    cudnn += sum(_PLAIN_LAUNCH + evaluate(each.bytes, dims) / _PLAIN_BANDWIDTH for each in followers)
+    return cudnn, _TILED_LAUNCH + work / _TILED_RATE
