@@ -32,6 +32,7 @@ class Cumulative(Lowerable, TakesEpilogue):
     """Combines each element with all those before it along `dim`. Floats run in f64, so long rows do not drift.
 
     ufunc, combine: the function of two elements, in NumPy and in CUDA.
+    is_slow: whether that takes so long that a thread should have one element at a time.
     """
 
     input: Value
@@ -39,6 +40,7 @@ class Cumulative(Lowerable, TakesEpilogue):
 
     ufunc: ClassVar[np.ufunc]
     combine: ClassVar[str]
+    is_slow: ClassVar[bool] = False
 
     @property
     def start(self) -> Number:
@@ -69,7 +71,8 @@ class Cumulative(Lowerable, TakesEpilogue):
 
             row.scan(fold, before, store)
 
-        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], Statistics.of(fold, running=True), finish)))
+        statistics, lane_axes = Statistics.of(fold, running=True), [] if self.is_slow else None
+        context.add_kernel(alone(row_kernel(self.name, view, [self.dim], statistics, finish, lane_axes=lane_axes)))
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return wanted
@@ -99,7 +102,7 @@ class Logcumsumexp(Cumulative):
     """The logarithm of the running sum of exponentials."""
 
     ufunc, combine, start = np.logaddexp, "logaddexp", -math.inf
-    effect = Effect.BLENDS
+    effect, is_slow = Effect.BLENDS, True
 
 
 @dataclass(frozen=True)
