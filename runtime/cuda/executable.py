@@ -4,11 +4,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cupy
+import numpy as np
+
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.views import Buffer, View, allocate
 from cgraph.runtime.cuda.arena import end_to_end, place
-from cgraph.runtime.cuda.device.memory import ConstantStore
+from cgraph.runtime.cuda.device.memory import ConstantStore, copy_async
 from cgraph.runtime.cuda.device.refusals import LaunchRefused, Refused
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
 from cgraph.runtime.records import Choice
@@ -49,11 +52,12 @@ class Executable:
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
         self._reports = {plan: plan.report for plan in plans if plan.report}
+        self._all_reports = self._block([*dict.fromkeys(self._reports.values())]) if self._reports else None
 
         # A plan stands for its own workspace.
         steps: list[Sequence[Buffer | Plan]] = [[view.buffer for view in inputs]]
         steps += [[plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans]
-        steps.append([view.buffer for view in (*outputs, *self._reports.values())])
+        steps.append([view.buffer for view in (*outputs, self._all_reports) if view])
         sizes: dict[Buffer | Plan, int] = {}
         for item in {item for step in steps for item in step}:
             if isinstance(item, Plan):
@@ -89,8 +93,13 @@ class Executable:
 
     def inspect(self, arena: int, stream: int) -> None:
         """Raise any error that a plan has reported in the last launch. It waits for the card only if one may have."""
+        if not self._all_reports:
+            return
+        start, copy = self.address(self._all_reports, arena), np.empty(fixed(self._all_reports.bytes), np.uint8)
+        copy_async(copy.ctypes.data, start, copy.nbytes, stream)
+        cupy.cuda.runtime.streamSynchronize(stream)
         for plan, report in self._reports.items():
-            plan.inspect(self.address(report, arena), stream)
+            plan.inspect(copy[self.address(report, arena) - start :][: fixed(report.bytes)].view(report.dtype.numpy))
 
     def _block(self, views: Sequence[View]) -> View:
         """One buffer of bytes that holds the views end to end."""

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import cupy
-import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Node, Value
 from cgraph.compiler.ir.ranges import value_range
 from cgraph.compiler.ir.sizes import Dims
+from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.program import Guard, Kernel
 from cgraph.runtime.constants import interpreted
-from cgraph.runtime.cuda.device.memory import ConstantStore, copy_async
+from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
 from cgraph.runtime.errors import input_error_at
 
@@ -34,10 +34,7 @@ class GuardedPlan(Plan):
         )
         self._plan.launch(at)
 
-    def inspect(self, address: int, stream: int) -> None:
-        report = np.zeros(2, np.int64)
-        copy_async(report.ctypes.data, address, report.nbytes, stream)
-        cupy.cuda.runtime.streamSynchronize(stream)
+    def inspect(self, report: Array) -> None:
         if report[0] == _FAULT:
             raise input_error_at(self._guard.line, self._guard.bounds(self._dims).complaint(int(report[1])))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cgraph.compiler.ir.sizes import fixed
+from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.views import Buffer, View
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.tuning import Setting
@@ -92,6 +93,6 @@ class Plan:
         """Queue it on the stream of `at`."""
         raise NotImplementedError
 
-    def inspect(self, address: int, stream: int) -> None:
-        """Read its `report`, at `address`, once the whole executable has run, and raise the error that is there."""
+    def inspect(self, report: Array) -> None:
+        """Raise any error that it has left in its `report`, once the whole executable has run."""
         raise NotImplementedError
