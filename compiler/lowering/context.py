@@ -34,6 +34,11 @@ class Lowerable(Op):
         return False
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether its kernel takes one time step after another."""
+        return False
+
+    @property
     def inlines_in_epilogue(self) -> bool:
         """Whether its kernel can do the same for the operands of its epilogue."""
         return False

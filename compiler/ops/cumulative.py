@@ -71,7 +71,7 @@ class Cumulative(Lowerable, TakesEpilogue):
 
             row.scan(fold, before, store)
 
-        statistics, lane_axes = Statistics.of(fold, running=True), [] if self.is_slow else None
+        statistics, lane_axes = Statistics.of(fold, running=True), () if self.is_slow else None
         context.add_kernel(alone(row_kernel(self.name, view, [self.dim], statistics, finish, lane_axes=lane_axes)))
 
     def operand_order(self, wanted: Order | None) -> Order | None:

@@ -23,6 +23,10 @@ class AlongTime(Lowerable):
     lengths: Value | None
 
     @property
+    def is_recurrent(self) -> bool:
+        return True
+
+    @property
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
 

@@ -1,8 +1,8 @@
 """The plans for one shape in running order, with a place in the arena for each buffer."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import cupy
 import numpy as np
@@ -11,10 +11,14 @@ from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.views import Buffer, View, allocate
 from cgraph.runtime.cuda.arena import end_to_end, place
+from cgraph.runtime.cuda.device.handles import Handle
 from cgraph.runtime.cuda.device.memory import ConstantStore, copy_async
 from cgraph.runtime.cuda.device.refusals import LaunchRefused, Refused
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
 from cgraph.runtime.records import Choice
+
+Fork = Sequence[slice]
+"""Stretches of an executable's plans that follow one another, and may instead run side by side."""
 
 
 class Executable:
@@ -22,6 +26,7 @@ class Executable:
 
     plans: the launches, in order.
     choices: how each kernel of the program runs, for reports.
+    forks: those that its CUDA graphs have.
     provisional: whether it was planned in a hurry, and so may have stand-ins for the best plans.
     arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
     capturable, exclusive: as for a `Plan`, of all its plans together.
@@ -39,6 +44,7 @@ class Executable:
         constants: ConstantStore,
         choices: Sequence[Choice] = (),
         states: int = 0,
+        forks: Sequence[Fork] = (),
         provisional: bool = False,
     ) -> None:
         self._within: dict[Buffer, tuple[Buffer, int]] = {}
@@ -48,16 +54,21 @@ class Executable:
         self.output_block_bytes = fixed(outputs[-1].bytes) if states else 0
         self.inputs, self.outputs, self.choices, self.provisional = inputs, outputs, choices, provisional
         self.input_types = [view.dtype for view in inputs]
-        self.plans, self._dims, self._constants = plans, dims, constants
+        self.plans, self.forks, self._dims, self._constants = plans, forks, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
         self._reports = {plan: plan.report for plan in plans if plan.report}
         self._all_reports = self._block([*dict.fromkeys(self._reports.values())]) if self._reports else None
 
         # A plan stands for its own workspace.
-        steps: list[Sequence[Buffer | Plan]] = [[view.buffer for view in inputs]]
-        steps += [[plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans]
-        steps.append([view.buffer for view in (*outputs, self._all_reports) if view])
+        uses: list[list[Buffer | Plan]] = [
+            [plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans
+        ]
+        for fork in forks:
+            whole = slice(fork[0].start, fork[-1].stop)
+            uses[whole] = [[*itertools.chain(*uses[whole])]] * len(uses[whole])
+        first, last = ([view.buffer for view in views if view] for views in (inputs, (*outputs, self._all_reports)))
+        steps: list[Sequence[Buffer | Plan]] = [first, *uses, last]
         sizes: dict[Buffer | Plan, int] = {}
         for item in {item for step in steps for item in step}:
             if isinstance(item, Plan):
@@ -78,18 +89,30 @@ class Executable:
     def address(self, view: View, arena: int) -> int:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
-    def launch(self, arena: int, handle: Any, in_place: Sequence[int] = (), unattended: bool = False) -> None:
+    def launch(
+        self, arena: int, handle: Handle, in_place: Sequence[int] = (), unattended: bool = False, forked: bool = False
+    ) -> None:
         """Launch every plan on the handle's stream, given the address of an arena.
 
-        `in_place` has the addresses of the inputs and outputs, with 0 for those that are in the arena.
+        `in_place` has the addresses of the inputs and outputs, with 0 for those that are in the arena. Only if it is
+        `forked` do its `forks` take further streams.
         """
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
-        for plan in self.plans:
-            try:
-                plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream, unattended))
-            except Refused as refusal:
-                raise LaunchRefused(plan.engine, str(refusal)) from None
+
+        def in_order(stretch: slice) -> None:
+            for plan in self.plans[stretch]:
+                try:
+                    plan.launch(Launch(base, arena + self._offsets[plan], handle, handle.stream, unattended))
+                except Refused as refusal:
+                    raise LaunchRefused(plan.engine, str(refusal)) from None
+
+        done = 0
+        for fork in self.forks if forked else ():
+            in_order(slice(done, fork[0].start))
+            handle.side_by_side([functools.partial(in_order, branch) for branch in fork])
+            done = fork[-1].stop
+        in_order(slice(done, None))
 
     def inspect(self, arena: int, stream: int) -> None:
         """Raise any error that a plan has reported in the last launch. It waits for the card only if one may have."""

@@ -1,7 +1,8 @@
 """The handles that plans are built and launched with. One serves one thread at a time, and idle ones are kept."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +10,7 @@ import cupy
 
 from cgraph.runtime.cuda.device import cudnn
 from cgraph.runtime.cuda.device.capture import relaxed
+from cgraph.runtime.cuda.device.ordering import queue_behind
 
 
 class Handle:
@@ -17,11 +19,28 @@ class Handle:
     def __init__(self) -> None:
         self.stream = 0
         self._cudnn: Any = None
+        self._sides: list[Any] = []
 
     def set_stream(self, stream: int) -> None:
         self.stream = stream
         if self._cudnn is not None:
             cudnn.set_stream(self._cudnn, stream)
+
+    def side_by_side(self, launches: Sequence[Callable[[], None]]) -> None:
+        """Call each function with the handle set to a stream of its own. Those fork from its stream, and join it."""
+        while len(self._sides) < len(launches) - 1:
+            self._sides.append(relaxed(functools.partial(cupy.cuda.Stream, non_blocking=True)))
+        main, sides = self.stream, [side.ptr for side in self._sides[: len(launches) - 1]]
+        try:
+            for side in sides:
+                queue_behind(side, main)
+            for stream, launch in zip((main, *sides), launches):
+                self.set_stream(stream)
+                launch()
+        finally:
+            self.set_stream(main)
+            for side in sides:
+                queue_behind(main, side)
 
     @property
     def cudnn(self) -> Any:

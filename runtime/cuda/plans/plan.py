@@ -78,6 +78,7 @@ class Plan:
     workspace: the bytes of scratch memory that it needs.
     capturable: whether it may be part of a CUDA graph.
     exclusive: whether its blocks wait for one another, so that no other such plan may share the card with it.
+    leaves_room: if it runs a recurrent layer, whether that leaves most of the card idle for a long time.
     report: where it leaves word of bad input, if it checks any.
     """
 
@@ -87,6 +88,7 @@ class Plan:
     workspace = 0
     capturable = True
     exclusive = False
+    leaves_room: bool | None = None
     report: View | None = None
 
     def launch(self, at: Launch) -> None:

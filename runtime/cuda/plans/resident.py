@@ -25,6 +25,8 @@ from cgraph.runtime.cuda.plans.plan import Launch, Plan, PlanContext
 from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 
 _MAX_SIZE = (1 << 31) - 64
+_FEW_THREADS = 256  # for each multiprocessor
+_MANY_STEPS = 64  # fewer take about as long as a graph does to fork and join
 
 
 class ResidentPlan(Plan):
@@ -38,6 +40,9 @@ class ResidentPlan(Plan):
         self.engine, self.workspace = str(launches), launches.mailbox_bytes
         self.buffers = [view.buffer for views in (*step.tensors, launches.relayed) for view in views]
         self.exclusive = schedule.scope == SyncScope.CARD
+        multiprocessors = driver.describe_device(context.gpu, context.cache).multiprocessors
+        is_small = launches.teams * schedule.blocks * schedule.threads <= _FEW_THREADS * multiprocessors
+        self.leaves_room = is_small and fixed(step.steps) >= _MANY_STEPS and not self.exclusive
 
     def launch(self, at: Launch) -> None:
         schedule = self._launches.schedule

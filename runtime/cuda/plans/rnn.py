@@ -68,7 +68,7 @@ class RnnPlan(Plan):
         if self._part < self._steps:
             self.engine += f", {self._part} steps a call"
         self.capturable = self._steps <= _MAX_CAPTURED_STEPS or algorithm != RnnAlgorithm.STANDARD
-        self.exclusive = algorithm in _SPANNING
+        self.exclusive, self.leaves_room = algorithm in _SPANNING, False
 
         pieces = tuple(self._layer.pieces())
         if all(view.is_constant for view, _ in pieces):

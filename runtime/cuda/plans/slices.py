@@ -31,7 +31,7 @@ class SlicePlan(Plan):
         self.buffers = [buffer for buffer in used if buffer not in sizes]
         self.engine = f"a slice of {evaluate(SLICE_ROWS, dims)} rows ({'; '.join(plan.engine for plan in plans)})"
         self.capturable = all(plan.capturable for plan in plans)
-        self.exclusive = any(plan.exclusive for plan in plans)
+        self.exclusive, self.leaves_room = any(plan.exclusive for plan in plans), False
 
     def launch(self, at: Launch) -> None:
         def base(buffer: Buffer) -> int:
