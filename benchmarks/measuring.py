@@ -2,12 +2,16 @@
 
 import copy
 import math
+import multiprocessing
+import os
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 from twins import SUITE, error, lively
 
 import cgraph
@@ -40,6 +44,31 @@ def captured(module, *inputs):
     with torch.cuda.graph(graph):
         module(*inputs)
     return graph.replay
+
+
+def in_turns(measure, cases):
+    """Each case's row. `measure` is a generator: it compiles, yields, and then takes its times and yields the row.
+
+    Every case has a process of its own. They compile all at once, and then have the machine to themselves in turn.
+    """
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each would start a process for every core
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as shared, ProcessPoolExecutor(len(cases), spawn) as pool:
+        all_ready, turn = shared.Barrier(len(cases)), shared.Lock()
+        jobs = [pool.submit(_in_its_turn, measure, case, all_ready, turn) for case in cases]
+        return [job.result() for job in tqdm(jobs, leave=False)]
+
+
+def _in_its_turn(measure, case, all_ready, turn):
+    advance = torch.no_grad()(measure(*case).__next__)
+    try:
+        advance()
+        torch.cuda.synchronize()
+    finally:
+        all_ready.wait()
+    # PyTorch keeps its choice of cuDNN's engines for each thread, so it now chooses anew, on a quiet card.
+    with turn, ThreadPoolExecutor(1) as thread:
+        return thread.submit(advance).result()
 
 
 def prepared(name, shape, device, half=False, network=None):
@@ -95,7 +124,6 @@ def print_ratios(rows):
         print(f"{column}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
 
 
-def exit_if_wrong(cases, *tables):
-    checked = ((case, row) for rows in tables for case, row in zip(cases, rows) if "Error" in row)
-    if wrong := [case for case, row in checked if not row["Error"] <= row["Bound"]]:
+def exit_if_wrong(cases, rows):
+    if wrong := [case for case, row in zip(cases, rows) if "Error" in row and not row["Error"] <= row["Bound"]]:
         sys.exit(f"outside the error bound: {wrong}")

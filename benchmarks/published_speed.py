@@ -1,21 +1,18 @@
 """Times published models, imported and untuned, beside PyTorch's best, in f16, and checks the results.
 
 PyTorch runs each module in half precision, or under autocast if that fails, with `cudnn.benchmark`: eagerly, in a CUDA
-graph, and compiled. Each case has a process of its own. They all compile at once, and then take turns on the card.
-The models need the packages that docs/models.md lists.
+graph, and compiled. The models need the packages that docs/models.md lists.
 """
 
 import argparse
 import contextlib
 import copy
 import math
-import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import torch
-from measuring import captured, exit_if_wrong, milliseconds, print_card, print_ratios, print_table
+from measuring import captured, exit_if_wrong, in_turns, milliseconds, print_card, print_ratios, print_table
 from published.modules import MODULES, arrays
 
 # For each model: its large batch, and its length, which is four seconds where that is of audio.
@@ -67,37 +64,28 @@ def if_it_runs(make):
     return run
 
 
-@torch.no_grad()
-def measure(make, size, compiles, all_ready, card):
-    """One case's row of the table."""
-    try:
-        torch.manual_seed(0)
-        subject, cache = make(), tempfile.TemporaryDirectory()
-        model = subject.imported(precision="f16", device="cuda", cache_dir=cache.name)
-        inputs = [on_card(each) for each in subject.draw(*size)]
-        results = arrays(model(*inputs))
-        subject.module.cuda()
-        torch.backends.cudnn.allow_tf32 = False
-        exact = subject.call(widened(inputs), size)
-        torch.backends.cudnn.allow_tf32 = True
-        peer, bind = in_half(subject.module, inputs)
-        compiled = if_it_runs(lambda: bind(torch.compile(peer, dynamic=False))) if compiles else None
-    finally:
-        all_ready.wait()
+def measure(name, size, compiles):
+    torch.manual_seed(0)
+    subject, cache = MODULES[name](), tempfile.TemporaryDirectory()
+    model = subject.imported(precision="f16", device="cuda", cache_dir=cache.name)
+    inputs = [on_card(each) for each in subject.draw(*size)]
+    results = arrays(model(*inputs))
+    subject.module.cuda()
+    torch.backends.cudnn.allow_tf32 = False
+    exact = subject.call(widened(inputs), size)
+    torch.backends.cudnn.allow_tf32 = True
+    peer, bind = in_half(subject.module, inputs)
+    compiled = if_it_runs(lambda: bind(torch.compile(peer, dynamic=False))) if compiles else None
+    yield
 
-    def on_its_own():
-        torch.backends.cudnn.benchmark = True
-        peers = [bind(peer), if_it_runs(lambda: captured(bind(peer)))]
-        peers.append(compiled and (if_it_runs(lambda: captured(compiled)) or compiled))
-        return [milliseconds(run, "cuda") if run else math.inf for run in peers], exact.error(arrays(peers[0]()))
-
-    with card:
-        ours = milliseconds(lambda: model(*inputs), "cuda")
-        # PyTorch keeps its choice of engines for each thread, and this one has chosen without `benchmark`.
-        with ThreadPoolExecutor(1) as thread:
-            times, peer_error = thread.submit(torch.no_grad()(on_its_own)).result()
-    errors = {"Error": max(exact.error(results), exact.error(arrays(model(*inputs)))), "Bound": 2 * peer_error}
-    return {"cgraph, ms": ours, **dict(zip(FORMS, times)), "Ratio": min(times) / ours, **errors}
+    ours = milliseconds(lambda: model(*inputs), "cuda")
+    error = max(exact.error(results), exact.error(arrays(model(*inputs))))
+    torch.backends.cudnn.benchmark = True
+    eager, bound = milliseconds(bind(peer), "cuda"), 2 * exact.error(arrays(bind(peer)()))
+    graph = if_it_runs(lambda: captured(bind(peer)))
+    compiled = compiled and (if_it_runs(lambda: captured(compiled)) or compiled)
+    times = [eager, *(milliseconds(run, "cuda") if run else math.inf for run in (graph, compiled))]
+    yield {"cgraph, ms": ours, **dict(zip(FORMS, times)), "Ratio": min(times) / ours, "Error": error, "Bound": bound}
 
 
 def main():
@@ -109,10 +97,7 @@ def main():
     if not names:
         parser.error("no model was chosen")
     cases = [(name, (batch, *SIZES[name][1:])) for name in names for batch in (1, SIZES[name][0])]
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as shared, ProcessPoolExecutor(len(cases), spawn) as pool:
-        rest = not arguments.no_compile, shared.Barrier(len(cases)), shared.Lock()
-        rows = [job.result() for job in [pool.submit(measure, MODULES[name], size, *rest) for name, size in cases]]
+    rows = in_turns(partial(measure, compiles=not arguments.no_compile), cases)
     print_card()
     print_table(cases, rows)
     print_ratios(rows)
