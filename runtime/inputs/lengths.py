@@ -10,18 +10,18 @@ import numpy as np
 
 from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value, Weight
-from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.interpreter import Routine, rounded
 from cgraph.compiler.ir.sizes import Dims, Size, substitute, symbols
 from cgraph.compiler.ir.trees import with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.lengths.checks import Checks, Demand, Reading
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
-from cgraph.runtime.constants import interpreted
+from cgraph.runtime.constants import on_numpy
 from cgraph.runtime.inputs.binding import check_conditions, located, on_host, where
 from cgraph.runtime.inputs.predicates import PredicateReader
 
-_REMEMBERED_SHAPES, _REMEMBERED_ROWS = 1 << 10, 1 << 14
+_REMEMBERED_SHAPES, _REMEMBERED_ROWS, _REMEMBERED_ROUTINES = 1 << 10, 1 << 14, 1 << 6
 
 
 class LengthReader:
@@ -42,6 +42,7 @@ class LengthReader:
         self._predicates = PredicateReader(graph, self._reach, source) if self._reach else None
         self.has_work = bool(self.sources or self._predicates)
         self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
+        self._routine = functools.lru_cache(_REMEMBERED_ROUTINES)(_routine)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
@@ -81,7 +82,8 @@ class LengthReader:
             elif isinstance(op, Weight):
                 known[value] = rounded(self._weights[op.label], value.dtype)
         if lengths not in known:
-            known |= interpreted([node for node in nodes if Value(node) not in known], known, {lengths}, dims)
+            left = tuple(node for node in nodes if Value(node) not in known)
+            known |= on_numpy(lambda: self._routine(left, lengths, *dims.items())(known))
         return np.asarray(known[lengths])
 
     def _check(self, reading: Reading, lengths: list[int], dims: Dims) -> None:
@@ -107,6 +109,10 @@ class LengthReader:
                 condition = demand.condition
                 values = where(symbols(condition.slack), {**dims, **dict(zip(rows, row))})
                 raise located(self._source, condition.span, f"in row {number}, {condition.message}{values}")
+
+
+def _routine(nodes: Sequence[Node], wanted: Value, *dims: tuple[str, int]) -> Routine:
+    return Routine(nodes, {wanted}, dict(dims))
 
 
 def _limits(reading: Reading, dims: tuple[tuple[str, int], ...]) -> tuple[Size | None, Size | None]:
