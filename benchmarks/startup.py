@@ -1,13 +1,13 @@
-"""Times the first result from a new process, and the first call at a new shape, beside eager PyTorch, in f16.
+"""Times the first result from a new process, beside eager PyTorch, in f16.
 
 Each figure comes from a new process that has imported only NumPy. The time to import CuPy or PyTorch and start CUDA is
 printed above the table. The table has all the rest: importing cgraph, `compile` and the first call.
 """
 
+import argparse
 import compileall
 import multiprocessing
 import os
-import random
 import statistics
 import tempfile
 import time
@@ -26,15 +26,13 @@ SHAPES = {
     "enhance": (1, 1, 400, 161),
     "vad": (200, 576),
 }
-NEW_SIZES = {name: random.Random(0).sample(range(90, 481), 31) for name in ("keyword", "ocr")}
 
 
 class Times(NamedTuple):
-    """Seconds: to start CUDA, from then to the first result, and for the median first call at a new size."""
+    """Seconds: to start CUDA, and from then to the first result."""
 
     cuda: float
     start: float
-    new_shape: float
 
 
 def seconds(run, *arguments):
@@ -42,17 +40,16 @@ def seconds(run, *arguments):
     return run(*arguments), time.perf_counter() - start
 
 
-def timeline(start_cuda, load, name, new_sizes):
-    shapes = [SHAPES[name], *((*SHAPES[name][:-1], size) for size in new_sizes)]
-    first, *later = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in shapes)
+def timeline(start_cuda, load, name):
+    x = np.random.default_rng(0).standard_normal(SHAPES[name]).astype(np.float16)
     _, starting = seconds(start_cuda)
     model, loading = seconds(load)
-    result, running = seconds(model, first)
+    result, running = seconds(model, x)
     assert np.isfinite(result).all()
-    return Times(starting, loading + running, statistics.median([seconds(model, x)[1] for x in later] or [0]))
+    return Times(starting, loading + running)
 
 
-def ours(name, folder, new_sizes=(), require_cache=False, checked=False):
+def ours(name, folder, require_cache=False, checked=False):
     """With `checked`, it is as on a card or a cuDNN that cgraph has not been tested on."""
     os.environ["CGRAPH_REQUIRE_CACHE"] = "1" if require_cache else "0"
 
@@ -72,10 +69,10 @@ def ours(name, folder, new_sizes=(), require_cache=False, checked=False):
         options = {"weights": folder / f"{name}.safetensors", "cache_dir": cache, "precision": "f16", "device": "cuda"}
         return cgraph.compile(EXAMPLES / f"{name}.cgraph", **options)
 
-    return timeline(start_cuda, load, name, new_sizes)
+    return timeline(start_cuda, load, name)
 
 
-def peer(name, folder, new_sizes=()):
+def peer(name, folder):
     def start_cuda():
         import torch
 
@@ -92,10 +89,10 @@ def peer(name, folder, new_sizes=()):
         twin.cuda().half()
         return lambda x: twin(torch.from_numpy(x).cuda()).cpu().numpy()
 
-    return timeline(start_cuda, load, name, new_sizes)
+    return timeline(start_cuda, load, name)
 
 
-def install(folder):
+def install(folder, names):
     """Writes the checkpoints, and compiles cgraph's bytecode as pip does."""
     import safetensors.numpy
 
@@ -103,7 +100,7 @@ def install(folder):
 
     for part in ("compiler", "grammar", "runtime"):
         compileall.compile_dir(Path(cgraph.__file__).parent / part, quiet=1)
-    for name in SHAPES:
+    for name in names:
         weights = cgraph.compile(EXAMPLES / f"{name}.cgraph", seed=0, device="cpu").weights
         safetensors.numpy.save_file(weights, folder / f"{name}.safetensors")
 
@@ -121,23 +118,28 @@ def card():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(SHAPES)}; by default all")
+    names = parser.parse_args().workloads or list(SHAPES)
+    if unknown := set(names) - set(SHAPES):
+        parser.error(f"there is no workload {', '.join(unknown)}")
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own, which would not be empty
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        alone(install, folder)
+        alone(install, folder, names)
         print(f"{alone(card)}, f16\n", flush=True)
-        cold = {name: alone(ours, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES}
-        checks = {name: alone(ours, name, folder, (), False, True) for name in SHAPES}
-        warm = {name: alone(ours, name, folder, (), True) for name in SHAPES}
-        peers = {name: alone(peer, name, folder, NEW_SIZES.get(name, ())) for name in SHAPES if name != "vad"}
-    cuda, theirs = (statistics.median(each.cuda for each in times.values()) for times in (warm, peers))
-    print(f"Importing CuPy and starting CUDA come first, and take {cuda:.2f} s. With PyTorch it is {theirs:.2f} s.\n")
-    columns = "Workload | Empty cache, s | With checks, s | Warm cache, s | PyTorch, s | New shape, ms | PyTorch, ms"
-    print(f"| {columns} |\n" + "|---" * 7 + "|")
-    for name in SHAPES:
+        cold = {name: alone(ours, name, folder) for name in names}
+        checks = {name: alone(ours, name, folder, False, True) for name in names}
+        warm = {name: alone(ours, name, folder, True) for name in names}
+        peers = {name: alone(peer, name, folder) for name in names if name != "vad"}
+    for library, times in (("CuPy", warm), ("PyTorch", peers)):
+        if times:
+            first = statistics.median(each.cuda for each in times.values())
+            print(f"Importing {library} and starting CUDA come first, and take {first:.2f} s.")
+    print("\n| Workload | Empty cache, s | With checks, s | Warm cache, s | PyTorch, s |\n" + "|---" * 5 + "|")
+    for name in names:
         starts = (f"{times[name].start:.2f}" if name in times else "" for times in (cold, checks, warm, peers))
-        shapes = (f"{1e3 * times[name].new_shape:.0f}" if name in NEW_SIZES else "" for times in (cold, peers))
-        print(f"| {' | '.join([name, *starts, *shapes])} |")
+        print(f"| {' | '.join([name, *starts])} |")
 
 
 if __name__ == "__main__":
