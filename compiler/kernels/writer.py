@@ -74,6 +74,7 @@ class Writer:
         self._written: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
         self._largest = 0
+        self._store_conditions: list[str] = []
         self.set_lanes(lanes, lane_axis)
 
     def set_lanes(self, lanes: int, axis: int | None) -> None:
@@ -187,7 +188,15 @@ class Writer:
     def store(self, view: View, index: Index, variable: str) -> None:
         address, stride = self.destination(view, index), self._lane_stride(view)
         pack = variable.removesuffix("[l]")
-        self.line(f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});")
+        call = f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});"
+        self.line(f"if ({' && '.join(self._store_conditions)}) {call}" if self._store_conditions else call)
+
+    @contextmanager
+    def storing_if(self, condition: str) -> Iterator[None]:
+        """Makes each `store` depend on a C condition."""
+        self._store_conditions.append(condition)
+        yield
+        self._store_conditions.pop()
 
     def finish(self, name: str, work: Size, rows: Rows | None = None, bounds: str = "256") -> CudaKernel:
         """Wraps the lines in a `__global__` function. `bounds` is the text of its `__launch_bounds__`."""

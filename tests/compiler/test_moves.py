@@ -145,3 +145,15 @@ def test_random_chains_on_the_gpu(round):
         model = cgraph.compile_source(source, device="cuda")
         for result, expected in zip(several(model(x)), as_written(model, x), strict=True):
             np.testing.assert_array_equal(result, expected, source)
+
+
+@needs_compiler
+@pytest.mark.parametrize("sizes", ["N, 3, T", "N, 19, 5", "2, 3, 131", "133, 3, 35", "N, T, 6"])
+def test_a_thread_of_a_narrow_copy_takes_several_places(sizes, tmp_path):
+    body = "y = pad(x, [1, 1])  z = permute(x, [2, 1, 0]) * 2  w = permute(x, [0, 2, 1])"
+    model = cgraph.compile_source(f"graph g(x: f32[{sizes}]) -> (y, z, w) {{ {body} }}", device="cpu")
+    assert "if (i" in model.dump("cuda").rpartition("__global__")[2]
+    for size in (1, 6, 37):
+        x = normal(*(size if each in "NT" else int(each) for each in sizes.split(", ")))
+        for result, expected in zip(run_generated(model, [x], tmp_path), model(x), strict=True):
+            assert_close(result, expected, 0)
