@@ -202,10 +202,10 @@ def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
     time, batch, _ = op.time_major
     if op.lengths:
         raise Mistake(Code.LENGTHS, f"`{op.name}` is given `lengths`, but its input has them already")
-    has_rows_elsewhere = rows.mark.batch and rows.mark.batch.axis != batch
-    if not (any(op.backwards) or work.has_used_states) and (has_rows_elsewhere or not op.gains_by_lengths):
+    can_gain = op.gains_by_lengths and {place.axis for place in rows.mark.batch_parts} == {batch}
+    if not (any(op.backwards) or work.has_used_states or can_gain):
         return builder.emit_all(op)
-    if has_rows_elsewhere:
+    if rows.mark.batch and rows.mark.batch.axis != batch:
         raise Mistake(Code.LENGTHS, f"`{op.name}` needs the rows of the batch on axis {batch}")
     shape = work.node.types[0].shape
     lengths = converted(builder, rows.along_batch(rows.lengths(shape[time])), DType.I32)

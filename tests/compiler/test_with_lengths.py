@@ -113,6 +113,16 @@ def test_a_size_written_as_the_dimension_is_the_rows_own(expression, device):
     assert assert_rows_alone(model, normal(3, 4, 12), [7, 12, 3]) == 3
 
 
+def test_a_large_forward_layer_may_run_on_what_all_rows_share():
+    frames = "size(x, 2)"
+    positions = f'arange({frames}) |> cast("float") |> reshape([{frames}, 1, 1]) |> gru(300) |> sum([1, 2])'
+    model = one_line(SEQUENCE, f"x + ({positions})", precision="f64")
+    source = f"graph g({SEQUENCE}, n: i32[N]) -> (y) {{ x = with_lengths(x, n, 2)  y = x + ({positions}) }}"
+    marked = cgraph.compile_source(source, weights=model.weights, precision="f64", device="cpu")
+    x = normal(2, 4, 12)
+    assert_agree(marked(x, [12, 7])[1:, :, :7], model(x[1:, :, :7]), "f64")
+
+
 def test_inputs_of_other_forms():
     inputs = "x: f32[N, T], half: f32[M, T // 2], table: f32[T], gain: f32[N, 1], shared: f32[3]"
     model = one_line(inputs, "sum(x * flip(table, 0) * gain, 1) + mean(half, 1) + sum(shared)", precision="f64")
