@@ -3,6 +3,7 @@
 The choice never depends on earlier calls, because schedules differ in their rounding.
 """
 
+import math
 from collections.abc import Sequence
 
 from cgraph.compiler.ir.sizes import ceil_div
@@ -29,11 +30,16 @@ class Repertoire:
 
     @staticmethod
     def of(cell: CellShape, device: Device) -> "Repertoire":
-        """Weighs every schedule at many batches, and then takes those that serve the most. That is slow."""
+        """Weighs the schedules at many batches, and then takes those that serve the most. That is slow."""
         fitting, unserved = schedules(cell, device), list[dict[int, float]]()
+        times = [0.0] * len(fitting)
         for batch in _BATCHES:
-            times = [step_microseconds(schedule, batch, device) for schedule in fitting]
-            best = min(times)
+            best = math.inf
+            for k in sorted(range(len(fitting)), key=times.__getitem__):
+                if times[k] > _GOOD_ENOUGH * best:  # the rest were too slow even for a smaller batch
+                    break
+                times[k] = step_microseconds(fitting[k], batch, device)
+                best = min(best, times[k])
             unserved.append({k: best / time for k, time in enumerate(times) if time <= _GOOD_ENOUGH * best})
         chosen = []
         while unserved:
