@@ -191,6 +191,22 @@ def test_each_row_can_have_its_own_length(case, run):
     assert not results[0][np.arange(8)[:, None] >= lengths].any()
 
 
+ONE_GATE_FOR_ALL = """cell c(x) -> (h) { state h: [7]  state gate: [1]
+  gate = sigmoid(gate + linear(x, 1) + linear(h, 1))
+  h = gate * h + x
+}
+graph g(x: f32[T, N, 7], lengths: i32[N]) -> (y, h, gate) { y, h, gate = c(x, lengths=lengths, bidirectional=true) }"""
+
+
+@needs_compiler
+def test_lanes_with_more_units_than_any_gate(tmp_path):
+    model = cgraph.compile_source(ONE_GATE_FOR_ALL, seed=0, device="cpu")
+    inputs, pick = [normal(6, 5, 7), np.array([3, 6, 0, 5, 1], np.int32)], any_in(SyncScope.BLOCK, kind=LaneSchedule)
+    results = run_generated(model, inputs, tmp_path, in_one_kernel(model._program, True), pick)
+    for result, wanted in zip(results, model(*inputs), strict=True):
+        assert_close(result, wanted, TOLERANCE["f32"])
+
+
 @gpu
 @pytest.mark.parametrize(("hidden", "batch"), [(384, 700), (1024, 40)])
 def test_a_long_batch_of_mixed_lengths_runs_in_legs(hidden, batch):

@@ -15,7 +15,9 @@ from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.listing import cuda_source
 from cgraph.compiler.kernels.program import Kernel
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule
 from cgraph.compiler.kernels.resident.source import HEADERS, kernel_source
+from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.target import H100, Device, MmaType
 from cgraph.compiler.kernels.views import Buffer
@@ -162,6 +164,17 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
     assert len(best) == {80: 2, 90: 3 if step.shape.mma == MmaType.TF32X3 else 5, 120: 3}[architecture]
     for schedule in best.values():
         assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("call", ["lstm(x, 1, lengths=n)", "long(x)"])
+def test_lanes_beside_a_wide_input_stay_in_registers(call, nvrtc):
+    body = "a = linear(x, 1) + h  " + "a = tanh(a * h + 1) * sigmoid(a)  " * 30
+    source = f"""cell long(x) -> (h) {{ state h: [1]  {body}  h = a }}
+    graph g(x: f16[T, N, 16], n: i32[N]) -> (y) {{ y = {call} }}"""
+    for step in leaves(cgraph.compile_source(source, device="cpu")._program, Resident):
+        for schedule in ranked_schedules(step.shape, 20, H100):
+            if isinstance(schedule, LaneSchedule):  # one that does not has many times more code
+                assert len(nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), 90)) < 150_000
 
 
 @pytest.mark.parametrize("index", ["int", "int64"])

@@ -9,12 +9,21 @@ template <class C, class S> struct LaneLayout : S {
   using Cell = C;
 };
 
+// The units of a cell's widest gate.
+template <class Cell> __device__ constexpr int gate_units() {
+  int most = 1;
+  for (int gate = 0; gate < Cell::GATES; ++gate) most = larger(most, Cell::width(Cell::STEP_INPUTS + gate));
+  return most;
+}
+
 // All that one thread keeps from step to step. A value that is narrower than the cell leaves some of these arrays
 // unused, and the compiler drops that part.
 template <class L> struct Lanes {
   using Cell = typename L::Cell;
   using Stored = typename Cell::Stored;
   static constexpr int OWN = ceil_div(Cell::UNITS, L::ROW_LANES);
+  // Those that have rows of a matrix. Beside a wide input, rows for all would be too many for the compiler to drop.
+  static constexpr int MULTIPLIED = ceil_div(gate_units<Cell>(), L::ROW_LANES);
   static constexpr int INPUTS = larger(Cell::STEP_INPUTS, 1), GATES = larger(Cell::GATES, 1);
   using Operands = float[OWN][larger(Cell::PRODUCTS, 1)];
   using Gates = float[OWN][GATES];
@@ -27,7 +36,7 @@ template <class L> struct Lanes {
   const Team<L>& team;
   const int lane = threadIdx.x % L::ROW_LANES, number = threadIdx.x / L::ROW_LANES;
   Cell cells[OWN];
-  float weights[GATES][OWN][Cell::UNITS];
+  float weights[GATES][MULTIPLIED][Cell::UNITS];
   const Stored* next_inputs[INPUTS];
   typename Cell::Result* next_output;
   int length;
@@ -70,7 +79,17 @@ template <class L> struct Lanes {
         write_output(clock(first + i));
       }
     }
+    share_narrow_states();
     UNROLLED(k, OWN) team.finish(cells[k], number, unit(k));
+  }
+
+  // Copies the states that are one wide from the first unit, or every unit would compute them just to hand them on.
+  __device__ __forceinline__ void share_narrow_states() {
+    float first[larger(Cell::STATES, 1)];
+    cells[0].each_state([&](float& state, int which, int) { first[which] = state; });
+    UNROLLED(k, OWN) cells[k].each_state([&](float& state, int which, int width) {
+      if (width == 1) state = first[which];
+    });
   }
 
   __device__ Clock clock(int step) const { return {team.first_step + step, length}; }
@@ -116,7 +135,7 @@ template <class L> struct Lanes {
     if constexpr (P < Cell::PRODUCTS) {
       constexpr Product PRODUCT = Cell::product(P);
       UNROLLED(g, PRODUCT.gates)
-        UNROLLED(k, OWN) {
+        UNROLLED(k, MULTIPLIED) {
           const int gate = PRODUCT.first_gate + g, width = Cell::width(Cell::STEP_INPUTS + gate);
           const auto* row = static_cast<const typename Cell::Weight*>(team.tensors[Cell::STEP_INPUTS + gate].data) +
                             smaller(unit_in(k, width), width - 1) * (8 * ceil_div(PRODUCT.width, 8));
@@ -144,17 +163,22 @@ template <class L> struct Lanes {
   template <int STAGE, int P> __device__ __forceinline__ void multiply_from(const Operands& operands, Gates& gates) {
     if constexpr (P < Cell::PRODUCTS) {
       constexpr Product PRODUCT = Cell::product(P);
-      if constexpr (PRODUCT.stage == STAGE)
+      if constexpr (PRODUCT.stage == STAGE) {
         UNROLLED(depth, PRODUCT.width) {
           float operand = operands[depth / L::ROW_LANES][P];
           if constexpr (L::ROW_LANES > 1) operand = __shfl_sync(~0u, operand, depth % L::ROW_LANES, L::ROW_LANES);
           UNROLLED(g, PRODUCT.gates)
-            UNROLLED(k, OWN) {
+            UNROLLED(k, MULTIPLIED) {
               const int gate = PRODUCT.first_gate + g;
               const float weight = weights[gate][k][depth];
               gates[k][gate] = depth == 0 ? weight * operand : gates[k][gate] + weight * operand;
             }
         }
+        UNROLLED(g, PRODUCT.gates) {  // a gate that is one wide stands for the other units too
+          const int gate = PRODUCT.first_gate + g;
+          UNROLLED(k, OWN) gates[k][gate] = gates[k < MULTIPLIED ? k : 0][gate];
+        }
+      }
       multiply_from<STAGE, P + 1>(operands, gates);
     }
   }

@@ -18,6 +18,7 @@ _MAX_JOBS = 6  # of a warp, in all the rounds of a step
 _BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
 _BATCHINGS += [(8, 4, 1), (8, 4, 2), (8, 4, 4)]
 _MAX_OWN_UNITS = 4  # of a lane, in a `LaneSchedule`
+_MAX_DECLARED = 1500  # floats of a lane. From 8 KB on, NVRTC takes up to a minute, and keeps them in local memory.
 
 
 class SyncScope(IntEnum):
@@ -290,6 +291,13 @@ class LaneSchedule:
         each_unit = cell.constants + cell.kept + cell.most_gates
         return 24 + self.weights + self.own_units * each_unit + 2 * self.ahead * self.loads + 2 * cell.step_inputs
 
+    @property
+    def declared(self) -> int:
+        """About how many floats a lane has in the source, before the compiler drops those that are unused."""
+        cell, gates = self.cell, sum(product.gates for product in self.cell.products)
+        values = cell.step_inputs + cell.constants + cell.kept + gates + cell.plain_operations + cell.functions
+        return ceil_div(cell.units, self.row_lanes) * values + gates * self.own_units * cell.units
+
     def teams_at_once(self, device: Device) -> int:
         return device.multiprocessors * min(512 // self.registers, 16)
 
@@ -299,7 +307,8 @@ class LaneSchedule:
 
     def fits(self, device: Device) -> bool:
         is_needed = self.row_lanes < 2 * self.cell.computed_units
-        return is_needed and self.own_units <= _MAX_OWN_UNITS and self.registers <= 255
+        is_small = self.own_units <= _MAX_OWN_UNITS and self.declared <= _MAX_DECLARED
+        return is_needed and is_small and self.registers <= 255
 
     def __str__(self) -> str:
         return "a thread to a row" if self.row_lanes == 1 else f"{self.row_lanes} lanes to a row"
