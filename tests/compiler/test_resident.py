@@ -417,6 +417,15 @@ def test_a_few_schedules_serve_every_batch(name, hidden):
         assert few.fastest(batch)[1] <= 1.15 * best
 
 
+@pytest.mark.parametrize(("width", "kind"), [(12, LaneSchedule), (60, MmaSchedule)])
+def test_only_a_tiny_cell_gives_up_the_tensor_cores_to_spare_a_copy(width, kind):
+    source = f"""cell c(x) -> (h) {{ state h: [{width}]  h = tanh(x + linear(h, {width})) }}
+    graph g(x: f16[T, N, {width}]) -> (y) {{ y = c(x) }}"""
+    (step,) = leaves(cgraph.compile_source(source, device="cpu")._program, Resident)
+    assert isinstance(ranked_schedules(step.shape, 4096, H100)[0], kind)
+    assert step.shape.in_vectors == (kind is MmaSchedule)
+
+
 def test_only_long_and_slow_layers_run_in_legs():
     few = Repertoire.of(shape_of("lstm", 384), H100)
     assert few.later_legs(1000, 512) and not few.later_legs(10, 512) and not few.later_legs(1000, 4)

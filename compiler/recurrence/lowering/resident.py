@@ -12,7 +12,7 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.loops import copy_kernel
 from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Sliced
 from cgraph.compiler.kernels.resident.narrowing import WEIGHT_SCALE
-from cgraph.compiler.kernels.resident.schedules import misfit, schedules
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule, misfit, schedules
 from cgraph.compiler.kernels.resident.shape import NotResident
 from cgraph.compiler.kernels.resident.step import Relay, Resident
 from cgraph.compiler.kernels.sorting import sort_kernels
@@ -29,6 +29,7 @@ from cgraph.compiler.recurrence.splitting import split
 
 # Of one direction. With more, the input's product is slower within the step than before the loop.
 _MAX_INPUT_WEIGHTS = 1 << 16
+_FEW_LANE_WEIGHTS = 48  # with more for each lane, the tensor cores are faster even after a copy of the step inputs
 
 
 def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternative]:
@@ -121,7 +122,11 @@ def _alternative(
     awkward = {value: view for value, view in step_inputs.items() if not _is_in_vectors(view, cell_source.dtype)}
     # Lanes read any layout, so a cell that is small enough for them is spared the copies.
     if awkward and all(view.dtype == cell_source.dtype for view in awkward.values()):
-        shape = loose if schedules(loose := replace(shape, in_vectors=False), target.device()) else shape
+        loose = replace(shape, in_vectors=False)
+        in_lanes = (each for each in schedules(loose, target.device()) if isinstance(each, LaneSchedule))
+        # That rules out the tensor cores, which is no loss where the hoisted alternative still has them.
+        if any(multiplies_input or each.weights <= _FEW_LANE_WEIGHTS for each in in_lanes):
+            shape = loose
     if shape.in_vectors:
         step_inputs |= {value: _in_vectors(alternative, view, cell_source.dtype) for value, view in awkward.items()}
     ends = Ends(
