@@ -58,6 +58,15 @@ def test_work_that_fails_in_the_background_fails_for_its_caller():
         work.result()
 
 
+def test_work_that_gets_no_thread_is_left_to_its_caller(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    (work := Deferred(lambda: 7)).start()
+    assert work.is_ready and work.result() == 7
+
+
 def test_a_process_ends_once_the_work_that_has_begun_is_done():
     done = run_script("""
 import os, time

@@ -26,7 +26,10 @@ class Deferred(Generic[Result]):
 
     def start(self) -> None:
         if not self._is_started:
-            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+            try:
+                threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+            except RuntimeError:  # the process may have no more threads, so the next caller does the work
+                self.is_ready = True
             self._is_started = True
 
     def result(self) -> Result:
