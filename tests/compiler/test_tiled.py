@@ -12,6 +12,7 @@ from support.random_cases import PRODUCTS
 
 import cgraph
 from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.target import H100, Device
 from cgraph.compiler.kernels.tiled.step import Tiled
 from cgraph.compiler.kernels.tiled.tilings import ranked_tilings
@@ -169,6 +170,16 @@ def test_only_the_halves_of_the_filters_are_gated_in_place(gate, fused):
         f"graph g(x: f16[2, 1, 12]) -> (y) {{ c = conv1d(x, 8, 3) y = {gate} }}", device="cpu"
     )
     assert (kernels(model)[0] != "conv1d") == fused
+
+
+@needs_compiler
+def test_a_gate_that_masks_by_its_own_half_does_not_read_that_from_memory(tmp_path):
+    body = "c = conv1d(x, 2, 3) > 0 y = where(slice(c, 1, 0, 1), cast(slice(c, 1, 1), f32), 5)"
+    model = cgraph.compile_source(f"graph g(x: f32[2, 16, 12]) -> (y) {{ {body} }}", device="cpu", seed=0)
+    (kernel,) = model._program.kernels
+    (step,), x = leaves(kernel.alternatives[0], Tiled), normal(2, 16, 12)
+    assert DType.BOOL not in [buffer.dtype for buffer in step.kernel.buffers]
+    np.testing.assert_array_equal(run_generated(model, [x], tmp_path, best=True)[0], model(x))
 
 
 def test_a_cat_is_read_in_its_parts():

@@ -84,6 +84,8 @@ class ConvProblem:
         mask = (pooling or self.gate or self).epilogue.final_mask
         if not mask or isinstance(mask.buffer, Computed) or any(axis.shuffle > 1 for axis in self.axes):
             return None
+        if self.gate and any(mask == self.gate.epilogue.views[half] for half in self.gate.halves):
+            return None  # it comes from the sums, and is never stored
         mask = mask.permute(self.order)
         return mask if mask.shape[1] == mask.shape[self.group_axis] == 1 else None
 
