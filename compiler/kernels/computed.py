@@ -33,7 +33,6 @@ def moved(view: View, move: Striding) -> View | None:
         terms = [index[k] if step == 1 else f"{index[k]} * {writer.size(step)}" for k, step in steps[axis].items()]
         if offsets[axis] == 0 and list(steps[axis].values()) in ([], [1]):
             return terms[0] if terms else "0"
-        writer.size(view.shape[axis])  # so that the index type holds it
         return writer.index(" + ".join([*terms, writer.size(offsets[axis])]))
 
     def element(writer: Writer, index: Index) -> str:
@@ -65,9 +64,7 @@ def in_shape(view: View, shape: Shape) -> View:
 
     def element(writer: Writer, index: Index) -> str:
         positions = dict.fromkeys(range(view.rank), "0")
-        for flat, run, size in zip(index, runs, sizes):
-            if len(run) > 1:
-                writer.size(size)  # so that the index type holds it
+        for flat, run in zip(index, runs):
             positions |= writer.unravel(flat, view.shape, run)
         with writer.along(None if writer.lane_axis is None else runs[writer.lane_axis][-1]):
             return writer.load(view, list(positions.values()))

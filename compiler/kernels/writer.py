@@ -212,6 +212,8 @@ class Writer:
 
     def _compute(self, buffer: Computed, shape: Shape, index: Index) -> str:
         """Writes the code for the lanes that start at an index: for all at once if it can, and else one by one."""
+        for size in shape:  # the index type has to hold it, though no buffer may be so large
+            self.size(size)
         index = ["0" if size == 1 else position for position, size in zip(index, shape, strict=True)]
         lanes, axis = self.lanes, self.lane_axis
         if lanes == 1 or axis is None or shape[axis] == 1:

@@ -69,6 +69,19 @@ def test_a_tensor_that_is_never_stored_still_has_wide_indices():
         assert kernel.alternatives[0].steps[0].needs_wide_index({}) == is_wide
 
 
+@pytest.mark.parametrize(
+    ("inputs", "expression"),
+    [
+        ("x: f16[2 ** 29]", "sum(cat([x, x, x, x, x, x], 0))"),
+        ("x: f16[8]", "sum(pad(x, [0, 2 ** 32]))"),
+        ("x: f16[1, 1, T]", "max_pool1d(cat([x, x, x, x, x, x], 2), 2 ** 20)"),
+    ],
+)
+def test_an_axis_that_is_never_stored_still_has_wide_indices(inputs, expression):
+    (kernel,) = one_line(inputs, expression)._program.kernels
+    assert kernel.alternatives[0].steps[0].needs_wide_index({"T": 1 << 29})
+
+
 @pytest.mark.gpu
 def test_a_huge_tensor_that_is_never_stored():
     x = normal(50000) + 1
