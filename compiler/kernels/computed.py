@@ -47,7 +47,7 @@ def moved(view: View, move: Striding) -> View | None:
         return grain(offsets[axis], *(step for each, step in steps[axis].items() if each != k))
 
     grains = {k: grain_of(k) for k in range(layout.rank) if followers[k]}
-    return replace(layout, buffer=replace(buffer, element=element, grains=grains))
+    return replace(layout, buffer=replace(buffer, element=element, grains=grains, depth=buffer.depth + 1))
 
 
 def with_rank(view: View, rank: int) -> View:

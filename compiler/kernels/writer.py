@@ -31,6 +31,7 @@ class Computed(Buffer):
     grains: by axis, the most lanes that `element` can take along it at once, where there is a limit.
     nodes, reads: the nodes that it computes, and the views of memory that they load.
     terms: how many operations and loads its code has.
+    depth: how many results and moves lie within one another in that code.
     loaded_bytes: how much memory it reads for each element, on average.
     is_repeatable: whether it is cheap and has no product, which the CUDA compiler may round differently each time.
     """
@@ -40,6 +41,7 @@ class Computed(Buffer):
     nodes: tuple[Node, ...] = ()
     reads: tuple[View, ...] = ()
     terms: int = 1
+    depth: int = 1
     loaded_bytes: float = 0
     is_repeatable: bool = False
 

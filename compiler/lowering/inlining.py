@@ -22,6 +22,7 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, 
 
 # These bound a kernel's parameters and its compile time.
 _MAX_TERMS = 256  # in all the operands of one reader
+_MAX_DEPTH = 32  # the code is written by recursion, which has to fit Python's stack
 _MAX_MOVES, _MAX_READERS = 8, 8
 _MAX_REPEATS = 6  # how often the readers may compute each element, in all
 _SLACK = 1.125  # for the small operands that are broadcast
@@ -72,6 +73,7 @@ def computed(context: LoweringContext, element: Element, layout: View, grains: M
         nodes=context.kernel_nodes,
         reads=context.kernel_reads(operands),
         terms=len(context.nodes) + len(operands) + sum(each.terms for each in inner),
+        depth=1 + max((each.depth for each in inner), default=0),
         loaded_bytes=sum(map(_loaded_bytes, operands)) / size,
         is_repeatable=all(each.is_repeatable for each in inner)
         and all(op.is_cheap and op.effect != Effect.MULTIPLIES for op in arithmetic),
@@ -142,6 +144,8 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     """
     buffer, readers = result.buffer, list[_Reader]()
     assert isinstance(buffer, Computed)
+    if buffer.depth > _MAX_DEPTH:
+        return None
     for reader in _readers(context, context.result, output, _MAX_MOVES):
         readers.append(reader)
         is_small = buffer.terms * min(reader.operands, MAX_JOBS) <= _MAX_TERMS

@@ -80,6 +80,15 @@ def test_the_results_of(case, device):
     assert_close(model(x), as_written(model, x)[0], 10 * TOLERANCE["f32"])
 
 
+@needs_compiler
+@pytest.mark.parametrize(
+    "step", ["permute([0, 2, 1]) |> reshape([N, 4, 6])", "flip(1) |> permute([0, 2, 1]) |> flip(0) |> neg"]
+)
+def test_a_long_chain_of_moves_is_not_inlined_deeper_than_the_stack(step, tmp_path):
+    model, x = one_line("x: f32[N, 4, 6]", f"x |> for i in 0..151 {{ {step} }}"), normal(2, 4, 6)
+    np.testing.assert_array_equal(run_generated(model, [x], tmp_path)[0], as_written(model, x)[0])
+
+
 def test_a_cache_that_is_assigned_to_in_turns_is_copied_once():
     source = """graph g(cache: f32[N, 12], x: f32[N, 4]) -> (last) {
       first = cat([linear(x, 4), slice(cache, 1, 4)], 1)
