@@ -49,7 +49,7 @@ class _Reader(NamedTuple):
 
     inlines: whether it can compute the tensor instead.
     elements: how many of the tensor's elements it reads, with repeats, at typical sizes.
-    operands: how many tensors it reads.
+    operands: how many tensors it reads. Any beyond `MAX_JOBS` need not be counted.
     """
 
     inlines: bool
@@ -174,10 +174,12 @@ def _readers(context: LoweringContext, value: Value, view: View, moves: int) -> 
         if isinstance(user.op, Strided) and (after := user.op.strided(view, user.types[0].shape)):
             yield from _readers(context, Value(user), after, moves - 1) if moves else [_Reader(False)]
             continue
-        leader, operands = lowerable(group[0]), len(context.operands_of(group))
+        leader = lowerable(group[0])
+        # Counting those of a wide concatenation, for each of them, would take quadratic time.
+        operands = len(context.operands_of(group)) if len(leader.operands) < MAX_JOBS else MAX_JOBS
         if not isinstance(user.op, Elementwise):
             inlines = leader.inlines(value, context.only_user_of(Value(group[-1])))
-            yield from [_Reader(inlines, _elements(view.shape), operands)] * leader.operands.count(value)
+            yield from [_Reader(inlines, _elements(view.shape), operands)] * graph.uses(value).count(user)
         elif group[0] not in seen:  # an epilogue loads each operand once
             seen.add(group[0])
             yield _Reader(leader.inlines_in_epilogue, _elements(user.types[0].shape), operands)

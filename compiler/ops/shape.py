@@ -331,6 +331,12 @@ class Cat(Lowerable, Move):
     tensors: tuple[Value, ...]
     dim: int
 
+    @functools.cached_property
+    def borders(self) -> tuple[int, ...]:
+        """Where each tensor starts along `dim`, and where the last ends. It is empty if any of those is symbolic."""
+        lengths = [length for tensor in self.tensors if isinstance(length := tensor.shape[self.dim], int)]
+        return (0, *itertools.accumulate(lengths)) if len(lengths) == len(self.tensors) else ()
+
     def infer(self, builder: Builder) -> TensorType:
         first = self.tensors[0]
         for tensor in self.tensors[1:]:

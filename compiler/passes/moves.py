@@ -1,6 +1,7 @@
 """Rewrites that spare copies: of concatenations that are cut up again, of padding, and before activations."""
 
-from collections.abc import Callable, Sequence
+import bisect
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -31,9 +32,8 @@ def fold_cats(graph: Graph) -> Graph:
                 start, length = all_fixed(op.extent())
                 if (found := _pieces(input, axis, start, start + length, _MAX_DEPTH)) and len(found) == 1:
                     return _typed(builder, found[0](builder), node)
-            case Cat(tensors, axis) if _is_fixed(*(tensor.shape[axis] for tensor in tensors)):
-                lengths = all_fixed(tensor.shape[axis] for tensor in tensors)
-                found = _within(tensors, axis, 0, sum(lengths), _MAX_DEPTH)
+            case Cat(tensors, axis) if op.borders:
+                found = _within(op, 0, op.borders[-1], _MAX_DEPTH)
                 if len(tensors) < len(found) <= FEW_PIECES:
                     return _typed(builder, builder.emit(Cat(tuple(piece(builder) for piece in found), axis)), node)
         return None
@@ -60,8 +60,8 @@ def _pieces(value: Value, axis: int, start: int, stop: int, depth: int) -> list[
         return [partial(moved, piece) for piece in _pieces(input, inner, start, stop, depth - 1)]
 
     match op := value.node.op if depth else None:
-        case Cat(tensors, dim) if dim == axis and _is_fixed(*(tensor.shape[axis] for tensor in tensors)):
-            return _within(tensors, axis, start, stop, depth - 1)
+        case Cat() if op.dim == axis and op.borders:
+            return _within(op, start, stop, depth - 1)
         case Slice(input, dim, step=1) if dim == axis and isinstance(first := op.extent()[0], int):
             return _pieces(input, axis, first + start, first + stop, depth - 1)
         case Permute(input, dims):
@@ -73,14 +73,16 @@ def _pieces(value: Value, axis: int, start: int, stop: int, depth: int) -> list[
     return []
 
 
-def _within(tensors: Sequence[Value], axis: int, start: int, stop: int, depth: int) -> list[_Piece]:
-    """The pieces of `start:stop`, in tensors that lie end to end."""
+def _within(cat: Cat, start: int, stop: int, depth: int) -> list[_Piece]:
+    """The pieces of `start:stop` in a concatenation. It gives up once they are more than `FEW_PIECES`."""
     found: list[_Piece] = []
-    for tensor, length in zip(tensors, all_fixed(tensor.shape[axis] for tensor in tensors)):
-        first, last = max(start, 0), min(stop, length)
-        if first < last and len(found) <= FEW_PIECES:
-            found += _pieces(tensor, axis, first, last, depth) or [partial(_sliced, tensor, axis, first, last)]
-        start, stop = start - length, stop - length
+    for k in range(bisect.bisect(cat.borders, start) - 1, len(cat.tensors)):
+        tensor, border = cat.tensors[k], cat.borders[k]
+        if border >= stop or len(found) > FEW_PIECES:
+            break
+        first, last = max(start - border, 0), min(stop, cat.borders[k + 1]) - border
+        if first < last:
+            found += _pieces(tensor, cat.dim, first, last, depth) or [partial(_sliced, tensor, cat.dim, first, last)]
     return found
 
 

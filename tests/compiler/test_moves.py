@@ -97,6 +97,14 @@ def test_a_cache_that_is_assigned_to_in_turns_is_copied_once():
     assert kernels(cgraph.compile_source(source, device="cpu")) == ["linear", "linear", "cat"]
 
 
+@pytest.mark.parametrize(("start", "stop"), [(0, 3), (3, 4), (4, 9), (5, 7), (2, 4), (9, 9)])
+def test_a_slice_finds_its_piece_among_empty_ones(start, stop):
+    pieces = ", ".join(f"slice(x, 1, 0, {length}) + {k}" for k, length in enumerate([0, 3, 0, 0, 1, 5, 0], 1))
+    model, x = compiled(f"cat([{pieces}], 1) |> slice(1, {start}, {stop})"), normal(2, 16, 24)
+    assert ("cat" in operations(model)) == ((start, stop) in [(2, 4), (9, 9)])
+    np.testing.assert_array_equal(model(x), as_written(model, x)[0])
+
+
 def test_like_branches_become_groups():
     layers = [name for name in operations(compiled(BANDS)) if "conv" in name or "norm" in name or name == "linear"]
     assert layers == ["group_norm", "conv1d", "layer_norm", "conv1d", "conv1d"]
