@@ -195,7 +195,7 @@ class Kernel(Step):
     lengths: those of a recurrent layer's rows, if it is given any.
     guard: its bounds check, if it reads by index.
     reach: a size that is 0 in the calls that do not run it, because it lies in a branch that they do not take.
-    fork: if its layer may run beside others, the first of them.
+    section: if its layer may run beside others, the first of them.
     """
 
     kind, is_plain = "kernel", True
@@ -213,7 +213,7 @@ class Kernel(Step):
     lengths: View | None = field(default=None, repr=False, compare=False)
     guard: Guard | None = field(default=None, repr=False, compare=False)
     reach: Size = field(default=1, repr=False, compare=False)
-    fork: Node | None = field(default=None, repr=False, compare=False)
+    section: Node | None = field(default=None, repr=False, compare=False)
 
     @property
     def summary(self) -> str:
@@ -296,10 +296,10 @@ class Program:
         runs = itertools.groupby(range(len(self.kernels)), lambda number: self.kernels[number].nodes)
         return [range(numbers[0], numbers[-1] + 1) for numbers in (list(run) for _, run in runs)]
 
-    def forks(self) -> list[list[range]]:
+    def sections(self) -> list[list[range]]:
         """The runs of `groups` in which none needs another."""
-        runs = itertools.groupby(self.groups(), lambda group: self.kernels[group.start].fork)
-        return [list(run) for fork, run in runs if fork]
+        runs = itertools.groupby(self.groups(), lambda group: self.kernels[group.start].section)
+        return [list(run) for section, run in runs if section]
 
     def written(self, group: range) -> dict[Value, View]:
         """The values that a group of kernels leaves in memory."""

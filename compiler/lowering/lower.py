@@ -14,8 +14,8 @@ from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
-from cgraph.compiler.lowering.forks import with_forks
 from cgraph.compiler.lowering.masks import lower_masks
+from cgraph.compiler.lowering.sections import with_sections
 
 
 def lower(graph: Graph, target: Target) -> Program:
@@ -48,13 +48,13 @@ def _kernels(
 ) -> list[Kernel]:
     reach = reaches(graph) if has_branches(graph) else dict.fromkeys(graph, 1)
     masks, kernels = lower_masks(graph, constants, reach, views)
-    wanted, (groups, forks) = _wanted_orders(graph), with_forks(fused_groups(graph, constants | masks))
+    wanted, (groups, sections) = _wanted_orders(graph), with_sections(fused_groups(graph, constants | masks))
     group_of = {node: nodes for nodes in groups for node in nodes}
     context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_outputs)
     for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     reached = (each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0)
-    return [replace(k, fork=forks[k.nodes[-1]]) if k.nodes and k.nodes[-1] in forks else k for k in reached]
+    return [replace(k, section=sections[k.nodes[-1]]) if k.nodes and k.nodes[-1] in sections else k for k in reached]
 
 
 def _within(kernel: Kernel, reach: Mapping[Node, Size]) -> Kernel:

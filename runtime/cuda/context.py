@@ -135,7 +135,7 @@ class Context:
         try:
             self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             for executable in executables:
-                executable.launch(self.arena.address, self._handle, in_place, forked=True)
+                executable.launch(self.arena.address, self._handle, in_place, parallel=True)
         finally:
             graph = self.stream.end_capture()
         return graph

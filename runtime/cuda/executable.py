@@ -17,7 +17,7 @@ from cgraph.runtime.cuda.device.refusals import LaunchRefused, Refused
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
 from cgraph.runtime.records import Choice
 
-Fork = Sequence[slice]
+Section = Sequence[slice]
 """Stretches of an executable's plans that follow one another, and may instead run side by side."""
 
 
@@ -26,7 +26,7 @@ class Executable:
 
     plans: the launches, in order.
     choices: how each kernel of the program runs, for reports.
-    forks: those that its CUDA graphs have.
+    sections: those that its CUDA graphs have.
     provisional: whether it was planned in a hurry, and so may have stand-ins for the best plans.
     arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
     capturable, exclusive: as for a `Plan`, of all its plans together.
@@ -44,7 +44,7 @@ class Executable:
         constants: ConstantStore,
         choices: Sequence[Choice] = (),
         states: int = 0,
-        forks: Sequence[Fork] = (),
+        sections: Sequence[Section] = (),
         provisional: bool = False,
     ) -> None:
         self._within: dict[Buffer, tuple[Buffer, int]] = {}
@@ -54,7 +54,7 @@ class Executable:
         self.output_block_bytes = fixed(outputs[-1].bytes) if states else 0
         self.inputs, self.outputs, self.choices, self.provisional = inputs, outputs, choices, provisional
         self.input_types = [view.dtype for view in inputs]
-        self.plans, self.forks, self._dims, self._constants = plans, forks, dims, constants
+        self.plans, self.sections, self._dims, self._constants = plans, sections, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
         self._reports = {plan: plan.report for plan in plans if plan.report}
@@ -64,8 +64,8 @@ class Executable:
         uses: list[list[Buffer | Plan]] = [
             [plan, *(self._within.get(each, (each,))[0] for each in plan.buffers)] for plan in plans
         ]
-        for fork in forks:
-            whole = slice(fork[0].start, fork[-1].stop)
+        for section in sections:
+            whole = slice(section[0].start, section[-1].stop)
             uses[whole] = [[*itertools.chain(*uses[whole])]] * len(uses[whole])
         first, last = ([view.buffer for view in views if view] for views in (inputs, (*outputs, self._all_reports)))
         steps: list[Sequence[Buffer | Plan]] = [first, *uses, last]
@@ -90,12 +90,12 @@ class Executable:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes
 
     def launch(
-        self, arena: int, handle: Handle, in_place: Sequence[int] = (), unattended: bool = False, forked: bool = False
+        self, arena: int, handle: Handle, in_place: Sequence[int] = (), unattended: bool = False, parallel: bool = False
     ) -> None:
         """Launch every plan on the handle's stream, given the address of an arena.
 
         `in_place` has the addresses of the inputs and outputs, with 0 for those that are in the arena. Only if it is
-        `forked` do its `forks` take further streams.
+        `parallel` do its `sections` take further streams.
         """
         outside = {view.buffer: address for view, address in zip([*self.inputs, *self.outputs], in_place)}
         base = functools.partial(self._base, arena=arena, outside=outside)
@@ -108,10 +108,10 @@ class Executable:
                     raise LaunchRefused(plan.engine, str(refusal)) from None
 
         done = 0
-        for fork in self.forks if forked else ():
-            in_order(slice(done, fork[0].start))
-            handle.side_by_side([functools.partial(in_order, branch) for branch in fork])
-            done = fork[-1].stop
+        for section in self.sections if parallel else ():
+            in_order(slice(done, section[0].start))
+            handle.side_by_side([functools.partial(in_order, branch) for branch in section])
+            done = section[-1].stop
         in_order(slice(done, None))
 
     def inspect(self, arena: int, stream: int) -> None:

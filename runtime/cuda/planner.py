@@ -23,7 +23,7 @@ from cgraph.runtime.cuda.device import tested
 from cgraph.runtime.cuda.device.handles import lease_handle
 from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.device.refusals import NotReady, Refused
-from cgraph.runtime.cuda.executable import Executable, Fork
+from cgraph.runtime.cuda.executable import Executable, Section
 from cgraph.runtime.cuda.heuristics import ranked
 from cgraph.runtime.cuda.plans.guards import guarded
 from cgraph.runtime.cuda.plans.kinds import plan_steps
@@ -91,8 +91,8 @@ class Planner:
         inputs, outputs = with_dims((self.program.inputs, self.program.outputs), dims)
         plans = [plan for _, plans in chosen for plan in plans]
         choices = [choice for choice, _ in chosen]
-        forks = [] if hurried else _forks(self.program, chosen)
-        return Executable(plans, inputs, outputs, dims, self.constants, choices, self.program.states, forks, hurried)
+        sections = [] if hurried else _sections(self.program, chosen)
+        return Executable(plans, inputs, outputs, dims, self.constants, choices, self.program.states, sections, hurried)
 
     def in_parallel(self, work: Callable[[Job, PlanContext], Result], jobs: Iterable[Job]) -> list[Result]:
         """Do `work` for each job on a few threads, each with a cuDNN handle of its own."""
@@ -226,14 +226,14 @@ class Planner:
         return replace(choice, checked_since=novelty)
 
 
-def _forks(program: Program, chosen: Sequence[Planned]) -> list[Fork]:
-    """The plans of those of a program's forks whose layers all leave room for one another."""
-    plans, found = [plan for _, plans in chosen for plan in plans], list[Fork]()
+def _sections(program: Program, chosen: Sequence[Planned]) -> list[Section]:
+    """The plans of those of a program's sections whose layers all leave room for one another."""
+    plans, found = [plan for _, plans in chosen for plan in plans], list[Section]()
     starts = [0, *itertools.accumulate(len(plans) for _, plans in chosen)]
-    for groups in program.forks():
-        fork = [slice(starts[group.start], starts[group.stop]) for group in groups]
-        if {plan.leaves_room for branch in fork for plan in plans[branch]} - {None} == {True}:
-            found.append(fork)
+    for groups in program.sections():
+        section = [slice(starts[group.start], starts[group.stop]) for group in groups]
+        if {plan.leaves_room for branch in section for plan in plans[branch]} - {None} == {True}:
+            found.append(section)
     return found
 
 

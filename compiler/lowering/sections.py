@@ -1,4 +1,4 @@
-"""Forks: recurrent layers that do not depend on one another, and so may run side by side.
+"""Parallel sections: recurrent layers that do not depend on one another, and so may run side by side.
 
 At a small batch a layer mostly waits for its own last step, and leaves the card nearly idle.
 """
@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from cgraph.compiler.ir.graph import Node
 from cgraph.compiler.lowering.context import lowerable
 
-_MAX_BRANCHES = 4  # each needs its memory at the same time
+_MAX_LAYERS = 4  # each needs its memory at the same time
 
 
-def with_forks(groups: Sequence[list[Node]]) -> tuple[list[list[Node]], dict[Node, Node]]:
-    """The groups in an order in which each fork's layers follow one another, and for each such layer the fork's first.
+def with_sections(groups: Sequence[list[Node]]) -> tuple[list[list[Node]], dict[Node, Node]]:
+    """The groups, with each section's layers next to one another, and for each such layer the first of its section.
 
-    Only what a fork needs is moved forward, so other values live no longer than they did.
+    Only what a section needs is moved forward, so other values live no longer than they did.
     """
     number_of = {node: number for number, nodes in enumerate(groups) for node in nodes}
     needs = [
@@ -30,9 +30,9 @@ def with_forks(groups: Sequence[list[Node]]) -> tuple[list[list[Node]], dict[Nod
     def level(number: int) -> tuple[int, bool]:
         return depths[number], is_recurrent[number]
 
-    units: list[list[int]] = []  # each is a fork or a single group, and needs only earlier ones
+    units: list[list[int]] = []  # each is a section or a single group, and needs only earlier ones
     for (_, recurrent), run in itertools.groupby(sorted(range(len(groups)), key=level), level):
-        numbers, most = list(run), _MAX_BRANCHES if recurrent else 1
+        numbers, most = list(run), _MAX_LAYERS if recurrent else 1
         units += (numbers[first : first + most] for first in range(0, len(numbers), most))
     due = list(range(len(groups)))  # the earliest place at which each group is needed
     for unit in reversed(units):

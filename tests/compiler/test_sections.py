@@ -1,4 +1,4 @@
-"""Recurrent layers that do not depend on one another are gathered into forks, and run side by side."""
+"""Recurrent layers that do not depend on one another are gathered into sections, and run side by side."""
 
 import random
 
@@ -17,9 +17,9 @@ TWO_TOWERS = """graph g(x: f16[T, N, 160]) -> (y) {
 }"""
 
 
-def lines_of_forks(model):
+def lines_of_sections(model):
     program = model._program
-    return [[program.kernels[group.start].lines[0] for group in fork] for fork in program.forks()]
+    return [[program.kernels[group.start].lines[0] for group in section] for section in program.sections()]
 
 
 def tangle(seed):
@@ -33,20 +33,20 @@ def tangle(seed):
 
 
 def test_layers_of_two_towers_are_paired():
-    assert lines_of_forks(cgraph.compile_source(TWO_TOWERS, device="cpu")) == [[3, 4], [3, 4]]
+    assert lines_of_sections(cgraph.compile_source(TWO_TOWERS, device="cpu")) == [[3, 4], [3, 4]]
 
 
-def test_a_fork_has_at_most_four_layers():
+def test_a_section_has_at_most_four_layers():
     source = "graph g(x: f16[T, N, 8]) -> (y) { y = cat([gru(x + k, 8) for k in 1..10], 2) }"
-    assert lines_of_forks(cgraph.compile_source(source, device="cpu")) == [[1] * 4] * 2
+    assert lines_of_sections(cgraph.compile_source(source, device="cpu")) == [[1] * 4] * 2
 
 
 @pytest.mark.rounds(4)
-def test_no_layer_of_a_fork_touches_what_another_writes(round):
+def test_no_layer_of_a_section_touches_what_another_writes(round):
     program = cgraph.compile_source(tangle(round), device="cpu")._program
-    assert program.forks()
-    for fork in program.forks():
-        branches = [program.kernels[group.start : group.stop] for group in fork]
+    assert program.sections()
+    for section in program.sections():
+        branches = [program.kernels[group.start : group.stop] for group in section]
         for branch in branches:
             written = {view.buffer for kernel in branch for view in kernel.outputs}
             others = (kernel for other in branches if other is not branch for kernel in other)
@@ -62,12 +62,12 @@ def test_the_new_order_gives_the_same_result_on_the_host(round, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("source", [TWO_TOWERS, tangle(0), tangle(1)], ids=["towers", "tangle 0", "tangle 1"])
-def test_a_graph_with_forks_gives_the_bits_of_its_launches_in_a_row(source):
+def test_a_graph_with_sections_gives_the_bits_of_its_launches_in_a_row(source):
     model = cgraph.compile_source(source, seed=0, device="cuda", deterministic=True)
     exact = cgraph.compile_source(source, weights=model.weights, device="cpu", precision="f64")
-    for steps, forks in ((100, True), (5, False)):
+    for steps, sections in ((100, True), (5, False)):
         x = normal(steps, 3, model.inputs["x"].shape[2]).astype(np.float16)
         first, *replayed = (model(x) for _ in range(20))
-        assert bool(model._backend._shapes.executable({"T": steps, "N": 3}).forks) == forks
+        assert bool(model._backend._shapes.executable({"T": steps, "N": 3}).sections) == sections
         assert_close(first, exact(x), TOLERANCE["f16"])
         assert all(np.array_equal(first, each) for each in replayed)
