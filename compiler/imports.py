@@ -23,11 +23,12 @@ class LazyModule:
 @delays_forks
 def imported(name: str) -> Any:
     """The module of this name. The garbage collector rests meanwhile, since it would scan the heap for nothing."""
-    pauses = gc.isenabled() and name not in sys.modules
+    # `gc.enable` would also end the pause of another thread, such as one that is capturing a CUDA graph.
+    threshold = 0 if name in sys.modules else gc.get_threshold()[0]
     try:
-        if pauses:
-            gc.disable()
+        if threshold:
+            gc.set_threshold(0)
         return importlib.import_module(name)
     finally:
-        if pauses:
-            gc.enable()
+        if threshold:
+            gc.set_threshold(threshold)
