@@ -23,7 +23,8 @@ from cgraph.compiler.kernels.target import H100, Device, MmaType
 from cgraph.compiler.kernels.views import Buffer
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
 from cgraph.runtime.cuda.device import libraries
-from cgraph.runtime.cuda.device.refusals import Refused
+from cgraph.runtime.cuda.device.background import wait_for_background
+from cgraph.runtime.cuda.device.refusals import NotReady, Refused
 from cgraph.runtime.settings import Limits
 
 pytestmark = pytest.mark.planner
@@ -236,3 +237,16 @@ def test_every_kind_of_step_has_a_planner():
         planner = type(PLANNERS[each.kind])
         assert planner.plan is not StepPlanner.plan
         assert each.is_plain or planner.searches is not StepPlanner.searches, "tuning needs its settings"
+
+
+def test_few_kernels_that_were_compiled_in_the_background_wait_to_be_claimed(monkeypatch):
+    from cgraph.runtime.cuda.device import nvrtc
+
+    monkeypatch.setattr(nvrtc, "_MOST_UNCLAIMED", 2)
+    sources = [f'extern "C" __global__ void k{number}() {{}}' for number in range(5)]
+    for source in sources:
+        with pytest.raises(NotReady):
+            nvrtc._compiled(source, 90, waits=False)
+    wait_for_background()
+    assert [source for source, _ in nvrtc._compiling] == sources[-2:]
+    assert b"k4" in nvrtc._compiled(sources[4], 90, waits=False) and b"k0" in nvrtc._compiled(sources[0], 90, True)

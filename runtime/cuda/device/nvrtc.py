@@ -10,6 +10,7 @@ from cgraph.runtime.cuda.device.refusals import NotReady
 from cgraph.runtime.errors import DeviceError
 
 _OPTIONS = ("--std=c++17",)
+_MOST_UNCLAIMED = 256
 _compiling: dict[tuple[str, int], Deferred[bytes]] = {}
 
 
@@ -56,6 +57,8 @@ def _compiled(source: str, architecture: int, waits: bool) -> bytes:
     cubin = _compiling.setdefault((source, architecture), Deferred(lambda: compile_cubin(source, architecture)))
     if not (waits or cubin.is_ready):
         cubin.start()
+        for oldest in list(_compiling)[:-_MOST_UNCLAIMED]:  # no later call may come for them
+            _compiling.pop(oldest, None)
         raise NotReady
     try:
         return cubin.result()
