@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, minimum, nonnegative, product
 from cgraph.compiler.ir.trees import with_item
@@ -37,12 +38,12 @@ class Job:
     across: int | None = None
     is_short: bool = False
 
-    @property
+    @cached_property
     def axis(self) -> int | None:
         """The view's innermost axis in memory."""
         return self.view.order[-1] if self.view.rank else None
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         """How many neighbouring elements a thread takes at once, so that its accesses are vectorised."""
         if self.axis is None or (self.lane_axes is not None and self.axis not in self.lane_axes):
@@ -50,7 +51,7 @@ class Job:
         size, most = self.view.shape[self.axis], ALIGNMENT // self.view.dtype.bytes
         return next(n for n in (8, 4, 2, 1) if n <= most and size % n == 0)
 
-    @property
+    @cached_property
     def packs(self) -> Shape:
         """The view's shape, counted in packs of `lanes` elements."""
         shape = self.view.shape
@@ -61,7 +62,7 @@ class Job:
         """How many far-apart places a thread takes along one axis. They share arithmetic, and their loads overlap."""
         return max(_ELEMENTS // self.lanes, 1) if self.is_short else 1
 
-    @property
+    @cached_property
     def grid(self) -> Shape:
         """The shape that its threads cover in a turn, with the innermost axis in strips and a last for their width."""
         packs = self._in_a_turn
@@ -95,12 +96,12 @@ class Job:
                 positions[axis] = writer.index(f"{positions[axis]} * LANES")
             self.body(writer, [positions[each] for each in range(rank)])
 
-    @property
+    @cached_property
     def _in_a_turn(self) -> Shape:
         packs, axis = self.packs, self._turning_axis
         return packs if axis is None else with_item(packs, axis, ceil_div(packs[axis], self.turns))
 
-    @property
+    @cached_property
     def _turning_axis(self) -> int | None:
         """The axis of its `turns`: one that is known to be long, or else the innermost that may be."""
         inward, packs = self.view.order[::-1] if self.turns > 1 else (), self.packs
