@@ -94,6 +94,7 @@ class LoweringContext:
     nodes: the group. The first leads it, and the last gives its result.
     groups: the group of each node of the graph.
     copies_outputs: whether a last kernel will copy the graph's outputs that are not dense and row-major.
+    has_branches: whether the graph has any.
     views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
     wanted_order: the layout that the result's user would like, if any.
     prologues: each `Prologue` of the graph, by its user.
@@ -109,6 +110,7 @@ class LoweringContext:
     target: Target
     groups: Mapping[Node, Sequence[Node]]
     copies_outputs: bool
+    has_branches: bool
     prologues: dict[Node, Prologue] = field(default_factory=dict)
     conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)
     stored: dict[View, tuple[Job, Element]] = field(default_factory=dict)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cgraph.compiler.ir.branches import has_branches
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.sizes import Shape, product, typical
@@ -110,7 +109,7 @@ def _join_producer(context: LoweringContext, output: View) -> bool:
     source, *others = context.operands
     if others or source not in context.stored or context.kernels[-2].outputs != (source,):
         return False
-    if not isinstance(context.nodes[0].op, Fusable) or output.order != source.order or has_branches(context.graph):
+    if not isinstance(context.nodes[0].op, Fusable) or output.order != source.order or context.has_branches:
         return False
     (job, element), (first, second) = context.stored[source], context.kernels[-2:]
     epilogue = replace(context.epilogue, head=context.nodes[0].op.operands[0], views={})

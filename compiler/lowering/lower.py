@@ -46,11 +46,12 @@ def lower_part(
 def _kernels(
     graph: Graph, constants: set[Node], views: dict[Value, View], target: Target, copies_outputs: bool
 ) -> list[Kernel]:
-    reach = reaches(graph) if has_branches(graph) else dict.fromkeys(graph, 1)
+    is_branched = has_branches(graph)
+    reach = reaches(graph) if is_branched else dict.fromkeys(graph, 1)
     masks, kernels = lower_masks(graph, constants, reach, views)
     wanted, (groups, sections) = _wanted_orders(graph), with_sections(fused_groups(graph, constants | masks))
     group_of = {node: nodes for nodes in groups for node in nodes}
-    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_outputs)
+    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_outputs, is_branched)
     for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     reached = (each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0)

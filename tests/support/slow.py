@@ -20,6 +20,7 @@ ONE_IN = {
         "test_one_program_serves_both_sides_of_a_branch": 3,
     },
     "test_from_torch.py": {"test_a_twin_becomes_the_kernels_of_its_program": 5},
+    "test_growth.py": {"test_each_further_part_of_a_program_takes_as_many_calls": 0},
     "test_imported_spectra.py": {
         "test_agrees_with_pytorch": 5,
         "test_frames_stream_and_take_lengths": 3,
