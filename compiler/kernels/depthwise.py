@@ -16,7 +16,7 @@ from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
 from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, channels_last, row_major
-from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.compiler.kernels.writer import Index, Writer, grain, pack_of
 
 Offsets = tuple[int, ...]
 _MAX_PARTS, _FEW_FILTERS = 16, 2
@@ -64,7 +64,7 @@ class _Share:
                 part.offset,
                 *(s for s, n in zip(with_item(part.strides, 1, 0), part.shape) if n != 1),
             ]
-        return next(n for n in (8, 4, 2, 1) if n <= _per_vector(self.problem) and all(size % n == 0 for size in sizes))
+        return min(grain(*sizes), _per_vector(self.problem))
 
     @property
     def gap(self) -> int:
@@ -220,4 +220,4 @@ def _write_share(share: _Share, writer: Writer, thread: Index) -> None:
             for total, place in zip(sums, reads):
                 writer.assign(total, f"{total} + {factor} * {input(place, c)}")
         for total, place in zip(sums, outputs):
-            writer.line(f"finish({listed(place)}, {total.removesuffix('[l]')});")
+            writer.line(f"finish({listed(place)}, {pack_of(total)});")

@@ -10,7 +10,7 @@ from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, minimum, nonnegative
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import ALIGNMENT, View
-from cgraph.compiler.kernels.writer import Computed, Index, Writer
+from cgraph.compiler.kernels.writer import Computed, Index, Writer, grain
 
 Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
@@ -48,8 +48,7 @@ class Job:
         """How many neighbouring elements a thread takes at once, so that its accesses are vectorised."""
         if self.axis is None or (self.lane_axes is not None and self.axis not in self.lane_axes):
             return 1
-        size, most = self.view.shape[self.axis], ALIGNMENT // self.view.dtype.bytes
-        return next(n for n in (8, 4, 2, 1) if n <= most and size % n == 0)
+        return min(grain(self.view.shape[self.axis]), ALIGNMENT // self.view.dtype.bytes)
 
     @cached_property
     def packs(self) -> Shape:

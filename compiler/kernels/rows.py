@@ -15,7 +15,7 @@ from cgraph.compiler.kernels.loops import Job, lane_axes_of
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import View
-from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.compiler.kernels.writer import Index, Writer, c_literal, pack_of
 
 _BATCH = 4  # the loads that a thread has in flight
 _SHORT_ROW = 1 << 13  # beyond it, a thread may add so many elements that a sum in f32 would drift
@@ -137,8 +137,8 @@ class Row:
             flat, value = writer.index(f"share.first + {step} + team.member"), fold.variable(writer)
             with writer.block(f"if ({flat} < share.stop)"):
                 writer.assign(value, self._element(flat).value)
-            call = f"team.scan_packs<{self._along}>({_pack(value)}, {_pack(carry)}, {fold.function})"
-            writer.line(f"{_pack(value)} = {call};")
+            call = f"team.scan_packs<{self._along}>({pack_of(value)}, {pack_of(carry)}, {fold.function})"
+            writer.line(f"{pack_of(value)} = {call};")
             with writer.block(f"if ({flat} < share.stop)"):
                 store(self._moved(self.index, flat, self._axes), value)
 
@@ -207,7 +207,7 @@ class Row:
             if drifts:
                 writer.assign(total, f"{total} + {part}")
         result = writer.variable(fold.dtype, total)
-        writer.line(f"{_pack(result)} = team.reduce_packs<{along}>({_pack(result)}, {fold.function});")
+        writer.line(f"{pack_of(result)} = team.reduce_packs<{along}>({pack_of(result)}, {fold.function});")
         return result
 
 
@@ -301,7 +301,3 @@ def _found(row: Row, statistics: Statistics) -> list[str]:
         row.store_partial(found)
         writer.line("continue;")
     return found
-
-
-def _pack(variable: str) -> str:
-    return variable.removesuffix("[l]")

@@ -46,6 +46,11 @@ class Computed(Buffer):
     is_repeatable: bool = False
 
 
+def pack_of(variable: str) -> str:
+    """The C expression for all the lanes of a variable."""
+    return variable.removesuffix("[l]")
+
+
 def grain(*sizes: Size) -> int:
     """The most lanes that divide all these sizes."""
     return next(lanes for lanes in (8, 4, 2, 1) if all(size % lanes == 0 for size in sizes))
@@ -189,7 +194,7 @@ class Writer:
 
     def store(self, view: View, index: Index, variable: str) -> None:
         address, stride = self.destination(view, index), self._lane_stride(view)
-        pack = variable.removesuffix("[l]")
+        pack = pack_of(variable)
         call = f"store({address}, {pack});" if stride is None else f"scatter({address}, {stride}, {pack});"
         self.line(f"if ({' && '.join(self._store_conditions)}) {call}" if self._store_conditions else call)
 
