@@ -153,3 +153,10 @@ def update_a_cache(x):
 def rectify_then_read(x, locate, lstm):
     grid = F.affine_grid(locate(x.mean(2)).view(-1, 2, 3), (x.shape[0], 1, 4, 10), align_corners=False)
     return lstm(F.grid_sample(x[:, None], grid, align_corners=False)[:, 0].transpose(1, 2))[0]
+
+
+snippets(
+    assign_a_row_under_a_mask=masking(lambda x: x[..., 0] > 0, lambda x: x[0, 0]),
+    assign_a_row_to_masked_samples=masking(lambda x: x[:, 0, 0] > 0, lambda x: x[0, 1]),
+    assign_a_row_to_each_masked_channel=masking(lambda x: x[..., 0] == x[..., 0].amax(1, True), lambda x: x[:, 3] * 2),
+)
