@@ -29,15 +29,15 @@ from cgraph.runtime.errors import DeviceError
     metavar="NAME=VALUE",
     help="Fix a dimension, or an input: to a number, a list or a .npy file. It may be repeated.",
 )
-@click.option("--batched", is_flag=False, flag_value="B", metavar="[DIM]", help="Add a leading axis, by default B.")
+@click.option("--batched", is_flag=True, help="Add a leading axis of rows.")
 @click.option("--with-lengths", metavar="DIM", help="Add an input with each row's length along DIM.")
-@click.option("--batch", metavar="DIM", help="The dimension of the rows, for --with-lengths.")
+@click.option("--batch", metavar="DIM", help="The dimension of the rows. For --batched it is B by default.")
 def import_(
     model: Path,
     output: Path | None,
     force: bool,
     specialize: tuple[str, ...],
-    batched: str | None,
+    batched: bool,
     with_lengths: str | None,
     batch: str | None,
 ) -> None:
@@ -52,13 +52,13 @@ def import_(
         program /= f"{model.stem}.cgraph"
     if program.suffix != ".cgraph":
         raise click.BadParameter(f"{str(program)!r} is neither a .cgraph file nor a folder", param_hint="--output")
-    if batch is not None and with_lengths is None:
-        raise click.BadParameter("it goes with --with-lengths; --batched adds a batch", param_hint="--batch")
+    if batch is not None and not batched and with_lengths is None:
+        raise click.BadParameter("it goes with --batched or --with-lengths", param_hint="--batch")
     changes = []
     if specialize:
         changes.append(methodcaller("specialize", **files.read_fixed(specialize)))
-    if batched is not None:
-        changes.append(methodcaller("batched", batched))
+    if batched:
+        changes.append(methodcaller("batched", batch or "B"))
     if with_lengths is not None:
         changes.append(methodcaller("with_lengths", with_lengths, batch))
     weights = program.with_suffix(".safetensors")

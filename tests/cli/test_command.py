@@ -287,6 +287,8 @@ def test_import_specializes_batches_and_adds_lengths():
     assert result.stdout.startswith("m(x: f32[B, 1, T], lengths: i32[B]) -> (y: f32[B, 2, T], y_lengths: i32[B])")
     y, _ = compile("m.cgraph", weights="m.safetensors", device="cpu")(np.ones((1, 1, 2)), [1])
     assert y.tolist() == [[[3, 0], [6, 0]]]
+    assert cgraph("import --batched m.onnx --force").stdout.startswith("m(x: f32[B, 1, T], k: f32[B],")
+    assert cgraph("import --batched --batch R m.onnx --force").stdout.startswith("m(x: f32[R, 1, T], k: f32[R],")
     for mistake in ("--specialize k", "--specialize k=fast", "--specialize k=1 --specialize k=2", "--batch N"):
         assert cgraph(f"import m.onnx {mistake}").exit_code == 2
     assert "no input or dimension `j`" in cgraph("import m.onnx --specialize j=1 -o other.cgraph").stderr
