@@ -255,6 +255,21 @@ def test_a_refusal_has_the_line_that_was_scripted(route):
         cgraph.from_torch(module, randn(3, 3), device="cpu")
 
 
+class Ignoring(nn.Module):
+    def forward(self, x):
+        return self.doubled(x) + 1
+
+    @torch.jit.ignore
+    def doubled(self, x: Tensor) -> Tensor:
+        return 2 * x
+
+
+def test_an_ignored_method_is_refused_with_a_way_out_that_works():
+    with pytest.raises(cgraph.CompileError, match=r"(?s)jit\.ignore.*test_torchscript\.py.*help: import the module as"):
+        imported(torch.jit.script(Ignoring()))
+    imported(Ignoring())
+
+
 def test_the_program_is_compared_with_torchscript_itself():
     wrong = mock.patch.dict(operators.SPELLINGS, {"floordiv/2": "{0} // {1} - 1"})
     with wrong, pytest.raises(cgraph.CompileError, match="gives another `output`"):

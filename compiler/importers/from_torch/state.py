@@ -15,7 +15,7 @@ from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.places import place_of, shown
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot, Variable, is_array
 from cgraph.compiler.importers.refusals import failure
-from cgraph.grammar.diagnostics import CompileError, quoted
+from cgraph.grammar.diagnostics import CompileError, Mistake, quoted
 
 _MOST_CALLS = 256
 _HELP = (
@@ -32,6 +32,8 @@ def expect_stateless(eager: Eager) -> None:
     """
     try:
         first = eager.run(eager.examples)
+    except Mistake as mistake:  # from the twin of a scripted module
+        raise failure(mistake.message, mistake.help, shown(place_of(mistake))) from mistake
     except Exception as error:
         message = f"`{eager.root.title}` fails on its example: {type(error).__name__}: {error}"
         raise failure(message, "give an example that the module runs on", shown(place_of(error))) from error

@@ -18,7 +18,12 @@ from typing import Any
 
 import torch
 
-from cgraph.compiler.importers.from_torch.torchscript.operators import is_instance, library_function, spelling_of
+from cgraph.compiler.importers.from_torch.torchscript.operators import (
+    is_instance,
+    library_function,
+    spelling_of,
+    unsupported,
+)
 
 PACKAGE = "__torch__"
 """The Python module that the functions claim to be from. As it is not a library's, they count as the user's code."""
@@ -140,8 +145,9 @@ class _Writer:
         if node.kind() == "prim::RaiseException":
             return f"raise RuntimeError({inputs[0]})"
         if (expression := self._expression(node, inputs)) is None:
-            reason = f"TorchScript's `{node.kind()}` is not supported; import the module that was scripted"
-            return f"raise NotImplementedError({self._bound(reason)})"
+            is_ignored = node.kind() == "prim::PythonOp"
+            subject = "a method marked `torch.jit.ignore`" if is_ignored else f"TorchScript's `{node.kind()}`"
+            return f"raise {self._bound(unsupported)}({self._bound(subject)})"
         if node.outputsSize() == 1 and not node.kind().endswith("Unpack"):
             outputs = _name(node.output())
         return f"{outputs} = {expression}" if outputs else expression
