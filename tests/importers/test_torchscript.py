@@ -270,6 +270,29 @@ def test_an_ignored_method_is_refused_with_a_way_out_that_works():
     imported(Ignoring())
 
 
+class IgnoringLoud(Ignoring):
+    def forward(self, x):
+        return self.doubled(x) if bool(x.sum() > 1e6) else x + 1
+
+
+def test_a_branch_to_an_ignored_method_is_not_dropped_as_an_assertion():
+    with pytest.raises(cgraph.CompileError, match="branches on a tensor's values"):
+        cgraph.from_torch(torch.jit.script(IgnoringLoud()), randn(2, 3), device="cpu")
+
+
+class IgnoringMany(Ignoring):
+    def forward(self, x):
+        return self.doubled(x) if x.size(0) > 5 else x + 1
+
+
+def test_sizes_that_lead_to_an_ignored_method_are_refused_at_import():
+    module = torch.jit.script(IgnoringMany())
+    with pytest.raises(cgraph.CompileError, match=r"(?s)jit\.ignore.*N = 6"):
+        cgraph.from_torch(module, randn(2, 3), [{0: N}], device="cpu")
+    model = cgraph.from_torch(module, randn(2, 3), [{0: torch.export.Dim("N", max=5)}], device="cpu")
+    assert_agrees(model, module, randn(5, 3))
+
+
 def test_the_program_is_compared_with_torchscript_itself():
     wrong = mock.patch.dict(operators.SPELLINGS, {"floordiv/2": "{0} // {1} - 1"})
     with wrong, pytest.raises(cgraph.CompileError, match="gives another `output`"):

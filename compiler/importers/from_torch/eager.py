@@ -14,6 +14,7 @@ from cgraph.compiler.importers.from_torch.snapshots import Snapshot
 from cgraph.compiler.importers.from_torch.wrappers import Root, plain_wrappers
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Shape
+from cgraph.grammar.diagnostics import Mistake
 
 
 class Eager:
@@ -91,12 +92,7 @@ class Eager:
                         for x, e in zip(drawn, self.examples)
                     ]
                 )
-        for inputs in attempts:
-            leaves = self.attempt(inputs)
-            self.reset()
-            if leaves is not None:
-                return inputs
-        return None
+        return next(filter(self._accepts, attempts), None)
 
     def dims(self, declared: Sequence[Shape], tensors: Sequence[Any] | None = None) -> dict[str, int]:
         """The values that some inputs, or else the examples, give to the dimensions in their `declared` shapes."""
@@ -109,6 +105,16 @@ class Eager:
             return tensor
         factor, offset = torch.rand(2, *tensor.shape, generator=self._random, device="cpu").to(tensor.device) * 2 - 1
         return (tensor * (1 + amount * factor) + amount**2 * offset).to(tensor.dtype)
+
+    def _accepts(self, tensors: Sequence[Any]) -> bool:
+        """Whether the module raises nothing on these inputs. A refusal by a scripted module's twin is not its own."""
+        try:
+            self.run(tensors)
+        except Exception as error:
+            return isinstance(error, Mistake)
+        finally:
+            self.reset()
+        return True
 
     def _other(self, example: Any, shape: Sequence[int]) -> Any:
         values = example.detach().cpu().flatten() if example.numel() else example.new_zeros(1, device="cpu")

@@ -21,8 +21,8 @@ import torch
 from cgraph.compiler.importers.from_torch.torchscript.operators import (
     is_instance,
     library_function,
+    refuse,
     spelling_of,
-    unsupported,
 )
 
 PACKAGE = "__torch__"
@@ -147,7 +147,8 @@ class _Writer:
         if (expression := self._expression(node, inputs)) is None:
             is_ignored = node.kind() == "prim::PythonOp"
             subject = "a method marked `torch.jit.ignore`" if is_ignored else f"TorchScript's `{node.kind()}`"
-            return f"raise {self._bound(unsupported)}({self._bound(subject)})"
+            # A `raise` here would pass for the module's own assertion, and the branch to it would be dropped.
+            return f"{self._bound(refuse)}({self._bound(subject)})"
         if node.outputsSize() == 1 and not node.kind().endswith("Unpack"):
             outputs = _name(node.output())
         return f"{outputs} = {expression}" if outputs else expression

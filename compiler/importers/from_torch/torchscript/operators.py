@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -16,7 +16,6 @@ from torch.nn.utils import rnn
 
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
 from cgraph.compiler.importers.refusals import refusal
-from cgraph.grammar.diagnostics import Mistake
 
 QUERIES = {name: f"{{0}}.{name}({{rest}})" for name in ("dim", "numel", "item", "size", "stride", "squeeze")}
 """The operators on tensors that are called as methods, since that is where a trace watches for them."""
@@ -158,9 +157,9 @@ def _type_name(kind: Any) -> str:
     return str((kind.getElementType() if kind.kind() == "OptionalType" else kind).kind()).removesuffix("Type")
 
 
-def unsupported(subject: str) -> Mistake:
-    """The refusal of a part of TorchScript that a twin cannot run."""
-    return refusal(f"{subject} is not supported", "import the module as it was before it was scripted")
+def refuse(subject: str) -> NoReturn:
+    """Raises the refusal of a part of TorchScript that a twin cannot run."""
+    raise refusal(f"{subject} is not supported", "import the module as it was before it was scripted")
 
 
 def is_instance(value: Any, kinds: Sequence[Any]) -> bool:
@@ -180,7 +179,7 @@ def is_instance(value: Any, kinds: Sequence[Any]) -> bool:
             case "IntType" if isinstance(value, bool):
                 return False
         if kind.kind() not in _TYPES:
-            raise unsupported(f"TorchScript's test for the type `{kind}`")
+            refuse(f"TorchScript's test for the type `{kind}`")
         return isinstance(value, _TYPES[kind.kind()])
 
     return any(fits(value, kind) for kind in kinds)
