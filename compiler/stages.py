@@ -1,7 +1,6 @@
 """The middle of the compiler: from a checked graph to the optimised one that a back end runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from cgraph.compiler.half_range import misfolded
 from cgraph.compiler.ir.graph import Arrays, Graph
@@ -11,9 +10,10 @@ from cgraph.compiler.lengths.derive import derive_lengths
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.passes.batch_norm import keep_apart
 from cgraph.compiler.passes.pipeline import optimize, passes
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Stages:
     """A program's IR at each stage.
 

@@ -1,11 +1,11 @@
 """Explains a token that the grammar does not allow, and finds where parsing can go on after it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from lark import Token
 
 from cgraph.grammar.diagnostics import Code, Mistake, misspelt
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Edit, Span
 
 DEFINITIONS = ("graph", "block", "cell")
@@ -44,7 +44,7 @@ def wrong_definition(kind: Token) -> Mistake:
     return wrong_word(kind, DEFINITIONS, "a definition starts with `graph`, `block` or `cell`", example)
 
 
-@dataclass(frozen=True)
+@frozen
 class ParseFailure:
     """The place where the parser met a token that it does not accept.
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Span
 
 
-@dataclass(frozen=True)
+@frozen
 class Located:
     """A node of the syntax tree, with its place in the source."""
 
@@ -18,35 +17,35 @@ class Expression(Located):
     """A node that has a value."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Name(Expression):
     """A use of a name, such as `x`."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Number(Expression):
     """An integer or float literal. A minus sign before it is a `Unary`."""
 
     value: int | float
 
 
-@dataclass(frozen=True)
+@frozen
 class String(Expression):
     """A string literal, such as `"layer.{i}"`. Its parts are text and the expressions of its fields."""
 
     parts: tuple[str | Expression, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class List(Expression):
     """A list: `[a, b]`, or `(a, b)`, which means the same."""
 
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Range(Located):
     """The head of a `for`: `variable in start..stop`, which excludes `stop`."""
 
@@ -55,7 +54,7 @@ class Range(Located):
     stop: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Comprehension(Expression):
     """A list comprehension, `[item for i in 0..n]`."""
 
@@ -63,7 +62,7 @@ class Comprehension(Expression):
     range: Range
 
 
-@dataclass(frozen=True)
+@frozen
 class Index(Expression):
     """A subscript, `items[index]`."""
 
@@ -71,7 +70,7 @@ class Index(Expression):
     index: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Unary(Expression):
     """A prefix operator with its operand: `-x`, `+x` or `not x`."""
 
@@ -79,7 +78,7 @@ class Unary(Expression):
     operand: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Binary(Expression):
     """An arithmetic operator, `and` or `or`, with its two operands."""
 
@@ -88,7 +87,7 @@ class Binary(Expression):
     right: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Comparison(Expression):
     """A comparison or a chain of them, such as `a < b <= c`."""
 
@@ -96,7 +95,7 @@ class Comparison(Expression):
     operators: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Conditional(Expression):
     """A conditional expression, `then if condition else otherwise`."""
 
@@ -105,7 +104,7 @@ class Conditional(Expression):
     otherwise: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Keyword(Located):
     """A keyword argument, `name=value`."""
 
@@ -113,7 +112,7 @@ class Keyword(Located):
     value: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class Call(Expression):
     """A call, `name(arguments, keywords)`. As a stage of a pipe it may be a bare name."""
 
@@ -122,7 +121,7 @@ class Call(Expression):
     keywords: tuple[Keyword, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop(Located):
     """A stage of a pipe that repeats other stages: `for i in 0..n { a |> b }`."""
 
@@ -130,7 +129,7 @@ class Loop(Located):
     stages: tuple[Call | Loop, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pipe(Expression):
     """A pipe, `source |> a |> b`. Each stage takes the result before it as its first argument."""
 
@@ -138,7 +137,7 @@ class Pipe(Expression):
     stages: tuple[Call | Loop, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Annotation(Located):
     """A type, such as `f32[N, 80]`. The shape may be left out."""
 
@@ -146,7 +145,7 @@ class Annotation(Located):
     shape: List | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Target(Located):
     """A name being bound: a parameter, a result or the left side of an assignment."""
 
@@ -161,7 +160,7 @@ class Target(Located):
         return [(axis, item) for axis, item in enumerate(shape.items if shape else ()) if isinstance(item, Name)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Assignment(Located):
     """An assignment to one or more names, `a, b = value`."""
 
@@ -169,7 +168,7 @@ class Assignment(Located):
     value: Expression
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightDeclaration(Located):
     """A weight's declaration, `weight name: f32[8]`, perhaps followed by keywords such as `init=`."""
 
@@ -178,7 +177,7 @@ class WeightDeclaration(Located):
     keywords: tuple[Keyword, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class StateDeclaration(Located):
     """A state's declaration, `state name: [64]`. A cell carries a state from one time step to the next."""
 
@@ -189,7 +188,7 @@ class StateDeclaration(Located):
 Statement = Assignment | WeightDeclaration | StateDeclaration
 
 
-@dataclass(frozen=True)
+@frozen
 class Definition(Located):
     """A `graph`, `block` or `cell`: `kind name(parameters) -> (results) { body }`. Its span is that of its name."""
 

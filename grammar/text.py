@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from cgraph.grammar.frozen import frozen
+
 Paint = Callable[[str, str], str]
 """Styles a text for its role: "error", "warning", "strong" or "frame"."""
 
@@ -57,7 +59,7 @@ class Span:
 START = Span(1, 1, 1, 1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Edit:
     """A suggested change to the source, which puts `text` in the place of a span."""
 
@@ -65,7 +67,7 @@ class Edit:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """A program's text, and the name that messages give it, such as its path."""
 

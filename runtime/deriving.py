@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from cgraph.compiler.derived.batching import batch
@@ -14,6 +14,7 @@ from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import Code, Mistake, quoted, suggest
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import START, Source
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.inputs.binding import (
@@ -29,7 +30,7 @@ from cgraph.runtime.options import Options, graph_for
 from cgraph.runtime.weights.loading import Weights, load_weights
 
 
-@dataclass(frozen=True)
+@frozen
 class Derived:
     """A graph that was derived from a model's.
 

@@ -1,14 +1,14 @@
 """What a back end tells the reports: how each kernel runs, how long it took, and what it wrote."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Arrays, Node
 from cgraph.compiler.kernels.program import Alternative
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.tuning import Candidate, Setting
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     """How a kernel runs at one shape, and why.
 
@@ -34,7 +34,7 @@ class Choice:
     checked_since: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelTime:
     """One kernel's row of a profile.
 
@@ -61,7 +61,7 @@ class KernelTime:
         return sum(seconds for _, seconds in self.launches)
 
 
-@dataclass(frozen=True)
+@frozen
 class Traced:
     """What a group of kernels left in memory during a run.
 

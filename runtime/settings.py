@@ -1,14 +1,15 @@
 """The options that decide how a checked graph runs."""
 
-from dataclasses import dataclass
 from pathlib import Path
+
+from cgraph.grammar.frozen import frozen
 
 PRECISIONS = ("f16", "bf16", "f32", "f64")
 KERNEL_CHOICES = ("auto", "cudnn")
 RNN_PATHS = ("auto", "cudnn", "resident")
 
 
-@dataclass(frozen=True)
+@frozen
 class Limits:
     """What every plan must respect: whether it has to be `deterministic`, and its most bytes of `workspace`."""
 
@@ -16,7 +17,7 @@ class Limits:
     workspace: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     """The options of a model that concern running it, with every default and the device resolved.
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.checker.cell_body import Keywords
 from cgraph.compiler.checker.scope import Scope
@@ -15,10 +14,11 @@ from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.registry import Operation
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import Code, Diagnostic, Mistake
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Edit, Source, Span
 
 
-@dataclass(frozen=True)
+@frozen
 class Piped:
     """The value that a pipe passes to a stage. Only the first stage's has an `expression` in the source."""
 
@@ -26,7 +26,7 @@ class Piped:
     expression: syntax.Expression | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Arguments:
     """The evaluated arguments of one call, beside the syntax that they came from.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NoReturn
 
 from cgraph.compiler.checker.cell_body import CellBody
@@ -12,6 +12,7 @@ from cgraph.compiler.ops.call import Prefix
 from cgraph.compiler.ops.suggestions import TYPE_NAMES
 from cgraph.grammar import syntax
 from cgraph.grammar.diagnostics import POISON, Code, Diagnostic, Mistake, Related, misspelt, warn
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Source, Span
 
 
@@ -26,7 +27,7 @@ def unpoisoned(values: list[object]) -> list[object]:
     return values
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     """The environment in which code is evaluated.
 

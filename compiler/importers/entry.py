@@ -3,15 +3,15 @@
 import importlib
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Imported:
     """A program, its weights, and the files that they were read from."""
 

@@ -6,12 +6,13 @@ is 1 in the calls that need the node, and 0 in the others.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Node, Op, Value, Weight
 from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, atoms, maximum, minimum, product, substitute
 from cgraph.compiler.ir.trees import leaves
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 _Path = frozenset[Size]
 """The flags, or their opposites, that are all 1 on one way to a node."""
@@ -19,7 +20,7 @@ _Path = frozenset[Size]
 _MAX_PATHS, _MAX_FACTORS = 64, 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Branching(Op):
     """An operation whose result is `a` in the calls where `flag` is 1, and `b` in those where it is 0.
 

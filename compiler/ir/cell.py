@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cgraph.compiler.ir.graph import Change, Graph, Node, Value
 from cgraph.compiler.ir.sizes import Size, Symbolic, fixed
 from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class State:
     """A value that a cell carries from one time step to the next: the state `name`, or a range of its units.
 
@@ -25,7 +24,7 @@ class State:
     delay: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Cell:
     """The graph of one time step, with the role of each input and result.
 

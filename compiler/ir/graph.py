@@ -41,6 +41,7 @@ from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Span
 
 Order = tuple[int, ...]
@@ -77,7 +78,7 @@ Change = Callable[[tuple["Op", tuple[TensorType, ...]]], tuple["Op", tuple[Tenso
 """A function from a node's operation and result types to those of its copy."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Op:
     """An operation with its arguments. The fields are keywords of the call that builds it, so it prints as source."""
 
@@ -164,7 +165,7 @@ class Op:
         return self.compute
 
 
-@dataclass(frozen=True)
+@frozen
 class Input(Op):
     """A tensor that each call supplies. `label` is its name."""
 
@@ -175,7 +176,7 @@ class Input(Op):
         return self.type
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight(Op):
     """A tensor that is fixed at load. `label` is its name in a checkpoint, and `init` draws it if there is none."""
 
@@ -210,7 +211,7 @@ class Node:
         return self.op.numpy_work([type.shape for type in self.types])
 
 
-@dataclass(frozen=True)
+@frozen
 class Condition:
     """A requirement on sizes that could not be proved at compile time, so each call checks it.
 

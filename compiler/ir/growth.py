@@ -4,17 +4,17 @@ import bisect
 import functools
 import itertools
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 from cgraph.compiler.ir.sizes import Atom, Size, atoms, evaluate, nonnegative, substitute, symbol, symbols, terms
+from cgraph.grammar.frozen import frozen
 
 _TYPICAL = 12  # the first of the values that the other symbols are given
 _MAX_SAMPLES = 1 << 11
 _FAR = 1 << 40  # larger than any real size
 
 
-@dataclass(frozen=True)
+@frozen
 class Growth:
     """A symbolic size as a function of the one symbol `name`. Any other symbol is fixed at a typical value."""
 

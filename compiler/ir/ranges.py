@@ -1,18 +1,18 @@
 """Proves bounds on the elements of an integer tensor, so that indices within them need no check."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Graph, Input, Node, Range, Value
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import DType
+from cgraph.grammar.frozen import frozen
 
 _EXACT = 2.0**53  # a float holds every integer up to here
 
 
-@dataclass(frozen=True)
+@frozen
 class IndexBounds:
     """The valid indices into an axis of `size`. If `negative` ones are allowed, they count from its end."""
 

@@ -1,15 +1,15 @@
 """Traits: base classes that say what kind an operation is, for the passes and for fusion."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Op, Range, Value
 from cgraph.compiler.ir.sizes import Dims, Shape
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Elementwise(Op):
     """An operation whose result at an index depends on its operands at that index alone."""
 
@@ -17,7 +17,7 @@ class Elementwise(Op):
         return axis + max(operand.rank for operand in self.operands) - self.operands[position].rank
 
 
-@dataclass(frozen=True)
+@frozen
 class Move(Op):
     """An operation that only rearranges, repeats or drops the elements of its operands."""
 
@@ -30,6 +30,6 @@ class Move(Op):
         return work.elements(*results)
 
 
-@dataclass(frozen=True)
+@frozen
 class TakesEpilogue(Op):
     """An operation whose kernel can also apply the elementwise operations that follow it."""

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cgraph.compiler.ir.sizes import Shape
+from cgraph.grammar.frozen import frozen
 
 Array = NDArray[Any]
 Number = bool | int | float
@@ -27,7 +28,7 @@ class Kind(Enum):
     FLOAT = "float"
 
 
-@dataclass(frozen=True)
+@frozen
 class TypeFacts:
     """All that cgraph knows of one element type.
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.step import CudnnStep, tensor_of
 from cgraph.compiler.kernels.views import View, allocate
+from cgraph.grammar.frozen import frozen
 
 _MIRRORED = {"add": "add", "mul": "mul", "max": "max", "min": "min", "cmp_eq": "cmp_eq", "cmp_neq": "cmp_neq"}
 _MIRRORED |= {"cmp_lt": "cmp_gt", "cmp_gt": "cmp_lt", "cmp_le": "cmp_ge", "cmp_ge": "cmp_le"}
 
 
-@dataclass(frozen=True)
+@frozen
 class CudnnOperation:
     """One operation of a cuDNN graph.
 
@@ -26,7 +25,7 @@ class CudnnOperation:
     attributes: tuple[tuple[str, object], ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class CudnnGraph(CudnnStep):
     """A convolution or matrix product and its epilogue, as one graph of the cuDNN frontend.
 
@@ -62,7 +61,7 @@ class Unfusable(Exception):
     """An epilogue cannot, or should not, join a cuDNN graph. The message says why."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class CudnnExpr:
     """A cuDNN expression: one operation on its operands, with the same shape as the graph's output."""
 

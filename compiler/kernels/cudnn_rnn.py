@@ -1,13 +1,12 @@
 """A call of cuDNN's RNN API. The frontend has no recurrent operation, so this is no operation graph."""
 
-from dataclasses import dataclass
-
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.kernels.step import CudnnStep, tensor_of
 from cgraph.compiler.kernels.views import View
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class CudnnRnn(CudnnStep):
     """One recurrent layer over dense `[time, batch, features]` data, as a call of `cudnnRNNForward`.
 

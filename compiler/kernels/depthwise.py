@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, known_or, minimum
 from cgraph.compiler.ir.trees import with_item
@@ -17,6 +17,7 @@ from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
 from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, channels_last, row_major
 from cgraph.compiler.kernels.writer import Index, Writer, grain, pack_of
+from cgraph.grammar.frozen import frozen
 
 Offsets = tuple[int, ...]
 _MAX_PARTS, _FEW_FILTERS = 16, 2
@@ -27,7 +28,7 @@ _BUSY = 1 << 16  # fewer threads leave an H100 idle, so that only one thread's t
 _LARGE = 1 << 12  # what an unknown size is taken to be
 
 
-@dataclass(frozen=True)
+@frozen
 class _Share:
     """What one thread computes: `lanes` filters, at `run` positions along the spatial axis `axis`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.traits import Elementwise
@@ -12,11 +12,12 @@ from cgraph.compiler.kernels.loops import Element, Job, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal
+from cgraph.grammar.frozen import frozen
 
 _MAX_FUSED = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Fusable(Elementwise):
     """An elementwise operation that can be written as a C expression, and perhaps as cuDNN operations."""
 
@@ -34,7 +35,7 @@ class Fusable(Elementwise):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@frozen
 class Epilogue:
     """The elementwise operations that are fused after a kernel's leading operation.
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, product
 from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.grammar.frozen import frozen
 
 _THREADS = 256  # in a block of a plain kernel
 _POINTS = 3072  # the most that a block takes at once, if rows are short
@@ -17,7 +18,7 @@ _RADIX, _LARGEST_PRIME = 8, 31  # a butterfly has to fit in registers
 _MOST_BLOCKS, _MOST_POINTS = 1024, 1 << 26  # that have global memory of their own, for Bluestein's algorithm
 
 
-@dataclass(frozen=True)
+@frozen
 class Transform:
     """A discrete Fourier transform of `n` points along an `axis`. A complex view has a last axis for its two parts.
 

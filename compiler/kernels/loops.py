@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, minimum, nonnegative, product
@@ -11,6 +11,7 @@ from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.views import ALIGNMENT, View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer, grain
+from cgraph.grammar.frozen import frozen
 
 Element = Callable[[Writer, Index], str]
 """Writes the code for the value at an index, and returns the variable that holds it."""
@@ -21,7 +22,7 @@ _WARP, _LEAST_THREADS = 32, 4  # that turns must leave along an axis that is con
 _STRIP_BYTES, _STRIP_PACKS = 64, 16  # the most that a strip is wide
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """A loop over every index of a view, in memory order. One kernel can run several.
 

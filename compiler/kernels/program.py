@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.ranges import IndexBounds
@@ -19,6 +19,7 @@ from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Ste
 from cgraph.compiler.kernels.target import MmaType, Target
 from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import Buffer, View
+from cgraph.grammar.frozen import frozen
 
 PLAIN = "plain"
 """The id under which any kernel gives its plain alternative."""
@@ -29,7 +30,7 @@ FIRST_ROW, SLICE_ROWS = symbol("first row"), symbol("slice rows")
 _NARROW_INDEX_LIMIT = 1 << 30  # leaves room for a loop's last step
 
 
-@dataclass(frozen=True)
+@frozen
 class CudaKernel(GeneratedStep):
     """A generated `__global__` function, and what it takes to launch it.
 
@@ -66,7 +67,7 @@ class CudaKernel(GeneratedStep):
         return any(abs(evaluate(size, dims)) > _NARROW_INDEX_LIMIT for size in sizes)
 
 
-@dataclass(frozen=True)
+@frozen
 class LoopSlice:
     """A buffer that stands for a different slice of a tensor at each step of a `Loop`.
 
@@ -78,7 +79,7 @@ class LoopSlice:
     first: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop(Step):
     """Launches its `body` once for each of `steps` time steps, with the `slices` moved on each time."""
 
@@ -97,7 +98,7 @@ class Loop(Step):
         return self.body
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Sliced:
     """An alternative for `SLICE_ROWS` of the `batch` rows from `FIRST_ROW` on, which `lower` gives on demand."""
 
@@ -105,7 +106,7 @@ class Sliced:
     lower: Callable[[], Alternative]
 
 
-@dataclass(frozen=True)
+@frozen
 class Alternative:
     """One way to run a kernel: steps in order.
 
@@ -146,7 +147,7 @@ class Alternative:
         return all(isinstance(step, Kernel) for step in self.steps)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Reserve:
     """A plain alternative that is lowered only on demand.
 
@@ -158,7 +159,7 @@ class Reserve:
     may_serve: bool
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Guard:
     """The bounds check of a kernel that reads by index.
 
@@ -180,7 +181,7 @@ class Guard:
         return IndexBounds(evaluate(self.size, dims), self.negative)
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel(Step):
     """Fused operations that run together, and the ways to run them.
 
@@ -273,7 +274,7 @@ class Kernel(Step):
         return all(any(substitute(size, dims) == 0 for size in view.shape) for view in self.outputs)
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """A lowered graph: kernels in running order.
 

@@ -7,7 +7,6 @@ and a second launch of the same function merges the pieces' statistics and finis
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import known_or, nonnegative, product
 from cgraph.compiler.ir.types import DType, Number
@@ -16,12 +15,13 @@ from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal, pack_of
+from cgraph.grammar.frozen import frozen
 
 _BATCH = 4  # the loads that a thread has in flight
 _SHORT_ROW = 1 << 13  # beyond it, a thread may add so many elements that a sum in f32 would drift
 
 
-@dataclass(frozen=True)
+@frozen
 class Fold:
     """A way to combine values of a type: a commutative C function of two, and its identity."""
 
@@ -40,7 +40,7 @@ class Fold:
         return writer.variable(self.dtype, c_literal(self.start, self.dtype))
 
 
-@dataclass(frozen=True)
+@frozen
 class Element:
     """An element of a row: its index, which is that of its pack's first lane, and its variable."""
 
@@ -48,7 +48,7 @@ class Element:
     value: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     """A piece of a row that has been measured: C expressions for its number of elements, and for each statistic."""
 
@@ -211,7 +211,7 @@ class Row:
         return result
 
 
-@dataclass(frozen=True)
+@frozen
 class Statistics:
     """What a kernel has to know of a row before it can finish it, such as its mean.
 

@@ -1,13 +1,13 @@
 """What a graph is lowered for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 
 from cgraph.compiler.ir.types import DType
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     """The limits of a card that generated kernels are planned for.
 
@@ -39,7 +39,7 @@ class MmaType(Enum):
         return {MmaType.F16: DType.F16, MmaType.BF16: DType.BF16}.get(self, DType.F32)
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """The options and the card that lowering has to know of.
 

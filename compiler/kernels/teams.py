@@ -5,11 +5,11 @@ and with them the order of a sum, so results repeat exactly.
 """
 
 import math
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from cgraph.compiler.ir.sizes import Size, ceil_div, fixed, nonnegative
+from cgraph.grammar.frozen import frozen
 
 BLOCK = 256
 """The threads of a block."""
@@ -45,7 +45,7 @@ class Teams(NamedTuple):
     piece_length: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Rows:
     """The rows of a row kernel. A pack is what a thread loads at once, and may hold an element each of several rows.
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, product, typical
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
+from cgraph.grammar.frozen import frozen
 
 ALIGNMENT = 16
 """Bytes. cuDNN assumes it of every pointer without checking, and it is the widest load."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Derived:
     """A constant that lowering adds, such as packed filters. It is computed at load.
 
@@ -26,7 +27,7 @@ class Derived:
     sources: Mapping[Value, View]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     """A block of GPU memory, which the runtime gives an address.
 
@@ -39,7 +40,7 @@ class Buffer:
     constant: Value | Derived | View | float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     """A tensor in a buffer. Strides and the offset count elements, and a stride may be zero or negative."""
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from cgraph.compiler.ir.graph import Node
 from cgraph.compiler.ir.sizes import Shape, Size
@@ -16,12 +16,13 @@ from cgraph.compiler.ir.types import DType, Number
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.teams import Rows
 from cgraph.compiler.kernels.views import Buffer, View
+from cgraph.grammar.frozen import frozen
 
 Index = Sequence[str]
 """A position in a tensor: one C expression for each axis."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Computed(Buffer):
     """A buffer that takes no memory: loading an element writes the code that computes it.
 

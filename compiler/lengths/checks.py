@@ -7,10 +7,11 @@ from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim, as_tensor
 from cgraph.compiler.ops.pointwise import apply
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Span
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Reading:
     """A tensor of lengths that each call reads and checks before it runs.
 
@@ -34,7 +35,7 @@ class Reading:
         return bool(self.symbol or self.longest_name or self.total_name)
 
 
-@dataclass(frozen=True)
+@frozen
 class Demand:
     """A condition that each row must meet, unless its `excuse` is negative: such a row is too short, and so empty."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, ragged_symbols, substitute, symbol
@@ -11,9 +10,10 @@ from cgraph.compiler.lengths.tracks import LENGTH
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.sequences import LengthsOf, Unpack, WithLengths
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ratio:
     """An exact fraction: a symbolic size over a positive integer."""
 

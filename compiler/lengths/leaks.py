@@ -4,7 +4,7 @@ Padding lies along each axis that comes to be marked, from the input on, and alo
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
 from cgraph.compiler.ir.sizes import Size, is_ragged, minimum, padded, ragged_symbols, symbols
@@ -14,9 +14,10 @@ from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape
 from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class _Leak:
     """A way in which a value would be wrong, if some axis turns out to have padding.
 

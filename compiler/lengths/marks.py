@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, is_ragged, padded, product
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Factor:
     """One of the sizes whose product is an axis.
 
@@ -24,7 +25,7 @@ class Factor:
         return not (self.is_batch or is_ragged(self.size))
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where the batch or a ragged factor lies within an axis.
 
@@ -44,7 +45,7 @@ Layout = Mapping[int, tuple[Factor, ...]]
 """The factors, outermost first, of each axis that has the batch or a ragged size in it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark:
     """What is known of a tensor that has lengths.
 

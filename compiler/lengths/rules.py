@@ -5,7 +5,7 @@ Padding may hold anything, so a rule fills it before reading it. What a rule lea
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Node, Op, Value
 from cgraph.compiler.ir.sizes import is_ragged, maximum, padded, product
@@ -27,9 +27,10 @@ from cgraph.compiler.ops.windows import Window
 from cgraph.compiler.recurrence.recurrent import Recurrent
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Work:
     """One node to rewrite, with all that a rule needs for it.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Node, Op
 from cgraph.compiler.ir.growth import Growth
@@ -36,6 +36,7 @@ from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
 from cgraph.compiler.recurrence.recurrent import Recurrent
 from cgraph.compiler.recurrence.scan import Scan
+from cgraph.grammar.frozen import frozen
 
 LENGTH = symbol("(length)")
 """How many elements of a row are real, where a track starts."""
@@ -43,7 +44,7 @@ LENGTH = symbol("(length)")
 _FROM_THE_START = ("constant", "zeros", "replicate")  # the modes whose leading padding reads no later element
 
 
-@dataclass(frozen=True)
+@frozen
 class Track:
     """An unmarked axis that may have padding, followed from where it started to some later tensor.
 

@@ -15,9 +15,10 @@ from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Computed
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Lowerable(Op):
     """An operation that can describe its own kernels. Every operation but an input or a weight is one."""
 
@@ -62,7 +63,7 @@ def lowerable(node: Node) -> Lowerable:
     return node.op
 
 
-@dataclass(frozen=True)
+@frozen
 class Seam:
     """How a convolution reads an input that is in parts.
 
@@ -74,7 +75,7 @@ class Seam:
     mode: str = "constant"
 
 
-@dataclass(frozen=True)
+@frozen
 class Prologue:
     """Nodes that have no kernel of their own, and are fused in front of their only user.
 

@@ -1,7 +1,7 @@
 """The ways to run a convolution or matrix product with its epilogue, from best to surest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
@@ -18,12 +18,13 @@ from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.lowering.tiled import tiled, tiled_leads
+from cgraph.grammar.frozen import frozen
 
 MANY_CHANNELS = 64
 """With fewer channels or filters than this, cuDNN's tiles fit badly."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Form:
     """One way to put a convolution or matrix product to cuDNN.
 

@@ -5,7 +5,7 @@ arithmetic on the index.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from cgraph.compiler.ir.effects import Effect
@@ -18,6 +18,7 @@ from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_
 from cgraph.compiler.kernels.views import View, row_major
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
+from cgraph.grammar.frozen import frozen
 
 # These bound a kernel's parameters and its compile time.
 _MAX_TERMS = 256  # in all the operands of one reader
@@ -27,7 +28,7 @@ _MAX_REPEATS = 6  # how often the readers may compute each element, in all
 _SLACK = 1.125  # for the small operands that are broadcast
 
 
-@dataclass(frozen=True)
+@frozen
 class Strided(Lowerable, Move):
     """A move that needs no kernel, since strides express it."""
 

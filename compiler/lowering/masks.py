@@ -4,7 +4,6 @@ They come from positions and lengths, by chains of tiny operations.
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from cgraph.compiler.ir.graph import Graph, Input, Node, Value
@@ -15,11 +14,12 @@ from cgraph.compiler.kernels.program import Kernel
 from cgraph.compiler.kernels.views import View, allocate
 from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, alone
+from cgraph.grammar.frozen import frozen
 
 _MAX_OPERATIONS = 64  # what is shared is written out again at each use
 
 
-@dataclass(frozen=True)
+@frozen
 class Positional(Lowerable):
     """An operation that can be part of the masks' kernel, where it only makes positions or passes them on."""
 

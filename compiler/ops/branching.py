@@ -1,6 +1,6 @@
 """`cond`, the choice between two tensors of which only one is computed. `ir/branches.py` says how."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Arrays, Builder, Node, Order, Value
@@ -15,9 +15,10 @@ from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.sequences import measured
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Cond(Branching, Lowerable, Move):
     """One of two tensors of the same element type and rank. Their sizes may differ."""
 

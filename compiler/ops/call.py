@@ -14,6 +14,7 @@ from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.cast import converted
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code, Mistake, counted
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Span
 
 Ints = int | tuple[int, ...]
@@ -176,7 +177,7 @@ class Call(Builder):
         return self.emit(Weight(full_name, type, init))
 
 
-@dataclass(frozen=True)
+@frozen
 class LayerWeights:
     """Provides one layer's tensors: those that the call gives, or else weights called `name.suffix`.
 

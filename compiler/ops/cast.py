@@ -1,7 +1,6 @@
 """Conversion between element types, which other operations insert where types meet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Arrays, Builder, Order, Range, Value
@@ -13,9 +12,10 @@ from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.followers import fuse_gate
 from cgraph.compiler.lowering.inlining import computed, store_or_inline
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Map(Fusable, Lowerable):
     """The base of casts and pointwise operations, which usually run in another operation's epilogue.
 
@@ -39,7 +39,7 @@ class Map(Fusable, Lowerable):
         store_or_inline(context, result, context.allocate_like(*operands))
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast(Map):
     """A conversion to another element type.
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -26,12 +26,13 @@ from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_p
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
+from cgraph.grammar.frozen import frozen
 
 NamedPadding = Literal["valid", "same", "causal"]
 _COLUMN_ELEMENTS = 1 << 21  # how much of the unfolded input NumPy holds at a time
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Convolution(Filtering):
     """A convolution of `[batch, channels, ...]` by a weight of `[filters, channels / groups, *kernel]`.
 

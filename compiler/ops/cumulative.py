@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -25,9 +24,10 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import lowest
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import along_axis, reshaped, select
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Cumulative(Lowerable, TakesEpilogue):
     """Combines each element with all those before it along `dim`. Floats run in f64, so long rows do not drift.
 
@@ -78,7 +78,7 @@ class Cumulative(Lowerable, TakesEpilogue):
         return wanted
 
 
-@dataclass(frozen=True)
+@frozen
 class Cumsum(Cumulative):
     """The running sum."""
 
@@ -89,7 +89,7 @@ class Cumsum(Cumulative):
         return unless_wrapped((min(low, float(low) * count), max(high, float(high) * count)), self.input.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cumprod(Cumulative):
     """The running product."""
 
@@ -97,7 +97,7 @@ class Cumprod(Cumulative):
     effect = Effect.MAGNIFIES
 
 
-@dataclass(frozen=True)
+@frozen
 class Logcumsumexp(Cumulative):
     """The logarithm of the running sum of exponentials."""
 
@@ -105,7 +105,7 @@ class Logcumsumexp(Cumulative):
     effect, is_slow = Effect.BLENDS, True
 
 
-@dataclass(frozen=True)
+@frozen
 class Cummax(Cumulative):
     """The running maximum, which stays NaN from the first NaN on."""
 

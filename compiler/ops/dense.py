@@ -1,7 +1,6 @@
 """Matrix products."""
 
 import math
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
@@ -27,6 +26,7 @@ from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import Cat, permuted, reshaped
 from cgraph.compiler.ops.suggestions import as_sequence
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 _TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
 _NARROW = 1 << 11  # weights
@@ -34,7 +34,7 @@ _GROUPS_IN_ROWS = (1, 0, 2)  # a layout of [groups, rows, features]
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Linear(Lowerable, TakesEpilogue):
     """`input @ weight.T + bias` over the last axis. The weight is `[out_features, in_features]`, as in PyTorch."""
 
@@ -150,7 +150,7 @@ def linear(
     return call.emit(Linear(input, layer.weight((out, features), weight, default), layer.bias((out,), bias, default)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Matmul(Lowerable, TakesEpilogue):
     """A batch of matrix products, whose leading axes broadcast. Both operands have rank 2 or more.
 

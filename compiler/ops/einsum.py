@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.graph import Value, expect_few_axes
 from cgraph.compiler.ir.sizes import Size, product, symbols
@@ -17,11 +16,12 @@ from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import permuted, reshaped
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Term:
     """A tensor with a label for each axis: a letter, or for one that `...` stands for, its number from the end."""
 

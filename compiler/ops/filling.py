@@ -1,7 +1,6 @@
 """Tensors that repeat their elements. They take no memory: a repeated axis has a stride of zero."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,9 +19,10 @@ from cgraph.compiler.ops.padding import fill_for
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import is_single, reshaped
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Expand(Strided):
     """Broadcasts its input to `size`. An axis that stays as it is has the size -1, so it may be of any length."""
 
@@ -67,7 +67,7 @@ def expand(call: Call, input: Value, size: tuple[Size, ...]) -> Value:
     return input if all(each == -1 for each in sizes) else call.emit(Expand(input, tuple(sizes)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Full(Lowerable):
     """A constant tensor of one value. Its size is fixed, so it is made at load and needs no lowering."""
 

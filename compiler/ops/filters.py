@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from cgraph.compiler.ir.graph import Arrays, Order, Value
@@ -27,6 +27,7 @@ from cgraph.compiler.ops.shape import Flip
 from cgraph.compiler.ops.suggestions import as_channels_first
 from cgraph.compiler.ops.windows import Window
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 _DEEP_FILTER = 4096  # elements in one filter, beyond which cuDNN's run-time fusions are slow
 _LONG_RUN = 64  # bytes of output channels at one position, from which a tiled kernel may reorder the other axes
@@ -35,7 +36,7 @@ Mode = Literal["cross_correlation", "convolution"]
 Algorithm = Literal["auto", "gemm", "winograd", "fft"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Filtering(Lowerable, TakesEpilogue):
     """The base of ordinary and transposed convolutions: their shared fields, and most of their lowering.
 

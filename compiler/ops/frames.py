@@ -1,7 +1,7 @@
 """Framing and overlap-add: from a signal to its overlapping frames, and back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,6 +20,7 @@ from cgraph.compiler.lowering.inlining import Strided
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 _FEW_TERMS = 4  # a sum of so many activations is still an activation
 
@@ -32,7 +33,7 @@ def expect_same_in_every_row(builder: Builder, name: str, **sizes: Size) -> None
         builder.require_at_least(size, 1, f"`{name}` needs `{role}` to be at least 1, found {size}")
 
 
-@dataclass(frozen=True)
+@frozen
 class Unfold(Strided):
     """The frames of `size` elements that start `step` apart along `dimension`, each along a new last axis.
 
@@ -75,7 +76,7 @@ def unfold(call: Call, input: Value, dimension: int, size: Size, step: Size) -> 
     return call.emit(Unfold(input, call.axis(dimension, input.rank), size, step))
 
 
-@dataclass(frozen=True)
+@frozen
 class OverlapAdd(Lowerable, TakesEpilogue):
     """The sum of frames that are laid `step` apart along `dimension`: the transpose of `Unfold`.
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -31,11 +30,12 @@ from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake, blaming
+from cgraph.grammar.frozen import frozen
 
 _FUNCTIONS = {"//": "floor_divide"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Arange(Positional):
     """The integers from 0 up to `end`, which it excludes."""
 
@@ -84,7 +84,7 @@ def as_tensor(builder: Builder, size: Size, dtype: DType, given: Mapping[str, Va
     return functools.reduce(partial(apply, builder, "add"), itertools.starmap(of_term, terms(size))) if size != 0 else 0
 
 
-@dataclass(frozen=True)
+@frozen
 class TakeAlongDim(Lowerable, TakesEpilogue):
     """A gather: the elements of `input` at `indices` along `dim`. The other axes broadcast.
 

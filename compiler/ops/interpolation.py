@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
@@ -19,6 +18,7 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"]
 _RANKS = {"linear": 3, "bilinear": 4, "bicubic": 4, "trilinear": 5}
@@ -26,7 +26,7 @@ _MAX_FACTOR = 1 << 30
 _TRIED_SIZES = 1 << 16  # how many sizes `is_exact` tests a factor on
 
 
-@dataclass(frozen=True)
+@frozen
 class Interpolate(Lowerable, TakesEpilogue):
     """Resizes the spatial axes of `[batch, channels, ...]`. It has a `size` or a `scale_factor` for each."""
 

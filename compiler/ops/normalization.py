@@ -1,6 +1,6 @@
 """Normalisation layers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,11 +17,12 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, LayerWeights
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 _EPS = 1e-5
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Norm(Lowerable):
     """The base of the normalisations: `(input - mean) / sqrt(variance + eps)`, times `weight` and plus `bias`."""
 
@@ -49,7 +50,7 @@ class Norm(Lowerable):
         return normal + np.expand_dims(arrays[self.bias], tuple(range(-trailing, 0))) if self.bias else normal
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class BatchNorm(Norm):
     """Normalises along `dim` by stored statistics.
 
@@ -73,7 +74,7 @@ class BatchNorm(Norm):
         return self.affine((arrays[self.input] - mean) / np.sqrt(variance + self.eps), arrays, trailing)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RowNorm(Norm, TakesEpilogue):
     """A normalisation that takes its statistics from the input, and so runs as a row kernel."""
 
@@ -150,7 +151,7 @@ def _moments(dtype: DType) -> Statistics:
     return Statistics([dtype, dtype], measure, merge)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class LayerNorm(RowNorm):
     """Normalises over the last axes, which have `normalized_shape`."""
 
@@ -168,7 +169,7 @@ class LayerNorm(RowNorm):
         return axis < self.first
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GroupNorm(RowNorm):
     """Normalises each sample's groups of channels, over the channels of a group and every spatial axis."""
 

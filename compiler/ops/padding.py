@@ -1,7 +1,7 @@
 """Padding, for `pad` and for the convolutions that need it done first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,9 +21,10 @@ from cgraph.compiler.lowering.inlining import computed, store_or_inline
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Padding:
     """How to pad a tensor, in NumPy and in CUDA.
 
@@ -122,7 +123,7 @@ class Padding:
         return write
 
 
-@dataclass(frozen=True)
+@frozen
 class Pad(Lowerable, TakesEpilogue):
     """Pads a tensor. As in PyTorch, `pad` lists the amounts before and after each axis, starting with the last."""
 

@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -25,6 +24,7 @@ from cgraph.compiler.ops.cast import Map, common_type, converted
 from cgraph.compiler.ops.registry import OPERATIONS, CellUse, Function, Operation
 from cgraph.compiler.ops.shape import is_single, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 Argument = Value | Number | str | None
 
@@ -53,7 +53,7 @@ class Bounds(Enum):
     """It lies from 0 to below a positive divisor."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Formula:
     """All that is known of one pointwise operation.
 
@@ -125,7 +125,7 @@ def pointwise(
     return register
 
 
-@dataclass(frozen=True)
+@frozen
 class Pointwise(Map):
     """A `Formula` applied to tensors and numbers.
 

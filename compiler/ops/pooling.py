@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -31,12 +31,13 @@ from cgraph.compiler.ops.reduction import Reduction, lowest
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.shape import along_axis, reshaped
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider, tap_sources
+from cgraph.grammar.frozen import frozen
 
 _MAX_OVERLAP = 4  # how many windows an element may lie in, on average, if a prologue computes it
 _LARGE_WINDOW = 64  # from so many taps on, a team of threads shares a window
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool(Lowerable, TakesEpilogue):
     """The base of max and average pooling, which slide a window along the last `len(kernel_size)` axes.
 
@@ -146,7 +147,7 @@ class Pool(Lowerable, TakesEpilogue):
         return View(buffer, (*shape, *self.kernel_size), (*view.strides[: self.leading], *positions, *taps))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class MaxPool(Pool):
     """The largest element of each window."""
 
@@ -212,7 +213,7 @@ def _indices(call: Call, op: MaxPool, shape: Shape) -> Value:
     return f("abs", call.emit(Reduction("amax", scores, (op.leading,), False)))
 
 
-@dataclass(frozen=True)
+@frozen
 class AveragePool(Pool):
     """The mean of each window.
 

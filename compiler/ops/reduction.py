@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,9 +17,10 @@ from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import reshaped
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduction(Lowerable, TakesEpilogue):
     """Reduces the axes `dim`. Its `kind` is "sum", "mean", "amax", or "argmax", which takes one axis."""
 
@@ -117,7 +117,7 @@ def argmax(call: Call, input: Value, dim: int | None = None, keepdim: bool = Fal
     return reshaped(call, place, (1,) * input.rank if keepdim else ())
 
 
-@dataclass(frozen=True)
+@frozen
 class Softmax(Lowerable, TakesEpilogue):
     """Softmax along `dim`, or with `log` its logarithm. It subtracts each row's maximum, so nothing overflows."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
@@ -20,6 +20,7 @@ from cgraph.compiler.ir.sizes import Symbolic
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.suggestions import given_twice, unknown_argument
 from cgraph.grammar.diagnostics import POISON, Code, Mistake, counted, misspelt, quoted, raise_together
+from cgraph.grammar.frozen import frozen
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,7 +53,7 @@ class CellUse(Enum):
     """Nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation:
     """One function of the language.
 

@@ -1,7 +1,6 @@
 """`grid_sample` and `affine_grid`, expanded into arithmetic on positions and a gather."""
 
 import functools
-from dataclasses import dataclass
 from typing import Literal
 
 from cgraph.compiler.ir.graph import Value
@@ -15,11 +14,12 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import along_axis, reshaped, select
+from cgraph.grammar.frozen import frozen
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Axis:
     """One axis of the tensor that is sampled. Its `size` is a float: a number, or a scalar tensor."""
 

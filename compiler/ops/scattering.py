@@ -1,7 +1,7 @@
 """Scatters: the operations that write elements by index. All are written with `put_along_dim`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,7 @@ from cgraph.compiler.ops.reduction import lowest
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Cat, Slice, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.grammar.frozen import frozen
 
 Reduce = Literal["sum", "prod", "amax", "amin"]
 _COMBINES: dict[str, tuple[np.ufunc, str]] = {
@@ -38,7 +39,7 @@ _COMBINES: dict[str, tuple[np.ufunc, str]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class PutAlongDim(Lowerable, TakesEpilogue):
     """A scatter: `input` with `values` put at `indices` along `dim`, in order. The other axes broadcast.
 

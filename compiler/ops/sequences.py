@@ -7,7 +7,6 @@ operations, so those two have no NumPy meaning and no lowering.
 
 import itertools
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,9 +23,10 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar.diagnostics import Code, Mistake, blaming, quoted
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class WithLengths(Lowerable):
     """Marks the axis `dim` with a length for each row along `batch_dim`. `size` is the ragged size that it gets."""
 
@@ -64,7 +64,7 @@ def with_lengths(call: Call, input: Value, lengths: Value, dim: int, batch_dim: 
     return call.emit(WithLengths(input, lengths, axis, batch, _row_size(call, lengths, padded(input.shape[axis]))))
 
 
-@dataclass(frozen=True)
+@frozen
 class LengthsOf(Lowerable):
     """Each row's length along the marked axis `dim`. `type` is that of the lengths that marked it."""
 
@@ -95,7 +95,7 @@ def lengths_of(call: Call, input: Value, dim: int | None = None) -> Value:
     return call.emit(LengthsOf(input, axes[0], next(op.lengths.type for op in _marks(call) if str(op.size) in names)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Unpack(Lowerable):
     """Scatters packed `[sum(lengths), ...]` data into a zero-padded `[time, batch, ...]`.
 
@@ -148,7 +148,7 @@ def unpack(call: Call, data: Value, lengths: Value, *, size_name: str | None = N
     return call.emit(Unpack(data, lengths, _row_size(call, lengths, symbol(name)) if mark else symbol(name), name))
 
 
-@dataclass(frozen=True)
+@frozen
 class Pack(Lowerable):
     """Gathers the real elements of a padded batch into `[sum(lengths), ...]`, as in PyTorch's `PackedSequence`.
 

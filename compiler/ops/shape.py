@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 _FAR = 1 << 62  # beyond any axis, and yet sums with it fit in 64 bits
 FEW_PIECES = 8
@@ -56,7 +57,7 @@ def sym_constrain_range(call: Call, size: Size, *, min: Size | None = None, max:
     return size
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(Positional, Strided):
     """The same elements in row-major order, in a new shape. It copies only if strides cannot express that."""
 
@@ -163,7 +164,7 @@ def unsqueeze(call: Call, input: Value, dim: int) -> Value:
     return reshaped(call, input, (*input.shape[:axis], 1, *input.shape[axis:]))
 
 
-@dataclass(frozen=True)
+@frozen
 class Permute(Strided):
     """Reorders axes: axis `k` of the result is axis `dims[k]` of the input."""
 
@@ -198,7 +199,7 @@ def permute(call: Call, input: Value, dims: tuple[int, ...]) -> Value:
     return permuted(call, input, call.axes(dims, input.rank))
 
 
-@dataclass(frozen=True)
+@frozen
 class Flip(Strided):
     """Reverses the axes `dims`."""
 
@@ -224,7 +225,7 @@ def flip(call: Call, input: Value, dims: Ints) -> Value:
     return call.emit(Flip(input, call.axes(dims, input.rank)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(Strided):
     """Python's `start:stop:step` along `dim`, with a positive step."""
 
@@ -324,7 +325,7 @@ def _even_pieces(call: Call, input: Value, axis: int, piece: Size, count: int) -
     return [call.emit(Slice(input, axis, piece * k, piece * (k + 1))) for k in range(count)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Cat(Lowerable, Move):
     """Concatenates tensors of one element type along `dim`."""
 

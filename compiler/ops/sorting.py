@@ -1,7 +1,6 @@
 """Sorting. It is always stable, and NaN counts as the largest number."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,9 +14,10 @@ from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.registry import operation
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Argsort(Lowerable):
     """The indices that sort along `dim`: all of them, or the first `k`."""
 

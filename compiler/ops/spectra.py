@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -26,6 +25,7 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, permuted, reshaped
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 Norm = Literal["backward", "ortho", "forward"]
 
@@ -33,7 +33,7 @@ _LEAST_ENVELOPE = 1e-11  # PyTorch's
 _COSINE_SUMS = {"hann_window": (0.5, -0.5), "hamming_window": (0.54, -0.46), "blackman_window": (0.42, -0.5, 0.08)}
 
 
-@dataclass(frozen=True)
+@frozen
 class Fourier(Lowerable, TakesEpilogue):
     """A transform of `n` points along `dim`. Its `kind` is "rfft", "irfft", "fft" or "ifft".
 

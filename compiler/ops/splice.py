@@ -1,7 +1,5 @@
 """`Splice`, which joins a stream's delay buffer to its new frames. Only the graph of a push has this operation."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from cgraph.compiler.ir.graph import Arrays, Builder, Node, Order, Value
@@ -13,9 +11,10 @@ from cgraph.compiler.kernels.loops import copy_kernel
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, Prologue, Seam, reads_in_parts
 from cgraph.compiler.lowering.inlining import computed, store_or_inline
 from cgraph.compiler.ops.padding import Padding
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Splice(Lowerable):
     """Joins `pieces` along `dim`, and takes `length` elements from `start` on.
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -25,13 +25,14 @@ from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_p
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
+from cgraph.grammar.frozen import frozen
 
 _PRODUCT_ELEMENTS = 1 << 18  # how many products of taps NumPy holds at a time, unless one tap has more
 _MAX_PHASES = 64  # the most that a tiled or depthwise kernel is offered for
 _FEWEST_FILTERS = 16  # the tensor cores take so many at once
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TransposedConvolution(Filtering):
     """A transposed convolution, by a weight of `[channels, filters / groups, *kernel]`.
 

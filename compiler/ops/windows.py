@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from numpy.lib.stride_tricks import as_strided
@@ -10,12 +10,13 @@ from numpy.lib.stride_tricks import as_strided
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, maximum, minimum
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.writer import Index, Writer
+from cgraph.grammar.frozen import frozen
 
 _MOST_TAPS = 1 << 16
 _FARTHEST = 1 << 22
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """How a sliding window moves along one axis.
 

@@ -3,8 +3,8 @@
 import functools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.cache import Cache
 
 _NEARBY = 1.5  # an RNN algorithm that wins at one batch can lose badly at twice that
@@ -14,7 +14,7 @@ Setting = tuple[int, ...]
 """How to run a step: a cuDNN engine and its knobs, an RNN algorithm and its steps a call, a schedule or a tiling."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Candidate:
     """An alternative of a kernel, by its id. With no `setting`, the heuristics choose one."""
 

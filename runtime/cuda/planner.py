@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import cupy
@@ -16,6 +16,7 @@ from cgraph.compiler.kernels.listing import describe
 from cgraph.compiler.kernels.program import PLAIN, Alternative, Kernel, Program
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.threads import in_threads
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.cache import Cache, NotCached, fingerprint
 from cgraph.runtime.caches.tuning import Candidate, TuningResults, tuning_results
 from cgraph.runtime.cuda.checking import check, shortened
@@ -41,7 +42,7 @@ _MAX_THREADS = 4
 _WORTH_PLANNING = 10**12  # multiply-adds: a stand-in for so many may lose more time than planning takes
 
 
-@dataclass(frozen=True)
+@frozen
 class _Record:
     """What the planner keeps for a kernel: its cache key, its dimensions, its tuning results and its stand-ins."""
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.branches import Branching, require_shape_rules
 from cgraph.compiler.ir.graph import Condition, Graph, Input, Node, Value
@@ -11,6 +10,7 @@ from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, maximum, product, sym
 from cgraph.compiler.ir.trees import leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.passes.widening import widen_halves
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Source
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.inputs.binding import check_conditions
@@ -23,7 +23,7 @@ _Uses = Mapping[str, Sequence[tuple[Size, Size]]]
 """For each flag, the sizes that have it, each after its reach."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Predicate:
     """A boolean that gives the dimension `name` the value 1 or 0.
 

@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import safetensors
 from cgraph.compiler.importers.names import weight_norm_pairs
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.diagnostics import quoted
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.inputs.arrays import as_array, convert, library_of
 from cgraph.runtime.weights.atomic import leaves_folder
@@ -80,7 +80,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise WeightError(f"cannot read `{path}`: {error}") from None
 
 
-@dataclass(frozen=True)
+@frozen
 class Located:
     """Where a checkpoint keeps a program's weights.
 

@@ -5,7 +5,6 @@ import difflib
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from cgraph.compiler.ir.graph import Graph, Weight
 from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.grammar.diagnostics import CompileError, quoted
+from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Source
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.inputs.arrays import convert
@@ -29,7 +29,7 @@ _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr":
 """The options of a layer that add weights, each under a pattern for the names of those weights."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     """A model's weights by name.
 

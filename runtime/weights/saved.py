@@ -8,7 +8,6 @@ import importlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from cgraph.compiler.ir.types import Array
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.errors import WeightError
 from cgraph.runtime.settings import PRECISIONS
 from cgraph.runtime.weights.atomic import writing
@@ -34,7 +34,7 @@ CONVERSION = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Saved:
     """The contents of a saved model: all that decides its results. Where and how it runs is for its loader to say."""
 

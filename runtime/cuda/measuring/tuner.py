@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
@@ -13,6 +12,7 @@ from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.listing import describe, heading
 from cgraph.compiler.kernels.program import PLAIN, Alternative, Kernel
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.tuning import Candidate
 from cgraph.runtime.cuda.bench import Bench
 from cgraph.runtime.cuda.context import FAILURES
@@ -31,7 +31,7 @@ _HOPELESS = 2
 _FREE_WORKSPACE = 64 << 20
 
 
-@dataclass(frozen=True)
+@frozen
 class _Result:
     """A candidate that gave the right result, and its time."""
 

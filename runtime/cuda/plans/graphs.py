@@ -8,7 +8,7 @@ import contextlib
 import json
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import cupy
@@ -18,6 +18,7 @@ from cgraph.compiler.ir.sizes import Dims, fixed
 from cgraph.compiler.ir.trees import symbols_in, with_dims
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.program import Alternative
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.cache import Stale, fingerprint
 from cgraph.runtime.caches.tuning import Setting, nearby
 from cgraph.runtime.cuda.device import cudnn
@@ -30,7 +31,7 @@ from cgraph.runtime.cuda.plans.step_planner import Request, Search, StepPlanner
 _TUNED, _TUNED_IN_A_DETOUR = (12, 2), (2, 0)  # how many precompiled engines are tried, and how many that compile
 
 
-@dataclass(frozen=True)
+@frozen
 class _Built:
     """A frontend graph with one engine built, that engine's name, and the bytes of workspace that it needs."""
 

@@ -1,12 +1,13 @@
 """The plan: what every kind of step becomes once its shape is known."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.views import Buffer, View
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.device import libraries
@@ -19,7 +20,7 @@ MAX_ELEMENTS = (1 << 31) - 1
 """cuDNN accepts larger tensors, but some of its engines index with 32 bits."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PlanContext:
     """What plans are built with.
 
@@ -49,7 +50,7 @@ class PlanContext:
         return replace(self, cache=self.cache.depending_on(str(libraries.load())))
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     """Where one launch of a plan runs.
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.kernels.program import Alternative, Kernel
 from cgraph.compiler.kernels.step import Step
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.plans.plan import Plan, PlanContext
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # so that a loop can be planned, and tested, without CuPy
 OwnStep = TypeVar("OwnStep", bound=Step)
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """What steps are to be planned for.
 
@@ -35,7 +35,7 @@ class Request:
     plan_kernel: Callable[[Kernel], list[Plan]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Preference:
     """The ids of a kernel's alternatives, best first, and the reason for that order, if there is one to give."""
 
@@ -43,7 +43,7 @@ class Preference:
     reason: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Search:
     """Settings for tuning to try in order, until the `most` that it wants have a plan. Searches run in parallel."""
 
