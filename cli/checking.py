@@ -19,7 +19,7 @@ from cgraph.compiler.ir.printing import signature
 from cgraph.compiler.ir.sizes import Symbolic, positive_part, substitute, symbols
 from cgraph.compiler.ir.trees import as_padded, with_dims
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.lengths.derive import derive_lengths
+from cgraph.compiler.lengths.entry import derive_lengths
 from cgraph.grammar.diagnostics import Code, CompileError, Diagnostic, ProgramWarning, quoted, reported
 from cgraph.grammar.source import from_file
 from cgraph.grammar.text import Source, Span, one_line

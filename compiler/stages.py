@@ -6,7 +6,7 @@ from cgraph.compiler.half_range import misfolded
 from cgraph.compiler.ir.graph import Arrays, Graph
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.lengths.checks import Checks
-from cgraph.compiler.lengths.derive import derive_lengths
+from cgraph.compiler.lengths.entry import derive_lengths
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.passes.batch_norm import keep_apart
 from cgraph.compiler.passes.pipeline import optimize, passes

@@ -41,7 +41,9 @@ def from_file(path: Path, read: Callable[[Path], bytes] = _read_bounded) -> Sour
 
 def _decode(data: bytes) -> str:
     """The text of a file in UTF-8, in UTF-16 with a byte-order mark, or else in Windows-1252."""
-    from charset_normalizer import from_bytes  # here, so that only reading a file waits for it to load
+    if data.isascii() and b"\0" not in data:
+        return data.decode()
+    from charset_normalizer import from_bytes  # here, so that only such a file waits for it to load
 
     # With no sample to score and no `coding:` comment obeyed, valid UTF-8 is always read as UTF-8. Scoring takes some
     # of it for Windows-1252, which would change the names of weights.

@@ -38,9 +38,6 @@ from cgraph.runtime.inputs.lengths import LengthReader
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
 from cgraph.runtime.records import Choice
-from cgraph.runtime.reports.explain import explanation
-from cgraph.runtime.reports.profile import Profile
-from cgraph.runtime.reports.values import giving, named_values, values_called
 from cgraph.runtime.settings import Settings
 from cgraph.runtime.weights.atomic import protect
 from cgraph.runtime.weights.loading import Weights, declaring, initial_weights, load_weights, no_weights
@@ -53,12 +50,18 @@ if TYPE_CHECKING:
     from cgraph.runtime import deriving
     from cgraph.runtime import stream as streams
     from cgraph.runtime.reports import comparison, reference
+    from cgraph.runtime.reports import explain as explanations
+    from cgraph.runtime.reports import profile as profiles
+    from cgraph.runtime.reports import values as fetching
     from cgraph.runtime.reports.pictures import diagram, formats
 else:  # a model that is only called needs none of these
     network = LazyModule("cgraph.compiler.network")
     deriving, streams = LazyModule("cgraph.runtime.deriving"), LazyModule("cgraph.runtime.stream")
     comparison = LazyModule("cgraph.runtime.reports.comparison")
     reference = LazyModule("cgraph.runtime.reports.reference")
+    explanations = LazyModule("cgraph.runtime.reports.explain")
+    profiles = LazyModule("cgraph.runtime.reports.profile")
+    fetching = LazyModule("cgraph.runtime.reports.values")
     diagram = LazyModule("cgraph.runtime.reports.pictures.diagram")
     formats = LazyModule("cgraph.runtime.reports.pictures.formats")
 
@@ -206,7 +209,7 @@ class Model:
     @property
     def values(self) -> Mapping[str, TensorType]:
         """What `fetch` can give: each tensor that the program names, and the result of each layer and named block."""
-        return {name: as_padded(value.type) for name, value in named_values(self._parsed).items()}
+        return {name: as_padded(value.type) for name, value in fetching.named_values(self._parsed).items()}
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -256,24 +259,25 @@ class Model:
         """What each kernel does and how. On a GPU, given every dimension, it plans the shape and names the engines."""
         dims = check_dims(self._optimized, self._source, dims)
         missing = [name for name in self._parsed.symbols() if name not in dims]
-        title = self._title(dims)
+        title, program = self._title(dims), self._program.with_dims(dims)
         if isinstance(self._backend, NumpyBackend):
-            return explanation(f"{title}, run by NumPy. On a GPU it would first try:", self._program.with_dims(dims))
+            return explanations.explanation(f"{title}, run by NumPy. On a GPU it would first try:", program)
         if missing:
-            return explanation(f"{title}. Give {quoted(missing)} to see the engines.", self._program.with_dims(dims))
-        return explanation(title, self._program.with_dims(dims), self._backend.choices(dims))
+            return explanations.explanation(f"{title}. Give {quoted(missing)} to see the engines.", program)
+        return explanations.explanation(title, program, self._backend.choices(dims))
 
-    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
+    def profile(self, /, *inputs: Any, **named: Any) -> profiles.Profile:
         """Run on these inputs, and give each kernel's source lines, time, share, and distance from the card's limit."""
         arrays, dims = self._arguments(inputs, named)
-        return Profile.of(self._title(dims), self._backend.profile(arrays, dims), dims)
+        return profiles.Profile.of(self._title(dims), self._backend.profile(arrays, dims), dims)
 
     def fetch(self, names: str | Iterable[str], /, *inputs: Any, **named: Any) -> Any:
         """Run on these inputs, and give one of the `values`, or a dict of several."""
-        wanted = values_called(self._parsed, [names] if isinstance(names, str) else names)
+        wanted = fetching.values_called(self._parsed, [names] if isinstance(names, str) else names)
 
         def fetcher() -> Model:
-            return Model(self._source, giving(self._parsed, wanted), self._weights, self._options, self._settings)
+            graph = fetching.giving(self._parsed, wanted)
+            return Model(self._source, graph, self._weights, self._options, self._settings)
 
         results = self._fetchers.get(tuple(wanted), fetcher)(*inputs, **named)
         if isinstance(names, str):
@@ -291,10 +295,10 @@ class Model:
             self._title(dims), self._source, *self._backend.trace(arrays, dims), *references
         )
 
-    def draw(self, format: str | None = None, profile: Profile | None = None, /, **dims: Any) -> str:
+    def draw(self, format: str | None = None, profile: profiles.Profile | None = None, /, **dims: Any) -> str:
         """The optimised graph as "svg", "dot" or "html" text, coloured by a `profile` if one is given."""
         format, profile = self._option("format", format, dims, "svg"), self._option("profile", profile, dims)
-        if not isinstance(profile, Profile | None):
+        if not isinstance(profile, profiles.Profile | None):
             raise InputError(f"`profile` must be what `model.profile` gives, found {type(profile).__name__}")
         if profile and not dims.items() <= profile.dims.items():
             raise InputError(f"the profile was taken at other sizes: {dict(profile.dims)}")

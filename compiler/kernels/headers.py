@@ -3,25 +3,25 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
-from importlib import resources
 from pathlib import Path
 
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.target import MmaType
 
 TENSOR_CORES = ("basics", "hardware", "tf32x3", "quick")
+_FOLDER = Path(__file__).parent
 
 
 @functools.cache
 def header(name: str) -> str:
     """The text of a header: `name` alone is in `include/`, and `folder/name` beside the kernel that it serves."""
-    return (resources.files(__package__) / (f"{name}.cuh" if "/" in name else f"include/{name}.cuh")).read_text("utf-8")
+    return (_FOLDER / (f"{name}.cuh" if "/" in name else f"include/{name}.cuh")).read_text("utf-8")
 
 
 @functools.cache
 def all_headers_digest() -> str:
     """A hash of every header, for cache keys that stand for a kernel but hold only its generated part."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.cuh"))))).hexdigest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.rglob("*.cuh"))))).hexdigest()
 
 
 def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:

@@ -11,7 +11,8 @@ rows: emits the masks and gathers that treat each row by its own sizes.
 rules: how each operation that works along a ragged axis is done on padded tensors.
 norms: breaks a norm over a ragged axis into operations that have rules.
 checks: what each call must verify about its lengths.
-derive: the entry point, which walks the program and picks a rule for each node.
+derive: walks the program, and picks a rule for each node.
+entry: the entry point, which leaves a program without lengths as it is.
 
 The analysis that refuses leaks, by which padding would change a row through a tensor that has no mark:
 

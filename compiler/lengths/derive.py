@@ -42,14 +42,8 @@ from cgraph.grammar.diagnostics import Code, Mistake
 _MIXES = "mixes the rows of the batch, each of which must be as if run alone"
 
 
-def derive_lengths(graph: Graph) -> tuple[Graph, Checks]:
-    """The graph with padded sizes only, and what each call must check about its lengths.
-
-    Raises a located `Mistake` if some operation cannot keep the rows apart.
-    """
-    ops = [node.op for node in graph]
-    if not any(isinstance(op, WithLengths | Unpack | Pack) or (isinstance(op, AlongTime) and op.lengths) for op in ops):
-        return graph, Checks()
+def on_padded_tensors(graph: Graph) -> tuple[Graph, Checks]:
+    """Does the work of `derive_lengths`, for a graph that has lengths."""
     derived = _Deriver(expand_norms(graph)).run()
     expect_no_leaks(graph)
     return derived

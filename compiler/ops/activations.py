@@ -6,8 +6,8 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
-from numpy.polynomial import Chebyshev
 
+from cgraph.compiler.forks import delays_forks
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import Initializer, constant
@@ -126,13 +126,14 @@ def _erfc(distance: Array) -> Array:
 
 
 @functools.cache
-def _scaled_erfc() -> Chebyshev:
+@delays_forks  # NumPy imports its polynomials on first use
+def _scaled_erfc() -> "np.polynomial.Chebyshev":
     """A Chebyshev series for `exp(x * x) * erfc(x)`, in the variable `2 / (2 + x)`.
 
     NumPy has no erfc, but this function is smooth in that variable, so a short series fits it to 1e-13.
     """
     exact = np.vectorize(lambda x: math.exp(x * x) * math.erfc(x))
-    return Chebyshev.interpolate(lambda t: exact(2 / t - 2), 24, domain=[2 / (2 + _ERFC_ZERO), 1])
+    return np.polynomial.Chebyshev.interpolate(lambda t: exact(2 / t - 2), 24, domain=[2 / (2 + _ERFC_ZERO), 1])
 
 
 @pointwise("{input} * sigmoid({input})", partial(apply, "swish"), effect=Effect.BLENDS)

@@ -27,8 +27,6 @@ from cgraph.runtime.cuda.device.driver import describe_device
 from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.device.refusals import LaunchRefused
 from cgraph.runtime.cuda.executable import Executable
-from cgraph.runtime.cuda.measuring.profiler import profile
-from cgraph.runtime.cuda.measuring.tracer import trace
 from cgraph.runtime.cuda.planner import Planner
 from cgraph.runtime.cuda.plans.plan import Barred
 from cgraph.runtime.cuda.shapes import Shapes
@@ -39,8 +37,10 @@ from cgraph.runtime.records import Choice, KernelTime, Traced
 from cgraph.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from cgraph.runtime.cuda.measuring import tuner
-else:  # its progress bar is slow to import
+    from cgraph.runtime.cuda.measuring import profiler, tracer, tuner
+else:  # a model that is only called needs none of these
+    profiler = LazyModule("cgraph.runtime.cuda.measuring.profiler")
+    tracer = LazyModule("cgraph.runtime.cuda.measuring.tracer")
     tuner = LazyModule("cgraph.runtime.cuda.measuring.tuner")
 
 Result = TypeVar("Result")
@@ -100,10 +100,10 @@ class CudaBackend:
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         run = functools.partial(self._run_and_wait, inputs)
-        return profile(self._planner.program.with_dims(dims), self._shapes.executable(dims), run)
+        return profiler.profile(self._planner.program.with_dims(dims), self._shapes.executable(dims), run)
 
     def _trace(self, dims: Dims, inputs: Sequence[Array]) -> tuple[list[Traced], list[Array]]:
-        return trace(
+        return tracer.trace(
             self._planner.program, dims, self._shapes.executable(dims), functools.partial(self._run_and_wait, inputs)
         )
 

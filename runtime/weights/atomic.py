@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -50,7 +49,7 @@ def _buffering(path: Path) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[BinaryIO]:
     """Writes a temporary file and renames it, so that an earlier file stays until the new one is on the disk."""
-    partial = target.parent / f".cgraph-{secrets.token_hex(8)}.partial"
+    partial = target.parent / f".cgraph-{os.urandom(8).hex()}.partial"
     try:
         with partial.open("xb") as stream:
             yield stream

@@ -289,6 +289,16 @@ assert not {{"cupy", "cudnn", "torch"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_plain_program_loads_nothing_that_only_others_need():
+    unneeded = {"charset_normalizer", "networkx", "cgraph.compiler.lengths.derive", "cgraph.runtime.reports"}
+    script = f"""
+import sys, numpy, cgraph
+cgraph.compile({str(EXAMPLES / "keyword.cgraph")!r}, seed=0, device="cpu")(numpy.zeros((1, 80, 9), "f"))
+assert not (loaded := {unneeded} & set(sys.modules)), loaded
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_forgotten_affine_is_an_error():
     with pytest.raises(cgraph.WeightError, match=r"`n\.weight` is not used"):
         one_line("x: f32[1, 2, 3]", 'instance_norm(x, name="n")', weights={"n.weight": np.ones(2)})

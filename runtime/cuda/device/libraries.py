@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -199,6 +199,8 @@ def _described(library: ctypes.CDLL) -> str:
 
 def _cudnn_12_advice() -> str:
     """How to get cuDNN for CUDA 12. The wheels for 12 and 13 write the same files, so it may have been overwritten."""
+    from importlib import metadata  # it is slow to import
+
     try:
         installed = metadata.version("nvidia-cudnn-cu12")
     except metadata.PackageNotFoundError:
