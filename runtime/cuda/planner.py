@@ -92,7 +92,7 @@ class Planner:
         inputs, outputs = with_dims((self.program.inputs, self.program.outputs), dims)
         plans = [plan for _, plans in chosen for plan in plans]
         choices = [choice for choice, _ in chosen]
-        sections = [] if hurried else _sections(self.program, chosen)
+        sections = [] if hurried else _sections(self.program, chosen, plans)
         return Executable(plans, inputs, outputs, dims, self.constants, choices, self.program.states, sections, hurried)
 
     def in_parallel(self, work: Callable[[Job, PlanContext], Result], jobs: Iterable[Job]) -> list[Result]:
@@ -227,10 +227,9 @@ class Planner:
         return replace(choice, checked_since=novelty)
 
 
-def _sections(program: Program, chosen: Sequence[Planned]) -> list[Section]:
-    """The plans of those of a program's sections whose layers all leave room for one another."""
-    plans, found = [plan for _, plans in chosen for plan in plans], list[Section]()
-    starts = [0, *itertools.accumulate(len(plans) for _, plans in chosen)]
+def _sections(program: Program, chosen: Sequence[Planned], plans: Sequence[Plan]) -> list[Section]:
+    """The places in `plans` of those of a program's sections whose layers all leave room for one another."""
+    starts, found = [0, *itertools.accumulate(len(own) for _, own in chosen)], list[Section]()
     for groups in program.sections():
         section = [slice(starts[group.start], starts[group.stop]) for group in groups]
         if {plan.leaves_room for branch in section for plan in plans[branch]} - {None} == {True}:

@@ -22,14 +22,13 @@ _Attribute = driver.CUfunction_attribute
 
 
 class Extent(NamedTuple):
-    """A launch configuration: `blocks` of `width` by `height` threads, in clusters of `cluster` blocks.
+    """A launch configuration: `blocks` of `width` threads, in clusters of `cluster` blocks.
 
     A `cooperative` launch has every block resident at once.
     """
 
     blocks: int
     width: int
-    height: int = 1
     shared_bytes: int = 0
     cluster: int = 1
     cooperative: bool = False
@@ -72,7 +71,7 @@ def launch(function: Any, words: Sequence[int], stream: int, extent: Extent) -> 
     if extent.cooperative or extent.cluster > 1:
         check(*driver.cuLaunchKernelEx(_config(extent, stream), function.ptr, parameters, 0))
     else:
-        grid, block = (extent.blocks, 1, 1), (extent.width, extent.height, 1)
+        grid, block = (extent.blocks, 1, 1), (extent.width, 1, 1)
         check(*driver.cuLaunchKernel(function.ptr, *grid, *block, extent.shared_bytes, stream, parameters, 0))
 
 
@@ -85,7 +84,7 @@ def count_nodes(graph: Any) -> int:
 def _clusters_at_once(function: Any, size: int, shared_bytes: int) -> int:
     if size == 1:
         return int(cupy.cuda.Device().attributes["MultiProcessorCount"])
-    status, count = driver.cuOccupancyMaxActiveClusters(function.ptr, _config(Extent(size, 32, 1, shared_bytes, size)))
+    status, count = driver.cuOccupancyMaxActiveClusters(function.ptr, _config(Extent(size, 32, shared_bytes, size)))
     return int(count) if status == driver.CUresult.CUDA_SUCCESS else 0  # a size that the card lacks is an error
 
 
@@ -93,7 +92,7 @@ def _clusters_at_once(function: Any, size: int, shared_bytes: int) -> int:
 def _config(extent: Extent, stream: int = 0) -> Any:
     config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
     config.gridDimX, config.gridDimY, config.gridDimZ = extent.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = extent.width, extent.height, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = extent.width, 1, 1
     config.sharedMemBytes, config.hStream = extent.shared_bytes, driver.CUstream(stream)
     if extent.cooperative:
         attribute.id, attribute.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1

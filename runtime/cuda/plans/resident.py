@@ -50,7 +50,7 @@ class ResidentPlan(Plan):
             if self.workspace:
                 cupy.cuda.runtime.memsetAsync(at.workspace, 0xFF, self.workspace, at.stream)
             cluster = schedule.blocks if schedule.scope == SyncScope.CLUSTER else 1
-            extent = driver.Extent(blocks, schedule.threads, 1, schedule.shared_bytes, cluster, self.exclusive)
+            extent = driver.Extent(blocks, schedule.threads, schedule.shared_bytes, cluster, self.exclusive)
             driver.launch(self._function, words, at.stream, extent)
 
 

@@ -58,7 +58,7 @@ def _loaded(
     tiling = Tiling.of(step.stencil, setting or untuned_setting(step, grid_of(step, dims), device, context))
     function = load_kernel(kernel, kernel_source(kernel, tiling, device), HEADERS, dims, context)
     driver.allow(function, tiling.shared_bytes, clusters=False)
-    return tiling, function, driver.Extent(1, 32 * tiling.warps, 1, tiling.shared_bytes)
+    return tiling, function, driver.Extent(1, 32 * tiling.warps, tiling.shared_bytes)
 
 
 def grid_of(step: Tiled, dims: Dims) -> Grid:
