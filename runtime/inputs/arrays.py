@@ -77,8 +77,10 @@ def convert(array: Array, dtype: DType) -> Array:
     """
     if array.dtype == dtype.numpy:
         return array
-    _check_type(array, dtype)
     kind = array.dtype.kind
+    if kind == "i" and dtype.is_integer and not np.count_nonzero((same := array.astype(dtype.numpy)) != array):
+        return same  # lengths come this way at every call
+    _check_type(array, dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)
         if kind in "iu" and not np.array_equal(converted.astype(array.dtype), array):
@@ -223,9 +225,9 @@ class _Torch(Library):
     def to_host(self, array: Any) -> Array:
         if self.is_captured(array):
             raise ValueError(_CAPTURED)
-        torch, array = sys.modules["torch"], array.detach().cpu()
-        if array.dtype == torch.bfloat16:
-            return np.asarray(array.view(torch.int16).numpy().view(DType.BF16.numpy))
+        torch = sys.modules["torch"]
+        if array.dtype is torch.bfloat16:
+            return np.asarray(array.detach().cpu().view(torch.int16).numpy().view(DType.BF16.numpy))
         return np.asarray(array.numpy(force=True))
 
     def from_host(self, array: Array, like: Any) -> Any:

@@ -94,6 +94,12 @@ def check_conditions(graph: Graph, source: Source, dims: Dims) -> None:
             raise located(source, condition.span, condition.message + where(symbols(condition.slack), dims))
 
 
+def checked_dims(graph: Graph, source: Source, items: tuple[tuple[str, int], ...]) -> Dims:
+    """The dimensions, once they have passed `check_conditions`. They come as pairs, to be cached."""
+    check_conditions(graph, source, dims := dict(items))
+    return dims
+
+
 def located(source: Source, span: Span, message: str) -> InputError:
     """An `InputError` that shows the place in the source."""
     return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ from cgraph.compiler.lengths.checks import Checks, Demand, Reading
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.text import Source
 from cgraph.runtime.constants import on_numpy
-from cgraph.runtime.inputs.binding import check_conditions, located, on_host, where
+from cgraph.runtime.inputs.binding import checked_dims, located, on_host, where
 from cgraph.runtime.inputs.predicates import PredicateReader
 
 _REMEMBERED_SHAPES, _REMEMBERED_ROWS, _REMEMBERED_ROUTINES = 1 << 10, 1 << 14, 1 << 6
+_REMEMBERED_CALLS, _REMEMBERED_BYTES = 1 << 10, 1 << 12  # the bytes are those of one call's lengths
 
 
 class LengthReader:
@@ -44,12 +45,34 @@ class LengthReader:
         self._limits = functools.lru_cache(_REMEMBERED_SHAPES)(_limits)
         self._routine = functools.lru_cache(_REMEMBERED_ROUTINES)(_routine)
         self._first_unmet = functools.lru_cache(_REMEMBERED_ROWS)(functools.partial(_first_unmet, checks.demands))
+        self._checked = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(checked_dims, graph, source))
+        # If the checks always read the same vectors, a call with the same values need not be checked again.
+        needed = set(part.needed_for(part.outputs.values()))
+        read = {name: value for name, value in part.inputs.items() if value.node in needed}
+        vectors = {} if self._reach or any(value.rank != 1 for value in read.values()) else read
+        self._vectors = [(self._positions[value.node], name, value.dtype) for name, value in vectors.items()]
+        self._passed: dict[Hashable, Dims] = {}
 
     def read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
         """Checks the lengths, and gives `dims` with the dimensions that they, and any predicates, measure.
 
         A check that needs a missing dimension is left out.
         """
+        if not self._vectors:
+            return self._read(inputs, dims)
+        contents = [on_host(name, inputs[place], dtype).tobytes() for place, name, dtype in self._vectors]
+        if (found := self._passed.get(key := (*dims.items(), *contents))) is None:
+            copies = list(inputs)
+            for (place, _, dtype), data in zip(self._vectors, contents):
+                copies[place] = np.frombuffer(data, dtype.numpy)
+            found = self._read(copies, dims)
+            if len(self._passed) >= _REMEMBERED_CALLS:
+                self._passed.clear()  # most lengths never come again, so keeping an order of use would not pay
+            if sum(map(len, contents)) <= _REMEMBERED_BYTES:
+                self._passed[key] = found
+        return found
+
+    def _read(self, inputs: Sequence[Any], dims: Dims) -> Dims:
         known: dict[Value, Array] = {}
         rows: dict[str, list[int]] = {}
         if self._predicates:
@@ -62,8 +85,8 @@ class LengthReader:
             if reading.symbol:
                 rows[reading.symbol] = lengths
             if name := reading.longest_name or reading.total_name:
-                dims = {**dims, name: max([1, *lengths]) if reading.longest_name else sum(lengths)}
-                check_conditions(self._graph, self._source, dims)
+                measured = max([1, *lengths]) if reading.longest_name else sum(lengths)
+                dims = self._checked((*dims.items(), (name, measured)))
         for count in sorted({*map(len, rows.values())}) if self._has_demands else ():
             # Batches of different sizes never meet, though a single row broadcasts.
             batch = {name: each * count if len(each) == 1 else each for name, each in rows.items()}

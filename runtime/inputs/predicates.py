@@ -13,7 +13,7 @@ from cgraph.compiler.passes.widening import widen_halves
 from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import Source
 from cgraph.runtime.caches.memory import Lru
-from cgraph.runtime.inputs.binding import check_conditions
+from cgraph.runtime.inputs.binding import checked_dims
 
 _REMEMBERED_CALLS, _MOST_OPEN_FLAGS = 1 << 10, 6
 
@@ -55,7 +55,7 @@ class PredicateReader:
         self._are_scalars = all(product(value.shape) == 1 for value in self._inputs)
         self._matters = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_matters, _uses(graph, reach, values)))
         self._found: Lru[Dims] = Lru(_REMEMBERED_CALLS)
-        self._checked = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_checked, graph, source))
+        self._checked = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(checked_dims, graph, source))
 
     def read(self, compute: Compute, dims: Dims) -> Dims:
         """Gives `dims` with the flags, each checked against the conditions of the branch that it leads to."""
@@ -111,8 +111,3 @@ def _matters(uses: _Uses, flag: str, items: tuple[tuple[str, int], ...]) -> bool
             if (off[0] or on[0]) and off[1] != on[1]:
                 return True
     return False
-
-
-def _checked(graph: Graph, source: Source, items: tuple[tuple[str, int], ...]) -> Dims:
-    check_conditions(graph, source, dims := dict(items))
-    return dims
