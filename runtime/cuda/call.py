@@ -71,7 +71,9 @@ class Call:
             addresses.append(address)
         self.addresses = self._on_card = (*addresses, *after)
         if places_on_host:
-            self._on_card = tuple([0 if k in places_on_host else each for k, each in enumerate(self.addresses)])
+            for k in places_on_host:
+                addresses[k] = 0
+            self._on_card = (*addresses, *after)
         self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not libraries
 
     def launch(self, context: Context) -> None:

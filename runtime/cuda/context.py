@@ -28,6 +28,8 @@ _CAPTURE_ATTEMPTS = 3
 _MAX_IN_PLACE_GRAPHS, _REMEMBERED_CALLS = 6, 16
 _BYTES_FOR_A_NODE, _FREE_NODES = 1 << 10, 256  # a graph of many nodes is captured again only to spare long copies
 _capturing = threading.Lock()
+_InPlace = tuple[Any, list[int]]
+"""A graph that works on the caller's arrays, and the places of those that are still copied."""
 
 
 class _Placed:
@@ -37,7 +39,7 @@ class _Placed:
     inputs: how many of those are inputs.
     graph: the CUDA graph that works on those addresses, once it is captured.
     direct_runs: how often it was launched without a graph.
-    in_place: further graphs that work on the caller's own addresses, each with the places that are still copied.
+    in_place: further graphs, by those of the caller's own addresses that they work on, with 0 for the rest.
     spare_captures: how many more of those may be captured.
     recent: the caller's addresses in the last few calls.
     """
@@ -49,7 +51,7 @@ class _Placed:
         self.graph: Any = None
         self.direct_runs = 0
         self.spare_captures = 0
-        self.in_place: dict[tuple[int, ...], tuple[Any, list[int]]] = {}
+        self.in_place: dict[tuple[int, ...], _InPlace] = {}
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(views))
 
     def copy_in(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
@@ -86,8 +88,8 @@ class Context:
         self._placed.move_to_end(executable)
         if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
             self._try_capture(executable, placed)
-        in_place = on_card if on_card in placed.in_place else self._in_place(executable, placed, on_card)
-        graph, copied = placed.in_place.get(in_place) or (placed.graph, range(len(addresses)))
+        found = placed.in_place.get(on_card) or self._in_place(executable, placed, on_card)
+        graph, copied = found or (placed.graph, range(len(addresses)))
         self.calls.run(stream, self._queue, executable, placed, graph, addresses, copied, stream)
 
     def record(self, executable: Executable, addresses: Sequence[int], stream: int, arena: int) -> None:
@@ -159,8 +161,8 @@ class Context:
             cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS if cheap and executable.can_run_in_place else 0
 
-    def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> tuple[int, ...]:
-        """Pick the graph that works on most of the caller's `addresses` in place, and give those, with 0 for the rest.
+    def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> _InPlace | None:
+        """Pick the graph that works on most of the caller's `addresses` in place, if there is one.
 
         Allocators hand out the same few addresses again and again, so a graph is captured for those that recur.
         """
@@ -172,10 +174,17 @@ class Context:
                 with suppress(*FAILURES):  # the graph with copies does the same work
                     copied = [k for k, each in enumerate(recurring) if not each]
                     placed.in_place[recurring] = self.capture(executable, in_place=recurring), copied
-            if recurring in placed.in_place:
-                return recurring
-        fitting = (known for known in placed.in_place if all(a == b for a, b in zip(known, addresses) if a))
-        return min(fitting, key=lambda known: known.count(0), default=())
+            if found := placed.in_place.get(recurring):
+                return found
+        best = None
+        for known, found in placed.in_place.items():
+            for wanted, given in zip(known, addresses):
+                if wanted and wanted != given:
+                    break
+            else:
+                if not best or len(found[1]) < len(best[1]):
+                    best = found
+        return best
 
     def _queue(
         self,
@@ -187,7 +196,8 @@ class Context:
         stream: int,
     ) -> None:
         """Queue the copies into the arena, the kernels, and the copies out."""
-        placed.copy_in(addresses, copied, stream)
+        if copied:
+            placed.copy_in(addresses, copied, stream)
         if executable.exclusive:
             self._whole_card.run(stream, self._launch, executable, placed, graph, stream)
         else:

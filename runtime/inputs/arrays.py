@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -250,7 +250,7 @@ class _Torch(Library):
         return dense, dense.data_ptr()
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
-        array = _torch_maker(dtype, gpu)(shape)
+        array = _torch_maker(dtype, gpu)(size=shape)  # by name, or PyTorch first tries it as one integer
         return array, array.data_ptr()
 
 
@@ -260,11 +260,9 @@ def _torch_type(dtype: DType) -> Any:
 
 
 @functools.cache
-def _torch_maker(dtype: DType, gpu: int) -> Callable[[tuple[int, ...]], Any]:
-    """A function that allocates tensors. `new_empty` has no keywords to parse, which shows in the time of a call."""
-    torch = sys.modules["torch"]
-    maker: Callable[[tuple[int, ...]], Any] = torch.empty(0, dtype=_torch_type(dtype), device=gpu).new_empty
-    return maker
+def _torch_maker(dtype: DType, gpu: int) -> Any:
+    """A function that allocates tensors. `new_empty` has no type or device to parse, which shows in a call's time."""
+    return sys.modules["torch"].empty(0, dtype=_torch_type(dtype), device=gpu).new_empty
 
 
 _CAPTURED = "its values cannot be checked or converted while a CUDA graph is being captured"

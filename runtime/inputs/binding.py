@@ -1,6 +1,5 @@
 """Matches the arguments of a call to a graph's inputs, and gives its symbolic dimensions their values."""
 
-import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -17,21 +16,26 @@ from cgraph.runtime.inputs.arrays import UNREADABLE, as_array, convert, library_
 
 Shapes = tuple[tuple[int, ...], ...]
 Inputs = Mapping[str, Value]
-_SHAPE = operator.attrgetter("shape")
 
 
 def arguments_in_order(callee: str, inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     """One array for each of the `inputs`, in their order. `callee` names what was called, in errors."""
-    if not named and len(positional) == len(inputs):
-        return list(map(_as_array, inputs, inputs.values(), positional))
-    given = dict(zip(inputs, positional)) | dict(named)
-    if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
-        raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
-    return [_as_array(name, value, given[name]) for name, value in inputs.items()]
+    if named or len(positional) != len(inputs):
+        given = dict(zip(inputs, positional), **named)
+        if given.keys() != inputs.keys() or len(given) != len(positional) + len(named):
+            raise InputError(f"`{callee}` {_misfit(inputs, positional, named)}; it takes {_signature(inputs)}")
+        positional = [given[name] for name in inputs]
+    arrays: list[Any] = []
+    for name, value in inputs.items():
+        try:
+            arrays.append(as_array(positional[len(arrays)], value.dtype))
+        except ValueError as error:
+            raise InputError(f"the input `{name}` cannot be used: {error}") from None
+    return arrays
 
 
 def shapes_of(arrays: Sequence[Any]) -> Shapes:
-    return tuple(map(tuple, map(_SHAPE, arrays)))
+    return tuple([tuple(array.shape) for array in arrays])
 
 
 def on_host(name: str, array: Any, dtype: DType) -> Array:
@@ -103,13 +107,6 @@ def checked_dims(graph: Graph, source: Source, items: tuple[tuple[str, int], ...
 def located(source: Source, span: Span, message: str) -> InputError:
     """An `InputError` that shows the place in the source."""
     return InputError(f"{message}\n{source.excerpt(span)}", span.line, span.column)
-
-
-def _as_array(name: str, declared: Value, argument: Any) -> Any:
-    try:
-        return as_array(argument, declared.dtype)
-    except ValueError as error:
-        raise InputError(f"the input `{name}` cannot be used: {error}") from None
 
 
 def _misfit(inputs: Inputs, positional: Sequence[Any], named: Mapping[str, Any]) -> str:
