@@ -44,6 +44,10 @@ class NumpyBackend:
         stream_state[:] = results[count:]
         return [like_inputs(result, inputs) for result in results[:count]]
 
+    def run_directly(self, inputs: Sequence[Any], bind: object) -> list[Any] | None:
+        """The CUDA back end's shortcut, which no call takes here."""
+        return None
+
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         """Times each operation, in one run. NumPy fuses nothing, so each counts as a kernel."""
         arrays, times, nodes = self._known(inputs), [], running(self._nodes, self._outputs, dims)

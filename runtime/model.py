@@ -149,8 +149,10 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run the model. Gives one array, or a named tuple of several, of the same library as the inputs."""
         self._expect_weights()
-        arrays, dims = self._arguments(inputs, named)
-        return self._outputs(*self._backend.run(arrays, dims))
+        results = None if named or self._lengths.has_work else self._backend.run_directly(inputs, self._bind)
+        if results is None:
+            results = self._backend.run(*self._arguments(inputs, named))
+        return self._outputs(*results)
 
     def stream(self, dim: str | None = None, /, **inputs: Any) -> streams.Stream:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""

@@ -14,7 +14,7 @@ from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.kernels.target import Device
 from cgraph.runtime.caches.cache import Cache
 from cgraph.runtime.cuda.call import Call
-from cgraph.runtime.cuda.context import FAILURES
+from cgraph.runtime.cuda.context import FAILURES, Context
 from cgraph.runtime.cuda.context_pool import ContextPool
 from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.cuda.device.capture import (
@@ -32,6 +32,7 @@ from cgraph.runtime.cuda.plans.plan import Barred
 from cgraph.runtime.cuda.shapes import Shapes
 from cgraph.runtime.cuda.stream_state import StreamState
 from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.inputs import binding
 from cgraph.runtime.inputs.arrays import library_of
 from cgraph.runtime.records import Choice, KernelTime, Traced
 from cgraph.runtime.settings import Settings
@@ -54,7 +55,7 @@ class CudaBackend:
     """
 
     def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
-        self._names, self._gpu = names, gpu
+        self._names, self._types, self._gpu = names, [view.dtype for view in program.inputs], gpu
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
         self._shapes = Shapes(self._planner)
         self._barred: dict[int, Barred] = {}  # by stream
@@ -79,6 +80,39 @@ class CudaBackend:
     def run(self, inputs: Sequence[Any], dims: Dims, stream_state: StreamState | None = None) -> list[Any]:
         return self._on_device(self._call, dims, inputs, stream_state)
 
+    def run_directly(self, inputs: Sequence[Any], bind: Callable[[binding.Shapes], Dims]) -> list[Any] | None:
+        """A shortcut for the usual call, whose arguments are arrays that the card can read as they are.
+
+        The `inputs` are unchecked, and `bind` gives the dimensions for their shapes. For any other call this gives
+        `None`, and leaves it to `run`.
+        """
+        if not inputs or len(inputs) != len(self._types) or self._barred:
+            return None
+        library, gpu = library_of(inputs[0]), self._gpu
+        if not (addresses := library.addresses(inputs, self._types, gpu)):
+            return None
+        dims, outputs = bind(binding.shapes_of(inputs)), []
+        try:
+            if cupy.cuda.runtime.getDevice() != gpu or capturing_stream(gpu):
+                return None
+            executable, stream = self._shapes.executable(dims, (), True), library.stream(gpu)
+            for shape, dtype in executable.output_types:
+                output, address = library.empty(shape, dtype, gpu)
+                outputs.append(output)
+                addresses.append(address)
+
+            def launch(context: Context) -> None:
+                context.run(executable, addresses, stream, tuple(addresses))
+                executable.inspect(context.arena.address, stream)
+
+            self._contexts.lend(launch)
+        except LaunchRefused as refusal:
+            self._barred[stream] = ((refusal.engine, str(refusal)),)
+            return None
+        except (DeviceError, *FAILURES) as error:
+            raise self._failure(error, dims) from error
+        return outputs
+
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         refuse_in_capture(self._gpu, "a model cannot be profiled")
         return self._on_device(self._profile, dims, inputs)
@@ -95,8 +129,11 @@ class CudaBackend:
             with cupy.cuda.Device(self._gpu):
                 return work(dims, *arguments)
         except (DeviceError, *FAILURES) as error:
-            where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
-            raise DeviceError(f"on cuda:{self._gpu}{where}: {error}") from error
+            raise self._failure(error, dims) from error
+
+    def _failure(self, error: BaseException, dims: Dims) -> DeviceError:
+        where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
+        return DeviceError(f"on cuda:{self._gpu}{where}: {error}")
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         run = functools.partial(self._run_and_wait, inputs)

@@ -136,6 +136,13 @@ class Library:
         """
         raise NotImplementedError
 
+    def addresses(self, arrays: Sequence[Any], dtypes: Sequence[DType], gpu: int) -> list[int] | None:
+        """The arrays' addresses, if it can tell at a glance that all are its own, on this GPU, and need no conversion.
+
+        Only a library that `frees_in_order`, and whose outputs need no handing over, may give any.
+        """
+        return None
+
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
         """Allocates an output. Gives an array, and the address to fill."""
         raise NotImplementedError
@@ -248,6 +255,18 @@ class _Torch(Library):
             return None
         dense = array.to(wanted).resolve_neg().contiguous()
         return dense, dense.data_ptr()
+
+    def addresses(self, arrays: Sequence[Any], dtypes: Sequence[DType], gpu: int) -> list[int] | None:
+        torch, found = sys.modules["torch"], []
+        for array, dtype in zip(arrays, dtypes):
+            if type(array) is not torch.Tensor or array.is_nested or array.layout is not torch.strided:
+                return None
+            if not array.is_cuda or array.get_device() != gpu:
+                return None
+            if array.dtype is not _torch_type(dtype) or not array.is_contiguous() or array.is_neg():
+                return None
+            found.append(array.data_ptr())
+        return found
 
     def empty(self, shape: tuple[int, ...], dtype: DType, gpu: int) -> tuple[Any, int]:
         array = _torch_maker(dtype, gpu)(size=shape)  # by name, or PyTorch first tries it as one integer

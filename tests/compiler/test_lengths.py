@@ -470,3 +470,13 @@ def test_nan_in_the_padding_stays_there_in_a_causal_convolution_before_the_mark(
     model = one_line(f"x: f32[N, {channels}, T], n: i32[N]", call, device=product_device, precision=precision)
     x, lengths = normal(40, channels, 64), np.arange(40) + 20
     assert np.isfinite(model(np.where(np.arange(64) < lengths[:, None, None], x, np.nan), lengths)).all()
+
+
+def test_lengths_that_change_in_place_are_read_again():
+    model = cgraph.compile_source("graph g(x: f32[T, N], n: i32[N]) -> (y) { y = pack(x, n) }", device="cpu")
+    x, lengths = np.arange(8, dtype=np.float32).reshape(2, 4).T, np.array([4, 1], np.int32)
+    for lengths[0] in (4, 4, 2, 4):
+        assert sorted(model(x, lengths)) == [*range(lengths[0]), 4]
+    for _ in range(2):
+        with pytest.raises(cgraph.InputError, match="row 0 has the length 4, but the padded size is 3"):
+            model(x[:3], lengths)

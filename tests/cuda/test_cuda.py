@@ -43,6 +43,21 @@ def test_a_repeated_shape_is_one_graph_replay(models, monkeypatch):
         assert_close(result, reference(x), 1e-5)
 
 
+def test_only_tensors_that_the_card_can_read_as_they_are_take_the_shortcut(monkeypatch):
+    model, x = one_line("x: f32[N, N], b: f32[N]", "x + b", device="cuda"), torch.randn(8, 8, device="cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(model._backend, "run", lambda *_: pytest.fail("it took the long way"))
+        for row in [*x, *x]:
+            assert torch.equal(model(x, row), x + row)
+        with pytest.raises(cgraph.InputError, match="the input `b` must be"):
+            model(x, x[0, :7])
+    for other in (x.T, x.double(), x.cpu(), x._neg_view()):
+        assert torch.equal(model(other, x[0]), other.float().cuda() + x[0])
+    for wrong in ((x,), (x, x[0], x), (x.to_sparse(), x[0]), (x, x[0] > 0)):
+        with pytest.raises(cgraph.InputError):
+            model(*wrong)
+
+
 def test_shapes_can_grow_and_return(models):
     model, reference = models
     for seed, (batch, length) in enumerate([(1, 5), (1, 5), (1, 5), (9, 300), (1, 5), (9, 300), (1, 5), (3, 1)]):
