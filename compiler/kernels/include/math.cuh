@@ -7,6 +7,16 @@
 // Unlike fmax and fmin, these pass NaN on.
 template <typename T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800  // one instruction, not three
+template <> __device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+template <> __device__ inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 template <typename T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <typename T> __device__ T hardsigmoid(T x) { return minimum(maximum(x + 3, T(0)), T(6)) / 6; }

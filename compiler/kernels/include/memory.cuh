@@ -73,6 +73,10 @@ template <typename T, typename Compute, int LANES>
 __device__ void store(T* to, const Pack<Compute, LANES>& pack) {
   Pack<T, LANES> stored;
   scatter(stored.lanes, 1, pack);
+#ifdef __CUDA_ARCH__
+  // Hides how a 64-bit offset came about, or the compiler works out one for each element, and stores them apart.
+  if constexpr (sizeof(Index) == 8) asm("" : "+l"(to));
+#endif
   *reinterpret_cast<Pack<T, LANES>*>(to) = stored;
 }
 

@@ -72,11 +72,11 @@ template <class T> struct Tiled {
   template <class Locate, class Epilogue, class IsKept>
   __device__ __forceinline__ void run(Locate locate, Epilogue epilogue, IsKept is_kept) {
     const Word block = blockIdx.x / T::GROUPS;  // neighbouring blocks take the groups of a tile, which share cache lines
-    Index tile = block / T::SPLITS;
+    Word tile = block / T::SPLITS;
     INNERMOST_FIRST(axis) {
       const int extent = T::tile(axis) * T::spread(axis);
-      const Index tiles = (sizes[axis] + extent - 1) / extent;
-      origin[axis] = (axis ? tile % tiles : tile) * T::tile(axis);
+      const Word tiles = (sizes[axis] + extent - 1) / extent;
+      origin[axis] = Index(axis ? tile % tiles : tile) * T::tile(axis);
       tile /= tiles;
     }
     int job = block % T::SPLITS * T::ACROSS + (T::ACROSS == 1 ? 0 : warp / T::ALONG);
@@ -145,17 +145,20 @@ template <class T> struct Tiled {
   // Visits this thread's share of the patch: each vector's place in shared memory, input position and first channel.
   // Neighbouring threads read what lies together in the input, so that loads coalesce.
   template <int UNROLL, class Visit> __device__ __forceinline__ void each_vector(Visit visit) const {
-#pragma unroll UNROLL
-    for (Word k = threadIdx.x; k < T::PATCH * T::VECTORS; k += THREADS) {
+    // A thread takes both of just two vectors, so that the compiler knows each channel. They may be unfolded taps.
+    constexpr int OWN = !T::CHANNELS_LAST && T::VECTORS == 2 ? 2 : 1;
+#pragma unroll(ceil_div(UNROLL, OWN))
+    for (Word k = threadIdx.x; k < T::PATCH * T::VECTORS / OWN; k += THREADS) {
       const Word place = T::CHANNELS_LAST ? k / T::VECTORS : k % T::PATCH;
-      const Word vector = T::CHANNELS_LAST ? k % T::VECTORS : k / T::PATCH;
+      const Word first = T::VECTORS == OWN ? 0 : T::CHANNELS_LAST ? k % T::VECTORS : k / T::PATCH;
       Position at;
       Word rest = place;
       INNERMOST_FIRST(axis) {
         at[axis] = origin[axis] * T::stride(axis) + (axis ? rest % T::patch(axis) : rest);
         rest /= T::patch(axis);
       }
-      visit(shared_memory() + FIRST_VECTOR + place * T::PITCH + vector, at, vector * PER_VECTOR);
+      UNROLLED(own, OWN)
+        visit(shared_memory() + FIRST_VECTOR + place * T::PITCH + first + own, at, (first + own) * PER_VECTOR);
     }
   }
 
@@ -180,7 +183,7 @@ template <class T> struct Tiled {
         Vec16 vector = {};
       } gathered;
       UNROLLED(k, PER_VECTOR) {
-        const Source<Stored> from = locate(at, (T::VECTORS == 1 ? 0 : channel) + k);
+        const Source<Stored> from = locate(at, channel + k);
         if (from.exists) gathered.elements[k] = *from.address;
       }
       *to = rounded<Operand>(gathered.vector);
