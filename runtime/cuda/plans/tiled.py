@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from cgraph.compiler.ir.sizes import Dims, evaluate
+from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.program import Alternative, CudaKernel, Kernel
 from cgraph.compiler.kernels.target import Device
 from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
@@ -21,14 +22,15 @@ _TUNED_AS_OUTSIDER = 3  # how many tilings are tried where cuDNN should be faste
 # On an H100: microseconds to start, and then multiply-adds and bytes in each.
 # The tiled kernel's are the best that it does.
 _CUDNN_SPEEDS = {
-    CudnnFit.BLAS: (2.5, 350e6, 2.8e6),
+    CudnnFit.BLAS: (3.5, 350e6, 2.8e6),
     CudnnFit.READY: (5.5, 300e6, 2.5e6),
     CudnnFit.COMPILED: (8, 165e6, 1.5e6),
     CudnnFit.AWKWARD: (12, 100e6, 0.9e6),
     CudnnFit.THIN: (8, 20e6, 0.9e6),
     CudnnFit.WITHOUT_TENSOR_CORES: (12, 12e6, 0.6e6),
 }
-_TILED_LAUNCH, _TILED_RATE = 3.5, 220e6
+_TILED_LAUNCH, _TILED_RATE = 3, 220e6
+_SHORT_GRAPH, _FURTHER_RATE = 3, 1.2e6  # past a product, a bias and an activation, each operation slows a cuDNN graph
 _PLAIN_LAUNCH, _PLAIN_BANDWIDTH = 2, 3e6
 
 
@@ -134,5 +136,8 @@ def _estimates(kernel: Kernel, step: Tiled, dims: Dims) -> tuple[float, float]:
     apart = [each for alternative in kernel.alternatives for each in alternative.steps if isinstance(each, Kernel)]
     product, *followers = apart or [kernel]
     cudnn = launch + max(work / rate, evaluate(product.bytes, dims) / bandwidth)
+    if isinstance(graph := product.alternatives[0].lead, CudnnGraph) and step.cudnn_fit == CudnnFit.COMPILED:
+        further = max(len(graph.operations) - _SHORT_GRAPH, 0)
+        cudnn += further * evaluate(graph.output.buffer.elements, dims) / _FURTHER_RATE
     cudnn += sum(_PLAIN_LAUNCH + evaluate(each.bytes, dims) / _PLAIN_BANDWIDTH for each in followers)
     return cudnn, _TILED_LAUNCH + work / _TILED_RATE
