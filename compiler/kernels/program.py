@@ -146,6 +146,11 @@ class Alternative:
         """Whether every choice is left to its steps, as for layers that run one by one."""
         return all(isinstance(step, Kernel) for step in self.steps)
 
+    @property
+    def hoisted(self) -> list[Kernel]:
+        """The kernels that a recurrent layer runs before its loop."""
+        return [] if self.only_kernels else [step for step in self.steps if isinstance(step, Kernel)]
+
 
 @frozen(eq=False)
 class Reserve:

@@ -5,7 +5,7 @@ needs it, since it costs less there than its own trip through memory would.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
@@ -16,12 +16,13 @@ from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.padding import pad_axis
 from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.grammar.frozen import frozen
 
 OCTET = 8
 """Widths are padded to a multiple of this, so that rows start on whole 16-byte vectors."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Hoisted:
     """A cell, divided into the work before its loop and the work within it.
 

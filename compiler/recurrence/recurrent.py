@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,7 @@ from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 from cgraph.compiler.recurrence.lowering.paths import lower_layer, lower_stack
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
+from cgraph.grammar.frozen import frozen
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
@@ -41,7 +42,7 @@ def _stacked(arrays: Sequence[Array]) -> Array:
     return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
 
 
-@dataclass(frozen=True)
+@frozen
 class Recurrent(AlongTime):
     """One or more built-in recurrent layers. Its results are the output sequence, the final `h` and an LSTM's `c`.
 

@@ -1,7 +1,5 @@
 """The recurrent layer that a program's own `cell` makes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from cgraph.compiler.ir.cell import Cell, width_of
@@ -15,11 +13,12 @@ from cgraph.compiler.recurrence.hoisting import hoist
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 from cgraph.compiler.recurrence.lowering.paths import lower_layer
 from cgraph.compiler.recurrence.running import run_layer
+from cgraph.grammar.frozen import frozen
 
 _OPTIONS = ("lengths", "weight", "batch_first", "bidirectional", "reverse")
 
 
-@dataclass(frozen=True)
+@frozen
 class Scan(AlongTime):
     """One layer that runs a `cell` along time. Its results are the output sequence and the final states.
 

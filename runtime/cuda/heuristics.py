@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.program import Alternative, Kernel
 from cgraph.compiler.kernels.views import View
+from cgraph.grammar.frozen import frozen
 from cgraph.runtime.caches.tuning import Candidate
 from cgraph.runtime.cuda.plans.kinds import PLANNERS
 from cgraph.runtime.cuda.plans.plan import PlanContext
@@ -18,7 +18,7 @@ from cgraph.runtime.settings import Limits
 _LAUNCH, _RATE, _BANDWIDTH = 4, 300e6, 1.5e6
 
 
-@dataclass(frozen=True)
+@frozen
 class Ranking:
     """A kernel's candidates, best first. The ids among the `last_resorts` stay last, whatever tuning says."""
 
@@ -47,9 +47,7 @@ def ranked(kernel: Kernel, dims: Dims, context: PlanContext) -> Ranking:
 
 def hoisted(alternative: Alternative, dims: Dims) -> list[View]:
     """What a recurrent layer computes before its loop."""
-    if alternative.only_kernels:
-        return []
-    return [with_dims(view, dims) for step in alternative.steps if isinstance(step, Kernel) for view in step.outputs]
+    return [with_dims(view, dims) for kernel in alternative.hoisted for view in kernel.outputs]
 
 
 def _step_times(kernel: Kernel, dims: Dims, context: PlanContext) -> dict[str, float]:
@@ -76,10 +74,9 @@ def _step_times(kernel: Kernel, dims: Dims, context: PlanContext) -> dict[str, f
 
 def _hoisted_microseconds(alternative: Alternative, dims: Dims) -> float:
     total = 0.0
-    for step in alternative.steps:
-        if isinstance(step, Kernel):
-            written = sum(evaluate(view.buffer.elements, dims) * view.dtype.bytes for view in step.outputs)
-            total += _LAUNCH + max(evaluate(step.multiply_adds, dims) / _RATE, written / _BANDWIDTH)
+    for kernel in alternative.hoisted:
+        written = sum(evaluate(view.buffer.elements, dims) * view.dtype.bytes for view in kernel.outputs)
+        total += _LAUNCH + max(evaluate(kernel.multiply_adds, dims) / _RATE, written / _BANDWIDTH)
     return total
 
 

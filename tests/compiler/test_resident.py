@@ -4,7 +4,7 @@ import functools
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -17,15 +17,10 @@ from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS
 from cgraph.compiler.kernels.resident.choice import Repertoire
 from cgraph.compiler.kernels.resident.costs import promising_schedules, ranked_schedules, step_microseconds
-from cgraph.compiler.kernels.resident.schedules import (
-    LaneSchedule,
-    MmaSchedule,
-    SyncScope,
-    WgmmaSchedule,
-    misfit,
-    schedules,
-)
+from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, WgmmaSchedule, misfit, schedules
 from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.teams import SyncScope
 from cgraph.compiler.kernels.target import H100, Device
 
 gpu = pytest.mark.gpu
@@ -45,6 +40,10 @@ def varied(name, more, seed, hidden):
 def any_in(scope, seed=0, kind=MmaSchedule):
     """Picks a schedule at random, of that kind if there is one."""
     return lambda all: random.Random(seed).choice([s for s in all if (s.scope, type(s)) == (scope, kind)] or all)
+
+
+def first_in(scope):
+    return lambda all: next(s for s in all if s.scope == scope and isinstance(s, MmaSchedule))
 
 
 def in_one_kernel(program, multiplies_input):
@@ -135,6 +134,107 @@ def test_every_cell_in_lanes(number, cell, run):
     check(layer, model, inputs, results, precision)
 
 
+def any_pipeline(seed):
+    return lambda all: random.Random(seed).choice([s for s in all if isinstance(s, PipelineSchedule)])
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "features", "precision"),
+    [
+        ("lstm", 72, 88, "f16"),
+        ("gru", 100, 8, "bf16"),
+        ("rnn", 37, 12, "f16"),
+        ("ligru", 64, 136, "f16"),
+        ("peephole", 50, 12, "bf16"),
+        ("gru", 44, 12, None),
+    ],
+)
+def test_pipelines(name, hidden, features, precision, run):
+    layer = replace(varied(name, "", "pipeline", hidden)[0], features=features)
+    inputs = layer.inputs(5, 43)
+    model, results = run(layer, inputs, any_pipeline(name), features % 8 == 0, precision=precision)
+    check(layer, model, inputs, results, precision)
+
+
+@dataclass(frozen=True)
+class Written:
+    """A cell of 72 units with this body, in place of a `Layer`."""
+
+    body: str
+    batch_first = False
+
+    def compile(self, **options):
+        source = f"""cell c(x, z) -> (y) {{ state h: [72]  {self.body} }}
+        graph g(x: f32[T, N, 72], z: f32[T, N, 1]) -> (y, h) {{ y, h = c(x, z, bidirectional=true) }}"""
+        return cgraph.compile_source(source, seed=0, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(
+    ("body", "joined"),
+    [
+        ("h = tanh(z + linear(x, 72) + linear(h, 72)) * sigmoid(linear(x, 1) + linear(h, 1))  y = h", True),
+        ("h = tanh(linear(x, 72) - linear(h, 72)) + z / 4  y = cat([h, z, h * h], 1)", False),
+        ("a = linear(h, 72)  h = tanh(linear(x, 72) + a) * z  y = a", False),
+        ("h = tanh(linear(x, 72) + linear(h, 72)) * sigmoid(z + linear(x, 72))  y = h", False),
+    ],
+)
+def test_a_pipeline_joins_only_gates_that_are_added_up(body, joined, run):
+    def pick(all):
+        assert all[0].cell.is_joined == joined
+        return next(s for s in all if isinstance(s, PipelineSchedule) and s.fed_depth)
+
+    layer, inputs = Written(body), [normal(4, 19, 72), normal(4, 19, 1)]
+    _, results = run(layer, inputs, pick, True, precision="f16")
+    for result, wanted in zip(results, layer.compile(precision="f64")(*inputs), strict=True):
+        assert_close(result, wanted, TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_pipeline_saturates_at_infinity_and_keeps_nan_in_its_row(name, run):
+    layer = Layer(name, 40, features=8)
+    (x,) = layer.inputs(4, 3)
+    x[1, 0, 2], x[2, 1, 5] = np.inf, np.nan
+    model, (y, *_) = run(layer, [x], any_pipeline(0), True, precision="f16")
+    assert np.isnan(y).any(2).T.tolist() == [[False] * 4, [False, False, True, True], [False] * 4]
+    assert_close(y[:, ::2], layer.expected(model, [x[:, ::2]])[0], TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["h = tanh(linear(h * z, 72) + x)", "h = tanh(linear(h, 72) + linear(tanh(h), 72) + x * z)"],
+)
+def test_cells_that_are_no_pipeline(body):
+    steps = list(leaves(Written(f"{body}  y = h").compile(precision="f16")._program, Resident))
+    assert steps and not any(isinstance(s, PipelineSchedule) for step in steps for s in schedules(step.shape, H100))
+
+
+def test_a_pipeline_with_its_state_in_pieces_and_weights_in_shared_memory(run, monkeypatch):
+    monkeypatch.setattr("cgraph.compiler.kernels.resident.pipelines._PIECE_BYTES", 1024)
+    monkeypatch.setattr(PipelineSchedule, "held", 5)
+    layer = Layer("lstm", 140, features=24)
+    inputs = layer.inputs(4, 30)
+
+    def pick(all):
+        return PipelineSchedule(all[0].cell, H100.shared_bytes, quads=1, tiles=2, rounds=2)
+
+    model, results = run(layer, inputs, pick, True, precision="f16")
+    check(layer, model, inputs, results, "f16")
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("name", "hidden", "features"), [("lstm", 384, 384), ("gru", 520, 200), ("lstm", 1024, 12), ("ligru", 128, 128)]
+)
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("run", ["cuda"], indirect=True)
+def test_pipelines_at_a_large_batch(name, hidden, features, precision, run):
+    layer = Layer(name, hidden, initial=True, features=features, bidirectional=precision == "f16")
+    inputs, rows = layer.inputs(40, 1500), np.arange(0, 1500, 37)
+    model, results = run(layer, inputs, any_pipeline(f"{name} {precision}"), features % 8 == 0, precision=precision)
+    check(layer, model, [each[:, rows] for each in inputs], [each[:, rows] for each in results], precision)
+    assert all(model(*inputs).out.tobytes() == results.out.tobytes() for _ in range(3))
+
+
 @gpu
 @pytest.mark.parametrize(("name", "hidden"), [("lstm", 384), ("gru", 512), ("minimal", 250), ("lstm", 128)])
 @pytest.mark.parametrize("precision", ["f16", "bf16", None])
@@ -163,7 +263,7 @@ def test_stacked_layers_overlap(number, cell, run):
 def test_the_mailbox_is_used_round_and_round(run):
     layer = Layer("rnn", 100)
     inputs = layer.inputs(70, 1)
-    model, results = run(layer, inputs, lambda all: next(s for s in all if s.scope == SyncScope.CARD), precision="f16")
+    model, results = run(layer, inputs, first_in(SyncScope.CARD), precision="f16")
     check(layer, model, inputs, results, "f16")
 
 
@@ -172,6 +272,8 @@ WITH_LENGTHS = {
     "cluster": (Layer("minimal", 100, bidirectional=True), any_in(SyncScope.CLUSTER)),
     "card": (Layer("gru", 100, bidirectional=True), any_in(SyncScope.CARD)),
     "wgmma": (Layer("packed", 70, bidirectional=True), any_in(SyncScope.CLUSTER, kind=WgmmaSchedule)),
+    "pipeline": (Layer("gru", 70, bidirectional=True), any_pipeline(0)),
+    "fed pipeline": (Layer("lstm", 40, bidirectional=True, features=16), any_pipeline(1)),
     "wavefront": (Layer("lstm", 40, layers=3, reverse=True), any_in(SyncScope.BLOCK)),
     "lanes": (Layer("gru", 5, layers=2, reverse=True), any_in(SyncScope.BLOCK, kind=LaneSchedule)),
 }
@@ -184,7 +286,7 @@ def test_each_row_can_have_its_own_length(case, run):
     x, *initial = layer.inputs(8, len(lengths))
     x[np.arange(8)[:, None] >= lengths] = np.nan
     layer, inputs = replace(layer, lengths=True), [x, *initial, lengths]
-    model, results = run(layer, inputs, pick, case in ("lanes", "cluster"), precision="f16")
+    model, results = run(layer, inputs, pick, case in ("lanes", "cluster", "fed pipeline"), precision="f16")
     exact = cgraph.compile_source(layer.source, weights=model.weights, device="cpu", precision="f64")
     for result, wanted in zip(results, exact(*inputs), strict=True):
         assert_close(result, wanted, TOLERANCE["f16"])
@@ -296,7 +398,7 @@ def test_the_cost_models_choice_at_any_size(hidden, batch, precision):
 def test_a_thousand_repeats_give_the_same_bits(scope, run):
     layer = Layer("lstm", 128, bidirectional=True)
     inputs = layer.inputs(80, 13)
-    model, first = run(layer, inputs, lambda all: next(s for s in all if s.scope == scope), precision="f16")
+    model, first = run(layer, inputs, first_in(scope), precision="f16")
     assert all(model(*inputs).out.tobytes() == first.out.tobytes() for _ in range(1000))
 
 
@@ -359,6 +461,7 @@ import cgraph.runtime.cuda.plans.resident as planning
 from cgraph.runtime.cuda import executable
 from cgraph.runtime.cuda.device.memory import Memory
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule
 from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, WgmmaSchedule
 from support.cells import Layer
 from support import normal, one_line
@@ -373,8 +476,8 @@ def apart(self, buffer, *places, **named):
 executable.Executable._base = apart
 
 cases = [("lstm", 37, "f16", 0), ("packed", 100, None, 1), ("minimal", 203, "bf16", 2), ("low_rank", 75, "f16", 1)]
-for name, hidden, precision, scope in [*cases, ("gru", 5, "f16", 0)]:
-    kind = scope, {"low_rank": WgmmaSchedule, "gru": LaneSchedule}.get(name, MmaSchedule)
+for name, hidden, precision, scope in [*cases, ("gru", 5, "f16", 0), ("peephole", 75, "f16", 2)]:
+    kind = scope, {"low_rank": WgmmaSchedule, "gru": LaneSchedule, "peephole": PipelineSchedule}.get(name, MmaSchedule)
     planning.repertoire = lambda cell, device, cache: planning.Repertoire(
         [s for s in ranked_schedules(cell, 5, device) if (s.scope, type(s)) == kind], device
     )
@@ -411,7 +514,8 @@ def test_the_weights_decide_the_scope(hidden, scope):
 def test_a_few_schedules_serve_every_batch(name, hidden):
     cell = shape_of(name, hidden)
     few = Repertoire.of(cell, H100)
-    assert len(few.schedules) <= 12
+    pipelines = sum(isinstance(schedule, PipelineSchedule) for schedule in few.schedules)
+    assert len(few.schedules) - pipelines <= 12 and pipelines <= 10
     for batch in (1, 3, 50, 200, 700, 3000, 20_000):
         best = step_microseconds(ranked_schedules(cell, batch, H100)[0], batch, H100)
         assert few.fastest(batch)[1] <= 1.15 * best
@@ -424,6 +528,11 @@ def test_only_a_tiny_cell_gives_up_the_tensor_cores_to_spare_a_copy(width, kind)
     (step,) = leaves(cgraph.compile_source(source, device="cpu")._program, Resident)
     assert isinstance(ranked_schedules(step.shape, 4096, H100)[0], kind)
     assert step.shape.in_vectors == (kind is MmaSchedule)
+
+
+def test_only_a_large_batch_takes_a_pipeline():
+    few = Repertoire.of(shape_of("lstm", 1024), H100)
+    assert [isinstance(few.fastest(batch)[0], PipelineSchedule) for batch in (1, 32, 512)] == [False, False, True]
 
 
 def test_only_long_and_slow_layers_run_in_legs():

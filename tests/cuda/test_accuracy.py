@@ -9,8 +9,9 @@ from support.host_kernels import needs_compiler, run_generated
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.resident.narrowing import objection
-from cgraph.compiler.kernels.resident.schedules import SyncScope, schedules
+from cgraph.compiler.kernels.resident.schedules import schedules
 from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.teams import SyncScope
 
 gpu = pytest.mark.gpu
 FAR_FROM_ZERO = {

@@ -15,6 +15,7 @@ from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.listing import cuda_source
 from cgraph.compiler.kernels.program import Kernel
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
+from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule
 from cgraph.compiler.kernels.resident.schedules import LaneSchedule
 from cgraph.compiler.kernels.resident.source import HEADERS, kernel_source
 from cgraph.compiler.kernels.resident.step import Resident
@@ -162,9 +163,31 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
     best = {
         (schedule.scope, type(schedule)): schedule for schedule in reversed(ranked_schedules(step.shape, 20, device))
     }
-    assert len(best) == {80: 2, 90: 3 if step.shape.mma == MmaType.TF32X3 else 5, 120: 3}[architecture]
+    on_hopper = 3 if step.shape.mma == MmaType.TF32X3 else 5 if call == "two(x)" else 6
+    assert len(best) == {80: 2, 90: on_hopper, 120: 3}[architecture]
     for schedule in best.values():
         assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "call", ["lstm(x, 384)", "lstm(x, 384, lengths=n)", "gru(x, 1024, bidirectional=true, lengths=n)"]
+)
+def test_a_pipeline_uses_the_registers_that_it_takes(call, nvrtc, monkeypatch):
+    """Where ptxas does not, it waits for every wgmma in turn, and a step takes over twice as long."""
+    import cupy
+
+    logs, destroy = [], cupy.cuda.nvrtc.destroyProgram
+    monkeypatch.setattr("cgraph.runtime.cuda.device.nvrtc._OPTIONS", ("--std=c++17", "--ptxas-options=-v"))
+
+    def keep_log(program):
+        logs.append(cupy.cuda.nvrtc.getProgramLog(program))
+        destroy(program)
+
+    monkeypatch.setattr(cupy.cuda.nvrtc, "destroyProgram", keep_log)
+    for step in leaves(one_line("x: f16[T, N, 384], n: i32[N]", call, device="cpu")._program, Resident):
+        schedule = next(s for s in ranked_schedules(step.shape, 512, H100) if isinstance(s, PipelineSchedule))
+        nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), 90)
+    assert logs and all("registers" in log and "serialized" not in log for log in logs), logs
 
 
 @pytest.mark.parametrize("call", ["lstm(x, 1, lengths=n)", "long(x)"])

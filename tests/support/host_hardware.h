@@ -96,6 +96,7 @@ inline float __shfl_sync(Word, float value, int from, int width) {
 
 inline Vec16* shared_memory() { return (Vec16*)blocks[fiber->block].shared; }
 
+inline int warp_number() { return fiber->thread / 32; }
 inline int pinned(int value) { return value; }
 template <typename T> T* pinned_shared(T* pointer) { return pointer; }
 template <typename T> T* pinned_global(T* pointer) { return pointer; }
@@ -152,6 +153,8 @@ inline void load_relaxed_if(bool wanted, Vec16& vector, const Vec16* from) { vec
 inline void store_relaxed_if(bool wanted, Vec16* to, const Vec16& vector) {
   if (wanted) *to = vector;
 }
+inline void increment_release(int* count) { ++*count; }
+inline int load_acquire(const int* count) { return yield(), *count; }
 inline void fence_gpu() {}
 
 struct Mbarrier {
@@ -164,6 +167,7 @@ struct Mbarrier {
 };
 inline void mbarrier_init(Mbarrier* mbarrier, int callers) { *mbarrier = {0, char(callers)}; }
 inline void mbarrier_expect_tx(Mbarrier* mbarrier, int bytes) { ++mbarrier->called, mbarrier->count(bytes); }
+inline void mbarrier_arrive(Mbarrier* mbarrier) { mbarrier_expect_tx(mbarrier, 0); }
 inline bool mbarrier_try_wait(Mbarrier* mbarrier, int parity) { return yield(), mbarrier->parity != parity; }
 inline int distance_to(int block) { return block; }
 inline void st_async_if(bool wanted, int block, Vec16* to, const Vec16& vector, Mbarrier* mbarrier) {
@@ -176,14 +180,26 @@ inline void st_async_if(bool wanted, int block, Vec16* to, const Vec16& vector, 
 inline void cp_async_bulk(int block, Vec16* vectors, int count, Mbarrier* mbarrier) {
   for (int k = 0; k < count; ++k) st_async_if(true, block, vectors + k, vectors[k], mbarrier);
 }
+inline void cp_async_bulk(Vec16* to, const Vec16* from, int count, Mbarrier* mbarrier) {
+  memset(to, 0xff, count * sizeof(Vec16));
+  yield();
+  memcpy(to, from, count * sizeof(Vec16));
+  mbarrier->count(-count * int(sizeof(Vec16)));
+}
 inline void fence_proxy_async() {}
+inline void fence_proxy_async_global() {}
 
 struct MatrixDescriptor {
   const Vec16* first;
-  int stride;
+  int stride;  // 0 if it is swizzled
   MatrixDescriptor(const Vec16* first, int stride) : first(first), stride(stride) {}
+  static MatrixDescriptor swizzled(const Vec16* first) { return {first, 0}; }
   MatrixDescriptor operator+(int vectors) const { return {first + vectors, stride}; }
-  Word word(int row, int depth) const { return first[row + depth / 4 * stride][depth % 4]; }
+  Word word(int row, int depth) const {
+    if (stride) return first[row + depth / 4 * stride][depth % 4];
+    const int place = first - shared_memory() + 8 * row + depth / 4;
+    return shared_memory()[place ^ place / 8 % 8][depth % 4];
+  }
 };
 template <typename Operand, int COUNT, typename Weights>
 void wgmma_async(float (&sums)[COUNT], const Weights& weights, MatrixDescriptor operand, bool adds) {
@@ -202,7 +218,10 @@ void wgmma_async(float (&sums)[COUNT], const Weights& weights, MatrixDescriptor 
   __syncwarp();
 }
 inline void wgmma_fence() {}
-inline void wgmma_commit_and_wait() {}
+inline void wgmma_commit() {}
+template <int> void wgmma_wait() {}
+template <int> void give_up_registers() {}
+template <int> void take_registers() {}
 inline float awaited(float sum) { return sum; }
 
 // Runs one launch, and gives whether every thread finished, rather than trapped or hung.

@@ -23,9 +23,9 @@ from cgraph.compiler.kernels.headers import header, prelude
 from cgraph.compiler.kernels.program import CudaKernel, Kernel, Loop
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
 from cgraph.compiler.kernels.resident.launches import Launches
-from cgraph.compiler.kernels.resident.schedules import SyncScope
 from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.teams import SyncScope
 from cgraph.compiler.kernels.target import H100
 from cgraph.compiler.kernels.tiled import source as tiled
 from cgraph.compiler.kernels.tiled.step import Tiled

@@ -1,12 +1,12 @@
 // Inline PTX for resident and tiled kernels, one instruction to a function: named barriers, mma, cp.async, relaxed
 // loads and stores, mbarrier, and distributed shared memory. wgmma is in resident/wgmma_hardware.cuh. Everything from
-// Mbarrier on needs a thread block cluster, and so sm_90; the rest needs sm_80.
+// Mbarrier on needs sm_90; the rest needs sm_80.
 //
 // The tests replace this file with tests/support/host_hardware.h, to run the same kernels on a CPU.
 
 // The block's dynamic shared memory.
 __device__ inline Vec16* shared_memory() {
-  extern __shared__ __align__(128) Vec16 dynamic_shared[];
+  extern __shared__ __align__(1024) Vec16 dynamic_shared[];
   return dynamic_shared;
 }
 
@@ -24,8 +24,12 @@ template <typename T> __device__ T* pinned_shared(T* pointer) {
 }
 template <typename T> __device__ T* pinned_global(T* pointer) {
   asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
+
+// The number of this warp, in such a way that the compiler knows it to be the same in every lane.
+__device__ inline int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // Waits at a named barrier until `warps` warps have reached it.
 __device__ inline void sync_warps(int barrier, int warps) {
@@ -94,6 +98,15 @@ __device__ inline void store_relaxed_if(bool wanted, Vec16* to, const Vec16& vec
   asm volatile(RELAXED_128("st.relaxed.gpu.global.b128 [%5], all;") "}"
                :: "r"(vector[0]), "r"(vector[1]), "r"(vector[2]), "r"(vector[3]), "r"(int(wanted)), "l"(to) : "memory");
 }
+// Adds 1 to a count in global memory. Whoever reads that by `load_acquire` sees all that this thread had seen.
+__device__ inline void increment_release(int* count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
+}
+__device__ inline int load_acquire(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
 // Orders this thread's memory accesses, as seen from anywhere on the card.
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
@@ -116,6 +129,9 @@ __device__ inline void sync_cluster() {
 __device__ inline void mbarrier_init(Mbarrier* mbarrier, int callers) {
   CLUSTER_INSTRUCTION("mbarrier.init.shared::cta.b64 [%0], %1;"
                       :: "r"(shared_address(mbarrier)), "r"(callers) : "memory");
+}
+__device__ inline void mbarrier_arrive(Mbarrier* mbarrier) {
+  CLUSTER_INSTRUCTION("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 // Arrives, and adds `bytes` to what the current phase waits for.
 __device__ inline void mbarrier_expect_tx(Mbarrier* mbarrier, int bytes) {
@@ -152,6 +168,13 @@ __device__ inline void cp_async_bulk(int distance, Vec16* vectors, int count, Mb
                       :: "r"(shared_address(vectors) + distance), "r"(shared_address(vectors)), "r"(16 * count),
                          "r"(shared_address(mbarrier) + distance) : "memory");
 }
+// The same from global memory into this block.
+__device__ inline void cp_async_bulk(Vec16* to, const Vec16* from, int count, Mbarrier* mbarrier) {
+  CLUSTER_INSTRUCTION("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                      :: "r"(shared_address(to)), "l"(from), "r"(16 * count), "r"(shared_address(mbarrier)) : "memory");
+}
 
 // Lets `cp_async_bulk` and `wgmma_async` see what this thread has written to shared memory.
 __device__ inline void fence_proxy_async() { CLUSTER_INSTRUCTION("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets `cp_async_bulk` see what this thread sees of global memory.
+__device__ inline void fence_proxy_async_global() { CLUSTER_INSTRUCTION("fence.proxy.async.global;" ::: "memory"); }

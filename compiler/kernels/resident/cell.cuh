@@ -13,9 +13,10 @@ struct Tensor {
 };
 
 // The matrices, one for each of its `gates`, that multiply the same operand of `width` units. The products of a stage
-// are independent of one another, and their operands depend on the results of earlier stages.
+// are independent of one another, and their operands depend on the results of earlier stages. If the operand is a step
+// input that nothing else reads, `input` is its number, and otherwise -1.
 struct Product {
-  int stage, first_gate, gates, width;
+  int stage, first_gate, gates, width, input;
 };
 
 // A tag that picks an overload of Cell::run. Phase k comes before stage k, and the last phase after the last stage.
@@ -39,8 +40,11 @@ struct Place {
   template <typename Compute, typename T, int WIDTH, bool BY_ROW> __device__ Compute read(int number) const {
     const Tensor& tensor = tensors[number];
     const int own = WIDTH == 1 ? 0 : unit;
-    if (own >= WIDTH || (BY_ROW && !row_exists)) return 0;
-    return Compute(static_cast<const T*>(tensor.data)[(BY_ROW ? row * tensor.row : 0) + own * tensor.unit]);
+    if (BY_ROW && !row_exists) return 0;
+    // Under a condition, the compiler would keep a constant once for each row.
+    const int64 offset = (BY_ROW ? row * tensor.row : 0) + smaller(own, WIDTH - 1) * tensor.unit;
+    const Compute value = Compute(static_cast<const T*>(tensor.data)[offset]);
+    return own < WIDTH ? value : 0;
   }
 
   template <typename T, int WIDTH> __device__ void write(int number, float value) const {

@@ -11,8 +11,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from cgraph.compiler.ir.sizes import ceil_div
-from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, Schedule, SyncScope, schedules
+from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule
+from cgraph.compiler.kernels.resident.schedules import LaneSchedule, MmaSchedule, Schedule, schedules
 from cgraph.compiler.kernels.resident.shape import CellShape
+from cgraph.compiler.kernels.resident.teams import VECTOR, SyncScope
 from cgraph.compiler.kernels.target import Device, MmaType
 
 _TRIED = 8  # the most schedules that tuning tries
@@ -47,6 +49,16 @@ class Prices(NamedTuple):
     wgmma_function: float = 2.4
     wgmma_operation: float = 2.3
     wgmma_vector: float = 0.27
+    pipeline_exchange: float = 1200
+    pipeline_round: float = 200
+    pipeline_multiply: float = 1.6
+    pipeline_least: float = 7.3
+    pipeline_weight_read: float = 7.5
+    pipeline_tile: float = 1.9  # what each tile adds to that
+    pipeline_operation: float = 2.9
+    pipeline_vector: float = 0.094
+    pipeline_function: float = 2.9  # no price: how many operations a function counts for
+    pipeline_overlap: float = 0.25  # no price: the share of the cells' time that holds up the other warpgroup
     lane_stage: float = 45  # the wait for a stage's shuffles and functions
     lane_alone: float = 0.9  # an instruction of a warp that has its quarter to itself
     lane_instruction: float = 0.65  # one among those of many warps
@@ -71,7 +83,8 @@ def promising_schedules(cell: CellShape, batch: int, device: Device) -> list[Sch
         near = step_microseconds(schedule, batch, device) <= _NEAR * step_microseconds(ranked[0], batch, device)
         if not near or len(chosen) == _TRIED:
             break
-        team = type(schedule), schedule.setting[:4]  # the numbers after those say how it takes the batch
+        # The later numbers of a setting say how it takes the batch.
+        team = type(schedule), schedule.setting[: 1 if isinstance(schedule, PipelineSchedule) else 4]
         alike[team] += 1
         if alike[team] <= _TRIED_ALIKE:
             chosen.append(schedule)
@@ -82,6 +95,8 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
     """Estimates one time step of the whole batch in every direction, without the hoisted work."""
     if isinstance(schedule, LaneSchedule):
         return _lane_nanoseconds(schedule, batch, device, prices) / 1000
+    if isinstance(schedule, PipelineSchedule):
+        return _pipeline_nanoseconds(schedule, batch, device, prices) / 1000
     s, p, cell, (rows, teams) = schedule, prices, schedule.cell, schedule.spread(batch, device)
     waves = ceil_div(teams, s.teams_at_once(device))
     together = 1 if s.scope == SyncScope.CARD else min(waves, s.blocks_per_multiprocessor)
@@ -128,6 +143,20 @@ def _lane_nanoseconds(s: LaneSchedule, batch: int, device: Device, p: Prices) ->
     alone = max(cell.stages, 1) * p.lane_stage + instructions * p.lane_alone
     together = ceil_div(teams, device.multiprocessors) * instructions * p.lane_instruction
     return math.hypot(ceil_div(teams, s.teams_at_once(device)) * alone, together)
+
+
+def _pipeline_nanoseconds(s: PipelineSchedule, batch: int, device: Device, p: Prices) -> float:
+    """Estimates one time step of a pipeline: all its rounds in turn, or the way of one from a state to the next."""
+    cell, waves = s.cell, ceil_div(s.spread(batch, device)[1], s.teams_at_once(device))
+    held = max(p.pipeline_multiply * s.tiles, p.pipeline_least)
+    products = s.held * held + (s.fragments - s.held) * max(held, p.pipeline_weight_read + p.pipeline_tile * s.tiles)
+    arithmetic = cell.plain_operations + p.pipeline_function * cell.functions + 2 * cell.step_inputs
+    cells = s.tiles * s.quads * arithmetic * p.pipeline_operation
+    moving = (s.state_bytes + s.input_bytes) / VECTOR * p.pipeline_vector
+    one_round = max(s.groups * products + p.pipeline_overlap * cells, products + cells + p.pipeline_round) + moving
+    state_share = s.state_depth / (s.state_depth + s.fed_depth)
+    one_way = p.pipeline_exchange + s.groups * products * state_share + cells + moving
+    return waves * math.pow((s.rounds * one_round) ** 8 + one_way**8, 1 / 8)
 
 
 def _wgmma_nanoseconds(s: MmaSchedule, together: int, p: Prices) -> float:

@@ -17,10 +17,11 @@ template <int MOST_TRIES, typename Done> __device__ __forceinline__ void wait_un
     if (tries == MOST_TRIES) __trap();
 }
 
-// Waits for a step's operands. Steps use two mbarriers in turn, so the parity of each flips every second step.
-__device__ __forceinline__ void mbarrier_wait(Mbarrier* mbarrier, int step) {
-  wait_until<1 << 22>([&] { return mbarrier_try_wait(mbarrier, step >> 1 & 1); });  // 4 us each
+__device__ __forceinline__ void await_phase(Mbarrier* mbarrier, int parity) {
+  wait_until<1 << 22>([&] { return mbarrier_try_wait(mbarrier, parity); });  // 4 us each
 }
+// Waits for a step's operands. Steps use two mbarriers in turn, so the parity of each flips every second step.
+__device__ __forceinline__ void mbarrier_wait(Mbarrier* mbarrier, int step) { await_phase(mbarrier, step >> 1 & 1); }
 
 // Transposes a job's values through shared memory, from a unit in each lane to whole vectors. Each lane gets one vector
 // for each product: number `vector` of the octet, in row `row`.

@@ -1,16 +1,17 @@
 """The launches of a resident kernel at one shape, as plain numbers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.sizes import all_fixed, fixed
-from cgraph.compiler.kernels.resident.schedules import Schedule, SyncScope
+from cgraph.compiler.kernels.resident.schedules import Schedule
 from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.teams import SyncScope
 from cgraph.compiler.kernels.target import Device
 from cgraph.compiler.kernels.views import View
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Launches:
     """The launches that run one leg of a resident kernel, in `teams` teams of up to `rows` rows each.
 

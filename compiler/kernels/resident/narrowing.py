@@ -4,18 +4,17 @@ f16 lacks the range. So operands have to lie within ±1, and both they and the w
 largest value. What is tiny even then loses digits, which is harmless only beside a bias that is not tiny.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.views import View
+from cgraph.grammar.frozen import frozen
 
 OPERAND_SCALE, WEIGHT_SCALE = 1 << 14, 1 << 8
 _LARGEST, _LEAST_NORMAL, _UNDERFLOW_ERROR, _ROUNDING = 65504, 2.0**-14, 2.0**-25, 2.0**-11
 
 
-@dataclass(frozen=True)
+@frozen
 class Narrowed:
     """An f32 matrix that is held as f16, and the biases of the gates that its rows feed."""
 

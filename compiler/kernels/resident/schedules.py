@@ -3,33 +3,27 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import ClassVar
 
 from cgraph.compiler.ir.sizes import ceil_div
+from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule, pipelines
 from cgraph.compiler.kernels.resident.shape import CellShape
+from cgraph.compiler.kernels.resident.teams import VECTOR, SyncScope, spread_evenly, table_bytes
 from cgraph.compiler.kernels.target import Device, MmaType
+from cgraph.grammar.frozen import frozen
 
-_VECTOR, _ROW = 16, 32  # bytes, of a vector and of an entry in a team's table of rows
 _MAX_WARPS = 16  # in a block
 _MAX_JOBS = 6  # of a warp, in all the rounds of a step
 # The ways in which a team can take its share of the batch, as (rows, tiles, rounds).
 _BATCHINGS = [(4, 1, 1), (4, 1, 2), *((8, 1, n) for n in (1, 2, 3, 4, 5)), *((8, 2, n) for n in (1, 2, 3, 4))]
 _BATCHINGS += [(8, 4, 1), (8, 4, 2), (8, 4, 4)]
+# Of one direction. With more, only a pipeline multiplies the input within the step faster than before the loop.
+_MAX_INPUT_WEIGHTS = 1 << 16
 _MAX_OWN_UNITS = 4  # of a lane, in a `LaneSchedule`
 _MAX_DECLARED = 1500  # floats of a lane. From 8 KB on, NVRTC takes up to a minute, and keeps them in local memory.
 
 
-class SyncScope(IntEnum):
-    """What a team is: one block, a thread block cluster, or blocks anywhere on the card."""
-
-    BLOCK = 0
-    CLUSTER = 1
-    CARD = 2
-
-
-@dataclass(frozen=True)
+@frozen
 class MmaSchedule:
     """One way to spread a cell over the card, multiplying by `mma.sync`. Its sizes must match the headers'.
 
@@ -166,7 +160,7 @@ class MmaSchedule:
     def step_bytes(self) -> int:
         """The room for all of a time step's operands."""
         vectors = 8 * max(self.team_vectors, 4 * self.split * self._chunks(self.cell.units))
-        return self.rounds * len(self.cell.products) * self.tiles * vectors * _VECTOR
+        return self.rounds * len(self.cell.products) * self.tiles * vectors * VECTOR
 
     @property
     def sum_vectors(self) -> int:
@@ -186,11 +180,8 @@ class MmaSchedule:
         return max(teams, 1) if self.scope == SyncScope.BLOCK else teams
 
     def spread(self, batch: int, device: Device) -> tuple[int, int]:
-        """The rows for each team and the number of teams: as few waves as can be, and then as few rows."""
-        at_once, directions = self.teams_at_once(device), self.cell.directions
-        waves = ceil_div(ceil_div(batch, self.capacity) * directions, at_once)
-        rows = ceil_div(batch, waves * at_once // directions)
-        return rows, ceil_div(batch, rows) * directions
+        """The rows for each team and the number of teams."""
+        return spread_evenly(self.cell, batch, self.capacity, self.teams_at_once(device))
 
     def fits(self, device: Device) -> bool:
         has_room = self.working_registers <= self.register_limit and self.shared_bytes <= self.shared_limit
@@ -201,23 +192,23 @@ class MmaSchedule:
         return f"{tiling}, wgmma" if self.wgmma else tiling
 
     def _chunks(self, width: int) -> int:
-        return ceil_div(width * self.cell.operand_bytes, 4 * _VECTOR * self.split)
+        return ceil_div(width * self.cell.operand_bytes, 4 * VECTOR * self.split)
 
     def _shared_bytes(self, ring_steps: int) -> int:
         """A block's shared memory: the exchange, the step inputs, weights that are not held, and partial sums."""
-        cell, staging = self.cell, 16 * _VECTOR * self.warps * len(self.cell.products)
-        mbarriers = _VECTOR * self.rounds * len(cell.products)
-        exchange = (2 * self.step_bytes + 2 * _VECTOR, 2 * self.step_bytes + staging + mbarriers, staging)[self.scope]
+        cell, staging = self.cell, 16 * VECTOR * self.warps * len(self.cell.products)
+        mbarriers = VECTOR * self.rounds * len(cell.products)
+        exchange = (2 * self.step_bytes + 2 * VECTOR, 2 * self.step_bytes + staging + mbarriers, staging)[self.scope]
         rings = self.groups * min(self.split, self.tiles * self.octets)
         step_inputs = (
             rings * ring_steps * self.rounds * self.jobs * max(cell.step_inputs, 1) * self.rows * 8 * cell.stored_bytes
         )
         partial = 2 * self.tiles * self.octets * self.sum_vectors if self.split > 1 else 0
-        products = (self.fragments - self.held + partial) * self.threads * _VECTOR
-        return exchange + step_inputs + products + 2 * _VECTOR + _table_bytes(self)
+        products = (self.fragments - self.held + partial) * self.threads * VECTOR
+        return exchange + step_inputs + products + 2 * VECTOR + table_bytes(self.cell, self.capacity)
 
 
-@dataclass(frozen=True)
+@frozen
 class WgmmaSchedule(MmaSchedule):
     """A schedule whose warpgroups multiply by `wgmma`, as in `wgmma.cuh`. It has one round: more were never faster."""
 
@@ -236,14 +227,14 @@ class WgmmaSchedule(MmaSchedule):
 
     def _shared_bytes(self, ring_steps: int) -> int:
         cell, alignment = self.cell, 128
-        exchange = 2 * self.step_bytes + _VECTOR * cell.stages
+        exchange = 2 * self.step_bytes + VECTOR * cell.stages
         row_bytes = 8 * self.groups * self.octets * cell.stored_bytes
         step_inputs = ring_steps * max(cell.step_inputs, 1) * row_bytes * (self.capacity + 2)
-        products = max(self.fragments - self.held, 1) * self.threads * _VECTOR
-        return exchange + step_inputs + products + alignment + _table_bytes(self)
+        products = max(self.fragments - self.held, 1) * self.threads * VECTOR
+        return exchange + step_inputs + products + alignment + table_bytes(self.cell, self.capacity)
 
 
-@dataclass(frozen=True)
+@frozen
 class LaneSchedule:
     """A schedule that gives each row to `row_lanes` lanes of a warp, with no tensor cores, as in `lanes.cuh`."""
 
@@ -267,7 +258,7 @@ class LaneSchedule:
 
     @property
     def shared_bytes(self) -> int:
-        return _table_bytes(self)
+        return table_bytes(self.cell, self.capacity)
 
     @functools.cached_property
     def own_units(self) -> int:
@@ -314,17 +305,15 @@ class LaneSchedule:
         return "a thread to a row" if self.row_lanes == 1 else f"{self.row_lanes} lanes to a row"
 
 
-Schedule = MmaSchedule | LaneSchedule
-
-
-def _table_bytes(schedule: Schedule) -> int:
-    return _ROW * schedule.capacity if schedule.cell.has_lengths else 0
+Schedule = MmaSchedule | LaneSchedule | PipelineSchedule
 
 
 def schedule_of(cell: CellShape, device: Device, setting: Sequence[int]) -> Schedule:
     """The schedule that has this `setting`. It may not fit the card."""
     if len(setting) == 1:
         return LaneSchedule(cell, *setting)
+    if len(setting) == 3:
+        return PipelineSchedule(cell, device.shared_bytes, *setting)
     scope, *numbers, wgmma = setting
     return (WgmmaSchedule if wgmma else MmaSchedule)(cell, device.shared_bytes, SyncScope(scope), *numbers)
 
@@ -346,6 +335,9 @@ def misfit(cell: CellShape, device: Device) -> str | None:
 
 
 def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
+    yield from pipelines(cell, device)
+    if cell.input_weights > _MAX_INPUT_WEIGHTS:
+        return
     in_lanes = (LaneSchedule(cell, row_lanes) for row_lanes in (1, 2, 4, 8, 16, 32))
     yield from (schedule for schedule in in_lanes if schedule.fits(device))
     if not cell.in_vectors:
@@ -367,7 +359,7 @@ def _teams(cell: CellShape, device: Device) -> Iterator[tuple[SyncScope, int, in
     if not cell.products:  # then units never meet, and any number of blocks can share them
         yield from {(SyncScope.BLOCK, min(groups, ceil_div(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
         return
-    depth = ceil_div(cell.units * cell.operand_bytes, 4 * _VECTOR)
+    depth = ceil_div(cell.units * cell.operand_bytes, 4 * VECTOR)
     for octets, split in itertools.product((1, 2, 4), (1, 2, 4)):
         sizes = range(1, max(len(device.clusters), 1) + 1)
         for groups in dict.fromkeys(ceil_div(cell.units, 8 * octets * blocks) for blocks in sizes):

@@ -1,53 +1,63 @@
 """The outline of a cell: all that the choice of a resident kernel's schedule depends on."""
 
-from dataclasses import dataclass
-
 from cgraph.compiler.kernels.target import MmaType
+from cgraph.grammar.frozen import frozen
 
 
 class NotResident(Exception):
     """A cell has no resident kernel. The message says why."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     """The matrices, one for each of its `gates`, that multiply one operand of `width` units.
 
     The widest of the gates has `units` units. The products of a `stage` are independent of one another, and their
-    operands depend on earlier stages.
+    operands depend on earlier stages. A product `is_fed` if its operand is a step input that nothing else reads.
     """
 
     stage: int
     gates: int
     width: int
     units: int
+    is_fed: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class CellShape:
     """What a schedule has to know of a cell.
 
     units: the width of its widest value.
+    unfed_units: the same, but for the operands of fed products.
+    input_weights: how many weights multiply step inputs, in one direction.
     stored_bytes: the size of an element of a step input.
+    output_bytes: the size of a unit's output, with all its parts.
     step_inputs: how many tensors it reads anew at each step.
     constants: how many it reads once, such as biases.
     kept: how many of a unit's values outlive a stage.
     plain_operations: how many of its pointwise operations take about one instruction.
     functions: how many take more, such as `tanh`.
+    is_one_step: whether all products come at once, and the states give every operand that is not fed.
+    is_joined: whether it has two products, and does nothing with their gates but add them up in pairs.
     has_lengths: whether each row has a length of its own.
     in_vectors: whether the rows of its step inputs can be read in aligned vectors.
     """
 
     units: int
+    unfed_units: int
+    input_weights: int
     directions: int
     stored_bytes: int
     mma: MmaType
     products: tuple[Product, ...]
+    output_bytes: int
     step_inputs: int
     constants: int
     kept: int
     plain_operations: int
     functions: int
+    is_one_step: bool
+    is_joined: bool
     has_lengths: bool
     in_vectors: bool
 

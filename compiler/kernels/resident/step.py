@@ -1,7 +1,5 @@
 """The step that runs a recurrent layer as a resident (persistent) kernel, which keeps its weights on chip."""
 
-from dataclasses import dataclass
-
 from cgraph.compiler.ir.sizes import Size, known_or
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
@@ -11,9 +9,10 @@ from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_sourc
 from cgraph.compiler.kernels.step import Function, GeneratedStep
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import View
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Relay:
     """What a layer with lengths needs to run in several legs, as `team.cuh` explains.
 
@@ -26,7 +25,7 @@ class Relay:
     handed_on: View
 
 
-@dataclass(frozen=True)
+@frozen
 class Resident(GeneratedStep):
     """All the time steps of a recurrent layer. Its schedule is chosen once the batch is known.
 

@@ -1,5 +1,6 @@
 // Which rows and time steps a team of a resident kernel serves. Read this file first. Then layout.cuh and
-// recurrence.cuh have the kernel that multiplies on the tensor cores, and lanes.cuh that for the smallest cells.
+// recurrence.cuh have the kernel that multiplies on the tensor cores, lanes.cuh that for the smallest cells, and
+// pipeline.cuh that for a large batch.
 //
 // A row is one sequence of the batch. A team of BLOCKS blocks of WARPS warps runs one direction for up to CAPACITY
 // rows, and holds that direction's weights.

@@ -3,9 +3,8 @@
 // (ping-pong), so that one multiplies while another runs its cells.
 
 // The calling thread's warpgroup, and its named barriers: one to take turns at the tensor cores, and one of its own.
-template <class L> struct Warpgroup {
-  static constexpr int COUNT = L::WARPS / 4, FIRST_TURN = 1, FIRST_SYNC = FIRST_TURN + COUNT;
-  static_assert(L::SPLIT == 1 && L::ROWS == 8 && L::WARPS % 4 == 0);
+template <class L, int GROUPS = L::WARPS / 4> struct Warpgroup {
+  static constexpr int COUNT = GROUPS, FIRST_TURN = 1, FIRST_SYNC = FIRST_TURN + COUNT;
 
   static __device__ int number() { return COUNT == 1 ? 0 : threadIdx.x / 128; }
   static __device__ void sync() { sync_warps(FIRST_SYNC + number(), 4); }
@@ -14,6 +13,13 @@ template <class L> struct Warpgroup {
   }
   static __device__ void pass_turn() {
     if constexpr (COUNT > 1) signal_warps(FIRST_TURN + (number() + 1) % COUNT, 8);
+  }
+  // The first turn comes from the last warpgroup, and its last pass has to be taken.
+  static __device__ void open_turns() {
+    if (number() == COUNT - 1) pass_turn();
+  }
+  static __device__ void close_turns() {
+    if (number() == 0) await_turn();
   }
 };
 
@@ -157,6 +163,7 @@ template <class L> struct StepInputs<L, true> {
 // is two vectors deep. In shared memory, a warpgroup's lies by vector, warp, strip and unit.
 template <class L> struct Products<L, true> {
   using Cell = typename L::Cell;
+  static_assert(L::SPLIT == 1 && L::ROWS == 8 && L::WARPS % 4 == 0);
   static constexpr int GATES = Cell::GATES;
   static constexpr int FRAGMENTS = L::fragments_before(Cell::PRODUCTS), HELD = smaller(L::HELD, FRAGMENTS);
   using Gates = float[L::JOBS][2][GATES];
@@ -171,11 +178,9 @@ template <class L> struct Products<L, true> {
   __device__ Products(const Thread<L>& me, Shared& shared, const Tensor* tensors)
       : me(me), others(shared.fragments[Warpgroup<L>::number()]) {
     load_from<0>(tensors);
-    if (Warpgroup<L>::number() == Warpgroup<L>::COUNT - 1) Warpgroup<L>::pass_turn();
+    Warpgroup<L>::open_turns();
   }
-  __device__ void close() {
-    if (Warpgroup<L>::number() == 0) Warpgroup<L>::await_turn();
-  }
+  __device__ void close() { Warpgroup<L>::close_turns(); }
 
   template <int P> __device__ __forceinline__ void load_from(const Tensor* tensors) {
     if constexpr (P < Cell::PRODUCTS) {
@@ -204,7 +209,8 @@ template <class L> struct Products<L, true> {
     wgmma_fence();
     multiply_from<STAGE, 0>(exchange, step, round, sums);
     Warpgroup<L>::pass_turn();
-    wgmma_commit_and_wait();
+    wgmma_commit();
+    wgmma_wait<0>();
     collect_from<STAGE, 0>(sums, gates);
   }
 

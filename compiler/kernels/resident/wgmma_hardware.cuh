@@ -7,18 +7,24 @@
 #define WGMMA_INSTRUCTION(...) __trap()
 #endif
 
-// wgmma's descriptor of a matrix in shared memory, without swizzling. Each row is two vectors deep. The rows' first
-// vectors lie one after another, and their second ones `stride` vectors later.
+// wgmma's descriptor of a matrix in shared memory. Each row is two vectors deep.
 struct MatrixDescriptor {
-  Word low;
+  Word low, high = 8;
+  // The rows' first vectors lie one after another, and their second ones `stride` vectors later.
   __device__ MatrixDescriptor(const Vec16* first, int stride)
       : low(shared_address(first) / 16 % 16384 + (stride << 16)) {}
+  // Rows of 8 vectors lie one after another from a multiple of 1,024 bytes on, with vector v of row r at v ^ r % 8.
+  static __device__ MatrixDescriptor swizzled(const Vec16* first) {
+    MatrixDescriptor matrix(first, 1);
+    matrix.high = 1 << 30 | 64;
+    return matrix;
+  }
   __device__ MatrixDescriptor operator+(int vectors) const {
     MatrixDescriptor moved = *this;
     moved.low += vectors;
     return moved;
   }
-  __device__ unsigned long long descriptor() const { return 8ull << 32 | low; }
+  __device__ unsigned long long descriptor() const { return (unsigned long long)high << 32 | low; }
 };
 
 // These macros spell out the instruction for each operand type and each width n. A thread has n / 2 sums, which come
@@ -66,13 +72,23 @@ __device__ __forceinline__ void wgmma_async(float (&sums)[COUNT], const Weights&
 }
 // Must come before a batch of `wgmma_async`.
 __device__ inline void wgmma_fence() { WGMMA_INSTRUCTION("wgmma.fence.sync.aligned;" ::: "memory"); }
-// Waits for every `wgmma_async` that has been started.
-__device__ inline void wgmma_commit_and_wait() {
-  WGMMA_INSTRUCTION("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Closes a batch.
+__device__ inline void wgmma_commit() { WGMMA_INSTRUCTION("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits for every batch but the last UNFINISHED.
+template <int UNFINISHED> __device__ void wgmma_wait() {
+  WGMMA_INSTRUCTION("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
 }
-// Reads a sum after `wgmma_commit_and_wait`. The compiler does not know that it is written in the background, and might
+// Reads a sum after `wgmma_wait`. The compiler does not know that it is written in the background, and might
 // read it earlier.
 __device__ inline float awaited(float& sum) {
   asm volatile("" : "+f"(sum)::"memory");
   return sum;
+}
+
+// setmaxnreg: changes how many registers each thread of a warpgroup has. What one gives up, another can take.
+template <int COUNT> __device__ void give_up_registers() {
+  WGMMA_INSTRUCTION("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> __device__ void take_registers() {
+  WGMMA_INSTRUCTION("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
@@ -16,9 +16,10 @@ from cgraph.compiler.kernels.tiled.stencil import Stencil, Taps
 from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Axis:
     """One spatial axis of a convolution: its taps and its padding.
 
@@ -41,7 +42,7 @@ class Axis:
         return self.taps.has_several_phases or self.shuffle > 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Gate:
     """Pointwise operations that follow a convolution's epilogue, and combine the two `halves` of its channels."""
 
@@ -49,7 +50,7 @@ class Gate:
     epilogue: Epilogue
 
 
-@dataclass(frozen=True)
+@frozen
 class ConvProblem:
     """A convolution or linear layer, as a tiled or a depthwise kernel sees it.
 
@@ -119,7 +120,7 @@ class ConvProblem:
         return address, exists
 
 
-@dataclass(frozen=True)
+@frozen
 class Pooling:
     """A pooling that is fused after a convolution's epilogue.
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from cgraph.compiler.ir.sizes import ceil_div
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.kernels.target import MmaType
 from cgraph.compiler.kernels.views import ALIGNMENT
+from cgraph.grammar.frozen import frozen
 
 _LONG_SUM = 64  # chunks; in 3xTF32, a longer sum is taken in parts
 CHUNK = 4
 """The 16-byte vectors in a chunk, which is the depth that a warp multiplies at once."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Taps:
     """Which inputs a convolution reads along one axis.
 
@@ -55,7 +55,7 @@ class Taps:
         return 1 + furthest + (self.pool - 1) * self.step
 
 
-@dataclass(frozen=True)
+@frozen
 class Stencil:
     """What a tiling has to know of a convolution.
 
@@ -134,7 +134,7 @@ class Stencil:
         return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_vector
 
 
-@dataclass(frozen=True)
+@frozen
 class PackedFilters(Op):
     """Packs filters at load into mma fragments, in the order in which the kernel's lanes read them.
 

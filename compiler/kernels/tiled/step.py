@@ -1,6 +1,5 @@
 """The step that runs a convolution or matrix product as a tiled kernel: an implicit GEMM on the tensor cores."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from cgraph.compiler.ir.sizes import Shape, known_or
@@ -10,6 +9,7 @@ from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.tiled.source import HEADERS, kernel_source
 from cgraph.compiler.kernels.tiled.stencil import Stencil
 from cgraph.compiler.kernels.tiled.tilings import fits, ranked_tilings
+from cgraph.grammar.frozen import frozen
 
 _MIDDLING = 256  # what a dump takes an unknown size to be
 
@@ -25,7 +25,7 @@ class CudnnFit(IntEnum):
     WITHOUT_TENSOR_CORES = 4  # it has to keep f32's accuracy
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiled(GeneratedStep):
     """A convolution or linear layer as one tiled kernel.
 

@@ -7,13 +7,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cgraph.compiler.ir.sizes import ceil_div
 from cgraph.compiler.kernels.target import Device, MmaType
 from cgraph.compiler.kernels.tiled.stencil import CHUNK, Stencil
 from cgraph.compiler.kernels.views import ALIGNMENT
+from cgraph.grammar.frozen import frozen
 
 Grid = tuple[int, ...]
 """A number of positions on each axis, the batch first."""
@@ -23,7 +23,7 @@ _BANK_VECTORS = 8  # so many vectors span all the banks of shared memory
 _TRIED = 6  # the most tilings that tuning tries
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     """One way to cut a convolution into blocks and warps.
 

@@ -5,7 +5,6 @@ Every identifier is made up here: no name from a program reaches the source.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from cgraph.compiler.ir.cell import Cell, State, width_of
 from cgraph.compiler.ir.graph import Node, Value
@@ -16,11 +15,12 @@ from cgraph.compiler.kernels.resident.narrowing import OPERAND_SCALE, WEIGHT_SCA
 from cgraph.compiler.kernels.resident.shape import CellShape, NotResident, Product
 from cgraph.compiler.kernels.target import MmaType
 from cgraph.compiler.ops.dense import Linear
+from cgraph.grammar.frozen import frozen
 
 _MAX_TENSORS, _MAX_OPERATIONS = 60, 512  # a launch has 4 KB of arguments
 
 
-@dataclass(frozen=True)
+@frozen
 class Ends:
     """The states whose initial values are given, and those whose final values are wanted, with their stored types."""
 
@@ -52,32 +52,40 @@ class CellSource:
             elif not isinstance(node.op, Fusable):
                 raise NotResident(f"`{node.op.name}` on line {node.span.line} needs a whole row at every step")
         self.gates = [node for nodes in self.products.values() for node in nodes]
-        read = {*cell.results, *self.products}
-        read |= {operand for node in loop if isinstance(node.op, Fusable) for operand in node.op.operands}
+        pointwise = {*cell.results, *(v for node in loop if isinstance(node.op, Fusable) for v in node.op.operands)}
+        read = pointwise | set(self.products)
         self.step_inputs = [value for value in supplied if value.node in stepwise]
         self.constants = [value for value in supplied if value.node not in stepwise and value in read]
+        self._fed = [value for value in self.step_inputs if value in self.products and value not in pointwise]
         self._values = [*self.step_inputs, *self.constants, *(s.before for s in cell.states), *map(Value, loop)]
         self._stages = max([1, *self._phases.values()])
         self._check()
 
     def shape(self, directions: int, mma: MmaType, has_lengths: bool, in_vectors: bool = True) -> CellShape:
         """The outline that schedules are chosen by."""
+        widths = {operand: [width_of(Value(node)) for node in nodes] for operand, nodes in self.products.items()}
         products = (
-            Product(self._phases[operand], len(nodes), width_of(operand), max(width_of(Value(node)) for node in nodes))
-            for operand, nodes in self.products.items()
+            Product(self._phases[operand], len(gates), width_of(operand), max(gates), operand in self._fed)
+            for operand, gates in widths.items()
         )
+        values = [*self._values, *self._cell.results]
         operations = [node.op for node in self._loop if isinstance(node.op, Fusable)]
         return CellShape(
-            units=max(map(width_of, [*self._values, *self._cell.results])),
+            units=max(map(width_of, values)),
+            unfed_units=max(width_of(value) for value in values if value not in self._fed),
+            input_weights=sum(width_of(value) * sum(widths.get(value, ())) for value in self.step_inputs),
             directions=directions,
             stored_bytes=self.dtype.bytes,
             mma=mma,
             products=tuple(products),
+            output_bytes=len(self._cell.output) * self._cell.output[0].dtype.bytes,
             step_inputs=len(self.step_inputs),
             constants=len(self.constants),
             kept=len(self._cell.states) + sum(self._phases[Value(node)] < self._stages for node in self.gates),
             plain_operations=sum(op.is_cheap for op in operations),
             functions=sum(not op.is_cheap for op in operations),
+            is_one_step=self._stages == 1 and not self._cell.lag and not self._operands_read_inputs(),
+            is_joined=self._is_joined(),
             has_lengths=has_lengths,
             in_vectors=in_vectors,
         )
@@ -122,7 +130,10 @@ class CellSource:
     def _traits(self, shape: CellShape, backwards: Sequence[bool], tensors: int, has_lengths: bool) -> Iterator[str]:
         """The structure's types and compile-time constants, which the templates read."""
         gates = [product.gates for product in shape.products]
-        rows = [f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}}}" for k, p in enumerate(shape.products)]
+        inputs = [self.step_inputs.index(operand) if operand in self._fed else -1 for operand in self.products]
+        rows = [
+            f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}, {inputs[k]}}}" for k, p in enumerate(shape.products)
+        ]
         widths = [width_of(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.output)]
         yield f"using Stored = {self.dtype.c_type};"
         yield f"using Result = {self._cell.output[0].dtype.c_type};"
@@ -139,6 +150,7 @@ class CellSource:
         row = shape.directions * sum(map(width_of, self._cell.output))
         yield f"static constexpr int PARTS = {len(self._cell.output)}, OUTPUT_ROW = {row}, LAG = {self._cell.lag};"
         yield f"static constexpr bool HAS_LENGTHS = {str(has_lengths).lower()};"
+        yield f"static constexpr bool JOINED = {str(shape.is_joined).lower()};"
         yield table("Product", "product", rows)
         yield table("int", "width", widths)
         if has_lengths:
@@ -176,6 +188,28 @@ class CellSource:
                     guard = f"if (now.is_real({state.delay})) " if has_lengths or self._cell.lag else ""
                     lines.append(f"{guard}{names[state.before]} = next{k};")
             yield lines
+
+    def _is_joined(self) -> bool:
+        """Whether there are two products, whose gates are only added up in pairs. Then one sum can hold each pair."""
+        readers = defaultdict[Value, list[Node | None]](list, {value: [None] for value in self._cell.results})
+        for node in self._loop:
+            for operand in node.op.operands:
+                readers[operand].append(node)
+
+        def total(value: Value) -> Value:
+            match readers[value]:
+                case [Node() as node] if node.op.name == "add" and node.types[0] == value.type:
+                    return total(Value(node))
+            return value
+
+        totals = [[total(Value(node)) for node in nodes] for nodes in self.products.values()]
+        return len(totals) == 2 and totals[0] == totals[1]
+
+    def _operands_read_inputs(self) -> bool:
+        """Whether a step input goes into an operand that is not fed."""
+        operands = [operand for operand in self.products if operand not in self._fed]
+        needed = self._cell.graph.needed_for(operands, past=self._loop.__contains__)
+        return any(value.node in needed for value in self.step_inputs)
 
     def _check(self) -> None:
         """Raises `NotResident` for a type or a size that the kernel does not have."""

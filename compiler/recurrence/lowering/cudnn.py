@@ -5,7 +5,6 @@ them: each row is put in running order and run to the padded end, and its result
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 from cgraph.compiler.ir.sizes import Size
@@ -19,11 +18,12 @@ from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.recurrence.hoisting import OCTET
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.grammar.frozen import frozen
 
 _States = list[View | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class CudnnLayer:
     """One built-in layer, to be lowered to cuDNN's RNN.
 
@@ -154,7 +154,7 @@ class CudnnLayer:
         return writer.variable(cell.dtype, f"minimum(maximum({writer.load(cell, index)}, -{bound}), {bound})")
 
 
-@dataclass(frozen=True)
+@frozen
 class _RowLengths:
     """Writes elements of `[time, batch, features]` that depend on a row's length."""
 

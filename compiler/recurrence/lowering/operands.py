@@ -1,7 +1,7 @@
 """One recurrent layer, with its tensors in their places on the GPU."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cgraph.compiler.ir.cell import State
 from cgraph.compiler.ir.graph import Value
@@ -12,9 +12,10 @@ from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.recurrence.hoisting import Hoisted
+from cgraph.grammar.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class LayerOperands:
     """The GPU views that one recurrent layer reads and writes.
 

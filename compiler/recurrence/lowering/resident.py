@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from cgraph.compiler.ir.cell import Cell, width_of
+from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Node, Value
 from cgraph.compiler.ir.sizes import Shape, ceil_div
 from cgraph.compiler.ir.types import DType
@@ -27,15 +27,13 @@ from cgraph.compiler.recurrence.lowering.cell_source import CellSource, Ends
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands, state_part
 from cgraph.compiler.recurrence.splitting import split
 
-# Of one direction. With more, the input's product is slower within the step than before the loop.
-_MAX_INPUT_WEIGHTS = 1 << 16
 _FEW_LANE_WEIGHTS = 48  # with more for each lane, the tensor cores are faster even after a copy of the step inputs
 
 
 def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternative]:
     """A layer's resident alternatives. Raises `NotResident` if there is none.
 
-    There is one for each operand type that fits. If the input's product is small, another does that within the step.
+    There is one for each operand type that fits. If the input's product fits too, another does that within the step.
     """
     dtype = cell.sequences[0].dtype
     if not (usual := target.linear_type(dtype)):
@@ -62,7 +60,7 @@ def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternati
     alternatives = [offer(hoisted, cell_source, mma) for mma in types if not objection(cell_source, mma)]
     if not alternatives:
         raise NotResident(objection(cell_source, usual))
-    if kept := _small_input_products(cell_source):
+    if kept := _input_products(cell_source):
         with contextlib.suppress(NotResident):
             hoisted, cell_source = _divided(cell, layer, kept)
             if not objection(cell_source, usual):
@@ -75,12 +73,10 @@ def _divided(cell: Cell, layer: LayerOperands, kept: Collection[Node]) -> tuple[
     return hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0]))
 
 
-def _small_input_products(cell_source: CellSource) -> set[Node]:
-    """The step inputs that are products, if all their weights together are few."""
+def _input_products(cell_source: CellSource) -> set[Node]:
+    """The step inputs that are products."""
     inputs = (value.node for value in cell_source.step_inputs)
-    products = {node: op for node in inputs if isinstance(op := node.op, Linear) and not op.bias}
-    weights = sum(width_of(op.input) * width_of(Value(node)) for node, op in products.items())
-    return set(products) if weights <= _MAX_INPUT_WEIGHTS else set()
+    return {node for node in inputs if isinstance(node.op, Linear) and not node.op.bias}
 
 
 def _has_constants_by_row(cell: Cell) -> bool:

@@ -11,10 +11,11 @@ from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.resident.choice import Repertoire
 from cgraph.compiler.kernels.resident.costs import Prices, promising_schedules, ranked_schedules
 from cgraph.compiler.kernels.resident.launches import Launches
-from cgraph.compiler.kernels.resident.schedules import Schedule, SyncScope, schedule_of
+from cgraph.compiler.kernels.resident.schedules import Schedule, schedule_of
 from cgraph.compiler.kernels.resident.shape import CellShape
 from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.compiler.kernels.resident.step import Resident
+from cgraph.compiler.kernels.resident.teams import SyncScope
 from cgraph.compiler.kernels.target import Device
 from cgraph.runtime.caches.cache import Cache, Stale
 from cgraph.runtime.caches.tuning import Setting

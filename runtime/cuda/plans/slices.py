@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cgraph.compiler.ir.sizes import Dims, ceil_div, evaluate, symbols
-from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Kernel
+from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.views import Buffer
 from cgraph.runtime.cuda.arena import place
@@ -67,5 +67,5 @@ def whole_or_in_slices(
 
 def _largest_hoisted(alternative: Alternative, dims: Dims) -> int:
     """The elements of the largest tensor that is computed before the loop."""
-    views = (view for step in alternative.steps if isinstance(step, Kernel) for view in step.outputs)
+    views = (view for kernel in alternative.hoisted for view in kernel.outputs)
     return max((evaluate(view.buffer.elements, dims) for view in views), default=0)
