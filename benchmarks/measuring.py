@@ -106,7 +106,7 @@ def print_table(cases, rows):
             return "–"
         if column in ("Error", "Bound", "PyTorch's error"):
             return f"{value:.1e}"
-        digits = 0 if column.endswith(("µs", "MiB")) else 4 if value < 0.01 else 3 if value < 1 else 2
+        digits = 0 if column.endswith(("µs", "MiB", "M/s")) else 4 if value < 0.01 else 3 if value < 1 else 2
         return f"{value:,.{digits}f}"
 
     print(f"\n| Workload | Batch | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 2)}|")

@@ -51,6 +51,8 @@ def in_half(module, inputs):
     with contextlib.suppress(RuntimeError):
         half(*inputs)
         return half, lambda run: partial(run, *inputs)
+    # Autocast leaves complex numbers alone, and few operations take them in half precision.
+    torch.view_as_complex = lambda pairs, as_complex=torch.view_as_complex: as_complex(pairs.float())
     return module, lambda run: partial(under_autocast, run, widened(inputs))
 
 
