@@ -37,11 +37,12 @@ class Prices(NamedTuple):
     round: float = 69
     block_exchange: float = 2.6
     cluster_exchange: float = 120
-    card_exchange: float = 530
+    card_exchange: float = 560
     cluster_vector: float = 0.28
-    card_vector: float = 0.14
-    card_read: float = 0.14
+    card_vector: float = 0.17
+    card_read: float = 0.12
     overlap: float = 0.2  # no price: the share of other rounds' time that hides a round's exchange
+    card_overlap: float = 0.46
     wgmma_round: float = 320
     wgmma_multiply: float = 3.1
     wgmma_least: float = 6.5  # one wgmma, however few its rows
@@ -126,7 +127,9 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
     latency = stages * (p.block_exchange, p.cluster_exchange, p.card_exchange)[s.scope]
     vectors = rows * together * s.team_vectors * len(cell.products)
     traffic = vectors * (0, p.cluster_vector, p.card_vector)[s.scope]
-    hidden = min(latency + traffic, (s.rounds - 1) * one_round * p.overlap)
+    # Across the card, operands are asked for only one round ahead.
+    overlap = min(s.rounds - 1, 1) * p.card_overlap if s.scope == SyncScope.CARD else (s.rounds - 1) * p.overlap
+    hidden = min(latency + traffic, one_round * overlap)
     return ceil_div(waves, together) * (s.rounds * one_round + latency + traffic - hidden) / 1000
 
 

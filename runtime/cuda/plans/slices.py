@@ -60,7 +60,8 @@ def whole_or_in_slices(
 
     # The largest slices are not always the fastest, since their teams may leave much of the card idle in a last wave.
     most = max(MAX_ELEMENTS // ceil_div(largest, batch), 1)
-    rows = min(range(most, most // 2, -ceil_div(most, 2 * _SIZES_WEIGHED)), key=total_time)
+    even = ceil_div(batch, ceil_div(batch, most))
+    rows = min([even, *range(most, most // 2, -ceil_div(most, 2 * _SIZES_WEIGHED))], key=total_time)
     shapes = (dims_of(first, rows) for first in range(0, batch, rows))
     return [SlicePlan(plan(part.steps, shape), shape) for shape in shapes]
 
