@@ -66,6 +66,16 @@ def if_it_runs(make):
     return run
 
 
+def in_graph(run):
+    """The milliseconds of `run` in a CUDA graph, or infinity if it cannot be captured.
+
+    The graph is timed at once. A module that flattens its weights at each call frees memory that the graph reads,
+    and the next capture would give that back to the driver.
+    """
+    graph = if_it_runs(lambda: captured(run))
+    return milliseconds(graph, "cuda") if graph else math.inf
+
+
 def measure(name, size, compiles):
     torch.manual_seed(0)
     subject, cache = MODULES[name](), tempfile.TemporaryDirectory()
@@ -84,9 +94,8 @@ def measure(name, size, compiles):
     error = max(exact.error(results), exact.error(arrays(model(*inputs))))
     torch.backends.cudnn.benchmark = True
     eager, bound = milliseconds(bind(peer), "cuda"), 2 * exact.error(arrays(bind(peer)()))
-    graph = if_it_runs(lambda: captured(bind(peer)))
-    compiled = compiled and (if_it_runs(lambda: captured(compiled)) or compiled)
-    times = [eager, *(milliseconds(run, "cuda") if run else math.inf for run in (graph, compiled))]
+    alone = milliseconds(compiled, "cuda") if compiled else math.inf
+    times = [eager, in_graph(bind(peer)), min(alone, in_graph(compiled)) if compiled else alone]
     yield {"cgraph, ms": ours, **dict(zip(FORMS, times)), "Ratio": min(times) / ours, "Error": error, "Bound": bound}
 
 

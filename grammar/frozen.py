@@ -20,7 +20,10 @@ def frozen(kind: Kind, /) -> Kind: ...
 def frozen(*, eq: bool = True, kw_only: bool = False) -> Callable[[Kind], Kind]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(kind: Any = None, /, *, eq: bool = True, kw_only: bool = False) -> Any:
-    """As `dataclass(frozen=True)`. `__init__` is compiled for the first instance, and the other methods never."""
+    """As `dataclass(frozen=True)`. `__init__` is compiled for the first instance, and the other methods never.
+
+    It has no `InitVar`, no `hash=`, and no factory for a field with `init=False`.
+    """
     if kind is None:
         return functools.partial(frozen, eq=eq, kw_only=kw_only)
     dataclasses.dataclass(kind, frozen=True, kw_only=kw_only, init=False, repr=False, eq=False)

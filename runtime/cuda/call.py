@@ -77,7 +77,10 @@ class Call:
         self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not libraries
 
     def launch(self, context: Context) -> None:
-        """Queue the call on the first of the caller's streams, in order with the others."""
+        """Queue the call on the first of the caller's streams, in order with the others.
+
+        `CudaBackend.run_directly` is a shortcut through this for the plainest calls, and must agree with it.
+        """
         stream, *others = self.streams or [context.stream.ptr]
         for other in others:
             queue_behind(stream, other)

@@ -210,16 +210,20 @@ template <class L> struct Movers {
   __device__ __forceinline__ void each_row(const Tensor& tensor, Round round, int thread, Visit visit) const {
     constexpr int AT_ONCE = 32 * FETCHERS / SHARING, PASSES = ceil_div(L::ROWS, AT_ONCE);
     T* const now = static_cast<T*>(tensor.data) + round.step * tensor.step;
-    T* rows[PASSES];  // all found first, since the compiler would not move a read of the table past a copy
-    bool exists[PASSES];
-    UNROLLED(pass, PASSES) {
-      const int row = thread / SHARING + pass * AT_ONCE;
-      const bool is_within = L::ROWS % AT_ONCE == 0 || row < L::ROWS;
-      const int number = round.number * L::ROWS + (is_within || !Cell::HAS_LENGTHS ? row : 0);
-      exists[pass] = is_within && (Cell::HAS_LENGTHS ? round.step < me.steps_to_read(number) : number < me.rows);
-      rows[pass] = pass && !Cell::HAS_LENGTHS ? rows[pass - 1] + AT_ONCE * tensor.row : now + me.offset(number, tensor);
+    constexpr int GROUP = Cell::HAS_LENGTHS && PASSES > 8 ? 4 : PASSES;  // more addresses would spill
+#pragma unroll 1
+    for (int first = 0; first < PASSES; first += GROUP) {
+      T* rows[GROUP];  // found first, since the compiler would not move a read of the table past a copy
+      bool exists[GROUP];
+      UNROLLED(pass, GROUP) {
+        const int row = thread / SHARING + (first + pass) * AT_ONCE;
+        const bool is_within = L::ROWS % (GROUP * AT_ONCE) == 0 || row < L::ROWS;
+        const int number = round.number * L::ROWS + (is_within || !Cell::HAS_LENGTHS ? row : 0);
+        exists[pass] = is_within && (Cell::HAS_LENGTHS ? round.step < me.steps_to_read(number) : number < me.rows);
+        rows[pass] = pass && !Cell::HAS_LENGTHS ? rows[pass - 1] + AT_ONCE * tensor.row : now + me.offset(number, tensor);
+      }
+      UNROLLED(pass, GROUP) visit(exists[pass], (first + pass) * AT_ONCE, rows[pass]);
     }
-    UNROLLED(pass, PASSES) visit(exists[pass], pass * AT_ONCE, rows[pass]);
   }
 };
 
