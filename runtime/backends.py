@@ -3,38 +3,52 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.ir.types import Array
+from cgraph.compiler.ir.rows import PoolGraph
+from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.kernels.target import Target
-from cgraph.compiler.lowering.lower import lower
+from cgraph.compiler.lowering.lower import lower, lower_for_pool
+from cgraph.compiler.stages import Stages, compile_graph
 from cgraph.grammar.diagnostics import reported
 from cgraph.grammar.text import Source
 from cgraph.runtime.constants import fold_weights
 from cgraph.runtime.cpu import NumpyBackend
+from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.settings import Settings
+from cgraph.runtime.state_table import NumpyTable, Runner
 
 if TYPE_CHECKING:
     from cgraph.runtime.cuda.backend import CudaBackend
+    from cgraph.runtime.cuda.state_table import CudaTable
 
 
 class Backends:
     """Lowers graphs and makes back ends for them, all with one model's weights and settings.
 
-    A model runs several graphs: its own, the push graphs and preludes of its streams, and its checks of lengths.
+    A model runs several graphs: its own, those of its streams and pools, and its checks of lengths.
     """
 
     def __init__(self, source: Source, weights: Mapping[str, Array], settings: Settings) -> None:
-        self.source, self._weights, self._settings = source, weights, settings
+        self.source, self.weights, self._settings = source, weights, settings
+        self._uploads: Any = weakref.WeakValueDictionary()  # so that all of its graphs share one copy of a weight
         self.target = Target(settings.true_f32, settings.rnn, prefers_cudnn=settings.kernels == "cudnn")
         if settings.gpu is not None:
             from cgraph.runtime.cuda import backend
 
             self.target = replace(self.target, device=functools.partial(backend.device_of, settings, settings.gpu))
+
+    def expect_gpu(self) -> None:
+        if self._settings.gpu is None:
+            raise DeviceError("tuning needs a GPU, but the model is on the CPU")
+
+    def compiled(self, graph: Graph) -> Stages:
+        return compile_graph(graph, functools.partial(fold_weights, weights=self.weights))
 
     def lowered(self, graph: Graph) -> Program:
         with reported(self.source):
@@ -46,11 +60,31 @@ class Backends:
         program: the graph as `lowered`, if that has been done.
         states: how many of the graph's last inputs and outputs are a stream's state.
         """
-        constants = fold_weights(graph, self._weights)
+        return self._running(graph, self.weights, lambda: replace(program or self.lowered(graph), states=states))
+
+    def pooling(self, pool_graph: PoolGraph, states: Sequence[TensorType]) -> Runner:
+        """What runs a pool's graph on a table of such `states`."""
+
+        def lowered() -> Program:
+            with reported(self.source):
+                return lower_for_pool(pool_graph, states, self.target)
+
+        return Runner(pool_graph, self._running(pool_graph.graph, {**self.weights, **pool_graph.weights}, lowered))
+
+    def state_table(self, states: Sequence[TensorType], places: int) -> NumpyTable | CudaTable:
+        if self._settings.gpu is None:
+            return NumpyTable(states, places)
+        from cgraph.runtime.cuda.state_table import CudaTable
+
+        return CudaTable(states, places, self._settings.gpu)
+
+    def _running(
+        self, graph: Graph, weights: Mapping[str, Array], lowered: Callable[[], Program]
+    ) -> NumpyBackend | CudaBackend:
+        constants = fold_weights(graph, weights)
         gpu = self._settings.gpu
         if gpu is None:
             return NumpyBackend(graph, constants)
         from cgraph.runtime.cuda.backend import CudaBackend
 
-        program = replace(program or self.lowered(graph), states=states)
-        return CudaBackend(program, list(graph.inputs), constants, self._settings, gpu)
+        return CudaBackend(lowered(), list(graph.inputs), constants, self._uploads, self._settings, gpu)

@@ -21,6 +21,8 @@ from cgraph.runtime.inputs.binding import (
     arguments_in_order,
     check_conditions,
     check_dims,
+    dimension,
+    dimensions,
     located,
     named_dims,
     on_host,
@@ -60,7 +62,7 @@ class Derived:
 
 def specialized(graph: Graph, source: Source, fixed: Mapping[str, Any]) -> Derived:
     """Fixes inputs and dimensions by name. An input's shape fixes the dimensions that it has."""
-    known = [*graph.inputs, *_dimensions(graph)]
+    known = [*graph.inputs, *dimensions(graph)]
     if not fixed:
         raise InputError(f"`specialize` needs a value for some input or dimension: {quoted(known) or 'there is none'}")
     for name in fixed:
@@ -95,8 +97,8 @@ def specialized(graph: Graph, source: Source, fixed: Mapping[str, Any]) -> Deriv
 
 def with_lengths(graph: Graph, source: Source, dim: object, rows: object) -> Derived:
     """Adds lengths along `dim`. `rows` is the batch's dimension, or `None` to infer it."""
-    dim = _dimension(graph, "with_lengths", dim)
-    named = None if rows is None else _dimension(graph, "batch", rows)
+    dim = dimension(graph, "with_lengths", dim)
+    named = None if rows is None else dimension(graph, "batch", rows)
     if LENGTHS in (*graph.inputs, *graph.symbols()):
         raise InputError(f"`{graph.name}` has the name `{LENGTHS}` already, which `with_lengths` needs for its input")
     same = synonyms(graph, [dim, *filter(None, [named])])
@@ -124,20 +126,6 @@ def batched(graph: Graph, source: Source, dim: object) -> Derived:
     if not graph.inputs:
         raise InputError(f"`{graph.name}` has no input that could have a row for each `{dim}`")
     return Derived(batch(graph, dim), "batched", f"Batched along {dim}.")
-
-
-def _dimensions(graph: Graph) -> list[str]:
-    return [name for name in graph.symbols() if name not in graph.measured]
-
-
-def _dimension(graph: Graph, taker: str, name: object) -> str:
-    """Checks the name of one of the inputs' dimensions."""
-    if not isinstance(name, str):
-        raise InputError(f"`{taker}` takes the name of a dimension, found {type(name).__name__}")
-    if name not in (known := _dimensions(graph)):
-        there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
-        raise InputError(f"`{graph.name}` has no dimension {name!r}; {there}")
-    return name
 
 
 def _rows_of(graph: Graph, dim: str) -> str | None:

@@ -31,7 +31,7 @@ from cgraph.runtime.backends import Backends
 from cgraph.runtime.caches.memory import Lru
 from cgraph.runtime.constants import fold_weights
 from cgraph.runtime.cpu import NumpyBackend
-from cgraph.runtime.errors import DeviceError, InputError
+from cgraph.runtime.errors import InputError
 from cgraph.runtime.inputs.arrays import is_captured
 from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, on_host, shapes_of
 from cgraph.runtime.inputs.lengths import LengthReader
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from cgraph.compiler import network
     from cgraph.runtime import deriving
     from cgraph.runtime import stream as streams
+    from cgraph.runtime.pools import pool as pools
     from cgraph.runtime.reports import comparison, reference
     from cgraph.runtime.reports import explain as explanations
     from cgraph.runtime.reports import profile as profiles
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
 else:  # a model that is only called needs none of these
     network = LazyModule("cgraph.compiler.network")
     deriving, streams = LazyModule("cgraph.runtime.deriving"), LazyModule("cgraph.runtime.stream")
+    pools = LazyModule("cgraph.runtime.pools.pool")
     comparison = LazyModule("cgraph.runtime.reports.comparison")
     reference = LazyModule("cgraph.runtime.reports.reference")
     explanations = LazyModule("cgraph.runtime.reports.explain")
@@ -170,6 +172,17 @@ class Model:
             return self._chosen.get(key, lambda: self.specialize(**deciding)).stream(dim, **rest)
         parts = self._optimized, dim, self._lengths, self._backends, self._outputs
         return streams.Stream(self._streamers.get(dim, lambda: streams.Streamer(*parts)), inputs)
+
+    def pool(
+        self, dim: str | None = None, *, capacity: int, batch: str | None = None, state: Mapping[str, str] | None = None
+    ) -> pools.Pool:
+        """Serve up to `capacity` live streams along `dim`, which share each launch.
+
+        A model that takes a step a call gives a `state` instead, which maps each such input to its output. `batch`
+        names the dimension of the rows, if there are several others.
+        """
+        self._expect_weights()
+        return pools.Pool(self._parsed, self._backends, dim, capacity, batch, state)
 
     def specialize(self, /, **fixed: Any) -> Model:
         """A model with some inputs or dimensions fixed, as in `sr=16000`, and with what follows from them folded."""
@@ -322,8 +335,8 @@ class Model:
     def tune(self, /, **dims: int) -> str:
         """Time the candidates for a shape, and remember the fastest for it and for shapes near it. Gives a report."""
         dims = self._every_dim(dims, "tuning")
-        if isinstance(self._backend, NumpyBackend):
-            raise DeviceError("tuning needs a GPU, but the model is on the CPU")
+        self._backends.expect_gpu()
+        assert not isinstance(self._backend, NumpyBackend)
         return self._backend.tune(dims)
 
     def _expect_weights(self) -> None:

@@ -27,12 +27,15 @@ from cgraph.runtime.inputs.binding import (
     Shapes,
     arguments_in_order,
     check_conditions,
+    check_dims,
+    dimensions,
     dims_of,
     located,
     named_dims,
     on_host,
     shapes_of,
     where,
+    whole_number,
 )
 from cgraph.runtime.inputs.lengths import LengthReader
 
@@ -61,7 +64,7 @@ class Streamer:
 
     def __init__(self, graph: Graph, dim: str, lengths: LengthReader, backends: Backends, outputs: Callable[..., Any]):
         self.graph, self.lengths, self.outputs = graph, lengths, outputs
-        self.source = backends.source
+        self.source, self.backends = backends.source, backends
         with reported(self.source):
             for node in (node for node in graph if isinstance(node.op, Branching)):
                 message = f"cannot stream along `{dim}`: this choice is made for a whole call"
@@ -79,22 +82,26 @@ class Streamer:
         self.chunks = {name: graph.inputs[name] for name in push_graph.chunks}
         self.others = {name: value for name, value in graph.inputs.items() if name not in push_graph.chunks}
         self.unstreamed = [place for place, whole in enumerate(push_graph.unstreamed) if whole]
-        self.backend = backends.running(push_graph.graph, states=len(push_graph.states))
         self._prelude = backends.running(push_graph.prelude) if push_graph.prelude.outputs else None
         self._sizers: Lru[_PushSizer] = Lru(_REMEMBERED_SIZES)
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        """What runs the pushes of a `Stream`. A pool has its own."""
+        return self.backends.running(self.push_graph.graph, states=len(self.push_graph.states))
 
     def sizer(self, dims: Dims) -> _PushSizer:
         key = frozenset(dims.items())
         return self._sizers.get(key, lambda: _PushSizer(self.graph, self.source, self.push_graph, dims))
 
-    def first_state(self, others: Sequence[Array], dims: Dims) -> Any:
-        """The state that a stream starts with, in the back end's own form: the prelude's results, or else zeros."""
+    def initial(self, others: Sequence[Array], dims: Dims) -> list[Array]:
+        """The state that a stream starts with: the prelude's results, or else zeros."""
         computed = {}
         if self._prelude:
             computed = dict(zip(self.push_graph.prelude.outputs, self._prelude.run(others, dims)))
         states = list(self.push_graph.graph.inputs.items())[len(self.chunks) :]
         zeros = {name: np.zeros(all_fixed(with_dims(value.shape, dims)), value.dtype.numpy) for name, value in states}
-        return self.backend.stream_state([computed.get(name, each).reshape(each.shape) for name, each in zeros.items()])
+        return [computed.get(name, each).reshape(each.shape) for name, each in zeros.items()]
 
 
 class _PushSizer:
@@ -106,17 +113,24 @@ class _PushSizer:
         sizes = leaves(tuple((node.op, node.types) for node in push_graph.graph), Symbolic)
         self._by_length = tuple({size for size in sizes if push_graph.dim in symbols(size)})
         # What waits for the end is computed all along, so it needs some whole length that the program would take.
-        self._stand_in_length = _long_length(graph, source, push_graph.dim, dims) if self._by_length else 0
+        self.stand_in_length = _long_length(graph, source, push_graph.dim, dims) if self._by_length else 0
         self.push = functools.lru_cache(_REMEMBERED_PUSHES)(self._push)
 
     def ending(self, frames: int) -> Dims:
-        """The push graph's dimensions for the flush after this many frames.
+        """The push graph's dimensions for the flush after this many frames."""
+        counts = self.frame_counts.counts(frames, 0, ending=True)
+        return {**self.dims, self._push_graph.dim: self.length_for(frames), **counts}
 
-        Lengths that give the same sizes get the same dimensions, and so share a plan.
-        """
-        dim, stand_in = self._push_graph.dim, self._stand_in_length
+    def length_for(self, frames: int) -> int:
+        """The whole length for a flush. Lengths that give the same sizes get the same one, and so share a plan."""
+        dim, stand_in = self._push_graph.dim, self.stand_in_length
         alike = with_dims(self._by_length, {dim: stand_in}) == with_dims(self._by_length, {dim: frames})
-        return {**self.dims, dim: stand_in if alike else frames} | self.frame_counts.counts(frames, 0, ending=True)
+        return stand_in if alike else frames
+
+    def pushing(self, position: int | None, frames: int) -> Dims:
+        """The push graph's dimensions for a push."""
+        counts = self.frame_counts.counts(position, frames, ending=False)
+        return {**self.dims, self._push_graph.dim: self.stand_in_length, **counts}
 
     def _push(self, position: int | None, shapes: Shapes) -> tuple[Dims, int, int | None]:
         """Checks the chunks' shapes. Gives the push graph's dimensions, the number of frames, and the next position."""
@@ -124,7 +138,7 @@ class _PushSizer:
         found = dict(zip(chunks, shapes))
         name, axis = next((name, chunk.axis) for name, chunk in chunks.items() if str(chunk.total) == dim)
         frames = found[name][axis] if axis < len(found[name]) else 0
-        dims = {**self.dims, dim: self._stand_in_length, **self.frame_counts.counts(position, frames, ending=False)}
+        dims = self.pushing(position, frames)
         for name, chunk in chunks.items():
             if (expected := with_dims(chunk.piece.shape, dims)) != found[name]:
                 type = self._graph.inputs[name].type
@@ -173,7 +187,7 @@ class Stream:
     """
 
     def __init__(self, streamer: Streamer, inputs: Mapping[str, Any]) -> None:
-        self._streamer, self._dim = streamer, streamer.push_graph.dim
+        self._streamer, self._backend, self._dim = streamer, streamer.backend, streamer.push_graph.dim
         given = zip(streamer.others.items(), arguments_in_order("stream", streamer.others, (), inputs))
         self._others = [np.array(on_host(name, array, value.dtype)) for (name, value), array in given]
         self._progress = _Progress()
@@ -204,8 +218,11 @@ class Stream:
         shapes = shapes_of(chunks)
         sizer = before.sizer or streamer.sizer(self._first_dims(shapes))
         dims, frames, position = sizer.push(before.position, shapes)
-        stream_state = before.stream_state.copy() if before.sizer else streamer.first_state(self._others, dims)
-        results = streamer.backend.run(chunks, dims, stream_state)
+        if before.sizer:
+            stream_state = before.stream_state.copy()
+        else:
+            stream_state = self._backend.stream_state(streamer.initial(self._others, dims))
+        results = self._backend.run(chunks, dims, stream_state)
         for place in streamer.unstreamed:
             results[place] = None
         result = streamer.outputs(*results)
@@ -221,11 +238,27 @@ class Stream:
         self._check({**sizer.dims, self._dim: frames})
         axes = (chunk.axis for chunk in streamer.push_graph.chunks.values())
         empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(last, axes)]
-        results = streamer.backend.run(empty, sizer.ending(frames), stream_state.copy())
+        results = self._backend.run(empty, sizer.ending(frames), stream_state.copy())
         pairs = zip(results, streamer.push_graph.unstreamed)
         result = streamer.outputs(*[each.reshape(tuple(each.shape)[1:]) if whole else each for each, whole in pairs])
         self._progress = _Progress(sizer, has_ended=True)
         return result
+
+    def tune(self, frames: int, /, **dims: int) -> str:
+        """Like `Model.tune`, for steady pushes of so many frames. `dims` are any that no push has fixed yet."""
+        streamer, frames = self._streamer, whole_number("frames", frames, 1)
+        streamer.backends.expect_gpu()
+        if not (sizer := self._progress.sizer):
+            known = named_dims(streamer.others, shapes_of(self._others))
+            known |= check_dims(streamer.graph, streamer.source, dims)
+            if missing := [name for name in dimensions(streamer.graph) if name not in (*known, self._dim)]:
+                raise InputError(f"tuning needs a value for {quoted(missing)}, or a push before it")
+            sizer = streamer.sizer(self._check({name: size for name, size in known.items() if name != self._dim}))
+        counts = sizer.frame_counts
+        first = counts.repeated(ceil_div(counts.warm, frames) * frames) or 0
+        phases = (first + k * frames for k in range(counts.period // math.gcd(counts.period, frames)))
+        distinct = {(*sizer.pushing(position, frames).items(),) for position in phases}
+        return "".join(self._backend.tune(dict(each)) for each in sorted(distinct))
 
     def _first_dims(self, shapes: Shapes) -> Dims:
         """The dimensions other than the streamed one, as the first push fixes them."""

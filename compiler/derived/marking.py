@@ -76,7 +76,7 @@ def mark(graph: Graph, dim: str, batch: str | None) -> Graph:
 
     Raises a located `Mistake` if the rows cannot be told apart.
     """
-    inputs, outputs = dict(_row_axes(graph, batch, "input")), dict(_row_axes(graph, batch, "output"))
+    inputs, outputs = dict(row_axes(graph, batch, "input")), dict(row_axes(graph, batch, "output"))
     alone = {batch: 1} if batch else {}
     if unmet := next((each for each in graph.conditions.values() if each.fails(alone)), None):
         raise Mistake(Code.LENGTHS, f"a row cannot run alone: {unmet.message}", span=unmet.span)
@@ -95,7 +95,7 @@ def _worked_size(op: Op) -> object:
     return op.size if isinstance(op, WithLengths) else op.operands[0].shape[:2]
 
 
-def _row_axes(graph: Graph, batch: str | None, side: str) -> Iterator[tuple[str, int]]:
+def row_axes(graph: Graph, batch: str | None, side: str) -> Iterator[tuple[str, int]]:
     """The axis that counts the rows, for each input or each output that has one."""
     for name, value in (graph.inputs if side == "input" else graph.outputs).items():
         axes = [axis for axis, size in enumerate(value.shape) if batch in symbols(size)]

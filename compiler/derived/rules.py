@@ -13,7 +13,7 @@ from cgraph.compiler.ir.cell import Cell, width_of
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.sizes import Size, fixed, product, symbol
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
-from cgraph.compiler.ir.trees import replace_leaves
+from cgraph.compiler.ir.trees import replace_leaves, with_item
 from cgraph.compiler.ir.types import DType, TensorType, as_element
 from cgraph.compiler.ops.branching import Cond
 from cgraph.compiler.ops.cast import converted, in_compute_type
@@ -35,7 +35,9 @@ from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Cat, Flip, Permute, Reshape, Slice, along_axis, permuted, reshaped
 from cgraph.compiler.ops.sorting import Argsort
 from cgraph.compiler.ops.spectra import Fourier
+from cgraph.compiler.ops.splice import Splice
 from cgraph.compiler.ops.transposed import TransposedConvolution
+from cgraph.compiler.passes.rewrite import keep
 from cgraph.compiler.recurrence.recurrent import Recurrent
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -79,6 +81,9 @@ class Work:
         """Emits `op` on other operands. Its results have their rows along `axes`, of which the last is repeated."""
         given = iter(operands)
         results = self.builder.emit_all(replace_leaves(op, Value, lambda _: next(given)))
+        types = tuple(replace(value.type, dtype=type.dtype) for value, type in zip(results, self.node.types))
+        if types != tuple(value.type for value in results):  # a stream's states are wider than the shape rule says
+            results = keep(self.builder.graph, results[0].node.op, replace(results[0].node, types=types))
         places = [*axes, *[axes[-1]] * len(results)]
         return [*map(self.builder.batched, results, (type.shape for type in self.node.types), places)]
 
@@ -177,6 +182,22 @@ def _expand(work: Work, op: Expand) -> Results:
     if input.axis is not None and size[input.axis] == -1:
         return work.emit(replace(op, size=size), [input.value], input.axis)
     return work.emit(replace(op, size=(-1, *size)), [builder.along(input, None)], None)
+
+
+@_rule(Splice)
+def _splice(work: Work, op: Splice) -> Results:
+    """Keeps the rows where the new frames have them. Any counts are repeated to fit."""
+    axes = [each.axis for each in work.operands[: len(op.pieces)] if isinstance(each, Batched)]
+    axis, shape = axes[-1] if axes and axes[-1] != op.dim else None, op.pieces[0].shape
+
+    def fitted(count: Value) -> Tensor:
+        if axis is None or shape[axis] == 1:
+            return work.tensors[count]
+        return work.expand(lambda builder: builder.emit(Expand(count, with_item(count.shape, axis, shape[axis]))))[0]
+
+    tensors = [*work.operands[: len(op.pieces)], *map(fitted, op.operands[len(op.pieces) :])]
+    lifted = op if axis is not None else replace(op, dim=op.dim + 1)
+    return work.emit(lifted, [work.builder.along(each, axis) for each in tensors], axis)
 
 
 # Operations that broadcast

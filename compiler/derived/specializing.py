@@ -79,7 +79,7 @@ class _Specializer:
         if isinstance(node.op, Cond):
             return (self._choice(node, node.op),)
         builder, known = Builder(self._graph, node.span), self._known
-        op, types = _resized((replace_leaves(node.op, Value, self._value), node.types), self._sizes)
+        op, types = resized((replace_leaves(node.op, Value, self._value), node.types), self._sizes)
         node = replace(node, types=_inferred(op, node) if self._has_branches else types)
         if isinstance(op, Input) and op.label in self._arrays:
             array = self._arrays[op.label]
@@ -93,10 +93,10 @@ class _Specializer:
         return _folded(builder, op, node, known)
 
     def _choice(self, node: Node, op: Cond) -> Value:
-        pred = self._value(op.pred) if isinstance(op.pred, Value) else _resized(op.pred, self._sizes)
+        pred = self._value(op.pred) if isinstance(op.pred, Value) else resized(op.pred, self._sizes)
         if isinstance(pred, Value) and pred in self._known and op.size_name:
             self._sizes[op.size_name] = int(self._known[pred])
-        op = replace(op, pred=pred, flag=_resized(op.flag, self._sizes))
+        op = replace(op, pred=pred, flag=resized(op.flag, self._sizes))
         if op.taken:
             return self._value(op.taken)
         suited = [each for each in (op.a, op.b) if each not in self._unsuited] or [op.a]
@@ -110,22 +110,22 @@ def _inferred(op: Op, node: Node) -> tuple[TensorType, ...]:
     return types if isinstance(types, tuple) else (types,)
 
 
-def _resized(tree: Tree, sizes: Mapping[str, Size]) -> Tree:
+def resized(tree: Tree, sizes: Mapping[str, Size]) -> Tree:
     """A tree with `sizes` for its dimensions, even within cells and in the padded sizes of ragged symbols."""
 
-    def resized(size: Size) -> Size:
+    def one(size: Size) -> Size:
         ragged = {name: symbol(name, substitute(bound, sizes)) for name, bound in ragged_symbols(size).items()}
         return substitute(size, {**sizes, **ragged})
 
-    tree = replace_leaves(tree, Cell, lambda cell: cell.transformed(lambda node: _resized(node, sizes)))
-    return replace_leaves(tree, Symbolic, resized)
+    tree = replace_leaves(tree, Cell, lambda cell: cell.transformed(lambda node: resized(node, sizes)))
+    return replace_leaves(tree, Symbolic, one)
 
 
 def open_conditions(graph: Graph, sizes: Mapping[str, Size]) -> dict[tuple[Size, bool], Condition]:
     """The conditions that `sizes` leave open or break. Those of an operation on ragged sizes come with it."""
     found: dict[tuple[Size, bool], Condition] = {}
     for condition in graph.conditions.values():
-        condition = replace(condition, slack=_resized(condition.slack, sizes))
+        condition = replace(condition, slack=resized(condition.slack, sizes))
         is_met = isinstance(condition.slack, int) and not condition.fails({})
         if not is_met and (isinstance(condition, Constraint) or not is_ragged(condition.slack)):
             found.setdefault((condition.slack, condition.exact), condition)

@@ -90,19 +90,36 @@ def _merging_runs(old: Shape, new: Shape) -> list[list[int]]:
     return runs
 
 
-def joined(pieces: Sequence[View], dim: int, start: Size = 0, mode: str = "constant", fill: Number = 0) -> Element:
-    """What reads the pieces as if they lay end to end along `dim`, from `start` on, with padding around them."""
+def joined(
+    pieces: Sequence[View],
+    dim: int,
+    start: Size = 0,
+    mode: str = "constant",
+    fill: Number = 0,
+    shift: View | None = None,
+    counts: Sequence[View | None] = (),
+) -> Element:
+    """What reads the pieces as if they lay end to end along `dim`, from `start` on, with padding around them.
+
+    A `shift` is added to the start, and `counts` say how much of each piece to take. They broadcast.
+    """
 
     def element(writer: Writer, index: Index) -> str:
         place = f"{index[dim]} + {writer.size(start)}"
+        if shift:
+            place += f" + {writer.integer(shift, index)}"
+        sizes = [
+            writer.integer(count, index) if count else writer.size(piece.shape[dim])
+            for piece, count in itertools.zip_longest(pieces, counts)
+        ]
         if mode != "constant":
-            place = f"pad_{mode}({place}, {writer.size(sum(piece.shape[dim] for piece in pieces))})"
+            place = f"pad_{mode}({place}, {' + '.join(sizes)})"
         value = writer.variable(pieces[0].dtype, c_literal(fill, pieces[0].dtype))
-        for piece in pieces:
+        for piece, size in zip(pieces, sizes):
             own = writer.index(place)
-            with writer.block(f"if ({writer.inside([own], (piece.shape[dim],))})"):
+            with writer.block(f"if ({own} >= 0 && {own} < {size})"):
                 writer.assign(value, writer.load(piece, [*index[:dim], own, *index[dim + 1 :]]))
-            place = f"{own} - {writer.size(piece.shape[dim])}"
+            place = f"{own} - {size}"
         return value
 
     return element

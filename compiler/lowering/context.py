@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cgraph.compiler.ir.graph import Graph, Node, Op, Order, Value
@@ -94,7 +94,7 @@ class LoweringContext:
 
     nodes: the group. The first leads it, and the last gives its result.
     groups: the group of each node of the graph.
-    copies_outputs: whether a last kernel will copy the graph's outputs that are not dense and row-major.
+    copies_output: whether a last kernel will copy an output of the graph that lies in a given view.
     has_branches: whether the graph has any.
     views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
     wanted_order: the layout that the result's user would like, if any.
@@ -110,7 +110,7 @@ class LoweringContext:
     wanted_order: Order | None
     target: Target
     groups: Mapping[Node, Sequence[Node]]
-    copies_outputs: bool
+    copies_output: Callable[[View], bool]
     has_branches: bool
     prologues: dict[Node, Prologue] = field(default_factory=dict)
     conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)

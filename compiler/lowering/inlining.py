@@ -15,7 +15,7 @@ from cgraph.compiler.ir.traits import Elementwise, Move
 from cgraph.compiler.kernels.computed import moved
 from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_kernel, jobs_kernels
-from cgraph.compiler.kernels.views import View, row_major
+from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Computed, Index, Writer
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, lowerable
 from cgraph.grammar.frozen import frozen
@@ -167,7 +167,7 @@ def _readers(context: LoweringContext, value: Value, view: View, moves: int) -> 
     """The kernels that would read a value if it were stored in `view`, through at most so many `moves`."""
     graph, seen = context.graph, set[Node]()
     if graph.is_output(value):
-        is_copied = context.copies_outputs and not view.as_dense(row_major(view.rank))
+        is_copied = context.copies_output(view)
         yield from [_Reader(is_copied, _elements(view.shape), len(graph.outputs))] * graph.outputs.counts[value]
     for user in graph.users(value):
         group = context.groups[user]

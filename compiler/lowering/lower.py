@@ -1,14 +1,17 @@
 """Lowers a graph: chooses layouts, groups the nodes, and lets each group's leader describe its kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
+from cgraph.compiler.ir.rows import PoolGraph
 from cgraph.compiler.ir.sizes import Size
-from cgraph.compiler.kernels.loops import copy_kernels
+from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.kernels.loops import copy_kernels, jobs_kernels
 from cgraph.compiler.kernels.program import Kernel, Program
+from cgraph.compiler.kernels.state_table import Mover
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
@@ -24,9 +27,29 @@ def lower(graph: Graph, target: Target) -> Program:
     views = {value: allocate(value.dtype, value.shape) for value in graph.inputs.values()}
     inputs = tuple(views.values())
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
-    kernels = _kernels(graph, constants, views, target, copies_outputs=True)
+    kernels = _kernels(graph, constants, views, target, _is_not_row_major)
     outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
     return Program(inputs, tuple(kernels), outputs, places=views)
+
+
+def lower_for_pool(pool_graph: PoolGraph, states: Sequence[TensorType], target: Target) -> Program:
+    """Lowers a pool's graph, between kernels that move its rows in and out. Its one input is their control block."""
+    graph, mover = pool_graph.graph, Mover(pool_graph, states)
+    inputs, outputs, constants = [*graph.inputs.values()], [*graph.outputs.values()], graph.constants()
+    chunks, results = len(pool_graph.chunks), len(pool_graph.results)
+    views = {value: allocate(value.dtype, value.shape) for value in inputs}
+    if pool_graph.has_positions:
+        views[inputs.pop(chunks)] = mover.positions
+    given = tuple(views[value] for value in inputs)
+    gathering = jobs_kernels("gather_rows", [*mover.gathering(given[:chunks], given[chunks:])])
+    kernels = [Kernel(("gather_rows",), (), (mover.control,), given, (alone(*gathering),))] if gathering else []
+    views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
+    kernels += _kernels(graph, constants, views, target, lambda view: True)
+    found = [views[value] for value in outputs]
+    if scattering := jobs_kernels("scatter_rows", [*mover.scattering(found[:results], found[results:])]):
+        # It writes no buffer, but a kernel with no output would not run.
+        kernels.append(Kernel(("scatter_rows",), (), loaded_views(found), (mover.control,), (alone(*scattering),)))
+    return Program((mover.control,), tuple(kernels), (), places=views)
 
 
 def lower_part(
@@ -39,23 +62,27 @@ def lower_part(
     constants = graph.constants(sources)
     for value in {Value(node) for node in constants} - sources.keys():
         views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
-    kernels = _kernels(graph, constants, views, target, copies_outputs=False)
+    kernels = _kernels(graph, constants, views, target, lambda view: False)
     return kernels, {value: views[value] for value in wanted}
 
 
 def _kernels(
-    graph: Graph, constants: set[Node], views: dict[Value, View], target: Target, copies_outputs: bool
+    graph: Graph, constants: set[Node], views: dict[Value, View], target: Target, copies_output: Callable[[View], bool]
 ) -> list[Kernel]:
     is_branched = has_branches(graph)
     reach = reaches(graph) if is_branched else dict.fromkeys(graph, 1)
     masks, kernels = lower_masks(graph, constants, reach, views)
     wanted, (groups, sections) = _wanted_orders(graph), with_sections(fused_groups(graph, constants | masks))
     group_of = {node: nodes for nodes in groups for node in nodes}
-    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_outputs, is_branched)
+    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_output, is_branched)
     for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     reached = (each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0)
     return [replace(k, section=sections[k.nodes[-1]]) if k.nodes and k.nodes[-1] in sections else k for k in reached]
+
+
+def _is_not_row_major(view: View) -> bool:
+    return not view.as_dense(row_major(view.rank))
 
 
 def _within(kernel: Kernel, reach: Mapping[Node, Size]) -> Kernel:

@@ -17,6 +17,7 @@ from cgraph.compiler.ops.interpolation import Interpolate
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.pooling import Pool
+from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.shape import Cat, Reshape, Slice, reshaped
 from cgraph.compiler.ops.splice import Splice
 from cgraph.compiler.ops.transposed import TransposedConvolution
@@ -150,7 +151,10 @@ class _Deriver:
             op = replace(op, cell=op.cell.with_batch(outer * rate.count))
         axes = [axis, *[1] * len(node.types[1:])]  # a recurrent layer's states have its batch on axis 1
         types = (TensorType(t.dtype, with_item(t.shape, k, outer * rate.count)) for t, k in zip(node.types, axes))
-        return [StreamedValue(value, k, rate, total, outer) for value, k in zip(builder.typed(op, *types), axes)]
+        results = [StreamedValue(value, k, rate, total, outer) for value, k in zip(builder.typed(op, *types), axes)]
+        if isinstance(op, TakeAlongDim | PutAlongDim):
+            self._push_graph.indexed[results[0].piece.node] = results[0]
+        return results
 
     def _along_time(
         self, builder: PushGraphBuilder, operands: Sequence[Tensor], streamed_operands: list[StreamedValue]
@@ -245,7 +249,8 @@ class _Deriver:
             tensor = rules.gathered(builder, tensor)
         if isinstance(tensor, Whole):
             whole = tensor.value if axes else reshaped(builder, tensor.value, (1, *value.shape))
-            axis = min(axes, default=0)
+            self._push_graph.output_axes.append(axis := min(axes, default=0))
             return builder.emit(Splice((whole,), axis, 0, whole.shape[axis] * ENDING))
         self._push_graph.output_rates.append(tensor.rate)
+        self._push_graph.output_axes.append(tensor.axis)
         return tensor.piece

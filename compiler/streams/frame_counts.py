@@ -122,6 +122,17 @@ class DelayCounts(NamedTuple):
         return self.skip - self.lead
 
 
+class Marks(NamedTuple):
+    """What a position adds to a count: less `before` if a push starts there, and `after` if one ends there.
+
+    last: takes the place of `after` for the flush.
+    """
+
+    before: int
+    after: int
+    last: int
+
+
 ENDING = symbol("#ending")
 """The symbol that is 1 at the flush, and 0 in every push before it."""
 
@@ -135,7 +146,7 @@ class FrameCounts:
     """
 
     def __init__(self, stages: Sequence[Stage], delay_buffers: Sequence[DelayBuffer], dim: str, dims: Dims) -> None:
-        self._stages, self._delay_buffers = with_dims((tuple(stages), tuple(delay_buffers)), dims)
+        self._stages, self.delay_buffers = with_dims((tuple(stages), tuple(delay_buffers)), dims)
         self._dim = dim
         self._totals = [Growth(stage.total, dim) for stage in self._stages]
         self._peak = functools.cache(lambda size: max(Growth(size, dim).values()))
@@ -162,7 +173,7 @@ class FrameCounts:
         before = [0] * len(self._stages) if position is None else self._ready(position)
         after = [total.at(end) for total in self._totals] if ending else self._ready(end)
         counts = {str(Rate(k).count): new - old for k, (old, new) in enumerate(zip(before, after))}
-        for number, delay in enumerate(self._delay_buffers):
+        for number, delay in enumerate(self.delay_buffers):
             start, stop = self._held(delay, before)
             next_start, next_stop = self._held(delay, after)
             first = length = 0
@@ -176,6 +187,24 @@ class FrameCounts:
             )
         assert min(counts.values()) >= 0, "a stream has given frames that its whole run does not have"
         return counts | {str(ENDING): int(ending)}
+
+    def marks(self, position: int | None) -> dict[str, Marks]:
+        """The marks of a position, from which `counts` follow by subtraction.
+
+        They leave out `length`, and `lead`, for which `skip` goes below 0. A push that reads nothing may skip any.
+        """
+        now = position or 0
+        ready = [0] * len(self._stages) if position is None else self._ready(now)
+        totals = (total.at(now) for total in self._totals)
+        marks = {str(Rate(k).count): Marks(count, count, total) for k, (count, total) in enumerate(zip(ready, totals))}
+        for number, delay in enumerate(self.delay_buffers):
+            own, (start, stop) = DelayCounts.of(number), self._held(delay, ready)
+            read = _frames(delay.target, ready) * fixed(delay.tap.stride) if delay.target else start
+            padding = evaluate(delay.tap.before, {self._dim: now})
+            marks[str(own.held)], marks[str(own.kept)] = Marks(start - stop, 0, 0), Marks(0, stop - start, 0)
+            marks[str(own.dropped)] = Marks(start, start, start)
+            marks[str(own.skip)] = Marks(start - read, -padding, -padding)
+        return marks
 
     def latency(self, rates: Sequence[Rate]) -> int:
         """The most input frames that an output frame waits for, after the one at which it starts."""
@@ -219,7 +248,7 @@ class FrameCounts:
     def _backlog(self, position: int) -> list[int]:
         """How many frames each delay buffer holds at this position."""
         return [
-            stop - start for start, stop in (self._held(delay, self._ready(position)) for delay in self._delay_buffers)
+            stop - start for start, stop in (self._held(delay, self._ready(position)) for delay in self.delay_buffers)
         ]
 
     def _is_warm(self, ready: Sequence[int]) -> bool:
@@ -227,7 +256,7 @@ class FrameCounts:
         for total, count, eventual in zip(self._totals, ready, self._eventual):
             if not (count > 0 if total.slope else count == eventual):
                 return False
-        return all(self._is_past_start(delay, ready) for delay in self._delay_buffers)
+        return all(self._is_past_start(delay, ready) for delay in self.delay_buffers)
 
     def _is_past_start(self, delay: DelayBuffer, ready: Sequence[int]) -> bool:
         """Whether the start of the stream no longer shows in a delay buffer's counts."""

@@ -75,6 +75,8 @@ class PushGraph:
     states: the next value of each state, by the name of its input.
     chunks: the inputs that stream, by name.
     output_rates: the rates of the outputs that are given a push at a time.
+    output_axes: the axis along which each output's pieces are joined.
+    indexed: the frames of each node that reads or writes by index, frame by frame.
     unstreamed: for each output, whether it lacks the dimension. It then has a new first axis, which is empty until the
         flush.
     """
@@ -87,6 +89,8 @@ class PushGraph:
     states: dict[str, Value] = field(default_factory=dict)
     chunks: dict[str, StreamedValue] = field(default_factory=dict)
     output_rates: list[Rate] = field(default_factory=list)
+    output_axes: list[int] = field(default_factory=list)
+    indexed: dict[Node, StreamedValue] = field(default_factory=dict)
     unstreamed: list[bool] = field(default_factory=list)
 
 

@@ -24,7 +24,7 @@ from cgraph.runtime.cuda.device.capture import (
     relaxed,
 )
 from cgraph.runtime.cuda.device.driver import describe_device
-from cgraph.runtime.cuda.device.memory import ConstantStore
+from cgraph.runtime.cuda.device.memory import ConstantStore, Uploads
 from cgraph.runtime.cuda.device.refusals import LaunchRefused
 from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.cuda.planner import Planner
@@ -54,9 +54,12 @@ class CudaBackend:
     `names` are those of the program's inputs, and `constants` the values that were folded at load.
     """
 
-    def __init__(self, program: Program, names: Sequence[str], constants: Arrays, settings: Settings, gpu: int) -> None:
+    def __init__(
+        self, program: Program, names: Sequence[str], constants: Arrays, uploads: Uploads, settings: Settings, gpu: int
+    ) -> None:
         self._names, self._types, self._gpu = names, [view.dtype for view in program.inputs], gpu
-        self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), ConstantStore(constants))
+        store = ConstantStore(constants, uploads)
+        self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), store)
         self._shapes = Shapes(self._planner)
         self._barred: dict[int, Barred] = {}  # by stream
         self._contexts = ContextPool(gpu)
@@ -110,8 +113,22 @@ class CudaBackend:
             self._barred[stream] = ((refusal.engine, str(refusal)),)
             return None
         except (DeviceError, *FAILURES) as error:
-            raise self._failure(error, dims) from error
+            raise _failure(gpu, error, dims) from error
         return outputs
+
+    def queue(self, block: Array, dims: Dims, stream: int) -> None:
+        """Queue a pool's program, whose one input is a `block` on the host. The caller has made the GPU current."""
+
+        def launch(context: Context) -> None:
+            context.run(executable, [block.ctypes.data], stream)  # the driver takes pageable memory before it returns
+            executable.inspect(context.arena.address, stream)
+
+        while True:
+            executable = self._shapes.executable(dims, barred := self._barred.get(stream, ()))
+            try:
+                return self._contexts.lend(launch)
+            except LaunchRefused as refusal:
+                self._barred[stream] = (*barred, (refusal.engine, str(refusal)))
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         refuse_in_capture(self._gpu, "a model cannot be profiled")
@@ -122,18 +139,7 @@ class CudaBackend:
         return self._on_device(self._trace, dims, inputs)
 
     def _on_device(self, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
-        """Do `work` with the model's GPU as the current one, and turn any failure into a `DeviceError`."""
-        try:
-            if cupy.cuda.runtime.getDevice() == self._gpu:
-                return work(dims, *arguments)
-            with cupy.cuda.Device(self._gpu):
-                return work(dims, *arguments)
-        except (DeviceError, *FAILURES) as error:
-            raise self._failure(error, dims) from error
-
-    def _failure(self, error: BaseException, dims: Dims) -> DeviceError:
-        where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
-        return DeviceError(f"on cuda:{self._gpu}{where}: {error}")
+        return on_device(self._gpu, work, dims, *arguments)
 
     def _profile(self, dims: Dims, inputs: Sequence[Any]) -> list[KernelTime]:
         run = functools.partial(self._run_and_wait, inputs)
@@ -189,6 +195,22 @@ class CudaBackend:
         """The CUDA stream that a call on these inputs runs on, or 0 if they are all on the host."""
         on_gpu = (library for array in inputs if (library := library_of(array)).gpu(array) is not None)
         return next((library.stream(self._gpu) for library in on_gpu), 0)
+
+
+def on_device(gpu: int, work: Callable[..., Result], dims: Dims, *arguments: object) -> Result:
+    """Do `work` with a GPU as the current one, and turn any failure into a `DeviceError`."""
+    try:
+        if cupy.cuda.runtime.getDevice() == gpu:
+            return work(dims, *arguments)
+        with cupy.cuda.Device(gpu):
+            return work(dims, *arguments)
+    except (DeviceError, *FAILURES) as error:
+        raise _failure(gpu, error, dims) from error
+
+
+def _failure(gpu: int, error: BaseException, dims: Dims) -> DeviceError:
+    where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
+    return DeviceError(f"on cuda:{gpu}{where}: {error}")
 
 
 def device_of(settings: Settings, gpu: int) -> Device:

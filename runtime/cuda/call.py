@@ -17,10 +17,11 @@ from cgraph.runtime.inputs.binding import on_host
 _SMALL_BYTES = 1 << 16
 
 
-class Call:
-    """One call of an executable: where its inputs and results lie, and which CUDA streams it is ordered with.
+class Operands:
+    """Where a call's inputs and results lie, and which CUDA streams it is ordered with.
 
-    addresses: those of its inputs, and then of its outputs, on the card or on the host.
+    addresses: those of its inputs, and then of its outputs, on the card or on the host. `states` follow each side.
+    on_host: the places among them of those on the host.
     streams: the current stream of each array library that gave an input on the card.
     must_wait: whether the call blocks until the card is done, because the host or another allocator needs its memory.
     """
@@ -29,9 +30,10 @@ class Call:
         self,
         names: Sequence[str],
         inputs: Sequence[Any],
-        executable: Executable,
+        input_types: Sequence[DType],
+        output_types: Sequence[tuple[tuple[int, ...], DType]],
         gpu: int,
-        stream_state: StreamState | None,
+        states: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ):
         self._holders: list[object] = []
         self._outputs: list[Any] = []
@@ -39,7 +41,7 @@ class Call:
         places_on_host, wait = [], False
         libraries: list[Library] = []
         self.streams: list[int] = []
-        for name, array, dtype in zip(names, inputs, executable.input_types):
+        for name, array, dtype in zip(names, inputs, input_types):
             library, borrowed = library_of(array), None
             if (place := library.gpu(array)) is not None:
                 if place != gpu:
@@ -58,10 +60,9 @@ class Call:
                 places_on_host.append(len(addresses))
             self._holders.append(borrowed[0])
             addresses.append(borrowed[1])
-        now, after = stream_state.blocks(executable) if stream_state else ((), ())
-        addresses += now
+        addresses += states[0]
         self._inputs, self._library = inputs, libraries[0] if libraries else None
-        for shape, dtype in executable.output_types:
+        for shape, dtype in output_types:
             if self._library:
                 output, address = self._library.empty(shape, dtype, gpu)
             else:
@@ -69,12 +70,25 @@ class Call:
                 places_on_host.append(len(addresses))
             self._outputs.append(output)
             addresses.append(address)
-        self.addresses = self._on_card = (*addresses, *after)
-        if places_on_host:
-            for k in places_on_host:
-                addresses[k] = 0
-            self._on_card = (*addresses, *after)
-        self._executable, self._stream_state, self.must_wait = executable, stream_state, wait or not libraries
+        self.addresses, self.on_host, self.must_wait = (*addresses, *states[1]), places_on_host, wait or not libraries
+
+    def results(self) -> list[Any]:
+        if self._library:
+            return self._library.handed_over(self._outputs)
+        return [like_inputs(output, self._inputs) for output in self._outputs]
+
+
+class Call(Operands):
+    """One call of an executable."""
+
+    def __init__(
+        self, names: Sequence[str], inputs: Sequence[Any], executable: Executable, gpu: int, state: StreamState | None
+    ):
+        states = state.blocks(executable) if state else ((), ())
+        super().__init__(names, inputs, executable.input_types, executable.output_types, gpu, states)
+        self._executable, self._stream_state, self._on_card = executable, state, self.addresses
+        if self.on_host:
+            self._on_card = tuple([0 if k in self.on_host else each for k, each in enumerate(self.addresses)])
 
     def launch(self, context: Context) -> None:
         """Queue the call on the first of the caller's streams, in order with the others.
@@ -92,11 +106,6 @@ class Call:
         self._executable.inspect(context.arena.address, stream)
         if self.must_wait:
             context.wait()
-
-    def results(self) -> list[Any]:
-        if self._library:
-            return self._library.handed_over(self._outputs)
-        return [like_inputs(output, self._inputs) for output in self._outputs]
 
 
 def _empty_on_host(shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:

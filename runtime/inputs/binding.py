@@ -49,6 +49,38 @@ def on_host(name: str, array: Any, dtype: DType) -> Array:
         raise DeviceError(f"the host has no memory for a copy of the input `{name}`") from None
 
 
+def integers(name: str, given: Any, dtype: DType) -> Array:
+    """An argument that is a list of integers, as a NumPy vector."""
+    try:
+        vector = on_host(name, as_array(given, dtype), dtype)
+    except (ValueError, InputError) as error:
+        raise InputError(f"`{name}` must be a list of integers: {str(error).rpartition('type: ')[2]}") from None
+    if vector.ndim != 1:
+        raise InputError(f"`{name}` must be a list of integers, found the shape {list(vector.shape)}")
+    return vector
+
+
+def whole_number(name: str, given: object, least: int, most: int | None = None) -> int:
+    """An argument that is an integer within these bounds."""
+    if isinstance(given, int | np.integer) and not isinstance(given, bool) and least <= given <= (most or given):
+        return int(given)
+    raise InputError(f"`{name}` must be an integer from {least} {f'to {most:,}' if most else 'up'}, found {given!r}")
+
+
+def dimension(graph: Graph, taker: str, name: object) -> str:
+    """Checks the name of one of the inputs' dimensions."""
+    if not isinstance(name, str):
+        raise InputError(f"`{taker}` takes the name of a dimension, found {type(name).__name__}")
+    if name not in (known := dimensions(graph)):
+        there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
+        raise InputError(f"`{graph.name}` has no dimension {name!r}; {there}")
+    return name
+
+
+def dimensions(graph: Graph) -> list[str]:
+    return [name for name in graph.symbols() if name not in graph.measured]
+
+
 def bind_shapes(graph: Graph, source: Source, shapes: Shapes) -> dict[str, int]:
     """The dimensions that the inputs' shapes fix, checked against the program's conditions."""
     dims = dims_of(graph.inputs, shapes)

@@ -18,7 +18,6 @@ from cgraph.compiler.ir.graph import Input, Op, Weight
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import Full
 from cgraph.compiler.ops.indexing import Arange
-from cgraph.compiler.ops.splice import Splice
 
 pytestmark = pytest.mark.filterwarnings("ignore::cgraph.grammar.diagnostics.ProgramWarning")
 REFUSED = {"pack", "unpack"}
@@ -61,7 +60,7 @@ def kinds_of(base):
 
 def test_every_operation_has_a_rule_or_a_refusal():
     concrete = {kind for kind in kinds_of(Op) if not kind.__subclasses__() and kind.__module__.startswith("cgraph")}
-    in_programs = {kind for kind in concrete - {Splice} if ".kernels." not in kind.__module__}
+    in_programs = {kind for kind in concrete if ".kernels." not in kind.__module__}
     without_operands = {Input, Weight, Full, Arange}
     assert len(in_programs) > 30 and {kind for kind in in_programs if not rule_for(kind)} == without_operands
 

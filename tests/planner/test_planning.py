@@ -22,6 +22,7 @@ from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.target import H100, Device, MmaType
 from cgraph.compiler.kernels.views import Buffer
+from cgraph.compiler.lowering.lower import lower_for_pool
 from cgraph.compiler.ops.pointwise import FORMULAS, Domain
 from cgraph.runtime.cuda.device import libraries
 from cgraph.runtime.cuda.device.background import wait_for_background
@@ -136,6 +137,16 @@ def test_nvrtc_compiles_a_streams_step(name, nvrtc):
     model = workload(name, "f16")
     program = model._backends.lowered(model.stream("T")._streamer.push_graph.graph)
     assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("precision", ["f16", None])
+@pytest.mark.parametrize("name", ["keyword", "enhance"])
+def test_nvrtc_compiles_a_pools_pushes_and_closes(name, precision, nvrtc):
+    model = workload(name, precision)
+    driver, target = model.pool("T", capacity=4)._setup.driver, model._backends.target
+    for runner in (runner for runner in driver.runners(2) if runner.has_work):
+        program = lower_for_pool(runner.pool_graph, driver.states, target)
+        assert nvrtc(cuda_source(program, target), 90).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("precision", ["f16", "f64"])

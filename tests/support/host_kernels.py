@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from cgraph.compiler.ir.rows import ROWS
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.headers import header, prelude
@@ -26,14 +27,17 @@ from cgraph.compiler.kernels.resident.launches import Launches
 from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.resident.teams import SyncScope
+from cgraph.compiler.kernels.state_table import control_block, state_offsets
 from cgraph.compiler.kernels.target import H100
 from cgraph.compiler.kernels.tiled import source as tiled
 from cgraph.compiler.kernels.tiled.step import Tiled
 from cgraph.compiler.kernels.tiled.tilings import ranked_tilings
+from cgraph.compiler.lowering.lower import lower_for_pool
 from cgraph.runtime.constants import contents, fold_weights
 from cgraph.runtime.cuda.arena import place
 from cgraph.runtime.cuda.plans.loop import LoopPlan
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
+from cgraph.runtime.pools.pool import Pool
 
 # Linking the standard libraries takes longer than compiling a plain kernel, and Python has loaded C's already.
 COMPILER = (
@@ -100,8 +104,7 @@ def runs_without_cudnn(part):
 def stream_generated(model, dim, folder, best=False):
     """A stream whose pushes run as in `run_generated`."""
     stream = model.stream(dim)
-    streamer = stream._streamer = copy.copy(stream._streamer)
-    graph = streamer.push_graph.graph
+    graph = stream._streamer.push_graph.graph
     program, folded = model._backends.lowered(graph), fold_weights(graph, model.weights)
 
     def run(chunks, dims, stream_state):
@@ -110,8 +113,49 @@ def stream_generated(model, dim, folder, best=False):
         stream_state[:] = results[count:]
         return results[:count]
 
-    streamer.backend = SimpleNamespace(stream_state=list, run=run)
+    stream._backend = SimpleNamespace(stream_state=list, run=run)
     return stream
+
+
+def pool_generated(model, folder, best=False, **arguments):
+    """A pool whose pushes run as in `run_generated`."""
+    backends = copy.copy(model._backends)
+    backends.state_table = lambda states, places: _HostTable(backends, states, places, folder, best)
+    return Pool(model._parsed, backends, **{"dim": None, "batch": None, "state": None} | arguments)
+
+
+class _HostTable:
+    """A state table as the kernels take it. All but its first place starts as NaN."""
+
+    least_rows = 4
+
+    def __init__(self, backends, states, places, folder, best):
+        self._backends, self._states, self._folder, self._best = backends, states, folder, best
+        *self._offsets, size = state_offsets(states)
+        self._table, self._programs = _aligned(places * size).reshape(places, size), {}
+        self._table[0] = 0
+
+    def write(self, place, state):
+        for array, offset in zip(state, self._offsets):
+            self._table[place, offset : offset + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+
+    def run(self, parts, inputs, chunks, types):
+        chunks = [np.ascontiguousarray(chunk, value.dtype.numpy) for value, chunk in zip(inputs.values(), chunks)]
+        results = {number: np.zeros(shape, dtype.numpy) for number, (shape, dtype) in types.items()}
+        for (graph, _), rows, size in parts:
+            if graph not in self._programs:
+                program = lower_for_pool(graph, self._states, self._backends.target)
+                self._programs[graph] = program, fold_weights(graph.graph, {**self._backends.weights, **graph.weights})
+            arrays = [*chunks[: len(graph.chunks)], *map(results.get, graph.results)]
+            block = control_block(rows, size, self._table.ctypes.data, [(x.ctypes.data, x.shape) for x in arrays])
+            _run(*self._programs[graph], [block], {str(ROWS): size}, _Library(self._folder, None, self._best))
+        return [*results.values()]
+
+
+def _aligned(size):
+    """So many bytes that are NaN in every float type."""
+    memory = np.full(size + 256, 0xFF, np.uint8)
+    return memory[-memory.ctypes.data % 256 :][:size]
 
 
 def _run(program, folded, inputs, dims, library):
@@ -125,8 +169,7 @@ def _run(program, folded, inputs, dims, library):
     sizes = {buffer: evaluate(buffer.elements, dims) * buffer.dtype.bytes for use in uses for buffer in use}
     constant = [buffer for buffer in sizes if buffer.constant is not None]
     offsets, total = place([[*use, *constant] for use in uses], sizes)
-    arena = np.full(total + 256, 0xFF, np.uint8)  # NaN, in every float type
-    arena = arena[-arena.ctypes.data % 256 :]
+    arena = _aligned(total)
     memory = {buffer: arena[offsets[buffer] :][:size].view(buffer.dtype.numpy) for buffer, size in sizes.items()}
     for buffer in constant:
         memory[buffer][:] = contents(buffer, folded)

@@ -45,6 +45,7 @@ ONE_IN = {
         "test_random_attributes": 3,
     },
     "test_onnx_branches.py": {"test_only_the_branch_that_is_taken_rejects_a_call": 2},
+    "test_pools.py": {"test_each_stream_equals_its_whole_run": 3, "test_generated_kernels_pool_on_the_host": 4},
     "test_onnx_loops.py": {"test_loops_from_torchscript": 2, "test_packed_sequences": 2},
     "test_onnx_quantised.py": {"test_a_quantised_model_is_within_a_step": 3},
     "test_onnx_indexing.py": {"test_random_nodes_agree_with_onnx_runtime": 4},

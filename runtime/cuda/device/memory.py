@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import MutableMapping
 
 import cupy
 import numpy as np
@@ -14,6 +15,7 @@ from cgraph.runtime.constants import MadeUp, contents, read, values
 from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
+_SAMPLED = 251
 
 
 class Memory:
@@ -52,11 +54,18 @@ def copy_async(to: int, source: int, size: int, stream: int) -> None:
         _runtime.memcpyAsync(to, source, size, _runtime.memcpyDefault, stream)
 
 
-class ConstantStore:
-    """A model's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape."""
+Uploads = MutableMapping[tuple[int, bytes], Memory]
+"""The blocks that a model's stores hold, by their size and a sample of their bytes."""
 
-    def __init__(self, arrays: Arrays, made_up: bool = False) -> None:
-        self.arrays, self._uploaded = arrays, MadeUp(arrays) if made_up else arrays
+
+class ConstantStore:
+    """A program's constants on the GPU. Each is uploaded when a plan first needs it, and then serves every shape.
+
+    One that is among the `uploads` already is shared.
+    """
+
+    def __init__(self, arrays: Arrays, uploads: Uploads, made_up: bool = False) -> None:
+        self.arrays, self._uploads, self._uploaded = arrays, uploads, MadeUp(arrays) if made_up else arrays
         self._blocks: dict[Buffer, Memory] = {}
         self._packed: dict[tuple[tuple[tuple[View, int], ...], int], Buffer] = {}
         self._objections: dict[Narrowed, str | None] = {}
@@ -64,12 +73,12 @@ class ConstantStore:
 
     def for_trials(self) -> "ConstantStore":
         """A store that uploads made-up weights instead, so that what a trial finds holds for any weights."""
-        return ConstantStore(self.arrays, made_up=True)
+        return ConstantStore(self.arrays, {}, made_up=True)
 
     def address(self, buffer: Buffer) -> int:
         with self._lock:
             if buffer not in self._blocks:
-                self._blocks[buffer] = upload(contents(buffer, self._uploaded))
+                self._blocks[buffer] = self._shared(contents(buffer, self._uploaded))
             return self._blocks[buffer].address
 
     def objection(self, narrowed: Narrowed) -> str | None:
@@ -89,8 +98,24 @@ class ConstantStore:
                     data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
                     blob[offset : offset + data.size] = data
                 buffer = Buffer(DType.BOOL, size, constant=0.0)
-                self._blocks[buffer], self._packed[pieces, size] = upload(blob), buffer
+                self._blocks[buffer], self._packed[pieces, size] = self._shared(blob), buffer
             return self._packed[pieces, size]
+
+    def _shared(self, array: Array) -> Memory:
+        """A block with the bytes of a flat array. Hashing all of them would slow a start, so a match is read back."""
+        data = array.view(np.uint8)
+        key = data.size, array[:: 1 + array.size // _SAMPLED].tobytes()
+        if (known := self._uploads.get(key)) and np.array_equal(_download(known), data):
+            return known
+        self._uploads[key] = memory = upload(array)
+        return memory
+
+
+def _download(memory: Memory) -> Array:
+    data, stream = np.empty(memory.size, np.uint8), cupy.cuda.Stream(non_blocking=True)
+    copy_async(data.ctypes.data, memory.address, memory.size, stream.ptr)
+    stream.synchronize()
+    return data
 
 
 def upload(array: Array) -> Memory:

@@ -1,0 +1,270 @@
+"""`Pool`, through which many streams share each launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from cgraph.compiler.forks import forkable_lock
+from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.rows import ROWS, Rows
+from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div
+from cgraph.compiler.ir.trees import with_dims, with_item
+from cgraph.compiler.ir.types import Array, DType
+from cgraph.grammar.diagnostics import counted, quoted, reported
+from cgraph.runtime.backends import Backends
+from cgraph.runtime.errors import InputError
+from cgraph.runtime.inputs.binding import (
+    Shapes,
+    arguments_in_order,
+    check_conditions,
+    check_dims,
+    dims_of,
+    integers,
+    on_host,
+    shapes_of,
+    whole_number,
+)
+from cgraph.runtime.outputs import packing
+from cgraph.runtime.pools.driver import Driver, Round
+from cgraph.runtime.pools.signature import Signature
+from cgraph.runtime.pools.slots import MAX_CAPACITY, SCRATCH, ZEROS, Slots
+from cgraph.runtime.pools.steps import StepDriver
+from cgraph.runtime.pools.streams import StreamDriver, row_streamer
+from cgraph.runtime.state_table import Part, ResultType, Runner
+
+_DOUBLING_UP_TO, _MOST_CLOSING = 512, 256
+_REMEMBERED_SHAPES = 1 << 12
+
+
+class _Setup(NamedTuple):
+    """What follows from the pool's other dimensions, once they are known."""
+
+    dims: Dims
+    driver: Driver
+    table: Any
+
+
+class Pool:
+    """Streams of one model that each open, push and close at their own pace. `Model.pool` makes one.
+
+    Each equals its own whole run. Any thread may call it, and a call that fails changes nothing.
+    """
+
+    def __init__(
+        self, graph: Graph, backends: Backends, dim: object, capacity: object, batch: object, state: object
+    ) -> None:
+        self._slots = Slots(whole_number("capacity", capacity, 1, MAX_CAPACITY))
+        self._backends, self._lock = backends, forkable_lock()
+        self._driver_for: Callable[[Dims], Driver]
+        with reported(backends.source):
+            self._signature = signature = Signature.of(graph, dim, batch, state)
+            if signature.dim:
+                streamer = row_streamer(signature, backends)
+                self._driver_for = functools.partial(StreamDriver, signature, backends, streamer)
+            else:
+                self._driver_for = functools.partial(StepDriver, signature, backends)
+        self._outputs = packing(signature.results)
+        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_bind, signature))
+        self._setup: _Setup | None = None
+        self._waiting: dict[int, Mapping[str, Array]] = {}  # what streams were opened with before there was a setup
+        self._last_chunks: list[Any] = []  # a close gives its results in their library
+        if not signature.others:
+            self._setup = self._set_up({})
+
+    def __repr__(self) -> str:
+        return f"<cgraph pool of {self._signature.row.name}, with {len(self.ids):,} of {self.capacity:,} streams open>"
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a pool cannot be copied or pickled; make another with `model.pool`")
+
+    @property
+    def capacity(self) -> int:
+        """The most streams that can be open at once."""
+        return self._slots.capacity
+
+    @property
+    def ids(self) -> Array:
+        """The ids of the open streams, oldest first."""
+        with self._lock:
+            return self._slots.ids
+
+    def open(self, /, **inputs: Any) -> int:
+        """Start a stream, and give its id. It takes the inputs that are not pushed, for one row, and copies them."""
+        opening = self._opening(inputs) if inputs or self._signature.opening else {}
+        with self._lock:
+            state = self._first_state(self._setup, opening) if self._setup else None
+            id, place = self._slots.new_id(), ZEROS
+            if not self._setup:
+                self._waiting[id] = opening
+            elif state is not None:
+                self._setup.table.write(place := self._slots.other_place(id, ZEROS), state)
+            self._slots.add(id, place)
+            return id
+
+    def push(self, ids: Any, /, *inputs: Any, lengths: Any = None, **named: Any) -> tuple[Any, Any]:
+        """Take the next chunk of these streams, a row for each. Gives the results, and each row's count of frames.
+
+        `lengths` says how many of the chunk's frames each row brings, if not all.
+        """
+        chunks = arguments_in_order("push", self._signature.chunks, inputs, named)
+        rows, frames, dims = self._bind(shapes_of(chunks))
+        lengths = None if lengths is None else self._checked_lengths(lengths, rows, frames)
+        with self._lock:
+            streams = self._slots.find(ids)
+            if len(streams) != rows:
+                raise InputError(f"`push` is given {counted(len(streams), 'id')}, but {counted(rows, 'row')}")
+            setup = self._set_up(dims)
+            self._start_waiting(setup, streams)
+            round = setup.driver.push(streams["index"], frames, lengths)
+            target = self._slots.other_place(streams["id"], streams["place"])
+            results = self._run(setup, round, streams, target, chunks)
+            streams["place"], streams["index"] = target, round.following
+            streams["frames"] += frames if lengths is None else lengths
+            self._setup, self._last_chunks = setup, chunks
+            self._slots.update(streams)
+            return results
+
+    def close(self, ids: Any, /) -> tuple[Any, Any]:
+        """End these streams, and give the rest of their results as `push` does. One that is too short gets none."""
+        with self._lock:
+            streams, setup = self._slots.find(ids), self._setup
+            if setup:
+                round = setup.driver.close(streams["index"], streams["frames"])
+                axes = map(self._signature.input_axes.__getitem__, self._signature.chunks)
+                empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last_chunks, axes)]
+                results = self._run(setup, round, streams, streams["place"], empty)
+            else:
+                counts = [np.zeros(len(streams), np.int64) for _ in self._signature.results]
+                results = self._outputs(*[None] * len(counts)), self._outputs(*counts)
+            self._slots.remove(streams)
+            for id in streams["id"].tolist() if self._waiting else ():
+                self._waiting.pop(id, None)
+            return results
+
+    def warm_up(self, frames: int = 1, /, **dims: int) -> None:
+        """Build and capture all that pushes of so many frames need, for any rows, and what closes need.
+
+        `dims` are any other dimensions that no push has fixed yet. No stream is touched.
+        """
+        frames = whole_number("frames", frames, 0)
+        with self._lock:
+            setup = self._set_up(self._every_dim(dims))
+            signature, zero = self._signature, np.zeros(1, np.int64)
+            sizes = {**setup.dims, signature.batch: 1, signature.dim or "": frames}
+            types = with_dims(tuple(value.type for value in signature.chunks.values()), sizes)
+            chunks = [np.zeros(all_fixed(type.shape), type.dtype.numpy) for type in types]
+            for runner in (runner for runner in setup.driver.runners(frames) if runner.has_work):
+                outputs = zip(runner.pool_graph.results, runner.pool_graph.graph.outputs.values())
+                corners = {number: ((1,) * value.rank, value.dtype) for number, value in outputs}
+                rows, most = Rows(zero, zero + ZEROS, zero + SCRATCH, zero, zero), self._most_rows(runner)
+                parts = [Part(runner, rows, size) for size in sorted({self._room(setup, n) for n in _steps(most)})]
+                # The first turn grows the arena, which drops any graphs. A graph is captured at a size's second launch.
+                setup.table.run(parts[::-1] * 3, signature.chunks, chunks, corners)
+            self._setup = setup
+
+    def tune(self, frames: int = 1, /, *, rows: int, **dims: int) -> str:
+        """Like `Model.tune`, for pushes of so many frames and about so many `rows`. Call it before `warm_up`."""
+        frames, rows = whole_number("frames", frames, 1), whole_number("rows", rows, 1, self.capacity)
+        self._backends.expect_gpu()
+        with self._lock:
+            self._setup = setup = self._set_up(self._every_dim(dims))
+            report: str = setup.driver.runners(frames)[0].backend.tune({str(ROWS): self._room(setup, rows)})
+            return report
+
+    def _set_up(self, dims: Dims) -> _Setup:
+        """The setup for these other dimensions. The caller keeps a new one only if it succeeds."""
+        if self._setup and dims != self._setup.dims:
+            name = next(name for name in dims if dims[name] != self._setup.dims[name])
+            raise InputError(f"`{name}` is {self._setup.dims[name]} for every stream of this pool, found {dims[name]}")
+        if self._setup:
+            return self._setup
+        if missing := [name for name in self._signature.others if name not in dims]:
+            raise InputError(f"this pool needs a value for {quoted(missing)}; give it to `warm_up` first")
+        check_conditions(self._signature.row, self._backends.source, dims)
+        with reported(self._backends.source):
+            driver = self._driver_for(dims)
+        return _Setup(dims, driver, self._backends.state_table(driver.states, self._slots.places))
+
+    def _every_dim(self, dims: Dims) -> Dims:
+        if unknown := [name for name in dims if name not in self._signature.others]:
+            raise InputError(f"this pool has no dimension {quoted(unknown)} to fix")
+        fixed = self._setup.dims if self._setup else {}
+        return {**fixed, **check_dims(self._signature.row, self._backends.source, dims)}
+
+    def _opening(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Copies of what a stream is opened with. Any state may be left out, and so may the axis of the rows."""
+        signature, arrays = self._signature, {}
+        wanted = {name: each for name, each in signature.opening.items() if signature.dim or name in inputs}
+        for (name, value), given in zip(wanted.items(), arguments_in_order("open", wanted, (), inputs)):
+            array, axis = np.array(on_host(name, given, value.dtype)), signature.input_axes.get(name)
+            arrays[name] = np.expand_dims(array, axis) if axis is not None and array.ndim == value.rank - 1 else array
+        return arrays
+
+    def _first_state(self, setup: _Setup, opening: Mapping[str, Array]) -> Any:
+        for name, array in opening.items():
+            if (type := with_dims(self._signature.opening[name].type, setup.dims)).shape != array.shape:
+                raise InputError(f"the input `{name}` must be {type} for one row, found the shape {list(array.shape)}")
+        return setup.driver.first_state(opening)
+
+    def _start_waiting(self, setup: _Setup, streams: Array) -> None:
+        """Writes the first states of those `streams` that were opened before the setup, and notes their places."""
+        for k in np.flatnonzero(streams["index"] == 0) if self._waiting else ():
+            opening = self._waiting.get(id := int(streams["id"][k]))
+            if opening is not None and (state := self._first_state(setup, opening)) is not None:
+                streams["place"][k] = place = self._slots.other_place(id, ZEROS)
+                setup.table.write(place, state)
+
+    def _checked_lengths(self, given: Any, rows: int, frames: int) -> Array | None:
+        """The lengths of a push, or `None` if every row is full."""
+        if not self._signature.dim:
+            raise InputError("`lengths` needs a pool along a dimension; a step takes all of its input")
+        lengths = integers("lengths", given, DType.I64)
+        if len(lengths) != rows:
+            raise InputError(f"`push` is given {counted(len(lengths), 'length')}, but {counted(rows, 'row')}")
+        if (wrong := (lengths < 0) | (lengths > frames)).any():
+            raise InputError(f"`lengths` must be from 0 to the chunk's {frames} frames, found {lengths[wrong][0]}")
+        return lengths.copy() if (lengths != frames).any() else None
+
+    def _run(self, setup: _Setup, round: Round, streams: Array, target: Array, chunks: list[Any]) -> tuple[Any, Any]:
+        """Launches a round, and gives its results and their counts."""
+        signature, parts = self._signature, []
+        every = Rows(np.arange(len(streams)), streams["place"], target, streams["index"], round.end)
+        for runner, members in (group for group in round.groups if group.runner.has_work):
+            rows, most = Rows(*[field[members] for field in every]), self._most_rows(runner)
+            for first in range(0, len(rows.order), most):
+                some = rows if len(rows.order) <= most else Rows(*[field[first : first + most] for field in rows])
+                parts.append(Part(runner, some, self._room(setup, len(some.order))))
+        types: dict[int, ResultType] = {}
+        for number, (name, type) in enumerate(zip(signature.results, round.types)):
+            if type:
+                types[number] = with_item(all_fixed(type.shape), signature.output_axes[name], len(streams)), type.dtype
+        inputs = signature.chunks if chunks else {}
+        results = dict(zip(types, setup.table.run(parts, inputs, chunks, types)))
+        return self._outputs(*map(results.get, range(len(round.types)))), self._outputs(*round.counts)
+
+    def _most_rows(self, runner: Runner) -> int:
+        """Few streams close at once, so their launches need no room for all."""
+        return min(self.capacity, _MOST_CLOSING) if runner.pool_graph.is_ending else self.capacity
+
+    def _room(self, setup: _Setup, rows: int) -> int:
+        """The size of the launch for so many rows: a power of two, or past 512 one of four steps to the next."""
+        power = 1 << (max(rows, setup.table.least_rows) - 1).bit_length()
+        step = power if power <= _DOUBLING_UP_TO else power // 8
+        return min(ceil_div(rows, step) * step, self.capacity)
+
+
+def _bind(signature: Signature, shapes: Shapes) -> tuple[int, int, Dims]:
+    """Checks the shapes of a push. Gives its rows, its frames, and the other dimensions."""
+    dims = dims_of(signature.chunks, shapes)
+    return dims.pop(signature.batch), dims.pop(signature.dim) if signature.dim else 1, dims
+
+
+def _steps(most: int) -> Iterator[int]:
+    """Numbers of rows up to `most`, close enough together that every size of launch has one."""
+    while most:
+        yield most
+        most = most * 15 // 16
