@@ -24,6 +24,7 @@ from cgraph.runtime.inputs.binding import (
     check_dims,
     dims_of,
     integers,
+    named_dims,
     on_host,
     shapes_of,
     whole_number,
@@ -117,8 +118,8 @@ class Pool:
             streams = self._slots.find(ids)
             if len(streams) != rows:
                 raise InputError(f"`push` is given {counted(len(streams), 'id')}, but {counted(rows, 'row')}")
-            setup = self._set_up(dims)
-            self._start_waiting(setup, streams)
+            setup = self._set_up(dims, streams["id"][0] if rows else -1)
+            started = self._start_waiting(setup, streams) if self._waiting else ()
             round = setup.driver.push(streams["index"], frames, lengths)
             target = self._slots.other_place(streams["id"], streams["place"])
             results = self._run(setup, round, streams, target, chunks)
@@ -126,6 +127,8 @@ class Pool:
             streams["frames"] += frames if lengths is None else lengths
             self._setup, self._last_chunks = setup, chunks
             self._slots.update(streams)
+            for id in started:
+                self._waiting.pop(id, None)
             return results
 
     def close(self, ids: Any, /) -> tuple[Any, Any]:
@@ -175,15 +178,20 @@ class Pool:
             report: str = setup.driver.runners(frames)[0].backend.tune({str(ROWS): self._room(setup, rows)})
             return report
 
-    def _set_up(self, dims: Dims) -> _Setup:
-        """The setup for these other dimensions. The caller keeps a new one only if it succeeds."""
-        if self._setup and dims != self._setup.dims:
-            name = next(name for name in dims if dims[name] != self._setup.dims[name])
-            raise InputError(f"`{name}` is {self._setup.dims[name]} for every stream of this pool, found {dims[name]}")
-        if self._setup:
-            return self._setup
+    def _set_up(self, dims: Dims, first: int = -1) -> _Setup:
+        """The setup for these other dimensions, and any that the stream `first` was opened with.
+
+        The caller keeps a new one only if it succeeds.
+        """
+        if setup := self._setup:
+            for name in (name for name in dims if dims[name] != setup.dims[name]):
+                raise InputError(f"`{name}` is {setup.dims[name]} for every stream of this pool, found {dims[name]}")
+            return setup
+        opening = self._waiting.get(first, {})
+        declared = {name: self._signature.opening[name] for name in opening}
+        dims = {**named_dims(declared, shapes_of([*opening.values()])), **dims}
         if missing := [name for name in self._signature.others if name not in dims]:
-            raise InputError(f"this pool needs a value for {quoted(missing)}; give it to `warm_up` first")
+            raise InputError(f"this pool needs a value for {quoted(missing)}; give it to `warm_up`, by name")
         check_conditions(self._signature.row, self._backends.source, dims)
         with reported(self._backends.source):
             driver = self._driver_for(dims)
@@ -210,13 +218,16 @@ class Pool:
                 raise InputError(f"the input `{name}` must be {type} for one row, found the shape {list(array.shape)}")
         return setup.driver.first_state(opening)
 
-    def _start_waiting(self, setup: _Setup, streams: Array) -> None:
-        """Writes the first states of those `streams` that were opened before the setup, and notes their places."""
-        for k in np.flatnonzero(streams["index"] == 0) if self._waiting else ():
-            opening = self._waiting.get(id := int(streams["id"][k]))
+    def _start_waiting(self, setup: _Setup, streams: Array) -> list[int]:
+        """Writes the first states of those `streams` that were opened before the setup. Gives the ids of new ones."""
+        new = np.flatnonzero(streams["index"] == 0)
+        ids: list[int] = streams["id"][new].tolist()
+        for k, id in zip(new, ids):
+            opening = self._waiting.get(id)
             if opening is not None and (state := self._first_state(setup, opening)) is not None:
                 streams["place"][k] = place = self._slots.other_place(id, ZEROS)
                 setup.table.write(place, state)
+        return ids
 
     def _checked_lengths(self, given: Any, rows: int, frames: int) -> Array | None:
         """The lengths of a push, or `None` if every row is full."""

@@ -5,7 +5,7 @@ import pytest
 from support import EXAMPLES, normal, several
 from support.host_kernels import needs_compiler, pool_generated
 from support.random_networks import Network, assert_agree, gpu_options, lively, network, resizing
-from test_streams import DUAL_PATH
+from test_streams import BY_LENGTH, DUAL_PATH
 
 import cgraph
 
@@ -93,19 +93,7 @@ def test_any_resizing_that_streams_pools_or_is_refused():
     assert pooled > 25
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "pad(x, [maximum(4 - T, 0), 0], value=0.5)",
-        'pad(x, [minimum(T - 1, 3), 0], mode="reflect")',
-        "cat([slice(x, dim=2, stop=3), x], 2)",
-        "slice(x, dim=2, start=minimum(3, T - 1))",
-        "x - mean(slice(x, dim=2, stop=5), 2, keepdim=true)",
-        "slice(x, dim=2, start=T // 4 * 4) |> conv1d(2, 2)",
-        "cat([x, full([N, 2, T], 0.5), slice(x, dim=2, stop=1) |> expand([-1, -1, T])], 1)",
-        "argmax(x, 1) |> embedding(4, 3) |> permute([0, 2, 1])",
-    ],
-)
+@pytest.mark.parametrize("expression", BY_LENGTH)
 def test_sizes_that_depend_on_the_length(expression):
     check(Network(4, f"x = {expression}", None), 0, [1, 2, 3, 6, 15], [1, 3], precision="f32")
 

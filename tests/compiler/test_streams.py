@@ -23,6 +23,19 @@ DUAL_PATH = Network(
       |> rearrange("t (n f) c -> n (c f) t", f=4)""",
     None,
 )
+BY_LENGTH = [
+    "pad(x, [maximum(4 - T, 0), 0], value=0.5)",
+    'pad(x, [minimum(T - 1, 3), 0], mode="reflect")',
+    "cat([slice(x, dim=2, stop=3), x], 2)",
+    "slice(x, dim=2, start=minimum(3, T - 1))",
+    "x - mean(slice(x, dim=2, stop=5), 2, keepdim=true)",
+    "x - sum(slice(x, dim=2, stop=minimum(T // 2, 3)), 2, keepdim=true)",
+    "slice(x, dim=2, start=T // 4 * 4) |> conv1d(2, 2)",
+    "conv1d(x, 2, 3, padding=1) |> interpolate(scale_factor=3) |> conv1d(2, 2)",
+    'unsqueeze(x, 3) |> interpolate(scale_factor=[1, 3], mode="bilinear") |> norm(dim=3)',
+    "cat([x, full([N, 2, T], 0.5), slice(x, dim=2, stop=1) |> expand([-1, -1, T])], 1)",
+    "argmax(x, 1) |> embedding(4, 3) |> permute([0, 2, 1])",
+]
 
 
 def joined(stream, chunks, axis):
@@ -71,22 +84,7 @@ def test_any_resizing_streams_or_is_refused():
     assert streamed > 25
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "pad(x, [maximum(4 - T, 0), 0], value=0.5)",
-        'pad(x, [minimum(T - 1, 3), 0], mode="reflect")',
-        "cat([slice(x, dim=2, stop=3), x], 2)",
-        "slice(x, dim=2, start=minimum(3, T - 1))",
-        "x - mean(slice(x, dim=2, stop=5), 2, keepdim=true)",
-        "x - sum(slice(x, dim=2, stop=minimum(T // 2, 3)), 2, keepdim=true)",
-        "slice(x, dim=2, start=T // 4 * 4) |> conv1d(2, 2)",
-        "conv1d(x, 2, 3, padding=1) |> interpolate(scale_factor=3) |> conv1d(2, 2)",
-        'unsqueeze(x, 3) |> interpolate(scale_factor=[1, 3], mode="bilinear") |> norm(dim=3)',
-        "cat([x, full([N, 2, T], 0.5), slice(x, dim=2, stop=1) |> expand([-1, -1, T])], 1)",
-        "argmax(x, 1) |> embedding(4, 3) |> permute([0, 2, 1])",
-    ],
-)
+@pytest.mark.parametrize("expression", BY_LENGTH)
 def test_sizes_that_depend_on_the_length(expression, device):
     options = {"device": device, "precision": "f32"}
     check(Network(4, f"x = {expression}", None), 0, [((n, n + 1), [1]) for n in (1, 2, 3, 6, 15)], **options)

@@ -1,6 +1,7 @@
 """What a pool promises besides the right results: ids, failures, steps, threads and memory."""
 
 import copy
+import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +100,16 @@ def test_the_first_push_that_succeeds_fixes_the_other_dimensions(device):
     assert pool.close([unused])[1].tolist() == [0]
 
 
+def test_a_dimension_that_only_the_open_has(device):
+    pool = one_line("x: f32[N, T], extra: f32[N, K]", "x + sum(extra, 1, keepdim=true)", device=device).pool(
+        "T", capacity=2
+    )
+    assert pool.push([pool.open(extra=[1.0, 2.0])], [[1.0]])[0].tolist() == [[4]]
+    with pytest.raises(cgraph.InputError, match=r"`extra` must be f32\[1, 2\] for one row"):
+        pool.open(extra=[1.0])
+    assert pool.push([pool.open(extra=[3.0, 4.0])], [[1.0]])[0].tolist() == [[8]]
+
+
 def test_a_call_that_is_refused_changes_nothing(device):
     model, x = windowed(device=device), normal(1, 4, 9)
     pool = model.pool("T", capacity=2)
@@ -191,6 +202,7 @@ def test_opening_and_closing_holds_no_more_memory():
     for _ in range(4):
         for _ in range(50):
             pool.close([pool.open() for _ in range(100)])
+        gc.collect()  # which also empties Python's free lists
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[-1] - sizes[1] < 10_000  # a byte a stream
