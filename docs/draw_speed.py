@@ -1,4 +1,4 @@
-"""Draws speed.svg from the first table of performance.md."""
+"""Draws speed.svg from the suite's table in performance.md."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ GREY, LIGHT, DARK = "#6e7781", "#9ecbff", "#1f6feb"
 def cases():
     """Each one's label, untuned ratio and tuned ratio."""
     lines = itertools.dropwhile(
-        lambda line: "|" not in line, (FOLDER / "performance.md").read_text("utf-8").splitlines()
+        lambda line: "| Untuned |" not in line, (FOLDER / "performance.md").read_text("utf-8").splitlines()
     )
     head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in itertools.takewhile(bool, lines))
     for row in (dict(zip(head, row)) for row in rows):
@@ -32,7 +32,7 @@ def chart():
     def bar(left, top, width, height, colour):
         return f'<rect x="{left}" y="{top}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
-    parts = [text(LEFT, 18, "Speed as a multiple of PyTorch's best, in f16 on an H100")]
+    parts = [text(LEFT, 18, "Speed as a multiple of PyTorch's best, in f16 on an H200")]
     for left, label, colour in [(LEFT, "tuned", DARK), (LEFT + 80, "untuned", LIGHT)]:
         parts += [bar(left, 30, 12, 12, colour), text(left + 18, 41, label)]
     for ratio in range(1, most + 1):
