@@ -114,6 +114,7 @@ class _PushSizer:
         self._by_length = tuple({size for size in sizes if push_graph.dim in symbols(size)})
         # What waits for the end is computed all along, so it needs some whole length that the program would take.
         self.stand_in_length = _long_length(graph, source, push_graph.dim, dims) if self._by_length else 0
+        self._lengths: Lru[int] = Lru(_REMEMBERED_PUSHES)
         self.push = functools.lru_cache(_REMEMBERED_PUSHES)(self._push)
 
     def ending(self, frames: int) -> Dims:
@@ -124,8 +125,10 @@ class _PushSizer:
     def length_for(self, frames: int) -> int:
         """The whole length for a flush. Lengths that give the same sizes get the same one, and so share a plan."""
         dim, stand_in = self._push_graph.dim, self.stand_in_length
-        alike = with_dims(self._by_length, {dim: stand_in}) == with_dims(self._by_length, {dim: frames})
-        return stand_in if alike else frames
+        sizes = with_dims(self._by_length, {dim: frames})
+        if sizes == with_dims(self._by_length, {dim: stand_in}):
+            return stand_in
+        return self._lengths.get(sizes, lambda: frames)
 
     def pushing(self, position: int | None, frames: int) -> Dims:
         """The push graph's dimensions for a push."""

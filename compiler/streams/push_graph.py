@@ -143,6 +143,8 @@ class PushGraphBuilder(Builder):
 
         Sharing stages gives tensors that keep in step the same rate, so that they are combined without a delay buffer.
         """
+        for rate in (*(tap.source for tap in taps), *(need.source for need in needs)):
+            self._expect_steady(rate)
         if not Growth(total, self.dim).seems_to_rise():
             raise self.refuse(f"the size `{total}` can fall as the stream gets longer")
         stages = self.push_graph.stages
@@ -184,8 +186,14 @@ class PushGraphBuilder(Builder):
 
     def add_delay_buffer(self, delay: DelayBuffer) -> DelayCounts:
         """Has each push count a delay buffer's frames. The caller makes the state that stores them."""
+        self._expect_steady(delay.tap.source)
         self.push_graph.delay_buffers.append(delay)
         return DelayCounts.of(len(self.push_graph.delay_buffers) - 1)
+
+    def _expect_steady(self, rate: Rate) -> None:
+        """Refuses frames that cannot be counted, since their number for each input frame varies with the length."""
+        if self.dim in symbols(rate.scale):
+            raise self.refuse(f"the frames come in groups of `{rate.scale}`, which depends on the whole length")
 
     def buffered(self, streamed: StreamedValue, delay: DelayBuffer, order: Order | None = None) -> Buffered:
         """Passes a tensor through a new delay buffer, which stores its axes in the `order` that they are read in."""

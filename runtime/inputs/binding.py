@@ -98,9 +98,12 @@ def named_dims(declared: Inputs, shapes: Shapes) -> dict[str, int]:
     return dims
 
 
-def dims_of(declared: Inputs, shapes: Shapes) -> dict[str, int]:
-    """The dimensions that the shapes fix. Raises `InputError` if any shape does not fit its declared type."""
-    dims = named_dims(declared, shapes)
+def dims_of(declared: Inputs, shapes: Shapes, known: Dims | None = None) -> dict[str, int]:
+    """The dimensions that the shapes fix. Raises `InputError` if any shape does not fit its declared type.
+
+    `known` has values for any that the shapes do not name.
+    """
+    dims = {**(known or {}), **named_dims(declared, shapes)}
     inputs = zip(declared.items(), shapes)
     # An input of the wrong rank is reported first, since it may have left a dimension without a value.
     for (name, value), shape in sorted(inputs, key=lambda each: each[0][1].rank == len(each[1])):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -97,7 +98,8 @@ class Pool:
         """Start a stream, and give its id. It takes the inputs that are not pushed, for one row, and copies them."""
         opening = self._opening(inputs) if inputs or self._signature.opening else {}
         with self._lock:
-            state = self._first_state(self._setup, opening) if self._setup else None
+            self._check_opening(opening, self._setup.dims if self._setup else {})
+            state = self._setup.driver.first_state(opening) if self._setup else None
             id, place = self._slots.new_id(), ZEROS
             if not self._setup:
                 self._waiting[id] = opening
@@ -112,13 +114,13 @@ class Pool:
         `lengths` says how many of the chunk's frames each row brings, if not all.
         """
         chunks = arguments_in_order("push", self._signature.chunks, inputs, named)
-        rows, frames, dims = self._bind(shapes_of(chunks))
-        lengths = None if lengths is None else self._checked_lengths(lengths, rows, frames)
         with self._lock:
             streams = self._slots.find(ids)
+            rows, frames, dims = self._bind(shapes_of(chunks), *self._known_dims(streams).items())
+            lengths = None if lengths is None else self._checked_lengths(lengths, rows, frames)
             if len(streams) != rows:
                 raise InputError(f"`push` is given {counted(len(streams), 'id')}, but {counted(rows, 'row')}")
-            setup = self._set_up(dims, streams["id"][0] if rows else -1)
+            setup = self._set_up(dims)
             started = self._start_waiting(setup, streams) if self._waiting else ()
             round = setup.driver.push(streams["index"], frames, lengths)
             target = self._slots.other_place(streams["id"], streams["place"])
@@ -131,12 +133,15 @@ class Pool:
                 self._waiting.pop(id, None)
             return results
 
-    def close(self, ids: Any, /) -> tuple[Any, Any]:
-        """End these streams, and give the rest of their results as `push` does. One that is too short gets none."""
+    def close(self, ids: Any, /, *, discard: bool = False) -> tuple[Any, Any]:
+        """End these streams, and give the rest of their results as `push` does. One that is too short gets none.
+
+        With `discard` none gets any, and nothing runs that could fail.
+        """
         with self._lock:
             streams, setup = self._slots.find(ids), self._setup
             if setup:
-                round = setup.driver.close(streams["index"], streams["frames"])
+                round = setup.driver.close(streams["index"] * (not discard), streams["frames"])
                 axes = map(self._signature.input_axes.__getitem__, self._signature.chunks)
                 empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last_chunks, axes)]
                 results = self._run(setup, round, streams, streams["place"], empty)
@@ -166,7 +171,9 @@ class Pool:
                 rows, most = Rows(zero, zero + ZEROS, zero + SCRATCH, zero, zero), self._most_rows(runner)
                 parts = [Part(runner, rows, size) for size in sorted({self._room(setup, n) for n in _steps(most)})]
                 # The first turn grows the arena, which drops any graphs. A graph is captured at a size's second launch.
-                setup.table.run(parts[::-1] * 3, signature.chunks, chunks, corners)
+                for part in parts[::-1] * 3:
+                    with contextlib.suppress(InputError):  # zeros may be bad indices, which are found after the launch
+                        setup.table.run([part], signature.chunks, chunks, corners)
             self._setup = setup
 
     def tune(self, frames: int = 1, /, *, rows: int, **dims: int) -> str:
@@ -178,24 +185,25 @@ class Pool:
             report: str = setup.driver.runners(frames)[0].backend.tune({str(ROWS): self._room(setup, rows)})
             return report
 
-    def _set_up(self, dims: Dims, first: int = -1) -> _Setup:
-        """The setup for these other dimensions, and any that the stream `first` was opened with.
-
-        The caller keeps a new one only if it succeeds.
-        """
+    def _set_up(self, dims: Dims) -> _Setup:
+        """The setup for these other dimensions. The caller keeps a new one only if it succeeds."""
         if setup := self._setup:
             for name in (name for name in dims if dims[name] != setup.dims[name]):
                 raise InputError(f"`{name}` is {setup.dims[name]} for every stream of this pool, found {dims[name]}")
             return setup
-        opening = self._waiting.get(first, {})
-        declared = {name: self._signature.opening[name] for name in opening}
-        dims = {**named_dims(declared, shapes_of([*opening.values()])), **dims}
         if missing := [name for name in self._signature.others if name not in dims]:
             raise InputError(f"this pool needs a value for {quoted(missing)}; give it to `warm_up`, by name")
         check_conditions(self._signature.row, self._backends.source, dims)
         with reported(self._backends.source):
             driver = self._driver_for(dims)
         return _Setup(dims, driver, self._backends.state_table(driver.states, self._slots.places))
+
+    def _known_dims(self, streams: Array) -> Dims:
+        """The other dimensions, or before the setup those that the first of these streams was opened with."""
+        if self._setup:
+            return self._setup.dims
+        opening = self._waiting[streams["id"][0]] if len(streams) else {}
+        return named_dims({name: self._signature.opening[name] for name in opening}, shapes_of([*opening.values()]))
 
     def _every_dim(self, dims: Dims) -> Dims:
         if unknown := [name for name in dims if name not in self._signature.others]:
@@ -212,19 +220,22 @@ class Pool:
             arrays[name] = np.expand_dims(array, axis) if axis is not None and array.ndim == value.rank - 1 else array
         return arrays
 
-    def _first_state(self, setup: _Setup, opening: Mapping[str, Array]) -> Any:
+    def _check_opening(self, opening: Mapping[str, Array], dims: Dims, whose: str = "") -> None:
+        """Checks the sizes that `dims` fix."""
         for name, array in opening.items():
-            if (type := with_dims(self._signature.opening[name].type, setup.dims)).shape != array.shape:
-                raise InputError(f"the input `{name}` must be {type} for one row, found the shape {list(array.shape)}")
-        return setup.driver.first_state(opening)
+            type, found = with_dims(self._signature.opening[name].type, dims), list(array.shape)
+            if len(type.shape) != len(found) or any(isinstance(a, int) and a != b for a, b in zip(type.shape, found)):
+                raise InputError(f"the input `{name}`{whose} must be {type} for one row, found the shape {found}")
 
     def _start_waiting(self, setup: _Setup, streams: Array) -> list[int]:
         """Writes the first states of those `streams` that were opened before the setup. Gives the ids of new ones."""
         new = np.flatnonzero(streams["index"] == 0)
         ids: list[int] = streams["id"][new].tolist()
         for k, id in zip(new, ids):
-            opening = self._waiting.get(id)
-            if opening is not None and (state := self._first_state(setup, opening)) is not None:
+            if (opening := self._waiting.get(id)) is None:
+                continue
+            self._check_opening(opening, setup.dims, f" of the stream {id}")
+            if (state := setup.driver.first_state(opening)) is not None:
                 streams["place"][k] = place = self._slots.other_place(id, ZEROS)
                 setup.table.write(place, state)
         return ids
@@ -268,9 +279,9 @@ class Pool:
         return min(ceil_div(rows, step) * step, self.capacity)
 
 
-def _bind(signature: Signature, shapes: Shapes) -> tuple[int, int, Dims]:
+def _bind(signature: Signature, shapes: Shapes, *known: tuple[str, int]) -> tuple[int, int, Dims]:
     """Checks the shapes of a push. Gives its rows, its frames, and the other dimensions."""
-    dims = dims_of(signature.chunks, shapes)
+    dims = dims_of(signature.chunks, shapes, dict(known))
     return dims.pop(signature.batch), dims.pop(signature.dim) if signature.dim else 1, dims
 
 

@@ -92,8 +92,10 @@ def _rows_of(graph: Graph, dim: str | None, names: list[str]) -> str:
 
 def _axes(graph: Graph, batch: str, side: str, needed: list[str]) -> dict[str, int]:
     axes = dict(row_axes(graph, batch, side))
-    for name in (name for name in needed if name not in axes):
-        value = (graph.inputs if side == "input" else graph.outputs)[name]
+    values = graph.inputs if side == "input" else graph.outputs
+    # A scalar comes first: fixing it may settle a branch, and so show that other dimensions are the rows.
+    for name in sorted((name for name in needed if name not in axes), key=lambda name: values[name].rank):
+        value = values[name]
         help = "fix it with `specialize`" if side == "input" else f"keep `{batch}` as an axis of every output"
         message = f"the {side} `{name}`, {value.type}, has no row for each stream of a pool"
         raise Mistake(Code.BATCH, message, help, value.node.span)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cgraph.compiler.ir.rows import PoolGraph
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, substitute, symbol
 from cgraph.compiler.ir.trees import with_dims, with_item
 from cgraph.compiler.ir.types import Array, TensorType
@@ -84,6 +85,8 @@ class StreamDriver:
         self._ending = functools.lru_cache(_REMEMBERED_KINDS)(self._new_ending)
         self._length = functools.lru_cache(_REMEMBERED_LENGTHS)(self._length_for)
         self._types = functools.lru_cache(_REMEMBERED_LENGTHS)(self._types_for)
+        for envelope in (self._positions.pushes(1, True), self._flushes):  # refuses now what cannot be batched
+            self._graph(envelope, sizer.stand_in_length)
 
     def first_state(self, opening: Mapping[str, Array]) -> Sequence[Array] | None:
         streamer = self._streamer
@@ -132,11 +135,13 @@ class StreamDriver:
         return self._runner(self._flushes, length), self._counts(self._flushes, length)
 
     def _runner(self, envelope: Envelope, length: int) -> Runner:
+        return self._backends.pooling(self._graph(envelope, length), self.states)
+
+    def _graph(self, envelope: Envelope, length: int) -> PoolGraph:
         signature, dims = self._signature, {**self._dims, self._dim: length}
         axes = tuple(signature.output_axes[name] for name in signature.results)
         with reported(self._backends.source):
-            graph = pool_pushes(self._push_graph, envelope, dims, signature.input_axes, axes)
-        return self._backends.pooling(graph, self.states)
+            return pool_pushes(self._push_graph, envelope, dims, signature.input_axes, axes)
 
     def _counts(self, envelope: Envelope, length: int) -> list[_Count]:
         counts = []

@@ -333,3 +333,10 @@ def test_mistakes_lose_nothing(device):
     assert_agree(np.concatenate([first, stream.push(x[..., 2:]), stream.flush()], 2), model(x, b), None)
     with pytest.raises(cgraph.InputError, match="has been flushed"):
         stream.push(x)
+
+
+def test_frames_in_groups_that_depend_on_the_length_are_refused():
+    pairs = "slice(x, dim=1, stop=3) |> unsqueeze(1) |> add(unsqueeze(x, 2))"
+    model = one_line("x: f32[N, T]", pairs + ' |> rearrange("n t k -> n (t k)") |> cumsum(1)')
+    with pytest.raises(cgraph.CompileError, match="depends on the whole length"):
+        model.stream("T")

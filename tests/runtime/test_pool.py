@@ -1,5 +1,6 @@
 """What a pool promises besides the right results: ids, failures, steps, threads and memory."""
 
+import contextlib
 import copy
 import gc
 import tracemalloc
@@ -91,7 +92,7 @@ def test_the_first_push_that_succeeds_fixes_the_other_dimensions(device):
         model.pool("T", capacity=3)
     pool = model.pool("T", capacity=3, batch="N")
     a, b, unused = pool.open(gain=[1.0, 2.0]), pool.open(gain=[3.0, 4.0]), pool.open(gain=[1.0])
-    with pytest.raises(cgraph.InputError, match=r"`gain` must be f32\[1, 3\] for one row"):
+    with pytest.raises(cgraph.InputError, match=rf"`gain` of the stream {a} must be f32\[1, 3\] for one row"):
         pool.push([a], np.ones((1, 1, 3)))
     assert pool.push([a], np.ones((1, 1, 2)))[0].tolist() == [[[1, 2]]]
     assert pool.push([b, a], np.ones((2, 1, 2)))[0].tolist() == [[[3, 4]], [[2, 4]]]
@@ -100,14 +101,17 @@ def test_the_first_push_that_succeeds_fixes_the_other_dimensions(device):
     assert pool.close([unused])[1].tolist() == [0]
 
 
-def test_a_dimension_that_only_the_open_has(device):
-    pool = one_line("x: f32[N, T], extra: f32[N, K]", "x + sum(extra, 1, keepdim=true)", device=device).pool(
-        "T", capacity=2
-    )
-    assert pool.push([pool.open(extra=[1.0, 2.0])], [[1.0]])[0].tolist() == [[4]]
-    with pytest.raises(cgraph.InputError, match=r"`extra` must be f32\[1, 2\] for one row"):
-        pool.open(extra=[1.0])
-    assert pool.push([pool.open(extra=[3.0, 4.0])], [[1.0]])[0].tolist() == [[8]]
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_dimensions_that_only_the_open_names(is_warm, device):
+    inputs = "x: f32[N, T, 2 * K], k: f32[N, K], j: f32[J]"
+    model = one_line(inputs, "sum(x, 2) + sum(k, 1, keepdim=true) + sum(j)", device=device)
+    pool = model.pool("T", capacity=2, batch="N")
+    if is_warm:
+        pool.warm_up(1, K=3, J=2)
+    with pytest.raises(cgraph.InputError, match=r"`k` must be f32\[1, [K3]\] for one row"):
+        pool.open(k=np.ones((7, 3)), j=np.ones(2))
+    id = pool.open(k=np.ones(3), j=np.ones(2))
+    assert [pool.push([id], np.ones((1, 1, 6)))[0].item() for _ in range(2)] == [11, 11]
 
 
 def test_a_call_that_is_refused_changes_nothing(device):
@@ -264,3 +268,38 @@ def test_whole_runs_streams_and_pools_share_their_weights():
     stream.push(x)
     pool.push([pool.open() for _ in x], x)
     assert Memory.held - before < model.weights["linear_0.weight"].nbytes / 2
+
+
+def test_a_stream_with_a_bad_index_can_be_discarded(device):
+    model = one_line("i: i64[N, T]", "embedding(slice(i, dim=1, stop=3), 4, 2)", device=device)
+    pool = model.pool("T", capacity=1)
+    pool.push([id := pool.open()], [[9]])
+    for _ in range(2):
+        with pytest.raises(cgraph.InputError, match="found 9"):
+            pool.close([id])
+        with contextlib.suppress(cgraph.InputError):
+            pool.push([id], [[1, 1, 1]])
+    assert pool.close([id], discard=True)[1].tolist() == [0]
+    pool.open()
+
+
+def test_closes_with_the_same_sizes_share_a_graph():
+    model = one_line("x: f32[N, T]", "slice(x, dim=1, start=T // 4 * 4)")
+    pool = model.pool("T", capacity=1)
+    for frames in range(100, 120):
+        pool.push([id := pool.open()], x := np.arange(frames * 1.0)[None])
+        assert np.array_equal(pool.close([id])[0], model(x))
+    assert pool._setup.driver._ending.cache_info().misses == 4
+
+
+def test_warming_up_a_program_for_which_zero_is_a_bad_index(device):
+    pool = one_line("i: i64[N, T]", "embedding(i - 1, 3, 2)", device=device).pool("T", capacity=2)
+    pool.warm_up(1)
+    assert pool.push([pool.open()], [[1]])[1].tolist() == [1]
+
+
+@pytest.mark.parametrize("frames", ["x", "slice(x, dim=0, start=-2)"])
+def test_what_cannot_be_batched_is_refused_before_a_stream_opens(frames):
+    model = one_line("x: f32[T, N, 4], a: f32[9, 4], b: f32[9, 3]", f"gru({frames}, 3, weight=[a, b], bias=false)")
+    with pytest.raises(cgraph.CompileError, match="cannot batch `gru`"):
+        model.pool("T", capacity=1)
