@@ -33,7 +33,7 @@ from cgraph.runtime.constants import fold_weights
 from cgraph.runtime.cpu import NumpyBackend
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.inputs.arrays import is_captured
-from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, on_host, shapes_of
+from cgraph.runtime.inputs.binding import arguments_in_order, bind_shapes, check_dims, dimension, on_host, shapes_of
 from cgraph.runtime.inputs.lengths import LengthReader
 from cgraph.runtime.options import Options, graph_for, settings_for
 from cgraph.runtime.outputs import packing
@@ -160,12 +160,7 @@ class Model:
         """Run a chunk at a time along a symbolic dimension. The inputs that lack it are given here, by name."""
         self._expect_weights()
         dim = inputs.pop("dim", None) if dim is None else dim  # by name too, yet an input may be called `dim`
-        if not isinstance(dim, str):
-            raise InputError(f"`stream` takes the name of a dimension, found {type(dim).__name__}")
-        known = [name for name in self._parsed.symbols() if name not in self._parsed.measured]
-        if dim not in known:
-            there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
-            raise InputError(f"`{self._parsed.name}` has no dimension {dim!r} to stream along; {there}")
+        dim = dimension(self._parsed, "stream", dim, " to stream along")
         if deciding := streams.deciding_inputs(self._parsed, dim, inputs):
             key = tuple((name, array.shape, array.tobytes()) for name, array in deciding.items())
             rest = {name: array for name, array in inputs.items() if name not in deciding}

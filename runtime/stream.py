@@ -249,7 +249,7 @@ class Stream:
 
     def tune(self, frames: int, /, **dims: int) -> str:
         """Like `Model.tune`, for steady pushes of so many frames. `dims` are any that no push has fixed yet."""
-        streamer, frames = self._streamer, whole_number("frames", frames, 1)
+        streamer, frames = self._streamer, whole_number("`frames`", frames, 1)
         streamer.backends.expect_gpu()
         if not (sizer := self._progress.sizer):
             known = named_dims(streamer.others, shapes_of(self._others))

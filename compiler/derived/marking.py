@@ -11,7 +11,7 @@ from cgraph.compiler.derived.batching import batch_along
 from cgraph.compiler.derived.specializing import specialize
 from cgraph.compiler.derived.writing import live_nodes
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
-from cgraph.compiler.ir.sizes import Size, is_ragged, ragged_symbols, symbol, symbols
+from cgraph.compiler.ir.sizes import Dims, Size, is_ragged, ragged_symbols, symbol, symbols
 from cgraph.compiler.ir.trees import as_padded, replace_leaves, symbols_in
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.branching import Cond
@@ -71,6 +71,12 @@ def mixing(graph: Graph, batch: str) -> Node | None:
     return None
 
 
+def expect_runs_alone(graph: Graph, alone: Dims, code: Code) -> None:
+    """Refuses a program whose conditions rule out `alone`, the sizes of a single row."""
+    if unmet := next((each for each in graph.conditions.values() if each.fails(alone)), None):
+        raise Mistake(code, f"a row cannot run alone: {unmet.message}", span=unmet.span)
+
+
 def mark(graph: Graph, dim: str, batch: str | None) -> Graph:
     """The graph with an input of lengths along `dim`, one for each index of `batch`, or else for a single row.
 
@@ -78,8 +84,7 @@ def mark(graph: Graph, dim: str, batch: str | None) -> Graph:
     """
     inputs, outputs = dict(row_axes(graph, batch, "input")), dict(row_axes(graph, batch, "output"))
     alone = {batch: 1} if batch else {}
-    if unmet := next((each for each in graph.conditions.values() if each.fails(alone)), None):
-        raise Mistake(Code.LENGTHS, f"a row cannot run alone: {unmet.message}", span=unmet.span)
+    expect_runs_alone(graph, alone, Code.LENGTHS)
     length = symbol(_OWN, symbol(dim))
     marked = _Marker(specialize(graph, {**alone, dim: length}, {}), length, inputs).run()
     if not batch:

@@ -41,39 +41,45 @@ def shapes_of(arrays: Sequence[Any]) -> Shapes:
 def on_host(name: str, array: Any, dtype: DType) -> Array:
     """An input as a NumPy array of `dtype`."""
     try:
-        host = library_of(array).to_host(array)
-        return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
+        return _converted(array, dtype)
     except UNREADABLE as error:
         raise InputError(f"the input `{name}` has the wrong type: {error}") from None
     except MemoryError:
         raise DeviceError(f"the host has no memory for a copy of the input `{name}`") from None
 
 
-def integers(name: str, given: Any, dtype: DType) -> Array:
-    """An argument that is a list of integers, as a NumPy vector."""
+def integers(name: str, given: Any) -> Array:
+    """An argument that is a list of integers, as a NumPy vector of i64."""
     try:
-        vector = on_host(name, as_array(given, dtype), dtype)
-    except (ValueError, InputError) as error:
-        raise InputError(f"`{name}` must be a list of integers: {str(error).rpartition('type: ')[2]}") from None
+        vector = _converted(as_array(given, DType.I64), DType.I64)
+    except UNREADABLE as error:
+        raise InputError(f"`{name}` must be a list of integers: {error}") from None
+    except MemoryError:
+        raise DeviceError(f"the host has no memory for a copy of `{name}`") from None
     if vector.ndim != 1:
         raise InputError(f"`{name}` must be a list of integers, found the shape {list(vector.shape)}")
     return vector
 
 
-def whole_number(name: str, given: object, least: int, most: int | None = None) -> int:
-    """An argument that is an integer within these bounds."""
+def _converted(array: Any, dtype: DType) -> Array:
+    host = library_of(array).to_host(array)
+    return convert(host, dtype) if host.size else np.empty(host.shape, dtype.numpy)  # `[]` has no type of its own
+
+
+def whole_number(what: str, given: object, least: int, most: int | None = None) -> int:
+    """An argument that is an integer within these bounds. `what` names it in the error."""
     if isinstance(given, int | np.integer) and not isinstance(given, bool) and least <= given <= (most or given):
         return int(given)
-    raise InputError(f"`{name}` must be an integer from {least} {f'to {most:,}' if most else 'up'}, found {given!r}")
+    raise InputError(f"{what} must be an integer from {least} {f'to {most:,}' if most else 'up'}, found {given!r}")
 
 
-def dimension(graph: Graph, taker: str, name: object) -> str:
-    """Checks the name of one of the inputs' dimensions."""
+def dimension(graph: Graph, taker: str, name: object, purpose: str = "") -> str:
+    """Checks the name of one of the inputs' dimensions. A `purpose` follows the name in the error."""
     if not isinstance(name, str):
         raise InputError(f"`{taker}` takes the name of a dimension, found {type(name).__name__}")
     if name not in (known := dimensions(graph)):
         there = f"its inputs have {quoted(known)}" if known else "its inputs have only fixed sizes"
-        raise InputError(f"`{graph.name}` has no dimension {name!r}; {there}")
+        raise InputError(f"`{graph.name}` has no dimension {name!r}{purpose}; {there}")
     return name
 
 
@@ -115,13 +121,11 @@ def dims_of(declared: Inputs, shapes: Shapes, known: Dims | None = None) -> dict
 
 def check_dims(graph: Graph, source: Source, dims: Mapping[str, Any]) -> dict[str, int]:
     """Validates dimensions that are given by name, not through arrays."""
-    known = graph.symbols()
+    known, checked = graph.symbols(), {}
     for name, value in dims.items():
         if name not in known:
             raise InputError(f"`{graph.name}` has no dimension `{name}`; it takes {_signature(graph.inputs)}")
-        if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 0:
-            raise InputError(f"the dimension `{name}` must be an integer from 0 up, found {value!r}")
-    checked = {name: int(value) for name, value in dims.items()}
+        checked[name] = whole_number(f"the dimension `{name}`", value, 0)
     check_conditions(graph, source, checked)
     return checked
 

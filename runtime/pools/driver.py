@@ -1,6 +1,6 @@
 """What a pool asks of the program that it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cgraph.compiler.ir.branches import Branching
@@ -46,8 +46,8 @@ class Driver(Protocol):
     def close(self, index: Array, frames: Array) -> Round:
         """The close of streams at these indices, which have had so many frames."""
 
-    def runners(self, frames: int) -> Sequence[Runner]:
-        """All that pushes of up to so many frames may need, and the closes of long streams."""
+    def runners(self, frames: int) -> Iterator[Runner]:
+        """All that pushes of up to so many frames may need, and the closes of long streams. The usual one is first."""
 
 
 def expect_no_choice(graph: Graph) -> None:

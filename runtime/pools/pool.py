@@ -14,7 +14,7 @@ from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.ir.rows import ROWS, Rows
 from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div
 from cgraph.compiler.ir.trees import with_dims, with_item
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import counted, quoted, reported
 from cgraph.runtime.backends import Backends
 from cgraph.runtime.errors import InputError
@@ -59,7 +59,7 @@ class Pool:
     def __init__(
         self, graph: Graph, backends: Backends, dim: object, capacity: object, batch: object, state: object
     ) -> None:
-        self._slots = Slots(whole_number("capacity", capacity, 1, MAX_CAPACITY))
+        self._slots = Slots(whole_number("`capacity`", capacity, 1, MAX_CAPACITY))
         self._backends, self._lock = backends, forkable_lock()
         self._driver_for: Callable[[Dims], Driver]
         with reported(backends.source):
@@ -158,7 +158,7 @@ class Pool:
 
         `dims` are any other dimensions that no push has fixed yet. No stream is touched.
         """
-        frames = whole_number("frames", frames, 0)
+        frames = whole_number("`frames`", frames, 0)
         with self._lock:
             setup = self._set_up(self._every_dim(dims))
             signature, zero = self._signature, np.zeros(1, np.int64)
@@ -168,8 +168,8 @@ class Pool:
             for runner in (runner for runner in setup.driver.runners(frames) if runner.has_work):
                 outputs = zip(runner.pool_graph.results, runner.pool_graph.graph.outputs.values())
                 corners = {number: ((1,) * value.rank, value.dtype) for number, value in outputs}
-                rows, most = Rows(zero, zero + ZEROS, zero + SCRATCH, zero, zero), self._most_rows(runner)
-                parts = [Part(runner, rows, size) for size in sorted({self._room(setup, n) for n in _steps(most)})]
+                rows = Rows(zero, zero + ZEROS, zero + SCRATCH, zero, zero)
+                parts = [Part(runner, rows, size) for size in self._rooms(setup, self._most_rows(runner))]
                 # The first turn grows the arena, which drops any graphs. A graph is captured at a size's second launch.
                 for part in parts[::-1] * 3:
                     with contextlib.suppress(InputError):  # zeros may be bad indices, which are found after the launch
@@ -178,11 +178,11 @@ class Pool:
 
     def tune(self, frames: int = 1, /, *, rows: int, **dims: int) -> str:
         """Like `Model.tune`, for pushes of so many frames and about so many `rows`. Call it before `warm_up`."""
-        frames, rows = whole_number("frames", frames, 1), whole_number("rows", rows, 1, self.capacity)
+        frames, rows = whole_number("`frames`", frames, 1), whole_number("`rows`", rows, 1, self.capacity)
         self._backends.expect_gpu()
         with self._lock:
             self._setup = setup = self._set_up(self._every_dim(dims))
-            report: str = setup.driver.runners(frames)[0].backend.tune({str(ROWS): self._room(setup, rows)})
+            report: str = next(setup.driver.runners(frames)).backend.tune({str(ROWS): self._room(setup, rows)})
             return report
 
     def _set_up(self, dims: Dims) -> _Setup:
@@ -244,7 +244,7 @@ class Pool:
         """The lengths of a push, or `None` if every row is full."""
         if not self._signature.dim:
             raise InputError("`lengths` needs a pool along a dimension; a step takes all of its input")
-        lengths = integers("lengths", given, DType.I64)
+        lengths = integers("lengths", given)
         if len(lengths) != rows:
             raise InputError(f"`push` is given {counted(len(lengths), 'length')}, but {counted(rows, 'row')}")
         if (wrong := (lengths < 0) | (lengths > frames)).any():
@@ -272,6 +272,12 @@ class Pool:
         """Few streams close at once, so their launches need no room for all."""
         return min(self.capacity, _MOST_CLOSING) if runner.pool_graph.is_ending else self.capacity
 
+    def _rooms(self, setup: _Setup, most: int) -> Iterator[int]:
+        """Every size of launch for up to `most` rows."""
+        size = 0
+        while size < most:
+            yield (size := self._room(setup, size + 1))
+
     def _room(self, setup: _Setup, rows: int) -> int:
         """The size of the launch for so many rows: a power of two, or past 512 one of four steps to the next."""
         power = 1 << (max(rows, setup.table.least_rows) - 1).bit_length()
@@ -283,10 +289,3 @@ def _bind(signature: Signature, shapes: Shapes, *known: tuple[str, int]) -> tupl
     """Checks the shapes of a push. Gives its rows, its frames, and the other dimensions."""
     dims = dims_of(signature.chunks, shapes, dict(known))
     return dims.pop(signature.batch), dims.pop(signature.dim) if signature.dim else 1, dims
-
-
-def _steps(most: int) -> Iterator[int]:
-    """Numbers of rows up to `most`, close enough together that every size of launch has one."""
-    while most:
-        yield most
-        most = most * 15 // 16

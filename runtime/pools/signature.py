@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from cgraph.compiler.derived.marking import mixing, row_axes, synonyms
+from cgraph.compiler.derived.marking import expect_runs_alone, mixing, row_axes, synonyms
 from cgraph.compiler.derived.specializing import specialize
 from cgraph.compiler.ir.graph import Graph, Value
 from cgraph.compiler.ir.trees import symbols_in
@@ -106,6 +106,5 @@ def _one_row(graph: Graph, batch: str) -> Graph:
     if node := mixing(graph, batch):
         message = f"this operation works along `{batch}`, so the streams of a pool would not be independent"
         raise Mistake(Code.BATCH, message, "to run the whole program for each stream, call `batched` first", node.span)
-    if unmet := next((each for each in graph.conditions.values() if each.fails({batch: 1})), None):
-        raise Mistake(Code.BATCH, f"a row cannot run alone: {unmet.message}", span=unmet.span)
+    expect_runs_alone(graph, {batch: 1}, Code.BATCH)
     return specialize(graph, {batch: 1}, {})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.inputs.binding import integers
 
@@ -54,7 +54,7 @@ class Slots:
 
     def find(self, given: Any) -> Array:
         """Copies of the records of these ids, which have to be open and to differ."""
-        ids = integers("ids", given, DType.I64)
+        ids = integers("ids", given)
         slots, order = ids & self._mask, np.arange(len(ids), dtype=np.int32)
         records = self._bytes.take(slots).view(STREAM)
         if (unknown := records["id"] != ids).any():

@@ -1,6 +1,6 @@
 """Drives a pool of a model that takes one step a call, and passes its state in and out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -47,5 +47,5 @@ class StepDriver:
     def close(self, index: Array, frames: Array) -> Round:
         return Round([], index, index, [None] * len(self._types), [np.zeros_like(index) for _ in self._types])
 
-    def runners(self, frames: int) -> Sequence[Runner]:
-        return [self._runner]
+    def runners(self, frames: int) -> Iterator[Runner]:
+        yield self._runner

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -115,15 +115,16 @@ class StreamDriver:
             (runner, own), members = self._ending(length), np.flatnonzero(lengths == length)
             groups.append(Group(runner, members))
             for count, each in zip(counts, own):
-                count[members] = (each.after - each.before)[index[members]]
+                count[members] = each.after[index[members]] - each.before[index[members]]
             types.append(self._types(length, *[int(count.max()) for count in counts]))
         types = types or [self._types(self._sizer.stand_in_length, *[0] * len(counts))]
         return Round(groups, index, index, [*map(_covering, zip(*types))], counts)
 
-    def runners(self, frames: int) -> Sequence[Runner]:
-        kinds = self._kind(frames, False), self._kind(frames, True)
-        pushes = (runner for kind in kinds for runner in (kind.steady, kind.general) if runner)
-        return [*pushes, self._ending(self._sizer.stand_in_length)[0]]
+    def runners(self, frames: int) -> Iterator[Runner]:
+        for is_ragged in (False, True):
+            kind = self._kind(frames, is_ragged)
+            yield from filter(None, (kind.steady, kind.general))
+        yield self._ending(self._sizer.stand_in_length)[0]
 
     def _new_kind(self, frames: int, is_ragged: bool) -> _Kind:
         general, steady = (self._positions.pushes(frames, is_ragged, is_steady) for is_steady in (False, True))
