@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.graph import Arrays, Graph
 from cgraph.compiler.ir.rows import PoolGraph
-from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.program import Program
+from cgraph.compiler.kernels.state_table import StateLayout
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.lowering.lower import lower, lower_for_pool
 from cgraph.compiler.stages import Stages, compile_graph
@@ -26,6 +27,8 @@ from cgraph.runtime.state_table import NumpyTable, Runner
 if TYPE_CHECKING:
     from cgraph.runtime.cuda.backend import CudaBackend
     from cgraph.runtime.cuda.state_table import CudaTable
+
+Table: TypeAlias = "NumpyTable | CudaTable"
 
 
 class Backends:
@@ -60,28 +63,27 @@ class Backends:
         program: the graph as `lowered`, if that has been done.
         states: how many of the graph's last inputs and outputs are a stream's state.
         """
-        return self._running(graph, self.weights, lambda: replace(program or self.lowered(graph), states=states))
+        return self._running(graph, lambda: replace(program or self.lowered(graph), states=states), {})
 
-    def pooling(self, pool_graph: PoolGraph, states: Sequence[TensorType]) -> Runner:
-        """What runs a pool's graph on a table of such `states`."""
+    def pooling(self, pool_graph: PoolGraph, layout: StateLayout) -> Runner:
+        """What runs a pool's graph on states of this layout."""
 
         def lowered() -> Program:
             with reported(self.source):
-                return lower_for_pool(pool_graph, states, self.target)
+                return lower_for_pool(pool_graph, layout, self.target)
 
-        return Runner(pool_graph, self._running(pool_graph.graph, {**self.weights, **pool_graph.weights}, lowered))
+        return Runner(pool_graph, layout, self._running(pool_graph.graph, lowered, pool_graph.marks))
 
-    def state_table(self, states: Sequence[TensorType], places: int) -> NumpyTable | CudaTable:
+    def state_table(self, places: int) -> Table:
         if self._settings.gpu is None:
-            return NumpyTable(states, places)
+            return NumpyTable(places)
         from cgraph.runtime.cuda.state_table import CudaTable
 
-        return CudaTable(states, places, self._settings.gpu)
+        return CudaTable(places, self._settings.gpu)
 
-    def _running(
-        self, graph: Graph, weights: Mapping[str, Array], lowered: Callable[[], Program]
-    ) -> NumpyBackend | CudaBackend:
-        constants = fold_weights(graph, weights)
+    def _running(self, graph: Graph, lowered: Callable[[], Program], further: Arrays) -> NumpyBackend | CudaBackend:
+        """`further` has any constants that the program has and the graph lacks."""
+        constants = {**fold_weights(graph, self.weights), **further}
         gpu = self._settings.gpu
         if gpu is None:
             return NumpyBackend(graph, constants)

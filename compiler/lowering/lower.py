@@ -6,12 +6,11 @@ from dataclasses import replace
 from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
-from cgraph.compiler.ir.rows import PoolGraph
+from cgraph.compiler.ir.rows import ROWS, PoolGraph
 from cgraph.compiler.ir.sizes import Size
-from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.kernels.loops import copy_kernels, jobs_kernels
 from cgraph.compiler.kernels.program import Kernel, Program
-from cgraph.compiler.kernels.state_table import Mover
+from cgraph.compiler.kernels.state_table import Mover, StateLayout
 from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
@@ -32,17 +31,17 @@ def lower(graph: Graph, target: Target) -> Program:
     return Program(inputs, tuple(kernels), outputs, places=views)
 
 
-def lower_for_pool(pool_graph: PoolGraph, states: Sequence[TensorType], target: Target) -> Program:
+def lower_for_pool(pool_graph: PoolGraph, layout: StateLayout, target: Target) -> Program:
     """Lowers a pool's graph, between kernels that move its rows in and out. Its one input is their control block."""
-    graph, mover = pool_graph.graph, Mover(pool_graph, states)
+    graph, mover = pool_graph.graph, Mover(pool_graph, layout)
     inputs, outputs, constants = [*graph.inputs.values()], [*graph.outputs.values()], graph.constants()
-    chunks, results = len(pool_graph.chunks), len(pool_graph.results)
-    views = {value: allocate(value.dtype, value.shape) for value in inputs}
-    if pool_graph.has_positions:
-        views[inputs.pop(chunks)] = mover.positions
-    given = tuple(views[value] for value in inputs)
+    chunks, results, counts = len(pool_graph.chunks), len(pool_graph.results), mover.counts
+    given = [allocate(value.dtype, value.shape) for value in inputs[: chunks + len(pool_graph.states)]]
+    views = dict(zip(inputs, given))
+    views |= {value: View(counts.buffer, value.shape, (1, 1), k * ROWS) for k, value in enumerate(inputs[len(given) :])}
     gathering = jobs_kernels("gather_rows", [*mover.gathering(given[:chunks], given[chunks:])])
-    kernels = [Kernel(("gather_rows",), (), (mover.control,), given, (alone(*gathering),))] if gathering else []
+    reads, writes = (mover.control, *mover.marks), (*given, counts)
+    kernels = [Kernel(("gather_rows",), (), reads, writes, (alone(*gathering),))] if gathering else []
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
     kernels += _kernels(graph, constants, views, target, lambda view: True)
     found = [views[value] for value in outputs]

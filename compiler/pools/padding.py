@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from cgraph.compiler.derived.specializing import resized
-from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
-from cgraph.compiler.ir.initializers import default_for_weight
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, symbols
 from cgraph.compiler.ir.trees import replace_leaves
-from cgraph.compiler.ir.types import Array, DType, TensorType, as_element
+from cgraph.compiler.ir.types import DType, TensorType, as_element
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim, as_tensor
@@ -19,75 +17,66 @@ from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.shape import Slice, along_axis, reshaped
 from cgraph.compiler.ops.splice import RaggedSplice, Splice
 from cgraph.compiler.passes.rewrite import keep
-from cgraph.compiler.pools.positions import FRAMES, Envelope
+from cgraph.compiler.pools.positions import FRAMES, Count, Envelope
 from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.compiler.streams.push_graph import PushGraph
 from cgraph.grammar.text import START
 
-POSITION = "index and end"
-"""The name of the input that says where a row's push starts and ends. No program can have it."""
 
+class PaddedGraph(NamedTuple):
+    """The graph of one row's push.
 
-def pad_push_graph(push_graph: PushGraph, envelope: Envelope, dims: Dims) -> tuple[Graph, dict[str, Array]]:
-    """The graph for the pushes of an envelope, and the arrays of the weights that it adds.
+    Its inputs are the chunks if there are frames, the states, and the `counts`. Its outputs are those of the program's
+    that can have frames, under their numbers, and unless it is the flush the next states, under their names.
 
-    Its inputs are the chunks if there are frames, the `POSITION`, and the states. Its outputs are those of the
-    program's that can have frames, under their numbers, and unless it is the flush the next states, under their names.
+    padded: as in a `PoolGraph`.
     """
-    columns: list[Array] = []
-    _Padder(push_graph, envelope, dims, columns, 1 << 30).run()  # only to find out which counts it needs
-    graph = _Padder(push_graph, envelope, dims, columns, len(columns)).run()
-    weights = np.array(columns, np.int64).reshape(len(columns), len(envelope.positions.names)).T
-    return graph, {"marks before": envelope.before @ weights, "marks after": envelope.after @ weights}
+
+    graph: Graph
+    counts: Sequence[Count]
+    padded: dict[int, tuple[int, int]]
+
+
+def pad_push_graph(push_graph: PushGraph, envelope: Envelope, dims: Dims) -> PaddedGraph:
+    """The graph for the pushes of an envelope."""
+    return _Padder(push_graph, envelope, dims).run()
 
 
 class _Padder:
-    """Walks the push graph in order, and records what each of its values becomes.
+    """Walks the push graph in order, and records what each of its values becomes."""
 
-    A row has `width` counts that vary. Each is a sum of marks, with one of the `columns` as its weights.
-    """
-
-    def __init__(self, push_graph: PushGraph, envelope: Envelope, dims: Dims, columns: list[Array], width: int) -> None:
-        self._push_graph, self._envelope, self._dims, self._columns = push_graph, envelope, dims, columns
+    def __init__(self, push_graph: PushGraph, envelope: Envelope, dims: Dims) -> None:
+        self._push_graph, self._envelope, self._dims = push_graph, envelope, dims
         self._sizes = {**dims, **envelope.positions.sizes(envelope)}
         self._graph = Graph(push_graph.graph.name)
         self._builder = builder = Builder(self._graph, START)
         self._values: dict[Value, Value] = {}
-        inputs, chunks = push_graph.graph.inputs, push_graph.chunks
+        self._counts: dict[Count, Value] = {}
         has_frames = envelope.samples[:, envelope.positions.names.index(FRAMES)].any()
-        for name in chunks:
-            op = resized(inputs[name].node.op, self._sizes)
+        for name, value in push_graph.graph.inputs.items():
+            op = resized(value.node.op, self._sizes)
             assert isinstance(op, Input)
-            self._values[inputs[name]] = builder.emit(op) if has_frames else self._zeros(op.type)
-        position = builder.emit(Input(POSITION, TensorType(DType.I32, (2, 1))))
-        for value in (value for name, value in inputs.items() if name not in chunks):
-            self._values[value] = builder.emit(resized(value.node.op, self._sizes))
-        marks = []
-        for k, (name, table) in enumerate([("marks before", envelope.before), ("marks after", envelope.after)]):
-            type = TensorType(DType.I64, (len(table), width))
-            weight = keep(self._graph, op := Weight(name, type, default_for_weight(type)), Node(op, (type,), START))[0]
-            marks.append(
-                builder.emit(TakeAlongDim(weight, builder.emit(Slice(position, 0, k, k + 1)), 0, False, False))
-            )
-        self._counts = converted(builder, apply(builder, "sub", marks[1], marks[0]), DType.I32)
+            is_empty = name in push_graph.chunks and not has_frames
+            self._values[value] = self._zeros(op.type) if is_empty else builder.emit(op)
 
-    def run(self) -> Graph:
-        push_graph, graph = self._push_graph, self._graph
+    def run(self) -> PaddedGraph:
+        push_graph, graph, padded = self._push_graph, self._graph, {}
         for node in push_graph.graph:
             if not isinstance(node.op, Input):
                 self._builder = Builder(graph, node.span)
                 self._values |= zip(node.results, self._visit(node), strict=True)
         outputs = [*push_graph.graph.outputs.values()]
-        for number, (value, axis) in enumerate(zip(outputs, push_graph.output_axes)):
-            if self._count(value.shape[axis]) != 0:
-                self._builder = Builder(graph, value.node.span)
-                padded = self._zeroed(self._values[value], value.shape[axis], axis, 1)
-                is_whole = push_graph.unstreamed[number]
-                graph.outputs[str(number)] = reshaped(self._builder, padded, padded.shape[is_whole:])
+        for number, (value, axis, is_whole) in enumerate(zip(outputs, push_graph.output_axes, push_graph.unstreamed)):
+            result, count = self._values[value], self._count(value.shape[axis])
+            if count != 0:
+                graph.outputs[str(number)] = reshaped(Builder(graph, value.node.span), result, result.shape[is_whole:])
+                if count != result.shape[axis]:
+                    column = self._column(self._counted(value.shape[axis]))
+                    padded[number] = axis, [*self._counts.values()].index(column)
         if not self._envelope.is_ending:
             names = [*push_graph.graph.inputs][len(push_graph.chunks) :]
             graph.outputs.update(zip(names, map(self._values.__getitem__, outputs[len(push_graph.output_axes) :])))
-        return graph
+        return PaddedGraph(graph, [*self._counts], padded)
 
     def _visit(self, node: Node) -> Sequence[Value]:
         builder, old = self._builder, node.op
@@ -112,7 +101,7 @@ class _Padder:
         builder, pieces, counts = self._builder, list[Value](), list[Value | None]()
         ones = (1,) * len(type.shape)
         for was, piece in zip(old.pieces, op.pieces):
-            count = self._count(was.shape[op.dim]) if self._split(was.shape[op.dim]) else piece.shape[op.dim]
+            count = self._count(was.shape[op.dim]) if self._is_count(was.shape[op.dim]) else piece.shape[op.dim]
             if isinstance(count, Value):
                 pieces.append(piece)
                 counts.append(reshaped(builder, count, ones))
@@ -122,8 +111,8 @@ class _Padder:
                 counts.append(None)
         if not pieces or op.length == 0:
             return self._zeros(type, op.value)
-        start, weights = self._split(old.start) or (op.start, None)
-        shift = None if weights is None else reshaped(builder, self._column(weights), ones)
+        first = self._count(old.start) if self._is_count(old.start) else op.start
+        start, shift = (0, reshaped(builder, first, ones)) if isinstance(first, Value) else (first, None)
         op = replace(op, pieces=tuple(pieces), start=start)
         # A window of padded length may also reach further than a reflection does.
         if shift or any(counts) or op.mode != "constant":
@@ -149,25 +138,23 @@ class _Padder:
         limit = count if isinstance(count, Value) else as_tensor(builder, count, DType.I32, {})
         return apply(builder, "where", apply(builder, "lt", places, limit), value, as_element(0, value.dtype))
 
-    def _split(self, size: Size) -> tuple[Size, Array | None] | None:
-        return self._envelope.split(resized(size, self._dims))
+    def _is_count(self, size: Size) -> bool:
+        return self._envelope.count(resized(size, self._dims)) is not None
 
-    def _count(self, size: Size) -> Value | Size:
+    def _counted(self, size: Size) -> Count:
+        count = self._envelope.count(resized(size, self._dims))
+        assert count, f"`{size}` is no sum of counts"
+        return count
+
+    def _count(self, size: Size) -> Value | int:
         """What a size really is in a row: a tensor of one element, unless it is the same in every push."""
-        split = self._split(size)
-        assert split, f"`{size}` is no sum of counts"
-        same, weights = split
-        if weights is None:
-            return same
-        column, rest = self._column(weights), as_tensor(self._builder, same, DType.I32, {})
-        return column if rest == 0 else apply(self._builder, "add", column, rest)
+        count = self._counted(size)
+        return self._column(count) if any(count.weights) else count.same
 
-    def _column(self, weights: Array) -> Value:
-        known = [k for k, column in enumerate(self._columns) if np.array_equal(column, weights)]
-        if not known:
-            self._columns.append(weights)
-        k = known[0] if known else len(self._columns) - 1
-        return reshaped(self._builder, self._builder.emit(Slice(self._counts, 1, k, k + 1)), (1,))
+    def _column(self, count: Count) -> Value:
+        if count not in self._counts:
+            self._counts[count] = self._builder.emit(Input(f"count {len(self._counts)}", TensorType(DType.I32, (1,))))
+        return self._counts[count]
 
     def _zeros(self, type: TensorType, value: float = 0) -> Value:
         scalar = self._builder.emit(Full((), as_element(value, type.dtype), type.dtype))

@@ -6,6 +6,9 @@ two entries, however many frames it brings.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from cgraph.compiler.ir.sizes import Size, substitute, symbol, symbols, terms
@@ -76,6 +79,13 @@ class Positions:
         return substitute(size, known)
 
 
+class Count(NamedTuple):
+    """A number of frames: a part that is the `same` in every push, plus the named counts times their `weights`."""
+
+    same: int
+    weights: tuple[int, ...]
+
+
 @frozen(eq=False)
 class Envelope:
     """A kind of push, which one graph serves.
@@ -99,11 +109,8 @@ class Envelope:
         names, most = self.positions.names, self.samples.max(0).tolist()
         return tuple(count for name, count in zip(names, most) if "." not in name)
 
-    def split(self, size: Size) -> tuple[Size, Array | None] | None:
-        """A size as a part that is the same in every push, and the weights of the counts in any that varies.
-
-        It is `None` if the size is no such sum.
-        """
+    def count(self, size: Size) -> Count | None:
+        """A size of the push graph as a `Count`, if it is one. The other dimensions have to be fixed."""
         names, first = self.positions.names, self.samples[0].tolist()
         size = self.positions.in_marks(size, self.is_ending)
         columns = {name: names.index(name) for name in symbols(size) if name in names}
@@ -112,10 +119,15 @@ class Envelope:
         for monomial, factor in terms(size):
             if len(monomial) == 1 and (name := monomial[0].text) in columns:
                 weights[columns[name]], size = factor, size - factor * symbol(name)
-        if symbols(size) & columns.keys():
+        if not isinstance(size, int):
             return None
         values = self.samples @ weights
-        return (size, weights) if np.ptp(values) else (size + int(values[0]), None)
+        return Count(size, (*weights.tolist(),)) if np.ptp(values) else Count(size + int(values[0]), (0,) * len(names))
+
+    def marks(self, counts: Sequence[Count]) -> tuple[Array, Array]:
+        """Tables by index and by end, with a column for each count. It is the second less the first."""
+        weights = np.array([count.weights for count in counts], np.int64).reshape(-1, len(self.positions.names)).T
+        return self.before @ weights, self.after @ weights + np.array([count.same for count in counts], np.int64)
 
 
 FRAMES = str(Rate().count)

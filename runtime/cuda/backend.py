@@ -110,25 +110,25 @@ class CudaBackend:
 
             self._contexts.lend(launch)
         except LaunchRefused as refusal:
-            self._barred[stream] = ((refusal.engine, str(refusal)),)
+            self._bar(stream, refusal)
             return None
         except (DeviceError, *FAILURES) as error:
             raise _failure(gpu, error, dims) from error
         return outputs
 
-    def queue(self, block: Array, dims: Dims, stream: int) -> None:
-        """Queue a pool's program, whose one input is a `block` on the host. The caller has made the GPU current."""
+    def queue(self, block: int, size: int, dims: Dims, stream: int) -> None:
+        """Queue a pool's program on `size` bytes of a control `block`. The caller has made the GPU current."""
 
         def launch(context: Context) -> None:
-            context.run(executable, [block.ctypes.data], stream)  # the driver takes pageable memory before it returns
+            context.run_on(executable, block, size, stream)
             executable.inspect(context.arena.address, stream)
 
         while True:
-            executable = self._shapes.executable(dims, barred := self._barred.get(stream, ()))
+            executable = self._shapes.executable(dims, self._barred.get(stream, ()))
             try:
                 return self._contexts.lend(launch)
             except LaunchRefused as refusal:
-                self._barred[stream] = (*barred, (refusal.engine, str(refusal)))
+                self._bar(stream, refusal)
 
     def profile(self, inputs: Sequence[Any], dims: Dims) -> list[KernelTime]:
         refuse_in_capture(self._gpu, "a model cannot be profiled")
@@ -170,10 +170,13 @@ class CudaBackend:
                 self._contexts.lend(call.launch)
                 break
             except LaunchRefused as refusal:
-                self._barred[self._stream_of(inputs)] = (*barred, (refusal.engine, str(refusal)))
+                self._bar(self._stream_of(inputs), refusal)
         if stream_state:
             stream_state.advance()
         return call.results()
+
+    def _bar(self, stream: int, refusal: LaunchRefused) -> None:
+        self._barred[stream] = (*self._barred.get(stream, ()), (refusal.engine, str(refusal)))
 
     def _record(self, dims: Dims, inputs: Sequence[Any], stream: int) -> list[Any]:
         """Add the call to the graph that the caller is capturing. Its arena comes from the caller's allocator."""

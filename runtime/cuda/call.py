@@ -1,13 +1,13 @@
 """Finds the memory of one call: the caller's arrays, copies of them, and new arrays for the results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cgraph.compiler.ir.types import DType
 from cgraph.runtime.cuda.context import Context
-from cgraph.runtime.cuda.device.ordering import queue_behind
+from cgraph.runtime.cuda.device.ordering import Turnstile, queue_behind
 from cgraph.runtime.cuda.executable import Executable
 from cgraph.runtime.cuda.stream_state import StreamState
 from cgraph.runtime.errors import DeviceError, InputError
@@ -28,10 +28,10 @@ class Operands:
 
     def __init__(
         self,
-        names: Sequence[str],
+        names: Iterable[str],
         inputs: Sequence[Any],
         input_types: Sequence[DType],
-        output_types: Sequence[tuple[tuple[int, ...], DType]],
+        output_types: Iterable[tuple[tuple[int, ...], DType]],
         gpu: int,
         states: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ):
@@ -72,6 +72,19 @@ class Operands:
             addresses.append(address)
         self.addresses, self.on_host, self.must_wait = (*addresses, *states[1]), places_on_host, wait or not libraries
 
+    def joined(self, default: int) -> int:
+        """The CUDA stream for the call: the caller's first, which now waits for the others, or else the `default`."""
+        for other in self.streams[1:]:
+            queue_behind(self.streams[0], other)
+        return self.streams[0] if self.streams else default
+
+    def release(self, calls: Turnstile) -> None:
+        """Make the caller's other streams wait for the call, which is the last of `calls`, and the host if it must."""
+        for other in self.streams[1:]:
+            queue_behind(other, self.streams[0])
+        if self.must_wait:
+            calls.drain()
+
     def results(self) -> list[Any]:
         if self._library:
             return self._library.handed_over(self._outputs)
@@ -95,17 +108,12 @@ class Call(Operands):
 
         `CudaBackend.run_directly` is a shortcut through this for the plainest calls, and must agree with it.
         """
-        stream, *others = self.streams or [context.stream.ptr]
-        for other in others:
-            queue_behind(stream, other)
+        stream = self.joined(context.stream.ptr)
         if self._stream_state:
             self._stream_state.pass_to(context.calls, stream)
         context.run(self._executable, self.addresses, stream, self._on_card)
-        for other in others:
-            queue_behind(other, stream)
+        self.release(context.calls)
         self._executable.inspect(context.arena.address, stream)
-        if self.must_wait:
-            context.wait()
 
 
 def _empty_on_host(shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:

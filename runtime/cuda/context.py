@@ -84,13 +84,23 @@ class Context:
 
         `addresses` are the inputs' and then the outputs'. `on_card` repeats them, with 0 for any that is on the host.
         """
-        placed = self._placed.get(executable) or self._place(executable)
-        self._placed.move_to_end(executable)
-        if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
-            self._try_capture(executable, placed)
+        placed = self._ready(executable)
         found = placed.in_place.get(on_card) or self._in_place(executable, placed, on_card)
         graph, copied = found or (placed.graph, range(len(addresses)))
         self.calls.run(stream, self._queue, executable, placed, graph, addresses, copied, stream)
+
+    def run_on(self, executable: Executable, block: int, size: int, stream: int) -> None:
+        """Queue a call that has no output, and whose one input is `size` bytes of pageable memory on the host.
+
+        The driver takes such memory before it returns.
+        """
+        placed = self._ready(executable)
+
+        def queue() -> None:
+            copy_async(placed.addresses[0], block, size, stream)
+            self._queue(executable, placed, placed.graph, (), (), stream)
+
+        self.calls.run(stream, queue)
 
     def record(self, executable: Executable, addresses: Sequence[int], stream: int, arena: int) -> None:
         """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""
@@ -142,6 +152,14 @@ class Context:
             graph = self.stream.end_capture()
         return graph
 
+    def _ready(self, executable: Executable) -> _Placed:
+        """An executable's place in the arena, with its graph if that is due."""
+        placed = self._placed.get(executable) or self._place(executable)
+        self._placed.move_to_end(executable)
+        if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
+            self._try_capture(executable, placed)
+        return placed
+
     def _place(self, executable: Executable) -> _Placed:
         self.reserve(executable.arena_bytes)
         if len(self._placed) >= _MAX_GRAPHS:
@@ -156,7 +174,7 @@ class Context:
         except FAILURES as error:
             if placed.direct_runs == _CAPTURE_ATTEMPTS:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                warnings.warn(message, RuntimeWarning, stacklevel=6)
         else:
             cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS if cheap and executable.can_run_in_place else 0

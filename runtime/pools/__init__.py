@@ -6,5 +6,6 @@ slots: which streams are open, and where each stands.
 signature: which inputs are pushed, where the rows lie, and the program for one row.
 driver: what a pool asks of the program that it runs.
 streams, steps: the drivers for a program along a dimension, and for one that passes its state in and out.
+choices: the driver for a program whose streams each take their own way through its `cond`s.
 pool: `Pool`, which users call.
 """

@@ -1,53 +1,71 @@
 """What a pool asks of the program that it runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Graph
+from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.kernels.state_table import StateLayout
 from cgraph.grammar.diagnostics import Code, Mistake
+from cgraph.runtime.inputs.binding import Shapes
 from cgraph.runtime.state_table import Runner
 
 
-class Group(NamedTuple):
-    """The rows of a call that one graph runs, as an index into all of them."""
+class Start(NamedTuple):
+    """How a stream starts: the layout of its state, that state unless it is zeros, and its record's `choice`."""
 
-    runner: Runner
-    members: Array | slice
+    layout: StateLayout
+    state: Sequence[Array] | None = None
+    choice: int = 0
+
+
+class Chunks(NamedTuple):
+    """The `shapes` of a push's inputs, how many `frames` they have, and the `lengths` of any rows that bring fewer."""
+
+    shapes: Shapes
+    frames: int
+    lengths: Array | None
 
 
 class Round(NamedTuple):
-    """What a push or a close has to run, and what it gives.
+    """What a push or a close has to run.
 
-    end, following: for each row, its `end` among the `Positions`, and the `index` that it has afterwards.
-    types: for each result, that of its longest row, or `None` if it is not given yet.
-    counts: for each result, how many frames each row has.
+    groups: each runner, with the numbers of its rows, or `None` for all.
+    types: for each result that it gives, by number, that of its longest row.
     """
 
-    groups: Sequence[Group]
-    end: Array
-    following: Array
-    types: Sequence[TensorType | None]
-    counts: Sequence[Array]
+    groups: Sequence[tuple[Runner, Array | None]]
+    types: Mapping[int, TensorType]
 
 
 class Driver(Protocol):
-    """Works out the rounds of one program, whose other dimensions are fixed. `states` has the types for one row."""
+    """Works out the rounds of one program, whose other dimensions are fixed. `streams` are `STREAM` records."""
 
-    states: Sequence[TensorType]
+    def start(self, opening: Mapping[str, Array]) -> Start:
+        """How a stream starts that is opened with these inputs."""
 
-    def first_state(self, opening: Mapping[str, Array]) -> Sequence[Array] | None:
-        """The state of a stream that is opened with these inputs, or `None` for zeros."""
+    def push(self, streams: Array, chunks: Chunks) -> Round:
+        """What a push runs. The card waits for this, so it leaves all that it can to `advance`."""
 
-    def push(self, index: Array, frames: int, lengths: Array | None) -> Round:
-        """The push of so many frames, or of `lengths` up to so many, by streams at these indices."""
+    def advance(self, streams: Array, chunks: Chunks) -> Sequence[Array]:
+        """Moves each stream's index past that push. Gives, for each result, how many frames each row has."""
 
-    def close(self, index: Array, frames: Array) -> Round:
-        """The close of streams at these indices, which have had so many frames."""
+    def close(self, streams: Array) -> tuple[Round, Sequence[Array]]:
+        """What a close runs, and those counts."""
 
     def runners(self, frames: int) -> Iterator[Runner]:
         """All that pushes of up to so many frames may need, and the closes of long streams. The usual one is first."""
+
+
+def covering(rounds: Iterable[Mapping[int, TensorType]]) -> dict[int, TensorType]:
+    """For each result, the least type that has room for it in each of these rounds."""
+    types: dict[int, TensorType] = {}
+    for number, type in (each for round in rounds for each in round.items()):
+        known = types.get(number, type)
+        types[number] = TensorType(type.dtype, tuple(map(max, all_fixed(type.shape), all_fixed(known.shape))))
+    return dict(sorted(types.items()))
 
 
 def expect_no_choice(graph: Graph) -> None:

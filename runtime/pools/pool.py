@@ -11,12 +11,12 @@ import numpy as np
 
 from cgraph.compiler.forks import forkable_lock
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.ir.rows import ROWS, Rows
+from cgraph.compiler.ir.rows import FRESH, ROWS, Rows, other_place
 from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div
 from cgraph.compiler.ir.trees import with_dims, with_item
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import counted, quoted, reported
-from cgraph.runtime.backends import Backends
+from cgraph.runtime.backends import Backends, Table
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.inputs.binding import (
     Shapes,
@@ -31,12 +31,13 @@ from cgraph.runtime.inputs.binding import (
     whole_number,
 )
 from cgraph.runtime.outputs import packing
-from cgraph.runtime.pools.driver import Driver, Round
+from cgraph.runtime.pools.choices import ChoiceDriver, chooses_at_open
+from cgraph.runtime.pools.driver import Chunks, Driver, Round
 from cgraph.runtime.pools.signature import Signature
-from cgraph.runtime.pools.slots import MAX_CAPACITY, SCRATCH, ZEROS, Slots
+from cgraph.runtime.pools.slots import MAX_CAPACITY, SCRATCH, Slots
 from cgraph.runtime.pools.steps import StepDriver
 from cgraph.runtime.pools.streams import StreamDriver, row_streamer
-from cgraph.runtime.state_table import Part, ResultType, Runner
+from cgraph.runtime.state_table import Part, Runner
 
 _DOUBLING_UP_TO, _MOST_CLOSING = 512, 256
 _REMEMBERED_SHAPES = 1 << 12
@@ -47,7 +48,7 @@ class _Setup(NamedTuple):
 
     dims: Dims
     driver: Driver
-    table: Any
+    table: Table
 
 
 class Pool:
@@ -61,14 +62,10 @@ class Pool:
     ) -> None:
         self._slots = Slots(whole_number("`capacity`", capacity, 1, MAX_CAPACITY))
         self._backends, self._lock = backends, forkable_lock()
-        self._driver_for: Callable[[Dims], Driver]
         with reported(backends.source):
             self._signature = signature = Signature.of(graph, dim, batch, state)
-            if signature.dim:
-                streamer = row_streamer(signature, backends)
-                self._driver_for = functools.partial(StreamDriver, signature, backends, streamer)
-            else:
-                self._driver_for = functools.partial(StepDriver, signature, backends)
+            self._driver_for = _driver_maker(signature, backends)
+        self._axes = [signature.output_axes[name] for name in signature.results]
         self._outputs = packing(signature.results)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_bind, signature))
         self._setup: _Setup | None = None
@@ -98,14 +95,14 @@ class Pool:
         """Start a stream, and give its id. It takes the inputs that are not pushed, for one row, and copies them."""
         opening = self._opening(inputs) if inputs or self._signature.opening else {}
         with self._lock:
-            self._check_opening(opening, self._setup.dims if self._setup else {})
-            state = self._setup.driver.first_state(opening) if self._setup else None
-            id, place = self._slots.new_id(), ZEROS
-            if not self._setup:
+            if opening:
+                self._check_opening(opening, self._setup.dims if self._setup else {})
+            id = self._slots.new_id()
+            if self._setup:
+                self._slots.add(id, *self._start(self._setup, id, opening))
+            else:
                 self._waiting[id] = opening
-            elif state is not None:
-                self._setup.table.write(place := self._slots.other_place(id, ZEROS), state)
-            self._slots.add(id, place)
+                self._slots.add(id, SCRATCH, 0)
             return id
 
     def push(self, ids: Any, /, *inputs: Any, lengths: Any = None, **named: Any) -> tuple[Any, Any]:
@@ -113,45 +110,50 @@ class Pool:
 
         `lengths` says how many of the chunk's frames each row brings, if not all.
         """
-        chunks = arguments_in_order("push", self._signature.chunks, inputs, named)
+        arrays, ids = arguments_in_order("push", self._signature.chunks, inputs, named), integers("ids", ids)
         with self._lock:
-            streams = self._slots.find(ids)
-            rows, frames, dims = self._bind(shapes_of(chunks), *self._known_dims(streams).items())
-            lengths = None if lengths is None else self._checked_lengths(lengths, rows, frames)
-            if len(streams) != rows:
-                raise InputError(f"`push` is given {counted(len(streams), 'id')}, but {counted(rows, 'row')}")
-            setup = self._set_up(dims)
+            streams, shapes = self._slots.find(ids), shapes_of(arrays)
+            if self._waiting or len(ids) > self.capacity:
+                self._slots.check(ids, streams)
+            rows, frames, dims = self._bind(shapes, *self._known_dims(ids).items())
+            chunks = Chunks(shapes, frames, None if lengths is None else self._checked_lengths(lengths, rows, frames))
+            if len(ids) != rows:
+                raise InputError(f"`push` is given {counted(len(ids), 'id')}, but {counted(rows, 'row')}")
+            setup, brought = self._set_up(dims), frames if chunks.lengths is None else chunks.lengths
             started = self._start_waiting(setup, streams) if self._waiting else ()
-            round = setup.driver.push(streams["index"], frames, lengths)
-            target = self._slots.other_place(streams["id"], streams["place"])
-            results = self._run(setup, round, streams, target, chunks)
-            streams["place"], streams["index"] = target, round.following
-            streams["frames"] += frames if lengths is None else lengths
-            self._setup, self._last_chunks = setup, chunks
-            self._slots.update(streams)
+            try:
+                results = self._run(setup, setup.driver.push(streams, chunks), streams, brought, arrays)
+            finally:  # from here on the host works while the card does
+                slots = self._slots.check(ids, streams)
+            counts = self._outputs(*setup.driver.advance(streams, chunks))
+            streams["place"] = other_place(streams["place"])
+            streams["frames"] += brought
+            self._setup, self._last_chunks = setup, arrays
+            self._slots.update(slots, streams)
             for id in started:
                 self._waiting.pop(id, None)
-            return results
+            return results, counts
 
     def close(self, ids: Any, /, *, discard: bool = False) -> tuple[Any, Any]:
         """End these streams, and give the rest of their results as `push` does. One that is too short gets none.
 
         With `discard` none gets any, and nothing runs that could fail.
         """
+        ids = integers("ids", ids)
         with self._lock:
             streams, setup = self._slots.find(ids), self._setup
+            slots = self._slots.check(ids, streams)
             if setup:
-                round = setup.driver.close(streams["index"] * (not discard), streams["frames"])
-                axes = map(self._signature.input_axes.__getitem__, self._signature.chunks)
-                empty = [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last_chunks, axes)]
-                results = self._run(setup, round, streams, streams["place"], empty)
+                if discard:
+                    streams["index"] = 0
+                round, counts = setup.driver.close(streams)
+                results = self._run(setup, round, streams, 0, self._no_rows())
             else:
-                counts = [np.zeros(len(streams), np.int64) for _ in self._signature.results]
-                results = self._outputs(*[None] * len(counts)), self._outputs(*counts)
-            self._slots.remove(streams)
-            for id in streams["id"].tolist() if self._waiting else ():
+                results, counts = self._outputs(*[None] * len(self._axes)), [np.zeros_like(ids) for _ in self._axes]
+            self._slots.remove(slots)
+            for id in ids.tolist() if self._waiting else ():
                 self._waiting.pop(id, None)
-            return results
+            return results, self._outputs(*counts)
 
     def warm_up(self, frames: int = 1, /, **dims: int) -> None:
         """Build and capture all that pushes of so many frames need, for any rows, and what closes need.
@@ -168,8 +170,8 @@ class Pool:
             for runner in (runner for runner in setup.driver.runners(frames) if runner.has_work):
                 outputs = zip(runner.pool_graph.results, runner.pool_graph.graph.outputs.values())
                 corners = {number: ((1,) * value.rank, value.dtype) for number, value in outputs}
-                rows = Rows(zero, zero + ZEROS, zero + SCRATCH, zero, zero)
-                parts = [Part(runner, rows, size) for size in self._rooms(setup, self._most_rows(runner))]
+                rows = Rows(zero + SCRATCH, zero, 0)
+                parts = [(runner, rows, size) for size in self._rooms(setup, self._most_rows(runner))]
                 # The first turn grows the arena, which drops any graphs. A graph is captured at a size's second launch.
                 for part in parts[::-1] * 3:
                     with contextlib.suppress(InputError):  # zeros may be bad indices, which are found after the launch
@@ -182,27 +184,29 @@ class Pool:
         self._backends.expect_gpu()
         with self._lock:
             self._setup = setup = self._set_up(self._every_dim(dims))
-            report: str = next(setup.driver.runners(frames)).backend.tune({str(ROWS): self._room(setup, rows)})
+            if not (runner := next(setup.driver.runners(frames), None)):
+                raise InputError("this pool has nothing to tune until a stream has made its choices; open one first")
+            report: str = runner.backend.tune({str(ROWS): self._room(setup, rows)})
             return report
 
     def _set_up(self, dims: Dims) -> _Setup:
         """The setup for these other dimensions. The caller keeps a new one only if it succeeds."""
         if setup := self._setup:
-            for name in (name for name in dims if dims[name] != setup.dims[name]):
+            for name in (name for name in dims if dims[name] != setup.dims[name]) if dims != setup.dims else ():
                 raise InputError(f"`{name}` is {setup.dims[name]} for every stream of this pool, found {dims[name]}")
             return setup
         if missing := [name for name in self._signature.others if name not in dims]:
             raise InputError(f"this pool needs a value for {quoted(missing)}; give it to `warm_up`, by name")
         check_conditions(self._signature.row, self._backends.source, dims)
+        table = self._backends.state_table(self._slots.places)
         with reported(self._backends.source):
-            driver = self._driver_for(dims)
-        return _Setup(dims, driver, self._backends.state_table(driver.states, self._slots.places))
+            return _Setup(dims, self._driver_for(table, dims), table)
 
-    def _known_dims(self, streams: Array) -> Dims:
+    def _known_dims(self, ids: Array) -> Dims:
         """The other dimensions, or before the setup those that the first of these streams was opened with."""
         if self._setup:
             return self._setup.dims
-        opening = self._waiting[streams["id"][0]] if len(streams) else {}
+        opening = self._waiting.get(ids[0], {}) if len(ids) else {}
         return named_dims({name: self._signature.opening[name] for name in opening}, shapes_of([*opening.values()]))
 
     def _every_dim(self, dims: Dims) -> Dims:
@@ -235,10 +239,16 @@ class Pool:
             if (opening := self._waiting.get(id)) is None:
                 continue
             self._check_opening(opening, setup.dims, f" of the stream {id}")
-            if (state := setup.driver.first_state(opening)) is not None:
-                streams["place"][k] = place = self._slots.other_place(id, ZEROS)
-                setup.table.write(place, state)
+            streams["place"][k], streams["choice"][k] = self._start(setup, id, opening)
         return ids
+
+    def _start(self, setup: _Setup, id: int, opening: Mapping[str, Array]) -> tuple[int, int]:
+        """Writes a stream's first state. Gives its place and its choice."""
+        (layout, state, choice), place = setup.driver.start(opening), self._slots.first_place(id)
+        if state is None:
+            return place | FRESH, choice
+        setup.table.write(layout, place, state)
+        return place, choice
 
     def _checked_lengths(self, given: Any, rows: int, frames: int) -> Array | None:
         """The lengths of a push, or `None` if every row is full."""
@@ -251,22 +261,28 @@ class Pool:
             raise InputError(f"`lengths` must be from 0 to the chunk's {frames} frames, found {lengths[wrong][0]}")
         return lengths.copy() if (lengths != frames).any() else None
 
-    def _run(self, setup: _Setup, round: Round, streams: Array, target: Array, chunks: list[Any]) -> tuple[Any, Any]:
-        """Launches a round, and gives its results and their counts."""
-        signature, parts = self._signature, []
-        every = Rows(np.arange(len(streams)), streams["place"], target, streams["index"], round.end)
-        for runner, members in (group for group in round.groups if group.runner.has_work):
-            rows, most = Rows(*[field[members] for field in every]), self._most_rows(runner)
-            for first in range(0, len(rows.order), most):
-                some = rows if len(rows.order) <= most else Rows(*[field[first : first + most] for field in rows])
-                parts.append(Part(runner, some, self._room(setup, len(some.order))))
-        types: dict[int, ResultType] = {}
-        for number, (name, type) in enumerate(zip(signature.results, round.types)):
-            if type:
-                types[number] = with_item(all_fixed(type.shape), signature.output_axes[name], len(streams)), type.dtype
-        inputs = signature.chunks if chunks else {}
-        results = dict(zip(types, setup.table.run(parts, inputs, chunks, types)))
-        return self._outputs(*map(results.get, range(len(round.types)))), self._outputs(*round.counts)
+    def _no_rows(self) -> list[Any]:
+        """Empty chunks in the library of the last."""
+        axes = map(self._signature.input_axes.__getitem__, self._signature.chunks)
+        return [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last_chunks, axes)]
+
+    def _run(self, setup: _Setup, round: Round, streams: Array, lengths: Array | int, chunks: list[Any]) -> Any:
+        """Launches a round, and gives its results."""
+        every, count, parts = Rows(streams["place"], streams["index"], lengths), len(streams), list[Part]()
+        for runner, members in round.groups:
+            if members is None and runner.has_work and count:
+                parts.append((runner, every, self._room(setup, count)))
+            elif members is not None and runner.has_work:
+                for first in range(0, len(members), most := self._most_rows(runner)):
+                    some = members[first : first + most]
+                    parts.append((runner, every.part(some), self._room(setup, len(some))))
+        types: dict[int, Any] = {
+            k: (with_item(each.shape, self._axes[k], count), each.dtype) for k, each in round.types.items()
+        }
+        results = setup.table.run(parts, self._signature.chunks, chunks, types) if parts or types else []
+        if len(results) < len(self._axes):
+            results = [*map(dict(zip(types, results)).get, range(len(self._axes)))]
+        return self._outputs(*results)
 
     def _most_rows(self, runner: Runner) -> int:
         """Few streams close at once, so their launches need no room for all."""
@@ -285,7 +301,28 @@ class Pool:
         return min(ceil_div(rows, step) * step, self.capacity)
 
 
+def _driver_maker(signature: Signature, backends: Backends) -> Callable[[Table, Dims], Driver]:
+    """What makes the driver, once the other dimensions are known. It refuses now what it can."""
+    if not (dim := signature.dim):
+        return functools.partial(StepDriver, signature, backends)
+    if not chooses_at_open(signature):
+        return functools.partial(StreamDriver, signature, row_streamer(signature.row, dim, backends))
+
+    def choosing(table: Table, dims: Dims) -> Driver:
+        def driver_for(row: Graph) -> Driver:
+            return StreamDriver(signature, row_streamer(row, dim, backends), table, dims)
+
+        return ChoiceDriver(signature, backends, driver_for, dims)
+
+    return choosing
+
+
 def _bind(signature: Signature, shapes: Shapes, *known: tuple[str, int]) -> tuple[int, int, Dims]:
     """Checks the shapes of a push. Gives its rows, its frames, and the other dimensions."""
-    dims = dims_of(signature.chunks, shapes, dict(known))
+    dims, found = {**dict(known), **named_dims(signature.chunks, shapes)}, dict(zip(signature.chunks, shapes))
+    for name, axis in signature.uneven.items():  # its frames depend on where the rows stand
+        if len(found[name]) == signature.chunks[name].rank:
+            size: Any = with_dims(signature.chunks[name].shape[axis], dims)
+            found[name] = with_item(found[name], axis, size)
+    dims = dims_of(signature.chunks, (*found.values(),), dims)
     return dims.pop(signature.batch), dims.pop(signature.dim) if signature.dim else 1, dims

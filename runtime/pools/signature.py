@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from cgraph.compiler.derived.marking import expect_runs_alone, mixing, row_axes, synonyms
 from cgraph.compiler.derived.specializing import specialize
 from cgraph.compiler.ir.graph import Graph, Value
+from cgraph.compiler.ir.sizes import substitute, symbol, symbols
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.grammar.diagnostics import Code, Mistake, quoted
 from cgraph.grammar.frozen import frozen
 from cgraph.runtime.errors import InputError
-from cgraph.runtime.inputs.binding import dimension
+from cgraph.runtime.inputs.binding import dimension, dimensions
 
 
 @frozen(eq=False)
@@ -23,6 +24,7 @@ class Signature:
     batch: the dimension of the rows.
     state: for a step, the output that gives each state's next value, by the name of its input.
     chunks: the inputs that a push is given, for all of its rows.
+    uneven: the axis of each of those whose size is no multiple of `dim`, so that rows may bring unequal parts of it.
     opening: the other inputs, for one row.
     results: the names of the outputs that a push gives.
     input_axes, output_axes: where the rows lie, by name.
@@ -33,6 +35,7 @@ class Signature:
     batch: str
     state: Mapping[str, str]
     chunks: Mapping[str, Value]
+    uneven: Mapping[str, int]
     opening: Mapping[str, Value]
     results: tuple[str, ...]
     input_axes: Mapping[str, int]
@@ -41,7 +44,7 @@ class Signature:
     @property
     def others(self) -> list[str]:
         """The dimensions that the first push fixes."""
-        return [name for name in self.row.symbols() if name != self.dim]
+        return [name for name in dimensions(self.row) if name != self.dim]
 
     @staticmethod
     def of(graph: Graph, dim: object, batch: object, state: object) -> Signature:
@@ -66,7 +69,18 @@ class Signature:
         chunks = {name: graph.inputs[name] for name in pushed}
         opening = {name: value for name, value in row.inputs.items() if name not in pushed}
         results = tuple(name for name in graph.outputs if name not in state.values())
-        return Signature(row, dim, batch, state, chunks, opening, results, inputs, outputs)
+        return Signature(
+            row, dim, batch, state, chunks, _uneven(chunks, dim) if dim else {}, opening, results, inputs, outputs
+        )
+
+
+def _uneven(chunks: Mapping[str, Value], dim: str) -> dict[str, int]:
+    sizes = ((name, axis, size) for name, value in chunks.items() for axis, size in enumerate(value.shape))
+    return {
+        name: axis
+        for name, axis, size in sizes
+        if dim in symbols(size) and size != substitute(size, {dim: 1}) * symbol(dim)
+    }
 
 
 def _checked_state(graph: Graph, state: object) -> dict[str, str]:

@@ -1,22 +1,22 @@
 """The host's record of a pool's streams."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
+from cgraph.compiler.ir.rows import FRESH
 from cgraph.compiler.ir.types import Array
 from cgraph.runtime.errors import InputError
-from cgraph.runtime.inputs.binding import integers
 
 _SLOT_BITS = 24
 MAX_CAPACITY = 1 << _SLOT_BITS
 
-STREAM = np.dtype([("id", np.int64), ("place", np.int64), ("index", np.int64), ("frames", np.int64)])
-"""A stream's record: where its state lies in the table, its index among the `Positions`, and the frames it has had."""
+STREAM = np.dtype([("id", "i8"), ("frames", "i8"), ("index", "i8"), ("place", "i4"), ("choice", "i4")])
+"""A stream's record: the frames it has had, its index among the `Positions`, where its state lies in the table, and
+which way it goes at the program's choices."""
 
-ZEROS, SCRATCH = 0, 1
-"""The places of the state that most streams start with, and of one that is never read. Then each slot has two."""
+SCRATCH = FRESH
+"""A place that is no stream's. After its pair, each slot has one."""
 
 _serials = itertools.count(1)  # shared, so that no pool takes another's id for its own
 _BYTES = np.dtype((np.void, STREAM.itemsize))  # NumPy copies records quickly only if they have no fields
@@ -32,7 +32,7 @@ class Slots:
         self.capacity, self.places = capacity, 2 * capacity + 2
         size = max(1 << (capacity - 1).bit_length(), 2)
         self._mask, self._records = size - 1, np.zeros(size, STREAM)
-        self._records["id"] = ~np.arange(size)
+        self._records["id"], self._records["place"] = ~np.arange(size), SCRATCH
         self._bytes, self._seen = self._records.view(_BYTES), np.zeros(size, np.int32)
         self._free: list[int] = []
 
@@ -49,29 +49,29 @@ class Slots:
             raise InputError(f"the pool is full, with {self.capacity:,} streams; close one, or raise its `capacity`")
         return next(_serials) << _SLOT_BITS | self._free.pop()
 
-    def add(self, id: int, place: int) -> None:
-        self._records[id & self._mask] = id, place, 0, 0
+    def first_place(self, id: int) -> int:
+        return 2 * (id & self._mask) + 2
 
-    def find(self, given: Any) -> Array:
-        """Copies of the records of these ids, which have to be open and to differ."""
-        ids = integers("ids", given)
+    def add(self, id: int, place: int, choice: int) -> None:
+        self._records[id & self._mask] = id, 0, 0, place, choice
+
+    def find(self, ids: Array) -> Array:
+        """Copies of the records to which these ids point. They are harmless to run, even if `check` refuses them."""
+        return self._bytes.take(ids & self._mask).view(STREAM)
+
+    def check(self, ids: Array, records: Array) -> Array:
+        """Raises an error unless the ids are open and differ. Gives their slots."""
         slots, order = ids & self._mask, np.arange(len(ids), dtype=np.int32)
-        records = self._bytes.take(slots).view(STREAM)
-        if (unknown := records["id"] != ids).any():
-            raise InputError(f"the pool has no open stream with the id {ids[unknown][0]}")
+        if np.count_nonzero(unknown := records["id"] != ids):
+            raise InputError(f"the pool has no open stream with the id {ids[unknown][0]}") from None
         self._seen[slots] = order
-        if (repeated := self._seen.take(slots) != order).any():
-            raise InputError(f"the id {ids[repeated][0]} is given more than once")
-        return records
+        if np.count_nonzero(repeated := self._seen.take(slots) != order):
+            raise InputError(f"the id {ids[repeated][0]} is given more than once") from None
+        return slots
 
-    def other_place(self, ids: Any, places: Any) -> Any:
-        """The place of a stream's own that is not its present one. A push writes there, so it can fail harmlessly."""
-        return 2 * (ids & self._mask) + 3 - (places & 1)
+    def update(self, slots: Array, records: Array) -> None:
+        self._bytes.put(slots, records.view(_BYTES))
 
-    def update(self, records: Array) -> None:
-        self._bytes.put(records["id"] & self._mask, records.view(_BYTES))
-
-    def remove(self, records: Array) -> None:
-        slots = records["id"] & self._mask
+    def remove(self, slots: Array) -> None:
         self._records["id"][slots] = ~slots
         self._free += slots.tolist()

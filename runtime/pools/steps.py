@@ -6,12 +6,13 @@ import numpy as np
 
 from cgraph.compiler.derived.specializing import specialize
 from cgraph.compiler.ir.sizes import Dims, all_fixed
-from cgraph.compiler.ir.types import Array, TensorType
+from cgraph.compiler.ir.types import Array
+from cgraph.compiler.kernels.state_table import StateLayout
 from cgraph.compiler.pools.pool_graph import pool_steps
 from cgraph.grammar.diagnostics import Code, Mistake
-from cgraph.runtime.backends import Backends
+from cgraph.runtime.backends import Backends, Table
 from cgraph.runtime.errors import InputError
-from cgraph.runtime.pools.driver import Group, Round, expect_no_choice
+from cgraph.runtime.pools.driver import Chunks, Round, Start, expect_no_choice
 from cgraph.runtime.pools.signature import Signature
 from cgraph.runtime.state_table import Runner
 
@@ -19,7 +20,7 @@ from cgraph.runtime.state_table import Runner
 class StepDriver:
     """A `Driver` whose every push is one call of the program."""
 
-    def __init__(self, signature: Signature, backends: Backends, dims: Dims) -> None:
+    def __init__(self, signature: Signature, backends: Backends, table: Table, dims: Dims) -> None:
         row = specialize(signature.row, dims, {})
         expect_no_choice(row)
         for name, output in signature.state.items():
@@ -29,23 +30,28 @@ class StepDriver:
         for reading in stages.checks.readings:
             raise Mistake(Code.STREAM, "a step of a pool cannot have lengths", span=reading.span)
         self._names = [*signature.state]
-        self.states: Sequence[TensorType] = [row.inputs[name].type for name in self._names]
-        self._types = [row.outputs[name].type for name in signature.results]
+        self._layout = StateLayout([row.inputs[name].type for name in self._names])
         graph = pool_steps(stages.optimized, signature.input_axes, signature.output_axes, signature.state)
-        self._runner = backends.pooling(graph, self.states)
+        self._runner = backends.pooling(graph, self._layout)
+        types = (row.outputs[name].type for name in signature.results)
+        self._round = Round([(self._runner, None)], dict(enumerate(types)))
+        table.reserve(self._layout)
 
-    def first_state(self, opening: Mapping[str, Array]) -> Sequence[Array] | None:
+    def start(self, opening: Mapping[str, Array]) -> Start:
         if not opening:
-            return None
-        zeros = (np.zeros(all_fixed(type.shape), type.dtype.numpy) for type in self.states)
-        return [*map(opening.get, self._names, zeros)]
+            return Start(self._layout)
+        zeros = (np.zeros(all_fixed(type.shape), type.dtype.numpy) for type in self._layout.types)
+        return Start(self._layout, [*map(opening.get, self._names, zeros)])
 
-    def push(self, index: Array, frames: int, lengths: Array | None) -> Round:
-        counts = [np.ones(len(index), np.int64) for _ in self._types]
-        return Round([Group(self._runner, slice(None))], index, index | 1, self._types, counts)
+    def push(self, streams: Array, chunks: Chunks) -> Round:
+        return self._round
 
-    def close(self, index: Array, frames: Array) -> Round:
-        return Round([], index, index, [None] * len(self._types), [np.zeros_like(index) for _ in self._types])
+    def advance(self, streams: Array, chunks: Chunks) -> Sequence[Array]:
+        streams["index"] = 1
+        return [np.ones(len(streams), np.int64) for _ in self._round.types]
+
+    def close(self, streams: Array) -> tuple[Round, Sequence[Array]]:
+        return Round([], {}), [np.zeros(len(streams), np.int64) for _ in self._round.types]
 
     def runners(self, frames: int) -> Iterator[Runner]:
         yield self._runner

@@ -145,7 +145,7 @@ def test_nvrtc_compiles_a_pools_pushes_and_closes(name, precision, nvrtc):
     model = workload(name, precision)
     driver, target = model.pool("T", capacity=4)._setup.driver, model._backends.target
     for runner in (runner for runner in driver.runners(2) if runner.has_work):
-        program = lower_for_pool(runner.pool_graph, driver.states, target)
+        program = lower_for_pool(runner.pool_graph, runner.layout, target)
         assert nvrtc(cuda_source(program, target), 90).startswith(b"\x7fELF")
 
 

@@ -114,6 +114,45 @@ def test_dimensions_that_only_the_open_names(is_warm, device):
     assert [pool.push([id], np.ones((1, 1, 6)))[0].item() for _ in range(2)] == [11, 11]
 
 
+def test_each_stream_makes_its_own_choice(device):
+    expression = "cond(kind == 1, conv1d(x, 2, 3, 2), cumsum(slice(x, dim=1, stop=2), 2) * sum(kind))"
+    model = one_line("x: f32[N, 4, T], kind: i64[]", expression, device=device, precision="f32")
+    pool, x, kinds = model.pool("T", capacity=5), normal(4, 4, 9), [1, 2, 1, 3]
+    assert pool.close([pool.open(kind=0)])[1].tolist() == [0]
+    ids = [pool.open(kind=kind) for kind in kinds]
+    pieces = [pool.push(ids, x[..., :2]), pool.push(ids, x[..., 2:], lengths=[7, 7, 3, 1]), pool.close(ids)]
+    for row, (kind, length) in enumerate(zip(kinds, [9, 9, 5, 3])):
+        result = np.concatenate([result[[row], :, : counts[row]] for result, counts in pieces], 2)
+        assert_agree(result, model(x[[row], :, :length], kind), "f32")
+
+
+@pytest.mark.parametrize("is_emulated", [False, pytest.param(True, marks=needs_compiler)])
+def test_rows_may_bring_unequal_parts_of_a_slower_input(is_emulated, device, tmp_path):
+    model = one_line("x: f32[N, T], z: f32[N, T // 2]", "slice(x, dim=1, start=1, step=2) + z", device=device)
+    pool = (
+        pool_generated(model, tmp_path, dim="T", capacity=2)
+        if is_emulated and device == "cpu"
+        else model.pool("T", capacity=2)
+    )
+    a, b = pool.open(), pool.open()
+    assert pool.push([a], [[1]], np.zeros((1, 0)))[1].tolist() == [0]
+    with pytest.raises(cgraph.InputError, match="`z` must have 2 frames for its longest row, found 1"):
+        pool.push([a, b], np.ones((2, 3)), np.ones((2, 1)))
+    result, counts = pool.push([a, b], [[2, 3, 4], [1, 2, 3]], [[10, 20], [30, np.nan]])
+    assert result.tolist() == [[12, 24], [32, 0]] and counts.tolist() == [2, 1]
+
+
+def test_a_push_that_names_a_slots_old_stream_leaves_the_new_one_alone(device):
+    model, x = windowed(device=device), normal(1, 4, 9)
+    pool = model.pool("T", capacity=1)
+    pool.close([old := pool.open()])
+    first, count = pool.push([new := pool.open()], x[..., :3])
+    for ids in ([old], [new, new], [new] * 40):
+        with pytest.raises(cgraph.InputError, match="the id"):
+            pool.push(ids, np.full((len(ids), 4, 3), np.nan))
+    assert_agree(np.concatenate([first[:, : count[0]], whole(pool, new, x[..., 3:])], 1), model(x), "f32")
+
+
 def test_a_call_that_is_refused_changes_nothing(device):
     model, x = windowed(device=device), normal(1, 4, 9)
     pool = model.pool("T", capacity=2)
@@ -168,8 +207,7 @@ def test_a_push_that_fails_as_it_runs_changes_nothing(device, monkeypatch):
         ("x: f32[N, T]", "softmax(x, 1)", {}, "cannot stream along `T`"),
         ("x: f32[T, 4]", "relu(x)", {}, "add one with `batched` first"),
         ("x: f32[N, T], z: f32[T]", "x + z", {"batch": "N"}, "the input `z`, f32.T., has no row for each stream"),
-        ("x: f32[N, T], z: f32[N, T // 2]", "slice(x, dim=1, start=1, step=2) + z", {}, "no multiple of `T`"),
-        ("x: f32[N, T], flag: bool[]", "cond(flag, x, -x)", {}, "fix what decides it with `specialize`"),
+        ("x: f32[N, T]", "cond(T - 3, x, -x)", {}, "fix what decides it with `specialize`"),
         ("x: f32[N, 1, T]", "conv1d(x, 1, 2, dilation=70000)", {}, "repeat within 65,536 frames"),
         ("x: f32[N, T]", "relu(x)", {"capacity": 0}, "`capacity` must be an integer from 1 to 16,777,216"),
         ("x: f32[N, T]", "relu(x)", {"batch": "T"}, "the dimension that streams"),

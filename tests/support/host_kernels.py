@@ -17,7 +17,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cgraph.compiler.ir.rows import ROWS
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.headers import header, prelude
@@ -27,7 +26,6 @@ from cgraph.compiler.kernels.resident.launches import Launches
 from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
 from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.resident.teams import SyncScope
-from cgraph.compiler.kernels.state_table import control_block, state_offsets
 from cgraph.compiler.kernels.target import H100
 from cgraph.compiler.kernels.tiled import source as tiled
 from cgraph.compiler.kernels.tiled.step import Tiled
@@ -120,35 +118,42 @@ def stream_generated(model, dim, folder, best=False):
 def pool_generated(model, folder, best=False, **arguments):
     """A pool whose pushes run as in `run_generated`."""
     backends = copy.copy(model._backends)
-    backends.state_table = lambda states, places: _HostTable(backends, states, places, folder, best)
+    backends.state_table = lambda places: _HostTable(backends, places, folder, best)
     return Pool(model._parsed, backends, **{"dim": None, "batch": None, "state": None} | arguments)
 
 
 class _HostTable:
-    """A state table as the kernels take it. All but its first place starts as NaN."""
+    """A state table as the kernels take it. It starts as NaN."""
 
     least_rows = 4
 
-    def __init__(self, backends, states, places, folder, best):
-        self._backends, self._states, self._folder, self._best = backends, states, folder, best
-        *self._offsets, size = state_offsets(states)
-        self._table, self._programs = _aligned(places * size).reshape(places, size), {}
-        self._table[0] = 0
+    def __init__(self, backends, places, folder, best):
+        self._backends, self._places, self._folder, self._best = backends, places, folder, best
+        self._tables, self._programs = {}, {}
 
-    def write(self, place, state):
-        for array, offset in zip(state, self._offsets):
-            self._table[place, offset : offset + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+    def reserve(self, layout):
+        self._tables[layout] = _aligned(self._places * layout.bytes).reshape(self._places, layout.bytes)
+
+    def write(self, layout, place, state):
+        self._tables[layout][place] = layout.packed(state)
 
     def run(self, parts, inputs, chunks, types):
-        chunks = [np.ascontiguousarray(chunk, value.dtype.numpy) for value, chunk in zip(inputs.values(), chunks)]
+        dtypes = [
+            np.float32 if x.dtype == np.float32 and v.dtype.is_half else v.dtype.numpy
+            for v, x in zip(inputs.values(), chunks)
+        ]
+        chunks = [*map(np.ascontiguousarray, chunks, dtypes)]
+        in_f32 = sum(1 << k for k, chunk in enumerate(chunks) if chunk.dtype == np.float32)
         results = {number: np.zeros(shape, dtype.numpy) for number, (shape, dtype) in types.items()}
-        for (graph, _), rows, size in parts:
+        for runner, rows, size in parts:
+            graph, (dims, block) = runner.pool_graph, runner.launch(size)
             if graph not in self._programs:
-                program = lower_for_pool(graph, self._states, self._backends.target)
-                self._programs[graph] = program, fold_weights(graph.graph, {**self._backends.weights, **graph.weights})
+                program = lower_for_pool(graph, runner.layout, self._backends.target)
+                self._programs[graph] = program, fold_weights(graph.graph, self._backends.weights) | graph.marks
             arrays = [*chunks[: len(graph.chunks)], *map(results.get, graph.results)]
-            block = control_block(rows, size, self._table.ctypes.data, [(x.ctypes.data, x.shape) for x in arrays])
-            _run(*self._programs[graph], [block], {str(ROWS): size}, _Library(self._folder, None, self._best))
+            words = [word for x in arrays for word in (x.ctypes.data, *x.shape)]
+            block.array[block.fill(rows, self._tables[runner.layout].ctypes.data, in_f32, words) // 4 :] = -1
+            _run(*self._programs[graph], [block.array], dims, _Library(self._folder, None, self._best))
         return [*results.values()]
 
 
