@@ -44,7 +44,7 @@ class NumpyBackend:
         stream_state[:] = results[count:]
         return [like_inputs(result, inputs) for result in results[:count]]
 
-    def run_directly(self, inputs: Sequence[Any], bind: object) -> list[Any] | None:
+    def run_directly(self, inputs: Sequence[Any], bind: object, stream_state: object = None) -> list[Any] | None:
         """The CUDA back end's shortcut, which no call takes here."""
         return None
 

@@ -58,7 +58,7 @@ class NumpyTable:
 
     def run(
         self, parts: Sequence[Part], inputs: Mapping[str, Value], chunks: Sequence[Any], types: Mapping[int, ResultType]
-    ) -> list[Any]:
+    ) -> dict[int, Any]:
         """Runs the parts on the `chunks`, which are those `inputs`. Gives the results that have `types`, by number.
 
         They are in the library of the chunks, and are zero wherever no part writes.
@@ -67,7 +67,17 @@ class NumpyTable:
         results = {number: np.zeros(shape, dtype.numpy) for number, (shape, dtype) in types.items()}
         for part in parts:
             self._launch(*part, arrays, results)
-        return [like_inputs(result, chunks) for result in results.values()]
+        return {number: like_inputs(result, chunks) for number, result in results.items()}
+
+    def addresses(self, chunks: Sequence[Any], dtypes: Sequence[DType]) -> list[int] | None:
+        """Where unchecked arrays lie, if `run_directly` can take them. Only a GPU's table has that shortcut."""
+        return None
+
+    def run_directly(
+        self, part: Part, chunks: Sequence[Any], addresses: Sequence[int], types: Mapping[int, ResultType]
+    ) -> dict[int, Any] | None:
+        """Like `run`, for one part with all the rows. It gives `None` for a call that it leaves to `run`."""
+        return None
 
     def _launch(
         self, runner: Runner, real: Rows, size: int, chunks: Sequence[Array], results: Mapping[int, Array]
@@ -109,9 +119,9 @@ def _gathered(table: Array, places: Array, shape: tuple[int, ...], axis: int) ->
     leading = (len(places), *shape[:axis], *shape[axis + 1 :])
     if math.prod(leading[1:]) != table.shape[1]:  # a short stream has not used this state yet
         return np.zeros(shape, table.dtype)
-    states = table[places & ~FRESH]
+    states: Array = table[places & ~FRESH]
     states[places >= FRESH] = 0
-    return np.moveaxis(states.reshape(leading), 0, axis)
+    return np.moveaxis(np.reshape(states, leading), 0, axis)
 
 
 def _fitted(array: Array, shape: tuple[int, ...]) -> Array:

@@ -217,15 +217,22 @@ class Stream:
     def push(self, /, *inputs: Any, **named: Any) -> Any:
         """Take the next chunk of each input that has the dimension, and give the output frames that are ready."""
         streamer, before = self._streamer, self._progress_if_open()
-        chunks = arguments_in_order("push", streamer.chunks, inputs, named)
+        chunks: Sequence[Any] = inputs
+        sizer, results = before.sizer, None
+        if sizer:
+            stream_state, size = before.stream_state.copy(), functools.partial(sizer.push, before.position)
+            results = (
+                None if named else self._backend.run_directly(inputs, lambda shapes: size(shapes)[0], stream_state)
+            )
+        if results is None:
+            chunks = arguments_in_order("push", streamer.chunks, inputs, named)
         shapes = shapes_of(chunks)
-        sizer = before.sizer or streamer.sizer(self._first_dims(shapes))
+        sizer = sizer or streamer.sizer(self._first_dims(shapes))
         dims, frames, position = sizer.push(before.position, shapes)
-        if before.sizer:
-            stream_state = before.stream_state.copy()
-        else:
+        if not before.sizer:
             stream_state = self._backend.stream_state(streamer.initial(self._others, dims))
-        results = self._backend.run(chunks, dims, stream_state)
+        if results is None:
+            results = self._backend.run(chunks, dims, stream_state)
         for place in streamer.unstreamed:
             results[place] = None
         result = streamer.outputs(*results)

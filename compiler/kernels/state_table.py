@@ -17,7 +17,7 @@ from cgraph.compiler.ir.sizes import Size, ceil_div, fixed, product
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, DType, TensorType
 from cgraph.compiler.kernels.loops import Job, filling, lane_axes_of
-from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate
+from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, packed
 from cgraph.compiler.kernels.writer import Index, Writer, pack_of
 
 _HEADER = _COUNT, _TABLE, _LENGTH, _IS_LISTED, _IN_F32 = range(5)
@@ -36,10 +36,7 @@ class StateLayout:
 
     def packed(self, state: Sequence[Array]) -> Array:
         """The bytes of a place that holds these arrays."""
-        block = np.zeros(self.bytes, np.uint8)
-        for array, offset in zip(state, self.offsets):
-            block[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return block
+        return packed(state, self.offsets, self.bytes)
 
 
 class ControlBlock:

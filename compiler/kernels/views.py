@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from cgraph.compiler.ir.graph import Order, Value
 from cgraph.compiler.ir.sizes import Shape, Size, product, typical
 from cgraph.compiler.ir.trees import with_item
-from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ir.types import Array, DType
 from cgraph.grammar.frozen import frozen
 
 ALIGNMENT = 16
@@ -143,6 +145,14 @@ def allocate(
     """A dense view of a new buffer. `order` lists the axes from the outermost in, and is row-major by default."""
     strides = dense_strides(shape, row_major(len(shape)) if order is None else order)
     return View(Buffer(dtype, product(shape), constant), shape, strides)
+
+
+def packed(arrays: Iterable[Array], offsets: Iterable[int], size: int) -> Array:
+    """So many bytes, with each array at its offset and zeros elsewhere."""
+    block = np.zeros(size, np.uint8)
+    for array, offset in zip(arrays, offsets):
+        block[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return block
 
 
 def dense_strides(shape: Shape, order: Order) -> Shape:

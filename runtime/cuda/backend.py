@@ -57,7 +57,8 @@ class CudaBackend:
     def __init__(
         self, program: Program, names: Sequence[str], constants: Arrays, uploads: Uploads, settings: Settings, gpu: int
     ) -> None:
-        self._names, self._types, self._gpu = names, [view.dtype for view in program.inputs], gpu
+        self._names, self._gpu = names, gpu
+        self._types = [view.dtype for view in program.inputs[: len(program.inputs) - program.states]]
         store = ConstantStore(constants, uploads)
         self._planner = Planner(program, settings.limits, gpu, _cache(settings, gpu), store)
         self._shapes = Shapes(self._planner)
@@ -83,7 +84,9 @@ class CudaBackend:
     def run(self, inputs: Sequence[Any], dims: Dims, stream_state: StreamState | None = None) -> list[Any]:
         return self._on_device(self._call, dims, inputs, stream_state)
 
-    def run_directly(self, inputs: Sequence[Any], bind: Callable[[binding.Shapes], Dims]) -> list[Any] | None:
+    def run_directly(
+        self, inputs: Sequence[Any], bind: Callable[[binding.Shapes], Dims], stream_state: StreamState | None = None
+    ) -> list[Any] | None:
         """A shortcut for the usual call, whose arguments are arrays that the card can read as they are.
 
         The `inputs` are unchecked, and `bind` gives the dimensions for their shapes. For any other call this gives
@@ -98,13 +101,18 @@ class CudaBackend:
         try:
             if cupy.cuda.runtime.getDevice() != gpu or capturing_stream(gpu):
                 return None
-            executable, stream = self._shapes.executable(dims, (), True), library.stream(gpu)
+            executable, stream = self._shapes.executable(dims, (), not stream_state), library.stream(gpu)
+            read, written = stream_state.blocks(executable) if stream_state else ((), ())
+            addresses += read
             for shape, dtype in executable.output_types:
                 output, address = library.empty(shape, dtype, gpu)
                 outputs.append(output)
                 addresses.append(address)
+            addresses += written
 
             def launch(context: Context) -> None:
+                if stream_state:
+                    stream_state.pass_to(context.calls, stream)
                 context.run(executable, addresses, stream, tuple(addresses))
                 executable.inspect(context.arena.address, stream)
 
@@ -113,7 +121,9 @@ class CudaBackend:
             self._bar(stream, refusal)
             return None
         except (DeviceError, *FAILURES) as error:
-            raise _failure(gpu, error, dims) from error
+            raise failure(gpu, error, dims) from error
+        if stream_state:
+            stream_state.advance()
         return outputs
 
     def queue(self, block: int, size: int, dims: Dims, stream: int) -> None:
@@ -208,10 +218,10 @@ def on_device(gpu: int, work: Callable[..., Result], dims: Dims, *arguments: obj
         with cupy.cuda.Device(gpu):
             return work(dims, *arguments)
     except (DeviceError, *FAILURES) as error:
-        raise _failure(gpu, error, dims) from error
+        raise failure(gpu, error, dims) from error
 
 
-def _failure(gpu: int, error: BaseException, dims: Dims) -> DeviceError:
+def failure(gpu: int, error: BaseException, dims: Dims) -> DeviceError:
     where = "".join(f", {name} = {size}" for name, size in dims.items() if name.isidentifier())
     return DeviceError(f"on cuda:{gpu}{where}: {error}")
 

@@ -12,11 +12,14 @@ from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.kernels.state_table import MAX_IN_F32, StateLayout
 from cgraph.runtime.cuda.arena import end_to_end
-from cgraph.runtime.cuda.backend import on_device
+from cgraph.runtime.cuda.backend import failure, on_device
 from cgraph.runtime.cuda.call import Operands
-from cgraph.runtime.cuda.device.capture import refuse_in_capture
+from cgraph.runtime.cuda.context import FAILURES
+from cgraph.runtime.cuda.device.capture import capturing_stream, refuse_in_capture
 from cgraph.runtime.cuda.device.memory import Memory, copy_async
 from cgraph.runtime.cuda.device.ordering import Turnstile
+from cgraph.runtime.errors import DeviceError
+from cgraph.runtime.inputs.arrays import library_of
 from cgraph.runtime.state_table import Part, ResultType
 
 Result = TypeVar("Result")
@@ -47,8 +50,32 @@ class CudaTable:
 
     def run(
         self, parts: Sequence[Part], inputs: Mapping[str, Value], chunks: Sequence[Any], types: Mapping[int, ResultType]
-    ) -> list[Any]:
+    ) -> dict[int, Any]:
         return self._on_device(self._run, parts, inputs, chunks, types)
+
+    def addresses(self, chunks: Sequence[Any], dtypes: Sequence[DType]) -> list[int] | None:
+        return library_of(chunks[0]).addresses(chunks, dtypes, self._gpu) if len(chunks) == len(dtypes) else None
+
+    def run_directly(
+        self, part: Part, chunks: Sequence[Any], addresses: Sequence[int], types: Mapping[int, ResultType]
+    ) -> dict[int, Any] | None:
+        (runner, rows, size), library, gpu, results, words = part, library_of(chunks[0]), self._gpu, {}, list[int]()
+        if len(runner.pool_graph.results) != len(types) or not runner.pool_graph.chunks:
+            return None
+        try:
+            if cupy.cuda.runtime.getDevice() != gpu or capturing_stream(gpu):
+                return None
+            for chunk, address in zip(chunks, addresses):
+                words += address, *chunk.shape
+            for number, (shape, dtype) in types.items():
+                results[number], address = library.empty(shape, dtype, gpu)
+                words += address, *shape
+            (dims, block), stream = runner.launch(size), library.stream(gpu)
+            used = block.fill(rows, self._tables[runner.layout].address, 0, words)
+            self._turns.run(stream, runner.backend.queue, block.address, used, dims, stream)
+        except (DeviceError, *FAILURES) as error:
+            raise failure(gpu, error, {}) from error
+        return results
 
     def _on_device(self, work: Callable[..., Result], *arguments: object) -> Result:
         refuse_in_capture(self._gpu, _NO_CAPTURE)
@@ -61,7 +88,7 @@ class CudaTable:
         inputs: Mapping[str, Value],
         chunks: Sequence[Any],
         types: Mapping[int, ResultType],
-    ) -> list[Any]:
+    ) -> dict[int, Any]:
         arrays, in_f32 = list[ResultType](), 0
         for k, (chunk, value) in enumerate(zip(chunks, inputs.values())):
             # NumPy takes many times as long to round to halves as the bus does to carry twice the bytes.
@@ -93,7 +120,7 @@ class CudaTable:
         stream = operands.joined(self._stream.ptr)
         self._turns.run(stream, queue, stream)
         operands.release(self._turns)
-        return operands.results()
+        return dict(zip(types, operands.results()))
 
     def _staged(self, operands: Operands, arrays: Sequence[ResultType]) -> list[int]:
         """The addresses of the operands on the card, with room in the staging block for those that are on the host."""

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from cgraph.compiler.ir.types import Array
+from cgraph.compiler.kernels.views import packed
 from cgraph.runtime.cuda.arena import end_to_end
 from cgraph.runtime.cuda.device.memory import Memory, upload
 from cgraph.runtime.cuda.device.ordering import Turnstile
@@ -19,10 +18,7 @@ class StreamState:
 
     def __init__(self, initial: Sequence[Array]) -> None:
         *offsets, size = end_to_end(array.nbytes for array in initial)
-        block = np.zeros(size, np.uint8)
-        for array, offset in zip(initial, offsets):
-            block[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        self._now, self._next, self._has_states = upload(block), Memory(size), bool(initial)
+        self._now, self._next, self._has_states = upload(packed(initial, offsets, size)), Memory(size), bool(initial)
         self._writers: list[Turnstile] = []  # the last one, which copies share
 
     def copy(self) -> "StreamState":

@@ -7,5 +7,6 @@ signature: which inputs are pushed, where the rows lie, and the program for one 
 driver: what a pool asks of the program that it runs.
 streams, steps: the drivers for a program along a dimension, and for one that passes its state in and out.
 choices: the driver for a program whose streams each take their own way through its `cond`s.
+launches: runs a driver's rounds, in a few sizes of launch.
 pool: `Pool`, which users call.
 """

@@ -28,16 +28,22 @@ class Chunks(NamedTuple):
     frames: int
     lengths: Array | None
 
+    @property
+    def brought(self) -> Array | int:
+        return self.frames if self.lengths is None else self.lengths
+
 
 class Round(NamedTuple):
     """What a push or a close has to run.
 
     groups: each runner, with the numbers of its rows, or `None` for all.
     types: for each result that it gives, by number, that of its longest row.
+    is_usual: whether most pushes of its size get this very round, in which one runner takes all the rows.
     """
 
     groups: Sequence[tuple[Runner, Array | None]]
     types: Mapping[int, TensorType]
+    is_usual: bool = False
 
 
 class Driver(Protocol):

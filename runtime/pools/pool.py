@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from cgraph.compiler.forks import forkable_lock
 from cgraph.compiler.ir.graph import Graph
-from cgraph.compiler.ir.rows import FRESH, ROWS, Rows, other_place
-from cgraph.compiler.ir.sizes import Dims, all_fixed, ceil_div
+from cgraph.compiler.ir.rows import FRESH, ROWS, other_place
+from cgraph.compiler.ir.sizes import Dims, all_fixed
 from cgraph.compiler.ir.trees import with_dims, with_item
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import counted, quoted, reported
@@ -32,14 +31,13 @@ from cgraph.runtime.inputs.binding import (
 )
 from cgraph.runtime.outputs import packing
 from cgraph.runtime.pools.choices import ChoiceDriver, chooses_at_open
-from cgraph.runtime.pools.driver import Chunks, Driver, Round
+from cgraph.runtime.pools.driver import Chunks, Driver
+from cgraph.runtime.pools.launches import Launcher
 from cgraph.runtime.pools.signature import Signature
 from cgraph.runtime.pools.slots import MAX_CAPACITY, SCRATCH, Slots
 from cgraph.runtime.pools.steps import StepDriver
 from cgraph.runtime.pools.streams import StreamDriver, row_streamer
-from cgraph.runtime.state_table import Part, Runner
 
-_DOUBLING_UP_TO, _MOST_CLOSING = 512, 256
 _REMEMBERED_SHAPES = 1 << 12
 
 
@@ -49,6 +47,7 @@ class _Setup(NamedTuple):
     dims: Dims
     driver: Driver
     table: Table
+    launcher: Launcher
 
 
 class Pool:
@@ -65,12 +64,11 @@ class Pool:
         with reported(backends.source):
             self._signature = signature = Signature.of(graph, dim, batch, state)
             self._driver_for = _driver_maker(signature, backends)
-        self._axes = [signature.output_axes[name] for name in signature.results]
         self._outputs = packing(signature.results)
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_bind, signature))
         self._setup: _Setup | None = None
         self._waiting: dict[int, Mapping[str, Array]] = {}  # what streams were opened with before there was a setup
-        self._last_chunks: list[Any] = []  # a close gives its results in their library
+        self._last_chunks: Sequence[Any] = []  # a close gives its results in their library
         if not signature.others:
             self._setup = self._set_up({})
 
@@ -110,29 +108,27 @@ class Pool:
 
         `lengths` says how many of the chunk's frames each row brings, if not all.
         """
-        arrays, ids = arguments_in_order("push", self._signature.chunks, inputs, named), integers("ids", ids)
+        ids = integers("ids", ids)
         with self._lock:
-            streams, shapes = self._slots.find(ids), shapes_of(arrays)
-            if self._waiting or len(ids) > self.capacity:
-                self._slots.check(ids, streams)
-            rows, frames, dims = self._bind(shapes, *self._known_dims(ids).items())
-            chunks = Chunks(shapes, frames, None if lengths is None else self._checked_lengths(lengths, rows, frames))
-            if len(ids) != rows:
-                raise InputError(f"`push` is given {counted(len(ids), 'id')}, but {counted(rows, 'row')}")
-            setup, brought = self._set_up(dims), frames if chunks.lengths is None else chunks.lengths
-            started = self._start_waiting(setup, streams) if self._waiting else ()
+            streams, setup = self._slots.find(ids), self._setup
             try:
-                results = self._run(setup, setup.driver.push(streams, chunks), streams, brought, arrays)
+                is_plain = lengths is None and not named and not self._waiting
+                if setup and is_plain and (launched := setup.launcher.push_as_before(streams, inputs)):
+                    chunks, results = launched
+                else:
+                    inputs = (*arguments_in_order("push", self._signature.chunks, inputs, named),)
+                    setup, chunks = self._checked_push(ids, streams, shapes_of(inputs), lengths)
+                    results = setup.launcher.push(streams, chunks, inputs)
             finally:  # from here on the host works while the card does
                 slots = self._slots.check(ids, streams)
             counts = self._outputs(*setup.driver.advance(streams, chunks))
             streams["place"] = other_place(streams["place"])
-            streams["frames"] += brought
-            self._setup, self._last_chunks = setup, arrays
+            streams["frames"] += chunks.brought
+            self._setup, self._last_chunks = setup, inputs
             self._slots.update(slots, streams)
-            for id in started:
+            for id in ids.tolist() if self._waiting else ():
                 self._waiting.pop(id, None)
-            return results, counts
+            return self._packed(results), counts
 
     def close(self, ids: Any, /, *, discard: bool = False) -> tuple[Any, Any]:
         """End these streams, and give the rest of their results as `push` does. One that is too short gets none.
@@ -146,14 +142,13 @@ class Pool:
             if setup:
                 if discard:
                     streams["index"] = 0
-                round, counts = setup.driver.close(streams)
-                results = self._run(setup, round, streams, 0, self._no_rows())
+                results, counts = setup.launcher.close(streams, self._no_rows())
             else:
-                results, counts = self._outputs(*[None] * len(self._axes)), [np.zeros_like(ids) for _ in self._axes]
+                results, counts = {}, [np.zeros_like(ids) for _ in self._signature.results]
             self._slots.remove(slots)
             for id in ids.tolist() if self._waiting else ():
                 self._waiting.pop(id, None)
-            return results, self._outputs(*counts)
+            return self._packed(results), self._outputs(*counts)
 
     def warm_up(self, frames: int = 1, /, **dims: int) -> None:
         """Build and capture all that pushes of so many frames need, for any rows, and what closes need.
@@ -163,19 +158,12 @@ class Pool:
         frames = whole_number("`frames`", frames, 0)
         with self._lock:
             setup = self._set_up(self._every_dim(dims))
-            signature, zero = self._signature, np.zeros(1, np.int64)
+            signature = self._signature
             sizes = {**setup.dims, signature.batch: 1, signature.dim or "": frames}
             types = with_dims(tuple(value.type for value in signature.chunks.values()), sizes)
             chunks = [np.zeros(all_fixed(type.shape), type.dtype.numpy) for type in types]
             for runner in (runner for runner in setup.driver.runners(frames) if runner.has_work):
-                outputs = zip(runner.pool_graph.results, runner.pool_graph.graph.outputs.values())
-                corners = {number: ((1,) * value.rank, value.dtype) for number, value in outputs}
-                rows = Rows(zero + SCRATCH, zero, 0)
-                parts = [(runner, rows, size) for size in self._rooms(setup, self._most_rows(runner))]
-                # The first turn grows the arena, which drops any graphs. A graph is captured at a size's second launch.
-                for part in parts[::-1] * 3:
-                    with contextlib.suppress(InputError):  # zeros may be bad indices, which are found after the launch
-                        setup.table.run([part], signature.chunks, chunks, corners)
+                setup.launcher.warm_up(runner, chunks)
             self._setup = setup
 
     def tune(self, frames: int = 1, /, *, rows: int, **dims: int) -> str:
@@ -186,8 +174,21 @@ class Pool:
             self._setup = setup = self._set_up(self._every_dim(dims))
             if not (runner := next(setup.driver.runners(frames), None)):
                 raise InputError("this pool has nothing to tune until a stream has made its choices; open one first")
-            report: str = runner.backend.tune({str(ROWS): self._room(setup, rows)})
+            report: str = runner.backend.tune({str(ROWS): setup.launcher.room(rows)})
             return report
+
+    def _checked_push(self, ids: Array, streams: Array, shapes: Shapes, lengths: Any) -> tuple[_Setup, Chunks]:
+        """Checks the sizes of a push, and starts any of its streams that have waited for the setup."""
+        if self._waiting or len(ids) > self.capacity:
+            self._slots.check(ids, streams)
+        rows, frames, dims = self._bind(shapes, *self._known_dims(ids).items())
+        chunks = Chunks(shapes, frames, None if lengths is None else self._checked_lengths(lengths, rows, frames))
+        if len(ids) != rows:
+            raise InputError(f"`push` is given {counted(len(ids), 'id')}, but {counted(rows, 'row')}")
+        setup = self._set_up(dims)
+        if self._waiting:
+            self._start_waiting(setup, streams)
+        return setup, chunks
 
     def _set_up(self, dims: Dims) -> _Setup:
         """The setup for these other dimensions. The caller keeps a new one only if it succeeds."""
@@ -200,7 +201,8 @@ class Pool:
         check_conditions(self._signature.row, self._backends.source, dims)
         table = self._backends.state_table(self._slots.places)
         with reported(self._backends.source):
-            return _Setup(dims, self._driver_for(table, dims), table)
+            driver = self._driver_for(table, dims)
+        return _Setup(dims, driver, table, Launcher(self._signature, driver, table, self.capacity))
 
     def _known_dims(self, ids: Array) -> Dims:
         """The other dimensions, or before the setup those that the first of these streams was opened with."""
@@ -231,16 +233,13 @@ class Pool:
             if len(type.shape) != len(found) or any(isinstance(a, int) and a != b for a, b in zip(type.shape, found)):
                 raise InputError(f"the input `{name}`{whose} must be {type} for one row, found the shape {found}")
 
-    def _start_waiting(self, setup: _Setup, streams: Array) -> list[int]:
-        """Writes the first states of those `streams` that were opened before the setup. Gives the ids of new ones."""
+    def _start_waiting(self, setup: _Setup, streams: Array) -> None:
+        """Writes the first states of those `streams` that were opened before the setup."""
         new = np.flatnonzero(streams["index"] == 0)
-        ids: list[int] = streams["id"][new].tolist()
-        for k, id in zip(new, ids):
-            if (opening := self._waiting.get(id)) is None:
-                continue
-            self._check_opening(opening, setup.dims, f" of the stream {id}")
-            streams["place"][k], streams["choice"][k] = self._start(setup, id, opening)
-        return ids
+        for k, id in zip(new, streams["id"][new].tolist()):
+            if (opening := self._waiting.get(id)) is not None:
+                self._check_opening(opening, setup.dims, f" of the stream {id}")
+                streams["place"][k], streams["choice"][k] = self._start(setup, id, opening)
 
     def _start(self, setup: _Setup, id: int, opening: Mapping[str, Array]) -> tuple[int, int]:
         """Writes a stream's first state. Gives its place and its choice."""
@@ -266,39 +265,8 @@ class Pool:
         axes = map(self._signature.input_axes.__getitem__, self._signature.chunks)
         return [chunk[(*[slice(None)] * axis, slice(0))] for chunk, axis in zip(self._last_chunks, axes)]
 
-    def _run(self, setup: _Setup, round: Round, streams: Array, lengths: Array | int, chunks: list[Any]) -> Any:
-        """Launches a round, and gives its results."""
-        every, count, parts = Rows(streams["place"], streams["index"], lengths), len(streams), list[Part]()
-        for runner, members in round.groups:
-            if members is None and runner.has_work and count:
-                parts.append((runner, every, self._room(setup, count)))
-            elif members is not None and runner.has_work:
-                for first in range(0, len(members), most := self._most_rows(runner)):
-                    some = members[first : first + most]
-                    parts.append((runner, every.part(some), self._room(setup, len(some))))
-        types: dict[int, Any] = {
-            k: (with_item(each.shape, self._axes[k], count), each.dtype) for k, each in round.types.items()
-        }
-        results = setup.table.run(parts, self._signature.chunks, chunks, types) if parts or types else []
-        if len(results) < len(self._axes):
-            results = [*map(dict(zip(types, results)).get, range(len(self._axes)))]
-        return self._outputs(*results)
-
-    def _most_rows(self, runner: Runner) -> int:
-        """Few streams close at once, so their launches need no room for all."""
-        return min(self.capacity, _MOST_CLOSING) if runner.pool_graph.is_ending else self.capacity
-
-    def _rooms(self, setup: _Setup, most: int) -> Iterator[int]:
-        """Every size of launch for up to `most` rows."""
-        size = 0
-        while size < most:
-            yield (size := self._room(setup, size + 1))
-
-    def _room(self, setup: _Setup, rows: int) -> int:
-        """The size of the launch for so many rows: a power of two, or past 512 one of four steps to the next."""
-        power = 1 << (max(rows, setup.table.least_rows) - 1).bit_length()
-        step = power if power <= _DOUBLING_UP_TO else power // 8
-        return min(ceil_div(rows, step) * step, self.capacity)
+    def _packed(self, results: Mapping[int, Any]) -> Any:
+        return self._outputs(*map(results.get, range(len(self._signature.results))))
 
 
 def _driver_maker(signature: Signature, backends: Backends) -> Callable[[Table, Dims], Driver]:

@@ -34,7 +34,7 @@ class StepDriver:
         graph = pool_steps(stages.optimized, signature.input_axes, signature.output_axes, signature.state)
         self._runner = backends.pooling(graph, self._layout)
         types = (row.outputs[name].type for name in signature.results)
-        self._round = Round([(self._runner, None)], dict(enumerate(types)))
+        self._round = Round([(self._runner, None)], dict(enumerate(types)), is_usual=True)
         table.reserve(self._layout)
 
     def start(self, opening: Mapping[str, Array]) -> Start:

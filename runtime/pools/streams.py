@@ -160,7 +160,7 @@ class StreamDriver:
             return kind
         index, full = np.arange(self._positions.count), Chunks((), frames, None)
         counts = _counts(outputs, index, full)
-        usual = Round([(kind.general, None)], self._types(None, *map(_most, counts)))
+        usual = Round([(kind.general, None)], self._types(None, *map(_most, counts)), is_usual=True)
         is_longest = np.all([count == count.max() for count in counts], 0) & (not quicker and not uneven)
         by_index = [general.following[_ends(index, full)], *counts]
         return kind._replace(by_index=by_index, usual=usual, longest={*index[is_longest].tolist()})
@@ -202,7 +202,7 @@ class StreamDriver:
 
 
 def _ends(index: Array, chunks: Chunks) -> Array:
-    ends: Array = np.maximum(index - 1, 0) + (chunks.frames if chunks.lengths is None else chunks.lengths)
+    ends: Array = np.maximum(index - 1, 0) + chunks.brought
     return ends
 
 

@@ -280,6 +280,23 @@ def test_results_are_of_the_library_of_the_chunks(place):
     assert_agree(result.cpu().numpy(), model(x).cpu().numpy(), "f32")
 
 
+@gpu
+def test_pushes_of_arrays_on_the_card_take_a_shortcut_that_changes_nothing(monkeypatch):
+    model, x = windowed(device="cuda"), torch.randn(3, 4, 31, device="cuda")
+    pool, stream = model.pool("T", capacity=4), model.stream("T")
+    ids, chunks = [pool.open() for _ in x], [chunk.contiguous() for chunk in x.split(2, 2)]
+    pieces = [(pool.push(ids, chunk)[0], stream.push(chunk)) for chunk in chunks[:8]]
+    for wrong in ([ids[0]] * 3, ids[:2], [-1, *ids[1:]]):
+        with pytest.raises(cgraph.InputError, match="id"):
+            pool.push(wrong, chunks[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("cgraph.runtime.cuda.call.Operands.__init__", None)
+        pieces += [(pool.push(ids, chunk)[0], stream.push(chunk)) for chunk in chunks[8:-1]]
+    pieces += [(pool.push(ids, chunks[-1])[0], stream.push(chunks[-1])), (pool.close(ids)[0], stream.flush())]
+    for own in zip(*pieces):
+        assert_agree(torch.cat(own, 1).cpu().numpy(), model(x).cpu().numpy(), "f32")
+
+
 def test_tuning_needs_a_gpu():
     model = windowed()
     for tune in (lambda: model.pool("T", capacity=4).tune(2, rows=4), lambda: model.stream("T").tune(2, N=1)):

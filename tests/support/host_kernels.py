@@ -111,7 +111,7 @@ def stream_generated(model, dim, folder, best=False):
         stream_state[:] = results[count:]
         return results[:count]
 
-    stream._backend = SimpleNamespace(stream_state=list, run=run)
+    stream._backend = SimpleNamespace(stream_state=list, run=run, run_directly=lambda *_: None)
     return stream
 
 
@@ -154,7 +154,10 @@ class _HostTable:
             words = [word for x in arrays for word in (x.ctypes.data, *x.shape)]
             block.array[block.fill(rows, self._tables[runner.layout].ctypes.data, in_f32, words) // 4 :] = -1
             _run(*self._programs[graph], [block.array], dims, _Library(self._folder, None, self._best))
-        return [*results.values()]
+        return results
+
+    def addresses(self, chunks, dtypes):
+        return None
 
 
 def _aligned(size):

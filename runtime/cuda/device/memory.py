@@ -10,7 +10,7 @@ import numpy as np
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.kernels.resident.narrowing import Narrowed, objection
-from cgraph.compiler.kernels.views import Buffer, View
+from cgraph.compiler.kernels.views import Buffer, View, packed
 from cgraph.runtime.constants import MadeUp, contents, read, values
 from cgraph.runtime.errors import OutOfMemory
 
@@ -92,11 +92,9 @@ class ConstantStore:
         """A constant of `size` bytes that has each view at its offset, and zeros elsewhere."""
         with self._lock:
             if (pieces, size) not in self._packed:
-                blob = np.zeros(size, np.uint8)
                 flats = {buffer: contents(buffer, self._uploaded) for buffer in {view.buffer for view, _ in pieces}}
-                for view, offset in pieces:
-                    data = np.ascontiguousarray(read(view, flats[view.buffer])).reshape(-1).view(np.uint8)
-                    blob[offset : offset + data.size] = data
+                arrays = (read(view, flats[view.buffer]) for view, _ in pieces)
+                blob = packed(arrays, (offset for _, offset in pieces), size)
                 buffer = Buffer(DType.BOOL, size, constant=0.0)
                 self._blocks[buffer], self._packed[pieces, size] = self._shared(blob), buffer
             return self._packed[pieces, size]
