@@ -29,6 +29,6 @@ from cgraph.compiler.ops import (  # noqa: F401
     unpooling,
 )
 from cgraph.compiler.ops.registry import OPERATIONS
-from cgraph.compiler.recurrence import recurrent  # noqa: F401
+from cgraph.compiler.recurrence import batched, recurrent  # noqa: F401
 
 __all__ = ["OPERATIONS"]

@@ -146,9 +146,9 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
             if isinstance(type, syntax.List):
                 raise Mistake(Code.SYNTAX, "a weight needs an element type", f"write it like `{name}: f32[8]`", span)
             return syntax.WeightDeclaration(span, str(name), type, keywords)
-        if keywords or not isinstance(type, syntax.List):
-            help = f"write it like `state {name}: [64]`; it has the input's type, and the call gives its first value"
-            raise Mistake(Code.SYNTAX, "a state is declared by its width alone", help, span)
+        if keywords:
+            help = f"write it like `state {name}: [64]`; the call gives its first value"
+            raise Mistake(Code.SYNTAX, "a state is declared by its shape and type alone", help, span)
         return syntax.StateDeclaration(span, str(name), type)
 
     def _keyword(self, span: Span, name: Token, value: syntax.Expression) -> syntax.Keyword:

@@ -179,10 +179,10 @@ class WeightDeclaration(Located):
 
 @frozen
 class StateDeclaration(Located):
-    """A state's declaration, `state name: [64]`. A cell carries a state from one time step to the next."""
+    """A state's declaration, `state name: [64]` or `state name: i64[]`. A cell carries it from step to step."""
 
     name: str
-    shape: List
+    type: Annotation | List
 
 
 Statement = Assignment | WeightDeclaration | StateDeclaration

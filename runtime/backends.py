@@ -53,9 +53,9 @@ class Backends:
     def compiled(self, graph: Graph) -> Stages:
         return compile_graph(graph, functools.partial(fold_weights, weights=self.weights))
 
-    def lowered(self, graph: Graph) -> Program:
+    def lowered(self, graph: Graph, states: int = 0) -> Program:
         with reported(self.source):
-            return lower(graph, self.target)
+            return replace(lower(graph, replace(self.target, takes_pushes=states > 0)), states=states)
 
     def running(self, graph: Graph, program: Program | None = None, states: int = 0) -> NumpyBackend | CudaBackend:
         """A back end that runs the graph: NumPy's on the CPU, and otherwise CUDA's.
@@ -63,7 +63,7 @@ class Backends:
         program: the graph as `lowered`, if that has been done.
         states: how many of the graph's last inputs and outputs are a stream's state.
         """
-        return self._running(graph, lambda: replace(program or self.lowered(graph), states=states), {})
+        return self._running(graph, lambda: program or self.lowered(graph, states), {})
 
     def pooling(self, pool_graph: PoolGraph, layout: StateLayout) -> Runner:
         """What runs a pool's graph on states of this layout."""

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from cgraph.compiler.checker.declared import check_tensor
 from cgraph.compiler.ir.cell import Cell, State
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
 from cgraph.compiler.ir.printing import shown
-from cgraph.compiler.ir.sizes import Size, Symbolic
-from cgraph.compiler.ir.traits import Elementwise
+from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
-from cgraph.compiler.ops.dense import Linear
-from cgraph.compiler.ops.normalization import LayerNorm
 from cgraph.compiler.ops.registry import CellUse, Operation
-from cgraph.compiler.ops.shape import Cat, Slice, reshaped
-from cgraph.compiler.passes.rewrite import rewrite
+from cgraph.compiler.ops.shape import reshaped
+from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.text import Span
 
 Keywords = Sequence[tuple[str, object]]
-_ALLOWED = "a step may use `linear`, `layer_norm`, pointwise operations, and `chunk`, `split` and `cat` on its features"
-_STEPWISE = "cannot be applied to a value that changes from step to step"
 
 
 class CellBody:
@@ -32,6 +28,7 @@ class CellBody:
 
     `bias` and `init` are the call's options, which become the defaults of the cell's `linear` layers.
 
+    dtype: the element type of a state that names none.
     graph: the step so far. Its inputs stand for the caller's tensors and for the states.
     states: the input that holds each declared state's value before the step.
     sequences: the caller's tensors that are read a step at a time, by the labels of the inputs that stand for them.
@@ -40,108 +37,101 @@ class CellBody:
 
     def __init__(self, call: Call, input: Value, batch_first: bool, bias: bool, init: Initializer | None) -> None:
         self._call, self._bias, self._init = call, bias, init
-        self._dtype, self._leading, self._batch = input.dtype, input.shape[:2], input.shape[0 if batch_first else 1]
+        self._leading, self._batch = input.shape[:2], input.shape[0 if batch_first else 1]
+        self.dtype = input.dtype if input.dtype.is_float else call.default_float
         self.graph = Graph(call.name)
         self.graph.conditions, self.graph.demands = call.graph.conditions, call.graph.demands
         self.states: dict[str, Value] = {}
         self.sequences: dict[str, Value] = {}
         self.shared: dict[str, Value] = {}
-        self._entered: dict[Value, Value] = {}
+        self._entered: dict[tuple[Value, bool], Value] = {}
         self._stepwise: dict[Node, bool] = {}
-        self.enter(input)
+        self.enter(input, is_sequence=True)
 
-    def enter(self, value: Value) -> Value:
-        """The input that stands for a caller's tensor: for one step of it if its rank is 3, or else for all of it."""
-        if value not in self._entered:
+    def enter(self, value: Value, is_sequence: bool, is_by_row: bool = False) -> Value:
+        """The input that stands for a caller's tensor: for one step of a sequence, or else for all of it.
+
+        The first axis of one that `is_by_row` has to be the batch.
+        """
+        if (key := (value, is_sequence)) not in self._entered:
             call, label = self._call, f"argument {len(self._entered)}"
-            call.expect(value.rank <= 3, f"takes tensors of rank 3 or less, found {value.type}", code=Code.RANK)
-            if value.rank == 3:
-                leading = self._leading
-            elif value.rank == 2 and isinstance(value.shape[0], Symbolic):
-                leading = (self._batch,)
-            else:
-                leading = value.shape[:-1]
-            width = [call.fixed_size(value, value.rank - 1, "features")] if value.rank else []
-            outer = fitted(call, value, TensorType(value.dtype, (*leading, *width)), f"a tensor given to `{call.name}`")
-            (self.sequences if value.rank == 3 else self.shared)[label] = outer
-            inner = TensorType(value.dtype, (self._batch, *width)) if value.rank == 3 else outer.type
-            self._entered[value] = Builder(self.graph, call.span).emit(Input(label, inner))
-        return self._entered[value]
+            leading = self._leading if is_sequence else (self._batch,) if is_by_row else ()
+            rest = value.shape[len(leading) :]
+            outer = fitted(call, value, TensorType(value.dtype, (*leading, *rest)), f"a tensor given to `{call.name}`")
+            (self.sequences if is_sequence else self.shared)[label] = outer
+            inner = TensorType(value.dtype, (self._batch, *rest)) if is_sequence else outer.type
+            self._entered[key] = Builder(self.graph, call.span).emit(Input(label, inner))
+        return self._entered[key]
 
-    def declare(self, builder: Builder, name: str, shape: object) -> Value:
-        """Adds the input for a `state` declaration."""
+    def declare(self, builder: Builder, name: str, row: TensorType) -> Value:
+        """Adds the input for a `state` declaration, which gives the type of one `row`."""
         if name in self.states:
             raise Mistake(Code.DUPLICATE, f"the state `{name}` is declared twice")
-        match shape:
-            case (int(width),) if width > 0 and type(width) is int:
-                type_ = TensorType(self._dtype, (self._batch, width))
-                return self.states.setdefault(name, builder.emit(Input(f"state {name}", type_)))
-        message = f"the state `{name}` needs one fixed width from 1 up, found {shown(shape)}"
-        raise Mistake(Code.VALUE, message, f"write it like `state {name}: [64]`, without the batch")
+        for size in row.shape:
+            builder.require_at_least(size, 1, f"the state `{name}` needs sizes from 1 up, found {list(row.shape)}")
+        state = builder.emit(Input(f"state {name}", TensorType(row.dtype, (self._batch, *row.shape))))
+        return self.states.setdefault(name, state)
 
     def bind(self, operation: Operation, positional: Sequence[object], keywords: Keywords) -> dict[str, object]:
         """`Operation.bind` within a cell: it refuses what a cell may not do, and gives `linear` the call's options."""
         if operation.in_cell is CellUse.NEVER:
-            raise Mistake(Code.CELL, f"`{operation.name}` cannot be used inside a cell", _ALLOWED)
+            help = "the host decides it before a call; choose with `where`, and give `lengths` to the cell's call"
+            raise Mistake(Code.CELL, f"`{operation.name}` cannot be used inside a cell", help)
         arguments = operation.bind(positional, keywords)
-        if complaint := self._misuse(operation, arguments):
-            raise Mistake(Code.CELL, f"inside a cell, `{operation.name}` {complaint}", _ALLOWED)
+        given = {*operation.positional_parameters[: len(positional)], *dict(keywords)}
+        is_unsaid = operation.in_cell is CellUse.NEEDS_AXIS and "dim" not in given and arguments["dim"] == 0
+        if is_unsaid and self._varies(tuple(arguments.values())):
+            message = f"inside a cell, `{operation.name}` would work across the batch; give it `dim=-1`"
+            raise Mistake(Code.CELL, message, "write `dim=0` if you mean the first axis")
         if operation.name != "linear":
             return arguments
         bias = self._bias if arguments["bias"] is True else arguments["bias"]
         return arguments | {"bias": bias, "init": arguments["init"] or self._init}
 
-    def finish(self, result: object, span: Span, states: Mapping[str, object]) -> tuple[Cell, list[Weight]]:
+    def finish(self, results: Sequence[tuple[object, Span]], states: Mapping[str, object]) -> tuple[Cell, list[Weight]]:
         """Checks the completed step. Returns it as a `Cell` whose weights are inputs, and those weights.
 
-        `result` is what the body gave, `span` is where that is declared, and `states` has what it left in each state.
+        `results` has what the body gave, with where that is declared, and `states` what it left in each state.
         """
-        if not isinstance(result, Value) or result.rank != 2 or result.shape[0] != self._batch:
-            message = f"the result of `{self.graph.name}` must be [{self._batch}, width], found {shown(result)}"
-            raise Mistake(Code.CELL, message, span=span)
-        self.graph.outputs["output"] = result
-        for name, state in self.states.items():
-            after, span = states[name], state.node.span
-            if not isinstance(after, Value) or after.shape != state.shape or not after.dtype.is_float:
-                message = f"the state `{name}` is {state.type}, but the step leaves it as {shown(after)}"
-                raise Mistake(Code.CELL, message, span=span)
-            # States are carried in the compute type, so one that has it is not rounded to a half.
-            dtype = after.dtype if after.dtype == state.dtype.compute_type else state.dtype
-            self.graph.outputs[f"state {name}"] = converted(Builder(self.graph, span), after, dtype)
-        weights = [node.op for node in self.graph if isinstance(node.op, Weight)]
-        graph = rewrite(self.graph, _weight_as_input)
-        moved = dict(zip(self.graph, graph, strict=True))
-        cell = Cell(
-            graph,
-            tuple(graph.inputs[label] for label in self.sequences),
-            tuple(graph.inputs[label] for label in self.shared),
-            tuple(graph.inputs[f"weight {weight.label}"] for weight in weights),
-            tuple(State(name, graph.inputs[f"state {name}"], graph.outputs[f"state {name}"]) for name in self.states),
-            (graph.outputs["output"],),
-        )
-        stepwise = cell.stepwise()
-        for node in cell.nodes():
-            if complaint := _objection(node, stepwise, self._batch):
-                raise Mistake(Code.CELL, f"inside a cell, `{node.op.name}` {complaint}", _ALLOWED, node.span)
-        used, named = stepwise.intersection(cell.nodes()), self.graph.named.items()
-        graph.named = {name: [Value(moved[v.node]) for v in values if moved[v.node] in used] for name, values in named}
-        return cell, weights
+        outputs = [self._output(*each) for each in results]
+        carried = [State(name, before, self._next(name, states[name])) for name, before in self.states.items()]
+        inputs, own = self.graph.inputs, {node.op: Value(node) for node in self.graph if isinstance(node.op, Weight)}
+        sequences, shared = (tuple(inputs[label] for label in labels) for labels in (self.sequences, self.shared))
+        cell = Cell(self.graph, sequences, shared, (*own.values(),), (*carried,), (*outputs,))
+        cell = cell.rewritten(_weight_as_input).pruned()
+        for node in (node for node in cell.nodes() if isinstance(node.op, AlongTime) and node.op.lengths):
+            raise Mistake(Code.CELL, f"inside a cell, `{node.op.name}` cannot be given `lengths`", span=node.span)
+        used, named = cell.stepwise(), cell.graph.named.items()
+        cell.graph.named = {name: [value for value in values if value.node in used] for name, values in named}
+        return cell, [*own]
 
-    def _misuse(self, operation: Operation, arguments: dict[str, object]) -> str | None:
-        """Why a cell may not make this call, if it may not.
+    def _output(self, result: object, span: Span) -> Value:
+        if isinstance(result, Value) and result.rank and self._agrees(result, (self._batch, *result.shape[1:]), span):
+            return reshaped(Builder(self.graph, span), result, (self._batch, *result.shape[1:]))
+        message = f"a result of `{self.graph.name}` must be [{self._batch}, ...], found {shown(result)}"
+        raise Mistake(Code.CELL, message, span=span)
 
-        This is asked before the operation is built, since its own complaint, or that of its parts, would mislead.
-        """
-        other, everything = arguments.get("other"), tuple(arguments.values())
-        match operation.in_cell:
-            case CellUse.ALONG_FEATURES if arguments["dim"] in (0, -2) and self._varies(everything):
-                return "would work across the batch; give it `dim=-1`"
-            case CellUse.FIXED_MATRIX if isinstance(other, Value):
-                if self._varies(other if other.rank == 2 else everything):
-                    return "needs a matrix that is the same at every step as its second operand"
-            case CellUse.CONSTANTS if self._varies(everything):
-                return _STEPWISE
-        return None
+    def _next(self, name: str, after: object) -> Value:
+        """What a state becomes. It is carried in its compute type, so one that has that is not rounded to a half."""
+        state = self.states[name]
+        builder, kind = Builder(self.graph, state.node.span), state.dtype.facts.kind
+        if not (
+            isinstance(after, Value)
+            and after.dtype.facts.kind == kind
+            and self._agrees(after, state.shape, builder.span)
+        ):
+            message = f"the state `{name}` is {state.type}, but the step leaves it as {shown(after)}"
+            raise Mistake(Code.CELL, message, span=builder.span)
+        dtype = after.dtype if after.dtype == state.dtype.compute_type else state.dtype
+        return converted(builder, reshaped(builder, after, state.shape), dtype)
+
+    def _agrees(self, value: Value, shape: Shape, span: Span) -> bool:
+        """Whether a value may have a shape. If that depends on the dimensions, each call has to check it."""
+        try:
+            check_tensor(Builder(self.graph, span), "a step's result", value, TensorType(value.dtype, shape), None)
+        except Mistake:
+            return False
+        return True
 
     def _varies(self, values: object) -> bool:
         """Whether any tensor among `values` changes from step to step."""
@@ -167,22 +157,3 @@ def fitted(call: Call, value: Value, type: TensorType, role: str) -> Value:
 
 def _weight_as_input(builder: Builder, op: Op, node: Node) -> Value | None:
     return builder.emit(Input(f"weight {op.label}", op.type)) if isinstance(op, Weight) else None
-
-
-def _objection(node: Node, stepwise: set[Node], batch: Size) -> str | None:
-    """Why a node cannot be part of a cell, if it cannot. The `stepwise` nodes change from step to step."""
-    op, type = node.op, node.types[0]
-    by_row = len(type.shape) == 2 and type.shape[0] == batch
-    widths = type.shape[1:] if by_row else type.shape
-    if any(leaves(widths, Symbolic)) or (not isinstance(op, Input) and any(leaves(op, Symbolic))):
-        return "cannot depend on a symbolic size"
-    if node not in stepwise:
-        return None
-    match op:
-        case Linear() | LayerNorm() if any(operand.node in stepwise for operand in op.operands[1:]):
-            return "needs weights that are the same at every step"
-        case Input() | Elementwise() | Linear() | Slice(dim=1, step=1) | Cat(dim=1) | LayerNorm(normalized_shape=(_,)):
-            return None if by_row and type.shape[1] else f"must give [{batch}, width] of width 1 or more, found {type}"
-        case Slice() | Cat() | LayerNorm():
-            return "works only on neighbouring features"
-    return _STEPWISE

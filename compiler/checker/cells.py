@@ -10,11 +10,12 @@ from cgraph.compiler.checker.cell_body import CellBody, Keywords, fitted
 from cgraph.compiler.checker.scope import unpoisoned
 from cgraph.compiler.ir.graph import Node, Value, Weight
 from cgraph.compiler.ir.initializers import Initializer
-from cgraph.compiler.ir.sizes import is_ragged, product
+from cgraph.compiler.ir.sizes import Size, Symbolic, is_ragged, product
 from cgraph.compiler.ir.trees import leaves, replace_leaves
-from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.ir.types import TensorType, as_element
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
+from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.compiler.recurrence.recurrent import check_layers
@@ -24,35 +25,47 @@ from cgraph.grammar.diagnostics import Code, blaming, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
+    "steps": Size | None,
     "lengths": Value | None,
     "weight": tuple[Value, ...] | None,
     "name": str | None,
     "init": Initializer | None,
 }
 
-CheckBody = Callable[[CellBody, dict[str, object]], tuple[object, Mapping[str, object]]]
-"""Checks a cell's body on the given arguments. Returns its result, and what it leaves in each state."""
+CheckBody = Callable[[CellBody, dict[str, object]], tuple[list[object], Mapping[str, object]]]
+"""Checks a cell's body on the given arguments. Returns its results, and what it leaves in each state."""
 
 
 def call_cell(
     call: Call, cell: syntax.Definition, positional: list[object], keywords: Keywords, check_body: CheckBody
 ) -> list[Value]:
-    """Emits a `Scan` for each layer of the call. Returns the output sequence, and then each final state."""
+    """Emits a `Scan` for each layer of the call. Returns the sequence of each result, and then each final state."""
     arguments, initial, options = _bind_call(cell, positional, keywords)
     unpoisoned([*positional, *dict(keywords).values()])
-    first = cell.parameters[0].name
-    directions = 2 if options["bidirectional"] else 1
-    sequence = arguments[first]
-    check_argument(f"`{first}` of `{cell.name}`", sequence, Value, first)
-    assert isinstance(sequence, Value)
+    directions, is_counted = 2 if options["bidirectional"] else 1, options["steps"] is not None
     layout = {name: options[name] for name in ("batch_first", "bidirectional", "reverse")}
-    check_layers(call, sequence, options["num_layers"], **layout)
-    for other in leaves(tuple(arguments.values()), Value):
-        if other.rank == 3 and is_ragged(product(other.shape[:2])) and not is_ragged(product(sequence.shape)):
-            marked = TensorType(sequence.dtype, (*other.shape[:2], sequence.shape[2]))
-            sequence = fitted(call, sequence, marked, f"`{first}` of `{cell.name}`")
+    check_layers(call, options["num_layers"], options["bidirectional"], options["reverse"])
+    sequence = _clock(call, arguments, initial, options) if is_counted else _input(call, cell, arguments)
+    rank = sequence.rank
+    for parameter in () if is_counted else cell.parameters[1:]:
+        for other in leaves(arguments.get(parameter.name), Value):
+            has_lengths = _is_sequence(parameter, other, rank) and is_ragged(product(other.shape[:2]))
+            if has_lengths and not is_ragged(product(sequence.shape[:2])):
+                marked = TensorType(sequence.dtype, (*other.shape[:2], *sequence.shape[2:]))
+                sequence = fitted(call, sequence, marked, f"`{cell.parameters[0].name}` of `{cell.name}`")
     layer, given = call.layer(options["name"], None, sequence.dtype), list(options["weight"] or ())
-    finals = []
+    finals: list[list[Value]] = []
+
+    def entered(body: CellBody, parameter: syntax.Target) -> object:
+        """An argument, with the body's inputs in place of its tensors."""
+        if parameter is cell.parameters[0] and not is_counted:
+            return body.enter(sequence, is_sequence=True)
+
+        def enter(value: Value) -> Value:
+            is_by_row = value.rank == 2 and isinstance(value.shape[0], Symbolic) and not parameter.annotation
+            return body.enter(value, not is_counted and _is_sequence(parameter, value, rank), is_by_row)
+
+        return replace_leaves(arguments[parameter.name], Value, enter)
 
     def weight(inner: Weight, suffix: str) -> Value:
         """The caller's tensor for a weight of the body: the next one given in `weight`, or else a new weight."""
@@ -73,10 +86,12 @@ def call_cell(
 
     for number in range(options["num_layers"]):
         cell_body = CellBody(call, sequence, options["batch_first"], options["bias"], options["init"])
-        arguments[first] = sequence
-        entered = {name: replace_leaves(each, Value, cell_body.enter) for name, each in arguments.items()}
-        result, after = check_body(cell_body, entered)
-        checked, own = cell_body.finish(result, cell.results[0].span, after)
+        inner = {each.name: entered(cell_body, each) for each in cell.parameters if each.name in arguments}
+        results, after = check_body(cell_body, inner)
+        checked, own = cell_body.finish([*zip(results, (target.span for target in cell.results))], after)
+        has_features = all(output.rank > 1 for output in checked.outputs)
+        complaint = "joins its directions along each result's first axis after the batch, which one lacks"
+        call.expect(has_features or directions == 1, complaint, "add it with `unsqueeze`", Code.RANK, "bidirectional")
         suffixes = [f"_l{number}", f"_l{number}_reverse"][:directions]
         weights = tuple(weight(each, suffix) for suffix in suffixes for each in own)
         states = tuple(
@@ -84,13 +99,49 @@ def call_cell(
         )
         sequences, shared = tuple(cell_body.sequences.values()), tuple(cell_body.shared.values())
         scan = Scan(checked, sequences, shared, weights, states, options["lengths"], **layout)
-        sequence, *final = call.emit_all(scan)
+        emitted = call.emit_all(scan)
+        (sequence, *others), final = emitted[: len(results)], emitted[len(results) :]
         _remember_inner_values(call, layer.name, scan)
         # A cell may give a wider type than it is given, and so widen the later layers.
-        finals.append([converted(call, each, layer.dtype) for each in final])
+        finals.append([converted(call, each, first.dtype) for each, first in zip(final, (*finals, final)[0])])
     complaint = f"is given {counted(len(given), 'tensor')} too many in `weight`"
     call.expect(not given, complaint, code=Code.ARGUMENTS, argument="weight")
-    return [sequence, *(call.emit(Cat(each, 0)) if len(each) > 1 else each[0] for each in zip(*finals))]
+    return [sequence, *others, *(call.emit(Cat(each, 0)) if len(each) > 1 else each[0] for each in zip(*finals))]
+
+
+def _input(call: Call, cell: syntax.Definition, arguments: Mapping[str, object]) -> Value:
+    """The sequence that a call steps through."""
+    call.expect(bool(cell.parameters), "has no input, and so needs `steps`", code=Code.ARGUMENTS)
+    first = cell.parameters[0].name
+    call.expect(first in arguments, f"needs `{first}`, or else `steps`", code=Code.ARGUMENTS)
+    check_argument(f"`{first}` of `{cell.name}`", sequence := arguments[first], Value, first)
+    assert isinstance(sequence, Value)
+    call.expect_rank(sequence, 2, None, "[time, batch, ...], or [batch, time, ...] with `batch_first`")
+    return sequence
+
+
+def _clock(
+    call: Call, arguments: Mapping[str, object], initial: Mapping[str, Value], options: Mapping[str, Any]
+) -> Value:
+    """A sequence that only counts the steps of a cell that has none. It takes no memory.
+
+    Its batch and its type are those of the first initial state, or else of the first tensor that the cell is given.
+    """
+    call.expect(options["num_layers"] == 1, "has one layer if it is given `steps`", argument="num_layers")
+    call.require_at_least(steps := options["steps"], 1, f"`{call.name}` needs at least one step, found {steps}")
+    tensors = [*leaves((*arguments.values(),), Value)]
+    batches = [*(each.shape[1:2] for each in initial.values()), *(each.shape[:1] for each in tensors)]
+    batch = next((size for sizes in batches for size in sizes), 1)
+    dtype = next((each.dtype for each in (*initial.values(), *tensors) if each.dtype.is_float), call.default_float)
+    zero = call.emit(Full((), as_element(0, dtype), dtype))
+    return call.emit(Expand(zero, (batch, steps, 1) if options["batch_first"] else (steps, batch, 1)))
+
+
+def _is_sequence(parameter: syntax.Target, value: Value, rank: int) -> bool:
+    """Whether the body sees a further tensor a step at a time, if the input has this `rank`."""
+    if parameter.annotation and parameter.annotation.shape:
+        return len(parameter.annotation.shape.items) == value.rank - 1 > 0
+    return value.rank == rank > 2
 
 
 def state_names(cell: syntax.Definition) -> list[str]:
@@ -110,8 +161,8 @@ def _remember_inner_values(call: Call, layer: str, scan: Scan) -> None:
     Each is the output sequence of a copy of the layer. That copy joins a graph only if the value is fetched.
     """
     for name, values in scan.cell.graph.named.items():
-        for value in values:
-            showing = replace(scan, cell=replace(scan.cell, output=(value,)))
+        for value in (each for each in values if each.shape[:1] == (scan.cell.batch,) and each.rank >= scan.directions):
+            showing = replace(scan, cell=replace(scan.cell, outputs=(value,)))
             call.graph.remember(f"{layer}.{name}", Value(Node(showing, showing.infer(call), call.span)))
 
 
@@ -122,7 +173,7 @@ def _bind_call(
 
     A parameter or state hides the option of the same name.
     """
-    own = {parameter.name: parameter.default is None or k == 0 for k, parameter in enumerate(cell.parameters)}
+    own = {parameter.name: parameter.default is None for parameter in cell.parameters}
     states = state_names(cell)
     in_order = dict.fromkeys(positional_parameters(cell), False) | own
     by_keyword = {name: False for name in (*states, *_KEYWORD_OPTIONS) if name not in own}

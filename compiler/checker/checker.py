@@ -222,8 +222,12 @@ class Checker(Evaluator):
             raise Mistake(Code.CELL, f"only a cell has states, and `{definition.name}` is a {definition.kind}")
         if declaration.name in ("_", *(parameter.name for parameter in definition.parameters)):
             raise Mistake(Code.DUPLICATE, f"`{declaration.name}` cannot also name a state of `{definition.name}`")
-        shape = self._evaluate(declaration.shape, scope)
-        return scope.cell_body.declare(self._builder(declaration.span, scope), declaration.name, shape)
+        if isinstance(written := declaration.type, syntax.Annotation):
+            type = self._tensor_type(written, scope)
+            type = replace(type, dtype=at_precision(type.dtype, self._precision))
+        else:
+            type = self._tensor_type(syntax.Annotation(written.span, scope.cell_body.dtype, written), scope)
+        return scope.cell_body.declare(self._builder(declaration.span, scope), declaration.name, type)
 
     def _tensor_type(self, annotation: syntax.Annotation, scope: Scope, is_new: bool = True) -> TensorType:
         """Evaluates an annotation such as `f32[N, 80]`. If it `is_new`, no operation has checked its sizes."""
@@ -375,16 +379,12 @@ class Checker(Evaluator):
     def _scan(self, call: syntax.Call, positional: list[object], keywords: Keywords, scope: Scope) -> list[object]:
         """Calls a cell, which makes a recurrent layer."""
         cell = self._definitions[call.name]
-        if scope.cell_body:
-            raise Mistake(Code.CELL, f"the cell `{call.name}` cannot be used inside a cell", "share code in a `block`")
-        if not cell.parameters or len(cell.results) != 1:
-            help = "a call also gives its final states; join several outputs with `cat`"
-            raise Mistake(Code.CELL, f"the cell `{call.name}` needs an input and exactly one result", help, cell.span)
+        if any(caller.name == call.name for caller in scope.callers):
+            raise Mistake(Code.RECURSION, f"the cell `{call.name}` calls itself")
 
-        def check_body(cell_body: CellBody, given: dict[str, object]) -> tuple[object, Mapping[str, object]]:
+        def check_body(cell_body: CellBody, given: dict[str, object]) -> tuple[list[object], Mapping[str, object]]:
             inner = replace(scope.entering(call), prefix=Prefix(), loops=(), cell_body=cell_body, path="")
-            (result,) = self._enter(cell, given, inner)
-            return result, {name: inner.lookup(name) for name in state_names(cell)}
+            return self._enter(cell, given, inner), {name: inner.lookup(name) for name in state_names(cell)}
 
         builder = self._builder(call.span, scope, call.name)
         return self._remember_layer(builder, call_cell(builder, cell, positional, keywords, check_body))

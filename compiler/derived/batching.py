@@ -1,18 +1,16 @@
 """Turns the program of one row into that of a batch of rows, as `jax.vmap` does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from cgraph.compiler.derived.batches import BatchBuilder, Batched, Tensor
-from cgraph.compiler.derived.rules import Work, rule_for
+from cgraph.compiler.batching.batcher import Batcher
+from cgraph.compiler.batching.batches import BatchBuilder, Batched, Tensor
 from cgraph.compiler.derived.specializing import open_conditions
 from cgraph.compiler.derived.writing import live_nodes
-from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Value, Weight
+from cgraph.compiler.ir.graph import Condition, Graph, Input, Node, Value, Weight
 from cgraph.compiler.ir.sizes import Size, substitute, symbol, symbols
-from cgraph.compiler.ir.trees import replace_leaves, symbols_in
+from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ops.branching import Cond
-from cgraph.compiler.ops.sequences import WithLengths
-from cgraph.compiler.passes.rewrite import keep
 from cgraph.grammar.diagnostics import Code, Mistake, located
 
 Axes = Mapping[str, int | None]
@@ -26,10 +24,10 @@ def batch(graph: Graph, name: str) -> Graph:
 
 def batch_along(graph: Graph, rows: Size, inputs: Axes, outputs: Axes) -> Graph:
     """The graph for so many `rows`, which lie along these axes. Raises a located `Mistake` if it cannot be batched."""
-    return _Batcher(graph, rows, inputs).run(outputs)
+    return _ProgramBatcher(graph, rows, inputs).run(outputs)
 
 
-class _Batcher:
+class _ProgramBatcher:
     """Walks the program in order, and records what each of its values becomes."""
 
     def __init__(self, source: Graph, rows: Size, inputs: Axes) -> None:
@@ -37,6 +35,7 @@ class _Batcher:
         self._graph = Graph(source.name)
         self._builder = BatchBuilder(self._graph, rows, {*source.inputs, *source.symbols(), str(rows)})
         self._tensors: dict[Value, Tensor] = {}
+        self._batcher = Batcher(self._builder, self._tensors)
 
     def run(self, outputs: Axes) -> Graph:
         source, graph, builder = self._source, self._graph, self._builder
@@ -73,34 +72,19 @@ class _Batcher:
 
     def _visit(self, node: Node) -> None:
         op = node.op
-        results: Sequence[Tensor]
-        work = Work(node, self._builder, self._tensors, self._expand)
         if not self._builder.opposites.keys().isdisjoint(symbols_in(op.pred if isinstance(op, Cond) else op)):
-            raise work.refuse(
-                "it uses the flag of a choice that differs from row to row", "use `where` on the predicate"
-            )
+            message = f"cannot batch `{op.name}`: it uses the flag of a choice that differs from row to row"
+            raise Mistake(Code.BATCH, message, "use `where` on the predicate", node.span)
         if isinstance(op, Input) and op.label in self._inputs:
-            results = [self._input(op, self._inputs[op.label])]
-        elif work.varies(*op.operands) or isinstance(op, WithLengths):  # all the marks share one batch
-            if not (rule := rule_for(type(op))):
-                raise work.refuse("it has no rule", "run the model on each row")
-            results = rule(work, op)
+            self._tensors[Value(node)] = self._input(op, self._inputs[op.label])
         else:
-            results = keep(self._graph, replace_leaves(op, Value, work.shared), replace(node, span=self._builder.span))
-        self._tensors |= zip(node.results, results, strict=True)
+            self._batcher.visit(node)
 
     def _input(self, op: Input, axis: int | None) -> Batched:
         """A new input. Its rows are folded into its first axis, which costs nothing and is most often a batch."""
         builder, row = self._builder, op.type.shape
         input = builder.emit(replace(op, type=replace(op.type, shape=builder.shape(row, axis))))
         return builder.batched(input, row, 0 if axis is None and row else axis)
-
-    def _expand(self, emit: Callable[[Builder], Value]) -> Sequence[Tensor]:
-        scratch = Builder(Graph(""), self._builder.span)
-        result = emit(scratch)
-        for node in scratch.nodes:
-            self._visit(node)
-        return [self._tensors[result]]
 
 
 def _by_branch(condition: Condition, flag: str, opposite: str) -> list[Condition]:

@@ -11,6 +11,7 @@ from cgraph.compiler.derived.batching import batch_along
 from cgraph.compiler.derived.specializing import specialize
 from cgraph.compiler.derived.writing import live_nodes
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
+from cgraph.compiler.ir.rewrite import keep
 from cgraph.compiler.ir.sizes import Dims, Size, is_ragged, ragged_symbols, symbol, symbols
 from cgraph.compiler.ir.trees import as_padded, replace_leaves, symbols_in
 from cgraph.compiler.ir.types import DType, TensorType
@@ -23,7 +24,6 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape, Slice, reshaped
-from cgraph.compiler.passes.rewrite import keep
 from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.grammar.diagnostics import Code, Mistake, quoted
 from cgraph.grammar.text import START

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from cgraph.compiler.derived.batches import unreshaped
+from cgraph.compiler.batching.batches import unreshaped
 from cgraph.compiler.derived.writing import live_nodes
 from cgraph.compiler.ir.branches import has_branches
-from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import default_for_weight
 from cgraph.compiler.ir.interpreter import interpret
+from cgraph.compiler.ir.rewrite import keep
 from cgraph.compiler.ir.sizes import Size, Symbolic, is_ragged, ragged_symbols, substitute, symbol
 from cgraph.compiler.ir.trees import Tree, leaves, replace_leaves, symbols_in
 from cgraph.compiler.ir.types import Array, Number, TensorType
@@ -20,7 +20,6 @@ from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Constraint, Reshape
-from cgraph.compiler.passes.rewrite import keep
 from cgraph.grammar.diagnostics import Mistake, located
 
 _MOST_WORK = 1 << 20  # of one node that is folded here. Any other constant is still computed only once, at load.
@@ -117,7 +116,6 @@ def resized(tree: Tree, sizes: Mapping[str, Size]) -> Tree:
         ragged = {name: symbol(name, substitute(bound, sizes)) for name, bound in ragged_symbols(size).items()}
         return substitute(size, {**sizes, **ragged})
 
-    tree = replace_leaves(tree, Cell, lambda cell: cell.transformed(lambda node: resized(node, sizes)))
     return replace_leaves(tree, Symbolic, one)
 
 

@@ -9,7 +9,7 @@ from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import default_for_weight
-from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.printing import INFIX, literal, state_type
 from cgraph.compiler.ir.sizes import Size, is_ragged, positive_part, symbol
 from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import DType
@@ -30,7 +30,7 @@ _LONG_LIST = 80  # characters, from which a list of tensors gets a line for each
 _PER_AXIS = ("kernel_size", "stride", "dilation", "padding", "output_padding")
 _SIZES = ("out", "out_features", "kernel_size")  # by position, as is usual
 # A cell's own names must not hide these.
-_CELL_OPTIONS = ("lengths", "weight", "name", "batch_first", "bidirectional", "reverse")
+_CELL_OPTIONS = ("steps", "lengths", "weight", "name", "batch_first", "bidirectional", "reverse")
 
 Arguments = dict[str, object]
 
@@ -173,9 +173,13 @@ class _Writer:
 
     def _define(self, cell: Cell) -> tuple[str, dict[str, str]]:
         """Writes a cell's definition. Gives its name, and its own names for the keywords of `Scan.arguments`."""
-        names = Names()
+        names, usual = Names(), cell.sequences[0].rank
         for option in _CELL_OPTIONS:
             names.fresh(option)
+        dimensions = {name: names.fresh(identifier(name)) for name in cell.dimensions}
+        batch = names.fresh("N")
+        cell = with_dims(cell, {name: symbol(own) for name, own in dimensions.items()})
+        cell = cell if dimensions else cell.with_sizes(lambda size: symbol(batch))
         states = {state.before: names.fresh(state.name) for state in cell.states}
         parameters = {value: names.fresh("x") for value in (*cell.sequences, *cell.shared)}
         labels = {value: label for label, value in cell.graph.inputs.items()}
@@ -184,18 +188,37 @@ class _Writer:
         step, moved = cell.graph.transformed(
             lambda node: replace_leaves(node, Input, lambda op: replace(op, label=own[op.label]))
         )
-        (output,), result = cell.output, names.fresh("y")
-        step.outputs = {result: moved[output]} | {states[each.before]: moved[each.after] for each in cell.states}
-        step.conditions = {}
+        results = {names.fresh("y"): moved[output] for output in cell.outputs}
+        step.outputs = results | {states[each.before]: moved[each.after] for each in cell.states}
+        step.conditions, step.measured = {}, [*dimensions.values(), batch]  # so that no value takes these names
         step.named = {name: [moved[v] for v in values if v in moved] for name, values in cell.graph.named.items()}
-        lines = [f"state {name}: [{value.shape[1]}]" for value, name in states.items()]
+        inner = _Writer(step, self._default_float)
+        inner._cells, inner._definitions = self._cells, self._definitions
+        uses_batch = not dimensions and symbols_in(
+            tuple(node.op for node in cell.nodes() if not isinstance(node.op, Input))
+        )
+        lines = [f"{batch} = size({parameters[cell.sequences[0]]}, 0)"] if uses_batch else []
+        lines += [f"state {name}: {state_type(cell, value)}" for value, name in states.items()]
         lines += [f"weight {name}: {value.type}" for value, name in weights.items()]
-        lines += _Writer(step, self._default_float).body()
-        definition = "\n  ".join([f"({', '.join(parameters.values())}) -> ({result}) {{", *lines]) + "\n}\n"
-        if definition not in self._cells:
+        lines += inner.body()
+
+        def declared(value: Value) -> str:
+            """A parameter, with its type if without one the checker would take it for the wrong kind."""
+            if value in cell.sequences:
+                is_clear = value == cell.sequences[0] or value.rank == usual > 1
+            else:
+                is_clear = not (
+                    value.rank == usual + 1 > 2
+                    or (value.rank == 2 and value.shape[0] != cell.batch and symbols_in(value.shape[0]))
+                )
+            return parameters[value] if is_clear else f"{parameters[value]}: {value.type}"
+
+        head = f"({', '.join([*map(declared, parameters), *dimensions.values()])}) -> ({', '.join(results)}) {{"
+        if (definition := "\n  ".join([head, *lines]) + "\n}\n") not in self._cells:
             self._cells[definition] = self._definitions.fresh(cell.graph.name)
-        keywords = {f"p{k}": name for k, name in enumerate(parameters.values())}
-        return self._cells[definition], keywords | {f"s{k}": name for k, name in enumerate(states.values())}
+        groups = {"p": parameters.values(), "d": dimensions.values(), "s": states.values()}
+        keywords = {f"{key}{k}": name for key, group in groups.items() for k, name in enumerate(group)}
+        return self._cells[definition], keywords
 
     def _operand(self, argument: object) -> Expression:
         """An argument as an expression with no pipe. It first writes any assignment or declaration that this needs."""

@@ -66,16 +66,22 @@ class Routine:
 
     A run gives the `wanted` values, and drops each other array after its last use. A half is rounded if it is `stored`,
     or where a layer reads or gives it. Elsewhere it keeps the precision of an f32, as it does inside a kernel.
+    Unless it `rounds`, a layer's does too.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], wanted: Collection[Value], dims: Dims, stored: Container[Value] = ()
+        self,
+        nodes: Sequence[Node],
+        wanted: Collection[Value],
+        dims: Dims,
+        stored: Container[Value] = (),
+        rounds: bool = True,
     ) -> None:
         self._wanted, self._steps = wanted, list[_Step]()
         nodes, loose = running(nodes, wanted, dims), set[Value]()
         last_user = {operand: node for node in nodes for operand in node.op.operands}
         for node in nodes:
-            is_layer, operands, results = node.op.is_layer, dict.fromkeys(node.op.operands), list[_Result]()
+            is_layer, operands, results = rounds and node.op.is_layer, dict.fromkeys(node.op.operands), list[_Result]()
             for value in node.results:
                 is_rounded = value.dtype.is_half and (is_layer or value in stored)
                 results.append(_Result(value, _shape(value, dims), value.dtype.compute_type.numpy, is_rounded))

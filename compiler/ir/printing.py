@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
-from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, ragged_symbols, symbol
-from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, with_dims
+from cgraph.compiler.ir.sizes import Dims, Size, ragged_symbols, symbol
+from cgraph.compiler.ir.trees import as_padded, leaves, with_dims
 from cgraph.grammar.text import printable
 
 INFIX = {
@@ -59,13 +59,8 @@ def to_text(graph: Graph, dims: Dims) -> str:
         if isinstance(node.op, Weight):
             keyword = "init" if node.op.init.explicit else "default"
             return f"weight {targets}, name={literal(node.op.label)}, {keyword}={node.op.init}"
-        callee = node.op.name
-        for cell in leaves(node.op, Cell):
-            callee = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', callee)}_{len(cells)}"  # a dump's own number is not kept
-            if callee == graph.name:
-                callee += "_"
-            cells.append(_cell_text(cell, callee))
-        return f"{targets} = {call_text(callee, with_dims(node.op, spellings), names)}"
+        op = with_dims(node.op, spellings)
+        return f"{targets} = {call_text(_callee(op, cells, graph.name), op, names)}"
 
     lines = [f"{statement(node)}  # line {node.span.line}" for node in graph if not isinstance(node.op, Input)]
     # Naming an output may rebind an input that a later output still has to read.
@@ -87,24 +82,47 @@ def _ragged_spellings(names: Mapping[Value, str]) -> dict[str, Size]:
     return spellings
 
 
-def _cell_text(cell: Cell, name: str) -> str:
-    """Prints a cell's definition. Its one symbolic size, the batch, is written `N`, and the call gives its weights."""
+def _callee(op: Op, cells: list[str], taken: str) -> str:
+    """The name by which a dump calls an operation. If that has a cell, it adds the definition to the `cells`."""
+    for cell in leaves(op, Cell):
+        text = _cell_text(cell, cells, taken)
+        name = f"{re.sub(r'(?<=.)_[0-9]+_?$', '', op.name)}_{len(cells)}"  # a dump's own number is not kept
+        name += "_" if name == taken else ""
+        cells.append(f"cell {name}{text}")
+        return name
+    return op.name
+
+
+def _cell_text(cell: Cell, cells: list[str], taken: str) -> str:
+    """Prints what follows a cell's name. The call gives its weights, and any dimensions but a batch, which is `N`."""
+    dimensions = {name: symbol(f"d{k}") for k, name in enumerate(cell.dimensions)}
+    cell = with_dims(cell, dimensions) if dimensions else cell.with_sizes(lambda size: symbol("N"))
     parameters = {value: f"p{k}" for k, value in enumerate((*cell.sequences, *cell.shared))}
     weights = {value: f"w{k}" for k, value in enumerate(cell.weights)}
     nodes = [node for node in cell.nodes() if not isinstance(node.op, Input)]
-    values = [*(state.before for state in cell.states), *map(Value, nodes)]
+    values = [*(state.before for state in cell.states), *(value for node in nodes for value in node.results)]
     names = parameters | weights | {value: f"v{k}" for k, value in enumerate(values)}
+    outputs = ["y"] if len(cell.outputs) == 1 else [f"y{k}" for k in range(len(cell.outputs))]
 
-    def typed(value: Value) -> str:
-        return f"{names[value]}: {replace_leaves(value.type, Symbolic, lambda size: symbol('N'))}"
+    def typed(*values: Value) -> str:
+        return ", ".join(f"{names[value]}: {value.type}" for value in values)
 
-    lines = [f"state s{k}: [{state.before.shape[1]}]" for k, state in enumerate(cell.states)]
+    lines = [f"state s{k}: {state_type(cell, state.before)}" for k, state in enumerate(cell.states)]
     lines += [f"weight {typed(value)}" for value in weights]
     lines += [f"{typed(state.before)} = s{k}" for k, state in enumerate(cell.states)]
-    lines += [f"{typed(Value(n))} = {call_text(n.op.name, n.op, names)}  # line {n.span.line}" for n in nodes]
+    for node in nodes:
+        call = call_text(_callee(node.op, cells, taken), node.op, names)
+        lines.append(f"{typed(*node.results)} = {call}  # line {node.span.line}")
     lines += [f"s{k} = {names[state.after]}" for k, state in enumerate(cell.states)]
-    lines += [f"y = {names[value]}" for value in cell.output]
-    return _definition(f"cell {name}({', '.join(map(typed, parameters))}) -> (y)", lines)
+    lines += [f"{name} = {names[value]}" for name, value in zip(outputs, cell.outputs)]
+    head = ", ".join([typed(*parameters), *map(str, dimensions.values())])
+    return _definition(f"({head}) -> ({', '.join(outputs)})", lines)
+
+
+def state_type(cell: Cell, state: Value) -> str:
+    """How a state is declared: without the batch, and without an element type if that is the input's."""
+    is_usual = state.dtype == cell.sequences[0].dtype and state.dtype.is_float
+    return f"{'' if is_usual else state.dtype}{list(state.shape[1:])}"
 
 
 def _definition(head: str, lines: list[str]) -> str:

@@ -14,6 +14,17 @@ Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
 
 
+class Opaque:
+    """A leaf that has symbolic sizes within it, as a cell does. A walk for those goes inside."""
+
+    @property
+    def sizes(self) -> tuple[Symbolic, ...]:
+        raise NotImplementedError
+
+    def with_sizes(self, replacement: Callable[[Symbolic], object]) -> "Opaque":
+        raise NotImplementedError
+
+
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
     """Yields every instance of `kind` in a tree, from left to right, without looking inside one."""
     waiting = [tree]
@@ -24,6 +35,8 @@ def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
             waiting += reversed(part)
         elif names := _field_names(part.__class__):  # type: ignore[arg-type]
             waiting += [getattr(part, name) for name in reversed(names)]
+        elif kind is Symbolic and isinstance(part, Opaque):
+            waiting.append(part.sizes)
 
 
 def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], object]) -> Tree:
@@ -34,8 +47,9 @@ def replace_leaves(tree: Tree, kind: type[Leaf], replacement: Callable[[Leaf], o
             return replacement(part)
         if isinstance(part, tuple):
             return tuple(map(walk, part))
-        names = _field_names(part.__class__)
-        return part.__class__(**{name: walk(getattr(part, name)) for name in names}) if names else part
+        if names := _field_names(part.__class__):
+            return part.__class__(**{name: walk(getattr(part, name)) for name in names})
+        return part.with_sizes(walk) if kind is Symbolic and isinstance(part, Opaque) else part
 
     result: Tree = walk(tree)
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import field, replace
 
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.traits import Elementwise
@@ -43,12 +43,14 @@ class Epilogue:
     operations: pairs of a result and its operation, in running order.
     views: where the other operands lie, with the output's rank.
     bias: what is added to the head first, if anything.
+    stores: where it also stores some results before the last.
     """
 
     head: Value | None
     operations: tuple[tuple[Value, Fusable], ...]
     views: Mapping[Value, View]
     bias: View | None = None
+    stores: Mapping[Value, View] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -68,7 +70,7 @@ class Epilogue:
 
         A final mask is a last `where` that only puts a number where a given tensor is false.
         """
-        if not self.operations or (last := self.operations[-1][1]).name != "where":
+        if not self.operations or self.stores or (last := self.operations[-1][1]).name != "where":
             return self
         mask, kept, fill = last.arguments().values()
         before = self.operations[-2][0] if len(self.operations) > 1 else self.head
@@ -110,6 +112,8 @@ class Epilogue:
             variables[self.head] = head
         for value, op in self.operations:
             head = variables[value] = writer.variable(value.dtype, op.cuda(variables))
+            if value in self.stores:
+                writer.store(self.stores[value], index, head)
         assert head is not None
         return head
 
@@ -125,6 +129,8 @@ class Epilogue:
         assert self.head is not None
         if len(self.operations) > _MAX_FUSED:
             raise Unfusable(f"it has more than {_MAX_FUSED} operations")
+        if self.stores:
+            raise Unfusable("it has several results")
         result: Operand = head + tensor(self.bias) if self.bias else head
         operands: dict[Value, Operand] = {self.head: result}
         last = self.operations[-1][0] if self.operations else self.head

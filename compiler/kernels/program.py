@@ -71,12 +71,14 @@ class CudaKernel(GeneratedStep):
 class LoopSlice:
     """A buffer that stands for a different slice of a tensor at each step of a `Loop`.
 
-    At step `t`, `buffer` is `slabs[first + t]`, wrapping round at the end of that axis.
+    At step `t`, `buffer` is `slabs[first + t]`, wrapping round at the end of that axis. At step 0 it is
+    `initial` instead, if that is given.
     """
 
     buffer: Buffer
     slabs: View
     first: int
+    initial: View | None = None
 
 
 @frozen
@@ -96,6 +98,30 @@ class Loop(Step):
     @property
     def inner(self) -> tuple[Step, ...]:
         return self.body
+
+
+@frozen
+class ParallelScan(Step):
+    """The `kernels` that run all the `steps` of a linear recurrence side by side, in chunks.
+
+    serial: how many steps a thread takes one after another, in all.
+    bytes: how many they read and write.
+    """
+
+    kind, is_plain = "parallel_scan", False
+
+    kernels: tuple[CudaKernel, ...]
+    steps: Size
+    serial: Size
+    bytes: Size
+
+    @property
+    def summary(self) -> str:
+        return "; ".join(kernel.summary for kernel in self.kernels)
+
+    @property
+    def inner(self) -> tuple[Step, ...]:
+        return self.kernels
 
 
 @frozen(eq=False)

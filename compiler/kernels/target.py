@@ -48,6 +48,7 @@ class Target:
     device: describes the card. That takes a kernel, so it is called only where the answer matters.
     tf32_linears: whether linear layers may round to TF32, as those within a built-in recurrent layer do.
     prefers_cudnn: `kernels="cudnn"`, under which our own kernels are a last resort for what cuDNN can run.
+    takes_pushes: whether the program is that of a stream, whose sequences are likely to be short.
     """
 
     strict: bool = False
@@ -55,6 +56,7 @@ class Target:
     device: Callable[[], Device] = lambda: H100
     tf32_linears: bool = False
     prefers_cudnn: bool = False
+    takes_pushes: bool = False
 
     @property
     def rnn_goes_to_cudnn(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Node, Op, Value
 from cgraph.compiler.ir.growth import Growth, limit, rises, threshold
+from cgraph.compiler.ir.rewrite import keep
 from cgraph.compiler.ir.sizes import (
     Size,
     Symbolic,
@@ -34,8 +35,8 @@ from cgraph.compiler.ops.reduction import Reduction, Softmax
 from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Cat, Constraint, Permute, Reshape, Slice, permuted, reshaped
-from cgraph.compiler.passes.rewrite import keep
 from cgraph.compiler.recurrence.along_time import AlongTime
+from cgraph.compiler.recurrence.rows import sizes_beside_batch
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -95,7 +96,7 @@ class _Deriver:
         op = as_padded(replace_leaves(node.op, Value, self._values.__getitem__))
         if isinstance(op, AlongTime) and op.lengths:
             self._read(op.lengths, most=op.operands[0].shape[op.time_major[0]])
-            op = replace(op, lengths=converted(self._builder, op.lengths, DType.I32))  # type: ignore[call-arg]
+            op = op.with_lengths(self._builder, converted(self._builder, op.lengths, DType.I32))
         match op, node.op:
             case WithLengths() | Unpack(), WithLengths() | Unpack():
                 return [self._mark(node, op, node.op)]
@@ -108,19 +109,20 @@ class _Deriver:
             return keep(self._graph, op, node)
         if isinstance(op, PutAlongDim) or (isinstance(op, TakeAlongDim) and op.check):  # padding may hold any index
             op = replace(op, indices=self._zeroed(node.op.operands[1]))
-        if isinstance(op, Scan):
-            op = replace(op, cell=op.cell.with_batch(op.sequences[0].shape[op.time_major[1]]))
+        if isinstance(node.op, Scan) and any(map(is_ragged, sizes_beside_batch(node.op.cell))):
+            raise Mistake(Code.LENGTHS, f"`{op.name}` has a size within its step that differs from row to row")
         layout, worked, conditions = self._reshape(node) if isinstance(node.op, Reshape) else self._follow(node)
         mark = Mark(layout, self._meet(conditions, self._inherited_slack(node)))
         self._expect_room(node, mark)
         results = self._emit(node, op, mark, worked)
-        for value in node.results[1:]:  # a recurrent layer's states have its batch on axis 1
+        count = op.sequence_results if isinstance(op, AlongTime) else 1
+        for value in node.results[count:]:  # a recurrent layer's states have its batch on axis 1
             if isinstance(op, AlongTime) and is_ragged(value.shape[1]):
                 self._marks[value] = Mark({1: layout[op.time_major[1]]}, self._inherited_slack(node))
         if not mark.ragged:
             rows = RowBuilder(self._builder, self._lengths, mark, results[0].rank)
             return [rows.without_short_rows(results[0])]
-        self._marks[Value(node)] = mark
+        self._marks |= dict.fromkeys(node.results[:count], mark)
         return results
 
     def _emit(self, node: Node, op: Op, mark: Mark, worked: set[int] | None) -> Sequence[Value]:
@@ -133,12 +135,13 @@ class _Deriver:
             return self._builder.emit_all(op)
         rows = self._rows(operands[0])
         result_rows = RowBuilder(self._builder, self._lengths, mark, result.rank)
-        used = any(self._source.users(value) or self._source.is_output(value) for value in node.results[1:])
+        count = op.sequence_results if isinstance(op, AlongTime) else 1
+        used = any(self._source.users(value) or self._source.is_output(value) for value in node.results[count:])
         results = by_rows(Work(node, op, worked, rows, result_rows, self._zeroed, used))
         if not isinstance(results, tuple):
             return [results]
         if isinstance(layer := results[0].node.op, AlongTime) and layer.lengths and len(mark.ragged) == 1:
-            self._zero_padded.add(result)
+            self._zero_padded.update(node.results[:count])
         return results
 
     # Marks
@@ -226,7 +229,7 @@ class _Deriver:
             scratch.require_equal(op.input.shape[-1], op.other.shape[-2], "`matmul` needs rows of equal lengths")
         if isinstance(op, Scan):
             for sequence in op.sequences[1:]:
-                scratch.require_shape(sequence, (*shape[:2], sequence.shape[2]), f"a tensor given to `{op.name}`")
+                scratch.require_shape(sequence, (*shape[:2], *sequence.shape[2:]), f"a tensor given to `{op.name}`")
         return layout, worked if ragged_work else None, list(scratch.graph.conditions.values())
 
     def _reshape(self, node: Node) -> tuple[Layout, None, list[Condition]]:

@@ -99,8 +99,11 @@ class _Follower:
             self._batches |= symbols(result.shape[batch]).union(*(t.origins for t in tracks if t.axis == batch))
         if any(map(is_ragged, result.shape)):
             leaks = {leak: culprit for leak, culprit in leaks.items() if not leak.if_empty}
+        count = op.sequence_results if isinstance(op, AlongTime) else 1
         self._record(result, tracks, leaks)
-        for state in node.results[1:]:  # a recurrent layer's states have its batch on axis 1
+        for sequence in node.results[1:count]:
+            self._record(sequence, [track for track in tracks if track.axis < 2], leaks)
+        for state in node.results[count:]:  # a recurrent layer's states have its batch on axis 1
             rows = [replace(t, axis=1) for t in tracks if isinstance(op, AlongTime) and t.axis == op.time_major[1]]
             self._record(state, rows, of_states | leaks)
 

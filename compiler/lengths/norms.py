@@ -1,13 +1,13 @@
 """Spells out the norms whose statistics run over a ragged axis, so that only their means have to know of it."""
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.ir.sizes import is_ragged
 from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.normalization import RowNorm
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import reshaped
-from cgraph.compiler.passes.rewrite import rewrite
 
 
 def expand_norms(graph: Graph) -> Graph:

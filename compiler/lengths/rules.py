@@ -24,8 +24,7 @@ from cgraph.compiler.ops.reduction import Reduction, Softmax, lowest
 from cgraph.compiler.ops.shape import Cat, Flip, Slice
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
-from cgraph.compiler.recurrence.recurrent import Recurrent
-from cgraph.compiler.recurrence.scan import Scan
+from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.frozen import frozen
 
@@ -89,7 +88,7 @@ def by_rows(work: Work) -> Value | tuple[Value, ...]:
             return work.emit(replace(op, input=work.rows.within(work.axes).filled(op.input, -math.inf)))
         case Matmul(), Matmul() if is_ragged(ragged.input.shape[-1]) and is_ragged(ragged.other.shape[-2]):
             return work.emit(Matmul(work.zeroed(ragged.input), work.zeroed(ragged.other)))
-        case Recurrent() | Scan(), _ if work.axes <= {op.time_major[0]}:
+        case AlongTime(), _ if work.axes <= {op.time_major[0]}:
             return _recurrent(work, op)
     help = "give both tensors their lengths" if isinstance(op, Matmul) else None
     raise Mistake(Code.LENGTHS, f"`{op.name}` cannot work along an axis with lengths here", help)
@@ -194,7 +193,7 @@ def _reduction(work: Work, op: Reduction, ragged: Reduction) -> Value:
     return converted(builder, work.rows.apply("div", total, count), dtype, lazy=True)
 
 
-def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
+def _recurrent(work: Work, op: AlongTime) -> tuple[Value, ...]:
     """Gives a recurrent layer its rows' lengths, if it needs them or is faster with them.
 
     Going forwards, the padding comes last, and so shows only in the final states.
@@ -204,7 +203,7 @@ def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
     if op.lengths:
         raise Mistake(Code.LENGTHS, f"`{op.name}` is given `lengths`, but its input has them already")
     can_gain = op.gains_by_lengths and {place.axis for place in rows.mark.batch_parts} == {batch}
-    if not (any(op.backwards) or work.has_used_states or can_gain):
+    if not (any(op.backwards) or work.has_used_states or can_gain or op.needs_lengths):
         return builder.emit_all(op)
     if rows.mark.batch and rows.mark.batch.axis != batch:
         raise Mistake(Code.LENGTHS, f"`{op.name}` needs the rows of the batch on axis {batch}")
@@ -213,4 +212,4 @@ def _recurrent(work: Work, op: Recurrent | Scan) -> tuple[Value, ...]:
     if lengths.shape != (padded(shape[batch]),):  # they all belong to the one row of a batch that is fixed at 1
         zeros = rows.apply("mul", builder.emit(Arange(padded(shape[batch]), DType.I32)), 0)
         lengths = rows.apply("add", lengths, zeros)
-    return builder.emit_all(replace(op, lengths=lengths))
+    return builder.emit_all(op.with_lengths(builder, lengths))

@@ -34,7 +34,7 @@ from cgraph.compiler.ops.shape import Cat, Flip, Reshape, Slice
 from cgraph.compiler.ops.spectra import Fourier
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
-from cgraph.compiler.recurrence.recurrent import Recurrent
+from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.frozen import frozen
 
@@ -100,6 +100,8 @@ def sizes_read(op: Op) -> list[str]:
             return symbols_in((op.size, op.step))
         case Fourier():
             return symbols_in(op.n)
+        case Scan():
+            return [name for node in op.cell.nodes() for name in sizes_read(node.op)]
     return []
 
 
@@ -125,7 +127,7 @@ def along(node: Node, position: int, track: Track) -> tuple[Track | None, bool]:
     """
     op, axis = node.op, track.axis
     operand, shape = op.operands[position], node.types[0].shape
-    if isinstance(op, Recurrent | Scan) and operand in op.stepped and axis == op.time_major[0]:
+    if isinstance(op, AlongTime) and operand in op.stepped and axis == op.time_major[0]:
         return track, track.outer != 1 or (any(op.backwards) and not op.lengths)
     leads = position == (_longest(op) if isinstance(op, Cat) else 0)
     keeps_axes = len(shape) == operand.rank or (isinstance(op, Unfold | OverlapAdd) and axis == op.dimension)

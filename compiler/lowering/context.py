@@ -161,7 +161,14 @@ class LoweringContext:
         operations = tuple((Value(node), node.op) for node in self.nodes if isinstance(node.op, Fusable))
         operands = [operand for _, op in operations for operand in op.operands if operand.node not in self.nodes]
         head = None if isinstance(self.nodes[0].op, Fusable) else Value(self.nodes[0])
-        return Epilogue(head, operations, {value: with_rank(self.views[value], self.result.rank) for value in operands})
+        views = {value: with_rank(self.views[value], self.result.rank) for value in operands}
+        return Epilogue(head, operations, views, stores=self.stores)
+
+    @property
+    def stores(self) -> dict[Value, View]:
+        """Where the outputs of the graph lie that the group computes on the way to its result."""
+        values = (Value(node) for node in self.nodes[:-1] if isinstance(node.op, Fusable))
+        return {value: self.views[value] for value in values if self.graph.is_output(value)}
 
     def is_used(self, value: Value) -> bool:
         return bool(self.graph.users(value)) or self.graph.is_output(value)
@@ -210,7 +217,7 @@ class LoweringContext:
             tuple(node.op.name for node in nodes),
             tuple(sorted({node.span.line for node in nodes})),
             self.kernel_reads(reads or self.operands),
-            tuple(writes or [self.views[self.result]]),
+            tuple(writes or [self.views[self.result], *self.stores.values()]),
             alternatives,
             tuple(dict.fromkeys(notes)),
             preferred_algorithm,

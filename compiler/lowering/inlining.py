@@ -98,7 +98,7 @@ def store_or_inline(
         return
     job = copying(result, output, [view for view in context.operands if view.rank == output.rank])
     context.add_kernel(alone(jobs_kernel(name, job)))
-    if not _join_producer(context, output):
+    if not _join_producer(context, output) and not context.stores:
         context.stored[output] = job, lambda writer, index: writer.load(result, index)
 
 
@@ -108,7 +108,7 @@ def _join_producer(context: LoweringContext, output: View) -> bool:
     So a sum that is kept in f32 is cast for the next layer as it is made.
     """
     source, *others = context.operands
-    if others or source not in context.stored or context.kernels[-2].outputs != (source,):
+    if others or context.stores or source not in context.stored or context.kernels[-2].outputs != (source,):
         return False
     if not isinstance(context.nodes[0].op, Fusable) or output.order != source.order or context.has_branches:
         return False

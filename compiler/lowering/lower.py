@@ -52,26 +52,43 @@ def lower_for_pool(pool_graph: PoolGraph, layout: StateLayout, target: Target) -
 
 
 def lower_part(
-    graph: Graph, inputs: Sequence[View], wanted: Sequence[Value], target: Target
+    graph: Graph,
+    inputs: Sequence[View],
+    wanted: Sequence[Value],
+    target: Target,
+    orders: Mapping[Value, Order] | None = None,
 ) -> tuple[list[Kernel], dict[Value, View]]:
-    """Lowers a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are."""
+    """Lowers a graph that an operation makes as it is lowered. Gives its kernels, and where the `wanted` values are.
+
+    The step of a loop gives the `orders` in which it would like them. One of its kernels may then store several.
+    """
     graph = graph.part_for(wanted)
     views = dict(zip(graph.inputs.values(), inputs, strict=True))
     sources = {value: view for value, view in views.items() if view.is_fixed_constant}
     constants = graph.constants(sources)
     for value in {Value(node) for node in constants} - sources.keys():
         views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
-    kernels = _kernels(graph, constants, views, target, lambda view: False)
+    kernels = _kernels(graph, constants, views, target, lambda view: False, orders)
     return kernels, {value: views[value] for value in wanted}
 
 
 def _kernels(
-    graph: Graph, constants: set[Node], views: dict[Value, View], target: Target, copies_output: Callable[[View], bool]
+    graph: Graph,
+    constants: set[Node],
+    views: dict[Value, View],
+    target: Target,
+    copies_output: Callable[[View], bool],
+    orders: Mapping[Value, Order] | None = None,
 ) -> list[Kernel]:
     is_branched = has_branches(graph)
     reach = reaches(graph) if is_branched else dict.fromkeys(graph, 1)
     masks, kernels = lower_masks(graph, constants, reach, views)
-    wanted, (groups, sections) = _wanted_orders(graph), with_sections(fused_groups(graph, constants | masks))
+    wanted, (groups, sections) = (
+        _wanted_orders(graph, orders or {}),
+        with_sections(fused_groups(graph, constants | masks, bool(orders))),
+    )
+    for value in (Value(node) for nodes in groups for node in nodes[:-1] if graph.is_output(Value(node))):
+        views[value] = allocate(value.dtype, value.shape, wanted[value])
     group_of = {node: nodes for nodes in groups for node in nodes}
     context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_output, is_branched)
     for nodes in groups:
@@ -90,12 +107,14 @@ def _within(kernel: Kernel, reach: Mapping[Node, Size]) -> Kernel:
     return kernel if own == 1 else replace(kernel, reach=kernel.reach * own)
 
 
-def _wanted_orders(graph: Graph) -> dict[Value, Order]:
+def _wanted_orders(graph: Graph, orders: Mapping[Value, Order]) -> dict[Value, Order]:
     """The layout that each value's first user would like, so that a producer free to choose spares it a copy."""
-    wanted = {value: row_major(value.rank) for value in graph.outputs.values()}
+    wanted = {value: orders.get(value, row_major(value.rank)) for value in graph.outputs.values()}
     for node in reversed(list(graph)):
         if isinstance(node.op, Lowerable) and (order := node.op.operand_order(wanted.get(Value(node)))):
-            wanted |= {operand: order for operand in node.op.operands if operand.rank == len(order)}
+            wanted |= {
+                operand: order for operand in node.op.operands if operand.rank == len(order) and operand not in orders
+            }
     return wanted
 
 

@@ -180,7 +180,7 @@ def softsign(input: Array) -> Array:
     return np.divide(input, 1 + np.abs(input))
 
 
-@operation("Pointwise", in_cell=CellUse.FREE)
+@operation("Pointwise")
 def prelu(
     call: Call,
     input: Value,
@@ -204,7 +204,7 @@ def prelu(
     return formulas.apply(call, "where", formulas.apply(call, "gt", input, 0), input, scaled)
 
 
-@operation("Pointwise", in_cell=CellUse.ALONG_FEATURES)
+@operation("Pointwise", in_cell=CellUse.NEEDS_AXIS)
 def glu(call: Call, input: Value, dim: int = -1) -> Value:
     """Gated linear unit: the first half of axis `dim` times the sigmoid of the second half."""
     call.expect_float(input)

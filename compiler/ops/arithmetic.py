@@ -13,10 +13,10 @@ from cgraph.compiler.kernels.views import View
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import Bounds, Domain, pointwise
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 
 
-@operation("Pointwise", in_cell=CellUse.FREE)
+@operation("Pointwise")
 def cast(call: Call, input: Value, dtype: DType | TypeName | Literal["float"], *, lazy: bool = False) -> Value:
     """Converts to `dtype`, truncating to integers. "float" is `precision`, or f32. It or `lazy` may round later."""
     if dtype == "float":

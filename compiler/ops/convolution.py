@@ -24,7 +24,7 @@ from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
 from cgraph.compiler.ops.padding import Padding
-from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
+from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
 from cgraph.grammar.frozen import frozen
 
@@ -153,7 +153,7 @@ class Convolution(Filtering):
         self.add_kernel(context, forms, direct, weight, axes)
 
 
-@operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"}, in_cell=CellUse.NEVER)
+@operation("Convolution", *with_ranks("conv"), aliases={"out_channels": "out"})
 def conv(
     call: Call,
     input: Value,

@@ -22,7 +22,7 @@ from cgraph.compiler.lowering.tiled import tiled_leads
 from cgraph.compiler.ops.call import Call
 from cgraph.compiler.ops.cast import common_type, converted
 from cgraph.compiler.ops.pointwise import broadcast
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Cat, permuted, reshaped
 from cgraph.compiler.ops.suggestions import as_sequence
 from cgraph.grammar.diagnostics import Code
@@ -121,7 +121,7 @@ class Linear(Lowerable, TakesEpilogue):
         lower_contraction(context, output, epilogue, forms, generated, mma, last, problem)
 
 
-@operation("Dense", aliases={"out": "out_features"}, in_cell=CellUse.FREE)
+@operation("Dense", aliases={"out": "out_features"})
 def linear(
     call: Call,
     input: Value,
@@ -221,7 +221,7 @@ def _grouped_linear(left: View, right: View, epilogue: Epilogue, mma: MmaType | 
     return ConvProblem([left], weight, [Axis()] * (last - 1), epilogue, order, fit, mma, groups=groups, group_axis=2)
 
 
-@operation("Dense", in_cell=CellUse.FIXED_MATRIX)
+@operation("Dense")
 def matmul(call: Call, input: Value, other: Value) -> Value:
     """The matrix product, with NumPy's rules for vectors and batches."""
     for operand in (input, other):

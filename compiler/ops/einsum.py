@@ -13,7 +13,7 @@ from cgraph.compiler.ops.dense import matmul
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim
 from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.reduction import Reduction
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import permuted, reshaped
 from cgraph.grammar.diagnostics import Code
 from cgraph.grammar.frozen import frozen
@@ -38,7 +38,7 @@ class _Term:
         return reshaped(call, permuted(call, self.value, order), shape)
 
 
-@operation("Dense", in_cell=CellUse.NEVER)
+@operation("Dense")
 def einsum(call: Call, equation: str, operands: tuple[Value, ...]) -> Value:
     """Sums products by an equation such as "btc,cd->btd". It multiplies the `operands` from left to right."""
     inputs, output = _parse(call, equation, operands)

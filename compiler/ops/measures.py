@@ -10,7 +10,7 @@ from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.normalization import normalized_axes
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, reduced_axes
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import reshaped
 
 
@@ -37,7 +37,7 @@ def logsumexp(call: Call, input: Value, dim: Ints, keepdim: bool = False) -> Val
     return converted(call, result, input.dtype, lazy=True)
 
 
-@operation("Normalisation", in_cell=CellUse.NEVER)
+@operation("Normalisation")
 def rms_norm(
     call: Call,
     input: Value,

@@ -15,7 +15,7 @@ from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, LayerWeights
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
 from cgraph.grammar.frozen import frozen
 
@@ -201,7 +201,7 @@ class GroupNorm(RowNorm):
         return axis == 0
 
 
-@operation("Normalisation", in_cell=CellUse.NEVER)
+@operation("Normalisation")
 def batch_norm(
     call: Call,
     input: Value,
@@ -230,7 +230,7 @@ def batch_norm(
     )
 
 
-@operation("Normalisation", aliases={"affine": "elementwise_affine"}, in_cell=CellUse.FREE)
+@operation("Normalisation", aliases={"affine": "elementwise_affine"})
 def layer_norm(
     call: Call,
     input: Value,
@@ -249,7 +249,7 @@ def layer_norm(
     return call.emit(LayerNorm(input=input, weight=weight, bias=bias, eps=eps, normalized_shape=shape))
 
 
-@operation("Normalisation", in_cell=CellUse.NEVER)
+@operation("Normalisation")
 def group_norm(
     call: Call,
     input: Value,
@@ -274,7 +274,7 @@ def group_norm(
     return call.emit(GroupNorm(input=input, weight=weight, bias=bias, eps=eps, num_groups=num_groups))
 
 
-@operation("Normalisation", in_cell=CellUse.NEVER)
+@operation("Normalisation")
 def instance_norm(
     call: Call,
     input: Value,

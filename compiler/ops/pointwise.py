@@ -21,7 +21,7 @@ from cgraph.compiler.ir.types import Array, DType, Number, TensorType
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Operand, Unfusable
 from cgraph.compiler.kernels.writer import c_literal
 from cgraph.compiler.ops.cast import Map, common_type, converted
-from cgraph.compiler.ops.registry import OPERATIONS, CellUse, Function, Operation
+from cgraph.compiler.ops.registry import OPERATIONS, Function, Operation
 from cgraph.compiler.ops.shape import is_single, reshaped
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.frozen import frozen
@@ -117,9 +117,7 @@ def pointwise(
             return _build(builder, FORMULAS[name], arguments)
 
         summary = inspect.getdoc(function) or ""
-        OPERATIONS[name] = Operation(
-            name, "Pointwise", summary, signature.replace(parameters=parameters), build, in_cell=CellUse.FREE
-        )
+        OPERATIONS[name] = Operation(name, "Pointwise", summary, signature.replace(parameters=parameters), build)
         return function
 
     return register

@@ -28,7 +28,7 @@ from cgraph.compiler.ops.indexing import Arange, as_tensor, index_select
 from cgraph.compiler.ops.padding import Padding
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction, lowest
-from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
+from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.shape import along_axis, reshaped
 from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider, tap_sources
 from cgraph.grammar.frozen import frozen
@@ -170,7 +170,7 @@ class MaxPool(Pool):
         return "maximum", 1
 
 
-@operation("Pooling", *with_ranks("max_pool"), in_cell=CellUse.NEVER)
+@operation("Pooling", *with_ranks("max_pool"))
 def max_pool(
     call: Call,
     input: Value,
@@ -275,7 +275,7 @@ class AveragePool(Pool):
         return "add", self.divisor_override or math.prod(self.kernel_size)
 
 
-@operation("Pooling", *with_ranks("avg_pool"), in_cell=CellUse.NEVER)
+@operation("Pooling", *with_ranks("avg_pool"))
 def avg_pool(
     call: Call,
     input: Value,

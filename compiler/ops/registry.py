@@ -43,14 +43,10 @@ class CellUse(Enum):
 
     FREE = auto()
     """Any value."""
-    ALONG_FEATURES = auto()
-    """Any value, as long as its `dim` is not the batch."""
-    FIXED_MATRIX = auto()
-    """Any value, as long as its second operand is the same at every step."""
-    CONSTANTS = auto()
-    """Only values that are the same at every step."""
+    NEEDS_AXIS = auto()
+    """Any value, but `dim` has to be given, since by default it would work across the batch."""
     NEVER = auto()
-    """Nothing."""
+    """Nothing, since the host would have to look at it."""
 
 
 @frozen
@@ -72,7 +68,7 @@ class Operation:
     build: Callable[..., Any]
     aliases: Mapping[str, str] = field(default_factory=dict)
     first_result_suffices: bool = False
-    in_cell: CellUse = CellUse.CONSTANTS
+    in_cell: CellUse = CellUse.FREE
     only_moves: bool = False
 
     @property

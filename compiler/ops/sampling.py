@@ -12,7 +12,7 @@ from cgraph.compiler.ops.filling import full
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import along_axis, reshaped, select
 from cgraph.grammar.frozen import frozen
 
@@ -59,7 +59,7 @@ class _Axis:
         return f("div", f("sub", f("mul", positions, 2), self.plus(-1)), least)
 
 
-@operation("Indexing", in_cell=CellUse.NEVER)
+@operation("Indexing")
 def grid_sample(
     call: Call,
     input: Value,
@@ -115,7 +115,7 @@ def _weight(call: Call, distance: Value, mode: str) -> Value:
     return f("where", f("le", distance, 1), near, far)
 
 
-@operation("Indexing", in_cell=CellUse.NEVER)
+@operation("Indexing")
 def affine_grid(call: Call, theta: Value, size: tuple[Size, ...], align_corners: bool | None = None) -> Value:
     """The `grid` that makes `grid_sample` apply the affine maps `theta`, for a result of the given `size`."""
     call.expect_float(theta)

@@ -34,7 +34,7 @@ FEW_PIECES = 8
 _SECTOR = 32  # bytes; memory is written in such units
 
 
-@operation("Shape", in_cell=CellUse.FREE)
+@operation("Shape")
 def size(call: Call, input: Value, dim: int) -> Size:
     """The size of an axis, as a fixed or symbolic integer."""
     return input.shape[call.axis(dim, input.rank)]
@@ -263,7 +263,7 @@ class Slice(Strided):
         return view.slice(self.dim, *self.extent(), self.step)
 
 
-@operation("Shape", "slice", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
+@operation("Shape", "slice", in_cell=CellUse.NEEDS_AXIS, only_moves=True)
 def slice_(
     call: Call, input: Value, dim: int = 0, start: Size | None = None, stop: Size | None = None, step: int = 1
 ) -> Value:
@@ -288,7 +288,7 @@ def select(call: Call, input: Value, dim: int, index: Size) -> Value:
     return reshaped(call, part, (*input.shape[:axis], *input.shape[axis + 1 :]))
 
 
-@operation("Shape", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
+@operation("Shape", in_cell=CellUse.NEEDS_AXIS, only_moves=True)
 def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     """Cuts an axis into pieces of `ceil(size / chunks)`. A symbolic size must give all `chunks` pieces."""
     call.expect_at_least(1, chunks=chunks)
@@ -302,7 +302,7 @@ def chunk(call: Call, input: Value, chunks: int, dim: int = 0) -> list[Value]:
     return _even_pieces(call, input, axis, piece, chunks)
 
 
-@operation("Shape", in_cell=CellUse.ALONG_FEATURES, only_moves=True)
+@operation("Shape", in_cell=CellUse.NEEDS_AXIS, only_moves=True)
 def split(call: Call, input: Value, split_size_or_sections: int | tuple[Size, ...], dim: int = 0) -> list[Value]:
     """Cuts an axis into pieces of one size, or of the listed sizes."""
     axis, sections = call.axis(dim, input.rank), split_size_or_sections
@@ -385,7 +385,7 @@ class Cat(Lowerable, Move):
         return user is not None and reads_in_parts(user, self, self.dim) and (self.dim == 1 or is_light(user))
 
 
-@operation("Shape", in_cell=CellUse.ALONG_FEATURES)
+@operation("Shape", in_cell=CellUse.NEEDS_AXIS)
 def cat(call: Call, tensors: tuple[Value, ...], dim: int = 0) -> Value:
     """Joins tensors along an axis."""
     call.expect(bool(tensors), "needs at least one tensor")

@@ -23,7 +23,7 @@ from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
 from cgraph.compiler.ops.padding import Padding
-from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
+from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.windows import Window, amounts
 from cgraph.grammar.frozen import frozen
 
@@ -196,7 +196,7 @@ def _phased(window: Window, shuffle: int) -> Axis:
     return Axis(taps, -least, shuffle=shuffle, crop=crop)
 
 
-@operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"}, in_cell=CellUse.NEVER)
+@operation("Convolution", *with_ranks("conv_transpose"), aliases={"out_channels": "out"})
 def conv_transpose(
     call: Call,
     input: Value,

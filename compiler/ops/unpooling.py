@@ -5,12 +5,12 @@ from cgraph.compiler.ir.sizes import Size, product
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filling import full
 from cgraph.compiler.ops.pooling import geometry
-from cgraph.compiler.ops.registry import CellUse, operation, with_ranks
+from cgraph.compiler.ops.registry import operation, with_ranks
 from cgraph.compiler.ops.scattering import put_along_dim
 from cgraph.compiler.ops.shape import reshaped
 
 
-@operation("Pooling", *with_ranks("max_unpool"), in_cell=CellUse.NEVER)
+@operation("Pooling", *with_ranks("max_unpool"))
 def max_unpool(
     call: Call,
     input: Value,

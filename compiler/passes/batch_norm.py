@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.dense import Linear
@@ -12,7 +13,6 @@ from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.shape import Permute, Reshape, along_axis, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
-from cgraph.compiler.passes.rewrite import rewrite
 from cgraph.grammar.text import Span
 
 

@@ -2,9 +2,9 @@
 
 from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.rewrite import keep, rewrite
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ops.sequences import Pack, Unpack
-from cgraph.compiler.passes.rewrite import keep, rewrite
 
 
 def remove_dead_code(graph: Graph) -> Graph:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.fusion import is_light
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.ir.sizes import fixed, product
 from cgraph.compiler.ir.traits import Elementwise
 from cgraph.compiler.ir.trees import replace_leaves, with_item
@@ -21,7 +22,6 @@ from cgraph.compiler.ops.normalization import GroupNorm, LayerNorm
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Cat, Permute, Reshape, Slice, permuted, reshaped
-from cgraph.compiler.passes.rewrite import rewrite
 from cgraph.grammar import limits
 
 _MANY = 3  # fewer branches than this run well enough side by side

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.ir.sizes import all_fixed, product
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 from cgraph.compiler.ir.trees import replace_leaves, with_item
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.shape import FEW_PIECES, Cat, Permute, Reshape, Slice, reshaped
-from cgraph.compiler.passes.rewrite import rewrite
 
 _MAX_DEPTH = 8  # how many moves a rewrite looks through
 

@@ -5,16 +5,20 @@ from collections.abc import Callable
 
 from cgraph.compiler.ir.graph import Graph
 from cgraph.compiler.passes.batch_norm import fold_batch_norms, hoist_batch_norms
+from cgraph.compiler.passes.cells import simplify_cells
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
 from cgraph.compiler.passes.joining import join_branches
 from cgraph.compiler.passes.layers import fold_linears, order_features, stack_layers
 from cgraph.compiler.passes.moves import fold_cats, fold_pads, hoist_activations
 from cgraph.compiler.passes.simplify import fold_constants, fold_crops, merge_moves
+from cgraph.compiler.passes.sinking import sink_outputs
 from cgraph.compiler.passes.verify import verify
 from cgraph.compiler.passes.widening import widen_halves
 
 # Folding looks at how many users a value has, so dead code goes first.
 PIPELINE = (
+    simplify_cells,
+    sink_outputs,
     fold_constants,
     fold_cats,
     hoist_batch_norms,

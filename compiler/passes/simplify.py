@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
-from cgraph.compiler.ir.trees import with_item
+from cgraph.compiler.ir.rewrite import rewrite
+from cgraph.compiler.ir.trees import replace_leaves, with_item
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.indexing import TakeAlongDim
@@ -14,8 +15,7 @@ from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Flip, Permute, Reshape, Slice, permuted, reshaped
 from cgraph.compiler.ops.transposed import TransposedConvolution
-from cgraph.compiler.passes.rewrite import rewrite
-from cgraph.compiler.recurrence.recurrent import Recurrent
+from cgraph.compiler.recurrence.along_time import AlongTime
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -73,14 +73,21 @@ def merge_moves(graph: Graph) -> Graph:
             case Flip(Value(Node(Flip(source, first))), second):
                 axes = tuple(sorted(set(first) ^ set(second)))
                 return builder.emit(Flip(source, axes)) if axes else source
-            case Recurrent(Value(Node(Flip(source, axes))), bidirectional=False, lengths=None) if (
-                axes == op.time_major[:1]
-            ):
-                sequence, *states = builder.emit_all(replace(op, input=source, reverse=not op.reverse))
-                return builder.emit(Flip(sequence, axes)), *states
+            case AlongTime(bidirectional=False, lengths=None) if sources := _flipped_in_time(op):
+                given = iter((*sources, *op.operands[len(sources) :]))
+                layer = replace(replace_leaves(op, Value, lambda _: next(given)), reverse=not op.reverse)  # type: ignore[call-arg]
+                results, count = builder.emit_all(layer), op.sequence_results
+                return *(builder.emit(Flip(each, op.time_major[:1])) for each in results[:count]), *results[count:]
         return None
 
     return rewrite(graph, merge)
+
+
+def _flipped_in_time(layer: AlongTime) -> list[Value]:
+    """What a recurrent layer's sequences were flipped from, if they all were, and along time alone."""
+    moves = [value.node.op for value in layer.stepped]
+    sources = [move.input for move in moves if isinstance(move, Flip) and move.dims == layer.time_major[:1]]
+    return sources if len(sources) == len(moves) else []
 
 
 def fold_crops(graph: Graph) -> Graph:

@@ -17,6 +17,7 @@ from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.interpreter import rounded
+from cgraph.compiler.ir.rewrite import keep, rewrite
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, Number
 from cgraph.compiler.ops.cast import Cast, converted, in_compute_type
@@ -25,7 +26,6 @@ from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.passes.cleanup import remove_dead_code
-from cgraph.compiler.passes.rewrite import keep, rewrite
 from cgraph.compiler.recurrence.hoisting import hoistable
 from cgraph.compiler.recurrence.scan import Scan
 
@@ -80,17 +80,18 @@ def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | Non
     if not isinstance(op, Scan):
         return None
     cell = op.cell
+    cell = cell.rewritten(_widen_cell)
     graph = cell.graph.part_for(cell.results)
     count = len(cell.states)
     widening = _Widening(graph, carried=[*graph.outputs][:count])
     stateless = hoistable(cell)
     at_risk = (value.node in stateless or isinstance(value.node.op, Cast) for value in widening.values)
     if not (any(at_risk) or widening.is_compared()):
-        return None
+        return None if cell is op.cell else keep(builder.graph, replace(op, cell=cell), node)
     graph = widening.applied()
     results = tuple(graph.outputs.values())
     states = tuple(replace(state, after=after) for state, after in zip(cell.states, results))
-    widened = replace(cell, graph=graph, states=states, output=results[count:])
+    widened = replace(cell, graph=graph, states=states, outputs=results[count:])
     return keep(builder.graph, replace(op, cell=widened), node)
 
 

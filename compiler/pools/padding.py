@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cgraph.compiler.derived.specializing import resized
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
+from cgraph.compiler.ir.rewrite import keep
 from cgraph.compiler.ir.sizes import Dims, Size, Symbolic, symbols
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType, as_element
@@ -16,7 +17,6 @@ from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.scattering import PutAlongDim
 from cgraph.compiler.ops.shape import Slice, along_axis, reshaped
 from cgraph.compiler.ops.splice import RaggedSplice, Splice
-from cgraph.compiler.passes.rewrite import keep
 from cgraph.compiler.pools.positions import FRAMES, Count, Envelope
 from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.compiler.streams.push_graph import PushGraph
@@ -125,7 +125,7 @@ class _Padder:
             return op
         builder = self._builder
         lengths = builder.emit(Expand(count, (op.stepped[0].shape[op.time_major[1]],)))
-        return replace(op, lengths=apply(builder, "minimum", op.lengths, lengths) if op.lengths else lengths)  # type: ignore[call-arg]
+        return op.with_lengths(builder, apply(builder, "minimum", op.lengths, lengths) if op.lengths else lengths)
 
     def _zeroed(self, value: Value, frames: Size, axis: int, outer: Size) -> Value:
         """A tensor with zeros past the row's real `frames`. They lie along `axis`, so many times over as `outer`."""

@@ -15,25 +15,17 @@ Pass = tuple[Sequence[Value], Sequence[Value]]
 """The matrices and biases of one direction of one layer."""
 
 
-def builtin_cell(kind: str, clip: float | None, step: TensorType, layers: Sequence[Pass], span: Span) -> Cell:
-    """The cell of a built-in layer, or of a stack of them.
+def builtin_cell(kind: str, clip: float | None, step: TensorType, parameters: Pass, span: Span) -> Cell:
+    """The cell of a built-in layer, with the states `h` and `c`.
 
     `kind` is "lstm", "gru" or a plain layer's nonlinearity, and `step` is the type of one step of the input. The
     weights give only their types.
-
-    Each further layer reads what the one before it gave a step earlier, so that all of them can step at once. Layer `k`
-    has the states `h{k}` and `c{k}`.
     """
     builder = Builder(Graph(kind), span)
-    first = x = _given(builder, step)
-    weights = [[[_given(builder, value.type) for value in part] for part in layer] for layer in layers]
-    states: list[State] = []
-    for k, (matrices, biases) in enumerate(weights):
-        own = _layer(builder, kind, clip, x, matrices, biases)
-        states += [State(f"{name}{k}", *values, delay=k) for name, values in zip("hc", own)]
-        x, output = own[0]
-    flat = tuple(value for layer in weights for part in layer for value in part)
-    return Cell(builder.graph, (first,), (), flat, tuple(states), (output,))
+    x = _given(builder, step)
+    matrices, biases = ([_given(builder, value.type) for value in part] for part in parameters)
+    states = tuple(State(name, *values) for name, values in zip("hc", _layer(builder, kind, clip, x, matrices, biases)))
+    return Cell(builder.graph, (x,), (), (*matrices, *biases), states, (states[0].after,))
 
 
 def _given(builder: Builder, type: TensorType) -> Value:

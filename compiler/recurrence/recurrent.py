@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Arrays, Builder, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
 from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.resident.narrowing import Narrowed
 from cgraph.compiler.kernels.target import cudnn_has
@@ -19,22 +19,21 @@ from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.activations import sigmoid
 from cgraph.compiler.ops.call import Call, LayerWeights
 from cgraph.compiler.ops.cast import converted
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.suggestions import as_sequence
-from cgraph.compiler.recurrence.along_time import AlongTime
+from cgraph.compiler.recurrence.along_time import SMALL_LAYER, AlongTime, in_stacks
 from cgraph.compiler.recurrence.builtin import builtin_cell
 from cgraph.compiler.recurrence.lowering.cudnn import CudnnLayer
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 from cgraph.compiler.recurrence.lowering.paths import lower_layer, lower_stack
+from cgraph.compiler.recurrence.stacking import stacked
 from cgraph.grammar import limits
 from cgraph.grammar.diagnostics import Code
 from cgraph.grammar.frozen import frozen
 
 Tensors = tuple[Value, ...]
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-_MAX_STACK = 3  # the most layers that overlap in one kernel
 _CACHED_MATRIX = 1 << 16  # elements, beyond which NumPy runs one direction at a time, to keep its matrix in the cache
-_SMALL_LAYER = 1 << 18  # elements of a recurrent matrix, up to which a step is mostly waiting
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
@@ -95,7 +94,7 @@ class Recurrent(AlongTime):
 
     @property
     def _is_small(self) -> bool:
-        return fixed(product(self.weight[1].shape)) <= _SMALL_LAYER
+        return fixed(product(self.weight[1].shape)) <= SMALL_LAYER
 
     def arguments(self) -> dict[str, object]:
         arguments = {name: value for name, value in super().arguments().items() if name != "kind"}
@@ -110,8 +109,13 @@ class Recurrent(AlongTime):
     def stepped(self) -> tuple[Value, ...]:
         return (self.input,)
 
-    def batch_axis(self, operand: Value) -> int | None:
-        return 1 if operand in self.initial and operand != self.input else super().batch_axis(operand)
+    @property
+    def batch_axes(self) -> Sequence[int | None]:
+        weights = [None] * (len(self.weight) + len(self.bias))
+        return [self.time_major[1], *weights, *(1 for state in self.initial if state), 0]
+
+    def with_initial(self, initial: Sequence[Value]) -> Self:
+        return replace(self, h=initial[0], c=initial[1] if len(initial) > 1 else None)
 
     def infer(self, builder: Builder) -> tuple[TensorType, ...]:
         batch = self.batch_of(builder, self.input)
@@ -210,55 +214,42 @@ class Recurrent(AlongTime):
             sequences.append(sequence.flip(0) if flipped else sequence)
         for layers in self._stacks():
             apart = replace(context, kernels=[]) if len(layers) > 1 else context
-            for layer in layers:
-                cell, operands = self._cell_and_operands(context, range(layer, layer + 1), sequences, finals)
-                cudnn = CudnnLayer(self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, operands)
-                lower_layer(apart, cell, operands, cudnn.alternatives())
+            cells, operands = zip(*(self._cell_and_operands(context, layer, sequences, finals) for layer in layers))
+            for cell, own in zip(cells, operands):
+                cudnn = CudnnLayer(self.cell, self.hidden_size, self.clip, bool(self.bias), tensor_cores, own)
+                lower_layer(apart, cell, own, cudnn.alternatives(), is_large=not self._is_small)
             if len(layers) > 1:
-                lower_stack(context, *self._cell_and_operands(context, layers, sequences, finals), apart.kernels)
+                narrowable = self._narrowable(context, layers)
+                lower_stack(context, stacked(cells), LayerOperands.stacked(cells, operands, narrowable), apart.kernels)
         context.define(sequences[-1].permute(self.time_major))
 
     def _passes(self, layers: range) -> range:
         return range(layers.start * self.directions, layers.stop * self.directions)
 
     def _stacks(self) -> list[range]:
-        """Divides the layers evenly into stacks, each of which may run as one kernel.
-
-        A step of a stack is longer than one layer's, so the more weights they have, the fewer layers overlap.
-        """
-        most = _MAX_STACK if self._is_small else 2
         if self.bidirectional:
-            most = 1
-        count = ceil_div(self.num_layers, most)
-        bounds = [self.num_layers * k // count for k in range(count + 1)]
-        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+            return [range(layer, layer + 1) for layer in range(self.num_layers)]
+        return in_stacks(self.num_layers, fixed(product(self.weight[1].shape)))
 
     def _cell_and_operands(
-        self, context: LoweringContext, layers: range, sequences: Sequence[View], finals: Sequence[View | None]
+        self, context: LoweringContext, layer: int, sequences: Sequence[View], finals: Sequence[View | None]
     ) -> tuple[Cell, LayerOperands]:
-        """One time step of these layers as a `Cell`, and the views that they read and write.
+        """One time step of a layer as a `Cell`, and the views that it reads and writes.
 
         `sequences` has the input and then each layer's output. `finals` has each final state that is used.
         """
-        source, count = sequences[layers.start], self.directions
-        weights = [context.views[v] for which in self._passes(layers) for part in self.parameters(which) for v in part]
+        source, count, alone = sequences[layer], self.directions, range(layer, layer + 1)
+        weights = [context.views[v] for which in self._passes(alone) for part in self.parameters(which) for v in part]
 
         def by_name(states: Sequence[View | None]) -> dict[str, View]:
-            return {
-                f"{name}{k}": view.slice(0, layer * count, count)
-                for k, layer in enumerate(layers)
-                for name, view in zip("hc", states)
-                if view
-            }
+            return {name: view.slice(0, layer * count, count) for name, view in zip("hc", states) if view}
 
         given = by_name([context.views[state] if state else None for state in self.initial])
-        wanted = by_name(finals)
-        step, passes = TensorType(source.dtype, source.shape[1:]), [self.parameters(k * count) for k in layers]
-        cell = builtin_cell(self.cell, self.clip, step, passes, context.nodes[0].span)
-        lengths = context.views[self.lengths] if self.lengths else None
-        narrowable = self._narrowable(context, layers) if all(view.is_fixed_constant for view in weights) else ()
-        output = sequences[layers.stop]
-        return cell, LayerOperands([source, *weights], self.backwards, given, output, wanted, lengths, narrowable)
+        step, span = TensorType(source.dtype, source.shape[1:]), context.nodes[0].span
+        cell = builtin_cell(self.cell, self.clip, step, self.parameters(layer * count), span)
+        lengths, narrowable = context.views[self.lengths] if self.lengths else None, self._narrowable(context, alone)
+        outputs, wanted = [sequences[layer + 1]], by_name(finals)
+        return cell, LayerOperands([source, *weights], self.backwards, given, outputs, wanted, lengths, narrowable)
 
     def _narrowable(self, context: LoweringContext, layers: range) -> tuple[Narrowed, ...]:
         """The matrices that a resident kernel may hold as f16.
@@ -270,12 +261,14 @@ class Recurrent(AlongTime):
         found = []
         for which in self._passes(layers):
             (ih, hh), biases = (tuple(context.views[value] for value in part) for part in self.parameters(which))
+            if not all(view.is_fixed_constant for view in (ih, hh, *biases)):
+                return ()
             is_stacked = which // self.directions > layers.start
             found += [Narrowed(matrix, biases) for matrix in ((ih, hh) if is_stacked else (hh,))]
         return tuple(found)
 
 
-@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+@operation("Recurrent", first_result_suffices=True)
 def lstm(
     call: Call,
     input: Value,
@@ -303,7 +296,7 @@ def lstm(
     return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias)
 
 
-@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+@operation("Recurrent", first_result_suffices=True)
 def gru(
     call: Call,
     input: Value,
@@ -325,7 +318,7 @@ def gru(
     return _emit(op, call.layer(name, init, input.dtype), weight, bias)
 
 
-@operation("Recurrent", first_result_suffices=True, in_cell=CellUse.NEVER)
+@operation("Recurrent", first_result_suffices=True)
 def rnn(
     call: Call,
     input: Value,
@@ -348,26 +341,23 @@ def rnn(
     return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
 
 
-def check_layers(
-    call: Call, input: Value, num_layers: int, batch_first: bool, bidirectional: bool, reverse: bool
-) -> int:
-    """Checks what every recurrent call must meet, whether built in or a cell's. Returns the number of features."""
-    layout = "[batch, time, features]" if batch_first else "[time, batch, features]"
-    stage = as_sequence(input, batch_first)
-    call.expect_rank(input, 3, 3, layout, stage)
-    call.expect_float(input)
-    features = call.fixed_size(input, 2, "features", layout, stage)
+def check_layers(call: Call, num_layers: int, bidirectional: bool, reverse: bool) -> None:
+    """Checks the options that every recurrent call has, whether built in or a cell's."""
     call.expect_at_least(1, num_layers=num_layers)
-    call.expect(features >= 1, f"needs `features` to be at least 1, found {features}")
     call.expect(num_layers <= limits.LAYERS, f"has at most {limits.LAYERS} layers", code=Code.LIMIT)
     call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`", argument="reverse")
-    return features
 
 
 def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
     """Checks a built-in recurrent call, gives it its weights and biases, and emits it."""
     call, input = layer.call, op.input
-    features = check_layers(call, input, op.num_layers, op.batch_first, op.bidirectional, op.reverse)
+    layout = "[batch, time, features]" if op.batch_first else "[time, batch, features]"
+    stage = as_sequence(input, op.batch_first)
+    call.expect_rank(input, 3, 3, layout, stage)
+    call.expect_float(input)
+    features = call.fixed_size(input, 2, "features", layout, stage)
+    call.expect(features >= 1, f"needs `features` to be at least 1, found {features}")
+    check_layers(call, op.num_layers, op.bidirectional, op.reverse)
     call.expect_at_least(1, hidden_size=op.hidden_size)
     shapes, default = dict(_parameter_shapes(op, features)), default_for(op.hidden_size)
 

@@ -1,58 +1,60 @@
 """Runs a cell over a sequence in NumPy. Only an explicit `cast` rounds to half precision."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cgraph.compiler.ir.cell import Cell, State, width_of
-from cgraph.compiler.ir.graph import Node, Value
-from cgraph.compiler.ir.interpreter import unrounded
+from cgraph.compiler.ir.cell import Cell
+from cgraph.compiler.ir.graph import Input, Value
+from cgraph.compiler.ir.interpreter import Routine
+from cgraph.compiler.ir.sizes import all_fixed
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.recurrence.hoisting import Hoisted
+from cgraph.compiler.recurrence.hoisting import hoist
 
 
-def run_layer(
-    cell: Cell,
-    hoisted: Hoisted,
-    operands: Sequence[Array],
-    backwards: Sequence[bool],
-    states: Mapping[str, Array],
-    lengths: Array | None,
-) -> tuple[Array, dict[str, Array]]:
-    """Runs one layer in every direction, and gives its output and final states.
+class CellRoutine:
+    """A cell whose sizes are all fixed, ready to run for so many `steps` in each direction."""
 
-    `operands` are the inputs of `Hoisted.before`, time-major.
-    """
-    steps, batch, _ = operands[0].shape
-    before = dict(zip(hoisted.before.inputs.values(), operands, strict=True))
-    _evaluate((node for node in hoisted.before if Value(node) not in before), before)
-    width = sum(map(width_of, cell.output))
-    output = np.empty((steps, batch, len(backwards), width), cell.output[0].dtype.compute_type.numpy)
-    finals = {name: np.array(state) for name, state in states.items()}
-    for direction, (supplies, backward) in enumerate(zip(hoisted.supplies, backwards)):
-        arrays = {value: before[source] for value, source in supplies.items()}
-        step_inputs = {value: array for value, array in arrays.items() if array.ndim > value.rank}
-        carried = {state.before: _part(states, state)[direction] for state in cell.states}
-        for t in range(steps)[:: -1 if backward else 1]:
-            arrays |= carried | {value: sequence[t] for value, sequence in step_inputs.items()}
-            _evaluate(hoisted.loop, arrays)
-            parts = [_if_real(t, lengths, arrays[part], 0) for part in cell.output]
-            np.concatenate(parts, 1, out=output[t, :, direction], casting="unsafe")
-            carried = {s.before: _if_real(t, lengths, arrays[s.after], carried[s.before]) for s in cell.states}
-        for state in cell.states:
-            _part(finals, state)[direction] = carried[state.before]
-    return output.reshape(steps, batch, len(backwards) * width), finals
+    def __init__(self, cell: Cell, steps: int, backwards: Sequence[bool]) -> None:
+        hoisted = hoist(cell, steps, len(backwards))
+        self._cell, self._steps, self._backwards, self._supplies = cell, steps, backwards, hoisted.supplies
+        self._inputs, supplied = (
+            [*hoisted.before.inputs.values()],
+            {v for own in hoisted.supplies for v in own.values()},
+        )
+        before = [node for node in hoisted.before.needed_for(supplied) if not isinstance(node.op, Input)]
+        self._before = Routine(before, supplied, {}, rounds=False)
+        self._step = Routine(hoisted.loop, {*cell.results}, {}, rounds=False)
+
+    def __call__(
+        self, operands: Sequence[Array], initial: Sequence[Array], lengths: Array | None
+    ) -> tuple[list[Array], list[Array]]:
+        """The sequence of each output, and the final states. `operands` are the inputs of `Hoisted.before`."""
+        before = self._before(dict(zip(self._inputs, operands, strict=True)))
+        runs = [
+            self._run({value: before[source] for value, source in supplies.items()}, backward, states, lengths)
+            for supplies, backward, *states in zip(self._supplies, self._backwards, *initial)
+        ]
+        outputs, finals = (zip(*side) for side in zip(*runs))
+        return [np.concatenate(each, 2) if len(each) > 1 else each[0] for each in outputs], [*map(np.stack, finals)]
+
+    def _run(
+        self, supplied: Mapping[Value, Array], backward: bool, states: Sequence[Array], lengths: Array | None
+    ) -> tuple[list[Array], Sequence[Array]]:
+        """One direction's outputs and final states."""
+        cell, known = self._cell, dict(supplied)
+        step_inputs = {value: array for value, array in supplied.items() if array.ndim > value.rank}
+        outputs = [np.empty((self._steps, *all_fixed(v.shape)), v.dtype.compute_type.numpy) for v in cell.outputs]
+        for t in range(self._steps)[:: -1 if backward else 1]:
+            known |= {value: sequence[t] for value, sequence in step_inputs.items()}
+            known |= zip((state.before for state in cell.states), states)
+            found = self._step(known)
+            for output, value in zip(outputs, cell.outputs):
+                output[t] = _if_real(t, lengths, found[value], 0)
+            states = [_if_real(t, lengths, found[state.after], old) for state, old in zip(cell.states, states)]
+        return outputs, states
 
 
 def _if_real(step: int, lengths: Array | None, then: Array, otherwise: Array | int) -> Array:
     """Takes `then` for the rows that are longer than `step`, and `otherwise` for those that are in their padding."""
-    return then if lengths is None else np.where((step < lengths)[:, None], then, otherwise)
-
-
-def _part(states: Mapping[str, Array], state: State) -> Array:
-    return states[state.name][..., state.start : state.start + width_of(state.before)]
-
-
-def _evaluate(nodes: Iterable[Node], arrays: dict[Value, Array]) -> None:
-    for node in nodes:
-        arrays[Value(node)] = unrounded(node, arrays)
+    return then if lengths is None else np.where((step < lengths).reshape(-1, *[1] * (then.ndim - 1)), then, otherwise)

@@ -23,7 +23,9 @@ from cgraph.compiler.ops.splice import Splice
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.passes.cleanup import remove_dead_code
 from cgraph.compiler.passes.widening import widen_halves
+from cgraph.compiler.recurrence.along_time import AlongTime
 from cgraph.compiler.recurrence.recurrent import Recurrent
+from cgraph.compiler.recurrence.rows import sizes_beside_batch, with_batch
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.compiler.streams import rules
 from cgraph.compiler.streams.frame_counts import ENDING, Need, Rate, Stage, Tap
@@ -145,11 +147,12 @@ class _Deriver:
             on_axis = (size for k, size in enumerate(value.shape) if node.op.mapped_axis(position, k) == axis)
             if isinstance(each, Whole) and not each.late and any(size != 1 for size in on_axis):
                 raise builder.refuse(f"`{node.op.name}` ties its length to that of {value.type}, which does not stream")
-        needs = self._needs(builder, operands, [*leaves(node.op, Symbolic), *with_item(shape, axis, 0)])
+        sizes = sizes_beside_batch(node.op.cell) if isinstance(node.op, Scan) else leaves(node.op, Symbolic)
+        needs = self._needs(builder, operands, [*sizes, *with_item(shape, axis, 0)])
         op, rate = self._aligned(builder, operands, total, needs)
         if isinstance(op, Scan):
-            op = replace(op, cell=op.cell.with_batch(outer * rate.count))
-        axes = [axis, *[1] * len(node.types[1:])]  # a recurrent layer's states have its batch on axis 1
+            op = replace(op, cell=with_batch(op.cell, outer * rate.count))
+        axes = op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis]
         types = (TensorType(t.dtype, with_item(t.shape, k, outer * rate.count)) for t, k in zip(node.types, axes))
         results = [StreamedValue(value, k, rate, total, outer) for value, k in zip(builder.typed(op, *types), axes)]
         if isinstance(op, TakeAlongDim | PutAlongDim):
@@ -196,7 +199,7 @@ class _Deriver:
             case Recurrent() | Scan() if self._steps_through(op, operands):
                 if any(op.backwards):
                     raise builder.refuse(f"`{op.name}` runs backwards, so its first output depends on its last input")
-                needs = self._needs(builder, operands, others)
+                needs = self._needs(builder, operands, [*others, *leaves(op, Symbolic)])
                 layer, rate = self._aligned(builder, operands, shape[streamed.axis], needs)
                 assert isinstance(layer, Recurrent | Scan)
                 return rules.recurrent(builder, layer, rate)

@@ -218,9 +218,9 @@ def recurrent(builder: PushGraphBuilder, op: Recurrent | Scan, rate: Rate) -> li
 
     States are carried in their compute type, as they are from one time step to the next.
     """
-    sequence, *finals = builder.node.types
+    sequences, finals = builder.node.types[: op.sequence_results], builder.node.types[op.sequence_results :]
     time, batch, _ = op.time_major
-    rows = sequence.shape[batch]
+    rows = sequences[0].shape[batch]
     states: list[tuple[Value, Value, Size]] = []
     for given, final in zip(op.initial, finals):
         wide = TensorType(final.dtype.compute_type, final.shape)
@@ -232,17 +232,18 @@ def recurrent(builder: PushGraphBuilder, op: Recurrent | Scan, rate: Rate) -> li
         now = builder.emit(Splice((state, converted(builder, given, wide.dtype)), 1, 0, rows)) if given else state
         states.append((state, now, kept))
     initial = tuple(now for _, now, _ in states)
-    if isinstance(op, Scan):
-        op = replace(op, initial=initial)
-    else:
-        op = replace(op, h=initial[0], c=initial[1] if len(initial) > 1 else None)
+    op = op.with_initial(initial)
     if op.lengths:
         left = apply(builder, "clamp", apply(builder, "sub", op.lengths, builder.counter(rate.count)), 0)
         op = replace(op, lengths=converted(builder, left, DType.I32))
     # In a push with no frames every result is empty, so nothing runs, and the states stay as they are.
     stepped = (replace(now.type, shape=with_item(now.shape, 1, rows * minimum(rate.count, 1))) for now in initial)
-    output, *ends = builder.typed(op, replace(sequence, shape=with_item(sequence.shape, time, rate.count)), *stepped)
-    results: list[StreamedValue | Whole] = [StreamedValue(output, time, rate, sequence.shape[time])]
+    pieces = (replace(sequence, shape=with_item(sequence.shape, time, rate.count)) for sequence in sequences)
+    emitted = builder.typed(op, *pieces, *stepped)
+    outputs, ends = emitted[: len(sequences)], emitted[len(sequences) :]
+    results: list[StreamedValue | Whole] = [
+        StreamedValue(each, time, rate, sequences[0].shape[time]) for each in outputs
+    ]
     for (state, now, kept), end, final in zip(states, ends, finals):
         builder.carry(state, Splice((end, now), 1, 0, kept))
         last = builder.emit(Splice((end, now), 1, 0, rows))

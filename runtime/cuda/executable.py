@@ -57,7 +57,7 @@ class Executable:
         self.plans, self.sections, self._dims, self._constants = plans, sections, dims, constants
         self.capturable = bool(plans) and all(plan.capturable for plan in plans)
         self.exclusive = any(plan.exclusive for plan in plans)
-        self._reports = {plan: plan.report for plan in plans if plan.report}
+        self._reports = {check: check.report for plan in plans for check in plan.checks if check.report}
         self._all_reports = self._block([*dict.fromkeys(self._reports.values())]) if self._reports else None
 
         # A plan stands for its own workspace.

@@ -63,8 +63,8 @@ def _step_times(kernel: Kernel, dims: Dims, context: PlanContext) -> dict[str, f
     if not times:
         return times
     steps = evaluate(kernel.outputs[0].shape[0], dims)
-    before = {id: _hoisted_microseconds(kernel.by_id[id], dims) / steps for id in times}
-    for id in times:  # cuDNN hoists the input's product too
+    before = {id: _fixed_microseconds(kernel.by_id[id], dims, context) / steps for id in times}
+    for id in times:  # cuDNN hoists the input's product too, and loads the same weights
         times[id] += max(before.values()) if kernel.by_id[id].calls_cudnn else before[id]
     if (apart := kernel.by_id.get(Kernel.kind)) and apart.only_kernels:
         alone = (min(_step_times(layer, dims, context).values(), default=math.inf) for layer in leaves(apart, Kernel))
@@ -72,8 +72,9 @@ def _step_times(kernel: Kernel, dims: Dims, context: PlanContext) -> dict[str, f
     return times
 
 
-def _hoisted_microseconds(alternative: Alternative, dims: Dims) -> float:
-    total = 0.0
+def _fixed_microseconds(alternative: Alternative, dims: Dims, context: PlanContext) -> float:
+    """The time that a path takes outside its loop."""
+    total = sum(PLANNERS[step.kind].starting_microseconds(step, dims, context) for step in alternative.steps)
     for kernel in alternative.hoisted:
         written = sum(evaluate(view.buffer.elements, dims) * view.dtype.bytes for view in kernel.outputs)
         total += _LAUNCH + max(evaluate(kernel.multiply_adds, dims) / _RATE, written / _BANDWIDTH)

@@ -212,7 +212,7 @@ def test_run_prints_when_no_output_is_named():
         ("--stage cuda", "__global__"),
         ("--stage cudnn", "[]"),
         ("--after fold_crops:2", "f32[N] = x * w0"),
-        ("--list", "parsed\nderive_lengths\nfold_constants\n"),
+        ("--list", "parsed\nderive_lengths\nsimplify_cells\n"),
     ],
 )
 def test_dump(options, text):

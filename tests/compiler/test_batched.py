@@ -1,6 +1,7 @@
 """Row `i` of a batched model is the old model on row `i`."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support.random_networks import assert_agree, lively, network
 from support.random_programs import programs
 
 import cgraph
-from cgraph.compiler.derived.rules import rule_for
+from cgraph.compiler.batching.rules import rule_for
 from cgraph.compiler.ir.graph import Input, Op, Weight
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import Full
@@ -60,7 +61,7 @@ def kinds_of(base):
 
 def test_every_operation_has_a_rule_or_a_refusal():
     concrete = {kind for kind in kinds_of(Op) if not kind.__subclasses__() and kind.__module__.startswith("cgraph")}
-    in_programs = {kind for kind in concrete if ".kernels." not in kind.__module__}
+    in_programs = {kind for kind in concrete if not re.search(r"\.kernels\.|\.unit_ops", kind.__module__)}
     without_operands = {Input, Weight, Full, Arange}
     assert len(in_programs) > 30 and {kind for kind in in_programs if not rule_for(kind)} == without_operands
 
@@ -182,10 +183,11 @@ def test_a_cells_other_arguments(batch, gain, shift, device):
     assert_rows(model, rows_like(model, [normal(5, batch, 2), normal(*gain), normal(batch, 3)]))
 
 
-def test_recurrent_weights_from_the_inputs_are_refused_until_they_are_fixed():
-    model = one_line("x: f32[T, 1, 2], w: f32[2, 2]", "rnn(x, 2, bias=false, weight=[w, w])")
-    with pytest.raises(cgraph.CompileError, match=r"(?s)E0210.*cannot batch `rnn`.*specialize"):
-        model.batched()
+@pytest.mark.parametrize("weights", ["[w, w]", "[w, w, -w, w * w], bidirectional=true", "[w, w, -w, w], num_layers=2"])
+def test_each_row_brings_its_own_recurrent_weights(weights, device):
+    call = f"rnn(x, 2, bias=false, weight={weights})"
+    model = one_line("x: f32[T, 1, 2], w: f32[2, 2]", call, precision="f32", device=device)
+    assert_rows(model, [[normal(4, 1, 2, seed=k), normal(2, 2, seed=k + 2)] for k in range(2)], 1e-5)
     assert_rows(model.specialize(w=normal(2, 2)), [[normal(4, 1, 2, seed=k)] for k in range(2)], 1e-5)
 
 

@@ -11,6 +11,7 @@ import torch
 from support import EXAMPLES, one_line, random_cases  # noqa: F401 (it registers the generators)
 from support.case_drawing import cases
 from support.host_kernels import needs_compiler, run_generated
+from support.steps import PROGRAMS
 
 import cgraph
 from cgraph.compiler.ir.effects import Effect
@@ -106,7 +107,7 @@ def kinds_of_step(base=Step):
 
 @pytest.fixture(scope="module")
 def steps():
-    """Those of the examples, at any depth."""
+    """Those of the examples and of a linear recurrence, at any depth."""
 
     def walk(steps):
         for step in steps:
@@ -115,7 +116,8 @@ def steps():
                 nested = step.body if isinstance(step, Loop) else step.alternatives
                 yield from walk(leaves(nested, Step))
 
-    models = (cgraph.compile(path, device="cpu") for path in EXAMPLES.glob("*.cgraph"))
+    models = [cgraph.compile(path, device="cpu") for path in EXAMPLES.glob("*.cgraph")]
+    models.append(PROGRAMS["memory"].compile())
     return [step for model in models for step in walk(model._program.kernels)]
 
 

@@ -10,9 +10,9 @@ from support import EXAMPLES, assert_close, kernels, normal, one_line, operation
 from support.host_kernels import needs_compiler, run_generated
 
 import cgraph
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.kernels.program import Kernel
 from cgraph.compiler.passes import pipeline
-from cgraph.compiler.passes.rewrite import rewrite
 from cgraph.runtime.constants import fold_weights
 from cgraph.runtime.cpu import NumpyBackend
 from cgraph.runtime.cuda.arena import place

@@ -1,7 +1,6 @@
 """Cells in the language, and the paths that run them."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +10,11 @@ from support.host_kernels import needs_compiler, run_generated
 
 import cgraph
 from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.ir.traits import Move
+from cgraph.compiler.ir.trees import leaves, with_dims
+from cgraph.compiler.recurrence.flattening import flattened
 from cgraph.compiler.recurrence.hoisting import hoist
+from cgraph.compiler.recurrence.running import CellRoutine
 from cgraph.compiler.recurrence.splitting import split
 
 OPTIONS = [{}, {"layers": 2, "bidirectional": True, "initial": True}, {"reverse": True, "batch_first": True}]
@@ -52,14 +54,19 @@ def test_kernels_for_each_step_agree_on_the_host(number, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", RESIDENT_CELLS)
-def test_splitting_keeps_the_meaning_and_leaves_no_slices_in_the_loop(name, monkeypatch):
-    from cgraph.compiler.recurrence import scan
-
-    layer, prepare = Layer(name, 13, bidirectional=True, initial=True), scan.Scan.prepare
-    monkeypatch.setattr(scan.Scan, "prepare", lambda op, shape_of: prepare(replace(op, cell=split(op.cell)), shape_of))
-    model, inputs = layer.compile(precision="f64"), layer.inputs(5, 3)
-    check(layer, model, inputs, model(*inputs), TOLERANCE["f64"])
-    assert not {"slice", "cat"} & {node.op.name for node in hoist(split(cell_of(model)), 5, 2).loop}
+def test_splitting_keeps_the_meaning_and_leaves_no_moves_in_the_loop(name):
+    whole = with_dims(cell_of(Layer(name, 32).compile(precision="f64")), {"N": 3})
+    parts = split(flattened(whole), 32)
+    operands = [
+        normal(5, *whole.sequences[0].shape),
+        *(normal(*w.shape, seed=k) / 8 for k, w in enumerate(whole.weights)),
+    ]
+    first = {state.name: normal(1, *state.before.shape) for state in whole.states}
+    expected, _ = CellRoutine(whole, 5, [False])(operands, [*first.values()], None)
+    cut = [first[state.name][..., state.start :][..., : state.before.shape[1]] for state in parts.states]
+    found, _ = CellRoutine(parts, 5, [False])(operands, cut, None)
+    assert_close(np.concatenate(found, 2), np.concatenate(expected, 2), 1e-5)
+    assert not any(isinstance(node.op, Move) for node in hoist(parts, 5, 2).loop)
 
 
 @pytest.mark.parametrize(("name", "rows", "left"), [("peephole", 4, 4), ("minimal", 2, 2), ("independent", 2, 0)])
@@ -168,35 +175,37 @@ def test_a_cell_shadows_a_built_in_and_its_words_stay_names(device):
 @pytest.mark.parametrize(
     ("body", "call", "code", "words"),
     [
-        ("h = conv1d(x, 4, 1)", "c(x)", "E0207", "`conv1d` cannot be used inside a cell"),
-        ("h = inner(x)", "c(x)", "E0207", "`max_pool1d` cannot be used inside a cell"),
-        ("h = c(x)", "c(x)", "E0207", "the cell `c` cannot be used inside a cell"),
-        ("h = softmax(x + h, 1)", "c(x)", "E0207", "`softmax` cannot be applied to a value that changes"),
-        ("h = slice(cat([x, h], 1), 1, step=2)", "c(x)", "E0207", "only on neighbouring features"),
+        ("h = cond(sum(h) > 0, h, x)", "c(x)", "E0207", "`cond` cannot be used inside a cell"),
+        ("h = inner(x)", "c(x)", "E0207", "`gru` cannot be given `lengths`"),
+        ("h = c(x)", "c(x)", "E0107", "the cell `c` calls itself"),
+        ("h = argmax(x, 1, keepdim=true)", "c(x)", "E0207", "but the step leaves it as i64[N, 1]"),
         ("a, h = chunk(linear(h, 8), 2)", "c(x)", "E0207", "`chunk` would work across the batch; give it `dim=-1`"),
         ("h = linear(cat([linear(x, 3), h]), 4)", "c(x)", "E0207", "`cat` would work across the batch"),
-        ("h = matmul(x, h)", "c(x)", "E0207", "`matmul` needs a matrix that is the same at every step"),
         ("h = linear(h, 5)", "c(x)", "E0207", "is f32[N, 4], but the step leaves it as f32[N, 5]"),
-        ("h = 1", "c(x)", "E0207", "the result of `c` must be [N, width], found 1"),
-        ("state g: [2, 2]", "c(x)", "E0105", "needs one fixed width"),
+        ("h = 1", "c(x)", "E0207", "a result of `c` must be [N, ...], found 1"),
+        ("state g: [2, 0]", "c(x)", "E0202", "needs sizes from 1 up"),
         ("state h: [4]", "c(x)", "E0103", "declared twice"),
         ("state x: [4]", "c(x)", "E0103", "cannot also name a state"),
-        ("state g: f32[4]", "c(x)", "E0101", "declared by its width alone"),
+        ("state g: [4], init=ones", "c(x)", "E0101", "declared by its shape and type alone"),
         ("", "c(x, g=x)", "E0104", "has no argument `g`"),
         ("", "c(x, h=sum(x, 0))", "E0203", "the initial `h` of `c` must have the shape [1, N, 4]"),
-        ("", "c(sum(x, 0))", "E0203", "`c` needs a rank-3 input"),
+        ("", "c(sum(x, [0, 1]))", "E0203", "`c` needs an input of rank 2 or more"),
         ("", "c(3)", "E0105", "must be a tensor"),
         ("", "c(x, reverse=true, bidirectional=true)", "E0105", "cannot be both"),
         ("", "c(x, num_layers=0)", "E0105", "at least 1"),
         ("", "c(x, weight=[x])", "E0104", "1 tensor too many"),
         ("h = linear(h, 4)", "c(x, weight=[])", "E0104", "lacks a tensor in `weight` for `linear_0.weight_l0`"),
         ("", "stateful(x)", "E0207", "only a cell has states"),
-        ("", "two(x)", "E0207", "exactly one result"),
+        ("", "two(x, bidirectional=true)", "E0203", "joins its directions along"),
+        ("", "c(x, steps=0)", "E0202", "needs at least one step"),
+        ("", "c(x, steps=3, num_layers=2)", "E0105", "has one layer if it is given `steps`"),
+        ("", "idle()", "E0104", "has no input, and so needs `steps`"),
     ],
 )
 def test_mistakes(body, call, code, words):
-    others = """block inner(x) -> (y) { y = max_pool1d(x, 1) }  block stateful(x) -> (x) { state s: [1] }
-    cell two(x) -> (a, b) { a = x  b = x }"""
+    others = """block inner(x) -> (y) { y = squeeze(gru(unsqueeze(x, 0), 4, lengths=argmax(x, 1)), 0) }
+    cell idle() -> (h) { state h: [1] }  block stateful(x) -> (x) { state s: [1] }
+    cell two(x) -> (a, b) { a = x  b = sum(x, 1) }"""
     with pytest.raises(cgraph.CompileError) as caught:
         program(f"{others}\ncell c(x) -> (h) {{ state h: [4] {body} }}", call)
     (diagnostic,) = caught.value.diagnostics
@@ -208,7 +217,7 @@ def test_mistakes(body, call, code, words):
     [
         (Layer("gru", 8), "f32", "not strict f32", "cuDNN RNN"),
         (Layer("ligru", 8), "f64", "no f64", "kernels for each step"),
-        (Layer("normed", 8), "f16", "`layer_norm` on line 3 needs a whole row", "kernels for each step"),
+        (Layer("attention", 8), "f16", "cannot be done within a resident step", "kernels for each step"),
         (Layer("rnn", 5000, more="init=zeros"), "f16", "take 47.7 MiB and do not fit", "cuDNN RNN"),
     ],
 )

@@ -110,7 +110,7 @@ def test_mistake(body, code, text):
 
 CALLEES = """block sized(x, T: int = 1, rate: float = 1) -> (y) { y = x }
 cell step(x, features = 2) -> (h) { state h: [features] h = linear(x, features) + h }
-graph g(x: f32[N, 4, T], q: f32[T, N, 4], e: f32[T, N, 0], k: i32[1, N, 2]) -> (y) {
+graph g(x: f32[N, 4, T], q: f32[T, N, 4], k: i32[1, N, 2]) -> (y) {
 """
 
 
@@ -125,7 +125,6 @@ def underlined(call):
         ("sized(x, rate=T)", "T"),  # "the symbolic size `T`" is not the parameter `T`
         ('conv1d(x, 8, 3, padding="`groups`")', '"`groups`"'),
         ('rearrange(x, "n (T c) t -> n T c t", T=2, t=T + 1)', "x"),  # "the size `T`" is not the keyword
-        ("step(e, features=3)", "step(e, features=3)"),  # it is the input that has no `features`
         ("conv1d(x, 8, none)", "none"),  # the message names `out` first
     ],
 )

@@ -12,7 +12,7 @@ BLOCKS = """block down(x, stride: int) -> (y) {
   y = x |> conv2d(128, 3, stride=stride, padding=1)
 }
 block again(x) -> (y) { y = again(x) }
-cell step(x) -> (y) { y = conv1d(x, 1, 1) }
+cell step(x) -> (y) { y = cat([x, x]) }
 graph crnn(image: f32[N, 1, 32, W], widths: i32[N]) -> (y) {
   features = image |> conv2d(128, 3, padding=1, name="first") |> max_pool2d(2)
   steps = features |> rearrange("n c h w -> w n (c h)")

@@ -153,8 +153,8 @@ FAULTS = {
     ),
     "the caller's stream ignored": Fault(
         "runtime/cuda/call.py",
-        "= self.streams or [context.stream.ptr]",
-        "= [context.stream.ptr]",
+        "return self.streams[0] if self.streams else default",
+        "return default",
         "cuda/test_cuda.py -k read_after",
         needs_gpu=True,
     ),

@@ -12,9 +12,9 @@ from support import EXAMPLES, assert_close, normal, one_line
 from support.random_networks import assert_agree, gpu_options, lively, network
 
 import cgraph
+from cgraph.compiler.ir.rewrite import rewrite
 from cgraph.compiler.ops.pointwise import FORMULAS, apply
 from cgraph.compiler.passes import pipeline
-from cgraph.compiler.passes.rewrite import rewrite
 
 EXAMPLE_INPUTS = {
     "basecall": [normal(2, 1, 40)],

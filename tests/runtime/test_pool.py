@@ -354,7 +354,11 @@ def test_warming_up_a_program_for_which_zero_is_a_bad_index(device):
 
 
 @pytest.mark.parametrize("frames", ["x", "slice(x, dim=0, start=-2)"])
-def test_what_cannot_be_batched_is_refused_before_a_stream_opens(frames):
+def test_each_stream_brings_its_own_recurrent_weights(frames):
     model = one_line("x: f32[T, N, 4], a: f32[9, 4], b: f32[9, 3]", f"gru({frames}, 3, weight=[a, b], bias=false)")
-    with pytest.raises(cgraph.CompileError, match="cannot batch `gru`"):
-        model.pool("T", capacity=1)
+    pool, normal = model.pool("T", capacity=2), np.random.default_rng(0).standard_normal
+    x, weights = normal((3, 2, 4)), [{"a": normal((9, 4)), "b": normal((9, 3))} for _ in range(2)]
+    ids = [pool.open(**each) for each in weights]
+    results = np.concatenate([rows[: counts[0]] for rows, counts in (pool.push(ids, x), pool.close(ids))])
+    for row, each in enumerate(weights):
+        np.testing.assert_allclose(results[:, [row]], model(x[:, [row]], **each), atol=1e-5)

@@ -78,6 +78,47 @@ def _normed(linear, w, x, h):
     return h, h
 
 
+def _norm_lstm(linear, w, x, h, c):
+    def norm(name, value):
+        return F.layer_norm(value, value.shape[1:], w(f"{name}.norm.weight"), w(f"{name}.norm.bias"))
+
+    i, f, g, o = (norm("x", linear("wx", x)) + norm("h", linear("wh", h) + 3)).chunk(4, -1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    h = o.sigmoid() * norm("c", c).tanh()
+    return h, h, c
+
+
+def _folds(linear, w, x, h):
+    u = linear("wx", x) + linear("wh", F.rms_norm(h + 1, h.shape[1:], w("norm.weight"), 1e-3))
+    h = (u - torch.cat([u, h], 1).amax(1, keepdim=True) / 2).tanh() + u.softmax(1) - h.mean(1, keepdim=True) / 2
+    return h, h
+
+
+def _heads(linear, w, x, h, c):
+    inputs = linear("wx", x).unflatten(1, (2, 2, -1))
+    f, g = (inputs + torch.einsum("nhd,hkd->nhk", h.unflatten(1, (2, -1)), w("r")).unflatten(2, (2, -1))).unbind(2)
+    c = torch.lerp(g.tanh(), c.unflatten(1, (2, -1)), (f + w("shift")).sigmoid()).flatten(1)
+    return c.tanh(), c.tanh(), c
+
+
+def _deep(linear, w, x, h):
+    h = (linear("wx", x) + linear("down", linear("up", h).relu())).tanh()
+    return linear("head", F.layer_norm(h + 2 * h * h, h.shape[1:], eps=0.1)) + x[:, :1], h
+
+
+def _averages(linear, w, x, count, mean, h):
+    z, u = linear("w", x).chunk(2, -1)
+    mean, h = mean + (u - mean) / (count.abs() + 1), torch.lerp(h, u, z.sigmoid())
+    return h - mean, count + 1, mean, h
+
+
+def _attention(linear, w, x, h):
+    keys = linear("keys", x).unflatten(1, (3, -1))
+    scores = (keys @ linear("wh", h)[..., None] / 4).softmax(1)
+    h = (F.conv1d(h[:, None], w("conv.weight"), w("conv.bias"), padding=1)[:, 0] / 2 + (scores * keys).sum(1)).tanh()
+    return h, h
+
+
 CELLS = {
     "ligru": Example(
         {"h": "n"},
@@ -139,6 +180,55 @@ CELLS = {
         {"h": "n"},
         'h = linear(x, n, name="wx") + linear(h, n, name="wh") |> layer_norm(name="norm") |> tanh  y = h',
         _normed,
+    ),
+    "norm_lstm": Example(
+        {"h": "n", "c": "n"},
+        """inputs = x |> linear(4 * n, name="wx") |> layer_norm(name="x.norm")
+        i, f, g, o = chunk(inputs + layer_norm(linear(h, 4 * n, name="wh") + 3, name="h.norm"), 4, dim=-1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(layer_norm(c, name="c.norm"))
+        y = h""",
+        _norm_lstm,
+    ),
+    "folds": Example(
+        {"h": "n"},
+        """u = linear(x, n, name="wx") + linear(rms_norm(h + 1, eps=1e-3, name="norm"), n, name="wh")
+        h = tanh(u - amax(cat([u, h], 1), 1, keepdim=true) / 2) + softmax(u, 1) - mean(h, 1, keepdim=true) / 2
+        y = h""",
+        _folds,
+    ),
+    "heads": Example(
+        {"h": "2 * n", "c": "2 * n"},
+        """weight r: f32[2, 2 * n, n]  weight shift: f32[2, 1]
+        mixed = einsum("nhd,hkd->nhk", [rearrange(h, "b (h d) -> b h d", h=2), r])
+        f, g = chunk(rearrange(linear(x, 4 * n, name="wx"), "b (h k) -> b h k", h=2) + mixed, 2, dim=-1)
+        c = tanh(g) + sigmoid(f + shift) * (rearrange(c, "b (h d) -> b h d", h=2) - tanh(g)) |> reshape([-1, 2 * n])
+        h = tanh(c)
+        y = h""",
+        _heads,
+    ),
+    "deep": Example(
+        {"h": "n"},
+        """h = tanh(linear(x, n, name="wx") + (h |> linear(2 * n + 3, name="up") |> relu |> linear(n, name="down")))
+        y = linear(layer_norm(h + 2 * h * h, eps=0.1, affine=false), n, name="head") + slice(x, dim=1, stop=1)""",
+        _deep,
+    ),
+    "averages": Example(
+        {"count": "1", "mean": "n", "h": "n"},
+        """z, u = chunk(linear(x, 2 * n, name="w"), 2, dim=-1)
+        mean = mean + (u - mean) / (abs(count) + 1)
+        count = count + 1
+        h = (1 - sigmoid(z)) * h + sigmoid(z) * u
+        y = h - mean""",
+        _averages,
+    ),
+    "attention": Example(
+        {"h": "n"},
+        """keys = rearrange(linear(x, 3 * n, name="keys"), "b (s n) -> b s n", s=3)
+        scores = softmax(matmul(keys, unsqueeze(linear(h, n, name="wh"), 2)) / 4, 1)
+        h = tanh(squeeze(conv1d(unsqueeze(h, 1), 1, 3, padding=1, name="conv"), 1) / 2 + sum(scores * keys, 1))
+        y = h""",
+        _attention,
         resident=False,
     ),
 }
@@ -200,7 +290,7 @@ class Layer:
         """With weights that every precision holds exactly, and that make the output depend on the input."""
         rng, weights = np.random.default_rng(0), {}
         for name, array in cgraph.compile_source(self.source, seed=0, device="cpu").weights.items():
-            scale = 0.7 * array.shape[-1] ** -0.5 if array.ndim == 2 else 0.3
+            scale = 0.7 * array.shape[-1] ** -0.5 if array.ndim >= 2 else 0.3
             weights[name] = _exact(rng.standard_normal(array.shape) * scale + ("norm.weight" in name))
         return cgraph.compile_source(self.source, weights=weights, **{"device": "cpu"} | options)
 

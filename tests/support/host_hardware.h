@@ -134,6 +134,7 @@ template <typename Operand> void mma_sync(float (&sums)[4], const Vec16& weights
 inline float quick_tanh(float x) { return __builtin_tanhf(x); }
 inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_log2(float x) { return __builtin_log2f(x); }
+inline float quick_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 
 inline void cp_async_if(bool wanted, Vec16* to, const void* from) {

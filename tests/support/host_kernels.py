@@ -20,7 +20,7 @@ import pytest
 from cgraph.compiler.ir.sizes import all_fixed, evaluate, fixed
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.headers import header, prelude
-from cgraph.compiler.kernels.program import CudaKernel, Kernel, Loop
+from cgraph.compiler.kernels.program import CudaKernel, Kernel, Loop, ParallelScan
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
 from cgraph.compiler.kernels.resident.launches import Launches
 from cgraph.compiler.kernels.resident.source import ENTRY, HEADERS, kernel_source
@@ -216,6 +216,8 @@ class _Library:
                 plans += self.plans([each for each in step.alternatives if not each.calls_cudnn][self._choice].steps)
             elif isinstance(step, Loop):
                 plans.append(LoopPlan(step.steps, step.slices, self.plans(step.body)))
+            elif isinstance(step, ParallelScan):
+                plans += self.plans(step.kernels)
             elif isinstance(step, Tiled):
                 plans.append(self._tiled_plan(step))
             elif isinstance(step, Resident):

@@ -44,7 +44,7 @@ def lively(source, **options):
     for name, value in check(from_text(source)).weights.items():
         noise = rng.standard_normal(value.shape)
         scale = (0.5 if "hh" in name or "wh" in name else 1.2) * noise[0].size ** -0.5 if noise.ndim > 1 else 0.2
-        weights[name] = np.exp(scale * noise) if name.endswith("running_var") else scale * noise
+        weights[name] = np.exp(scale * noise) if "running_var" in name else scale * noise
         weights[name] = np.round((weights[name] + (noise.ndim == 1 and name.endswith("weight"))) * 64) / 64
     return cgraph.compile_source(source, weights=weights, **{"device": "cpu"} | options)
 

@@ -66,6 +66,7 @@ __device__ void mma_sync(float (&sums)[4], const Vec16& weights, Word low, Word 
 APPROXIMATE(quick_tanh, "tanh.approx")
 APPROXIMATE(quick_exp2, "ex2.approx.ftz")
 APPROXIMATE(quick_log2, "lg2.approx.ftz")
+APPROXIMATE(quick_rsqrt, "rsqrt.approx")
 APPROXIMATE(quick_reciprocal, "rcp.approx.ftz")
 
 // One instruction under a predicate, where the compiler might spend a branch.

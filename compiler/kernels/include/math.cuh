@@ -4,6 +4,9 @@
 #define INF __uint_as_float(0x7f800000)
 #define NOT_A_NUMBER __uint_as_float(0x7fffffff)
 
+// The slope of some steps of a recurrence, times a state or another slope. A slope that has overflowed leaves 0 alone.
+template <typename T> __device__ T times(T slope, T x) { return x == 0 ? x : slope * x; }
+
 // Unlike fmax and fmin, these pass NaN on.
 template <typename T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }

@@ -4,7 +4,8 @@
 //   start(Place)     loads the constants and the initial states
 //   run(Phase, ...)  takes step inputs and the last stage's gates, and gives the next stage's operands
 //   finish(Place)    stores the final states
-//   each_state(f)    calls f with each state, its number and its width
+//   each_state(f)    calls f with each float state, its number and its width
+//   partial[k]       for a statistic: its unit's share after one phase, and the whole row's before the next
 
 // A tensor of [step, row, unit] in global memory. Strides count elements.
 struct Tensor {
@@ -15,8 +16,22 @@ struct Tensor {
 // The matrices, one for each of its `gates`, that multiply the same operand of `width` units. The products of a stage
 // are independent of one another, and their operands depend on the results of earlier stages. If the operand is a step
 // input that nothing else reads, `input` is its number, and otherwise -1.
+// The first `rows` units have rows of the matrices, which are `depth` wide. If that is less than the operand, they are
+// block-diagonal: each `block` rows multiply its next part. A statistic is a product with a `fold`, and no gates.
+// Statistics come last, after a Cell's first MATRICES products.
 struct Product {
-  int stage, first_gate, gates, width, input;
+  int stage, first_gate, gates, width, input, depth, rows, block;
+  Fold fold;
+};
+
+// One unit's column of a table of ROWS rows.
+template <typename T, int ROWS, bool NEGATIVE> struct Table {
+  const T* first;
+  int stride;
+  __device__ float operator[](int64 index) const {
+    if (NEGATIVE && index < 0) index += ROWS;
+    return index >= 0 && index < ROWS ? float(first[index * stride]) : NOT_A_NUMBER;
+  }
 };
 
 // A tag that picks an overload of Cell::run. Phase k comes before stage k, and the last phase after the last stage.
@@ -47,7 +62,13 @@ struct Place {
     return own < WIDTH ? value : 0;
   }
 
-  template <typename T, int WIDTH> __device__ void write(int number, float value) const {
+  template <typename T, int ROWS, bool NEGATIVE>
+  __device__ void open(Table<T, ROWS, NEGATIVE>& table, int number, int width) const {
+    const Tensor& tensor = tensors[number];
+    table = {static_cast<const T*>(tensor.data) + smaller(unit, width - 1) * tensor.unit, int(tensor.row)};
+  }
+
+  template <typename T, int WIDTH, typename Compute> __device__ void write(int number, Compute value) const {
     const Tensor& tensor = tensors[number];
     if (unit < WIDTH && row_exists) static_cast<T*>(tensor.data)[row * tensor.row + unit * tensor.unit] = T(value);
   }

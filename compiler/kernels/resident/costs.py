@@ -19,6 +19,9 @@ from cgraph.compiler.kernels.target import Device, MmaType
 
 _TRIED = 8  # the most schedules that tuning tries
 _TRIED_ALIKE = 2  # the most of those with the same kind of team
+_STATISTIC = 60  # nanoseconds that a job's row spends on one, in shuffles and reads
+_WEIGHT_RATE = 15e3  # bytes that a block loads in a microsecond, as the fragments that they are
+_LAUNCH = 3  # microseconds
 _NEAR = 1.6  # how many times slower than the best they may be expected to run
 
 
@@ -113,6 +116,7 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
         ceil_div(s.blocks * s.rows * cell.operand_bytes, 64) if s.scope == SyncScope.CLUSTER else 1
     )
     arithmetic = p.function * cell.functions + p.operation * (cell.plain_operations + 2 * cell.step_inputs)
+    arithmetic += _STATISTIC * cell.statistics
     # Three products that wait for one another, and their sum, take about as long as five.
     passes, splits = (5, sum(s.chunks) + s.fragments - s.held) if cell.mma == MmaType.TF32X3 else (1, 0)
     split_k = stages * (p.reduction + p.partial_sum * reading * s.octets * s.sum_vectors) if s.split > 1 else 0
@@ -133,10 +137,17 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
     return ceil_div(waves, together) * (s.rounds * one_round + latency + traffic - hidden) / 1000
 
 
+def starting_microseconds(schedule: Schedule, batch: int, device: Device) -> float:
+    """Estimates the time before the first step, in which each wave of teams loads its weights."""
+    waves = ceil_div(schedule.spread(batch, device)[1], schedule.teams_at_once(device))
+    return waves * (_LAUNCH + schedule.cell.weight_bytes / schedule.blocks / _WEIGHT_RATE)
+
+
 def _lane_nanoseconds(s: LaneSchedule, batch: int, device: Device, p: Prices) -> float:
     """Estimates one time step of a lane schedule: a warp's own chain of instructions, or a quarter's share of all."""
     cell, (rows, teams) = s.cell, s.spread(batch, device)
-    shuffles = sum(product.width for product in cell.products) if s.row_lanes > 1 else 0
+    shuffles = sum(product.depth for product in cell.products) if s.row_lanes > 1 else 0
+    shuffles += 4 * cell.statistics * (s.row_lanes.bit_length() - 1)
     instructions = (
         s.weights
         + s.own_units * (cell.plain_operations + p.lane_function * cell.functions)

@@ -3,7 +3,7 @@
 //
 // A warp `send`s an octet of a tile for every product of a stage, and `flush`es after its last job. After `receive`,
 // and `settle` for a tile, it can `read` every octet of that tile. It calls `pass` at each Moment, and `close` before
-// it exits.
+// it exits. In place of `read`, a statistic has `fetch`, for the partials that a lane merges.
 
 // What a round has just done. An exchange may ask for the next round's operands at any of them.
 enum class Moment { MULTIPLIED, ADDED_UP, SENT };
@@ -31,10 +31,10 @@ template <class L> struct Staging {
   using Vectors = Vec16[L::Cell::PRODUCTS];
   typename L::Operand* in;
   const Vec16* out;
-  const int row, vector;
+  const int unit, row, vector;
 
   __device__ Staging(const Thread<L>& me, Shared& shared)
-      : row(me.lane % L::ROWS), vector(me.lane % VECTORS / L::ROWS) {
+      : unit(me.unit), row(me.lane % L::ROWS), vector(me.lane % VECTORS / L::ROWS) {
     in = pinned_shared(L::element(shared[me.warp] + me.unit / L::PER_VECTOR * L::ROWS + me.row, me.unit));
     out = pinned_shared(shared[me.warp] + me.lane % VECTORS);
   }
@@ -42,7 +42,8 @@ template <class L> struct Staging {
     if constexpr (L::products_in(STAGE) > 0) {
       __syncwarp();
       PRODUCTS_OF(product, STAGE)
-        UNROLLED(j, L::OWN_ROWS) in[(ROOM * product + 4 * j) * L::PER_VECTOR] = values[product][j];
+        UNROLLED(j, L::OWN_ROWS)
+          L::put(product, in + (ROOM * product + 4 * j) * L::PER_VECTOR, unit, values[product][j]);
       __syncwarp();
       PRODUCTS_OF(product, STAGE) vectors[product] = out[ROOM * product];
     }
@@ -55,8 +56,10 @@ template <class L> struct Buffers {
   using Shared = Vec16[2][larger(L::STEP_VECTORS, 1)];
   const Vec16* firsts[larger(L::Cell::PRODUCTS, 1)];
   const Vec16* current[larger(L::Cell::PRODUCTS, 1)];
+  const Thread<L>& me;
+  const Vec16* const operands;
 
-  __device__ Buffers(const Thread<L>& me, Shared& shared) {
+  __device__ Buffers(const Thread<L>& me, Shared& shared) : me(me), operands(shared[0]) {
     UNROLLED(product, L::Cell::PRODUCTS) firsts[product] = pinned_shared(shared[0] + me.operand_position(product));
   }
   // Points `read` at the operands of a step and round.
@@ -67,6 +70,11 @@ template <class L> struct Buffers {
   template <int STAGE> __device__ void settle(int) {}
   __device__ Vec16 read(int product, int tile, int chunk) const {
     return current[product][L::position(tile, 4 * chunk, 0)];
+  }
+  __device__ void fetch(int step, int round, int product, int k, typename L::Partials& partials) const {
+    UNROLLED(j, L::OWN_ROWS)
+      UNROLLED(i, L::PARTIALS)
+        partials[j][i] = operands[L::buffered(step, round, product) + me.partial_position(k, j, i)];
   }
   __device__ void pass(Moment, int, int) {}
 };
@@ -88,7 +96,8 @@ template <class L> struct Exchange<L, SyncScope::BLOCK, false> : Buffers<L> {
   template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
     PRODUCTS_OF(product, STAGE)
       UNROLLED(j, L::OWN_ROWS)
-        places[k][(L::buffered(step, round, product) + 4 * j) * L::PER_VECTOR] = values[product][j];
+        L::put(product, places[k] + (L::buffered(step, round, product) + 4 * j) * L::PER_VECTOR, this->me.unit,
+               values[product][j]);
   }
   template <int STAGE> __device__ void receive(int step, int round) {
     this->template select<STAGE>(step, round);
@@ -186,10 +195,14 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
   const bool has_jobs;
   Word emptying;  // all ones in the lanes that empty a slot, and zero in those that fill one
   Vec16 inbox[Cell::PRODUCTS][L::TILES][L::MOST_CHUNKS];
+  const Thread<L>& me;
+  Vec16* const ring;
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Vec16* mailbox)
-      : staging(me, shared.staging), has_jobs(me.job(0).exists) {
-    Vec16* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_VECTORS;
+      : staging(me, shared.staging),
+        has_jobs(me.job(0).exists),
+        me(me),
+        ring(mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_VECTORS) {
     UNROLLED(k, L::JOBS) {
       places[k] = pinned_global(ring + staging.position(me.job(k)));
       rows_to_send[k] = pinned(me.lane % 16 < Staging<L>::VECTORS ? me.rows_from(me.job(k).tile, staging.row) : 0);
@@ -238,6 +251,21 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
     });
   }
   __device__ Vec16 read(int product, int tile, int chunk) const { return inbox[product][tile][chunk]; }
+  __device__ void fetch(int step, int round, int product, int k, typename L::Partials& partials) const {
+    UNROLLED(j, L::OWN_ROWS)
+      UNROLLED(i, L::PARTIALS) partials[j][i] = {me.row_number(round, k, j) < me.rows ? EMPTY : 0};
+    wait_until<1 << 25>([&] {
+      bool missing = false;
+      UNROLLED(j, L::OWN_ROWS)
+        UNROLLED(i, L::PARTIALS) {
+          const Vec16* from = ring + start(step, round, product) + me.partial_position(k, j, i);
+          load_relaxed_if(partials[j][i][0] == EMPTY, partials[j][i], from);
+        }
+      UNROLLED(j, L::OWN_ROWS)
+        UNROLLED(i, L::PARTIALS) missing |= partials[j][i][0] == EMPTY;
+      return !__any_sync(0xffffffff, missing);
+    });
+  }
   // Prefetches the next round's operands at the best moment. Loads hold up the shared memory traffic behind them, and
   // with two rounds most would come too early.
   __device__ void pass(Moment moment, int step, int round) {

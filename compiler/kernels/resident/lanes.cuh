@@ -132,7 +132,7 @@ template <class L> struct Lanes {
 
   // Loads the weights of product P and those after it. Their rows are padded to whole octets.
   template <int P> __device__ __forceinline__ void load_weights_from() {
-    if constexpr (P < Cell::PRODUCTS) {
+    if constexpr (P < Cell::MATRICES) {
       constexpr Product PRODUCT = Cell::product(P);
       UNROLLED(g, PRODUCT.gates)
         UNROLLED(k, MULTIPLIED) {
@@ -156,12 +156,24 @@ template <class L> struct Lanes {
     UNROLLED(k, OWN) cells[k].run(Phase<PHASE>(), inputs[k], gates[k], operands[k], now);
     if constexpr (PHASE < Cell::STAGES) {
       multiply_from<PHASE, 0>(operands, gates);
+      merge_statistics<PHASE>();
       run_phases_from<PHASE + 1>(now, inputs, gates);
     }
   }
 
+  template <int STAGE> __device__ __forceinline__ void merge_statistics() {
+    UNROLLED(product, Cell::PRODUCTS) {
+      const Fold fold = Cell::product(product).fold;
+      if (fold == Fold::NONE || Cell::product(product).stage != STAGE) continue;
+      Partial own = cells[0].partial[product];
+      UNROLLED(k, OWN - 1) own = merged(fold, own, cells[k + 1].partial[product]);
+      own = across_lanes<L::ROW_LANES, 1>(fold, own);
+      UNROLLED(k, OWN) cells[k].partial[product] = own;
+    }
+  }
+
   template <int STAGE, int P> __device__ __forceinline__ void multiply_from(const Operands& operands, Gates& gates) {
-    if constexpr (P < Cell::PRODUCTS) {
+    if constexpr (P < Cell::MATRICES) {
       constexpr Product PRODUCT = Cell::product(P);
       if constexpr (PRODUCT.stage == STAGE) {
         UNROLLED(depth, PRODUCT.width) {

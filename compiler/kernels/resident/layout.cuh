@@ -13,6 +13,7 @@
 // source.py generates those numbers as a `Schedule`, and with them:
 //   SCOPE       how far a team reaches, which decides its exchange (exchange.cuh)
 //   WGMMA       whether warpgroups multiply by wgmma (wgmma.cuh), rather than warps by mma (products.cuh)
+//   OCTET_STRIDE  the distance between a group's octets: 1, or the team's groups, which then take them in turn
 //   HELD        how many fragments of weights a thread keeps in registers
 //   RING_STEPS  how many steps of inputs are buffered in shared memory (step_inputs.cuh)
 //   SLOTS       how many steps of operands the mailbox of a team across the card holds
@@ -35,17 +36,24 @@ template <class C, class S> struct Layout : S {
   static constexpr int OCTET_VECTORS = 8 / PER_VECTOR;
   static constexpr int TEAM_UNITS = 8 * S::BLOCKS * S::GROUPS * S::OCTETS, TEAM_VECTORS = TEAM_UNITS / PER_VECTOR;
 
+  static constexpr int PARTIALS = ceil_div(TEAM_UNITS, 64);  // that a lane merges, of a row's statistic
+
+  using Partials = Vec16[OWN_ROWS][PARTIALS];
   using Operands = float[larger(C::PRODUCTS, 1)][OWN_ROWS];  // a lane's share of a job's operands
 
   // The chunks of a product that one warp multiplies. A chunk is four vectors of depth, one for each lane of a row.
   // Across the card, the widest operand is awaited from every block, so that none can fall behind.
   static __device__ constexpr int chunks(int product) {
-    const int width = S::SCOPE == SyncScope::CARD && product == C::WIDEST ? C::UNITS : C::product(product).width;
+    const int width = S::SCOPE == SyncScope::CARD && product == C::WIDEST ? C::UNITS : C::product(product).depth;
     return ceil_div(width, 4 * PER_VECTOR * S::SPLIT);
+  }
+  // How many of a group's octets have rows of a product's matrices.
+  static __device__ constexpr int octets_in(int product) {
+    return S::OCTET_STRIDE == 1 ? S::OCTETS : ceil_div(C::product(product).rows, 8 * S::OCTET_STRIDE);
   }
   // A strip is the 8 weight rows of one gate of one octet. An mma takes a pair of them at once.
   static __device__ constexpr int strip_pairs(int product) {
-    return ceil_div(C::product(product).gates * S::OCTETS, 2);
+    return ceil_div(C::product(product).gates * octets_in(product), 2);
   }
   // A fragment is a lane's weights for one mma: a pair of strips, half a chunk deep. They are numbered through all
   // products.
@@ -87,6 +95,11 @@ template <class C, class S> struct Layout : S {
   static __device__ Operand* element(Vec16* vector, int unit) {
     return reinterpret_cast<Operand*>(vector) + unit % PER_VECTOR;
   }
+  // Writes a unit's value at its `element`. For a statistic that is one word of the partial of the unit's octet.
+  static __device__ __forceinline__ void put(int product, Operand* element, int unit, float value) {
+    if (C::product(product).fold == Fold::NONE) *element = value;
+    else reinterpret_cast<Tf32x3*>(element - unit % PER_VECTOR)[unit % 4] = value;
+  }
 };
 
 // An octet of units for a tile of rows. A warp's last job may not exist, if they do not share out evenly.
@@ -101,7 +114,7 @@ template <class L> struct Thread : Team<L> {
   const int unit = lane / 4, row = lane % 4;
   const int group = L::GROUPS == 1 ? 0 : L::SPLIT == 1 ? warp : warp % L::GROUPS;
   const int split = L::SPLIT == 1 ? 0 : warp / L::GROUPS;
-  const int first_octet = (this->block * L::GROUPS + group) * L::OCTETS;
+  const int first_octet = (this->block * L::GROUPS + group) * (L::OCTET_STRIDE == 1 ? L::OCTETS : 1);
 
   __device__ __forceinline__ Thread(const Arguments<typename L::Cell>& arguments) : Team<L>(arguments) {}
 
@@ -109,7 +122,7 @@ template <class L> struct Thread : Team<L> {
   __device__ Job job(int k) const {
     const int number = split + k * L::SPLIT;
     return {(k + 1) * L::SPLIT <= L::TILES * L::OCTETS || number < L::TILES * L::OCTETS,
-            L::TILES == 1 ? 0 : number / L::OCTETS, first_octet + number % L::OCTETS};
+            L::TILES == 1 ? 0 : number / L::OCTETS, first_octet + number % L::OCTETS * L::OCTET_STRIDE};
   }
 
   // The team's number for this lane's row `j`, in job `k` of a round.
@@ -122,7 +135,15 @@ template <class L> struct Thread : Team<L> {
   // The row and first vector of an operand that this lane gives to mma, so that the results land as described above.
   __device__ int operand_row() const { return lane / 8 + (lane & 4); }
   __device__ int operand_vector(int product) const { return 4 * split * L::chunks(product) + lane % 4; }
-  __device__ int operand_position(int product) const { return L::position(0, operand_vector(product), operand_row()); }
+  __device__ int operand_position(int product) const {
+    const Product p = L::Cell::product(product);
+    const int skipped = p.block ? 8 * first_octet / p.block % (p.width / p.depth) * p.depth : 0;
+    return L::position(0, skipped / L::PER_VECTOR + operand_vector(product), operand_row());
+  }
+  // Where the partial of a statistic lies that this lane merges as its number `i`, for its row `j` of job `k`.
+  __device__ int partial_position(int k, int j, int i) const {
+    return L::position(job(k).tile, smaller(unit + 8 * i, L::TEAM_UNITS / 8 - 1) * L::OCTET_VECTORS, row + 4 * j);
+  }
 
   // The address of a vector of this lane's weight row in a strip, or null beyond the matrix. Rows are padded with zeros
   // to whole vectors.
@@ -130,8 +151,8 @@ template <class L> struct Thread : Team<L> {
     using Cell = typename L::Cell;
     constexpr Product PRODUCT = Cell::product(P);
     const int gate = Cell::STEP_INPUTS + PRODUCT.first_gate + strip % PRODUCT.gates, octet = strip / PRODUCT.gates;
-    const int own = Cell::width(gate) == 1 ? 0 : 8 * (first_octet + octet) + unit;
-    if (octet >= L::OCTETS || own >= Cell::width(gate) || vector * L::PER_VECTOR >= PRODUCT.width) return nullptr;
+    const int own = Cell::width(gate) == 1 ? 0 : 8 * (first_octet + octet * L::OCTET_STRIDE) + unit;
+    if (octet >= L::octets_in(P) || own >= Cell::width(gate) || vector * L::PER_VECTOR >= PRODUCT.depth) return nullptr;
     return static_cast<const Vec16*>(tensors[gate].data) + (own * int(tensors[gate].row / L::PER_VECTOR) + vector);
   }
   // That vector, or one word of it, rounded for the tensor cores. Beyond the matrix it is zero.

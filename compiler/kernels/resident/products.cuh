@@ -35,7 +35,7 @@ template <class L, bool = L::WGMMA> struct Products {
 
   // Loads the weights of product P and those after it, once for the whole sequence.
   template <int P> __device__ __forceinline__ void load_from(const Tensor* tensors) {
-    if constexpr (P < Cell::PRODUCTS) {
+    if constexpr (P < Cell::MATRICES) {
       UNROLLED(chunk, L::chunks(P))
         UNROLLED(pair, L::strip_pairs(P)) {
           const Vec16 upper = me.template weights<P>(tensors, 2 * pair, me.operand_vector(P) + 4 * chunk);
@@ -56,6 +56,7 @@ template <class L, bool = L::WGMMA> struct Products {
   __device__ __forceinline__ void run_stage(Exchange<L>& exchange, int step, int round, Gates& gates) {
     constexpr int VECTORS = ceil_div(L::gates_in(STAGE) * L::OWN_ROWS, 4);
     exchange.template receive<STAGE>(step, round);
+    if constexpr (VECTORS == 0) return;
     Sums sums[L::TILES * L::OCTETS][SUM_VECTORS] = {};
     UNROLLED(tile, L::TILES) {
       exchange.template settle<STAGE>(tile);
@@ -77,7 +78,7 @@ template <class L, bool = L::WGMMA> struct Products {
   // for the lane's rows.
   template <int STAGE, int P>
   __device__ __forceinline__ void multiply_from(const Exchange<L>& exchange, int tile, Sums (*jobs)[SUM_VECTORS]) {
-    if constexpr (P < Cell::PRODUCTS) {
+    if constexpr (P < Cell::MATRICES) {
       constexpr Product PRODUCT = Cell::product(P);
       if constexpr (PRODUCT.stage == STAGE) {
         constexpr int PAIRS = L::strip_pairs(P), FIRST = L::gates_in(STAGE, P);
@@ -95,7 +96,7 @@ template <class L, bool = L::WGMMA> struct Products {
                                                 operand[2 * half + 1]);
             }
         }
-        UNROLLED(octet, L::OCTETS)
+        UNROLLED(octet, L::octets_in(P))
           UNROLLED(gate, PRODUCT.gates)
             UNROLLED(j, L::OWN_ROWS) {
               const int strip = octet * PRODUCT.gates + gate, k = (FIRST + gate) * L::OWN_ROWS + j;
@@ -128,7 +129,7 @@ template <class L, bool = L::WGMMA> struct Products {
   // Moves a job's sums for the stage's products from P on to their places among all the cell's gates.
   template <int STAGE, int P>
   static __device__ __forceinline__ void collect_from(const Sums* sums, float (&gates)[L::OWN_ROWS][GATES]) {
-    if constexpr (P < Cell::PRODUCTS) {
+    if constexpr (P < Cell::MATRICES) {
       constexpr Product PRODUCT = Cell::product(P);
       constexpr int FIRST = L::gates_in(STAGE, P) * L::OWN_ROWS;
       if constexpr (PRODUCT.stage == STAGE)

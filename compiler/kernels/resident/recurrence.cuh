@@ -100,6 +100,7 @@ template <class L> struct Recurrence {
     if constexpr (L::WGMMA) UNROLLED(k, L::JOBS) read(k);  // there are no registers to keep them in meanwhile
     UNROLLED(k, L::JOBS) {
       if (!me.job(k).exists) continue;
+      if constexpr (Cell::MATRICES < Cell::PRODUCTS) merge_statistics<STAGE>(step, round, k);
       run_phase<STAGE + 1>(step, round, k, inputs[k], gates[k]);
       if constexpr (LAST) run_phase<0>(step + 1, round, k, next_inputs[k], gates[k]);
     }
@@ -125,9 +126,35 @@ template <class L> struct Recurrence {
       cells[round][k][j].run(Phase<PHASE>(), inputs[j], gates[j], operands[j], clock(step, round, k, j));
     typename L::Operands values;
     PRODUCTS_OF(product, PHASE)
-      UNROLLED(j, L::OWN_ROWS)
-        values[product][j] = output.is_within(k, Cell::product(product).width) ? operands[j][product] : 0;
+      UNROLLED(j, L::OWN_ROWS) {
+        if (product < Cell::MATRICES) {
+          values[product][j] = output.is_within(k, Cell::product(product).width) ? operands[j][product] : 0;
+        } else {
+          const Partial octet = across_lanes<8, 4>(Cell::product(product).fold, cells[round][k][j].partial[product]);
+          values[product][j] = me.unit & 2 ? me.unit & 1 ? octet[3] : octet[2] : me.unit & 1 ? octet[1] : octet[0];
+        }
+      }
     exchange.template send<PHASE>(step, round, k, values);
+  }
+
+  // Gives a job's cells the statistics of a stage, from the partials that all the team's octets have sent.
+  template <int STAGE> __device__ __forceinline__ void merge_statistics(int step, int round, int k) {
+    PRODUCTS_OF(product, STAGE) {
+      const Fold fold = Cell::product(product).fold;
+      if (fold == Fold::NONE) continue;
+      typename L::Partials partials;
+      exchange.fetch(step, round, product, k, partials);
+      UNROLLED(j, L::OWN_ROWS) {
+        Partial own;
+        UNROLLED(i, L::PARTIALS) {
+          Partial one = no_partial(fold);
+          if (64 * (i + 1) <= L::TEAM_UNITS || 8 * me.unit + 64 * i < L::TEAM_UNITS)
+            UNROLLED(word, 4) one[word] = __uint_as_float(partials[j][i][word]);
+          own = i == 0 ? one : merged(fold, own, one);
+        }
+        cells[round][k][j].partial[product] = across_lanes<8, 4>(fold, own);
+      }
+    }
   }
 
   __device__ Clock clock(int step, int round, int k, int j) const {

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from cgraph.compiler.ir.sizes import ceil_div
 from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule, pipelines
-from cgraph.compiler.kernels.resident.shape import CellShape
+from cgraph.compiler.kernels.resident.shape import CellShape, Product
 from cgraph.compiler.kernels.resident.teams import VECTOR, SyncScope, spread_evenly, table_bytes
 from cgraph.compiler.kernels.target import Device, MmaType
 from cgraph.grammar.frozen import frozen
@@ -91,7 +91,7 @@ class MmaSchedule:
     @functools.cached_property
     def chunks(self) -> list[int]:
         """For each product, how many chunks of its depth one warp multiplies. A chunk is four vectors."""
-        widths = [product.width for product in self.cell.products]
+        widths = [product.depth for product in self.cell.products]
         if self.scope == SyncScope.CARD:
             widths[self.cell.widest] = self.cell.units
         return list(map(self._chunks, widths))
@@ -99,7 +99,16 @@ class MmaSchedule:
     @functools.cached_property
     def strip_pairs(self) -> list[int]:
         """For each product, a warp's weight rows in sixteens, as one mma takes them."""
-        return [ceil_div(product.gates * self.octets, 2) for product in self.cell.products]
+        products, stride = self.cell.products, self.octet_stride
+        octets = (self.octets if stride == 1 else ceil_div(product.rows, 8 * stride) for product in products)
+        return [ceil_div(product.gates * own, 2) for product, own in zip(products, octets)]
+
+    @functools.cached_property
+    def octet_stride(self) -> int:
+        """The distance between a group's octets. If they are spread out, a narrow gate has rows in only the first."""
+        stride = self.blocks * self.groups
+        saves = any(0 < product.rows <= 8 * stride * (self.octets - 1) for product in self.cell.products)
+        return stride if saves and not (self.wgmma or self.cell.has_blocks) else 1
 
     @functools.cached_property
     def fragments(self) -> int:
@@ -112,6 +121,7 @@ class MmaSchedule:
         cell, own_rows, pairs = self.cell, self.rows // 4, max(ceil_div(self.cell.most_gates * self.octets, 2), 1)
         copies = ceil_div(cell.step_inputs * self.rows * cell.stored_bytes, 64)
         each_job = own_rows * (self.rounds * cell.kept + cell.step_inputs) + cell.constants + 3 * copies + 6
+        each_job += 3 * cell.lookups + 4 * own_rows * min(cell.statistics, 2)
         sums = 4 * pairs * ceil_div(2 if self.warps > 4 else 4, pairs * self.tiles) * min(self.tiles, 2)
         inbox = 4 * self.tiles * self._chunks(cell.units) * ceil_div(len(cell.products), max(cell.stages, 1))
         operands = inbox + 12 if self.scope == SyncScope.CARD else 16
@@ -185,7 +195,12 @@ class MmaSchedule:
 
     def fits(self, device: Device) -> bool:
         has_room = self.working_registers <= self.register_limit and self.shared_bytes <= self.shared_limit
-        return has_room and self.teams_at_once(device) > 0
+        return has_room and self.teams_at_once(device) > 0 and all(map(self._stays_in_block, self.cell.products))
+
+    def _stays_in_block(self, product: Product) -> bool:
+        """Whether a warp multiplies only what its own block of a block-diagonal matrix reads."""
+        is_aligned = product.depth * self.cell.operand_bytes % (4 * VECTOR * self.split) == 0
+        return not product.block or (is_aligned and product.block % (8 * self.octets) == 0)
 
     def __str__(self) -> str:
         tiling = f"{self.groups}x{self.split} warps, {self.rounds}x{self.tiles}x{self.rows} rows"
@@ -268,7 +283,7 @@ class LaneSchedule:
     @functools.cached_property
     def weights(self) -> int:
         """How many weights a lane holds, and so how many multiply-adds it does in a step."""
-        return sum(p.gates * p.width * ceil_div(p.units, self.row_lanes) for p in self.cell.products)
+        return sum(p.gates * p.depth * ceil_div(p.units, self.row_lanes) for p in self.cell.products)
 
     @functools.cached_property
     def loads(self) -> int:
@@ -279,7 +294,7 @@ class LaneSchedule:
     def registers(self) -> int:
         """Estimates a thread's registers."""
         cell = self.cell
-        each_unit = cell.constants + cell.kept + cell.most_gates
+        each_unit = cell.constants + 3 * cell.lookups + cell.kept + cell.most_gates
         return 24 + self.weights + self.own_units * each_unit + 2 * self.ahead * self.loads + 2 * cell.step_inputs
 
     @property
@@ -299,7 +314,7 @@ class LaneSchedule:
     def fits(self, device: Device) -> bool:
         is_needed = self.row_lanes < 2 * self.cell.computed_units
         is_small = self.own_units <= _MAX_OWN_UNITS and self.declared <= _MAX_DECLARED
-        return is_needed and is_small and self.registers <= 255
+        return is_needed and is_small and not self.cell.has_blocks and self.registers <= 255
 
     def __str__(self) -> str:
         return "a thread to a row" if self.row_lanes == 1 else f"{self.row_lanes} lanes to a row"
@@ -331,7 +346,7 @@ def misfit(cell: CellShape, device: Device) -> str | None:
     if any(_fitting(cell, device)):
         return None
     size = f"{cell.weight_bytes / 2**20:,.1f} MiB"
-    return f"the matrices of a step, each padded to {cell.units} rows, take {size} and do not fit on the chip"
+    return f"the matrices of a step take {size} and do not fit on the chip"
 
 
 def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
@@ -346,7 +361,7 @@ def _fitting(cell: CellShape, device: Device) -> Iterator[Schedule]:
         schedule = MmaSchedule(cell, device.shared_bytes, *team, rows, tiles, rounds)
         if rounds * schedule.jobs <= _MAX_JOBS and schedule.fits(device):
             yield schedule
-    if device.architecture == 90 and cell.products and cell.mma != MmaType.TF32X3:
+    if device.architecture == 90 and cell.products and cell.only_multiplies and cell.mma != MmaType.TF32X3:
         for groups, octets, tiles in itertools.product((4, 8, 12, 16), (1, 2), (2, 3, 4, 5, 6, 8)):
             scope = SyncScope.BLOCK if 8 * groups * octets >= cell.units else SyncScope.CLUSTER
             schedule = WgmmaSchedule(cell, device.shared_bytes, scope, groups, 1, octets, 8, tiles, 1)
@@ -359,12 +374,14 @@ def _teams(cell: CellShape, device: Device) -> Iterator[tuple[SyncScope, int, in
     if not cell.products:  # then units never meet, and any number of blocks can share them
         yield from {(SyncScope.BLOCK, min(groups, ceil_div(cell.units, 8)), 1, 1): None for groups in (4, 8, 16)}
         return
-    depth = ceil_div(cell.units * cell.operand_bytes, 4 * VECTOR)
+    has_gates = any(product.gates for product in cell.products)
+    depth = ceil_div(cell.units * cell.operand_bytes, 4 * VECTOR) if has_gates else 1
     for octets, split in itertools.product((1, 2, 4), (1, 2, 4)):
         sizes = range(1, max(len(device.clusters), 1) + 1)
         for groups in dict.fromkeys(ceil_div(cell.units, 8 * octets * blocks) for blocks in sizes):
             if groups * split <= _MAX_WARPS and split <= depth and 8 * (octets - 1) < cell.units:
                 yield SyncScope.BLOCK if 8 * groups * octets >= cell.units else SyncScope.CLUSTER, groups, split, octets
     for octets, split in itertools.product((1, 2, 3, 4, 6, 8), (4, 8)):
-        if split <= depth and 8 * octets < cell.units:
+        # Across the card, each block has to wait for all the others at every step.
+        if split <= depth and 8 * octets < cell.units and not cell.has_blocks:
             yield SyncScope.CARD, 1, split, octets

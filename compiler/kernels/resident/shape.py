@@ -1,5 +1,7 @@
 """The outline of a cell: all that the choice of a resident kernel's schedule depends on."""
 
+from enum import IntEnum
+
 from cgraph.compiler.kernels.target import MmaType
 from cgraph.grammar.frozen import frozen
 
@@ -8,12 +10,27 @@ class NotResident(Exception):
     """A cell has no resident kernel. The message says why."""
 
 
+class Fold(IntEnum):
+    """What a statistic makes of all the units of a row, as in `statistics.cuh`."""
+
+    NONE = 0
+    SUM = 1
+    MAX = 2
+    ARGMAX = 3
+    MOMENTS = 4
+
+
 @frozen
 class Product:
     """The matrices, one for each of its `gates`, that multiply one operand of `width` units.
 
     The widest of the gates has `units` units. The products of a `stage` are independent of one another, and their
     operands depend on earlier stages. A product `is_fed` if its operand is a step input that nothing else reads.
+
+    depth: how many of the operand's units a row of a matrix multiplies.
+    block: if that is not all of them, how many rows multiply the same ones.
+    rows: the units that need rows of the matrices. A gate that is one wide has a copy for every unit of the cell.
+    fold: a statistic is exchanged as an operand is, and so counts as a product with no gates and no depth.
     """
 
     stage: int
@@ -21,6 +38,10 @@ class Product:
     width: int
     units: int
     is_fed: bool
+    depth: int
+    rows: int
+    block: int = 0
+    fold: Fold = Fold.NONE
 
 
 @frozen
@@ -39,6 +60,7 @@ class CellShape:
     functions: how many take more, such as `tanh`.
     is_one_step: whether all products come at once, and the states give every operand that is not fed.
     is_joined: whether it has two products, and does nothing with their gates but add them up in pairs.
+    lookups: how many tables it reads by index.
     has_lengths: whether each row has a length of its own.
     in_vectors: whether the rows of its step inputs can be read in aligned vectors.
     """
@@ -58,6 +80,7 @@ class CellShape:
     functions: int
     is_one_step: bool
     is_joined: bool
+    lookups: int
     has_lengths: bool
     in_vectors: bool
 
@@ -68,7 +91,7 @@ class CellShape:
     @property
     def widest(self) -> int:
         """The number of the product with the widest operand."""
-        return max(range(len(self.products)), key=lambda k: self.products[k].width, default=0)
+        return max(range(len(self.products)), key=lambda k: self.products[k].depth, default=0)
 
     @property
     def stages(self) -> int:
@@ -77,7 +100,20 @@ class CellShape:
     @property
     def most_gates(self) -> int:
         """The most gates that any one stage computes."""
-        return max((sum(p.gates for p in self.products if p.stage == each.stage) for each in self.products), default=1)
+        return max([1, *(sum(p.gates for p in self.products if p.stage == each.stage) for each in self.products)])
+
+    @property
+    def statistics(self) -> int:
+        return sum(product.fold != Fold.NONE for product in self.products)
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(product.block for product in self.products)
+
+    @property
+    def only_multiplies(self) -> bool:
+        """Whether units meet only in dense products, which is all that `wgmma` kernels have."""
+        return not (self.statistics or self.has_blocks or self.lookups)
 
     @property
     def computed_units(self) -> int:
@@ -86,5 +122,5 @@ class CellShape:
 
     @property
     def weight_bytes(self) -> int:
-        """The size of one direction's matrices, each padded to `units` rows."""
-        return sum(product.gates * product.width for product in self.products) * self.units * self.operand_bytes
+        """The size of one direction's matrices, in which the gates of a product are padded to one height."""
+        return sum(product.gates * product.depth * product.rows for product in self.products) * self.operand_bytes

@@ -7,6 +7,7 @@ from cgraph.compiler.kernels.resident.schedules import LaneSchedule, Schedule
 ENTRY = "resident_kernel"
 _OWN = (
     "wgmma_hardware",
+    "statistics",
     "cell",
     "team",
     "lanes",
@@ -35,7 +36,10 @@ def kernel_source(cell: str, schedule: Schedule) -> str:
     else:
         kernel = "Recurrence<Layout<Cell, Schedule>>"
         lines += [f"SyncScope SCOPE = SyncScope::{schedule.scope.name}", f"bool WGMMA = {str(schedule.wgmma).lower()}"]
-        groups += [("groups", "split", "octets", "rows", "tiles", "rounds"), ("held", "ring_steps", "slots")]
+        groups += [
+            ("groups", "split", "octets", "rows", "tiles", "rounds"),
+            ("held", "ring_steps", "slots", "octet_stride"),
+        ]
     lines += ["int " + ", ".join(f"{name.upper()} = {getattr(schedule, name)}" for name in names) for names in groups]
     constants = "\n".join(f"  static constexpr {line};" for line in lines)
     return f"""namespace {ENTRY}_parts {{

@@ -109,9 +109,10 @@ template <class L> struct Output {
                 Cell::LAG * step_stride;
     }
   }
+  static __device__ int units_after(int k) { return 8 * L::OCTET_STRIDE * (k / BASES % L::OCTETS); }
   // Whether this lane's unit in job `k` exists in a value of `width` units.
   __device__ bool is_within(int k, int width) const {
-    return width >= L::TEAM_UNITS || units[k % BASES] + 8 * (k / BASES % L::OCTETS) < width;
+    return width >= L::TEAM_UNITS || units[k % BASES] + units_after(k) < width;
   }
   // How many rows after its pointer's this lane's row `j` of job `k` is, and how many elements.
   static __device__ int rows_after(int round, int k, int j) {
@@ -127,7 +128,7 @@ template <class L> struct Output {
     const bool wanted =
         Cell::HAS_LENGTHS ? now.is_real(Cell::LAG) : has_begun && rows_left[k % BASES] > rows_after(round, k, j);
     auto* to = next[k % BASES] + offset;
-    int start = 8 * (k / BASES % L::OCTETS);
+    int start = units_after(k);
     UNROLLED(part, Cell::PARTS) {
       const int width = Cell::width(Team<L>::OUTPUT + part);
       if (wanted && is_within(k, width)) to[start] = parts[part];

@@ -51,11 +51,11 @@ class CudnnLayer:
         """The alternative that makes one call for each of the `calls`, which are ranges of directions."""
         alternative, layer = AlternativeBuilder(), self.layer
         source, *tensors = layer.operands
-        width = layer.output.shape[2] // len(layer.backwards)
+        width = layer.outputs[0].shape[2] // len(layer.backwards)
         each = len(tensors) // len(layer.backwards)
         for directions in calls:
             first, count = directions[0], len(directions)
-            output = layer.output.slice(2, first * width, count * width)
+            output = layer.outputs[0].slice(2, first * width, count * width)
             parameters = [tensors[k * each : (k + 1) * each] for k in directions]
             initial, final = (
                 [side[name].slice(0, first, count) if name in side else None for name in self._state_names]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from cgraph.compiler.ir.cell import State
+from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.kernels.program import Kernel
@@ -12,6 +12,7 @@ from cgraph.compiler.kernels.target import Target
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.recurrence.hoisting import Hoisted
+from cgraph.compiler.recurrence.stacking import stacked_name
 from cgraph.grammar.frozen import frozen
 
 
@@ -22,8 +23,8 @@ class LayerOperands:
     operands: the inputs of `Hoisted.before`.
     backwards: for each direction, whether it runs in reverse.
     initial, final: the states that are given, and those that are wanted, by name. They are `[directions, batch,
-        width]`, and may have a wider type than the output.
-    output: time-major, and dense within a step.
+        ...]`, and may have a wider type than the cell's.
+    outputs: time-major, and dense within a step.
     lengths: an i32 for each row. Later steps leave its states as they are, and give zeros.
     narrowable: the matrices of the loop's products, if every operand of those stays within ±1.
     """
@@ -31,18 +32,38 @@ class LayerOperands:
     operands: Sequence[View]
     backwards: Sequence[bool]
     initial: Mapping[str, View]
-    output: View
+    outputs: Sequence[View]
     final: Mapping[str, View]
     lengths: View | None = None
     narrowable: tuple[Narrowed, ...] = ()
 
+    @staticmethod
+    def stacked(
+        cells: Sequence[Cell], layers: Sequence["LayerOperands"], narrowable: tuple[Narrowed, ...] = ()
+    ) -> "LayerOperands":
+        """The operands of the `stacked` cell of some layers of one direction."""
+        pairs = [(len(cell.sequences), len(cell.shared), layer.operands) for cell, layer in zip(cells, layers)]
+        shared = [view for first, count, views in pairs for view in views[first : first + count]]
+        weights = [view for first, count, views in pairs for view in views[first + count :]]
+
+        def by_name(sides: Iterable[Mapping[str, View]]) -> dict[str, View]:
+            return {stacked_name(name, k): view for k, side in enumerate(sides) for name, view in side.items()}
+
+        return replace(
+            layers[-1],
+            operands=[*layers[0].operands[: pairs[0][0]], *shared, *weights],
+            initial=by_name(layer.initial for layer in layers),
+            final=by_name(layer.final for layer in layers),
+            narrowable=narrowable,
+        )
+
     @property
     def steps(self) -> Size:
-        return self.output.shape[0]
+        return self.outputs[0].shape[0]
 
     @property
     def batch(self) -> Size:
-        return self.output.shape[1]
+        return self.outputs[0].shape[1]
 
     def rows(self, sequences: int, first: Size, count: Size) -> "LayerOperands":
         """The same for `count` rows from `first` on. So many of the first operands are `sequences`."""
@@ -52,7 +73,7 @@ class LayerOperands:
             self,
             operands=[*operands, *self.operands[sequences:]],
             initial=initial,
-            output=self.output.slice(1, first, count),
+            outputs=[view.slice(1, first, count) for view in self.outputs],
             final=final,
             lengths=self.lengths and self.lengths.slice(0, first, count),
         )
@@ -66,14 +87,8 @@ class LayerOperands:
     def in_running_order(self, sequence: View, direction: int) -> View:
         return sequence.flip(0) if self.backwards[direction] else sequence
 
-    def output_parts(self, parts: Sequence[Value], direction: int) -> list[View]:
-        """Where one direction writes each part of the cell's output, in running order."""
-        widths = [part.shape[1] for part in parts]
-        output = self.in_running_order(self.output, direction)
-        return [output.slice(2, direction * sum(widths) + sum(widths[:k]), width) for k, width in enumerate(widths)]
-
-
-def state_part(states: Mapping[str, View], state: State, direction: int) -> View | None:
-    """One direction's view of a state, as `[1, batch, width]`, or `None` if it is not among `states`."""
-    view = states.get(state.name)
-    return view and view.slice(0, direction, 1).slice(2, state.start, state.before.shape[1])
+    def own_part(self, output: View, direction: int) -> View:
+        """Where one direction writes an output, in running order."""
+        if len(self.backwards) > 1:
+            output = output.slice(2, direction * (size := output.shape[2] // 2), size)
+        return self.in_running_order(output, direction)

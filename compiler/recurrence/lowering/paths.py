@@ -10,16 +10,26 @@ from cgraph.compiler.kernels.resident.shape import NotResident
 from cgraph.compiler.lowering.alternatives import cudnn_first
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.lowering.parallel import parallel
 from cgraph.compiler.recurrence.lowering.per_step import per_step
 from cgraph.compiler.recurrence.lowering.resident import resident
 from cgraph.grammar.diagnostics import Code, Mistake
 
+_FEW_STEPS = 8
 
-def lower_layer(context: LoweringContext, cell: Cell, layer: LayerOperands, cudnn: Sequence[Alternative] = ()) -> None:
+
+def lower_layer(
+    context: LoweringContext,
+    cell: Cell,
+    layer: LayerOperands,
+    cudnn: Sequence[Alternative] = (),
+    is_large: bool = False,
+) -> None:
     """Adds the kernel of one layer, with the paths that the `rnn` option allows as its alternatives.
 
-    Resident kernels come first. Then come the `cudnn` alternatives of a built-in layer, or kernels for each step for
-    any other.
+    Resident kernels come first. Then come the `cudnn` alternatives of a built-in layer, or for any other a parallel
+    scan and kernels for each step. Those also suit a built-in layer that `is_large` and takes few steps, since they
+    load no weights beforehand.
     """
     path, node, alternatives, notes = context.target.rnn, context.nodes[0], [], []
 
@@ -36,7 +46,10 @@ def lower_layer(context: LoweringContext, cell: Cell, layer: LayerOperands, cudn
                 raise refuse(f"`{node.op.name}` has no resident kernel, since {reason}") from None
             notes.append(f"there is no resident kernel, since {reason}")
     if path != "resident":
-        alternatives += cudnn or [per_step(cell, layer, context.target)]
+        alternatives += cudnn or filter(None, [parallel(cell, layer, context.target)])
+    is_short = layer.steps <= _FEW_STEPS if isinstance(layer.steps, int) else context.target.takes_pushes
+    if path == "auto" and (not cudnn or (is_large and is_short)):
+        alternatives.append(per_step(cell, layer, context.target))
     if context.target.prefers_cudnn:
         alternatives = cudnn_first(alternatives)
     if path != "auto":
@@ -70,7 +83,7 @@ def _add_kernel(
 ) -> None:
     """Adds a layer's kernel. If its last alternative is not plain, kernels for each step are kept in reserve."""
     reads = [*layer.operands, *layer.initial.values()]
-    writes = [layer.output, *layer.final.values()]
+    writes = [*layer.outputs, *layer.final.values()]
     if layer.lengths:
         reads.append(layer.lengths)
     reserve = None

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.ir.graph import Builder, Node, Value
-from cgraph.compiler.ir.sizes import Shape, ceil_div
-from cgraph.compiler.ir.types import DType
-from cgraph.compiler.kernels.loops import copy_kernel
-from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Sliced
+from cgraph.compiler.ir.cell import Cell, State, width_of
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, product
+from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.kernels.loops import copy_kernel, copy_kernels
+from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Kernel, Sliced
 from cgraph.compiler.kernels.resident.narrowing import WEIGHT_SCALE
 from cgraph.compiler.kernels.resident.schedules import LaneSchedule, misfit, schedules
 from cgraph.compiler.kernels.resident.shape import NotResident
@@ -19,14 +21,20 @@ from cgraph.compiler.kernels.sorting import sort_kernels
 from cgraph.compiler.kernels.target import MmaType, Target
 from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Linear
+from cgraph.compiler.ops.filling import Expand, Full
+from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.pointwise import apply
+from cgraph.compiler.recurrence.flattening import flattened
 from cgraph.compiler.recurrence.hoisting import OCTET, Hoisted, hoist, pad_to_octets
 from cgraph.compiler.recurrence.lowering.cell_source import CellSource, Ends
-from cgraph.compiler.recurrence.lowering.operands import LayerOperands, state_part
+from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.rows import checks_indices, row_axes, with_batch
 from cgraph.compiler.recurrence.splitting import split
 
+_LEAST_CUT = 32  # units
 _FEW_LANE_WEIGHTS = 48  # with more for each lane, the tensor cores are faster even after a copy of the step inputs
 
 
@@ -35,67 +43,77 @@ def resident(cell: Cell, layer: LayerOperands, target: Target) -> list[Alternati
 
     There is one for each operand type that fits. If the input's product fits too, another does that within the step.
     """
-    dtype = cell.sequences[0].dtype
-    if not (usual := target.linear_type(dtype)):
-        raise NotResident(
-            f"it needs tensor cores, which {'have no f64' if dtype == DType.F64 else 'are not strict f32'}"
-        )
-    cell = split(cell)
-    hoisted, cell_source = _divided(cell, layer, ())
+    if not (usual := target.linear_type(cell.dtype)):
+        reason = "have no f64" if cell.dtype == DType.F64 else "are not strict f32"
+        raise NotResident(f"it needs tensor cores, which {reason}")
+    step = _Step.of(cell, layer, usual)
 
-    def objection(cell_source: CellSource, mma: MmaType) -> str | None:
-        return misfit(cell_source.shape(len(layer.backwards), mma, layer.lengths is not None), target.device())
+    def objection(step: _Step, mma: MmaType) -> str | None:
+        return misfit(step.source.shape(len(layer.backwards), mma, layer.lengths is not None), target.device())
 
-    def offer(hoisted: Hoisted, cell_source: CellSource, mma: MmaType, kept: Collection[Node] = ()) -> Alternative:
-        whole = _alternative(cell, hoisted, cell_source, layer, mma, target, bool(kept))
-
+    def offer(step: _Step, mma: MmaType, multiplies_input: bool = False) -> Alternative:
         def lower_slice() -> Alternative:
-            part = layer.rows(len(cell.sequences), FIRST_ROW, SLICE_ROWS)
-            return _alternative(cell, *_divided(cell, part, kept), part, mma, target, bool(kept))
+            rows = layer.rows(len(cell.sequences), FIRST_ROW, SLICE_ROWS)
+            own = _Step.of(with_batch(cell, SLICE_ROWS), rows, usual)
+            return _alternative(
+                own.multiplying_input(rows) if multiplies_input else own, rows, mma, target, multiplies_input
+            )
 
-        sliced = None if _has_constants_by_row(cell) else Sliced(layer.batch, functools.cache(lower_slice))
-        return replace(whole, sliced=sliced)
+        whole = _alternative(step, layer, mma, target, multiplies_input)
+        return replace(whole, sliced=Sliced(layer.batch, functools.cache(lower_slice))) if can_slice else whole
 
+    axes = row_axes(cell)
+    can_slice = axes and axes.keys().isdisjoint(cell.shared) and not any(map(checks_indices, cell.nodes()))
     types = [MmaType.F16, usual] if usual == MmaType.TF32 and layer.narrowable else [usual]
-    alternatives = [offer(hoisted, cell_source, mma) for mma in types if not objection(cell_source, mma)]
+    alternatives = [offer(step, mma) for mma in types if not objection(step, mma)]
     if not alternatives:
-        raise NotResident(objection(cell_source, usual))
-    if kept := _input_products(cell_source):
+        raise NotResident(objection(step, usual))
+    if _input_products(step):
         with contextlib.suppress(NotResident):
-            hoisted, cell_source = _divided(cell, layer, kept)
-            if not objection(cell_source, usual):
-                alternatives.append(offer(hoisted, cell_source, usual, kept))
+            if not objection(step := step.multiplying_input(layer), usual):
+                alternatives.append(offer(step, usual, multiplies_input=True))
     return alternatives
 
 
-def _divided(cell: Cell, layer: LayerOperands, kept: Collection[Node]) -> tuple[Hoisted, CellSource]:
-    hoisted = hoist(cell, layer.steps, len(layer.backwards), kept, layer.batch)
-    return hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0]))
+class _Step(NamedTuple):
+    """A cell that is flat and split, its hoisted work, and the source of what is left."""
+
+    cell: Cell
+    hoisted: Hoisted
+    source: CellSource
+
+    @staticmethod
+    def of(cell: Cell, layer: LayerOperands, mma: MmaType) -> "_Step":
+        """Also cuts the products that are wider than any state, since each unit has a place in every gate."""
+        flat = flattened(cell)
+        step = _Step.divided(split(flat), layer)
+        widest = max((width_of(state.before) for state in step.cell.states), default=0)
+        if widest >= _LEAST_CUT and any(width_of(Value(gate)) > widest for gate in step.source.gates):
+            with contextlib.suppress(NotResident):
+                return _Step.divided(split(flat, widest), layer)
+        return step
+
+    @staticmethod
+    def divided(cell: Cell, layer: LayerOperands, kept: Collection[Node] = ()) -> "_Step":
+        hoisted = hoist(cell, layer.steps, len(layer.backwards), kept)
+        return _Step(cell, hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0])))
+
+    def multiplying_input(self, layer: LayerOperands) -> "_Step":
+        return _Step.divided(self.cell, layer, _input_products(self))
 
 
-def _input_products(cell_source: CellSource) -> set[Node]:
+def _input_products(step: _Step) -> set[Node]:
     """The step inputs that are products."""
-    inputs = (value.node for value in cell_source.step_inputs)
-    return {node for node in inputs if isinstance(node.op, Linear) and not node.op.bias}
-
-
-def _has_constants_by_row(cell: Cell) -> bool:
-    """Whether something that is the same at every step differs from row to row."""
-    stepwise = cell.stepwise()
-    read = [operand for node in stepwise if not isinstance(node.op, Linear) for operand in node.op.operands]
-    return any(v.node not in stepwise and v.rank == 2 and v.shape[0] != 1 for v in (*read, *cell.results))
+    inputs, stepwise = (value.node for value in step.source.step_inputs), step.cell.stepwise()
+    products = (node for node in inputs if isinstance(node.op, Linear) and not node.op.bias)
+    return {node for node in products if node.op.operands[1].node not in stepwise}
 
 
 def _alternative(
-    cell: Cell,
-    hoisted: Hoisted,
-    cell_source: CellSource,
-    layer: LayerOperands,
-    mma: MmaType,
-    target: Target,
-    multiplies_input: bool,
+    step: _Step, layer: LayerOperands, mma: MmaType, target: Target, multiplies_input: bool
 ) -> Alternative:
     """The hoisted kernels, and then the resident kernel that multiplies in `mma`."""
+    cell, hoisted, cell_source = step
     narrows = mma.dtype != cell_source.dtype
 
     def prepared(weight: Value) -> Value:
@@ -106,14 +124,22 @@ def _alternative(
 
     matrices = [[supplies[gate.op.operands[1]] for gate in cell_source.gates] for supplies in hoisted.supplies]
     ready = {matrix: prepared(matrix) for each in matrices for matrix in each}
-    others = [
-        supplies[value] for supplies in hoisted.supplies for value in (*cell_source.step_inputs, *cell_source.constants)
-    ]
+    fixed = [*cell_source.constants, *(op.input for op in cell_source.lookups.values())]
+    others = [supplies[value] for supplies in hoisted.supplies for value in (*cell_source.step_inputs, *fixed)]
     kernels, views = layer.lower_before(hoisted, [*ready.values(), *others], target)
     alternative = AlternativeBuilder()
     for kernel in kernels:
         alternative.add(kernel)
-    step_inputs = {value: views[value] for value in others if value.rank == 3}
+    step_inputs = {each[value]: views[each[value]] for each in hoisted.supplies for value in cell_source.step_inputs}
+    initial, final = (
+        {name: _flat(alternative, view) for name, view in side.items()} for side in (layer.initial, layer.final)
+    )
+    for state, lookup in cell_source.unchecked_states():
+        for kernel in _checking(initial[state.name], state, lookup, target) if state.name in initial else ():
+            alternative.add(kernel)
+    row = (layer.steps, layer.batch, len(layer.backwards) * sum(map(width_of, cell.outputs)))
+    in_place = layer.outputs[0].reshape(row) if len(layer.outputs) == 1 else None
+    output = in_place or allocate(cell_source.result_type, row)
     shape = cell_source.shape(len(layer.backwards), mma, layer.lengths is not None)
     awkward = {value: view for value, view in step_inputs.items() if not _is_in_vectors(view, cell_source.dtype)}
     # Lanes read any layout, so a cell that is small enough for them is spared the copies.
@@ -136,12 +162,13 @@ def _alternative(
             layer.in_running_order(step_inputs[supplies[value]], direction) for value in cell_source.step_inputs
         )
         yield from (alternative.dense(views[ready[matrix]]).with_rank(3) for matrix in matrices[direction])
-        yield layer.output_parts(cell.output, direction)[0]
+        yield layer.own_part(output, direction)
         yield layer.lengths and layer.lengths.with_rank(3, first=1)
-        yield from (views[supplies[value]].with_rank(3) for value in cell_source.constants)
-        yield from (state_part(layer.initial, state, direction) for state in ends.initial)
-        yield from (state_part(layer.final, state, direction) for state in ends.final)
+        yield from (views[supplies[value]].with_rank(3) for value in fixed)
+        yield from (_state_part(initial, state, direction) for state in ends.initial)
+        yield from (_state_part(final, state, direction) for state in ends.final)
 
+    can_relay = all(state.before.dtype.is_float for state in cell.states)  # a leg hands on floats
     alternative.add(
         Resident(
             source=cell_source.source(mma, layer.backwards, ends, layer.lengths is not None),
@@ -150,12 +177,53 @@ def _alternative(
             batch=layer.batch,
             tensors=tuple(tuple(filter(None, tensors(direction))) for direction in range(len(layer.backwards))),
             narrowed=layer.narrowable if narrows else (),
-            relay=_relay(layer.lengths, (shape.directions, len(cell.states), shape.units)) if layer.lengths else None,
+            relay=_relay(layer.lengths, (shape.directions, len(cell.states), shape.units))
+            if layer.lengths and can_relay
+            else None,
         )
     )
+    for copy in () if in_place else copy_kernels([*_taken_apart(output, layer)]):
+        alternative.add(copy)
     if multiplies_input:
         return alternative.finish("resident kernel with the input's product")
     return alternative.finish("resident kernel with f16 operands" if narrows else "resident kernel")
+
+
+def _flat(alternative: AlternativeBuilder, states: View) -> View:
+    """A state as `[directions, batch, width]`. Only an initial one can need a copy for that."""
+    return alternative.reshape(states, (*states.shape[:2], product(states.shape[2:])))
+
+
+def _state_part(states: Mapping[str, View], state: State, direction: int) -> View:
+    """One direction's view of some units of a state, as `[1, batch, width]`."""
+    return states[state.name].slice(0, direction, 1).slice(2, state.start, width_of(state.before))
+
+
+def _taken_apart(joined: View, layer: LayerOperands) -> Iterator[tuple[View, View]]:
+    """Where each direction has left each output in the kernel's own, and where it belongs."""
+    start: Size = 0
+    for direction, output in itertools.product(range(len(layer.backwards)), layer.outputs):
+        own = layer.own_part(output, direction)
+        part = (
+            layer.in_running_order(joined, direction)
+            .slice(2, start, width := product(own.shape[2:]))
+            .reshape(own.shape)
+        )
+        assert part, "strides can always split an axis"
+        yield part, own
+        start += width
+
+
+def _checking(initial: View, state: State, node: Node, target: Target) -> list[Kernel]:
+    """The kernels that fail if the first value of a state is no index of a lookup's table."""
+    builder, lookup = Builder(Graph("check"), node.span), node.op
+    assert isinstance(lookup, TakeAlongDim)
+    indices = initial.slice(2, state.start, 1)
+    given = builder.emit(Input("indices", TensorType(indices.dtype, indices.shape)))
+    table = builder.emit(Expand(builder.emit(Full((), 0, DType.I32)), (1, 1, lookup.size)))
+    return lower_part(
+        builder.graph, [indices], [builder.emit(replace(lookup, input=table, indices=given, dim=2))], target
+    )[0]
 
 
 def _relay(lengths: View, states: Shape) -> Relay:

@@ -29,9 +29,9 @@ class GuardedPlan(Plan):
         self.engine, self.buffers, self.report = f"{plan.engine}, and a wait for its check", plan.buffers, guard.report
 
     def launch(self, at: Launch) -> None:
-        cupy.cuda.runtime.memsetAsync(
-            at.address(self._guard.report), _UNATTENDED if at.unattended else 0, 16, at.stream
-        )
+        if not at.is_repeat:
+            blank = _UNATTENDED if at.unattended else 0
+            cupy.cuda.runtime.memsetAsync(at.address(self._guard.report), blank, 16, at.stream)
         self._plan.launch(at)
 
     def inspect(self, report: Array) -> None:

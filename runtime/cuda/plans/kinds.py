@@ -6,7 +6,7 @@ from typing import Any
 from cgraph.compiler.ir.sizes import Dims
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.cudnn_rnn import CudnnRnn
-from cgraph.compiler.kernels.program import CudaKernel, Kernel, Loop
+from cgraph.compiler.kernels.program import CudaKernel, Kernel, Loop, ParallelScan
 from cgraph.compiler.kernels.resident.step import Resident
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.tiled.step import Tiled
@@ -14,7 +14,7 @@ from cgraph.runtime.caches.tuning import Setting
 from cgraph.runtime.cuda.device.memory import ConstantStore
 from cgraph.runtime.cuda.plans.generated import GeneratedPlanner
 from cgraph.runtime.cuda.plans.graphs import GraphPlanner
-from cgraph.runtime.cuda.plans.loop import LoopPlanner
+from cgraph.runtime.cuda.plans.loop import LoopPlanner, ParallelScanPlanner
 from cgraph.runtime.cuda.plans.plan import Plan, PlanContext
 from cgraph.runtime.cuda.plans.resident import ResidentPlanner
 from cgraph.runtime.cuda.plans.rnn import RnnPlanner
@@ -36,6 +36,7 @@ PLANNERS: dict[str, StepPlanner[Any]] = {
     Tiled.kind: TiledPlanner(),
     Resident.kind: ResidentPlanner(),
     Loop.kind: LoopPlanner(),
+    ParallelScan.kind: ParallelScanPlanner(),
     Kernel.kind: NestedPlanner(),
 }
 

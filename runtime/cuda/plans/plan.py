@@ -1,6 +1,6 @@
 """The plan: what every kind of step becomes once its shape is known."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import field, replace
 from typing import Any
 
@@ -58,6 +58,7 @@ class Launch:
     workspace: the address of the plan's scratch memory.
     handle: a `Handle`, already set to `stream`.
     unattended: whether the launch is part of a caller's CUDA graph, so that nothing of ours runs after it.
+    is_repeat: whether a loop has launched the plan before in this call, so that its report has to be kept.
     """
 
     base: Callable[[Buffer], int]
@@ -65,6 +66,7 @@ class Launch:
     handle: Any
     stream: int
     unattended: bool = False
+    is_repeat: bool = False
 
     def address(self, view: View) -> int:
         return self.base(view.buffer) + fixed(view.offset) * view.dtype.bytes
@@ -77,6 +79,7 @@ class Plan:
     setting: the one that it was built with, if it can serve other shapes without more building.
     buffers: all that it reads or writes, so that the arena keeps them alive.
     workspace: the bytes of scratch memory that it needs.
+    launches: about how many nodes it adds to a CUDA graph.
     capturable: whether it may be part of a CUDA graph.
     exclusive: whether its blocks wait for one another, so that no other such plan may share the card with it.
     leaves_room: if it runs a recurrent layer, whether that leaves most of the card idle for a long time.
@@ -87,10 +90,16 @@ class Plan:
     buffers: list[Buffer]
     setting: Setting | None = None
     workspace = 0
+    launches = 1
     capturable = True
     exclusive = False
     leaves_room: bool | None = None
     report: View | None = None
+
+    @property
+    def checks(self) -> Sequence["Plan"]:
+        """The plans that have a `report`: itself, or some of those that it launches."""
+        return [self] if self.report else []
 
     def launch(self, at: Launch) -> None:
         """Queue it on the stream of `at`."""

@@ -9,7 +9,7 @@ import cupy
 from cgraph.compiler.ir.sizes import Dims, evaluate, fixed
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.resident.choice import Repertoire
-from cgraph.compiler.kernels.resident.costs import Prices, promising_schedules, ranked_schedules
+from cgraph.compiler.kernels.resident.costs import Prices, promising_schedules, ranked_schedules, starting_microseconds
 from cgraph.compiler.kernels.resident.launches import Launches
 from cgraph.compiler.kernels.resident.schedules import Schedule, schedule_of
 from cgraph.compiler.kernels.resident.shape import CellShape
@@ -118,6 +118,10 @@ class ResidentPlanner(StepPlanner[Resident]):
     def time_step_microseconds(self, step: Resident, dims: Dims, context: PlanContext) -> float:
         device = driver.describe_device(context.gpu, context.cache)
         return repertoire(step.shape, device, context.cache).fastest(evaluate(step.batch, dims))[1]
+
+    def starting_microseconds(self, step: Resident, dims: Dims, context: PlanContext) -> float:
+        device, batch = driver.describe_device(context.gpu, context.cache), evaluate(step.batch, dims)
+        return starting_microseconds(repertoire(step.shape, device, context.cache).fastest(batch)[0], batch, device)
 
     def searches(
         self, step: Resident, alternative: Alternative, untuned: Alternative, dims: Dims, context: PlanContext

@@ -66,6 +66,10 @@ class StepPlanner(Generic[OwnStep]):
         """How long one time step should take, if it runs a recurrent layer. The input's product is left out."""
         return None
 
+    def starting_microseconds(self, step: OwnStep, dims: Dims, context: PlanContext) -> float:
+        """How long such a step takes whatever the number of time steps."""
+        return 0
+
     def searches(
         self, step: OwnStep, alternative: Alternative, untuned: Alternative, dims: Dims, context: PlanContext
     ) -> list[Search]:

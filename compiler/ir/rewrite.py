@@ -28,6 +28,11 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 
     That is the same object if nothing changes. Otherwise the two share the nodes that no change reaches.
     """
+    return rewritten(graph, rule)[0]
+
+
+def rewritten(graph: Graph, rule: Rule) -> tuple[Graph, dict[Value, Value]]:
+    """Like `rewrite`, but it also gives the new value for each that it has replaced."""
     tentative = _Tentative(graph.name)
     replacements: dict[Value, Value] = {}
 
@@ -46,7 +51,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         if results is None:
             results = keep(tentative, op, node)
         replacements |= zip(node.results, results if isinstance(results, tuple) else (results,), strict=True)
-    return graph.made_of(tentative.nodes, replacements) if replacements else graph
+    return graph.made_of(tentative.nodes, replacements) if replacements else graph, replacements
 
 
 def keep(graph: Graph, op: Op, old: Node) -> tuple[Value, ...]:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from cgraph.compiler.derived.batches import BatchBuilder, Batched, Tensor
-from cgraph.compiler.ir.cell import Cell, width_of
-from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
+from cgraph.compiler.batching.batches import BatchBuilder, Batched, Tensor
+from cgraph.compiler.ir.graph import Builder, Node, Op, Value
+from cgraph.compiler.ir.rewrite import keep
 from cgraph.compiler.ir.sizes import Size, fixed, product, symbol
 from cgraph.compiler.ir.traits import Elementwise, TakesEpilogue
 from cgraph.compiler.ir.trees import replace_leaves, with_item
-from cgraph.compiler.ir.types import DType, TensorType, as_element
+from cgraph.compiler.ir.types import DType, as_element
 from cgraph.compiler.ops.branching import Cond
 from cgraph.compiler.ops.cast import converted, in_compute_type
 from cgraph.compiler.ops.convolution import Convolution
@@ -37,14 +37,10 @@ from cgraph.compiler.ops.sorting import Argsort
 from cgraph.compiler.ops.spectra import Fourier
 from cgraph.compiler.ops.splice import Splice
 from cgraph.compiler.ops.transposed import TransposedConvolution
-from cgraph.compiler.passes.rewrite import keep
-from cgraph.compiler.recurrence.recurrent import Recurrent
-from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
 
 Kind = TypeVar("Kind", bound=Op)
 Results = Sequence[Tensor]
-_FIX_FIRST = "if they are the same for every row, fix the inputs that they come from with `specialize` first"
 
 
 @dataclass(frozen=True)
@@ -52,13 +48,13 @@ class Work:
     """One node to batch, of which some operand differs from row to row.
 
     tensors: what each value so far has become.
-    expand: batches the operations that a function emits on the program's values, and gives its result.
+    expand: batches the operations that a function emits on the program's values, and gives its results.
     """
 
     node: Node
     builder: BatchBuilder
     tensors: dict[Value, Tensor]
-    expand: Callable[[Callable[[Builder], Value]], Results]
+    expand: Callable[[Callable[[Builder], Value | Sequence[Value]]], Results]
 
     @property
     def operands(self) -> list[Tensor]:
@@ -99,7 +95,9 @@ def rule_for(kind: type[Op]) -> Callable[[Work, Any], Results] | None:
     return next((RULES[each] for each in kind.__mro__ if each in RULES), None)
 
 
-def _rule(*kinds: type[Op]) -> Callable[[Callable[[Work, Kind], Results]], Callable[[Work, Kind], Results]]:
+def rule(*kinds: type[Op]) -> Callable[[Callable[[Work, Kind], Results]], Callable[[Work, Kind], Results]]:
+    """A decorator that enters a function in `RULES`."""
+
     def register(function: Callable[[Work, Kind], Results]) -> Callable[[Work, Kind], Results]:
         RULES.update(dict.fromkeys(kinds, function))
         return function
@@ -130,37 +128,37 @@ def _following(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-@_rule(Slice, Cat, Softmax, Cumulative, Argsort, Fourier)
+@rule(Slice, Cat, Softmax, Cumulative, Argsort, Fourier)
 def _along_dim(work: Work, op: Slice | Cat | Softmax | Cumulative | Argsort | Fourier) -> Results:
     return _any_rank(work, op, replace(op, dim=op.dim + 1))
 
 
-@_rule(Unfold, OverlapAdd)
+@rule(Unfold, OverlapAdd)
 def _frames(work: Work, op: Unfold | OverlapAdd) -> Results:
     return _any_rank(work, op, replace(op, dimension=op.dimension + 1))
 
 
-@_rule(Pad)
+@rule(Pad)
 def _along_last_axes(work: Work, op: Op) -> Results:
     return _any_rank(work, op, op)
 
 
-@_rule(Flip)
+@rule(Flip)
 def _flip(work: Work, op: Flip) -> Results:
     return _any_rank(work, op, replace(op, dims=_following(op.dims)))
 
 
-@_rule(Permute)
+@rule(Permute)
 def _permute(work: Work, op: Permute) -> Results:
     return _any_rank(work, op, replace(op, dims=(0, *_following(op.dims))))
 
 
-@_rule(Reduction)
+@rule(Reduction)
 def _reduction(work: Work, op: Reduction) -> Results:
     return _any_rank(work, op, replace(op, dim=_following(op.dim))) if op.dim else work.operands
 
 
-@_rule(Reshape)
+@rule(Reshape)
 def _reshape(work: Work, op: Reshape) -> Results:
     """Keeps the rows where they lie in row-major order, if the new shape has an axis there that takes no copy."""
     (input,), builder = work.operands, work.builder
@@ -173,7 +171,7 @@ def _reshape(work: Work, op: Reshape) -> Results:
     return [builder.batched(builder.along(input, None), op.shape, 0 if op.shape[:1] == (1,) else None)]
 
 
-@_rule(Expand)
+@rule(Expand)
 def _expand(work: Work, op: Expand) -> Results:
     (input,), builder = work.operands, work.builder
     assert isinstance(input, Batched)
@@ -184,7 +182,7 @@ def _expand(work: Work, op: Expand) -> Results:
     return work.emit(replace(op, size=(-1, *size)), [builder.along(input, None)], None)
 
 
-@_rule(Splice)
+@rule(Splice)
 def _splice(work: Work, op: Splice) -> Results:
     """Keeps the rows where the new frames have them. Any counts are repeated to fit."""
     axes = [each.axis for each in work.operands[: len(op.pieces)] if isinstance(each, Batched)]
@@ -230,12 +228,12 @@ def _broadcasting(work: Work, op: Op, lifted: Op) -> Results:
     return work.emit(op, operands, axis)
 
 
-@_rule(Elementwise, Matmul)
+@rule(Elementwise, Matmul)
 def _on_last_axes(work: Work, op: Op) -> Results:
     return _broadcasting(work, op, op)
 
 
-@_rule(TakeAlongDim, PutAlongDim)
+@rule(TakeAlongDim, PutAlongDim)
 def _by_index(work: Work, op: TakeAlongDim | PutAlongDim) -> Results:
     return _broadcasting(work, op, replace(op, dim=op.dim + 1))
 
@@ -248,12 +246,12 @@ def _on_first_axis(work: Work, op: Op) -> Results:
     return work.emit(op, [work.along(op.operands[0], 0), *map(work.shared, op.operands[1:])], 0)
 
 
-@_rule(Pool, Interpolate)
+@rule(Pool, Interpolate)
 def _resampling(work: Work, op: Op) -> Results:
     return _on_first_axis(work, op)
 
 
-@_rule(Linear)
+@rule(Linear)
 def _linear(work: Work, op: Linear) -> Results:
     def spelt_out(builder: Builder) -> Value:
         if work.varies(op.weight):
@@ -267,7 +265,7 @@ def _linear(work: Work, op: Linear) -> Results:
     return work.expand(spelt_out) if work.varies(op.weight, op.bias) else _any_rank(work, op, op, len(op.operands) - 1)
 
 
-@_rule(Convolution, TransposedConvolution)
+@rule(Convolution, TransposedConvolution)
 def _convolution(work: Work, op: Filtering) -> Results:
     def spelt_out(builder: Builder) -> Value:
         result = _as_product(builder, op) if work.varies(op.weight) else builder.emit(replace(op, bias=None))
@@ -301,7 +299,7 @@ def _as_product(builder: Builder, op: Filtering) -> Value:
     return multiplied(matrices, moving(op.input, channels))
 
 
-@_rule(LayerNorm, GroupNorm)
+@rule(LayerNorm, GroupNorm)
 def _row_norm(work: Work, op: RowNorm) -> Results:
     def spelt_out(builder: Builder) -> Value:
         result = builder.emit(replace(op, weight=None, bias=None))
@@ -315,7 +313,7 @@ def _row_norm(work: Work, op: RowNorm) -> Results:
     return _on_first_axis(work, op) if isinstance(op, GroupNorm) else _any_rank(work, op, op, len(op.operands) - 1)
 
 
-@_rule(BatchNorm)
+@rule(BatchNorm)
 def _batch_norm(work: Work, op: BatchNorm) -> Results:
     def spelt_out(builder: Builder) -> Value:
         def spread(vector: Value) -> Value:
@@ -333,75 +331,10 @@ def _batch_norm(work: Work, op: BatchNorm) -> Results:
     return _any_rank(work, op, replace(op, dim=op.dim + 1), len(op.operands) - 1)
 
 
-# Recurrent layers
-
-
-@_rule(Recurrent)
-def _recurrent(work: Work, op: Recurrent) -> Results:
-    if work.varies(*op.weight, *op.bias):
-        raise work.refuse("its weights depend on the inputs, and a recurrent kernel holds one set", _FIX_FIRST)
-    batch = op.time_major[1]
-    states = [work.along(state, 1) for state in (op.h, op.c) if state]
-    lengths = [work.along(op.lengths, 0)] if op.lengths else []
-    weights = map(work.shared, (*op.weight, *op.bias))
-    return work.emit(op, [work.along(op.input, batch), *weights, *states, *lengths], batch, 1)
-
-
-@_rule(Scan)
-def _scan(work: Work, op: Scan) -> Results:
-    """Folds the rows into the cell's batch. An argument that differs by row gets a row for each of that batch."""
-    if work.varies(*op.weight):
-        raise work.refuse("its weights depend on the inputs, and a recurrent kernel holds one set", _FIX_FIRST)
-    cell, axis = op.cell, op.time_major[1]
-    batch, shared, by_row = op.sequences[0].shape[axis], [], []
-    for inner, value in zip(cell.shared, op.shared):
-        uses = ((user.op, k) for user in cell.graph.users(inner) for k, v in enumerate(user.op.operands) if v == inner)
-        has_rows = value.shape[:-1] == (batch,) and all(user.mapped_axis(k, 0) == 0 for user, k in uses)
-        if not (has_rows or work.varies(value)):
-            shared.append(work.shared(value))
-            continue
-        if value.shape[:-1] not in ((), (1,), (batch,)):
-            raise work.refuse(f"the matrix {value.type} depends on the inputs", _FIX_FIRST)
-
-        def repeated(builder: Builder, value: Value = value) -> Value:
-            row = reshaped(builder, value, (product(value.shape[:-1]), width_of(value)))
-            return row if row.shape[0] == batch else builder.emit(Expand(row, (batch, -1)))
-
-        shared.append(work.builder.along(work.expand(repeated)[0], 0))
-        by_row.append(inner)
-    by_row += [*cell.sequences, *(state.before for state in cell.states)]
-    sequences = [work.along(value, axis) for value in op.sequences]
-    states = [work.along(state, 1) for state in op.initial if state]
-    lengths = [work.along(op.lengths, 0)] if op.lengths else []
-    op = replace(op, cell=_with_rows(work, cell, by_row, work.builder.rows * batch))
-    return work.emit(op, [*sequences, *shared, *map(work.shared, op.weight), *states, *lengths], axis, 1)
-
-
-def _with_rows(work: Work, cell: Cell, inputs: Sequence[Value], batch: Size) -> Cell:
-    """A copy of a cell in which these inputs are `[batch, width]`."""
-    graph, moved, by_row = Graph(cell.graph.name), dict[Value, Value](), set(inputs)
-    for node in cell.graph.needed_for([*cell.graph.inputs.values(), *cell.results]):
-        op, result = replace_leaves(node.op, Value, moved.__getitem__), Value(node)
-        if isinstance(op, Input) and result in by_row:
-            op = replace(op, type=TensorType(result.dtype, (batch, width_of(result))))
-        fits = True
-        for position, operand in ((k, each) for k, each in enumerate(node.op.operands) if each in by_row):
-            by_row.add(result)
-            on_features = isinstance(op, Elementwise) or (isinstance(op, Linear | LayerNorm) and position == 0)
-            fits &= node.op.mapped_axis(position, 0) == 0 if operand.rank == 2 else on_features
-        moved[result] = Builder(graph, node.span).emit(op) if fits else result
-        if not fits or graph.conditions or (result in by_row and moved[result].shape[:-1] != (batch,)):
-            help = "give it its arguments as [batch, width], and compute them before the cell"
-            raise work.refuse(f"its `{op.name}`, on line {node.span.line}, does not treat each row alike", help)
-    graph.named = {name: [moved[v] for v in values if v in moved] for name, values in cell.graph.named.items()}
-    parts = (cell.sequences, cell.shared, cell.weights, cell.states, cell.output)
-    return Cell(graph, *replace_leaves(parts, Value, moved.__getitem__))
-
-
 # Choices
 
 
-@_rule(Cond)
+@rule(Cond)
 def _cond(work: Work, op: Cond) -> Results:
     """If each row chooses for itself, runs each branch on all rows if any row takes it, and then picks by `where`."""
     builder, pred = work.builder, op.pred
@@ -429,14 +362,14 @@ def _cond(work: Work, op: Cond) -> Results:
 # Lengths
 
 
-@_rule(WithLengths)
+@rule(WithLengths)
 def _with_lengths(work: Work, op: WithLengths) -> Results:
     input = work.along(op.input, op.batch_dim)
     lengths = reshaped(work.builder, work.along(op.lengths, 0), (input.shape[op.batch_dim],))  # one name for the batch
     return work.emit(op, [input, lengths], op.batch_dim)
 
 
-@_rule(LengthsOf)
+@rule(LengthsOf)
 def _lengths_of(work: Work, op: LengthsOf) -> Results:
     (input,) = work.operands
     assert isinstance(input, Batched)
@@ -445,7 +378,7 @@ def _lengths_of(work: Work, op: LengthsOf) -> Results:
     return work.emit(replace(op, dim=op.dim + (axis is None), type=type), [work.builder.along(input, axis)], 0)
 
 
-@_rule(Pack, Unpack)
+@rule(Pack, Unpack)
 def _packed(work: Work, op: Op) -> Results:
     help = "give the model all the sequences in one call, or have it take and give padded data"
     raise work.refuse("the size of its result depends on the lengths, and so would differ from row to row", help)

@@ -1,0 +1,235 @@
+"""A cell's body is any graph: what that means, how each path runs it, and what is derived from it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_close, normal, operations, several
+from support.host_kernels import needs_compiler, run_generated
+from support.random_networks import assert_agree, lively
+from support.steps import PROGRAMS
+
+import cgraph
+from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.kernels.program import Kernel, Loop
+
+gpu = pytest.mark.gpu
+ALONG_TIME = [name for name in PROGRAMS if name != "decoder"]
+
+
+def on_path(program, title):
+    """The program in which each layer that has a path of this title has no other."""
+
+    def kept(kernel):
+        return tuple(each for each in kernel.alternatives if each.title.startswith(title))[:1] or kernel.alternatives
+
+    return replace(program, kernels=tuple(replace(kernel, alternatives=kept(kernel)) for kernel in program.kernels))
+
+
+@pytest.fixture(params=[pytest.param("host", marks=needs_compiler), pytest.param("cuda", marks=gpu)])
+def run(request, tmp_path):
+    """Runs a source on the path of some title, which it has to have."""
+
+    def run(source, inputs, title, **options):
+        model = lively(source, device="cpu" if request.param == "host" else "cuda", **options)
+        assert f". {title}" in model.dump("kernels")
+        program = on_path(model._program, title)
+        if request.param == "host":
+            return run_generated(model, inputs, tmp_path, program)
+        model._backend._planner.program = program
+        return several([model(*inputs) for _ in range(3)][-1])
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["f64", "f32", "f16"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_agrees_with_pytorch(name, precision, device):
+    program = PROGRAMS[name]
+    model, inputs = program.compile(precision=precision, device=device), program.inputs(5, 3)
+    for _ in range(1 if device == "cpu" else 3):
+        assert_agree(model(*inputs), program.expected(inputs), precision)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_kernels_for_each_step(name, run):
+    program = PROGRAMS[name]
+    for precision, steps in [("f64", 4), ("f16", 1 + 4 * (name == "conv_gru"))]:
+        results = run(program.source, inputs := program.inputs(steps, 3), "kernels for each step", precision=precision)
+        assert_agree(results, program.expected(inputs), precision)
+
+
+@pytest.mark.parametrize("name", [name for name, program in PROGRAMS.items() if "each step" not in program.path])
+def test_faster_paths(name, run):
+    program = PROGRAMS[name]
+    results = run(program.source, inputs := program.inputs(5, 3), program.path, precision="f16")
+    assert_agree(results, program.expected(inputs), "f16")
+
+
+@pytest.mark.parametrize("stage", ["parsed", "optimized"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_dumps_compile_back(name, stage):
+    program = PROGRAMS[name]
+    model, inputs = program.compile(precision="f64"), program.inputs(4, 2)
+    for dims in ({}, {"N": 2}):
+        again = cgraph.compile_source(model.dump(stage, **dims), weights=model.weights, device="cpu")
+        assert_agree(again(*inputs), model(*inputs), "f64")
+
+
+@pytest.mark.parametrize("batch", [None, 1, 2])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_new_batch(name, batch):
+    program = PROGRAMS[name]
+    model = lively(program.source.replace(", N", f", {batch or 'N'}"), precision="f64")
+    rows = [program.inputs(4, batch or 3, seed) for seed in range(2)]
+    assert_agree(model.batched()(*map(np.stack, zip(*rows))), [*map(np.stack, zip(*(model(*x) for x in rows)))], "f64")
+
+
+@pytest.mark.parametrize("options", ["", ", reverse=true"])
+@pytest.mark.parametrize("name", ALONG_TIME)
+def test_each_row_of_mixed_lengths_equals_its_run_alone(name, options, device):
+    program = PROGRAMS[name]
+    source = program.source.replace("= c(x)", f"= c(x{options})").replace("= c(tokens)", f"= c(tokens{options})")
+    model, (x,), lengths = lively(source, precision="f32", device=device), program.inputs(5, 3), [5, 1, 3]
+    for row, length in enumerate(lengths):
+        x[length:, row] = np.nan if x.dtype.kind == "f" else -100
+    results = model.with_lengths("T", batch="N")(x, lengths)
+    for row, length in enumerate(lengths):
+        for result, alone in zip(results, model(x[:length, [row]])):
+            assert_agree(result[: len(alone), [row]], alone, "f32")
+            assert not result[len(alone) :, row].any()
+
+
+@pytest.mark.parametrize("name", ALONG_TIME)
+def test_streams_and_pools(name, device):
+    program = PROGRAMS[name]
+    model, (x,) = program.compile(precision="f32", device=device), program.inputs(7, 2)
+    stream, pool, expected = model.stream("T"), model.pool("T", capacity=2, batch="N"), model(x)
+    ids, padded = [pool.open(), pool.open()], np.concatenate([x[4:], np.full_like(x[:1], -100)])
+    streamed = [*map(stream.push, np.split(x, [1, 1, 4])), stream.flush()]
+    pooled = [pool.push(ids, x[:4])[0], pool.push(ids, padded, lengths=[3, 3])[0], pool.close(ids)[0]]
+    for pieces in (streamed, pooled):
+        assert_agree([np.concatenate([p for p in own if p is not None]) for own in zip(*pieces)], expected, "f32")
+
+
+def test_a_convolutional_cell_takes_three_kernels_a_step_and_none_for_its_input():
+    model = PROGRAMS["conv_gru"].compile(precision="f16")
+    (loop,) = leaves(model._program, Loop)
+    assert len(loop.body) == 3 and sum("conv2d" in kernel.operations for kernel in loop.body) == 2
+    assert "avg_pool2d" in operations(model)  # it is sunk
+
+
+@pytest.mark.parametrize("rnn", ["auto", "resident"])
+def test_a_decoder_checks_its_first_token(rnn, device):
+    program = PROGRAMS["decoder"]
+    with pytest.raises(cgraph.InputError, match="an index must be from 0 to 69, found 70"):
+        program.compile(precision="f16", device=device, rnn=rnn)(normal(1, 2, 32), [[3, 70]])
+
+
+def test_a_bad_index_at_any_step_is_found(device):
+    cell = "cell c(x) -> (y) { state k: i64[]  k = k + x  y = embedding(k, 4, 2)  k = k + cast(sum(y, 1) > 99, i64) }"
+    model = lively(f"{cell} graph g(x: i64[T, N]) -> (y) {{ y = c(x) }}", device=device)
+    for _ in range(3):
+        assert model([[1], [2], [-3]]).shape == (3, 1, 2)
+        with pytest.raises(cgraph.InputError, match="found 5"):
+            model([[1], [4], [-3]])
+
+
+def test_the_count_of_steps_may_be_a_dimension_and_a_type_says_what_is_whole(device):
+    source = """cell c(memory: f32[N, S, 4], query) -> (y) {
+      state h: [4]
+      h = sum(softmax(matmul(memory, unsqueeze(h + query, 2)), 1) * memory, 1)  y = h
+    }
+    graph g(memory: f32[N, S, 4], query: f32[N, 4]) -> (y) { y = c(memory, query, steps=2 * S) }"""
+    model, memory, query = lively(source, device=device, precision="f32"), normal(2, 3, 4), normal(2, 4)
+    h, expected = 0, []
+    for _ in range(6):
+        scores = np.exp(memory @ (h + query)[..., None])
+        expected.append(h := (scores / scores.sum(1, keepdims=True) * memory).sum(1))
+    for each in (
+        model,
+        model.specialize(N=2),
+        cgraph.compile_source(model.dump(), seed=0, device=device, precision="f32"),
+    ):
+        assert_close(each(memory, query), expected, 1e-5)
+
+
+def test_rows_that_meet_in_a_cell_are_not_taken_apart():
+    source = "cell c(x) -> (h) { state h: [2]  h = x + mean(h, 0) }  graph g(x: f32[T, N, 2]) -> (y) { y = c(x) }"
+    model, x = lively(source), normal(2, 3, 2)
+    assert_close(model(x)[1], x[1] + x[0].mean(0), 1e-6)
+    assert_close(model.batched()(np.stack([x, -x]))[1], -model(x), 1e-6)
+    for derive in (lambda: model.pool("T", capacity=2), lambda: model.with_lengths("T")):
+        with pytest.raises(cgraph.CompileError, match=r"works along|mix"):
+            derive()
+
+
+LINEAR = """cell c(x) -> (y) {{ state h: [8]  {} }}
+graph g(x: f32[T, N, 8], n: i32[N], h: f32[{}, N, 8]) -> (y, h) {{ y, h = c(x, h=h{}) }}"""
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "steps"),
+    [
+        ("h = sigmoid(x) * h + x  y = tanh(h)", ", bidirectional=true, lengths=n", 1100),
+        ("h = where(x > 0, h, -h / 2 - linear(x, 8))  y = h", ", reverse=true", 37),
+        ("y = h  h = x - h * 0.5", "", 1),
+        ("h = x  y = h", ", lengths=n", 20_000),
+    ],
+)
+def test_a_linear_recurrence_runs_as_a_parallel_scan(body, options, steps, run):
+    directions = 1 + ("bidirectional" in options)
+    source = LINEAR.format(body, directions, options)
+    inputs = [normal(steps, 3, 8), np.array([steps, 0, steps // 3], np.int32), normal(directions, 3, 8)]
+    assert_agree(run(source, inputs, "parallel scan", precision="f32"), lively(source, precision="f64")(*inputs), "f32")
+
+
+def test_a_running_mean_is_scanned_after_its_count(run):
+    program = PROGRAMS["running"]
+    results = run(program.source, inputs := program.inputs(600, 2), "parallel scan", precision="f32")
+    assert_agree(results, program.expected(inputs), "f32")
+
+
+def test_a_parallel_scan_keeps_a_nan_and_makes_none(run):
+    x = np.zeros((3000, 1, 8), np.float32)
+    x[-2, 0, 0], x[5, 0, 1] = 1, np.nan
+    inputs = [x, np.zeros(1, np.int32), x[:1]]
+    for factor in (3, 0.25):  # their powers overflow, and vanish
+        y, _ = run(LINEAR.format(f"h = {factor} * h + x  y = h", 1, ""), inputs, "parallel scan", precision="f32")
+        assert y[-1, 0, 0] == factor and np.isnan(y[5:, 0, 1]).all() and not y[..., 2:].any()
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["h = h * h + x", "h = tanh(h) + x", "h = x / h", "h = where(x > 0, x, h)", "h = linear(h, 8)", "h = flip(h, 1)"],
+)
+def test_no_other_recurrence_is_taken_for_linear(body):
+    assert "parallel scan" not in lively(LINEAR.format(f"{body}  y = h", 1, "")).dump("kernels")
+
+
+TANH = 'cell c(x) -> (h) { state h: [16]  h = cat([x, h], -1) |> linear(16, name="wh") |> tanh }\n'
+
+
+@pytest.mark.parametrize(
+    ("input", "expression", "left"),
+    [
+        ("f32[T, N, 4]", "x |> linear(32) |> c(bidirectional=true)", ["c"]),
+        ("f32[T, N, 4]", "x |> flip(0) |> c |> flip(0)", ["c"]),
+        ("f32[N, 2, T, 3]", 'x |> conv2d(8, 1) |> rearrange("n c t f -> t n (c f)") |> c', None),
+    ],
+)
+def test_the_passes_serve_cells(input, expression, left):
+    model = lively(f"{TANH}graph g(x: {input}) -> (y) {{ y = {expression} }}", precision="f32")
+    x = normal(5, 2, 4, 3) if left is None else normal(5, 2, 4)
+    assert model.compare(x).agrees
+    top = [kernel.operations for kernel in model._program.kernels]
+    assert top == ([("conv2d",), ("c",)] if left is None else [("c",)])
+
+
+def test_cells_in_a_row_run_as_a_wavefront(run):
+    other = "cell d(x) -> (y) { state h: [16]  h = tanh(x * 0.5 + linear(h, 16, name='wh'))  y = h * x }\n"
+    body = "y, h = x |> d(lengths=n) |> c(lengths=n) |> d(lengths=n, h=first)"
+    source = f"{TANH}{other}graph g(x: f32[T, N, 16], n: i32[N], first: f32[1, N, 16]) -> (y, h) {{ {body} }}"
+    inputs = [normal(6, 3, 16), np.array([6, 0, 2], np.int32), normal(1, 3, 16)]
+    assert_agree(run(source, inputs, "wavefront", precision="f16"), lively(source, precision="f64")(*inputs), "f16")
+    assert sum(isinstance(each, Kernel) for each in lively(source)._program.kernels) == 1
