@@ -1,17 +1,23 @@
 """A cell's body is any graph: what that means, how each path runs it, and what is derived from it."""
 
+import functools
+import random
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import assert_close, normal, operations, several
 from support.host_kernels import needs_compiler, run_generated
+from support.random_cells import random_cell
 from support.random_networks import assert_agree, lively
 from support.steps import PROGRAMS
 
 import cgraph
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.program import Kernel, Loop
+from cgraph.compiler.kernels.resident.choice import Repertoire
+from cgraph.compiler.kernels.resident.schedules import schedules
 
 gpu = pytest.mark.gpu
 ALONG_TIME = [name for name in PROGRAMS if name != "decoder"]
@@ -27,15 +33,24 @@ def on_path(program, title):
 
 
 @pytest.fixture(params=[pytest.param("host", marks=needs_compiler), pytest.param("cuda", marks=gpu)])
-def run(request, tmp_path):
-    """Runs a source on the path of some title, which it has to have."""
+def run(request, tmp_path, monkeypatch):
+    """Runs a source on the path of some title, which it has to have. With a `seed`, any schedule may be taken."""
 
-    def run(source, inputs, title, **options):
+    def run(source, inputs, title, seed=None, **options):
+        def pick(all):
+            scope = random.Random(seed).choice(sorted({(each.scope, type(each).__name__) for each in all}))
+            return random.Random(seed).choice([each for each in all if (each.scope, type(each).__name__) == scope])
+
+        def only(cell, device, cache):
+            return Repertoire([pick(schedules(cell, device))], device)
+
         model = lively(source, device="cpu" if request.param == "host" else "cuda", **options)
         assert f". {title}" in model.dump("kernels")
         program = on_path(model._program, title)
         if request.param == "host":
-            return run_generated(model, inputs, tmp_path, program)
+            return run_generated(model, inputs, tmp_path, program, None if seed is None else pick)
+        if seed is not None:
+            monkeypatch.setattr("cgraph.runtime.cuda.plans.resident.repertoire", functools.cache(only))
         model._backend._planner.program = program
         return several([model(*inputs) for _ in range(3)][-1])
 
@@ -64,6 +79,31 @@ def test_faster_paths(name, run):
     program = PROGRAMS[name]
     results = run(program.source, inputs := program.inputs(5, 3), program.path, precision="f16")
     assert_agree(results, program.expected(inputs), "f16")
+
+
+@pytest.mark.rounds(30)
+def test_random_cells(round, device):
+    cell = random_cell(round)
+    model, inputs = lively(cell.source, precision="f64", device=device), cell.inputs(4, 3)
+    again = cgraph.compile_source(model.dump("optimized"), weights=model.weights, device=device)
+    for each in (model, again):
+        assert_agree(each(*inputs), cell.expected(inputs), "f64", cell.source)
+
+
+@pytest.mark.rounds(12)
+def test_random_cells_on_every_path(round, run):
+    cell, precision = random_cell(f"paths {round}"), [None, "f16"][round % 2]
+    inputs, kernels = cell.inputs(4, 11), lively(cell.source, precision=precision).dump("kernels")
+    for title in {*re.findall(r"\d\. (resident kernel|parallel scan|kernels for each step)", kernels)}:
+        results = run(cell.source, inputs, title, round, precision=precision)
+        assert_agree(results, cell.expected(inputs), precision, f"{title}: {cell.source}")
+
+
+@pytest.mark.rounds(4)
+def test_a_decoder_under_any_schedule(round, run):
+    program = PROGRAMS["decoder"]
+    results = run(program.source, inputs := program.inputs(0, 19), "resident kernel", round)
+    assert_agree(results, program.expected(inputs), None)
 
 
 @pytest.mark.parametrize("stage", ["parsed", "optimized"])

@@ -180,6 +180,16 @@ def test_nvrtc_compiles_every_scope_of_resident_kernel(call, precision, architec
         assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), architecture).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("name", ["norm_lstm", "slstm", "min_gru", "conv_gru", "decoder"])
+def test_nvrtc_compiles_every_kind_of_cell(name, nvrtc):
+    source = (EXAMPLES.with_name("benchmarks") / "cells" / f"{name}.cgraph").read_text().replace("WIDTH", "128")
+    model = cgraph.compile_source(source, precision="f16", device="cpu")
+    assert nvrtc(model.dump("cuda"), 90).startswith(b"\x7fELF")
+    for step in leaves(model._program, Resident):
+        for schedule in {each.scope: each for each in reversed(ranked_schedules(step.shape, 20, H100))}.values():
+            assert nvrtc(prelude(more=HEADERS) + kernel_source(step.source, schedule), 90).startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize(
     "call", ["lstm(x, 384)", "lstm(x, 384, lengths=n)", "gru(x, 1024, bidirectional=true, lengths=n)"]
 )
