@@ -26,6 +26,14 @@ CASES = [
 MOST_CAPTURED_STEPS = 1000
 
 
+def steady(name, width):
+    """A twin with lively weights. A norm undoes their gain, so its own is lowered, or rounding would grow to chaos."""
+    twin = lively(TWINS[name](width))
+    if name == "norm_lstm":
+        twin.norm_h.weight.data *= 0.25
+    return twin
+
+
 def written(name, width, twin, **options):
     source = (Path(__file__).with_name("cells") / f"{name}.cgraph").read_text().replace("WIDTH", str(width))
     weights = {f"rnn.{key.removeprefix('gru.')}": tensor for key, tensor in twin.state_dict().items()}
@@ -59,7 +67,7 @@ def checker(twin, peer, x):
 
 def measure(name, width, shape):
     torch.backends.cudnn.benchmark = True
-    twin, options = lively(TWINS[name](width)), {"precision": "f16", "device": "cuda"}
+    twin, options = steady(name, width), {"precision": "f16", "device": "cuda"}
     x, peer = torch.randn(shape, device="cuda").half(), copy.deepcopy(twin).cuda().half()
     models = {"Written": written(name, width, twin, **options), "Imported": imported(twin, shape, **options)}
     if name == "norm_lstm":

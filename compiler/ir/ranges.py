@@ -39,11 +39,16 @@ def value_range(graph: Graph, value: Value, dims: Dims, compute: Callable[[Seque
     for node in graph.needed_for([value]):
         if isinstance(node.op, Input) or any(operand.node in varying for operand in node.op.operands):
             varying.add(node)
-    nodes = graph.needed_for([value], past=lambda node: node in varying and not node.types[0].dtype.is_float)
+
+    def follows_operands(node: Node) -> bool:
+        return node in varying and len(node.types) == 1 and not node.types[0].dtype.is_float
+
+    nodes = graph.needed_for([value], past=follows_operands)
     fixed = [each for node in nodes if node not in varying for each in node.results if not each.dtype.is_float]
     ranges = {each: (float(a.min()), float(a.max())) if a.size else (0.0, 0.0) for each, a in compute(fixed).items()}
-    for node in (node for node in nodes if node in varying and not node.types[0].dtype.is_float):
-        ranges[Value(node)] = node.op.value_range(ranges, dims) or _limits(node.types[0].dtype)
+    for each in (each for node in nodes if node in varying for each in node.results if not each.dtype.is_float):
+        found = each.node.op.value_range(ranges, dims) if follows_operands(each.node) else None
+        ranges[each] = found or _limits(each.dtype)
     return ranges[value]
 
 

@@ -34,7 +34,8 @@ def quick_math(dtype: DType, mma: MmaType) -> str:
     """The line that lets a tensor-core kernel use those approximations that its own rounding hides."""
     if mma == MmaType.TF32X3:
         return "// Every function is exact."
-    return f"using quick::sigmoid, quick::softplus, quick::elu, {'quick' if dtype == DType.F32 else 'quicker'}::tanh;"
+    tanh = "quick::tanh" if dtype == DType.F32 else "quicker::tanh"
+    return f"using quick::sigmoid, quick::logsigmoid, quick::softplus, quick::elu, {tanh};"
 
 
 def table(type: str, name: str, items: Sequence[object]) -> str:

@@ -1,24 +1,29 @@
 """Hoists the work that does not depend on a state out of a cell's loop, to be done once for the whole sequence.
 
-Products of the same input become one, across gates and directions. Pointwise work stays in the loop unless hoisted work
+Layers on the same input become one, across gates and directions. Pointwise work stays in the loop unless hoisted work
 needs it, since it costs less there than its own trip through memory would.
 """
 
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
 from cgraph.compiler.batching.batcher import Batcher
 from cgraph.compiler.batching.batches import BatchBuilder, Batched, Tensor
-from cgraph.compiler.ir.cell import Cell
+from cgraph.compiler.ir.cell import Cell, width_of
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value
 from cgraph.compiler.ir.sizes import Shape, Size, fixed
 from cgraph.compiler.ir.traits import Elementwise
 from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType
+from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.dense import Linear
 from cgraph.compiler.ops.padding import pad_axis
-from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.compiler.ops.shape import Cat, Reshape, Slice
 from cgraph.grammar.frozen import frozen
 
+Layer = Linear | Convolution
 OCTET = 8
 """Widths are padded to a multiple of this, so that rows start on whole 16-byte vectors."""
 
@@ -32,11 +37,25 @@ class Hoisted:
     loop: what is left of the cell's nodes.
     supplies: for each direction, the value of `before` for every other value that the loop reads, states aside. It has
         a further first axis if it changes with time.
+    supply: gives the value of `before` for any value that is hoisted, in some direction.
     """
 
     before: Graph
     loop: list[Node]
     supplies: list[dict[Value, Value]]
+    supply: Callable[[Value, int], Value]
+
+    def in_parts(self, value: Value, direction: int, count: int) -> list[Value]:
+        """A supplied value in equal parts along its last axis. If it was joined from those, it need not be."""
+        whole = self.supply(value, direction)
+        if count == 1 or width_of(value) == 1:
+            return [whole] * count
+        op, size = value.node.op, width_of(value) // count
+        op = op.input.node.op if isinstance(op, Reshape) and op.input.shape == value.shape else op
+        if isinstance(op, Cat) and [piece.shape for piece in op.tensors] == [(*value.shape[:-1], size)] * count:
+            return [self.supply(piece, direction) for piece in op.tensors]
+        builder = Builder(self.before, value.node.span)
+        return [builder.emit(Slice(whole, whole.rank - 1, k * size, (k + 1) * size)) for k in range(count)]
 
 
 def hoist(cell: Cell, steps: Size, directions: int, kept: Collection[Node] = ()) -> Hoisted:
@@ -56,8 +75,13 @@ def hoist(cell: Cell, steps: Size, directions: int, kept: Collection[Node] = ())
     for node in sorted(moved, key=stepwise.__contains__):
         if not isinstance(node.op, Input):
             hoister.move(node, node in stepwise, moved)
-    supplies = [{value: hoister.supply(each.tensors[value]) for value in supplied} for each in hoister.directions]
-    return Hoisted(hoister.builder.graph, loop, supplies)
+
+    @functools.cache
+    def supply(value: Value, direction: int) -> Value:
+        return hoister.supply(hoister.directions[direction].tensors[value])
+
+    supplies = [{value: supply(value, direction) for value in supplied} for direction in range(directions)]
+    return Hoisted(hoister.builder.graph, loop, supplies, supply)
 
 
 def pad_to_octets(builder: Builder, value: Value, axis: int) -> Value:
@@ -113,37 +137,52 @@ class _Hoister:
             if not stepwise:
                 op = replace_leaves(node.op, Value, batcher.tensors.__getitem__)
                 batcher.tensors |= zip(node.results, self.builder.emit_all(op))
-            elif isinstance(node.op, Linear) and _is_bare_product(node.op, batcher):
-                self._multiply_together(batcher.tensors[node.op.input], siblings)
+            elif layer := self._over_all_steps(node.op, batcher):
+                self._multiply_together(layer, siblings)
             else:
                 batcher.visit(node)
 
     def supply(self, tensor: Tensor) -> Value:
         return tensor if isinstance(tensor, Value) else self.builder.along(tensor, None)
 
-    def _multiply_together(self, input: Tensor, nodes: Sequence[Node]) -> None:
-        """Emits every product of `input` among `nodes`, in all directions, as one, and slices out each result."""
-        builder = self.builder
-        members = [
-            (batcher.tensors, Value(node), self.supply(batcher.tensors[node.op.weight]))
-            for batcher in self.directions
-            for node in nodes
-            if isinstance(node.op, Linear) and _is_bare_product(node.op, batcher)
-            if batcher.tensors.get(node.op.input) == input and Value(node) not in batcher.tensors
-        ]
-        weights = tuple(pad_to_octets(builder, weight, 0) for _, _, weight in members)
-        joined = builder.emit(Cat(weights, 0)) if len(weights) > 1 else weights[0]
-        product, start = builder.emit(Linear(self.supply(input), joined, None)), 0
-        for (tensors, value, _), weight in zip(members, weights):
-            own = builder.emit(Slice(product, value.rank, start, start + value.shape[-1]))
-            tensors[value] = Batched(own, value.shape, None)
-            start += fixed(weight.shape[0])
+    def _multiply_together(self, layer: Layer, nodes: Sequence[Node]) -> None:
+        """Emits the layers among `nodes` that differ from this one only in their weights as one, in all directions."""
+        builder, members = self.builder, list[tuple[dict[Value, Tensor], Value, Layer]]()
+        for batcher, node in itertools.product(self.directions, nodes):
+            own = None if Value(node) in batcher.tensors else self._over_all_steps(node.op, batcher)
+            if own and _outline(own) == _outline(layer):
+                members.append((batcher.tensors, Value(node), own))
+
+        def joined(tensors: Iterable[Value]) -> Value:
+            is_alone = len(members) == 1 and isinstance(layer, Convolution)
+            padded = tuple(each if is_alone else pad_to_octets(builder, each, 0) for each in tensors)
+            return builder.emit(Cat(padded, 0)) if len(padded) > 1 else padded[0]
+
+        weight, biases = joined(own.weight for *_, own in members), [own.bias for *_, own in members if own.bias]
+        product, start = builder.emit(replace(layer, weight=weight, bias=joined(biases) if biases else None)), 0
+        axis, rows = (product.rank - 1, None) if isinstance(layer, Linear) else (1, 0)
+        for tensors, value, own in members:
+            height = fixed(own.weight.shape[0])
+            tensors[value] = Batched(builder.emit(Slice(product, axis, start, start + height)), value.shape, rows)
+            start += height + -height % OCTET
+
+    def _over_all_steps(self, op: Op, batcher: Batcher) -> Layer | None:
+        """A dense layer as it is applied to a whole sequence, if its weights are the same at every step."""
+        if not (isinstance(op, Linear) or (isinstance(op, Convolution) and op.groups == 1)):
+            return None
+        input, *weights = map(batcher.tensors.get, op.operands)
+        if not (
+            isinstance(input, Batched) and all(isinstance(w, Value) and isinstance(w.shape[0], int) for w in weights)
+        ):
+            return None
+        whole = self.builder.along(input, None if isinstance(op, Linear) else 0)
+        return replace_leaves(op, Value, lambda value: whole if value == op.input else batcher.tensors[value])
 
     def _input(self, value: Value, shape: Shape) -> Value:
         self.builder.span = value.node.span
         return self.builder.emit(Input(str(len(self.builder.graph.inputs)), TensorType(value.dtype, shape)))
 
 
-def _is_bare_product(op: Linear, batcher: Batcher) -> bool:
-    """Whether a layer has no bias, and a matrix of a fixed height that is the same at every step."""
-    return not op.bias and isinstance(batcher.tensors.get(op.weight), Value) and isinstance(op.weight.shape[0], int)
+def _outline(layer: Layer) -> object:
+    """All of a layer but the values and the number of its filters."""
+    return replace(layer, weight=layer.input, bias=layer.bias and layer.input), layer.weight.shape[1:]

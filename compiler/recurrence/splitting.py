@@ -142,7 +142,8 @@ class _Splitter:
                 (folded,) = self._statistic(builder, node, _FOLDS[op.kind])
                 return apply(builder, "mul", folded, 1 / width_of(op.input)) if op.kind == "mean" else folded
             case LayerNorm() as op:
-                mean, scale = self._statistic(builder, node, Fold.MOMENTS, op.eps)
+                fold = Fold.MOMENTS if value.dtype == value.dtype.compute_type else Fold.POWERS
+                mean, scale = self._statistic(builder, node, fold, op.eps)
                 normal = apply(builder, "mul", apply(builder, "sub", self._parts[op.input, start], mean), scale)
                 for name, tensor in (("mul", op.weight), ("add", op.bias)):
                     normal = (

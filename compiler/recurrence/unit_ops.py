@@ -42,7 +42,7 @@ class BlockLinear(Op):
 class Statistic(Op):
     """A fold over all the units of a row, which lie in `parts`. Each result is `[batch, 1]`.
 
-    `Fold.MOMENTS` gives two: the mean, and one over the root of the variance plus `eps`.
+    A fold that `normalises` gives two: the mean, and one over the root of the variance plus `eps`.
     """
 
     fold: Fold
@@ -51,10 +51,10 @@ class Statistic(Op):
 
     def infer(self, builder: Builder) -> tuple[TensorType, ...]:
         type = TensorType(DType.I64 if self.fold == Fold.ARGMAX else self.parts[0].dtype, (self.parts[0].shape[0], 1))
-        return (type, type) if self.fold == Fold.MOMENTS else (type,)
+        return (type, type) if self.fold.normalises else (type,)
 
     def compute(self, arrays: Arrays) -> tuple[Array, ...]:
         rows = np.concatenate([arrays[part] for part in self.parts], 1)
-        if self.fold == Fold.MOMENTS:
+        if self.fold.normalises:
             return rows.mean(1, keepdims=True), 1 / np.sqrt(rows.var(1, keepdims=True) + self.eps)
         return (getattr(rows, self.fold.name.lower())(1, keepdims=True),)

@@ -64,6 +64,7 @@ ANY = (-(2**63), 2**63 - 1)
     [
         ("i", ANY),
         ("argmax(x, 1)", (0, 6)),
+        ("counted(x) % 3", (0, 2)),
         ("flip(argmax(x, 1), 0) * 2 - 1", (-1, 11)),
         ("clamp(i, 0, 4) // 2", (0, 2)),
         ("maximum(minimum(i, 9), -2)", (-2, 9)),
@@ -78,7 +79,11 @@ ANY = (-(2**63), 2**63 - 1)
     ],
 )
 def test_the_range_of_indices(indices, expected):
-    graph, dims = one_line("x: f32[N, T], i: i64[N]", indices)._optimized, {"N": 3, "T": 7}
+    source = f"""cell c(x) -> (h, n) {{ state h: []  state n: i64[]  h = h + x  n = n + cast(h > 0, i64) }}
+    block counted(x) -> (n) {{ _, n, _, _ = c(x) }}
+    graph g(x: f32[N, T], i: i64[N]) -> (y) {{ y = {indices} }}"""
+    model = cgraph.compile_source(source, device="cpu")
+    graph, dims = model._optimized, {"N": 3, "T": 7}
 
     def compute(values):
         return interpreted(graph.needed_for(values), fold_weights(graph, {}), set(values), dims)

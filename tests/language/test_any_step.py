@@ -18,6 +18,7 @@ from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.kernels.program import Kernel, Loop
 from cgraph.compiler.kernels.resident.choice import Repertoire
 from cgraph.compiler.kernels.resident.schedules import schedules
+from cgraph.compiler.kernels.resident.step import Resident
 
 gpu = pytest.mark.gpu
 ALONG_TIME = [name for name in PROGRAMS if name != "decoder"]
@@ -157,6 +158,42 @@ def test_a_convolutional_cell_takes_three_kernels_a_step_and_none_for_its_input(
     (loop,) = leaves(model._program, Loop)
     assert len(loop.body) == 3 and sum("conv2d" in kernel.operations for kernel in loop.body) == 2
     assert "avg_pool2d" in operations(model)  # it is sunk
+    assert "each step: conv2d; copy_kernel; T times" in model.dump("kernels")
+
+
+HEADS = """cell c(x) -> (y) {{
+  state h: [{heads}, 32]  state c: [{heads}, 32]
+  weight r_hh: f32[{heads}, 64, 32]  weight shift: f32[{heads}, 1]
+  inputs = x |> linear({heads} * 64) |> rearrange("n (h k) -> n h k", h={heads})
+  f, g = chunk(inputs + 8 * einsum("nhd,hkd->nhk", [h, r_hh]), 2, dim=-1)
+  c = exp(logsigmoid(f + shift)) * c + tanh(g) * unsqueeze(sigmoid(linear(x, 1)), 2)
+  h = {h}  y = h
+}}
+graph g(x: f32[T, N, 8], n: i32[N], c: f32[2, N, {heads}, 32]) -> (y, h, c) {{
+  y, h, c = c(x, c=c, lengths=n, bidirectional=true)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("heads", "h", "teams"), [(3, "tanh(c)", 3), (8, "tanh(c)", 4), (2, "layer_norm(c, [2, 32])", 1)]
+)
+@pytest.mark.rounds(2)
+def test_heads_that_never_meet_have_teams_of_their_own(heads, h, teams, round, run):
+    source = HEADS.format(heads=heads, h=h)
+    inputs = [normal(5, 7, 8), np.array([5, 0, 2, 5, 1, 3, 4], np.int32), normal(2, 7, heads, 32)]
+    assert next(leaves(lively(source, precision="f16")._program, Resident)).shape.directions == 2 * teams
+    results = run(source, inputs, "resident kernel", round, precision="f16")
+    assert_agree(results, lively(source, precision="f64")(*inputs), "f16")
+
+
+@pytest.mark.rounds(3)
+def test_the_place_of_the_largest_is_the_first_and_a_nan_is_largest(round, run):
+    source = """cell c(x) -> (k) { state h: [100]  k = argmax(x + h, 1)  h = h * cast(unsqueeze(k, 1) > 0, f32) }
+    graph g(x: f32[T, N, 100]) -> (k, h) { k, h = c(x) }"""
+    x = np.zeros((1, 6, 100), np.float32)
+    x[0, 0, [70, 99]], x[0, 1], x[0, 2, [3, 64]] = 1, -np.inf, np.inf
+    x[0, 3, [2, 9, 98]], x[0, 4, [0, 5]] = (np.inf, np.nan, np.nan), (np.nan, np.inf)
+    assert run(source, [x], "resident kernel", round, precision="f16")[0].tolist() == [[70, 0, 3, 9, 0, 0]]
 
 
 @pytest.mark.parametrize("rnn", ["auto", "resident"])

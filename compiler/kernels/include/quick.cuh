@@ -15,6 +15,7 @@ __device__ inline float softplus(float x, float beta, float threshold) {
   const float log1p_e = e < 0.01f ? e * (1 - e / 2) : quick_log2(1 + e) * (1 / LOG2_E);
   return scaled > threshold ? x : ((scaled > 0 ? scaled : 0) + log1p_e) * (1 / beta);
 }
+__device__ inline float logsigmoid(float x) { return -softplus(-x, 1.0f, INF); }
 __device__ inline float elu(float x, float alpha) {
   const float expm1_x = x > -0.01f ? x * (1 + x / 2) : quick_exp2(LOG2_E * x) - 1;
   return x > 0 ? x : alpha * expm1_x;

@@ -24,28 +24,33 @@ __device__ __forceinline__ void await_phase(Mbarrier* mbarrier, int parity) {
 __device__ __forceinline__ void mbarrier_wait(Mbarrier* mbarrier, int step) { await_phase(mbarrier, step >> 1 & 1); }
 
 // Transposes a job's values through shared memory, from a unit in each lane to whole vectors. Each lane gets one vector
-// for each product: number `vector` of the octet, in row `row`.
+// for each product: number `vector` of the octet, in row `row`. It has that row's partials already.
 template <class L> struct Staging {
   static constexpr int VECTORS = L::ROWS * L::OCTET_VECTORS, ROOM = 16;
   using Shared = Vec16[L::WARPS][ROOM * L::Cell::PRODUCTS];
   using Vectors = Vec16[L::Cell::PRODUCTS];
   typename L::Operand* in;
   const Vec16* out;
-  const int unit, row, vector;
+  const int row, vector;
 
   __device__ Staging(const Thread<L>& me, Shared& shared)
-      : unit(me.unit), row(me.lane % L::ROWS), vector(me.lane % VECTORS / L::ROWS) {
+      : row(me.lane % L::ROWS), vector(me.lane % VECTORS / L::ROWS) {
     in = pinned_shared(L::element(shared[me.warp] + me.unit / L::PER_VECTOR * L::ROWS + me.row, me.unit));
     out = pinned_shared(shared[me.warp] + me.lane % VECTORS);
   }
   template <int STAGE> __device__ void collect(const typename L::Operands& values, Vectors& vectors) {
-    if constexpr (L::products_in(STAGE) > 0) {
+    if constexpr (L::gates_in(STAGE) > 0) {
       __syncwarp();
       PRODUCTS_OF(product, STAGE)
-        UNROLLED(j, L::OWN_ROWS)
-          L::put(product, in + (ROOM * product + 4 * j) * L::PER_VECTOR, unit, values[product][j]);
+        UNROLLED(j, L::OWN_ROWS) {
+          if (product < L::Cell::MATRICES) in[(ROOM * product + 4 * j) * L::PER_VECTOR] = values.units[product][j];
+        }
       __syncwarp();
-      PRODUCTS_OF(product, STAGE) vectors[product] = out[ROOM * product];
+    }
+    PRODUCTS_OF(product, STAGE) {
+      const Vec16* partials = values.partials[product];
+      if (product < L::Cell::MATRICES) vectors[product] = out[ROOM * product];
+      else UNROLLED(word, 4) vectors[product][word] = row < 4 ? partials[0][word] : partials[L::OWN_ROWS - 1][word];
     }
   }
   __device__ int position(Job job) const { return L::position(job.tile, job.octet * L::OCTET_VECTORS + vector, row); }
@@ -95,9 +100,11 @@ template <class L> struct Exchange<L, SyncScope::BLOCK, false> : Buffers<L> {
   }
   template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
     PRODUCTS_OF(product, STAGE)
-      UNROLLED(j, L::OWN_ROWS)
-        L::put(product, places[k] + (L::buffered(step, round, product) + 4 * j) * L::PER_VECTOR, this->me.unit,
-               values[product][j]);
+      UNROLLED(j, L::OWN_ROWS) {
+        auto* place = places[k] + (L::buffered(step, round, product) + 4 * j) * L::PER_VECTOR;
+        if (product < L::Cell::MATRICES) *place = values.units[product][j];
+        else if (this->me.unit == 0) *reinterpret_cast<Vec16*>(place) = values.partials[product][j];
+      }
   }
   template <int STAGE> __device__ void receive(int step, int round) {
     this->template select<STAGE>(step, round);

@@ -39,7 +39,11 @@ template <class C, class S> struct Layout : S {
   static constexpr int PARTIALS = ceil_div(TEAM_UNITS, 64);  // that a lane merges, of a row's statistic
 
   using Partials = Vec16[OWN_ROWS][PARTIALS];
-  using Operands = float[larger(C::PRODUCTS, 1)][OWN_ROWS];  // a lane's share of a job's operands
+  // What a lane has to send for each product and row of a job: its unit of an operand, or its octet's partial.
+  struct Operands {
+    float units[larger(C::PRODUCTS, 1)][OWN_ROWS];
+    Vec16 partials[larger(C::PRODUCTS, 1)][OWN_ROWS];
+  };
 
   // The chunks of a product that one warp multiplies. A chunk is four vectors of depth, one for each lane of a row.
   // Across the card, the widest operand is awaited from every block, so that none can fall behind.
@@ -94,11 +98,6 @@ template <class C, class S> struct Layout : S {
   // A unit's place in the vector that holds it.
   static __device__ Operand* element(Vec16* vector, int unit) {
     return reinterpret_cast<Operand*>(vector) + unit % PER_VECTOR;
-  }
-  // Writes a unit's value at its `element`. For a statistic that is one word of the partial of the unit's octet.
-  static __device__ __forceinline__ void put(int product, Operand* element, int unit, float value) {
-    if (C::product(product).fold == Fold::NONE) *element = value;
-    else reinterpret_cast<Tf32x3*>(element - unit % PER_VECTOR)[unit % 4] = value;
   }
 };
 

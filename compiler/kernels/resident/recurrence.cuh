@@ -127,12 +127,9 @@ template <class L> struct Recurrence {
     typename L::Operands values;
     PRODUCTS_OF(product, PHASE)
       UNROLLED(j, L::OWN_ROWS) {
-        if (product < Cell::MATRICES) {
-          values[product][j] = output.is_within(k, Cell::product(product).width) ? operands[j][product] : 0;
-        } else {
-          const Partial octet = across_lanes<8, 4>(Cell::product(product).fold, cells[round][k][j].partial[product]);
-          values[product][j] = me.unit & 2 ? me.unit & 1 ? octet[3] : octet[2] : me.unit & 1 ? octet[1] : octet[0];
-        }
+        const Product p = Cell::product(product);
+        if (product < Cell::MATRICES) values.units[product][j] = output.is_within(k, p.width) ? operands[j][product] : 0;
+        else values.partials[product][j] = packed(across_lanes<8, 4>(p.fold, cells[round][k][j].partial[product]));
       }
     exchange.template send<PHASE>(step, round, k, values);
   }
@@ -145,14 +142,13 @@ template <class L> struct Recurrence {
       typename L::Partials partials;
       exchange.fetch(step, round, product, k, partials);
       UNROLLED(j, L::OWN_ROWS) {
-        Partial own;
+        Partial own[L::PARTIALS];
         UNROLLED(i, L::PARTIALS) {
-          Partial one = no_partial(fold);
+          own[i] = no_partial(fold);
           if (64 * (i + 1) <= L::TEAM_UNITS || 8 * me.unit + 64 * i < L::TEAM_UNITS)
-            UNROLLED(word, 4) one[word] = __uint_as_float(partials[j][i][word]);
-          own = i == 0 ? one : merged(fold, own, one);
+            UNROLLED(word, 4) own[i][word] = __uint_as_float(partials[j][i][word]);
         }
-        cells[round][k][j].partial[product] = across_lanes<8, 4>(fold, own);
+        cells[round][k][j].partial[product] = across_lanes<8, 4>(fold, merged<L::PARTIALS>(fold, own));
       }
     }
   }

@@ -17,7 +17,13 @@ class Fold(IntEnum):
     SUM = 1
     MAX = 2
     ARGMAX = 3
-    MOMENTS = 4
+    POWERS = 4
+    MOMENTS = 5
+
+    @property
+    def normalises(self) -> bool:
+        """Whether it gives a mean and a scale."""
+        return self in (Fold.POWERS, Fold.MOMENTS)
 
 
 @frozen
@@ -49,6 +55,7 @@ class CellShape:
     """What a schedule has to know of a cell.
 
     units: the width of its widest value.
+    directions: how many recurrences share no value: each direction, or each of its independent heads.
     unfed_units: the same, but for the operands of fed products.
     input_weights: how many weights multiply step inputs, in one direction.
     stored_bytes: the size of an element of a step input.

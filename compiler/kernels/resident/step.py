@@ -31,7 +31,7 @@ class Resident(GeneratedStep):
 
     source: its `Cell` structure, in CUDA.
     steps: the number of time steps.
-    tensors: for each direction, views of `[step, row, unit]`, in the order that `CellSource` gives.
+    tensors: for each direction and head, views of `[step, row, unit]`, in the order that `CellSource` gives.
     narrowed: f32 weights that it holds as f16, which only a look at their values can justify.
     """
 

@@ -3,7 +3,7 @@
 // pipeline.cuh that for a large batch.
 //
 // A row is one sequence of the batch. A team of BLOCKS blocks of WARPS warps runs one direction for up to CAPACITY
-// rows, and holds that direction's weights.
+// rows, and holds that direction's weights. Heads that share no value count as directions.
 //
 // Given lengths, every row starts at its own first real step, in either direction, and a team stops at its longest row.
 // The batch may also run as a relay of several launches, or legs. Rows then go in order of length, and a leg ends once

@@ -48,7 +48,7 @@ template <class L, SyncScope SCOPE> struct Exchange<L, SCOPE, true> {
   template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
     const int first = k % L::OCTETS * L::OCTET_VECTORS * VECTOR_STRIDE + 8 * (k / L::OCTETS);
     PRODUCTS_OF(product, STAGE)
-      UNROLLED(j, 2) place[(L::buffered(step, round, product) + first + j) * L::PER_VECTOR] = values[product][j];
+      UNROLLED(j, 2) place[(L::buffered(step, round, product) + first + j) * L::PER_VECTOR] = values.units[product][j];
   }
   template <int STAGE> __device__ void flush(int step, int round) {
     constexpr int BYTES = L::products_in(STAGE) * (L::BLOCKS - 1) * WARP_VECTORS * sizeof(Vec16);

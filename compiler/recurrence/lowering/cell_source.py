@@ -4,6 +4,7 @@ Every identifier is made up here: no name from a program reaches the source.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -47,9 +48,10 @@ class CellSource:
     step_inputs: the supplied values that change with time.
     constants: the other supplied values that the arithmetic reads.
     result_type: that of the output.
+    heads: how many equal parts of the units never meet. The kernel runs each as if it were a further direction.
     """
 
-    def __init__(self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value]) -> None:
+    def __init__(self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value], directions: int) -> None:
         self._cell, self._loop, self.dtype = cell, loop, cell.dtype
         stepwise, self._phases = cell.stepwise(), defaultdict[Value, int](int)
         self.products: dict[tuple[Value, int], list[Node]] = {}
@@ -80,27 +82,50 @@ class CellSource:
         types = {value.dtype for value in cell.outputs}
         self.result_type = types.pop() if len(types) == 1 else DType.F32
         self._check()
+        self.heads = self._independent_heads(directions)
+
+    def _independent_heads(self, directions: int) -> int:
+        """The most parts that have a like number of the blocks of every product, and room in the arguments."""
+        ops, widths = [node.op for node in self.gates], {*map(width_of, self._values)} - {1}
+        blocks = [op.blocks for op in ops if isinstance(op, BlockLinear) and op.block == width_of(op.weight)]
+        is_one_output = [*map(width_of, self._cell.outputs)] == [*widths]
+        if len(blocks) < len(ops) or self.statistics or self.lookups or not is_one_output:
+            return 1
+        common, room = math.gcd(*blocks), 2 * _MAX_TENSORS // (directions * self._most_tensors)
+        return max((count for count in range(1, min(common, room) + 1) if common % count == 0), default=1)
+
+    def _width(self, value: Value) -> int:
+        """The units that a value has in one head."""
+        return max(width_of(value) // self.heads, 1)
+
+    @property
+    def _most_tensors(self) -> int:
+        """Of one direction, if every state is given and wanted."""
+        read = len(self.step_inputs) + len(self.gates) + len(self.constants) + len(self.lookups)
+        return read + 2 * len(self._cell.results)
 
     def shape(self, directions: int, mma: MmaType, has_lengths: bool, in_vectors: bool = True) -> CellShape:
         """The outline that schedules are chosen by."""
         values = [*self._values, *self._cell.results]
-        units, products = max(map(width_of, values)), []
+        units, products = max(map(self._width, values)), []
         for (operand, block), nodes in self.products.items():
-            widths, depth = [width_of(Value(node)) for node in nodes], width_of(nodes[0].op.operands[1])
+            widths, depth = [self._width(Value(node)) for node in nodes], width_of(nodes[0].op.operands[1])
             stage, is_fed, rows = self._phases[operand], operand in self._fed, units if 1 in widths else max(widths)
-            products.append(Product(stage, len(nodes), width_of(operand), max(widths), is_fed, depth, rows, block))
+            width = self._width(operand)
+            block = block if depth < width else 0
+            products.append(Product(stage, len(nodes), width, max(widths), is_fed, depth, rows, block))
         for node, op in self.statistics.items():
-            stage, widest = self._phases[Value(node)] - 1, max(map(width_of, op.parts))
+            stage, widest = self._phases[Value(node)] - 1, max(map(self._width, op.parts))
             products.append(Product(stage, 0, widest, widest, False, 0, 0, fold=op.fold))
         operations = [node.op for node in self._loop if isinstance(node.op, Fusable)]
         input_products = (node for node in self.gates if node.op.operands[0] in self.step_inputs)
-        only_multiplies = not (self.statistics or self.lookups or any(block for _, block in self.products))
+        only_multiplies = not (self.statistics or self.lookups or any(each.block for each in products))
         early = (node for node in (*self.gates, *self.statistics) if self._phases[Value(node)] < self._stages)
         return CellShape(
             units=units,
-            unfed_units=max(width_of(value) for value in values if value not in self._fed),
-            input_weights=sum(fixed(product(node.op.operands[1].shape)) for node in input_products),
-            directions=directions,
+            unfed_units=max(self._width(value) for value in values if value not in self._fed),
+            input_weights=sum(fixed(product(node.op.operands[1].shape)) for node in input_products) // self.heads,
+            directions=directions * self.heads,
             stored_bytes=self.dtype.bytes,
             mma=mma,
             products=tuple(products),
@@ -127,17 +152,17 @@ class CellSource:
         def read(value: Value, stored: DType) -> str:
             by_row = str(value.rank == 2 and value.shape[0] != 1).lower()
             types = f"{value.dtype.compute_type.c_type}, {stored.c_type}"
-            return f"at.read<{types}, {width_of(value)}, {by_row}>({next(numbers)})"
+            return f"at.read<{types}, {self._width(value)}, {by_row}>({next(numbers)})"
 
         start = [f"{names[value]} = {read(value, value.dtype)};" for value in self.constants]
         tables = {node: f"table{k}" for k, node in enumerate(self.lookups)}
-        start += [f"at.open({name}, {next(numbers)}, {width_of(Value(node))});" for node, name in tables.items()]
+        start += [f"at.open({name}, {next(numbers)}, {self._width(Value(node))});" for node, name in tables.items()]
         start += ["unit = at.unit;"] if self.statistics else []
         for state in self._cell.states:
             given = read(state.before, ends.initial[state]) if state in ends.initial else 0
             start.append(f"{names[state.before]} = {given};")
         finish = [
-            f"at.write<{dtype.c_type}, {width_of(state.before)}>({next(numbers)}, {names[state.before]});"
+            f"at.write<{dtype.c_type}, {self._width(state.before)}>({next(numbers)}, {names[state.before]});"
             for state, dtype in ends.final.items()
         ]
         methods = {"start(const Place& at)": start}
@@ -145,7 +170,7 @@ class CellSource:
             methods[f"run(Phase<{phase}>, const float* input, const float* gate, float* operand, Clock now)"] = lines
         methods["finish(const Place& at)"] = finish
         states = (state.before for state in self._cell.states if state.before.dtype.is_float)
-        visits = " ".join(f"f({names[state]}, {k}, {width_of(state)});" for k, state in enumerate(states))
+        visits = " ".join(f"f({names[state]}, {k}, {self._width(state)});" for k, state in enumerate(states))
         lines = [*self._traits(shape, backwards, count, has_lengths), ""]
         for dtype in dict.fromkeys(value.dtype.compute_type for value in names):
             lines.append(f"{dtype.c_type} {', '.join(n for v, n in names.items() if v.dtype.compute_type == dtype)};")
@@ -168,7 +193,7 @@ class CellSource:
             f"{p.depth}, {p.rows}, {p.block}, Fold::{p.fold.name}}}"
             for k, (p, input) in enumerate(zip(shape.products, [*inputs, *[-1] * len(self.statistics)]))
         ]
-        widths = [width_of(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.outputs)]
+        widths = [self._width(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.outputs)]
         yield f"using Stored = {self.dtype.c_type};"
         yield f"using Result = {self.result_type.c_type};"
         yield f"using Weight = {shape.mma.dtype.c_type};"
@@ -181,14 +206,14 @@ class CellSource:
             f"static constexpr int PRODUCTS = {len(rows)}, MATRICES = {len(self.products)}, WIDEST = {shape.widest}, "
             f"GATES = {sum(gates)}, MOST_GATES = {shape.most_gates};"
         )
-        row = shape.directions * sum(map(width_of, self._cell.outputs))
+        row = shape.directions * sum(map(self._width, self._cell.outputs))
         yield f"static constexpr int PARTS = {len(self._cell.outputs)}, OUTPUT_ROW = {row}, LAG = {self._cell.lag};"
         yield f"static constexpr bool HAS_LENGTHS = {str(has_lengths).lower()};"
         yield f"static constexpr bool JOINED = {str(shape.is_joined).lower()};"
         yield table("Product", "product", rows)
         yield table("int", "width", widths)
         if has_lengths:
-            yield table("bool", "reversed", [str(each).lower() for each in backwards])
+            yield table("bool", "reversed", [str(each).lower() for each in backwards for _ in range(self.heads)])
 
     def _phase_lines(
         self, names: dict[Value, str], tables: Mapping[Node, str], narrows: bool, has_lengths: bool
@@ -291,9 +316,7 @@ class CellSource:
         if misfits:
             value = f"the {misfits[0].type} of line {misfits[0].node.span.line}"
             raise NotResident(f"a cell of {self.dtype} cannot read or multiply {value} at each step")
-        tensors = len(self.step_inputs) + len(self.gates) + len(self.constants) + len(self.lookups)
-        tensors += 2 * len(self._cell.results)
-        if tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
+        if self._most_tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")
 
 
@@ -307,7 +330,7 @@ def _share(partial: str, op: Statistic, names: Mapping[Value, str]) -> Iterator[
 
 def _totals(partial: str, op: Statistic) -> list[str]:
     """The C expression for each result of a statistic, once all the units are merged."""
-    if op.fold != Fold.MOMENTS:
-        return [f"{partial}[{int(op.fold == Fold.ARGMAX)}]"]
-    count = sum(map(width_of, op.parts))
-    return [f"mean_of({partial}, {count})", f"scale_of({partial}, {count}, {c_literal(op.eps, DType.F32)})"]
+    if not op.fold.normalises:
+        return [f"index_of({partial})" if op.fold == Fold.ARGMAX else f"{partial}[0]"]
+    arguments = f"Fold::{op.fold.name}, {partial}, {sum(map(width_of, op.parts))}"
+    return [f"mean_of({arguments})", f"scale_of({arguments}, {c_literal(op.eps, DType.F32)})"]

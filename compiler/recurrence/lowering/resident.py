@@ -96,7 +96,7 @@ class _Step(NamedTuple):
     @staticmethod
     def divided(cell: Cell, layer: LayerOperands, kept: Collection[Node] = ()) -> "_Step":
         hoisted = hoist(cell, layer.steps, len(layer.backwards), kept)
-        return _Step(cell, hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0])))
+        return _Step(cell, hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0]), len(layer.backwards)))
 
     def multiplying_input(self, layer: LayerOperands) -> "_Step":
         return _Step.divided(self.cell, layer, _input_products(self))
@@ -125,19 +125,22 @@ def _alternative(
     matrices = [[supplies[gate.op.operands[1]] for gate in cell_source.gates] for supplies in hoisted.supplies]
     ready = {matrix: prepared(matrix) for each in matrices for matrix in each}
     fixed = [*cell_source.constants, *(op.input for op in cell_source.lookups.values())]
-    others = [supplies[value] for supplies in hoisted.supplies for value in (*cell_source.step_inputs, *fixed)]
-    kernels, views = layer.lower_before(hoisted, [*ready.values(), *others], target)
+    heads, directions = cell_source.heads, range(len(layer.backwards))
+    parts = {
+        (v, way): hoisted.in_parts(v, way, heads) for way in directions for v in (*cell_source.step_inputs, *fixed)
+    }
+    kernels, views = layer.lower_before(hoisted, [*ready.values(), *itertools.chain(*parts.values())], target)
     alternative = AlternativeBuilder()
     for kernel in kernels:
         alternative.add(kernel)
-    step_inputs = {each[value]: views[each[value]] for each in hoisted.supplies for value in cell_source.step_inputs}
+    step_inputs = {part: views[part] for (v, _), own in parts.items() if v in cell_source.step_inputs for part in own}
     initial, final = (
         {name: _flat(alternative, view) for name, view in side.items()} for side in (layer.initial, layer.final)
     )
     for state, lookup in cell_source.unchecked_states():
         for kernel in _checking(initial[state.name], state, lookup, target) if state.name in initial else ():
             alternative.add(kernel)
-    row = (layer.steps, layer.batch, len(layer.backwards) * sum(map(width_of, cell.outputs)))
+    row = (layer.steps, layer.batch, len(directions) * sum(map(width_of, cell.outputs)))
     in_place = layer.outputs[0].reshape(row) if len(layer.outputs) == 1 else None
     output = in_place or allocate(cell_source.result_type, row)
     shape = cell_source.shape(len(layer.backwards), mma, layer.lengths is not None)
@@ -155,19 +158,23 @@ def _alternative(
         *({s: side[s.name].dtype for s in cell.states if s.name in side} for side in (layer.initial, layer.final))
     )
 
-    def tensors(direction: int) -> Iterator[View | None]:
-        """One direction's tensors, in the order that `CellSource` gives."""
-        supplies = hoisted.supplies[direction]
-        yield from (
-            layer.in_running_order(step_inputs[supplies[value]], direction) for value in cell_source.step_inputs
-        )
-        yield from (alternative.dense(views[ready[matrix]]).with_rank(3) for matrix in matrices[direction])
-        yield layer.own_part(output, direction)
-        yield layer.lengths and layer.lengths.with_rank(3, first=1)
-        yield from (views[supplies[value]].with_rank(3) for value in fixed)
-        yield from (_state_part(initial, state, direction) for state in ends.initial)
-        yield from (_state_part(final, state, direction) for state in ends.final)
+    def tensors(direction: int, head: int) -> Iterator[View | None]:
+        """The tensors of one direction and head, in the order that `CellSource` gives."""
 
+        def own(view: View, axis: int = 2) -> View:
+            size = view.shape[axis] // heads
+            return view if view.shape[axis] == 1 else view.slice(axis, head * size, size)
+
+        for value in cell_source.step_inputs:
+            yield layer.in_running_order(step_inputs[parts[value, direction][head]], direction)
+        yield from (own(dense[matrix].with_rank(3), 1) for matrix in matrices[direction])
+        yield own(layer.own_part(output, direction))
+        yield layer.lengths and layer.lengths.with_rank(3, first=1)
+        yield from (views[parts[value, direction][head]].with_rank(3) for value in fixed)
+        yield from (own(_state_part(initial, state, direction)) for state in ends.initial)
+        yield from (own(_state_part(final, state, direction)) for state in ends.final)
+
+    dense = {matrix: alternative.dense(views[each]) for matrix, each in ready.items()}
     can_relay = all(state.before.dtype.is_float for state in cell.states)  # a leg hands on floats
     alternative.add(
         Resident(
@@ -175,7 +182,7 @@ def _alternative(
             shape=shape,
             steps=layer.steps,
             batch=layer.batch,
-            tensors=tuple(tuple(filter(None, tensors(direction))) for direction in range(len(layer.backwards))),
+            tensors=tuple((*filter(None, tensors(way, head)),) for way in directions for head in range(heads)),
             narrowed=layer.narrowable if narrows else (),
             relay=_relay(layer.lengths, (shape.directions, len(cell.states), shape.units))
             if layer.lengths and can_relay
