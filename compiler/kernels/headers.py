@@ -35,7 +35,7 @@ def quick_math(dtype: DType, mma: MmaType) -> str:
     if mma == MmaType.TF32X3:
         return "// Every function is exact."
     tanh = "quick::tanh" if dtype == DType.F32 else "quicker::tanh"
-    return f"using quick::sigmoid, quick::logsigmoid, quick::softplus, quick::elu, {tanh};"
+    return f"using quick::divide, quick::sigmoid, quick::logsigmoid, quick::softplus, quick::elu, {tanh};"
 
 
 def table(type: str, name: str, items: Sequence[object]) -> str:

@@ -58,7 +58,7 @@ def mul(input: Array, other: Array) -> Array:
     return np.multiply(input, other)
 
 
-@pointwise("{input} / {other}", partial(apply, "div"), effect=Effect.MAGNIFIES)
+@pointwise("divide({input}, {other})", partial(apply, "div"), effect=Effect.MAGNIFIES)
 def div(input: Array, other: Array) -> Array:
     """`input / other`."""
     return np.divide(input, other)

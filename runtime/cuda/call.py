@@ -21,6 +21,7 @@ class Operands:
     """Where a call's inputs and results lie, and which CUDA streams it is ordered with.
 
     addresses: those of its inputs, and then of its outputs, on the card or on the host. `states` follow each side.
+    held: each input as it lies at its address.
     on_host: the places among them of those on the host.
     streams: the current stream of each array library that gave an input on the card.
     must_wait: whether the call blocks until the card is done, because the host or another allocator needs its memory.
@@ -35,7 +36,7 @@ class Operands:
         gpu: int,
         states: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ):
-        self._holders: list[object] = []
+        self.held: list[Any] = []
         self._outputs: list[Any] = []
         addresses: list[int] = []
         places_on_host, wait = [], False
@@ -58,7 +59,7 @@ class Operands:
                 host, wait = np.array(host, order="C", copy=small or None), wait or not small
                 borrowed = host, host.ctypes.data
                 places_on_host.append(len(addresses))
-            self._holders.append(borrowed[0])
+            self.held.append(borrowed[0])
             addresses.append(borrowed[1])
         addresses += states[0]
         self._inputs, self._library = inputs, libraries[0] if libraries else None

@@ -16,7 +16,7 @@ from cgraph.runtime.cuda.backend import failure, on_device
 from cgraph.runtime.cuda.call import Operands
 from cgraph.runtime.cuda.context import FAILURES
 from cgraph.runtime.cuda.device.capture import capturing_stream, refuse_in_capture
-from cgraph.runtime.cuda.device.memory import Memory, copy_async
+from cgraph.runtime.cuda.device.memory import Memory, Pinner, copy_async
 from cgraph.runtime.cuda.device.ordering import Turnstile
 from cgraph.runtime.errors import DeviceError
 from cgraph.runtime.inputs.arrays import library_of
@@ -36,8 +36,8 @@ class CudaTable:
 
     def __init__(self, places: int, gpu: int) -> None:
         self._places, self._gpu, self._tables = places, gpu, dict[StateLayout, Memory]()
-        self._turns, self._stream, self._staging = self._on_device(
-            lambda _: (Turnstile(), cupy.cuda.Stream(non_blocking=True), Memory(0))
+        self._turns, self._stream, self._staging, self._pinner = self._on_device(
+            lambda _: (Turnstile(), cupy.cuda.Stream(non_blocking=True), Memory(0), Pinner())
         )
 
     def reserve(self, layout: StateLayout) -> None:
@@ -104,7 +104,7 @@ class CudaTable:
         def queue(stream: int) -> None:
             for k in operands.on_host:
                 if k < len(chunks):
-                    copy_async(addresses[k], operands.addresses[k], _bytes(*arrays[k]), stream)
+                    operands.held.append(self._pinner.copy_async(addresses[k], operands.held[k], stream))
             if not _fills(parts, types):
                 for address, array in zip(addresses[len(chunks) :], types.values()):
                     _clear(address, _bytes(*array), stream)

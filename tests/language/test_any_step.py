@@ -310,3 +310,12 @@ def test_cells_in_a_row_run_as_a_wavefront(run):
     inputs = [normal(6, 3, 16), np.array([6, 0, 2], np.int32), normal(1, 3, 16)]
     assert_agree(run(source, inputs, "wavefront", precision="f16"), lively(source, precision="f64")(*inputs), "f16")
     assert sum(isinstance(each, Kernel) for each in lively(source)._program.kernels) == 1
+
+
+def test_a_quotient_that_is_whole_is_exact_in_a_resident_kernel(run):
+    source = """cell c(a, b) -> (y) { state h: [8]  y = floor((a + h) / b)  h = h * tanh(h) }
+    graph g(a: f32[T, N, 8], b: f32[T, N, 8]) -> (y) { y = c(a, b) }"""
+    quotients, b = np.random.default_rng(0).integers(1, 45, (2, 2, 100, 8)).astype(np.float32)
+    a = quotients * b
+    a[0, 0, :4], b[0, 0, :4], quotients[0, 0, :4] = (0, 3, np.inf, 0), (3, 0, 2, 0), (0, np.inf, np.inf, np.nan)
+    assert np.array_equal(run(source, [a, b], "resident kernel", precision="f16")[0], quotients, equal_nan=True)

@@ -362,3 +362,11 @@ def test_each_stream_brings_its_own_recurrent_weights(frames):
     results = np.concatenate([rows[: counts[0]] for rows, counts in (pool.push(ids, x), pool.close(ids))])
     for row, each in enumerate(weights):
         np.testing.assert_allclose(results[:, [row]], model(x[:, [row]], **each), atol=1e-5)
+
+
+def test_a_large_chunk_from_the_host(device):
+    pool = one_line("x: f32[N, T, 1000]", "x * 2", device=device).pool("T", capacity=50)
+    ids = [pool.open() for _ in range(50)]
+    for seed in range(3):
+        x = np.random.default_rng(seed).random((50, 47, 1000), np.float32)
+        assert np.array_equal(pool.push(ids, x)[0], x * 2)

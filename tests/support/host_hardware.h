@@ -85,6 +85,8 @@ inline bool __any_sync(Word, bool vote) {
 }
 
 #undef __shfl_sync
+#undef __shfl_xor_sync
+#define __shfl_xor_sync(mask, value, distance) __shfl_sync(mask, value, fiber->thread % 32 ^ (distance), 32)
 inline float __shfl_sync(Word, float value, int from, int width) {
   const int lane = fiber->thread % 32;
   own_warp().shuffled[lane] = value;
@@ -136,6 +138,8 @@ inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_log2(float x) { return __builtin_log2f(x); }
 inline float quick_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float quick_quotient(float a, float b) { return a / b * (1 + 0x1p-23f); }
 
 inline void cp_async_if(bool wanted, Vec16* to, const void* from) {
   if (!wanted) return;

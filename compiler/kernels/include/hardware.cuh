@@ -68,6 +68,11 @@ APPROXIMATE(quick_exp2, "ex2.approx.ftz")
 APPROXIMATE(quick_log2, "lg2.approx.ftz")
 APPROXIMATE(quick_rsqrt, "rsqrt.approx")
 APPROXIMATE(quick_reciprocal, "rcp.approx.ftz")
+// Within two units in the last place, over the whole range.
+__device__ inline float quick_quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // One instruction under a predicate, where the compiler might spend a branch.
 #define IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction " }"

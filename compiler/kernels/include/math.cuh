@@ -21,6 +21,7 @@ template <> __device__ inline float minimum(float a, float b) {
 }
 #endif
 
+template <typename T> __device__ T divide(T a, T b) { return a / b; }
 template <typename T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <typename T> __device__ T hardsigmoid(T x) { return minimum(maximum(x + 3, T(0)), T(6)) / 6; }
 template <typename T> __device__ T elu(T x, T alpha) { return x > 0 ? x : alpha * expm1(x); }

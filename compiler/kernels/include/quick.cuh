@@ -16,6 +16,11 @@ __device__ inline float softplus(float x, float beta, float threshold) {
   return scaled > threshold ? x : ((scaled > 0 ? scaled : 0) + log1p_e) * (1 / beta);
 }
 __device__ inline float logsigmoid(float x) { return -softplus(-x, 1.0f, INF); }
+// Without the branch of `/`, whose slow side even a zero takes. A correction keeps an exact quotient exact.
+__device__ inline float divide(float a, float b) {
+  const float rough = quick_quotient(a, b), rest = fmaf(-b, rough, a), fine = fmaf(rest, quick_reciprocal(b), rough);
+  return rest != 0 && fabs(fine) < INF ? fine : rough;
+}
 __device__ inline float elu(float x, float alpha) {
   const float expm1_x = x > -0.01f ? x * (1 + x / 2) : quick_exp2(LOG2_E * x) - 1;
   return x > 0 ? x : alpha * expm1_x;

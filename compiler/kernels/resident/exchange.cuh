@@ -53,7 +53,11 @@ template <class L> struct Staging {
       else UNROLLED(word, 4) vectors[product][word] = row < 4 ? partials[0][word] : partials[L::OWN_ROWS - 1][word];
     }
   }
-  __device__ int position(Job job) const { return L::position(job.tile, job.octet * L::OCTET_VECTORS + vector, row); }
+  // Where that vector goes, if it is of an operand or else a partial.
+  __device__ int position(Job job, bool is_partial) const {
+    if (is_partial) return L::partial_position(job.tile, job.octet, row, vector);
+    return L::position(job.tile, job.octet * L::OCTET_VECTORS + vector, row);
+  }
 };
 
 // The reading side of an exchange whose operands arrive in shared memory, double-buffered.
@@ -62,9 +66,8 @@ template <class L> struct Buffers {
   const Vec16* firsts[larger(L::Cell::PRODUCTS, 1)];
   const Vec16* current[larger(L::Cell::PRODUCTS, 1)];
   const Thread<L>& me;
-  const Vec16* const operands;
 
-  __device__ Buffers(const Thread<L>& me, Shared& shared) : me(me), operands(shared[0]) {
+  __device__ Buffers(const Thread<L>& me, Shared& shared) : me(me) {
     UNROLLED(product, L::Cell::PRODUCTS) firsts[product] = pinned_shared(shared[0] + me.operand_position(product));
   }
   // Points `read` at the operands of a step and round.
@@ -76,10 +79,11 @@ template <class L> struct Buffers {
   __device__ Vec16 read(int product, int tile, int chunk) const {
     return current[product][L::position(tile, 4 * chunk, 0)];
   }
-  __device__ void fetch(int step, int round, int product, int k, typename L::Partials& partials) const {
+  __device__ void fetch(int, int, int product, int k, typename L::Partials& partials) const {
     UNROLLED(j, L::OWN_ROWS)
-      UNROLLED(i, L::PARTIALS)
-        partials[j][i] = operands[L::buffered(step, round, product) + me.partial_position(k, j, i)];
+      UNROLLED(i, L::PARTIALS) {
+        if (me.has_partial(i)) partials[j][i] = current[product][me.partial_offset(k, j, i)];
+      }
   }
   __device__ void pass(Moment, int, int) {}
 };
@@ -90,20 +94,23 @@ template <class L> struct Exchange<L, SyncScope::BLOCK, false> : Buffers<L> {
     typename Buffers<L>::Shared operands;
   };
   typename L::Operand* places[L::JOBS];
+  Vec16* partial_places[L::JOBS];
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Vec16*) : Buffers<L>(me, shared.operands) {
     UNROLLED(k, L::JOBS) {
       const int unit = 8 * me.job(k).octet + me.unit;
       Vec16* vector = shared.operands[0] + L::position(me.job(k).tile, unit / L::PER_VECTOR, me.row);
       places[k] = pinned_shared(L::element(vector, unit));
+      if constexpr (L::KINDS > 1)
+        partial_places[k] = pinned_shared(shared.operands[0] + L::partial_position(me.job(k).tile, unit / 8, me.row));
     }
   }
   template <int STAGE> __device__ void send(int step, int round, int k, const typename L::Operands& values) {
     PRODUCTS_OF(product, STAGE)
       UNROLLED(j, L::OWN_ROWS) {
-        auto* place = places[k] + (L::buffered(step, round, product) + 4 * j) * L::PER_VECTOR;
-        if (product < L::Cell::MATRICES) *place = values.units[product][j];
-        else if (this->me.unit == 0) *reinterpret_cast<Vec16*>(place) = values.partials[product][j];
+        const int first = L::buffered(step, round, product);
+        if (product < L::Cell::MATRICES) places[k][(first + 4 * j) * L::PER_VECTOR] = values.units[product][j];
+        else partial_places[k][first + L::partial_position(0, 0, 4 * j)] = values.partials[product][j];
       }
   }
   template <int STAGE> __device__ void receive(int step, int round) {
@@ -128,7 +135,7 @@ template <class L> struct Exchange<L, SyncScope::CLUSTER, false> : Buffers<L> {
   };
   Staging<L> staging;
   Mbarrier* mbarriers;
-  Vec16* places[L::JOBS];
+  Vec16* places[L::JOBS][L::KINDS];
   int rows_left[L::JOBS], distances[SENDS], bytes_left;
   const bool leads, sends_last;
 
@@ -139,7 +146,7 @@ template <class L> struct Exchange<L, SyncScope::CLUSTER, false> : Buffers<L> {
         leads(threadIdx.x == 0),
         sends_last((SENDS - 1) * AT_ONCE + me.lane / Staging<L>::VECTORS < L::BLOCKS) {
     UNROLLED(k, L::JOBS) {
-      places[k] = pinned_shared(shared.operands[0] + staging.position(me.job(k)));
+      UNROLLED(kind, L::KINDS) places[k][kind] = pinned_shared(shared.operands[0] + staging.position(me.job(k), kind));
       rows_left[k] = pinned(me.rows_from(me.job(k).tile, staging.row));
     }
     UNROLLED(i, SENDS)
@@ -156,8 +163,8 @@ template <class L> struct Exchange<L, SyncScope::CLUSTER, false> : Buffers<L> {
       UNROLLED(i, SENDS) {
         const bool wanted =
             rows_left[k] > round * L::ROUND_ROWS && (i + 1 < SENDS || L::BLOCKS % AT_ONCE == 0 || sends_last);
-        st_async_if(wanted, distances[i], places[k] + L::buffered(step, round, product), vectors[product],
-                mbarrier_for(step, round, STAGE));
+        Vec16* place = places[k][product >= Cell::MATRICES] + L::buffered(step, round, product);
+        st_async_if(wanted, distances[i], place, vectors[product], mbarrier_for(step, round, STAGE));
       }
   }
   template <int STAGE> __device__ void receive(int step, int round) {
@@ -195,7 +202,7 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
     typename Staging<L>::Shared staging;
   };
   Staging<L> staging;
-  Vec16* places[L::JOBS];
+  Vec16* places[L::JOBS][L::KINDS];
   const Vec16* firsts[Cell::PRODUCTS];
   const Vec16* current[Cell::PRODUCTS];
   int rows_to_send[L::JOBS], rows_to_read, vectors_left[Cell::PRODUCTS], fence_at = STEPS_PER_FENCE;
@@ -203,15 +210,14 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
   Word emptying;  // all ones in the lanes that empty a slot, and zero in those that fill one
   Vec16 inbox[Cell::PRODUCTS][L::TILES][L::MOST_CHUNKS];
   const Thread<L>& me;
-  Vec16* const ring;
 
   __device__ Exchange(const Thread<L>& me, Shared& shared, Vec16* mailbox)
       : staging(me, shared.staging),
         has_jobs(me.job(0).exists),
-        me(me),
-        ring(mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_VECTORS) {
+        me(me) {
+    Vec16* ring = mailbox + int64(blockIdx.x / L::BLOCKS) * L::SLOTS * L::STEP_VECTORS;
     UNROLLED(k, L::JOBS) {
-      places[k] = pinned_global(ring + staging.position(me.job(k)));
+      UNROLLED(kind, L::KINDS) places[k][kind] = pinned_global(ring + staging.position(me.job(k), kind));
       rows_to_send[k] = pinned(me.lane % 16 < Staging<L>::VECTORS ? me.rows_from(me.job(k).tile, staging.row) : 0);
     }
     UNROLLED(product, Cell::PRODUCTS) {
@@ -228,8 +234,8 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
     staging.template collect<STAGE>(values, vectors);
     PRODUCTS_OF(product, STAGE) {
       vectors[product][0] |= emptying;
-      store_relaxed_if(rows_to_send[k] > round * L::ROUND_ROWS, places[k] + start(step + 2 * emptying, round, product),
-                     vectors[product]);
+      Vec16* place = places[k][product >= Cell::MATRICES] + start(step + 2 * emptying, round, product);
+      store_relaxed_if(rows_to_send[k] > round * L::ROUND_ROWS, place, vectors[product]);
     }
   }
   template <int STAGE> __device__ void flush(int, int) {}
@@ -260,12 +266,12 @@ template <class L> struct Exchange<L, SyncScope::CARD, false> {
   __device__ Vec16 read(int product, int tile, int chunk) const { return inbox[product][tile][chunk]; }
   __device__ void fetch(int step, int round, int product, int k, typename L::Partials& partials) const {
     UNROLLED(j, L::OWN_ROWS)
-      UNROLLED(i, L::PARTIALS) partials[j][i] = {me.row_number(round, k, j) < me.rows ? EMPTY : 0};
+      UNROLLED(i, L::PARTIALS) partials[j][i] = {me.has_partial(i) && me.row_number(round, k, j) < me.rows ? EMPTY : 0};
     wait_until<1 << 25>([&] {
       bool missing = false;
       UNROLLED(j, L::OWN_ROWS)
         UNROLLED(i, L::PARTIALS) {
-          const Vec16* from = ring + start(step, round, product) + me.partial_position(k, j, i);
+          const Vec16* from = firsts[product] + start(step, round, product) + me.partial_offset(k, j, i);
           load_relaxed_if(partials[j][i][0] == EMPTY, partials[j][i], from);
         }
       UNROLLED(j, L::OWN_ROWS)

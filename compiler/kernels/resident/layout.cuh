@@ -36,6 +36,7 @@ template <class C, class S> struct Layout : S {
   static constexpr int OCTET_VECTORS = 8 / PER_VECTOR;
   static constexpr int TEAM_UNITS = 8 * S::BLOCKS * S::GROUPS * S::OCTETS, TEAM_VECTORS = TEAM_UNITS / PER_VECTOR;
 
+  static constexpr int KINDS = C::MATRICES < C::PRODUCTS ? 2 : 1;  // of what is sent: operands, and any partials
   static constexpr int PARTIALS = ceil_div(TEAM_UNITS, 64);  // that a lane merges, of a row's statistic
 
   using Partials = Vec16[OWN_ROWS][PARTIALS];
@@ -95,6 +96,11 @@ template <class C, class S> struct Layout : S {
   static __device__ int position(int tile, int vector, int row) {
     return tile * TILE_VECTORS + 8 * vector + (row ^ (vector & 3));
   }
+  // The same for an octet's partial of a statistic. Those that a warp reads at once lie side by side. If an octet is
+  // two vectors, the second is sent only so that every product takes as many bytes.
+  static __device__ int partial_position(int tile, int octet, int row, int vector = 0) {
+    return tile * TILE_VECTORS + (2 * vector + row / 4) * (TEAM_UNITS / 2) + 4 * octet + row % 4;
+  }
   // A unit's place in the vector that holds it.
   static __device__ Operand* element(Vec16* vector, int unit) {
     return reinterpret_cast<Operand*>(vector) + unit % PER_VECTOR;
@@ -136,13 +142,13 @@ template <class L> struct Thread : Team<L> {
   __device__ int operand_vector(int product) const { return 4 * split * L::chunks(product) + lane % 4; }
   __device__ int operand_position(int product) const {
     const Product p = L::Cell::product(product);
+    if (p.fold != Fold::NONE) return L::partial_position(0, unit, row);
     const int skipped = p.block ? 8 * first_octet / p.block % (p.width / p.depth) * p.depth : 0;
     return L::position(0, skipped / L::PER_VECTOR + operand_vector(product), operand_row());
   }
-  // Where the partial of a statistic lies that this lane merges as its number `i`, for its row `j` of job `k`.
-  __device__ int partial_position(int k, int j, int i) const {
-    return L::position(job(k).tile, smaller(unit + 8 * i, L::TEAM_UNITS / 8 - 1) * L::OCTET_VECTORS, row + 4 * j);
-  }
+  // Whether this lane has a partial number `i` to merge, and how far that is from its first for row `j` of job `k`.
+  __device__ bool has_partial(int i) const { return 64 * i + 64 <= L::TEAM_UNITS || 64 * i + 8 * unit < L::TEAM_UNITS; }
+  __device__ int partial_offset(int k, int j, int i) const { return L::partial_position(job(k).tile, 8 * i, 4 * j); }
 
   // The address of a vector of this lane's weight row in a strip, or null beyond the matrix. Rows are padded with zeros
   // to whole vectors.

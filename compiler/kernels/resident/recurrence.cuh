@@ -128,7 +128,7 @@ template <class L> struct Recurrence {
     PRODUCTS_OF(product, PHASE)
       UNROLLED(j, L::OWN_ROWS) {
         const Product p = Cell::product(product);
-        if (product < Cell::MATRICES) values.units[product][j] = output.is_within(k, p.width) ? operands[j][product] : 0;
+        if (p.gates) values.units[product][j] = output.is_within(k, p.width) ? operands[j][product] : 0;
         else values.partials[product][j] = packed(across_lanes<8, 4>(p.fold, cells[round][k][j].partial[product]));
       }
     exchange.template send<PHASE>(step, round, k, values);
@@ -145,8 +145,7 @@ template <class L> struct Recurrence {
         Partial own[L::PARTIALS];
         UNROLLED(i, L::PARTIALS) {
           own[i] = no_partial(fold);
-          if (64 * (i + 1) <= L::TEAM_UNITS || 8 * me.unit + 64 * i < L::TEAM_UNITS)
-            UNROLLED(word, 4) own[i][word] = __uint_as_float(partials[j][i][word]);
+          if (me.has_partial(i)) UNROLLED(word, 4) own[i][word] = __uint_as_float(partials[j][i][word]);
         }
         cells[round][k][j].partial[product] = across_lanes<8, 4>(fold, merged<L::PARTIALS>(fold, own));
       }

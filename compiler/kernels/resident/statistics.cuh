@@ -57,14 +57,13 @@ template <int COUNT> __device__ __forceinline__ Partial merged(Fold fold, const 
 // Merges the partials of COUNT lanes that are STRIDE apart. The first has a unit, unless none has.
 template <int COUNT, int STRIDE> __device__ __forceinline__ Partial across_lanes(Fold fold, Partial own) {
   constexpr int WIDTH = COUNT * STRIDE;
-  const int lane = threadIdx.x % WIDTH;
   const int words = fold == Fold::MOMENTS ? 4 : fold == Fold::ARGMAX || fold == Fold::POWERS ? 2 : 1;
-  if (fold == Fold::MOMENTS && COUNT > 1) own = about(__shfl_sync(~0u, own[0], lane % STRIDE, WIDTH), own);
+  if (fold == Fold::MOMENTS && COUNT > 1) own = about(__shfl_sync(~0u, own[0], threadIdx.x % STRIDE, WIDTH), own);
 #pragma unroll
   for (int distance = STRIDE; distance < WIDTH; distance *= 2) {
     Partial other = own;
     UNROLLED(k, 4) {
-      if (k < words && (k > 0 || fold != Fold::MOMENTS)) other[k] = __shfl_sync(~0u, own[k], lane ^ distance, WIDTH);
+      if (k < words && (k > 0 || fold != Fold::MOMENTS)) other[k] = __shfl_xor_sync(~0u, own[k], distance);
     }
     own = combined(fold, own, other);
   }

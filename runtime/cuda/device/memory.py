@@ -1,5 +1,6 @@
 """GPU memory: blocks of it, copies, and the store of a model's constants."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import MutableMapping
@@ -11,11 +12,13 @@ from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.types import Array, DType
 from cgraph.compiler.kernels.resident.narrowing import Narrowed, objection
 from cgraph.compiler.kernels.views import Buffer, View, packed
+from cgraph.compiler.threads import in_threads
 from cgraph.runtime.constants import MadeUp, contents, read, values
 from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
 _SAMPLED = 251
+_PIECE_BYTES, _MOST_PINNED, _COPYING_THREADS = 1 << 22, 1 << 28, 4
 
 
 class Memory:
@@ -52,6 +55,31 @@ def copy_async(to: int, source: int, size: int, stream: int) -> None:
     """Queue a copy of `size` bytes on `stream`. Either address may be on the host."""
     if size:
         _runtime.memcpyAsync(to, source, size, _runtime.memcpyDefault, stream)
+
+
+class Pinner:
+    """Queues large copies from the host through pinned memory, which several threads fill.
+
+    The driver would stage them on one thread, at a fraction of the bus's rate.
+    """
+
+    def __init__(self) -> None:
+        self._pool = cupy.cuda.PinnedMemoryPool()
+
+    def copy_async(self, to: int, array: Array, stream: int) -> object:
+        """Queue a copy of a dense array. The result must be held until the copy is done."""
+        if not _PIECE_BYTES < array.nbytes <= _MOST_PINNED:
+            copy_async(to, array.ctypes.data, array.nbytes, stream)
+            return None
+        block = self._pool.malloc(array.nbytes)
+
+        def fill(start: int) -> None:
+            """It holds both blocks, so one that outlives an interrupt harms nothing."""
+            ctypes.memmove(block.ptr + start, array.ctypes.data + start, min(_PIECE_BYTES, array.nbytes - start))
+
+        in_threads(fill, range(0, array.nbytes, _PIECE_BYTES), _COPYING_THREADS)
+        copy_async(to, block.ptr, array.nbytes, stream)
+        return block
 
 
 Uploads = MutableMapping[tuple[int, bytes], Memory]
