@@ -8,7 +8,8 @@ from pathlib import Path
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.target import MmaType
 
-TENSOR_CORES = ("basics", "hardware", "tf32x3", "quick")
+QUICK_MATH = ("special_functions", "quick")
+TENSOR_CORES = ("basics", "hardware", "tf32x3", *QUICK_MATH)
 _FOLDER = Path(__file__).parent
 
 
@@ -30,8 +31,8 @@ def prelude(wide_index: bool = False, more: Iterable[str] = ()) -> str:
     return "\n".join([types, *map(header, ("half", "memory", "math", "rows", "sort", *more))])
 
 
-def quick_math(dtype: DType, mma: MmaType) -> str:
-    """The line that lets a tensor-core kernel use those approximations that its own rounding hides."""
+def quick_math(dtype: DType, mma: MmaType | None = None) -> str:
+    """The line that lets a kernel use those approximations that its own rounding hides."""
     if mma == MmaType.TF32X3:
         return "// Every function is exact."
     tanh = "quick::tanh" if dtype == DType.F32 else "quicker::tanh"

@@ -131,8 +131,8 @@ def copying(source: View, destination: View, loaded: Sequence[View] = ()) -> Job
     return replace(job, across=next(innermost, None), is_short=is_short)
 
 
-def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
-    """One kernel that runs all the jobs. No job may read what another writes."""
+def jobs_kernel(name: str, first: Job, *others: Job, bounds: str = "256") -> CudaKernel:
+    """One kernel that runs all the jobs, with these launch `bounds`. No job may read what another writes."""
     writer, jobs = Writer(first.lanes, first.axis), (first, *others)
     work = sum(product(job.grid) for job in jobs)
     done: Size = 0
@@ -146,7 +146,7 @@ def jobs_kernel(name: str, first: Job, *others: Job) -> CudaKernel:
                     writer.set_lanes(job.lanes, job.axis)
                     job.write(writer, own)
                 done += count
-    return writer.finish(name, work)
+    return writer.finish(name, work, bounds=bounds)
 
 
 def jobs_kernels(name: str, jobs: Sequence[Job]) -> tuple[CudaKernel, ...]:

@@ -261,10 +261,11 @@ def test_a_linear_recurrence_runs_as_a_parallel_scan(body, options, steps, run):
     assert_agree(run(source, inputs, "parallel scan", precision="f32"), lively(source, precision="f64")(*inputs), "f32")
 
 
-def test_a_running_mean_is_scanned_after_its_count(run):
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_a_running_mean_is_scanned_after_its_count(precision, run):
     program = PROGRAMS["running"]
-    results = run(program.source, inputs := program.inputs(600, 2), "parallel scan", precision="f32")
-    assert_agree(results, program.expected(inputs), "f32")
+    results = run(program.source, inputs := program.inputs(600, 2), "parallel scan", precision=precision)
+    assert_agree(results, program.expected(inputs), precision)
 
 
 def test_a_parallel_scan_keeps_a_nan_and_makes_none(run):

@@ -202,6 +202,12 @@ class _HostPlan(Plan):
         self.run(at)
 
 
+def _host_header(name):
+    """The text of a header, or of what stands in for its PTX."""
+    own = HOST_HARDWARE.with_name(f"host_{name}.h") if name in ("hardware", "special_functions") else None
+    return own.read_text() if own else header(name)
+
+
 class _Library:
     """Collects a program's kernels as it plans them, and compiles them into one shared library."""
 
@@ -227,7 +233,7 @@ class _Library:
         return plans
 
     def build(self):
-        common = prelude(self.wide_index, self._headers)
+        common = "\n".join([prelude(self.wide_index), *map(_host_header, self._headers)])
         for ptx, cpp in PTX_IN_CPP.items():
             common = common.replace(ptx, cpp)
         parts = ["namespace apart_from_libm {", ONE_THREAD, common, *self._plain]
@@ -240,7 +246,7 @@ class _Library:
             ]
         if self._threaded:
             names = dict.fromkeys(name for name in (*HEADERS, *tiled.HEADERS) if "wgmma_hardware" not in name)
-            headers = (HOST_HARDWARE.read_text() if name == "hardware" else header(name) for name in names)
+            headers = (_host_header(name) for name in names if name not in self._headers)
             parts = [*(f"#include <{name}>" for name in HOST_INCLUDES), *parts, *headers, *self._threaded]
         source = "\n".join([*parts, "}"])
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"

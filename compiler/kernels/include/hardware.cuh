@@ -57,23 +57,6 @@ __device__ void mma_sync(float (&sums)[4], const Vec16& weights, Word low, Word 
   if constexpr (same<Operand, Tf32>) MMA("m16n8k8.row.col.f32.tf32.tf32");
 }
 
-// The special function unit's approximations, which quick.cuh builds on.
-#define APPROXIMATE(name, instruction)                    \
-  __device__ inline float name(float x) {                 \
-    asm(instruction ".f32 %0, %1;" : "=f"(x) : "f"(x));   \
-    return x;                                             \
-  }
-APPROXIMATE(quick_tanh, "tanh.approx")
-APPROXIMATE(quick_exp2, "ex2.approx.ftz")
-APPROXIMATE(quick_log2, "lg2.approx.ftz")
-APPROXIMATE(quick_rsqrt, "rsqrt.approx")
-APPROXIMATE(quick_reciprocal, "rcp.approx.ftz")
-// Within two units in the last place, over the whole range.
-__device__ inline float quick_quotient(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 // One instruction under a predicate, where the compiler might spend a branch.
 #define IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction " }"
 

@@ -7,12 +7,15 @@ last one runs each chunk from the state at its start. So every result comes from
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from cgraph.compiler.ir.cell import Cell, State
 from cgraph.compiler.ir.graph import Node, Value
 from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, maximum, minimum, product
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.epilogue import Fusable
+from cgraph.compiler.kernels.headers import QUICK_MATH, quick_math
 from cgraph.compiler.kernels.loops import Job, jobs_kernel
 from cgraph.compiler.kernels.program import Alternative, CudaKernel, ParallelScan
 from cgraph.compiler.kernels.step import Step
@@ -26,6 +29,7 @@ from cgraph.compiler.recurrence.lowering.operands import LayerOperands
 _LEAST_STEPS = 16  # of a chunk, if there are enough
 _MOST = 32  # chunks of a group, and groups
 _MAX_OPERATIONS, _MAX_TENSORS = 512, 100  # a launch has 4 KB of arguments
+_BOUNDS = "256, 2"  # with fewer registers, the compiler would not load several steps at once
 _UNROLL = '_Pragma("unroll 8")'
 
 
@@ -224,8 +228,21 @@ class _Direction:
         return allocate(state.before.dtype.compute_type, (count, *self._shape))
 
     def _kernel(self, name: str, count: Size, body: Callable[[Writer, Index], None]) -> CudaKernel:
-        """A kernel with a thread for each element of a step, so many times over."""
-        return jobs_kernel(name, Job(self._room(self._cell.states[0], count), body, range(2, len(self._shape) + 1)))
+        """A kernel with a thread for each element of a step, so many times over.
+
+        In the halves it approximates as a resident kernel does. The exact functions have branches, past which the
+        compiler would not load the next steps.
+        """
+        dtype, values = self._cell.dtype, (value for node in self._cell.nodes() for value in node.results)
+        is_quick = dtype.is_half and all(value.dtype != DType.F64 for value in values)
+
+        def write(writer: Writer, index: Index) -> None:
+            if is_quick:
+                writer.line(quick_math(dtype))
+            body(writer, index)
+
+        job = Job(self._room(self._cell.states[0], count), write, range(2, len(self._shape) + 1))
+        return replace(jobs_kernel(name, job, bounds=_BOUNDS), headers=QUICK_MATH if is_quick else ())
 
 
 def _store(writer: Writer, maps: _Maps, index: Index, slope: str, offset: str) -> None:
