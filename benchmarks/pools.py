@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import captured, compile_workload, exit_if_wrong, prepared, print_card, print_table
+from measuring import captured, compile_workload, exit_if_wrong, in_turns, prepared, print_card, print_table
 from soak import memory_in_use
 from streams import CASES, Streaming, microseconds
 from twins import error
@@ -76,24 +76,24 @@ def churned(pool, push, count):
     return sorted(times[10:]), statistics.median(replacing)
 
 
-@torch.no_grad()
 def measure(name, rows):
     (_, *chunk), axis = CASES[name]
     twin, peer, x = prepared(name, (rows, chunk[0], 8 * chunk[1], *chunk[2:]), "cuda", half=True)
     model = compile_workload(name, twin, precision="f16", device="cuda")
     pool, stream = model.pool("T", capacity=2 * rows), model.stream("T")
     chunks = [each.contiguous() for each in x.split(chunk[1], 2)]
-    ours, replacing = churned(pool, lambda ids: pool.push(ids, chunks[0]), PUSHES)
-
     ids = [pool.open() for _ in range(rows)]
     result = torch.cat([*(pool.push(ids, each)[0] for each in chunks), pool.close(ids)[0]], axis)
     exact = twin.cuda().double()
     references = exact(x[-4:].double()), exact(torch.randn_like(x[-4:].double()))
+    stream.push(chunks[0])
+    yield
 
+    ours, replacing = churned(pool, lambda ids: pool.push(ids, chunks[0]), PUSHES)
     slots = torch.randperm(2 * rows, device="cuda")[:rows]
     on_host, replay = slots.cpu(), captured(getattr(Pooled(peer, slots, 2 * rows), name), chunks[0])
     theirs = statistics.median(microseconds(lambda: (slots.copy_(on_host, non_blocking=True), replay()), PUSHES))
-    return {
+    yield {
         "Push, µs": statistics.median(ours),
         "Replacing, µs": replacing,
         "Lockstep, µs": statistics.median(microseconds(lambda: stream.push(chunks[0]), PUSHES)),
@@ -110,10 +110,13 @@ def live(folder, name, capacity):
     model = cgraph.compile(next(folder.rglob(file)), precision="f16", device="cuda")
     pool = (model.specialize(**fixed) if fixed else model.batched()).pool(state=state, capacity=capacity)
     audio = 0.1 * np.random.default_rng(0).standard_normal((capacity // 2, *shape), np.float32)
+    churned(pool, lambda ids: pool.push(ids, audio), 0)
+    yield
+
     times, replacing = churned(pool, lambda ids: pool.push(ids, audio), 100)
     worst = times[len(times) * 99 // 100]
     row = {"Push, ms": statistics.median(times) / 1e3, "99th percentile, ms": worst / 1e3}
-    return row | {"Share of a hop": 2 * (worst + replacing) / (1e3 * hop)}
+    yield row | {"Share of a hop": 2 * (worst + replacing) / (1e3 * hop)}
 
 
 def turn_over(streams):
@@ -134,10 +137,10 @@ def main():
     arguments = parser.parse_args()
     print_card()
     cases = [(name, (rows,)) for name in CASES for rows in ROWS]
-    print_table(cases, rows := [measure(name, *size) for name, size in cases])
+    print_table(cases, rows := in_turns(measure, [(name, *size) for name, size in cases]))
     if arguments.models:
         pools = [(name, (size,)) for name in LIVE for size in LIVE[name][-1]]
-        print_table(pools, [live(arguments.models, name, *size) for name, size in pools])
+        print_table(pools, in_turns(live, [(arguments.models, name, *size) for name, size in pools]))
     turn_over(arguments.streams)
     exit_if_wrong(cases, rows)
 
