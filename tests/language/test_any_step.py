@@ -153,10 +153,10 @@ def test_streams_and_pools(name, device):
         assert_agree([np.concatenate([p for p in own if p is not None]) for own in zip(*pieces)], expected, "f32")
 
 
-def test_a_convolutional_cell_takes_three_kernels_a_step_and_none_for_its_input():
+def test_a_convolutional_cell_takes_two_kernels_a_step_and_none_for_its_input():
     model = PROGRAMS["conv_gru"].compile(precision="f16")
     (loop,) = leaves(model._program, Loop)
-    assert len(loop.body) == 3 and sum("conv2d" in kernel.operations for kernel in loop.body) == 2
+    assert len(loop.body) == 2 and sum("conv2d" in kernel.operations for kernel in loop.body) == 2
     assert "avg_pool2d" in operations(model)  # it is sunk
     assert "each step: conv2d; copy_kernel; T times" in model.dump("kernels")
 
@@ -320,3 +320,12 @@ def test_a_quotient_that_is_whole_is_exact_in_a_resident_kernel(run):
     a = quotients * b
     a[0, 0, :4], b[0, 0, :4], quotients[0, 0, :4] = (0, 3, np.inf, 0), (3, 0, 2, 0), (0, np.inf, np.inf, np.nan)
     assert np.array_equal(run(source, [a, b], "resident kernel", precision="f16")[0], quotients, equal_nan=True)
+
+
+@needs_compiler
+@pytest.mark.parametrize("gates", ["r, z", "z, r"])
+def test_a_reset_gate_joins_its_tiled_kernel(gates, tmp_path):
+    source, inputs = PROGRAMS["conv_gru"].source.replace("r, z", gates), PROGRAMS["conv_gru"].inputs(3, 2)
+    model = lively(source, precision="f16")
+    assert len(next(leaves(model._program, Loop)).body) == 2
+    assert_agree(run_generated(model, inputs, tmp_path, best=True), lively(source, precision="f64")(*inputs), "f16")

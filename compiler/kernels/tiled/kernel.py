@@ -44,10 +44,14 @@ class Axis:
 
 @frozen
 class Gate:
-    """Pointwise operations that follow a convolution's epilogue, and combine the two `halves` of its channels."""
+    """Pointwise operations that follow a convolution's epilogue, and combine the two `halves` of its channels.
 
-    halves: tuple[Value, Value]
+    They may read only one. If anything else reads the convolution's result, that is stored in `kept`.
+    """
+
+    halves: tuple[Value | None, Value | None]
     epilogue: Epilogue
+    kept: View | None
 
 
 @frozen
@@ -85,7 +89,7 @@ class ConvProblem:
         mask = (pooling or self.gate or self).epilogue.final_mask
         if not mask or isinstance(mask.buffer, Computed) or any(axis.shuffle > 1 for axis in self.axes):
             return None
-        if self.gate and any(mask == self.gate.epilogue.views[half] for half in self.gate.halves):
+        if self.gate and any(view == mask and v in self.gate.halves for v, view in self.gate.epilogue.views.items()):
             return None  # it comes from the sums, and is never stored
         mask = mask.permute(self.order)
         return mask if mask.shape[1] == mask.shape[self.group_axis] == 1 else None
@@ -193,10 +197,14 @@ def _write_gate(writer: Writer, problem: ConvProblem, gate: Gate, output: View) 
         places = ["at[0]", f"(filter / 2 + {offset})", *(f"at[{k + 1}]" for k in range(len(problem.axes)))]
         return [places[problem.order.index(axis)] for axis in range(output.rank)]
 
-    halves = {
-        half: problem.epilogue.write(writer, index(k * output.shape[problem.order[1]]), f"sums[{k} * LANES + l]")
-        for k, half in enumerate(gate.halves)
-    }
+    halves = {}
+    for k, half in enumerate(gate.halves):
+        own = index(k * output.shape[problem.order[1]])
+        result = problem.epilogue.write(writer, own, f"sums[{k} * LANES + l]")
+        if gate.kept:
+            writer.store(gate.kept, own, result)
+        if half:
+            halves[half] = result
     writer.store(output, index(0), gate.epilogue.write(writer, index(0), None, halves))
 
 
