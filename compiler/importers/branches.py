@@ -14,7 +14,6 @@ from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.graph import Condition
 from cgraph.compiler.ir.sizes import Size, Symbolic, maximum, minimum, never_equal, product, resolve, symbol
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.library import OPERATIONS
 
 Branch = Callable[[], Sequence[Tensor] | None]
 """Adds a branch's statements, and gives its results, or `None` if it suits no call."""
@@ -123,7 +122,7 @@ def margins_of(condition: Tensor, depth: int = 0) -> list[Size] | None:
     if operation in _COMPARISONS:
         left, right = map(_as_size, arguments)
         return None if left is None or right is None else _COMPARISONS[operation](left - right)
-    if operation in OPERATIONS and OPERATIONS[operation].only_moves:
+    if statement.only_moves:
         return margins_of(arguments[0], depth + 1)
     if operation not in ("logical_and", "logical_or", "logical_not"):
         return None

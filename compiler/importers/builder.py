@@ -5,7 +5,7 @@ The language's own operations check each call and give its type. A call on const
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -82,7 +82,7 @@ class Tensor:
     def fill(self) -> Item | None:
         """The one value that every element has, if that is known."""
         tensor = self
-        while tensor.known is None and tensor.statement and OPERATIONS[tensor.statement.operation].only_moves:
+        while tensor.known is None and tensor.statement and tensor.statement.only_moves:
             tensor = tensor.statement.arguments[0]
         if (known := tensor.known) is None:
             return tensor.statement.arguments[1] if tensor.statement and tensor.statement.operation == "full" else None
@@ -147,6 +147,11 @@ class Statement:
         return self.keywords | {key: each for key, each in given.items() if each}
 
     @property
+    def only_moves(self) -> bool:
+        """Whether it only rearranges the elements of its first argument."""
+        return self.operation in OPERATIONS and OPERATIONS[self.operation].only_moves
+
+    @property
     def identity(self) -> object:
         """A key that is equal for calls that give the same results. Its `repr` tells 1 from 1.0."""
         parts = self.operation, self.arguments, *self.spelt_out.items()
@@ -163,11 +168,30 @@ class Statement:
         return any(tensor.varies for tensor in self.operands) or any(parts)
 
 
+class Cells:
+    """The cells that a program defines.
+
+    texts: what follows the name of each, by that name.
+    callees: the operations and the cells that each one calls.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self.texts: dict[str, str] = {}
+        self.callees: dict[str, Collection[str]] = {}
+
+    def name(self, wanted: str, text: str, callees: Collection[str]) -> str:
+        """The name of the cell with this text, which is defined if it is new."""
+        name = next((name for name, each in self.texts.items() if each == text), None) or self._names.fresh(wanted)
+        self.texts[name], self.callees[name] = text, callees
+        return name
+
+
 class ProgramBuilder:
     """Collects a program's statements, folding constants and reusing the results of a repeated call.
 
     names: the identifiers that the program has taken.
-    cells: the names of the cells that it defines, by the text that follows the name.
+    cells: the cells that it defines.
     branches: the conditions that the statements being added lie under, each with the value that leads here. It has only
         those whose branches both run.
     steps: the symbols for the numbers of the steps, of the loops that the statements being added lie in.
@@ -180,7 +204,7 @@ class ProgramBuilder:
         self.names = Names()
         self.inputs: dict[str, Tensor] = {}
         self.statements: list[Statement] = []
-        self.cells: dict[str, str] = {}
+        self.cells = Cells(self.names)
         self.branches: list[tuple[Tensor, bool]] = []
         self.steps: list[str] = []
         self.flags: dict[Tensor, str] = {}
@@ -291,18 +315,29 @@ class ProgramBuilder:
             input = input.pipe("cast", common_type(input.dtype, *(each.dtype for each in statement.owned.values())))
         return self.results(replace(statement, arguments=(self.unpinned(input), *arguments)))
 
-    def scan(self, statement: Statement, definition: str, types: Sequence[TensorType]) -> list[Tensor]:
+    def scan(
+        self, statement: Statement, definition: str, types: Sequence[TensorType], callees: Collection[str] = ()
+    ) -> list[Tensor]:
         """Calls a cell, which the program is to define. `definition` is the text that follows the cell's name.
 
         The results' `types` are taken on trust, since only the finished text is checked.
         """
-        if definition not in self.cells:
-            self.cells[definition] = self.names.fresh(statement.operation)
+        name = self.cells.name(statement.operation, definition, callees)
         arguments = replace_leaves(statement.arguments, Tensor, self.unpinned)
-        statement = self._at_run_time(replace(statement, operation=self.cells[definition], arguments=arguments))
+        statement = self._at_run_time(replace(statement, operation=name, arguments=arguments))
+        batch_first = statement.keywords.get("batch_first", False)
+        self.require(types[0].shape[batch_first], 1, reason="a cell needs at least one step")
         if not statement.varies:
-            self.budget.spend(work=time_steps(types[0].shape, statement.keywords.get("batch_first", False)))
+            self.budget.spend(work=time_steps(types[0].shape, batch_first))
         return self._record(statement, [self._placeholder(type).value for type in types])
+
+    def adopt(self, statement: Statement, models: Sequence[Tensor]) -> list[Tensor]:
+        """Adds a statement that another builder has checked, and whose results there are the `models`."""
+        return self._record(statement, [self._placeholder(each.value.type).value for each in models])
+
+    def nodes_for(self, tensors: Iterable[Tensor]) -> list[Node]:
+        """The IR's nodes that the tensors were checked with, and those before them, in order."""
+        return self._graph.needed_for(each.value for each in tensors)
 
     def results(self, statement: Statement) -> list[Tensor]:
         """The results of a statement, which is added to the program unless it folds or repeats an earlier one."""

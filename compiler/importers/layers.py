@@ -4,12 +4,13 @@ Throughout, `title` is the name that a layer takes if its weights do not decide 
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.frames import Patches, image_to_columns
 from cgraph.compiler.importers.maths import in_full_width, scaled
-from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, reshape, transpose
+from cgraph.compiler.importers.moves import along, cast, collapsed, fitted, reshape, split, transpose
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size, product
 
@@ -102,6 +103,28 @@ def norm(
     keywords["affine" if by_channel else "elementwise_affine"] = weight is not None
     weights = tensors if weight else {name: each for name, each in tensors.items() if each}
     return cast(x.builder.layer(operation, title, weights, x, *arguments, **keywords)[0], x.dtype)
+
+
+def recurrent_step(
+    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], biases: Sequence[Tensor], title: str
+) -> list[Tensor]:
+    """The states after one step of an `lstm`, a `gru`, or an `rnn` whose nonlinearity is `kind`, in plain operations.
+
+    The `weights`, and any `biases`, are that of the input and then that of the state.
+    """
+    h, hidden = states[0], states[0].shape[-1]
+    ih, hh = (
+        linear(*each, f"{title}.{name}") for each, name in zip(zip_longest((x, h), weights, biases), ("ih", "hh"))
+    )
+    if kind == "lstm":
+        i, f, g, o = split(ih + hh, x.rank - 1, [hidden] * 4)
+        c = f.pipe("sigmoid") * states[1] + i.pipe("sigmoid") * g.pipe("tanh")
+        return [o.pipe("sigmoid") * c.pipe("tanh"), c]
+    if kind == "gru":
+        (r, z, n), (hr, hz, hn) = (split(each, x.rank - 1, [hidden] * 3) for each in (ih, hh))
+        n = (n + (r + hr).pipe("sigmoid") * hn).pipe("tanh")
+        return [n + (z + hz).pipe("sigmoid") * (h - n)]
+    return [(ih + hh).pipe(kind)]
 
 
 def initial_state(state: Tensor | None) -> Tensor | None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.frames import added_frames
-from cgraph.compiler.importers.progressions import long_axes, progression_in, unrepeated
+from cgraph.compiler.importers.progressions import Progression, long_axes, progression_in, unrepeated
 from cgraph.compiler.importers.refusals import expect
-from cgraph.compiler.ir.sizes import Size, maximum, nonnegative
+from cgraph.compiler.ir.sizes import Size, maximum, nonnegative, symbols
 from cgraph.compiler.ir.trees import with_item
+from cgraph.compiler.ir.types import DType
 
 _COMBINES = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
@@ -39,6 +40,8 @@ class _Run:
 
 def overwrite(x: Tensor, axis: int, start: Size, step: int, part: Tensor) -> Tensor:
     """`x` with `part` in place of the slice that begins at `start`, which may count from the end."""
+    if not symbols(start).isdisjoint(x.builder.steps):
+        return _overwritten_in_step(x, axis, start, step, moves.cast(part, x.dtype))
     before, part = moves.cut(x, axis, None, start), moves.cast(part, x.dtype)
     first, count = before.shape[axis], part.shape[axis]
     if step == 1 or count == 1:
@@ -52,6 +55,40 @@ def overwrite(x: Tensor, axis: int, start: Size, step: int, part: Tensor) -> Ten
     hit = inside.pipe("logical_and", offsets.pipe("remainder", step).pipe("eq", 0))
     both = moves.cat([x, part], axis)
     return both.pipe("index_select", axis, hit.pipe("where", places + x.shape[axis], positions))
+
+
+def _overwritten_in_step(x: Tensor, axis: int, start: Size, step: int, part: Tensor) -> Tensor:
+    """`overwrite` at a place that moves with a loop's step. It is a scatter, since a step's shapes cannot change."""
+    builder, count = x.builder, part.shape[axis]
+    start += x.shape[axis] if nonnegative(-start - 1) else 0
+    if (found := written_frame(x)) and (found[1], found[2], found[3].shape, step) == (axis, start, part.shape, 1):
+        x = found[0]  # as after `x[t] += y`, which writes twice
+    builder.require(start, 0, x.shape[axis] - 1 - (count - 1) * step)
+    places = builder.full(part.shape, start, DType.I64)
+    if count != 1:
+        offsets = builder.call("arange", count)
+        places += moves.along(offsets if step == 1 else offsets * step, axis, x.rank)
+    return x.pipe("scatter", axis, places, part)
+
+
+def written_frame(x: Tensor) -> tuple[Tensor, int, Size, Tensor] | None:
+    """If a step has made `x` by a scatter to neighbouring places: the tensor before, the axis, the start, the part."""
+    if not (x.statement and x.statement.operation == "scatter" and len(x.statement.arguments) == 4):
+        return None
+    before, axis, places, part = x.statement.arguments
+    count = places.shape[axis]
+    if count != 1:
+        if not (places.statement and places.statement.operation == "add"):
+            return None
+        places, offsets = places.statement.arguments
+        if not (isinstance(places, Tensor) and isinstance(offsets, Tensor)):
+            return None
+        if progression_in(offsets) != Progression(0, 1) or offsets.shape != (count, *[1] * (x.rank - 1 - axis)):
+            return None
+    is_whole = (
+        isinstance(part, Tensor) and part.shape == with_item(x.shape, axis, count) == x.statement.arguments[2].shape
+    )
+    return (before, axis, start, part) if is_whole and isinstance(start := places.fill, Size) else None
 
 
 def put(

@@ -1,7 +1,6 @@
 """Computes a tensor of a loop's body for all steps at once, stacked along a new first axis.
 
-That is possible for whatever no later step needs: what is read from sequences before a cell, and what is made of its
-results after it.
+That is possible for whatever reads no state, such as the frame that a step picks by its number.
 """
 
 import functools
@@ -12,7 +11,7 @@ from typing import Any
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.moves import along, cast, cut, flatten, movedim, reshape
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, nonnegative, substitute, symbols, terms
+from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, nonnegative, substitute, symbol, symbols, terms
 from cgraph.compiler.ir.trees import leaves, replace_leaves, symbols_in, with_item
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.pointwise import FORMULAS
@@ -26,11 +25,13 @@ class Stacker:
     index: the symbol for the number of the step.
     count: how many steps there are.
     stepwise: the tensors that change from step to step.
+    backward: whether a stack has the last step first.
     stacks: those that have been stacked, with their stacks.
     """
 
-    def __init__(self, builder: ProgramBuilder, index: str, count: Size, stepwise: set[Tensor]) -> None:
+    def __init__(self, builder: ProgramBuilder, index: str, count: Size, stepwise: set[Tensor], backward: bool) -> None:
         self._builder, self._index, self._count, self._stepwise = builder, index, count, stepwise
+        self._order = {index: count - 1 - symbol(index)} if backward else {}
         self.stacks: dict[Tensor, Tensor] = {}
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class Stacker:
     def _stacked(self, statement: Statement) -> Sequence[Tensor]:
         """A statement's results at every step, in any shape that has their elements in order."""
         name, given, result = statement.operation, named(statement), statement.results[0]
-        expect(name in OPERATIONS, "its body has a recurrent layer")
+        expect(name in OPERATIONS, "its body has a cell")
         if self._index in symbols_in((*given.values(),)):
             return [self._by_position(statement)]
         first, rank = statement.arguments[0], result.rank
@@ -104,7 +105,9 @@ class Stacker:
         """Stacks a statement that has the number of the step in its arguments."""
         name, given, result = statement.operation, named(statement), statement.results[0]
         if name == "full":
-            values = along(cast(self._values(given["fill_value"]), result.dtype), 0, result.rank + 1)
+            values = along(
+                cast(self._values(substitute(given["fill_value"], self._order)), result.dtype), 0, result.rank + 1
+            )
             return values.pipe("expand", (self._count, *result.shape))
         input = statement.arguments[0]
         is_read = name in ("select", "slice") and input not in self._stepwise
@@ -112,6 +115,7 @@ class Stacker:
         axis = given["dim"] % input.rank
         start, width = (given["index"], 1) if name == "select" else (given["start"] or 0, result.shape[axis])
         start += input.shape[axis] if nonnegative(-start - 1) else 0
+        start = substitute(start, self._order)
         first, step = substitute(start, {self._index: 0}), given.get("step", 1)
         stride = substitute(start, {self._index: 1}) - first
         is_linear = isinstance(stride, int) and slope(start, self._index) == stride
@@ -145,6 +149,13 @@ class Stacker:
         total: Any = functools.reduce(functools.partial(self._builder.call, "add"), parts)
         assert isinstance(total, Tensor)
         return total
+
+
+def reads_backward(body: Sequence[Statement], index: str) -> bool:
+    """Whether the statements of a step read frames by its number, and always earlier ones than the step before."""
+    cuts = (named(each) for each in body if each.operation in ("select", "slice"))
+    slopes = [own for given in cuts if (own := slope(given.get("index", given.get("start")) or 0, index)) != 0]
+    return bool(slopes) and all(isinstance(each, int) and each < 0 for each in slopes)
 
 
 def slope(size: Size, name: str) -> Size | None:

@@ -1,39 +1,32 @@
 """Writes a loop as a cell, given the statements of one step.
 
-The cell holds what the next step's states are computed from. `stacking.py` does the rest before it or after it. A cell
-sees every tensor as a matrix: the leading axes are its rows, the same throughout, and the others its features.
+The cell's body is those statements as they are. `stacking.py` makes its sequences from what the step reads by its
+number, and `batch_axis.py` finds the batch, which a cell's sequences and states have first.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor, Weights
+from cgraph.compiler.importers.batch_axis import BatchAxis
+from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layers import initial_state
-from cgraph.compiler.importers.moves import cat, cut, pad, reshape, split
+from cgraph.compiler.importers.moves import cast, cut, pad, reshape, unsqueeze
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, slope, with_arguments
-from cgraph.compiler.importers.writing import written_cell
-from cgraph.compiler.ir.sizes import (
-    Shape,
-    Size,
-    fixed,
-    maximum,
-    nonnegative,
-    product,
-    substitute,
-    symbol,
-    symbols,
-)
-from cgraph.compiler.ir.trees import replace_leaves, symbols_in, with_dims
+from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, reads_backward, with_arguments
+from cgraph.compiler.importers.writing import CellParts, written_cell
+from cgraph.compiler.ir.graph import Condition
+from cgraph.compiler.ir.growth import rises
+from cgraph.compiler.ir.sizes import Shape, Size, maximum, nonnegative, resolve, substitute, symbol, symbols
+from cgraph.compiler.ir.trees import replace_leaves, symbols_in, with_item
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.pointwise import FORMULAS
+from cgraph.compiler.ops.registry import CellUse
 from cgraph.grammar.diagnostics import Mistake
 
-_CUTS = ("slice", "select", "chunk", "split")
+SHORT = 32
+"""Up to this fixed number of steps, a loop that is no recurrence over time is better unrolled."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +44,7 @@ class Step:
 
     index: the symbol for the number of the step.
     count: how many steps there are.
+    conditions: what the step demands of sizes.
     outputs: the tensors that are wanted at every step.
     unread: tensors that stand for what the step may measure, but not read.
     """
@@ -59,6 +53,7 @@ class Step:
     start: int
     index: str
     count: Size
+    conditions: Sequence[Condition]
     carried: Sequence[Carried]
     outputs: Sequence[Tensor]
     unread: Sequence[Tensor] = ()
@@ -70,252 +65,194 @@ def run_steps(step: Step, title: str) -> tuple[list[Tensor], list[Tensor]]:
     It raises a refusal, which says why, if the step cannot be a cell.
     """
     builder = step.builder
+    _require_throughout(step)
     carried = [replace(each, after=builder.computed(each.after)) for each in step.carried]
     outputs = [builder.computed(each) for each in step.outputs]
-    body = _needed([*_past_joins(builder.statements[step.start :])], [*(each.after for each in carried), *outputs])
+    body = needed(builder.statements[step.start :], [*(each.after for each in carried), *outputs])
     read = {operand for statement in body for operand in statement.operands}.union(outputs, (c.after for c in carried))
     expect(read.isdisjoint(step.unread), "it reads what earlier steps have collected")
-    states = [each for each in carried if each.before in read or _can_be_state(each)]
-    stateful, stepwise = {each.before for each in states}, {each.before for each in states}
-    for statement in body:
-        if not stateful.isdisjoint(statement.operands):
-            stateful.update(statement.results)
-        mentions = step.index in symbols_in((statement.arguments, *statement.keywords.values()))
-        if mentions or not stepwise.isdisjoint(statement.operands):
-            stepwise.update(statement.results)
     changes_shape = any(step.index in symbols_in(each.shape) for each in read)
     expect(not changes_shape, "a shape in its body changes from step to step")
-    stacker, finals = Stacker(builder, step.index, step.count, stepwise), {}
-    if states:
-        cell = _CellWriter(step, states, stacker, stepwise)
-        for statement in _needed(body, [each.after for each in states]):
-            cell.add(statement, is_needed=statement.results[0] in stateful)
-        kept = {each for each in stateful if each in cell.inner}
-        wanted = [*outputs, *(each.after for each in carried if each not in states)]
-        later = _needed([each for each in body if each.results[0] not in kept], wanted)
-        shown = [each for each in (*wanted, *(t for statement in later for t in statement.operands)) if each in kept]
-        finals = dict(zip(states, cell.call([*dict.fromkeys(shown)], title)))
-    lasts = [finals.get(each) or stacker.stack(each.after).pipe("select", 0, -1) for each in carried]
-    return lasts, [*map(stacker.stack, outputs)]
+    # One that no step reads is best a state too, since it is still there after no step at all.
+    states = [each for each in carried if each.before in read or each.before.value.type == each.after.value.type]
+    loop = _Loop(step, body, states)
+    # As in a filter's sum over its taps. A cell would keep the model from streaming along that size.
+    is_short = isinstance(step.count, int) and step.count <= SHORT
+    expect(outputs or not (is_short and loop.has_dynamic_rows), "its few steps work on whole sequences")
+    wanted = dict.fromkeys([*outputs, *(each.after for each in carried if each not in states)])
+    shown = [each for each in wanted if not loop.can_stack(each)]
+    finals = dict(zip(states, loop.call_cell(shown, title))) if states or shown else {}
+    lasts = [finals.get(each) or loop.stack(each.after).pipe("select", 0, -1) for each in carried]
+    return lasts, [*map(loop.stack, outputs)]
 
 
-def _can_be_state(carried: Carried) -> bool:
-    """Whether a tensor that no step reads is best kept as a state, since it is still there after no step at all."""
-    return carried.before.dtype.is_float and carried.before.value.type == carried.after.value.type
+class _Loop:
+    """Divides the `body` of a loop into a cell and what comes before that."""
+
+    def __init__(self, step: Step, body: Sequence[Statement], states: Sequence[Carried]) -> None:
+        self._step, self._body, self._states = step, body, states
+        self._stateful, self._stepwise = {each.before for each in states}, {each.before for each in states}
+        for statement in body:
+            if not self._stateful.isdisjoint(statement.operands):
+                self._stateful.update(statement.results)
+            if self._has_index(statement) or not self._stepwise.isdisjoint(statement.operands):
+                self._stepwise.update(statement.results)
+        self._backward = reads_backward(body, step.index)
+        self._stacker = Stacker(step.builder, step.index, step.count, self._stepwise, self._backward)
+        self._batch = BatchAxis(step.builder, {each.before: each.after for each in states})
+        self._cell = ProgramBuilder(step.builder.budget)
+        self._inner: dict[Tensor, Tensor] = {}  # the cell's own for each of the step's tensors that it has
+        self._sequences: dict[Tensor, Tensor] = {}  # this and the next two have the cell's own for the caller's
+        self._shared: dict[Tensor, Tensor] = {}
+        self._weights: dict[Tensor, Tensor] = {}
+
+    @property
+    def has_dynamic_rows(self) -> bool:
+        """Whether a state has a dynamic size besides the batch."""
+        return bool(symbols_in(tuple(self._batch.leading(each.before).shape[1:] for each in self._states)))
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """The tensor at every step, in order."""
+        stack = self._stacker.stack(tensor)
+        return stack.pipe("flip", 0) if self._backward else stack
+
+    def can_stack(self, tensor: Tensor) -> bool:
+        """Whether a tensor can be computed for all steps at once."""
+        if tensor in self._stateful:
+            return False
+        try:
+            self._stacker.stack(tensor)
+        except Mistake:
+            return False
+        return True
+
+    def call_cell(self, shown: Sequence[Tensor], title: str) -> list[Tensor]:
+        """Calls the cell, and gives the final states. The stacker gets the stacks of the `shown` tensors."""
+        builder, count, batch = self._step.builder, self._step.count, self._batch
+        parts = self._parts(shown)
+        cell = written_cell(self._cell, parts)
+        steps = maximum(count, 1) if _may_be_none(builder, count) else count  # a cell takes at least one
+        given = {own: pad(each, [(0, steps - count), *[(0, 0)] * own.rank]) for each, own in self._sequences.items()}
+        given |= {own: each for each, own in (*self._shared.items(), *self._weights.items())}
+        keywords: dict[str, Size | Tensor] = {} if self._sequences else {"steps": steps}
+        keywords |= {"reverse": True} if self._backward else {}
+        starts = [(name, each.initial) for name, each in zip(cell.states, self._states)]
+        # With no sequence, only a state can tell the batch.
+        starts = [each for each in starts if initial_state(each[1])] or ([] if self._sequences else starts[:1])
+        keywords |= {name: unsqueeze(batch.leading(initial), 0) for name, initial in starts}
+        weights = {"weight": {f"{name}_l0": given[own] for name, own in cell.weights.items()}} if cell.weights else {}
+        call = Statement("step", replace_leaves(cell.arguments, Tensor, given.__getitem__), keywords, weights, title)
+        types = [TensorType(each.dtype, (steps, *each.shape)) for each in parts.results]
+        types += [TensorType(each.dtype, (1, *each.shape)) for each in parts.states]
+        results = builder.scan(call, cell.text, types, [each.operation for each in self._cell.statements])
+        for tensor, sequence in zip(shown, results):
+            self._stacker.stacks[tensor] = batch.restored(cut(sequence, 0, None, count), tensor.shape, 1)
+        finals = (each.pipe("squeeze", 0) for each in results[len(parts.results) :])
+        lasts = [batch.restored(final, each.before.shape) for final, each in zip(finals, self._states)]
+        if steps == count:
+            return lasts
+        ran = builder.sizes(count).pipe("gt", 0)
+        return [ran.pipe("where", last, each.initial) for last, each in zip(lasts, self._states)]
+
+    def _parts(self, shown: Sequence[Tensor]) -> CellParts:
+        """Adds the cell's statements, between those that move the batch of what it takes and of what it gives."""
+        cell, batch = self._cell, self._batch
+        types = [batch.leading(each.before).value.type for each in self._states]
+        befores = [replace(cell.variable(type), label=each.before.label) for type, each in zip(types, self._states)]
+        self._inner |= {each.before: batch.restored(own, each.before.shape) for each, own in zip(self._states, befores)}
+        ends = [*(each.after for each in self._states), *shown]
+        for statement in needed(self._body, ends, self._is_inside):
+            self._inner |= zip(statement.results, self._translated(statement))
+        moved = [batch.leading(self._read(each)) for each in ends]
+        results = [*map(cell.unpinned, moved[len(befores) :] or moved[:1])]
+        sequences = sorted(self._sequences.values(), key=lambda each: not each.dtype.is_float)
+        return CellParts(
+            sequences, [*self._shared.values()], [*self._weights.values()], dict(zip(befores, moved)), results
+        )
+
+    def _is_inside(self, statement: Statement) -> bool:
+        """Whether a statement belongs in the cell. The compiler hoists those that read no state, if they have rows.
+
+        One that brings in a dynamic size would keep the cell from being resident.
+        """
+        if statement.results[0] not in self._stepwise:
+            return False
+        has_rows = all(
+            self._batch.axis(each.shape) is not None for each in statement.operands if each in self._stepwise
+        )
+        sizes = {*symbols_in(tuple(each.shape for each in statement.operands))}
+        is_plain = has_rows and sizes <= self._batch.symbols and not self._has_index(statement)
+        return is_plain or not self.can_stack(statement.results[0])
+
+    def _translated(self, statement: Statement) -> list[Tensor]:
+        """Adds a statement of the step to the cell, and gives its results there."""
+        name, operation, results = statement.operation, OPERATIONS.get(statement.operation), statement.results
+        if self._has_index(statement):
+            if statement.results[0] not in self._stateful:
+                self._stacker.stack(statement.results[0])  # which says why not
+            raise refusal(f"`{name}` is applied to a state, and depends on the number of the step")
+        is_allowed = not (operation and operation.in_cell is CellUse.NEVER) and not statement.keywords.get("lengths")
+        expect(is_allowed, f"a cell cannot apply `{name}` to what it carries from step to step")
+        if name in RESHAPES:  # it may undo a move of the batch
+            return [reshape(self._read(statement.arguments[0]), statement.results[0].shape)]
+        if operation and operation.in_cell is CellUse.NEEDS_AXIS:
+            statement = with_arguments(statement, dim=named(statement)["dim"])
+        read = functools.partial(self._broadcast, statement) if name in FORMULAS else self._read
+        arguments, keywords = replace_leaves((statement.arguments, (*statement.spelt_out.items(),)), Tensor, read)
+        return self._cell.adopt(Statement(name, arguments, dict(keywords)), results)
+
+    def _broadcast(self, statement: Statement, tensor: Tensor) -> Tensor:
+        """An operand of a pointwise statement. One that is the same in all rows, as a step's number is, gets rows."""
+        result, batch = statement.results[0], self._batch
+        shape = (*[1] * (result.rank - tensor.rank), *tensor.shape)
+        axis = batch.axis(result.shape)
+        if tensor in self._inner or tensor not in self._stepwise or axis is None or shape[axis] != 1:
+            return self._read(tensor)
+        stack, shape = self._stacker.aligned(tensor, result.rank), with_item(shape, axis, result.shape[axis])
+        for other in (each for each in statement.operands if each.rank and not tensor.rank):
+            if other.dtype.facts.kind == tensor.dtype.facts.kind:  # as a scalar, it would not have widened the other
+                stack = cast(stack, other.dtype)
+        return self._frame(stack.pipe("expand", (self._step.count, *shape)))
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        """A tensor of the step, in the cell. One that the cell does not compute is given to it."""
+        if tensor in self._inner:
+            return self._inner[tensor]
+        if tensor in self._stepwise:
+            return self._frame(self._stacker.stack(tensor))
+        if not (tensor.varies or tensor.pinned):
+            own = self._given(self._weights, tensor, tensor.shape)
+            own.label = tensor.label
+            return own
+        if self._batch.axis(tensor.shape) is None:
+            return self._given(self._shared, tensor, tensor.shape)
+        rows = self._batch.leading(tensor)
+        return self._batch.restored(self._given(self._shared, rows, rows.shape), tensor.shape)
+
+    def _frame(self, stack: Tensor) -> Tensor:
+        """One step of a stack, in the cell."""
+        sequence = self._batch.leading(stack, 1)
+        return self._batch.restored(self._given(self._sequences, sequence, sequence.shape[1:]), stack.shape[1:])
+
+    def _given(self, known: dict[Tensor, Tensor], tensor: Tensor, shape: Shape) -> Tensor:
+        if tensor not in known:
+            known[tensor] = self._cell.variable(TensorType(tensor.dtype, shape))
+        return known[tensor]
+
+    def _has_index(self, statement: Statement) -> bool:
+        return self._step.index in symbols_in((statement.arguments, *statement.keywords.values()))
 
 
-def _past_joins(statements: Iterable[Statement]) -> Iterator[Statement]:
-    """The statements, with each cut that only takes a `cat` or a `stack` apart again replaced by reshapes."""
-    for statement in statements:
-        pieces = _joined_pieces(statement)
-        for result, piece in zip(statement.results, pieces):
-            result.statement = Statement("reshape", (piece, result.shape), {}, results=[result])
-            yield result.statement
-        if not pieces:
-            yield statement
-
-
-def _joined_pieces(statement: Statement) -> list[Tensor]:
-    """The tensors that a cut along the first axis gives back, if its operand was joined from one for each index."""
-    if statement.operation not in _CUTS or not (join := statement.arguments[0].statement):
-        return []
-    whole, given = statement.arguments[0], named(statement)
-    if join.operation not in ("cat", "stack") or any(each["dim"] % whole.rank for each in (given, named(join))):
-        return []
-    pieces = join.arguments[0]
-    if any(product(each.shape) * len(pieces) != product(whole.shape) for each in (*pieces, *statement.results)):
-        return []
-    first = given.get("index", given.get("start")) or 0
-    is_known = isinstance(first, int) and whole.shape[0] == len(pieces) and abs(first) <= len(pieces)
-    return list(pieces[first:][: len(statement.results)]) if is_known else []
-
-
-def _needed(statements: Sequence[Statement], wanted: Iterable[Tensor]) -> list[Statement]:
-    """Those of the statements that the `wanted` tensors depend on, in order."""
+def needed(
+    statements: Sequence[Statement], wanted: Iterable[Tensor], follows: Callable[[Statement], bool] = bool
+) -> list[Statement]:
+    """Those of the statements that the `wanted` tensors depend on, in order, as far back as it `follows` them."""
     tensors, found = set(wanted), []
     for statement in reversed(statements):
-        if not tensors.isdisjoint(statement.results):
+        if not tensors.isdisjoint(statement.results) and follows(statement):
             tensors.update(statement.operands)
             found.append(statement)
     return found[::-1]
-
-
-class _CellWriter:
-    """Translates statements into those of a cell, and then calls it.
-
-    inner: the matrix in the cell for each of the step's tensors that it has.
-    """
-
-    def __init__(self, step: Step, states: Sequence[Carried], stacker: Stacker, stepwise: set[Tensor]) -> None:
-        self._step, self._states, self._stacker, self._stepwise = step, states, stacker, stepwise
-        self._cell = ProgramBuilder(step.builder.budget)
-        self._parameters: dict[Tensor, Tensor] = {}  # the cell's own for each of the caller's tensors
-        self._dtype = states[0].before.dtype
-        shape = max((each.before.shape for each in states), key=len)
-        self._rows = product(shape[:-1] if shape and isinstance(shape[-1], int) else shape)
-        self._equal = _equations(step.builder)
-        self.inner: dict[Tensor, Tensor] = {}
-        for before, after in ((each.before, each.after) for each in states):
-            complaint = f"it carries {before} from step to step, and a cell's states are floats of one type"
-            expect(before.dtype == self._dtype and self._dtype.is_float, complaint)
-            fits = with_dims(before.value.type, self._equal) == with_dims(after.value.type, self._equal)
-            expect(fits, f"a step turns {before} into {after}")
-            self.inner[before] = self._cell.input(self._cell.names.fresh("h"), self._matrix_type(before))
-
-    def add(self, statement: Statement, is_needed: bool) -> None:
-        """Puts a statement in the cell. One that reads no state need not be, and is only if it follows a product."""
-        if is_needed:
-            self._add(statement)
-        elif statement.results[0] in self._stepwise and (
-            statement.operation == "linear" or any(each in self.inner for each in statement.operands)
-        ):
-            with suppress(Mistake):
-                self._add(statement)
-
-    def call(self, shown: Sequence[Tensor], title: str) -> list[Tensor]:
-        """Calls the cell, and gives the final states. The stacker gets the stacks of the `shown` tensors."""
-        builder, count, rows = self._step.builder, self._step.count, self._rows
-        afters = {self.inner[each.before]: self._matrix(each.after) for each in self._states}
-        expect(all(each.dtype == self._dtype for each in shown), "its body gives tensors of several element types")
-        result = cat([self.inner[each] for each in shown], 1) if shown else next(iter(afters.values()))
-        sequences = [own for given, own in self._parameters.items() if given.rank == 3 and own.dtype == self._dtype]
-        first = sequences[0] if sequences else self._parameter(builder.full((count, rows, 1), 0, self._dtype))
-        text, parameters, arrays = written_cell(self._cell, first, afters, result)
-        given = {own: tensor for tensor, own in self._parameters.items()}
-        weights = {f"{name}_l0": builder.constant(array, self._dtype) for name, array in arrays.items()}
-        types = [TensorType(self._dtype, (1, *state.shape)) for state in afters]
-        names = (name for name, each in self._cell.inputs.items() if each in afters)
-        initial = zip(names, (initial_state(each.initial) for each in self._states), types)
-        keywords = {name: reshape(each, type.shape) for name, each, type in initial if each}
-        steps = maximum(count, 1) if _may_be_none(builder, count) else count  # a cell takes at least one
-        margins = [(0, steps - count), (0, 0), (0, 0)]
-        arguments = tuple(pad(given[own], margins) if given[own].rank == 3 else given[own] for own in parameters)
-        statement = Statement("step", arguments, keywords, {"weight": weights}, title)
-        sequence, *finals = builder.scan(statement, text, [TensorType(self._dtype, (steps, *result.shape)), *types])
-        finals = [reshape(final, each.before.shape) for final, each in zip(finals, self._states)]
-        if steps != count:
-            sequence, ran = cut(sequence, 0, None, count), builder.sizes(count).pipe("gt", 0)
-            finals = [ran.pipe("where", final, each.initial) for final, each in zip(finals, self._states)]
-        pieces = split(sequence, 2, [self.inner[each].shape[1] for each in shown]) if len(shown) > 1 else [sequence]
-        self._stacker.stacks |= {each: reshape(piece, (count, *each.shape)) for each, piece in zip(shown, pieces)}
-        return finals
-
-    def _add(self, statement: Statement) -> None:
-        results = self._translated(statement)
-        for old, new in zip(statement.results, results, strict=True):
-            expect(new.shape == self._matrix_type(old).shape, f"`{statement.operation}` does not work on features")
-        self.inner |= zip(statement.results, results)
-
-    def _translated(self, statement: Statement) -> list[Tensor]:
-        """A statement's results in the cell."""
-        name, first, result = statement.operation, statement.arguments[0], statement.results[0]
-        expect(name in OPERATIONS, "its body has a recurrent layer")
-        given, cell = named(statement), self._cell
-        if symbols_in((*given.values(),)) and name not in RESHAPES:
-            raise refusal(f"`{name}` is applied to a state, with a size that is not fixed")
-        if name in FORMULAS or name == "cast":
-            tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
-            changes = {key: self._broadcast(each, result.shape) for key, each in tensors.items()}
-            return cell.results(with_arguments(statement, **changes))
-        takes_all = name in _CUTS and [product(each.shape) for each in statement.results] == [product(first.shape)]
-        if name in RESHAPES or takes_all or (name == "permute" and _keeps_order(first.shape, given["dims"])):
-            return [self._matrix(first)]
-        if name in ("cat", "stack"):
-            self._features_after(name, result, given["dim"])
-            return [cell.call("cat", tuple(map(self._matrix, first)), dim=-1)]
-        if name in _CUTS and given.get("step", 1) == 1:
-            return self._pieces(statement, self._features_after(name, first, given["dim"]))
-        if name in ("sum", "mean") and first.dtype == self._dtype:
-            return [self._summed(name, first, result, given["dim"])]
-        others = statement.operands[1:]
-        by_matrix = name == "linear" or (name == "matmul" and others[0].rank == 2)
-        if (by_matrix or name == "layer_norm") and self._stepwise.isdisjoint(others):
-            self._features_after(name, first, -1)
-            changes = {"input": self._matrix(first)} | {key: self._shared(others[0]) for key in {"other"} & {*given}}
-            weights: Weights = {key: replace_leaves(t, Tensor, self._shared) for key, t in statement.weights.items()}
-            title = statement.title.rpartition(".")[2]
-            return cell.results(replace(with_arguments(statement, **changes), weights=weights, title=title))
-        raise refusal(f"a cell cannot apply `{name}` to what it carries from step to step")
-
-    def _summed(self, name: str, tensor: Tensor, result: Tensor, dim: int | Sequence[int] | None) -> Tensor:
-        """Translates a sum or a mean of all the features, as in a norm that is spelt out, into a product."""
-        axes = range(tensor.rank) if dim is None else [dim] if isinstance(dim, int) else dim
-        self._features_after(name, tensor, min(axis % tensor.rank for axis in axes))
-        expect(self._matrix_type(result).shape[1] == 1, f"`{name}` leaves out some of the features of {tensor}")
-        matrix = self._matrix(tensor)
-        width = fixed(matrix.shape[1])
-        weight = self._cell.constant(np.full((1, width), 1 / width if name == "mean" else 1), self._dtype)
-        return self._cell.layer("linear", name, {"weight": weight, "bias": None}, matrix, 1)[0]
-
-    def _pieces(self, statement: Statement, inner: int) -> list[Tensor]:
-        """Translates a cut along the outermost axis of the features, each index of which has `inner` of them."""
-        given, whole = named(statement), statement.arguments[0]
-        matrix, size = self._matrix(whole), fixed(whole.shape[given["dim"]])
-        widths = [self._matrix_type(each).shape[1] for each in statement.results]
-        if statement.operation in ("chunk", "split"):
-            return split(matrix, -1, widths)
-        start = given["index"] % size if "index" in given else slice(given["start"], None).indices(size)[0]
-        return [cut(matrix, -1, start * inner, start * inner + widths[0])]
-
-    def _features_after(self, name: str, tensor: Tensor, axis: int) -> int:
-        """How many elements each index of an axis has. The axis must be the outermost of the features."""
-        before, after = tensor.shape[: axis % tensor.rank], tensor.shape[axis % tensor.rank :]
-        is_outermost = product(after) == self._matrix_type(tensor).shape[1]
-        expect(is_outermost, f"`{name}` works on axis {len(before)} of {tensor}, and a cell only on its features")
-        return fixed(product(after[1:]))
-
-    def _row_axes(self, shape: Shape) -> int:
-        """How many leading axes of a shape make the rows."""
-        least = max((axis + 1 for axis, size in enumerate(shape) if not isinstance(size, int)), default=0)
-        for count in range(least, len(shape) + 1):
-            if substitute(product(shape[:count]) - self._rows, self._equal) == 0:
-                return count
-        raise refusal(f"its body has a tensor of the shape {list(shape)}, and its states have {self._rows} rows")
-
-    def _matrix_type(self, tensor: Tensor) -> TensorType:
-        width = product(tensor.shape[self._row_axes(tensor.shape) :])
-        expect(width, f"its body has the empty tensor {tensor}")
-        return TensorType(tensor.dtype, (self._rows, width))
-
-    def _matrix(self, tensor: Tensor) -> Tensor:
-        """A tensor of the step as the cell has it, with all its rows."""
-        if tensor in self.inner:
-            return self.inner[tensor]
-        shape = self._matrix_type(tensor).shape
-        if tensor not in self._stepwise:
-            return self._parameter(reshape(tensor, shape))
-        return self._parameter(reshape(self._stacker.stack(tensor), (self._step.count, *shape)))
-
-    def _broadcast(self, tensor: Tensor, shape: Shape) -> Tensor:
-        """An operand of a pointwise operation that gives `shape`. A cell can broadcast a row or a column."""
-        count, own = self._row_axes(shape), (*[1] * (len(shape) - tensor.rank), *tensor.shape)
-        features = own[count:] if product(own[count:]) == 1 else shape[count:]
-        if tensor in self.inner:
-            fits = self.inner[tensor].shape[1] == product(own[count:]) == product(features)
-            expect(fits, f"it broadcasts {tensor} to {list(shape)}, which a cell cannot")
-            return self.inner[tensor]
-        if tensor in self._stepwise:
-            steps = self._step.count
-            stack = self._stacker.aligned(tensor, len(shape)).pipe("expand", (steps, *shape[:count], *features))
-            return self._parameter(reshape(stack, (steps, self._rows, product(features))))
-        if product(own[:count]) == 1:
-            row = reshape(tensor, own[count:]).pipe("expand", features)
-            return self._shared(reshape(row, (product(features),)) if tensor.rank else tensor)
-        whole = tensor.pipe("expand", (*shape[:count], *features))
-        return self._shared(reshape(whole, (self._rows, product(features))))
-
-    def _shared(self, tensor: Tensor) -> Tensor:
-        """A tensor that is the same at every step: as the cell's own weight if it can be, or else as a parameter."""
-        if tensor.numbers is None or tensor.dtype != self._dtype:
-            return self._parameter(tensor)
-        return self._cell.constant(tensor.numbers, tensor.dtype, tensor.label.rpartition(".")[2])
-
-    def _parameter(self, tensor: Tensor) -> Tensor:
-        """The cell's parameter for a tensor of the caller. One of rank 3 is a sequence."""
-        if tensor not in self._parameters:
-            name = self._cell.names.fresh("x" if tensor.rank == 3 else "shared")
-            self._parameters[tensor] = self._cell.input(name, TensorType(tensor.dtype, tensor.shape[-2:]))
-        return self._parameters[tensor]
 
 
 def _may_be_none(builder: ProgramBuilder, count: Size) -> bool:
@@ -324,20 +261,22 @@ def _may_be_none(builder: ProgramBuilder, count: Size) -> bool:
     return not (nonnegative(if_filled - 1) or builder.is_nonnegative(count - 1))
 
 
-def _keeps_order(shape: Shape, dims: Sequence[int]) -> bool:
-    """Whether a permutation moves only axes of size 1."""
-    moved = [dim for dim in dims if shape[dim] != 1]
-    return moved == sorted(moved)
+def _require_throughout(step: Step) -> None:
+    """Requires the conditions of a step at every step. Of one that depends on the step, the first or the last decides.
 
+    An equation can only follow from the inequalities.
+    """
+    builder, conditions, index, count = step.builder, step.conditions, step.index, step.count
+    facts = [each.slack for each in conditions if not each.exact]
 
-def _equations(builder: ProgramBuilder) -> dict[str, Size]:
-    """What the conditions say that some dimensions equal, in terms of the others. Exporters name one batch twice."""
-    equal: dict[str, Size] = {}
-    for slack in (slack for slack, exact in builder.conditions if exact):
-        slack = substitute(slack, equal)
-        for name in sorted(symbols(slack)):
-            if (sign := slope(slack, name)) in (1, -1) and sign:
-                solved = {name: symbol(name) - slack * sign}
-                equal = {other: substitute(size, solved) for other, size in equal.items()} | solved
-                break
-    return equal
+    def is_proved(size: Size) -> bool:
+        return builder.is_nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
+
+    for each in conditions:
+        slack = resolve(each.slack, is_proved if each.exact else builder.is_nonnegative)
+        if index in symbols(slack):
+            if each.exact or not (rises(slack, index) or rises(-slack, index)):
+                raise refusal(f"it cannot be known for all steps at once that this holds: {each.message}")
+            slack = substitute(slack, {index: 0 if rises(slack, index) else count - 1})
+            slack = 0 if nonnegative(slack - count + 1) else slack  # it holds if there is any step
+        builder.require_all([replace(each, slack=slack)])

@@ -1,17 +1,20 @@
 """Prints a `ProgramBuilder` as someone would write it by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layout import Expression, Stage, graph_head, infix, program_text
 from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.sizes import Shape, Size, symbol
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ir.types import Array, DType, Number
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.filling import dtype_for
+
+_CALL_OPTIONS = ("steps", "reverse", "weight", "name")  # which a parameter of the same name would hide
 
 
 def written(
@@ -22,14 +25,32 @@ def written(
     return _Writer(builder).program(name, outputs, origin)
 
 
-def written_cell(
-    builder: ProgramBuilder, first: Tensor, states: Mapping[Tensor, Tensor], result: Tensor
-) -> tuple[str, list[Tensor], dict[str, Array]]:
-    """The text that follows a cell's name, the inputs that are its parameters, from `first` on, and its weights.
+@dataclass(frozen=True)
+class CellParts:
+    """The variables of a builder that holds the statements of a cell, by their roles, and what the cell gives.
 
-    `states` has the next value of each input that is a state.
+    states: the next value of each.
     """
-    return _Writer(builder).cell(first, states, result)
+
+    sequences: Sequence[Tensor]
+    shared: Sequence[Tensor]
+    weights: Sequence[Tensor]
+    states: Mapping[Tensor, Tensor]
+    results: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class WrittenCell:
+    """The `text` that follows a cell's name, its `arguments`, and the names of its `states` and `weights`, in order."""
+
+    text: str
+    arguments: tuple[Tensor | Size, ...]
+    states: Sequence[str]
+    weights: Mapping[str, Tensor]
+
+
+def written_cell(builder: ProgramBuilder, parts: CellParts) -> WrittenCell:
+    return _Writer(builder).cell(parts)
 
 
 class _Writer:
@@ -48,29 +69,42 @@ class _Writer:
         """Writes the graph, with the cells and the header before it, and its checks on sizes."""
         statements = self._body(outputs)
         name = identifier(name)
-        if name in self._builder.cells.values():
+        cells = self._builder.cells
+        if name in cells.texts:
             name += "_"
         head = graph_head(name, {input: each.value.type for input, each in self._builder.inputs.items()}, outputs)
         called = {statement.operation for statement in statements}
-        cells = [f"cell {name}{definition}\n" for definition, name in self._builder.cells.items() if name in called]
+        for cell in reversed(cells.texts):  # each is defined after those that it calls
+            called.update(cells.callees[cell] if cell in called else ())
+        definitions = [f"cell {cell}{text}\n" for cell, text in cells.texts.items() if cell in called]
         measured = {each.keywords["size_name"] for each in statements if "size_name" in each.keywords}
-        text = program_text(cells, head, self._lines, self._builder.conditions.values(), measured)
+        text = program_text(definitions, head, self._lines, self._builder.conditions.values(), measured)
         return f"# Imported from {origin}.\n{text}", self._weights
 
-    def cell(
-        self, first: Tensor, states: Mapping[Tensor, Tensor], result: Tensor
-    ) -> tuple[str, list[Tensor], dict[str, Array]]:
+    def cell(self, parts: CellParts) -> WrittenCell:
         """Writes a cell. Its states change last, since any statement may read their old values."""
-        fresh = self._builder.names.fresh
-        afters = {after: fresh(f"next_{self._names[state]}") for state, after in states.items()}
-        output = afters.get(result) or fresh("y")
-        self._body({name: after for after, name in afters.items()} | {output: result})
-        others = (each for each in self._builder.inputs.values() if self._uses[each] and each not in states)
-        parameters = [*dict.fromkeys([first, *others])]
-        lines = [f"({', '.join(map(self._names.__getitem__, parameters))}) -> ({output}) {{"]
-        lines += [f"state {self._names[state]}: [{state.shape[1]}]" for state in states]
-        lines += [*self._lines, *(f"{self._names[state]} = {afters[after]}" for state, after in states.items())]
-        return "\n  ".join(lines) + "\n}", parameters, self._weights
+        fresh, first = self._builder.names.fresh, parts.sequences[:1]
+        others = [*parts.sequences[1:], *parts.shared]
+        # Without an annotation, a tensor of the first one's rank is a sequence.
+        typed = [each for each in others if each in parts.shared or not each.rank == first[0].rank > 1]
+        shapes = *(each.shape for each in typed), *(each.shape[1:] for each in parts.states)
+        for name in (*_dimensions(self._builder.statements, shapes), *_CALL_OPTIONS):
+            fresh(name)
+        roles = {"h": parts.states, "x": parts.sequences, "shared": parts.shared, "w": parts.weights}
+        self._names |= {each: fresh(identifier(each.label or name)) for name, some in roles.items() for each in some}
+        afters = {after: fresh(f"next_{self._names[state]}") for state, after in parts.states.items()}
+        results = {fresh("y"): each for each in parts.results}
+        dims = _dimensions(self._body({name: after for after, name in afters.items()} | results), shapes)
+        parameters = [*(self._names[each] for each in first), *(f"{name}: int" for name in dims)]
+        parameters += (self._names[each] + (f": {each.value.type}" if each in typed else "") for each in others)
+        lines = [f"({', '.join(parameters)}) -> ({', '.join(results)}) {{"]
+        for state in parts.states:
+            dtype = "" if first and first[0].dtype == state.dtype and state.dtype.is_float else state.dtype
+            lines.append(f"state {self._names[state]}: {dtype}{list(state.shape[1:])}")
+        lines += (f"weight {self._names[each]}: {each.value.type}" for each in parts.weights)
+        lines += [*self._lines, *(f"{self._names[state]} = {afters[after]}" for state, after in parts.states.items())]
+        states, weights = [self._names[each] for each in parts.states], {self._names[w]: w for w in parts.weights}
+        return WrittenCell("\n  ".join(lines) + "\n}", (*first, *map(symbol, dims), *others), states, weights)
 
     def _body(self, outputs: Mapping[str, Tensor]) -> list[Statement]:
         """Counts each tensor's uses, and writes in order the statements that are needed, which it gives.
@@ -120,7 +154,7 @@ class _Writer:
         """A statement as an infix operator, a plain call, or one more stage in the pipe of its first argument."""
         if statement.operation in INFIX:
             return infix(statement.operation, *map(self._operand, statement.arguments))
-        first, *others = statement.arguments
+        first, *others = statement.arguments or [None]
         start = self._pending.pop(first, None) if isinstance(first, Tensor) else None
         start = start or self._operand(first)
         layer = self._layer_name(statement)
@@ -128,7 +162,8 @@ class _Writer:
         texts = [self._operand(each).source for each in others]
         texts += [f"{key}={self._operand(each).source}" for key, each in keywords.items()]
         if not isinstance(first, Tensor):
-            return Expression(f"{statement.operation}({', '.join([start.source, *texts])})", title=statement.operation)
+            texts = [start.source, *texts] if statement.arguments else texts
+            return Expression(f"{statement.operation}({', '.join(texts)})", title=statement.operation)
         is_layer = bool(statement.owned) and not statement.operation.endswith(("_norm", "prelu"))
         return start.piped(Stage(statement.operation, (*texts,), is_layer), layer if is_layer else None)
 
@@ -161,7 +196,7 @@ class _Writer:
 
     def _layer_name(self, statement: Statement) -> str | None:
         """The name under which a layer can own its weights, if there is one. The weights are then stored under it."""
-        owned, input = statement.owned, statement.arguments[0]
+        owned, input = statement.owned, next(iter(statement.arguments), None)
         dtype = input.dtype if isinstance(input, Tensor) and input.dtype.is_float else DType.F32
         if not owned or any(tensor.dtype != dtype for tensor in owned.values()):
             return None
@@ -181,3 +216,8 @@ class _Writer:
         array = tensor.parameter if tensor.known is None else tensor.known
         assert array is not None
         self._weights[name] = array.astype(tensor.dtype.numpy, copy=False)
+
+
+def _dimensions(statements: Sequence[Statement], shapes: tuple[Shape, ...]) -> list[str]:
+    """Those that the statements or the shapes spell. A cell takes them as parameters."""
+    return symbols_in((*((each.arguments, *each.keywords.values()) for each in statements), shapes))

@@ -247,19 +247,28 @@ MIXING = """g (float[{}, N, 4] x) => (float[N, 4] y, float[A, B, C] all) {{
     s = Shape(x) n = Gather(s, first) h0 = Gather(x, first)
     y, all = Loop(n, , h0) <body = b (int64 i, bool on, float[N, 4] h) => (bool on, float[N, 4] g, float[N, 4] o) {{
         frame = Gather(x, i) u = MatMul(h, w) v = Add(u, frame)
-        [mixing] g = Softmax<axis = 0>(v)
+        g = {}
         o = Neg(g)
     }}>
 }}"""
 
 
+def test_a_body_that_mixes_the_rows_is_a_cell_that_is_not_resident(device):
+    original = parsed(MIXING.format("T", "Softmax<axis = 0>(v)"), first=0, w=normal(4, 4))
+    model = check(original, device, lambda steps, batch: [normal(steps, batch, 4)], 0)
+    assert "cell " in model.source and len(model.weights) == 1
+
+
 def test_a_body_that_cannot_be_a_cell_is_unrolled_if_its_steps_are_few(device):
-    original = parsed(MIXING.format(6), first=0, w=normal(4, 4))
-    model = check(original, device, lambda steps, batch: [normal(6, batch, 4)], 0)
-    assert operations(model).count("softmax") == 6 and len(model.weights) == 1
-    for steps in ("T", 1000):
-        with pytest.raises(cgraph.CompileError, match=r"(?s)a cell cannot apply `softmax`.*fixed number of steps"):
-            imported(parsed(MIXING.format(steps), first=0, w=normal(4, 4)))
+    def original(steps):
+        by_step = "Identity(v) one = Gather<axis = 1>(v, i) column = Unsqueeze(one, last) more = Mul(column, v)"
+        text = MIXING.format(steps, by_step).replace("Neg(g)", "Neg(more)")
+        return parsed(text, first=0, last=[1], w=normal(4, 4))
+
+    model = check(original(3), device, lambda steps, batch: [normal(3, batch, 4)], 0)
+    assert operations(model).count("neg") == 3 and len(model.weights) == 1
+    with pytest.raises(cgraph.CompileError, match=r"(?s)depends on the number of the step.*fixed number of steps"):
+        imported(original("T"))
 
 
 HALVING = """g (float[3] x) => (float[3] y, int64 count) {{

@@ -76,6 +76,12 @@ ONE_IN = {
         "test_the_pieces_equal_the_whole": 3,
     },
     "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3, "test_tiles_of_padding_are_skipped": 3},
+    "test_torch_loops.py": {
+        "test_a_loop_of_like_steps_is_a_cell_of_any_length": 6,
+        "test_a_loop_of_a_fixed_length_is_a_cell_too": 14,
+        "test_a_loop_whose_steps_differ_is_refused_at_a_dynamic_length": 6,
+        "test_a_loop_whose_steps_differ_is_right_at_a_fixed_length": 12,
+    },
     "test_torchscript.py": {"test_a_network_keeps_its_layers_and_names": 3},
     "test_with_lengths.py": {
         "test_any_operation_along_any_dimension_is_right_or_refused": 0,

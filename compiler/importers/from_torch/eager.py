@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from cgraph.compiler.importers.from_torch.scans import plain_scans
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot
 from cgraph.compiler.importers.from_torch.wrappers import Root, plain_wrappers
 from cgraph.compiler.importers.refusals import expect, refusal
@@ -142,7 +143,7 @@ def borrowed(root: Root, example_inputs: Any) -> Iterator[Eager]:
     """Lends the module in evaluation mode. Whatever happens to it meanwhile is undone at the end."""
     for name, tensor in (*root.root.named_parameters(), *root.root.named_buffers()):
         expect(not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)), f"`{name}` has no values yet")
-    with torch.no_grad(), plain_wrappers():
+    with torch.no_grad(), plain_wrappers(), plain_scans():
         given = Snapshot(root)
         try:
             yield Eager(_evaluating(root), _bound(root, example_inputs))

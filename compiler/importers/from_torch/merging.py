@@ -80,10 +80,11 @@ class _Merger:
         self._accepted = [samples.holding(path.slacks) for path in paths]
         self._claims: dict[tuple[int, Size], None] = {}  # sizes that are not negative on a path, going by the samples
         self._builder = ProgramBuilder()
-        self._builder.names = paths[0].builder.names
+        self._builder.names, self._builder.cells = paths[0].builder.names, paths[0].builder.cells
         for name, tensor in paths[0].builder.inputs.items():
             self._builder.input(name, tensor.value.type)
         self._done: dict[_Group, Tensor] = {}
+        self._calls: dict[object, list[Tensor]] = {}  # of cells
         self._stored: dict[str, list[Tensor]] = {}  # parameters and constants, by their labels
         self._extents = {size: None for each in self._builder.inputs.values() for size in each.shape}
 
@@ -145,6 +146,9 @@ class _Merger:
             operation = statements[0].operation
             fields = zip(*((each.arguments, each.keywords, each.weights) for each in statements))
             arguments, keywords, weights = (self._argument(numbers, each) for each in fields)
+            if operation in self._builder.cells.texts:
+                call = Statement(operation, arguments, keywords, weights, statements[0].title)
+                return self._scanned(call, numbers, statements)[_position(first)]
             if operation == "reshape":
                 return reshape(*arguments)
             if operation == "slice" and keywords.get("start") == 0:
@@ -164,6 +168,16 @@ class _Merger:
         # As an index, unlike as an element, a size that settles does not make a stream wait for its end.
         test = self._builder.call("arange", 2).pipe("select", 0, parting.flag).pipe("eq", 1)
         return test.pipe("where", self._tensor(then), self._tensor(otherwise))
+
+    def _scanned(self, call: Statement, numbers: Sequence[int], statements: Sequence[Statement]) -> list[Tensor]:
+        """The results of the one call of a cell that stands for these paths' `statements`."""
+        if call.identity not in self._calls:
+            shapes = self._argument(numbers, [tuple(each.shape for each in own.results) for own in statements])
+            types = [replace(each.value.type, shape=shape) for each, shape in zip(statements[0].results, shapes)]
+            cells = self._builder.cells
+            results = self._builder.scan(call, cells.texts[call.operation], types, cells.callees[call.operation])
+            self._calls[call.identity] = results
+        return self._calls[call.identity]
 
     def _leaf(self, tensor: Tensor) -> Tensor:
         """An input, a parameter or a constant, in the merged program."""
@@ -263,6 +277,8 @@ def _aligned(tensors: Sequence[Tensor]) -> list[Statement]:
 
 def _spelt_in_full(statement: Statement) -> Statement:
     """A statement that moves elements, with each of its sizes given, and counted from the start."""
+    if not statement.arguments:
+        return statement
     x, result = statement.arguments[0], statement.results[0]
     if statement.operation in _RESHAPES:
         return Statement("reshape", (x, result.shape), {})
@@ -293,7 +309,7 @@ def _as_pad(cat: Statement) -> Statement | None:
 
 def _idle(model: Statement, x: Tensor) -> Statement | None:
     """A statement like `model` that gives `x` as it is, if there is one."""
-    source = model.arguments[0]
+    source = next(iter(model.arguments), None)
     if not isinstance(source, Tensor) or source.rank != x.rank:
         return None
     if model.operation == "reshape":

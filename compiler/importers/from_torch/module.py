@@ -1,5 +1,6 @@
 """Imports a module from start to finish."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from cgraph.compiler.importers.from_torch.agreement import expect_agreement
 from cgraph.compiler.importers.from_torch.eager import Eager, borrowed
 from cgraph.compiler.importers.from_torch.merging import Path
 from cgraph.compiler.importers.from_torch.paths import LENGTH_HELP, all_paths, at_any_lengths
+from cgraph.compiler.importers.from_torch.plans import Doubt, Plans
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
 from cgraph.compiler.importers.from_torch.tracing.exporting import traced
@@ -17,7 +19,7 @@ from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.refusals import expect, failure
 from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.types import Array
-from cgraph.grammar.diagnostics import Mistake
+from cgraph.grammar.diagnostics import CompileError, Mistake
 
 _MOST_WAYS = 8
 
@@ -36,24 +38,47 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 
 def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
+    """Imports the module with its loops as cells or, if that fails, with all of them unrolled."""
     expect_stateless(eager)
-    first, asked = _followed(eager, eager.examples, dynamic_shapes)
-    program, others = all_paths(eager, first, asked, lambda inputs: _followed(eager, inputs, dynamic_shapes, first)[0])
+    plans = Plans()
+    try:
+        return _attempt(eager, dynamic_shapes, plans)
+    except (CompileError, Mistake) as error:
+        if not plans.is_used:
+            raise
+        first = plans.explained(error, eager.root.title) if isinstance(error, CompileError) else error
+    try:
+        return _attempt(eager, dynamic_shapes, Plans(rolls=False))
+    except (CompileError, Mistake):
+        if not plans.has_dynamic:
+            raise
+    raise first
+
+
+def _attempt(eager: Eager, dynamic_shapes: Any, plans: Plans) -> tuple[str, dict[str, Array]]:
+    follow = functools.partial(_followed, eager, dynamic_shapes, plans)
+    first, asked = follow(eager.examples)
+    program, others = all_paths(eager, first, asked, lambda inputs: follow(inputs, first)[0])
     text, weights = written(program.builder, eager.root.title, program.outputs, "PyTorch")
     expect_agreement(eager, text, weights, program.places, others)
     return text, weights
 
 
 def _followed(
-    eager: Eager, inputs: Sequence[Any], dynamic_shapes: Any, first: Path | None = None
+    eager: Eager, dynamic_shapes: Any, plans: Plans, inputs: Sequence[Any], first: Path | None = None
 ) -> tuple[Path, dict[str, list[Any]]]:
     """The path that inputs of these shapes take, whatever lengths they hold, and the `Dim`s of its dimensions."""
     ways: list[Path] = []
     waiting: list[Sequence[bool]] = [()]
     for choices in waiting:  # which grow meanwhile
-        trace = traced(eager, inputs, dynamic_shapes, choices)
-        walker = Walker(trace, eager.root)
-        ways.append(walker.run(first))
+        while True:
+            try:
+                trace = traced(eager, inputs, dynamic_shapes, choices, plans)
+                walker = Walker(trace, eager.root)
+                ways.append(walker.run(first))
+                break
+            except Doubt as doubt:
+                plans.learn(doubt)
         first = first or ways[0]
         waiting += ((*trace.choices[:k], False) for k in range(len(choices), len(trace.choices)))
         expect(len(waiting) <= _MOST_WAYS, "it tests the lengths of unpacked batches too often", LENGTH_HELP)

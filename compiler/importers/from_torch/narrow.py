@@ -10,7 +10,6 @@ from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.library import OPERATIONS
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _HELP = "convert the tensor with `.float()` or `.long()` first"
@@ -48,7 +47,7 @@ def narrowed_result(node: Any, args: Any, tensor: Tensor, dtype: Any) -> Tensor:
     is_cast = any(each.is_floating_point for each in given)
     expect(is_cast or not tensor.dtype.is_float, f"PyTorch has its own rounding for `{dtype}`", _HELP)
     source = tensor
-    while source not in args and source.statement and OPERATIONS[source.statement.operation].only_moves:
+    while source not in args and source.statement and source.statement.only_moves:
         source = source.statement.arguments[0]
     return tensor if given == {dtype} and source in args else _wrapped(tensor, dtype)
 

@@ -4,7 +4,7 @@ An operator that has none is left to PyTorch to decompose into those that do.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class AtenNode:
     title: a name for a layer that is made of it: the path of its module, or else `kind`.
     results: the trace's fake tensors for its results. What a converter gives is cast to their element types.
     sizes: translates the symbolic sizes in those.
+    loops: those that the node lies in, from the outermost, as `converters/loops.py` keeps them.
     """
 
     builder: ProgramBuilder
@@ -41,6 +42,7 @@ class AtenNode:
     title: str
     results: Sequence[Any]
     sizes: Sizes
+    loops: list[Any] = field(default_factory=list)
 
     @property
     def shape(self) -> Shape:

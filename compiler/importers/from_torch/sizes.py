@@ -17,7 +17,7 @@ from cgraph.compiler.importers.from_torch.regions import Region
 from cgraph.compiler.importers.maths import size_of
 from cgraph.compiler.importers.moves import ENDLESS, cast, pad, unsqueeze
 from cgraph.compiler.importers.refusals import expect, refusal
-from cgraph.compiler.ir.sizes import Size, maximum, minimum, substitute, symbols
+from cgraph.compiler.ir.sizes import Size, Symbolic, maximum, minimum, substitute, symbols
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.interpolation import as_fraction, is_exact
 
@@ -78,7 +78,9 @@ class Sizes:
         """Notes that a number of the trace is the one element of a tensor. Only a longest length can be a size."""
         source = _uncast(tensor).statement
         lengths = source.arguments[0] if source and source.operation == "amax" else None
-        if may_be_size and lengths and lengths.rank == 1 and lengths.dtype.is_integer:
+        if isinstance(number := tensor.fill, Symbolic) and not symbols(number).isdisjoint(self._builder.steps):
+            self.symbols[value.node.expr] = number
+        elif may_be_size and lengths and lengths.rank == 1 and lengths.dtype.is_integer:
             self.reconciled(self.longest(lengths), value)
         elif value.node.expr.is_Symbol and value.node.expr not in self.symbols:
             scalar = tensor.pipe("reshape", ())

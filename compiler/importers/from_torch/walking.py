@@ -14,6 +14,7 @@ from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
 from cgraph.compiler.importers.converters import load_families
 from cgraph.compiler.importers.from_torch import converters
 from cgraph.compiler.importers.from_torch.complexes import converter_for
+from cgraph.compiler.importers.from_torch.converters.loops import OpenLoop
 from cgraph.compiler.importers.from_torch.merging import Path
 from cgraph.compiler.importers.from_torch.narrow import narrowed_operands, narrowed_result
 from cgraph.compiler.importers.from_torch.node import (
@@ -29,6 +30,7 @@ from cgraph.compiler.importers.from_torch.node import (
 )
 from cgraph.compiler.importers.from_torch.paths import refuse_fixed
 from cgraph.compiler.importers.from_torch.places import call_of, shown
+from cgraph.compiler.importers.from_torch.plans import Doubt
 from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
 from cgraph.compiler.importers.from_torch.state import state_error
 from cgraph.compiler.importers.from_torch.tracing.exporting import Trace, path_name, tensor_inputs
@@ -64,6 +66,8 @@ class Walker:
         self._refusals = Refusals()
         self._sizes = Sizes(self.builder)
         self._squeezes = Squeezes(self.builder)
+        self._loops: list[OpenLoop] = []
+        self._example: dict[str, int] = {}  # the dimensions' values
         self._values: dict[Any, Any] = {}
         self._specs = {spec.arg.name: spec for spec in self._program.graph_signature.input_specs}
         self.asked: dict[str, list[Any]] = {}
@@ -75,6 +79,7 @@ class Walker:
         """
         *nodes, end = self._program.graph.nodes
         inputs = tensor_inputs(self._program)
+        self.builder.cells = first.builder.cells if first else self.builder.cells
         self._declare(inputs, first)
         places, results = self._results(end)
         needed = set(results.values())
@@ -148,6 +153,7 @@ class Walker:
             size = self._sizes.reconciled(declared, traced)
             if (name := str(declared)).isidentifier():
                 self.asked.setdefault(name, []).append(dim)
+                self._example[name] = traced if isinstance(traced, int) else traced.node.hint
                 self._sizes.fixed |= {name: size} if size != declared else {}
         self._values |= {node: self.builder.input(name, types[name]) for name, node in zip(names, nodes)}
 
@@ -207,7 +213,14 @@ class Walker:
                 del self._values[node]
             else:
                 self._values[node] = self._convert(node, kind, path or kind)
+                if kind == "loop":  # it demands of all steps what PyTorch does not, such as slices of one size
+                    for each in self.builder.conditions.values():
+                        expect(not each.fails(self._example), f"not every step can meet this: {each.message}")
+                    self._loops.pop()
         except Mistake as mistake:
+            for plan in (self._trace.plans[each.plan] for each in self._loops[-1:]):
+                if kind == "loop" or not plan.is_dynamic:
+                    raise Doubt(plan, mistake.message, "" if kind == "loop" else self._sizes.place) from None
             self._refusals.add(written or kind, place, mistake.message, mistake.help or _HELP)
         except MALFORMED as error:
             self._refusals.add(written or kind, place, f"this form of it is not supported ({error})", _HELP)
@@ -239,11 +252,12 @@ class Walker:
         if kind == "squeeze":
             dims = pytree.tree_leaves(args[1]) if len(args) > 1 else range(args[0].rank)
             self._squeezes.keep(node, [args[0].shape[dim] for dim in dims if args[0].rank])
-        aten_node = AtenNode(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes)
+        aten_node = AtenNode(self.builder, kind, node.target._overloadname, title, each_fake, self._sizes, self._loops)
         keywords = {key: each for key, each in kwargs.items() if key not in PLACEMENT}
         results = converter_for(node)(aten_node, *narrowed_operands(node, args), **keywords)
         typed = [
-            self._typed(narrowed_result(node, args, each, fake.dtype) if wraps_around(fake.dtype) else each, fake)
+            each
+            and self._typed(narrowed_result(node, args, each, fake.dtype) if wraps_around(fake.dtype) else each, fake)
             for each, fake in zip(results if isinstance(results, list) else [results], each_fake)
         ]
         return typed if isinstance(fakes, tuple | list) else typed[0]

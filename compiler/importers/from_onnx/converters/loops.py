@@ -13,7 +13,7 @@ import numpy as np
 
 from cgraph.compiler.importers import moves
 from cgraph.compiler.importers.branches import choose, margins_of
-from cgraph.compiler.importers.builder import ProgramBuilder, Tensor
+from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_onnx.converters.sequences import Run
 from cgraph.compiler.importers.from_onnx.graphs import reads
 from cgraph.compiler.importers.from_onnx.node import CONVERTERS, OnnxNode, Unconverted, converts
@@ -22,13 +22,11 @@ from cgraph.compiler.importers.maths import size_of
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.importers.stacking import slope
 from cgraph.compiler.importers.stepping import Carried, Step, run_steps
-from cgraph.compiler.ir.graph import Condition
-from cgraph.compiler.ir.growth import rises
-from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, nonnegative, resolve, substitute, symbol, symbols
+from cgraph.compiler.ir.sizes import Size, ceil_div, maximum, minimum, nonnegative, resolve, substitute, symbol
 from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Mistake
 
-MAX_UNROLLED, _MAX_LAYERS = 256, 8
+MAX_UNROLLED = 256
 _HELP = f"use LSTM, GRU or RNN, or export it with a fixed number of steps, up to {MAX_UNROLLED}"
 _COLLECTORS = ("SequenceInsert", "Concat", "ScatterND")
 
@@ -114,19 +112,18 @@ def scan(
 
 def _repeated(body: _Body, initial: Sequence[Any], limit: Size | None, condition: Tensor) -> list[Any]:
     """The last value of each carried tensor, and then the stack of each collected one."""
-    builder, failures = body.node.builder, list[Mistake | Unconverted]()
-    for by_layers in (False, True)[: 1 + any(map(_layers_in, initial))]:
-        try:
-            with builder.tentatively() as conditions:
-                results = _Rolled(body, initial).run(limit, condition, by_layers)
-        except (Mistake, Unconverted) as failure:
-            failures.append(failure)
-        else:
-            builder.require_all(conditions)
-            return results
+    builder = body.node.builder
+    try:
+        with builder.tentatively() as conditions:
+            results = _Rolled(body, initial).run(limit, condition)
+    except (Mistake, Unconverted) as failure:
+        reason = failure
+    else:
+        builder.require_all(conditions)
+        return results
     if (unrolled := _unrolled(body, initial, limit, condition)) is not None:
         return unrolled
-    if isinstance(reason := failures[-1], Unconverted):
+    if isinstance(reason, Unconverted):
         raise reason
     raise refusal(f"it cannot be unrolled, nor be a cell: {reason.message}", _HELP)
 
@@ -190,16 +187,14 @@ class _Rolled:
         self._strides = self._counters([k for k in changing if _number(initial[k]) is not None])
         self._states = [k for k in changing if k not in self._strides]
 
-    def run(self, limit: Size | None, condition: Tensor, by_layers: bool) -> list[Any]:
-        """Adds the loop, and gives its results. `by_layers` takes a state such as `[layers, N, H]` for several."""
+    def run(self, limit: Size | None, condition: Tensor) -> list[Any]:
+        """Adds the loop, and gives its results."""
         body, builder, index = self._body, self._builder, symbol(self._index)
         buffers = [k for k, maker in self._collectors.items() if maker.op_type == "ScatterND"]
         values = self._at(index)
-        parts = {k: _parts(self._initial[k], by_layers) for k in self._states}
-        befores = {k: [builder.variable(each.value.type) for each in parts[k]] for k in parts}
         start = len(builder.statements)
         for k in (*self._states, *buffers):
-            values[k] = _joined(befores[k]) if k in befores else builder.variable(self._initial[k].value.type)
+            values[k] = builder.variable(self._initial[k].value.type)
         count = self._count(values, limit, condition)
         added = {k: [name for name in each.input if name != body.before[k]] for k, each in self._collectors.items()}
         stacked = [*body.collected, *(name for names in added.values() for name in names)]
@@ -210,13 +205,12 @@ class _Rolled:
         for k in self._strides:
             grows_evenly = _number(results[body.after[k]]) == _number(self._at(index + 1)[k])
             expect(grows_evenly, "it carries an integer that does not grow by the same amount at each step")
-        _require_throughout(builder, conditions, self._index, count)
-        afters = {k: _parts(results[body.after[k]], len(parts[k]) > 1) for k in parts}
-        carried = [Carried(*each) for k in parts for each in zip(parts[k], befores[k], afters[k], strict=True)]
+        carried = [Carried(self._initial[k], values[k], results[body.after[k]]) for k in self._states]
         outputs, unread = [results[name] for name in stacked], [values[k] for k in buffers]
-        lasts, stacks = run_steps(Step(builder, start, self._index, count, carried, outputs, unread), body.node.title)
+        step = Step(builder, start, self._index, count, conditions, carried, outputs, unread)
+        lasts, stacks = run_steps(step, body.node.title)
         finals, stack_of = dict(enumerate(self._at(count))), dict(zip(stacked, stacks))
-        finals |= {k: _joined([lasts.pop(0) for _ in parts[k]]) for k in parts}
+        finals |= zip(self._states, lasts)
         for k, own in added.items():
             finals[k] = self._collection(k, [results[name] for name in own], [stack_of[name] for name in own])
         return [*finals.values(), *stacks[: len(body.collected)]]
@@ -277,21 +271,6 @@ class _Rolled:
         return moves.cat(pieces if appends else pieces[::-1], axis)
 
 
-def _layers_in(value: object) -> int:
-    """The size of the first axis of what could be the states of a few layers, and otherwise 0."""
-    count = value.shape[0] if isinstance(value, Tensor) and value.rank > 2 else 0
-    return count if isinstance(count, int) and 1 < count <= _MAX_LAYERS else 0
-
-
-def _parts(state: Tensor, by_layers: bool) -> list[Tensor]:
-    count = _layers_in(state) if by_layers else 0
-    return [moves.cut(state, 0, layer, layer + 1) for layer in range(count)] or [state]
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return moves.cat(parts, 0) if len(parts) > 1 else parts[0]
-
-
 def _unit(margin: Size) -> Size:
     """1 if a size is positive, and otherwise 0."""
     return minimum(maximum(margin, 0), 1)
@@ -324,23 +303,3 @@ def _collects(maker: Any, before: str, after: str, makers: Mapping[str, Any], re
     if maker.op_type == "Concat":
         return len(maker.input) == 2 and readers[before] == 1
     return bool(maker.input[0] == before and (readers[before] == 1 or maker.op_type == "ScatterND"))
-
-
-def _require_throughout(builder: ProgramBuilder, conditions: Sequence[Condition], index: str, count: Size) -> None:
-    """Requires the conditions of a step at every step. Of one that depends on the step, the first or the last decides.
-
-    An equation can only follow from the inequalities.
-    """
-    facts = [each.slack for each in conditions if not each.exact]
-
-    def is_proved(size: Size) -> bool:
-        return builder.is_nonnegative(size) or any(nonnegative(size - fact) for fact in facts)
-
-    for each in conditions:
-        slack = resolve(each.slack, is_proved if each.exact else builder.is_nonnegative)
-        if index in symbols(slack):
-            if each.exact or not (rises(slack, index) or rises(-slack, index)):
-                raise refusal(f"it cannot be known for all steps at once that this holds: {each.message}")
-            slack = substitute(slack, {index: 0 if rises(slack, index) else count - 1})
-            slack = 0 if nonnegative(slack - count + 1) else slack  # it holds if there is any step
-        builder.require_all([replace(each, slack=slack)])

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 from cgraph.compiler.importers.builder import Statement, Tensor
 from cgraph.compiler.importers.from_onnx.converters import cells
 from cgraph.compiler.importers.from_onnx.node import OnnxNode, converts
-from cgraph.compiler.importers.layers import initial_state, linear
+from cgraph.compiler.importers.layers import initial_state, recurrent_step
 from cgraph.compiler.importers.moves import along, cat, cut, fitted, if_reached, permute, reshape, split, transpose
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.ir.sizes import Size, fixed
@@ -145,22 +144,11 @@ class _Layer:
 
     def _one_step(self, direction: _Direction, states: Sequence[Tensor | None], nonlinearity: str) -> list[Tensor]:
         """Adds a usual layer that takes one step as plain operations, so that the loop around it can be a cell."""
-        kind, hidden, builder = self.node.kind, self.hidden, self.node.builder
-        shape = (1, self.x.shape[not self.options["batch_first"]], hidden)
-        h, c = (each or builder.full(shape, 0, self.x.dtype) for each in states)
-        parts = zip_longest((reshape(self.x, (*shape[:2], self.x.shape[2])), h), direction.weights, direction.biases)
-        ih, hh = (linear(*each, f"{self.node.title}.{name}") for each, name in zip(parts, ("ih", "hh")))
-        if kind == "LSTM":
-            i, f, g, o = split(ih + hh, 2, [hidden] * 4)
-            c = f.pipe("sigmoid") * c + i.pipe("sigmoid") * g.pipe("tanh")
-            h = o.pipe("sigmoid") * c.pipe("tanh")
-        elif kind == "GRU":
-            (r, z, n), (hr, hz, hn) = (split(each, 2, [hidden] * 3) for each in (ih, hh))
-            n = (n + (r + hr).pipe("sigmoid") * hn).pipe("tanh")
-            h = n + (z + hz).pipe("sigmoid") * (h - n)
-        else:
-            h = (ih + hh).pipe(nonlinearity)
-        return [reshape(h, (*self.x.shape[:2], hidden)), h, *[c] * (kind == "LSTM")]
+        kind, shape = self.node.kind.lower(), (1, self.x.shape[not self.options["batch_first"]], self.hidden)
+        given = [each or self.node.builder.full(shape, 0, self.x.dtype) for each in states]
+        x, kind = reshape(self.x, (*shape[:2], self.x.shape[2])), nonlinearity if kind == "rnn" else kind
+        finals = recurrent_step(kind, x, given, direction.weights, direction.biases, self.node.title)
+        return [reshape(finals[0], (*self.x.shape[:2], self.hidden)), *finals]
 
     def _as_cell(self, directions: dict[str, _Direction], keywords: dict[str, Any]) -> list[Tensor]:
         """Adds the layer as a call of a cell. The `directions` are by the ends of their weights' names."""

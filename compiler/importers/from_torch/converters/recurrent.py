@@ -11,7 +11,9 @@ from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
+from cgraph.compiler.importers.moves import squeeze, unsqueeze
 from cgraph.compiler.importers.refusals import refusal
+from cgraph.compiler.ir.sizes import fixed
 
 _KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 _TENSORS = "Tensor x, Tensor[] states, Tensor[] weights, Tensor? lengths"
@@ -59,6 +61,8 @@ def recurrent(
 ) -> list[Tensor]:
     """`cgraph::recurrent`, as `lstm`, `gru` or `rnn`. `tensors` are in PyTorch's flat order."""
     width, hidden = states[0].shape[2], states[-1].shape[2]
+    if node.loops and x.shape[batch_first] == 1 and width == hidden and not (bidirectional or lengths):
+        return _one_step(kind, x, states, tensors, batch_first)
     parts = ["weight_ih", "weight_hh"]
     if bias:
         parts += ["bias_ih", "bias_hh"]
@@ -76,6 +80,18 @@ def recurrent(
     elif kind == "relu":
         keywords["nonlinearity"] = kind
     return node.builder.layer(kind if kind in ("lstm", "gru") else "rnn", node.title, weights, x, hidden, **keywords)
+
+
+def _one_step(
+    kind: str, x: Tensor, states: Sequence[Tensor], tensors: Sequence[Tensor], batch_first: bool
+) -> list[Tensor]:
+    """Layers that take one step, as plain operations, so that the loop around them can be a resident cell."""
+    count, frame, finals = len(tensors) // fixed(states[0].shape[0]), squeeze(x, [int(batch_first)]), []
+    for layer, start in enumerate(range(0, len(tensors), count)):
+        given, own = [each.pipe("select", 0, layer) for each in states], tensors[start : start + count]
+        finals.append(layers.recurrent_step(kind, frame, given, own[:2], own[2:], kind))
+        frame = finals[-1][0]
+    return [unsqueeze(frame, int(batch_first)), *(x.builder.call("stack", each) for each in zip(*finals))]
 
 
 def _initial(state: Tensor) -> Tensor | None:

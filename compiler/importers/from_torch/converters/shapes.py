@@ -14,6 +14,7 @@ from cgraph.compiler.importers.from_torch.shape_rules import define, is_symbolic
 from cgraph.compiler.importers.maths import progression
 from cgraph.compiler.importers.moves import axis_of
 from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.importers.scatters import written_frame
 from cgraph.compiler.ir.sizes import Size, Symbolic, maximum
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import with_ranks
@@ -131,7 +132,17 @@ def slice_(
 
 @converts("select")
 def select(node: AtenNode, x: Tensor, dim: int, index: Size) -> Tensor:
-    return x.pipe("select", dim, index)
+    axis = axis_of(dim, x.rank)
+    if (found := written_frame(x)) and (found[1], found[2], found[3].shape[axis]) == (axis, index, 1):
+        return moves.squeeze(found[3], [axis])
+    if x.shape[axis] == 1 and index in (0, -1):
+        return moves.squeeze(x, [axis])
+    if not isinstance(index, int) or isinstance(x.shape[dim], int):
+        return x.pipe("select", dim, index)
+    # This is all that its conditions come to. They would be hard to read, if only the shape of its result is used.
+    node.builder.require(x.shape[dim], max(index + 1, -index))
+    with node.builder.tentatively():
+        return x.pipe("select", dim, index)
 
 
 @converts("chunk", "split", "split_with_sizes", "unsafe_chunk", "unsafe_split")

@@ -92,6 +92,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "aten::pad": torch.nn.functional.pad,
     "aten::_pack_padded_sequence": lambda *args: rnn.pack_padded_sequence(*args)[:2],
     "aten::_pad_packed_sequence": _pad_packed,
+    "aten::stack": torch.stack,
+    "aten::cat": torch.cat,
     "aten::tensor": torch.tensor,
     "aten::as_tensor": torch.as_tensor,
 }

@@ -6,7 +6,7 @@ PyTorch's own guards also hold those that only chose a kernel or a layout, and w
 import contextlib
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -51,6 +51,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     made: the conditions, in order.
     pins: for each symbol that has come to have one value, the place that gave it that.
     decomposing: whether PyTorch is decomposing operators, whose branches then count too.
+    of_steps: answers for a `SymNode` that follows from the number of a loop's step, and gives `None` for any other.
     """
 
     def __init__(self, assertions: Assertions) -> None:
@@ -59,6 +60,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.made: list[Assumption] = []
         self.pins: dict[Any, str] = {}
         self.decomposing = False
+        self.of_steps: Callable[[Any], Any] = lambda node: None
         self._measured: set[Any] = set()  # the symbols for the lengths of unpacked batches
         self._tested: list[Any] = []  # what PyTorch has found of the sizes in its latest function
         self._unsqueezed = WeakTensorKeyDictionary()  # for a tensor, the dynamic sizes that a squeeze left in it
@@ -81,6 +83,8 @@ class Assumptions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def read(node: Any, *place: Any) -> Any:
             if not (expression := node.expr).free_symbols:
                 return original(node, *place)
+            if (value := self.of_steps(node)) is not None:
+                return value
             is_branch = method == "guard_bool" and (frame := _calling_module(*_TESTERS)) is not None
             if is_branch and free_unbacked_symbols(expression) and not _is_decided(node):
                 return self._chosen(expression)

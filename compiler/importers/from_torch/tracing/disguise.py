@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,7 +11,11 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from cgraph.compiler.importers.from_torch.tracing.steps import Steps
+from cgraph.compiler.importers.from_torch.tracing.variables import Unknown
+
 _SQRT = math.sqrt
+_SEQUENCES = range, enumerate, zip, list, tuple
 
 
 class Listed(Sequence[Any]):
@@ -32,6 +36,14 @@ class Listed(Sequence[Any]):
 
 
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Listed: []}
+_EMPTY: dict[type, object] = {
+    range: range(0),
+    enumerate: enumerate(()),
+    zip: zip(),
+    reversed: reversed(()),
+    list: [],
+    tuple: (),
+}
 
 
 class Disguise:
@@ -39,11 +51,13 @@ class Disguise:
 
     bare: the names to leave alone.
     used: whether any shadow has met a symbolic value.
+    looping: for the classes of sequences, the forms that come first in a trace of loops.
     """
 
     def __init__(self, namespaces: Collection[dict[str, Any]], bare: Collection[str] = ()) -> None:
         self._namespaces, self.bare, self.used = namespaces, bare, False
-        classes = {int: _int, float: _float, range: _range}
+        self.looping: Mapping[Any, Callable[..., Any]] = {}
+        classes: dict[type, Any] = {int: _int, float: _float, range: _range}
         functions: dict[Any, Any] = {
             len: _len,
             divmod: _divmod,
@@ -51,6 +65,10 @@ class Disguise:
             min: _extreme(min, torch.sym_min),
         }
         shadows = {kind.__name__: _class_like(kind, self._or_else(own, kind)) for kind, own in classes.items()}
+        shadows |= {
+            kind.__name__: _class_like(kind, self._for_loops(kind, shadows.get(kind.__name__, kind)))
+            for kind in _SEQUENCES
+        }
         shadows |= {function.__name__: self._or_else(own, function) for function, own in functions.items()}
         shadows["isinstance"] = lambda value, kinds: isinstance(self._plain(value), kinds)
         shadows["type"] = _class_like(type, self._type)
@@ -74,6 +92,10 @@ class Disguise:
             yield
 
     def _plain(self, value: object) -> object:
+        if type(value) is Unknown:
+            value.used()
+        if type(value) is Steps:
+            return _EMPTY[value.kind]
         self.used |= type(value) in _PLAIN
         return _PLAIN.get(type(value), value)
 
@@ -81,6 +103,17 @@ class Disguise:
         """`type`, giving a class's shadow so that `type(size) is int` holds."""
         kind = type(*map(self._plain, arguments), **keywords)
         return self._shadows.get(kind.__name__, kind) if kind.__module__ == "builtins" else kind
+
+    def _for_loops(self, kind: type, other: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that tries the `looping` form of a class, and then the `other`."""
+
+        def either(*arguments: Any, **keywords: Any) -> Any:
+            result = (
+                self.looping[kind](*arguments, **keywords) if arguments and kind in self.looping else NotImplemented
+            )
+            return other(*arguments, **keywords) if result is NotImplemented else result
+
+        return either
 
     def _or_else(self, symbolic: Callable[..., Any], plain: Callable[..., Any]) -> Any:
         """A function that tries the `symbolic` form of a builtin, which may give `NotImplemented`, and then its own."""
@@ -136,6 +169,8 @@ _int, _float = _number(torch.sym_int), _number(torch.sym_float)
 
 
 def _len(value: Any) -> Any:
+    if type(value) is Steps:
+        return value.length
     value = value.tensor if isinstance(value, Listed) else value
     return value.shape[0] if isinstance(value, torch.Tensor) and value.shape else NotImplemented
 

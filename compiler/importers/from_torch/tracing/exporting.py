@@ -16,17 +16,22 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from cgraph.compiler.importers.from_torch import scans
 from cgraph.compiler.importers.from_torch.eager import Eager
 from cgraph.compiler.importers.from_torch.node import CONVERTERS, IGNORED, READS, name_of
 from cgraph.compiler.importers.from_torch.opaque import Opaque
 from cgraph.compiler.importers.from_torch.places import Calls, place_of, shown
+from cgraph.compiler.importers.from_torch.plans import Plan, Plans
 from cgraph.compiler.importers.from_torch.shape_rules import exact_slices
 from cgraph.compiler.importers.from_torch.tracing.algebra import short_sizes
 from cgraph.compiler.importers.from_torch.tracing.aliases import Aliases
 from cgraph.compiler.importers.from_torch.tracing.assertions import Assertions, ValueBranch
 from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumption, Assumptions
 from cgraph.compiler.importers.from_torch.tracing.disguise import Disguise
+from cgraph.compiler.importers.from_torch.tracing.loops import Loops
 from cgraph.compiler.importers.from_torch.tracing.packing import Packing, expect_unpacked, skip_round_trips
+from cgraph.compiler.importers.from_torch.tracing.peeling import tidy_loops
+from cgraph.compiler.importers.from_torch.tracing.sequences import Sequences
 from cgraph.compiler.importers.from_torch.tracing.values import Values
 from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import CompileError, Mistake
@@ -55,6 +60,7 @@ class Trace:
     assumed: the conditions on sizes under which the module takes this path.
     pins: for each of PyTorch's symbols that was left with one value, the place that did that.
     choices: the outcomes that it gave to the branches on measured sizes.
+    plans: those of its loops, which the graph has the places of.
     """
 
     program: Any
@@ -62,17 +68,18 @@ class Trace:
     assumed: list[Assumption]
     pins: Mapping[Any, str]
     choices: Sequence[bool]
+    plans: Sequence[Plan]
 
 
-def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, choices: Sequence[bool]) -> Trace:
+def traced(eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, choices: Sequence[bool], plans: Plans) -> Trace:
     """Exports the module's call on `tensors`, with symbolic sizes disguised as plain ones or, if that fails, not."""
-    namespaces, assertions = eager.start.namespaces.values(), Assertions(choices)
+    namespaces, assertions = [*eager.start.namespaces.values(), vars(scans)], Assertions(choices)
     disguise = Disguise(namespaces)
     expect_unpacked(dict(eager.call.arguments))
     eager.reset()
     while True:
         try:
-            return _traced(eager, tensors, dynamic_shapes, disguise, assertions)
+            return _traced(eager, tensors, dynamic_shapes, disguise, assertions, plans)
         except Exception as error:  # it has run the module's own code
             if isinstance(error, TypeError) and not disguise.bare:  # such as for `dtype=float`
                 disguise = Disguise(namespaces, bare=("int", "float"))
@@ -101,13 +108,14 @@ def _explained(error: Exception, eager: Eager) -> CompileError:
 
 
 def _traced(
-    eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, disguise: Disguise, assertions: Assertions
+    eager: Eager, tensors: Sequence[Any], dynamic_shapes: Any, disguise: Disguise, assertions: Assertions, plans: Plans
 ) -> Trace:
     """One attempt to export the module, and to decompose the operators that have no converter."""
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection`
         dynamic_shapes = dynamic_shapes.dynamic_shapes(eager.root, eager.call.args, eager.call.kwargs)
     # With any other `Dim`, PyTorch fails unless it can prove all that its kernels assume. The program checks instead.
     relaxed = pytree.tree_map_only(_is_dynamic, lambda dim: torch.export.Dim.AUTO, dynamic_shapes)
+    steps: dict[Any, Plan] = {}
 
     def export(tensors: Sequence[Any]) -> tuple[Any, Assumptions]:
         eager.start.restore()
@@ -116,11 +124,16 @@ def _traced(
         values = Values(eager.root, assumptions)
         args, kwargs = eager.arguments(tensors)
         packing = Packing().standing_in()
-        with disguise.worn(), Opaque(), packing, values.answering(), assumptions.noting(), Aliases(), Calls():
+        steps.clear()
+        loops = Loops(eager.root, plans, assumptions, steps)
+        sequences = Sequences(loops, plans)
+        disguise.looping = sequences.builtins
+        answering, noting = values.answering(), assumptions.noting()
+        with disguise.worn(), Opaque(), packing, answering, noting, Aliases(), Calls(), loops.rolling(), sequences:
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # or an axis of 1 would be frozen
-    with oblivious, exact_slices(), short_sizes(), _quietly():
+    with oblivious, exact_slices(steps), short_sizes(), _quietly():
         program, assumptions = assertions.passed(lambda: export(tensors))
         if not all(_is_ready(node.target) for node in program.graph.nodes if node.op == "call_function"):
             if wider := _without_ones(program, tensors, assumptions.made):
@@ -132,8 +145,9 @@ def _traced(
             with Opaque(), assumptions.noting():
                 program = program.run_decompositions({op: f for op, f in rules if name_of(op) not in CONVERTERS})
     skip_round_trips(program.graph)
+    tidy_loops(program)
     examples = list(_examples(eager.call.arguments, dynamic_shapes))
-    return Trace(program, examples, assumptions.made, assumptions.pins, assertions.choices)
+    return Trace(program, examples, assumptions.made, assumptions.pins, assertions.choices, [*plans.by_site.values()])
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ from cgraph.compiler.importers.from_torch.node import (
 from cgraph.compiler.importers.from_torch.sizes import Cause, Sizes
 from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumption, Assumptions
 from cgraph.compiler.importers.from_torch.tracing.disguise import Listed
+from cgraph.compiler.importers.from_torch.tracing.memory import is_tensor, memories, node_of, written_by
 from cgraph.compiler.importers.moves import cast
 from cgraph.compiler.importers.refusals import MALFORMED, expect
 from cgraph.compiler.ir.sizes import Atom, Size, Symbolic, maximum, symbol, terms
@@ -78,7 +79,7 @@ class Values(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if proxy_tensor.get_proxy_mode():
             if self._stored is None:  # the module's tensors have just been swapped for the trace's
                 fakes = _own_tensors(self._root)
-                self._stored = {_node(fakes[name]): real for name, real in self._real.items() if name in fakes}
+                self._stored = {node_of(fakes[name]): real for name, real in self._real.items() if name in fakes}
             if function in _EXPORTS:
                 with contextlib.suppress(*_UNKNOWN):
                     return _really(function, (self._constant(args[0]), *args[1:]), kwargs or {})
@@ -103,7 +104,7 @@ class Values(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _constant(self, tensor: Any) -> Any:
         """The real tensor for one of the trace's. Raises a `Mistake` if there is none."""
-        value = _Evaluation(self._stored or {}).of(node) if (node := _node(tensor)) else tensor
+        value = _Evaluation(self._stored or {}).of(node) if (node := node_of(tensor)) else tensor
         expect(isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor), "it is no constant")
         return value
 
@@ -113,7 +114,7 @@ class Values(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _really(target, *pytree.tree_map_only(torch.Tensor, self._constant, (args, kwargs)))
         expect(len(args) == 1, "it is no read of one element")
         evaluation = _Evaluation(self._stored or {})
-        number = evaluation.number(_node(args[0]))
+        number = evaluation.number(node_of(args[0]))
         self._assumptions.made += [Assumption(test, "", Cause.ROUNDING) for test in evaluation.exact_where()]
         return self._assumptions.branch(number) if name_of(target) in _TESTS else number
 
@@ -140,7 +141,7 @@ class _Evaluation:
         """The one element of a node's tensor, as a symbolic number."""
         if (kind := name_of(node.target)) in _COMPARISONS:
             expect(len(self._needed(node)) == len(self._needed(node, writes=False)), "it has been written to")
-            sides = (self.number(each) if _is_tensor(each) else _size_or_plain(each) for each in node.args)
+            sides = (self.number(each) if is_tensor(each) else _size_or_plain(each) for each in node.args)
             return getattr(operator, kind)(*sides)
         if not isinstance(value := self.of(node), Tensor):
             return _really(torch.Tensor.item, (value,), {})
@@ -165,14 +166,15 @@ class _Evaluation:
 
     def _needed(self, node: Any, writes: bool = True) -> set[Any]:
         """The node, the tensors that it is made from, and all the writes to any of them."""
-        writers = {each: written for each in node.graph.nodes if writes and (written := _written(each))}
+        writers = {each: written for each in node.graph.nodes if writes and (written := written_by(each))}
         needed, waiting = set(), [node]
         while waiting:
             if (each := waiting.pop()) not in needed:
                 expect(each.op != "placeholder" or each in self._stored, "it depends on an input")
+                expect(name_of(each.target) != "step_number", "it depends on a loop")
                 needed.add(each)
-                waiting += filter(_is_tensor, each.all_input_nodes)
-                waiting += (writer for writer, written in writers.items() if not written.isdisjoint(_memories(each)))
+                waiting += filter(is_tensor, each.all_input_nodes)
+                waiting += (writer for writer, written in writers.items() if not written.isdisjoint(memories(each)))
         return needed
 
     def _value(self, node: Any, needed: set[Any]) -> Any:
@@ -185,7 +187,7 @@ class _Evaluation:
         if not any(isinstance(each, Tensor | Symbolic) for each in pytree.tree_leaves((args, kwargs))):
             return _really(node.target, args, kwargs)
         # What folds has no memory, so a write must be to a tensor that nothing else sees.
-        shared = (each for each in needed if not _memories(each).isdisjoint(_written(node)) and each < node)
+        shared = (each for each in needed if not memories(each).isdisjoint(written_by(node)) and each < node)
         expect(all(len(each.users) == 1 for each in shared), "it is written through a view")
         return self._folded(node, *pytree.tree_map_only(torch.Tensor, self._as_tensor, (args, kwargs)))
 
@@ -207,7 +209,7 @@ class _Evaluation:
 
     def _operand(self, node: Any) -> Any:
         """A node's value as an argument. A size becomes one of ours, in symbols that stand for the inputs' axes."""
-        if _is_tensor(node):
+        if is_tensor(node):
             return self._values[node]
         if not self._dims:
             inputs = (each.meta.get("val") for each in node.graph.find_nodes(op="placeholder"))
@@ -243,38 +245,12 @@ def _own_tensors(root: Any) -> dict[str, Any]:
     return dict(root.named_parameters(remove_duplicate=False)) | dict(root.named_buffers(remove_duplicate=False))
 
 
-def _node(tensor: Any) -> Any:
-    """The node that gives a tensor, or `None` for a real one that the trace has not met."""
-    slot = proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer, None)
-    return slot and slot.proxy.node
-
-
 def _attribute(node: Any) -> Any:
     return getattr(proxy_tensor.get_proxy_mode().tracer.root, node.target)
 
 
-def _is_tensor(node: Any) -> bool:
-    return isinstance(node, torch.fx.Node) and bool(_memories(node))
-
-
 def _size_or_plain(argument: Any) -> Any:
     return argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
-
-
-def _memories(node: Any) -> set[int]:
-    """The `id` of the storage of each tensor that a node gives."""
-    tensors = (each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
-    return {id(each.untyped_storage()) for each in tensors}
-
-
-def _written(node: Any) -> set[int]:
-    """The storages that a node writes to."""
-    if not (hasattr(node.target, "_schema") and node.target._schema.is_mutable) or name_of(node.target) == "detach_":
-        return set()
-    parameters = node.target._schema.arguments
-    given = dict(zip((each.name for each in parameters), node.args)) | node.kwargs
-    targets = pytree.tree_leaves([given.get(each.name) for each in parameters if each.is_write])
-    return set().union(*map(_memories, filter(_is_tensor, targets)))
 
 
 def _really(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,146 @@
+"""Finds every variable that the body of a loop can read or change, and gives them other values."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import pickle
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from cgraph.compiler.importers.from_torch.snapshots import Snapshot, Variable
+from cgraph.compiler.importers.from_torch.tracing.steps import Steps
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+_USES = "bool int float complex index round hash len iter call contains getitem setitem str repr format array getattr"
+_USES += " eq ne lt le gt ge neg pos abs invert trunc floor ceil next enter"
+
+
+class Unknown:
+    """Stands for a value that differs from step to step. Any use of it calls `used`, which raises an exception."""
+
+    def __init__(self, kind: type, used: Callable[[], NoReturn]) -> None:
+        self.kind, self.used = kind, used
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+
+for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{each}" for each in _OPERATORS.split())):
+    setattr(Unknown, f"__{_name}__", lambda self, *arguments, **keywords: self.used())
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a value is a tensor, and not an `Unknown` that passes for one."""
+    return issubclass(type(value), torch.Tensor)
+
+
+def _is_leaf(value: Any) -> bool:
+    return type(value) in (Unknown, Steps) or is_tensor(value)
+
+
+class Variables(Snapshot):
+    """The state of a module, with the locals of some `frames` of its call. It copies no tensor.
+
+    A variable's summary is equal at two moments only if the code cannot tell them apart, the variables in it aside.
+
+    locals: the paths of the first frame's own.
+    lists: for each list or tuple, its items.
+    opaque: the paths of the iterators whose state cannot be seen.
+    """
+
+    def __init__(self, module: Any, frames: Sequence[FrameType]) -> None:
+        self._frames = frames
+        self._firsts: dict[int, str] = {}  # the first path to each object, by `id`
+        self.locals = set(frames[0].f_locals)
+        self.lists: dict[str, list[Any]] = {}
+        self.opaque: list[str] = []
+        super().__init__(module)
+
+    def is_container(self, value: Any) -> bool:
+        """Whether the variables in an object are recorded."""
+        if _is_leaf(value):
+            return False
+        kinds = dict, list, deque, set, tuple, FunctionType, torch.nn.Module, SimpleNamespace
+        return isinstance(value, kinds) or self._is_own(type(value).__module__)
+
+    def _enter(self, path: str, value: Any) -> None:
+        if not path:  # the module is the first
+            for depth, frame in enumerate(self._frames):
+                self._globals(frame.f_globals, (), {*frame.f_code.co_names})
+                for name, each in [*frame.f_locals.items()]:
+                    self._note(f"{depth}:{name}" if depth else name, each, functools.partial(_assign, frame, name))
+        if not _is_leaf(value):
+            super()._enter(path or "module", value)
+
+    def _note(self, path: str, value: Any, assign: Callable[[Any], None] | None) -> None:
+        while path in self.variables:  # as for two closures of one function
+            path += "'"
+        self.variables[path] = Variable(value, (type(value), self._summary(path, value)), assign)
+        if type(value) is Steps:
+            self.lists[path] = [*value.parts]
+        elif type(value) in (list, tuple):
+            self.lists[path] = [*value]
+        if _is_leaf(value):
+            return
+        if not isinstance(value, tuple):
+            self._waiting.append((path, value))
+            return
+        items = [*value]
+
+        def assign_item(place: int, item: Any) -> None:
+            assert assign
+            items[place] = item
+            assign(getattr(value, "_make", type(value))(items))
+
+        for place, item in enumerate(value):
+            self._note(f"{path}[{place}]", item, assign and functools.partial(assign_item, place))
+
+    def _summary(self, path: str, value: Any) -> object:
+        if type(value) is Unknown or isinstance(value, torch.Tensor | type | ModuleType):
+            return id(value)
+        if type(value) is Steps:
+            return id(value), *map(id, value.parts)
+        if isinstance(value, SYMBOLIC):
+            return value.node._expr
+        if isinstance(value, int | float | str | np.generic | None):
+            return repr(value)
+        if isinstance(value, tuple):
+            return len(value)
+        if self.is_container(value):
+            size = len(value) if isinstance(value, list | deque | set | dict) else None
+            return self._firsts.setdefault(id(value), path), size, type(value) is FunctionType and value.__code__
+        if (state := _pickled(value)) is None and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.opaque.append(path)
+        return state or id(value)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes the state of a library's object. What has a summary of its own is written as its `id`."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        kinds = torch.Tensor, torch.nn.Module, FunctionType, type, ModuleType, Steps, *SYMBOLIC
+        return id(value) if type(value) is Unknown or isinstance(value, kinds) else None
+
+
+def _pickled(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        _Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+    return None
+
+
+def _assign(frame: FrameType, name: str, value: Any) -> None:
+    """Assigns to a local of a function that is running, as a debugger does."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

@@ -1,0 +1,503 @@
+"""Python loops over time, as people write them. Each takes `x` as `[T, N, 4]`, and a `Parts` as `m`."""
+
+import itertools
+import math
+import random
+from collections import namedtuple
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch._higher_order_ops.scan import scan
+
+State = namedtuple("State", "h c")
+
+
+class Parts(nn.Module):
+    """A module that calls `loop` on itself and its inputs."""
+
+    def __init__(self, loop):
+        super().__init__()
+        self.loop = loop
+        self.mix, self.upper, self.head = nn.Linear(9, 5), nn.Linear(10, 5), nn.Linear(5, 3)
+        self.lstm, self.gru, self.rnn = nn.LSTMCell(4, 5), nn.GRUCell(4, 5), nn.RNNCell(4, 5)
+        self.deep, self.table = nn.LSTM(4, 5, 2), nn.Embedding(3, 4)
+        self.each = nn.ModuleList(nn.Linear(5, 5) for _ in range(6))
+        self.h0 = nn.Parameter(torch.zeros(5))
+
+    def step(self, frame, h):
+        return torch.tanh(self.mix(torch.cat([frame, h], 1)))
+
+    def forward(self, x):
+        return self.loop(self, x)
+
+
+def zeros(x):
+    return x.new_zeros(x.size(1), 5)
+
+
+ALIKE, UNLIKE = {}, {}
+
+
+def alike(cells=1, kernels=None):
+    """Registers a loop that becomes so many calls of cells, with no step left outside if it has so many `kernels`."""
+    return lambda loop: ALIKE.setdefault(loop.__name__, (loop, cells, kernels))[0]
+
+
+def unlike(reason):
+    """Registers a loop whose steps differ, with a part of the reason that its refusal gives."""
+    return lambda loop: UNLIKE.setdefault(loop.__name__, (loop, reason))[0]
+
+
+@alike(kernels=1)
+def lstm_cell_from_none(m, x):
+    state, outputs = None, []
+    for frame in x:
+        state = m.lstm(frame, state)
+        outputs.append(state[0])
+    return torch.stack(outputs)
+
+
+@alike(kernels=1)
+def zeros_at_the_first_step(m, x):
+    h, outputs = None, []
+    for t, frame in enumerate(x.unbind(0)):
+        if t == 0:
+            h = zeros(x)
+        h = m.gru(frame, h)
+        outputs += [h]
+    return torch.stack(outputs, dim=1)
+
+
+@alike(kernels=1)
+def only_the_last_state(m, x):
+    h = m.h0.expand(x.size(1), 5)
+    for t in reversed(range(len(x))):
+        h = m.rnn(x[t], h)
+    return h
+
+
+@alike(cells=2)
+def both_ways(m, x):
+    h, g, forwards, backwards = zeros(x), zeros(x), [], []
+    for t in range(x.size(0)):
+        h = m.step(x[t], h)
+        forwards.append(h)
+    for t in range(x.size(0) - 1, -1, -1):
+        g = m.gru(x[t], g)
+        backwards.insert(0, g)
+    return torch.cat([torch.stack(forwards), torch.stack(backwards)], -1)
+
+
+@alike()
+def both_ways_at_once(m, x):
+    h, g, forwards, backwards = zeros(x), zeros(x), [], []
+    for t in range(x.size(0)):
+        h, g = m.step(x[t], h), m.gru(x[-1 - t], g)
+        forwards.append(h)
+        backwards.append(g)
+    return torch.stack(forwards) + torch.stack(backwards[::-1])
+
+
+@alike(kernels=1)
+def batch_first_slices(m, x):
+    x, h, outputs = x.transpose(0, 1), zeros(x), []
+    for t in range(x.shape[1]):
+        h = m.step(x[:, t : t + 1].squeeze(1), h)
+        outputs.append(h.unsqueeze(1))
+    return torch.cat(outputs, 1)
+
+
+@alike(kernels=1)
+def split_and_reversed(m, x):
+    h, outputs = zeros(x), []
+    for frame in reversed(x.split(1)):
+        h = m.step(frame[0], h)
+        outputs.append(h[None])
+    return torch.cat(list(reversed(outputs)))
+
+
+@alike()
+def chunks_with_masks(m, x):
+    h, outputs = zeros(x), ()
+    for frame, mask in zip(x.chunk(x.size(0), dim=0), x[:, :, :1] > 0):
+        h = torch.where(mask, m.step(frame.squeeze(0), h), h)
+        outputs += (h,)
+    return torch.stack(outputs), outputs[-1], h / len(outputs)
+
+
+@alike(kernels=1)
+def assigned(m, x):
+    h, out = zeros(x), x.new_empty(x.size(1), x.size(0), 5)
+    for t in range(x.size(0)):
+        h = m.step(x[t], h)
+        out[:, t, :] = h
+    return out
+
+
+@alike()
+def assigned_backwards_and_read(m, x):
+    out = x.new_ones(x.size(0) + 1, x.size(1), 5)
+    for t in reversed(range(x.size(0))):
+        out[t] += m.step(x[t], out[t + 1])
+    return out
+
+
+@alike()
+def assigned_and_read_far_back(m, x):
+    out = x.new_ones(x.size(0), x.size(1), 5)
+    for t in range(x.size(0)):
+        out[t] = m.step(x[t], out.mean(0))
+    return out
+
+
+@alike()
+def state_in_place(m, x):
+    h, outputs = x.new_zeros(2, x.size(1), 5), []
+    for frame in x:
+        h[0] = m.step(frame, h[0].clone())
+        h[1].mul_(0.5).add_(h[0])
+        outputs.append(h[1].clone())
+    return torch.stack(outputs), h
+
+
+@alike()
+def reads_the_last_output(m, x):
+    outputs = [zeros(x)]
+    for frame in x:
+        outputs.append(m.step(frame, outputs[-1]))
+    return torch.stack(outputs[1:]), torch.stack(outputs)
+
+
+@alike()
+def reads_outputs_by_step(m, x):
+    outputs = [zeros(x)]
+    for t in range(len(x)):
+        outputs.append(m.step(x[t], outputs[t]))
+    return torch.stack(outputs)
+
+
+@alike(kernels=1)
+def layers_within_a_step(m, x):
+    states, outputs = [State(zeros(x), zeros(x)), {"h": zeros(x)}], []
+    for t in range(x.size(0)):
+        for layer, state in enumerate(states):
+            if layer == 0:
+                states[0] = State(*m.lstm(x[t], state))
+            else:
+                state["h"] = m.upper(torch.cat([states[0].h, state["h"]], 1)).tanh()
+        outputs.append(states[1]["h"])
+    return torch.stack(outputs)
+
+
+@alike(cells=2)
+def a_loop_for_each_layer(m, x):
+    frames = x.unbind()
+    for step in (m.step, lambda frame, h: m.upper(torch.cat([frame, h], 1)).tanh()):
+        h, outputs = zeros(x), []
+        for t in range(len(frames)):
+            h = step(frames[t], h)
+            outputs.append(h)
+        frames = outputs
+    return torch.stack(frames)
+
+
+@alike(kernels=1)
+def a_whole_layer_at_each_step(m, x):
+    state, outputs = None, []
+    for t in range(x.size(0)):
+        y, state = m.deep(x[t : t + 1], state)
+        outputs.append(y)
+    return torch.cat(outputs)
+
+
+@alike()
+def the_number_as_a_value(m, x):
+    h, lengths, count = zeros(x), (x[:, :, 0] > 0).sum(0), 0
+    for t in range(x.size(0)):
+        count += 2
+        h = torch.where((t < lengths)[:, None], h + (m.step(x[t], h) - h) * (1 / (t + 1)), h + 0.01 * count)
+    return h * t + count
+
+
+@alike()
+def a_special_first_step(m, x):
+    h, outputs = None, []
+    for frame in x:
+        h = m.gru(frame) if h is None else m.step(frame, h)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@alike()
+def from_the_second_frame(m, x):
+    mean, outputs = x[0], [x[0]]
+    for t in range(1, len(x)):
+        mean = 0.9 * mean + 0.1 * (x[t] - x[t - 1])
+        outputs.append(mean)
+    return torch.stack(outputs)
+
+
+@alike()
+def a_flag_and_a_sum_in_place(m, x):
+    is_first, total = True, None
+    for frame in x:
+        if is_first:
+            total, is_first = frame.clone(), False
+        else:
+            total += frame * total.sigmoid()
+    return total
+
+
+@dataclass
+class Memory:
+    last: torch.Tensor
+    before: torch.Tensor
+
+
+@alike(kernels=1)
+def state_in_an_object(m, x):
+    start = zeros(x)
+    m.memory, outputs = Memory(start, start), []
+
+    def step(frame):
+        m.memory = Memory(m.step(frame, m.memory.before), m.memory.last)
+        outputs.append(m.memory.last)
+
+    for frame in x:
+        step(frame)
+    return torch.stack(outputs)
+
+
+@alike()
+def a_decoder(m, x):
+    token, h, tokens, scores = torch.ones(x.size(1), dtype=torch.long), m.gru(x[0]), [], []
+    for _ in range(7):
+        h = m.gru(m.table(token), h)
+        scores.append(m.head(h).log_softmax(1))
+        token = scores[-1].argmax(1)
+        tokens.append(token)
+    return torch.stack(tokens), torch.stack(scores)
+
+
+@alike()
+def nested(m, x):
+    h, outputs = zeros(x), []
+    for frame in x:
+        for column in frame.unbind(1):
+            h = m.step(column[:, None] * frame, h)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@alike()
+def attends(m, x):
+    keys, h, outputs = m.gru(x.flatten(0, 1)).unflatten(0, x.shape[:2]), zeros(x), []
+    for frame in x:
+        h = m.step(frame, ((keys * h).sum(2, keepdim=True).softmax(0) * keys).sum(0))
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@alike()
+def mixes_the_rows(m, x):
+    h, total = zeros(x), torch.tensor(0.0)
+    for frame in x:
+        h = m.step(frame, h - h.mean(0))
+        total += h.square().mean()
+    return h, total
+
+
+@alike()
+def complex_state(m, x):
+    pole, h, outputs = torch.polar(m.h0[:4].sigmoid(), m.h0[1:]), torch.zeros_like(x[0], dtype=torch.cfloat), []
+    for frame in x:
+        h = pole * h + frame
+        outputs.append(h)
+    return torch.stack(outputs).real
+
+
+@alike()
+def scanned(m, x):
+    def step(carry, frames):
+        h = m.step(frames["x"], carry[0]) * frames["gain"]
+        return (h, carry[1] + h), [m.head(h), h.clone()]
+
+    frames = {"x": x, "gain": x[:, :, :1].sigmoid()}
+    return scan(step, (zeros(x), zeros(x)), frames, reverse=True)
+
+
+def _loop(m, x, change):
+    h = zeros(x)
+    for t in range(x.size(0)):
+        h = change(t, m.step(x[t], h))
+    return h
+
+
+_NUMBER = "depends on its number"
+
+
+@unlike(_NUMBER)
+def every_third(m, x):
+    return _loop(m, x, lambda t, h: h / 2 if t % 3 == 0 else h)
+
+
+@unlike(_NUMBER)
+def late(m, x):
+    return _loop(m, x, lambda t, h: h / 2 if t > 100 else h)
+
+
+@unlike(_NUMBER)
+def the_last(m, x):
+    return _loop(m, x, lambda t, h: h / 2 if t == len(x) - 1 else h)
+
+
+@unlike(_NUMBER)
+def a_layer_for_each_step(m, x):
+    return _loop(m, x, lambda t, h: m.each[t % 6](h))
+
+
+@unlike(_NUMBER)
+def a_function_of_the_number(m, x):
+    return _loop(m, x, lambda t, h: h * math.cos(t))
+
+
+@unlike(_NUMBER)
+def looked_up_by_name(m, x):
+    return _loop(m, x, lambda t, h: h * {"step 100": 2}.get(f"step {t}", 1))
+
+
+@unlike(_NUMBER)
+def hides_its_test(m, x):
+    def change(t, h):
+        try:
+            return h * {100: 2}[t]
+        except:  # noqa: E722
+            return h
+
+    return _loop(m, x, change)
+
+
+@unlike(_NUMBER)
+def stops(m, x):
+    h = zeros(x)
+    for t, frame in enumerate(x):
+        if t == 100:
+            break
+        h = m.step(frame, h)
+    return h
+
+
+@unlike(_NUMBER)
+def counts_on_the_module(m, x):
+    m.count = 0
+
+    def change(t, h):
+        m.count += 1
+        return h / 2 if m.count > 100 else h
+
+    return _loop(m, x, change)
+
+
+@unlike("`gain` changes")
+def decays(m, x):
+    h, gain = zeros(x), 1.0
+    for frame in x:
+        h, gain = m.step(frame, h) * max(gain, 0.5), gain * 0.99
+    return h
+
+
+@unlike("changes from step to step")
+def toggles(m, x):
+    h, is_odd = zeros(x), False
+    for frame in x:
+        h, is_odd = m.step(frame, -h if is_odd else h), not is_odd
+    return h
+
+
+@unlike("changes from step to step")
+def takes_from_an_iterator(m, x):
+    gains = itertools.chain(itertools.repeat(1, 100), itertools.repeat(2))
+    return _loop(m, x, lambda t, h: h * next(gains))
+
+
+@unlike("may advance the iterator")
+def takes_from_a_generator(m, x):
+    gains = (1 + (k > 100) for k in itertools.count())
+    return _loop(m, x, lambda t, h: h * next(gains))
+
+
+@unlike("changes from step to step")
+def draws(m, x):
+    draw = random.Random(0).random
+    return _loop(m, x, lambda t, h: h / 2 if draw() < 0.01 else h)
+
+
+@unlike("changes from step to step")
+def keeps_a_log(m, x):
+    log = []
+    return _loop(m, x, lambda t, h: log.append("step") or (h / 2 if len(log) > 100 else h))
+
+
+@unlike(_NUMBER)
+def measures_its_outputs(m, x):
+    outputs = [zeros(x)]
+    for frame in x:
+        outputs.append(m.step(frame, outputs[-1]) / (2 if len(outputs) > 100 else 1))
+    return outputs[-1]
+
+
+@unlike(_NUMBER)
+def reads_all_its_outputs(m, x):
+    outputs = [zeros(x)]
+    for frame in x:
+        outputs.append(m.step(frame, sum(outputs[-100:])))
+    return outputs[-1]
+
+
+@unlike("shape")
+def reads_all_frames_so_far(m, x):
+    return _loop(m, x, lambda t, h: h * x[: t + 1].mean())
+
+
+@unlike("in place")
+def changes_what_it_has_collected(m, x):
+    h, outputs = zeros(x), []
+    for frame in x:
+        h += m.step(frame, h)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@unlike("in place")
+def changes_its_input_later(m, x):
+    x, last = x.clone(), None
+    for frame in x:
+        last = frame
+    x *= 2
+    return last
+
+
+@unlike("in place")
+def changes_its_last_output(m, x):
+    h, outputs = zeros(x), []
+    for frame in x:
+        outputs.append(h := m.step(frame, h))
+    h.zero_()
+    return torch.stack(outputs), h
+
+
+@unlike("`T` dynamic")
+def takes_some_steps(m, x):
+    h = zeros(x)
+    for frame in itertools.islice(x, 100):
+        h = m.step(frame, h)
+    return h
+
+
+@unlike("`T` dynamic")
+def keeps_some_outputs(m, x):
+    h, outputs = zeros(x), []
+    for frame in x:
+        outputs.append(h := m.step(frame, h))
+    return torch.stack(outputs[-100:])
