@@ -62,11 +62,8 @@ def _separate_inputs(cell: Cell) -> Cell:
         if not (isinstance(op, Linear | Convolution) and isinstance(joined := op.input.node.op, Cat)):
             return None
         axis, old = op.input.rank - 1 if isinstance(op, Linear) else 1, node.op.operands
-        if (
-            joined.dim != axis
-            or op.weight.shape[1] != op.input.shape[axis]
-            or not stepwise.isdisjoint(v.node for v in old[1:])
-        ):
+        is_dense = op.weight.shape[1] == op.input.shape[axis]
+        if joined.dim != axis or not is_dense or any(value.node in stepwise for value in old[1:]):
             return None
         kinds = [(piece.node in stepwise) + (piece.node in stateful) for piece in old[0].node.op.operands]
         if len(set(kinds)) < 2 or len(kinds) != len(joined.tensors) or not joined.borders:
@@ -77,9 +74,8 @@ def _separate_inputs(cell: Cell) -> Cell:
             pieces = tuple(piece for _, piece in run)
             input = pieces[0] if len(pieces) == 1 else builder.emit(Cat(pieces, axis))
             stop = start + input.shape[axis]
-            layers.append(
-                (kind, replace(op, input=input, weight=builder.emit(Slice(op.weight, 1, start, stop)), bias=None))
-            )
+            weight = builder.emit(Slice(op.weight, 1, start, stop))
+            layers.append((kind, replace(op, input=input, weight=weight, bias=None)))
             start = stop
         first, *others = (layer for _, layer in sorted(layers, key=lambda pair: pair[0]))
         terms = map(builder.emit, (replace(first, bias=op.bias), *others))
@@ -93,17 +89,14 @@ def _fold_lookups(cell: Cell) -> Cell:
     stepwise, stateful = cell.stepwise(), cell.stateful()
 
     def fold(builder: Builder, op: Op, node: Node) -> Value | None:
-        if not (
-            isinstance(op, Linear) and node in stateful and stepwise.isdisjoint(v.node for v in node.op.operands[1:])
-        ):
+        has_fixed_weights = stepwise.isdisjoint(value.node for value in node.op.operands[1:])
+        if not (isinstance(op, Linear) and node in stateful and has_fixed_weights):
             return None
         between, value = list[Op](), node.op.operands[0]
         while isinstance(each := value.node.op, Elementwise | Reshape) and len(each.operands) == 1:
             between, value = [each, *between], each.operands[0]
-        if (
-            not (isinstance(lookup := value.node.op, TakeAlongDim) and _takes_rows(lookup))
-            or lookup.input.node in stepwise
-        ):
+        lookup = value.node.op
+        if not (isinstance(lookup, TakeAlongDim) and _takes_rows(lookup)) or lookup.input.node in stepwise:
             return None
         rows = typical(math.prod(lookup.input.shape[:-1]))
         if value.shape[-1] != op.input.shape[-1] or rows * typical(op.weight.shape[0]) > _MAX_TABLE:
@@ -116,9 +109,8 @@ def _fold_lookups(cell: Cell) -> Cell:
         table = new.input
         for each in (each for each in between if isinstance(each, Elementwise)):
             table = builder.emit(replace_leaves(each, Value, lambda _: table))  # noqa: B023
-        return reshaped(
-            builder, builder.emit(replace(new, input=builder.emit(replace(op, input=table)))), node.types[0].shape
-        )
+        table = builder.emit(replace(op, input=table))
+        return reshaped(builder, builder.emit(replace(new, input=table)), node.types[0].shape)
 
     return cell.rewritten(fold)
 
@@ -132,10 +124,11 @@ def _with_weights_outside(builder: Builder, scan: Scan) -> Scan:
     """Computes before a layer what its cell makes of weights for its layers and tables, so that it is done at load."""
     cell = scan.cell
     constants = cell.graph.constants(cell.weights)
-    readers = (node.op for node in cell.nodes() if node not in constants)
-    read = (
-        v for op in readers if op.is_layer or isinstance(op, TakeAlongDim) for v in op.operands if v.node in constants
-    )
+
+    def reads_weights(node: Node) -> bool:
+        return node not in constants and (node.op.is_layer or isinstance(node.op, TakeAlongDim))
+
+    read = (v for node in filter(reads_weights, cell.nodes()) for v in node.op.operands if v.node in constants)
     if not (made := [value for value in dict.fromkeys(read) if not isinstance(value.node.op, Input)]):
         return scan
     inner = cell.pruned()
@@ -143,11 +136,7 @@ def _with_weights_outside(builder: Builder, scan: Scan) -> Scan:
     inner = replace(inner, weights=(*cell.weights, *inputs.values())).pruned()
 
     def given(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-        if (
-            node in constants
-            or not (op.is_layer or isinstance(op, TakeAlongDim))
-            or inputs.keys().isdisjoint(op.operands)
-        ):
+        if not reads_weights(node) or inputs.keys().isdisjoint(op.operands):
             return None
         return builder.emit_all(replace_leaves(op, Value, lambda value: inputs.get(value, value)))
 

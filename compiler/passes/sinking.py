@@ -98,9 +98,8 @@ class _Sinker:
         scan, cell = self._scan, self._cell
         builder = BatchBuilder(self._builder.graph, scan.sequences[0].shape[scan.time_major[0]], ())
         builder.span = self._builder.span
-        outer = dict(zip((*cell.sequences, *cell.shared), (*scan.sequences, *scan.shared))) | scan.own_weights(
-            direction
-        )
+        outer = dict(zip((*cell.sequences, *cell.shared), (*scan.sequences, *scan.shared)))
+        outer |= scan.own_weights(direction)
 
         def tensor(input: Value) -> Tensor:
             source = self._sources[input][0]

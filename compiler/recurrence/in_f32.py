@@ -37,9 +37,7 @@ class WidenedGraph:
         """One of the cell's values, in its compute type if it `is_wide`, and else in its own."""
         dtype, builder = value.dtype.compute_type if is_wide else value.dtype, Builder(self._graph, value.node.span)
         held = self._as_held(value, dtype)
-        if (
-            dtype == dtype.compute_type
-        ):  # each reader widens for itself, since a cast that several shared would have to be stored
+        if dtype == dtype.compute_type:  # each reader widens for itself, since a shared cast would have to be stored
             return converted(builder, held, dtype)
         return self._narrowed.get(held) or self._narrowed.setdefault(held, converted(builder, held, dtype))
 

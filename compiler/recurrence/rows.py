@@ -40,10 +40,8 @@ def row_axes(cell: Cell) -> RowAxes | None:
         try:
             for node in cell.nodes():
                 if (axis := _axis(node, axes, cell.batch)) is not None:
-                    axes |= zip(
-                        node.results,
-                        node.op.result_axes(len(node.results)) if isinstance(node.op, AlongTime) else [axis],
-                    )
+                    op = node.op
+                    axes |= zip(node.results, op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis])
         except _Mixed:
             continue
         if all(axes.get(value) == 0 for value in cell.results):

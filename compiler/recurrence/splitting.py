@@ -146,11 +146,8 @@ class _Splitter:
                 mean, scale = self._statistic(builder, node, fold, op.eps)
                 normal = apply(builder, "mul", apply(builder, "sub", self._parts[op.input, start], mean), scale)
                 for name, tensor in (("mul", op.weight), ("add", op.bias)):
-                    normal = (
-                        apply(builder, name, normal, _cut(builder, self._whole[tensor], -1, start, stop))
-                        if tensor
-                        else normal
-                    )
+                    if tensor:
+                        normal = apply(builder, name, normal, _cut(builder, self._whole[tensor], -1, start, stop))
                 return normal
         return _cut(builder, self._whole[value], -1, start, stop)
 

@@ -29,12 +29,10 @@ def stacked(cells: Sequence[Cell]) -> Cell:
         layer = cell.moved_to(graph, moved)
         states, output = [*layer.states], layer.outputs[0]
         if number + 1 < len(cells):
-            if not any(state.after == output and state.before.type == output.type for state in states):
-                before = Builder(graph, output.node.span).emit(Input(str(len(graph.inputs)), output.type))
-                states.append(State("an output", before, output))
-            held = [
-                next(state.before for state in states if state.after == output and state.before.type == output.type)
-            ]
+            held = [state.before for state in states if state.after == output and state.before.type == output.type]
+            if not held:
+                held = [Builder(graph, output.node.span).emit(Input(str(len(graph.inputs)), output.type))]
+                states.append(State("an output", held[0], output))
         named = (replace(state, name=stacked_name(state.name, number), delay=number) for state in states)
         layers.append(replace(layer, states=tuple(named)))
     return Cell(

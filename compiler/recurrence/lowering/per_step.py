@@ -51,11 +51,9 @@ def _slicing_first(cell: Cell) -> Cell:
         """The slice of `op.input`, which has taken the place of `old`."""
         whole, users = op.input.node.op, graph.users(old)
         is_only_cut = all(isinstance(user.op, Slice) for user in users) or graph.has_one_use(old)
-        if not (isinstance(whole, Elementwise) and whole.name in ("add", "sub") and is_only_cut) or graph.is_output(
-            old
-        ):
+        if not (isinstance(whole, Elementwise) and whole.name in ("add", "sub") and is_only_cut):
             return builder.emit(op)
-        if any(operand.shape != op.input.shape for operand in whole.operands):
+        if graph.is_output(old) or any(operand.shape != op.input.shape for operand in whole.operands):
             return builder.emit(op)
         olds = dict(zip(whole.operands, old.node.op.operands))
         return builder.emit(
