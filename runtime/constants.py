@@ -105,5 +105,5 @@ def _derived(value: Value, origin: Derived, constants: Arrays, known: dict[Value
     if value not in known:
         operands = {operand: _derived(operand, origin, constants, known) for operand in value.node.op.operands}
         with np.errstate(all="ignore"):
-            known[value] = unrounded(value.node, operands)  # NumPy is slow to round, so the upload does it once
+            known |= unrounded(value.node, operands)  # NumPy is slow to round, so the upload does it once
     return known[value]

@@ -19,9 +19,10 @@ from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.compiler.recurrence.recurrent import check_layers
+from cgraph.compiler.recurrence.rows import rows_meet
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar import syntax
-from cgraph.grammar.diagnostics import Code, blaming, counted
+from cgraph.grammar.diagnostics import Code, Mistake, blaming, counted
 
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
@@ -92,6 +93,9 @@ def call_cell(
         has_features = all(output.rank > 1 for output in checked.outputs)
         complaint = "joins its directions along each result's first axis after the batch, which one lacks"
         call.expect(has_features or directions == 1, complaint, "add it with `unsqueeze`", Code.RANK, "bidirectional")
+        if options["lengths"] and rows_meet(checked):
+            complaint = "cannot take `lengths`, since its step mixes the rows of the batch"
+            raise Mistake(Code.LENGTHS, f"`{call.name}` {complaint}", "give it a sequence that masks the padding")
         suffixes = [f"_l{number}", f"_l{number}_reverse"][:directions]
         weights = tuple(weight(each, suffix) for suffix in suffixes for each in own)
         states = tuple(

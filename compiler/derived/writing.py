@@ -22,6 +22,7 @@ from cgraph.compiler.ops.filling import Full, dtype_for
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import Norm
 from cgraph.compiler.ops.pooling import Pool
+from cgraph.compiler.ops.registry import CellUse
 from cgraph.compiler.ops.sequences import Pack, Unpack, WithLengths
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Mistake
@@ -59,8 +60,8 @@ def live_nodes(graph: Graph) -> list[Node]:
 class _Writer:
     """Prints a graph's live nodes. A result with one use and no name is written there, if it reads well."""
 
-    def __init__(self, graph: Graph, default_float: DType) -> None:
-        self._graph, self._default_float = graph, default_float
+    def __init__(self, graph: Graph, default_float: DType, is_step: bool = False) -> None:
+        self._graph, self._default_float, self._is_step = graph, default_float, is_step
         self._nodes = [node for node in live_nodes(graph) if not isinstance(node.op, Input | Weight)]
         self._uses = Counter([*graph.outputs.values(), *(value for node in self._nodes for value in node.op.operands)])
         self._names = {value: name for name, value in graph.inputs.items()}
@@ -169,6 +170,8 @@ class _Writer:
         if isinstance(op, Filtering | Pool):
             arguments |= {keyword: _shortened(arguments[keyword]) for keyword in _PER_AXIS if keyword in arguments}
         defaults = {name: each.default for name, each in OPERATIONS[op.name].signature.parameters.items()}
+        if self._is_step and OPERATIONS[op.name].in_cell is CellUse.NEEDS_AXIS:
+            del defaults["dim"]
         return op.name, {key: each for key, each in arguments.items() if (key, each) not in defaults.items()}
 
     def _define(self, cell: Cell) -> tuple[str, dict[str, str]]:
@@ -192,11 +195,10 @@ class _Writer:
         step.outputs = results | {states[each.before]: moved[each.after] for each in cell.states}
         step.conditions, step.measured = {}, [*dimensions.values(), batch]  # so that no value takes these names
         step.named = {name: [moved[v] for v in values if v in moved] for name, values in cell.graph.named.items()}
-        inner = _Writer(step, self._default_float)
+        inner = _Writer(step, self._default_float, is_step=True)
         inner._cells, inner._definitions = self._cells, self._definitions
-        uses_batch = not dimensions and symbols_in(
-            tuple(node.op for node in cell.nodes() if not isinstance(node.op, Input))
-        )
+        ops = (node.op for node in cell.nodes() if not isinstance(node.op, Input))
+        uses_batch = not dimensions and symbols_in((*ops, *(value.shape[1:] for value in states)))
         lines = [f"{batch} = size({parameters[cell.sequences[0]]}, 0)"] if uses_batch else []
         lines += [f"state {name}: {state_type(cell, value)}" for value, name in states.items()]
         lines += [f"weight {name}: {value.type}" for value, name in weights.items()]

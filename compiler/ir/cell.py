@@ -44,6 +44,7 @@ class Cell(Opaque):
     weights: the inputs that are the same at every step, and that each direction has its own of.
     states: what one step hands to the next. Their `before` values are the graph's other inputs.
     outputs: what it gives at each step.
+    lag: how many steps the outputs run behind the input. Only a resident kernel runs a cell that lags.
     """
 
     graph: Graph
@@ -52,6 +53,7 @@ class Cell(Opaque):
     weights: tuple[Value, ...]
     states: tuple[State, ...]
     outputs: tuple[Value, ...]
+    lag: int = 0
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -67,11 +69,6 @@ class Cell(Opaque):
         """The type of the floats that it steps through, or else of those that it carries."""
         values = (*self.sequences[:1], *(state.before for state in self.states), *self.outputs)
         return next((value.dtype for value in values if value.dtype.is_float), DType.F32)
-
-    @property
-    def lag(self) -> int:
-        """How many steps the output runs behind the input. Only a resident kernel runs a cell that lags."""
-        return max((state.delay for state in self.states), default=0)
 
     @property
     def sizes(self) -> tuple[Symbolic, ...]:
@@ -104,7 +101,7 @@ class Cell(Opaque):
         """The cell of another graph, which has the `moved` values in place of this one's, and shares any other."""
         parts = (self.sequences, self.shared, self.weights, self.states, self.outputs)
         graph.named = {name: [moved.get(v, v) for v in values] for name, values in self.graph.named.items()}
-        return Cell(graph, *replace_leaves(parts, Value, lambda value: moved.get(value, value)))
+        return Cell(graph, *replace_leaves(parts, Value, lambda value: moved.get(value, value)), lag=self.lag)
 
     def pruned(self) -> Cell:
         """The cell with just its inputs and what its results depend on. They are then its graph's outputs."""

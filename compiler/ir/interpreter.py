@@ -21,9 +21,11 @@ def rounded(array: Array, dtype: DType) -> Array:
         return array.astype(dtype.numpy).astype(dtype.compute_type.numpy, copy=False)
 
 
-def unrounded(node: Node, arrays: Arrays) -> Array:
-    """Computes a node that has one result and no symbolic argument. Only an explicit `cast` rounds it to a half."""
-    return np.asarray(node.op.compute(arrays), node.types[0].dtype.compute_type.numpy)
+def unrounded(node: Node, arrays: Arrays) -> dict[Value, Array]:
+    """Computes a node that has no symbolic argument. Only an explicit `cast` rounds a result to a half."""
+    found = node.op.compute(arrays)
+    pairs = zip(node.results, found if isinstance(found, tuple) else (found,))
+    return {value: np.asarray(array, value.dtype.compute_type.numpy) for value, array in pairs}
 
 
 def interpret(

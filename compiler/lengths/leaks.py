@@ -96,7 +96,9 @@ class _Follower:
         if isinstance(op, WithLengths | Unpack) and is_ragged(op.size):
             self._padded |= symbols(padded(op.size))
             batch = op.batch_dim if isinstance(op, WithLengths) else 1
-            self._batches |= symbols(result.shape[batch]).union(*(t.origins for t in tracks if t.axis == batch))
+            # One frame that is picked from a sequence leaves its track on the next axis, which may be the batch.
+            on_batch = (t for t in tracks if t.axis == batch and not t.is_one_element)
+            self._batches |= symbols(result.shape[batch]).union(*(track.origins for track in on_batch))
         if any(map(is_ragged, result.shape)):
             leaks = {leak: culprit for leak, culprit in leaks.items() if not leak.if_empty}
         count = op.sequence_results if isinstance(op, AlongTime) else 1

@@ -56,6 +56,7 @@ class Track:
     whole: the size that it would have for a row alone.
     clean: how many of its first elements are as they would be for that row, whatever the padding.
     changed_by: the operation that is to blame if those are too few.
+    is_one_element: whether it was cut down to one element, and then reshaped away.
     """
 
     axis: int
@@ -66,6 +67,7 @@ class Track:
     whole: Size = LENGTH
     clean: Size = LENGTH
     changed_by: Node | None = None
+    is_one_element: bool = False
 
     def covers(self, size: Size, length: str = str(LENGTH)) -> bool:
         """Whether the first `size` elements are clean in any row that is not empty.
@@ -116,7 +118,8 @@ def reshaped(track: Track, source: Shape, target: Shape) -> Track | None:
         if track.origins & (symbols(wanted) - symbols(given)):
             return None
         whole, clean = (size * given // wanted for size in (track.whole, track.clean))
-        return replace(track, axis=axis, outer=outer, whole=whole, clean=clean)
+        is_one = track.is_one_element or (track.full != 1 and nonnegative(1 - source[track.axis]))
+        return replace(track, axis=axis, outer=outer, whole=whole, clean=clean, is_one_element=is_one)
     return None
 
 
@@ -127,7 +130,7 @@ def along(node: Node, position: int, track: Track) -> tuple[Track | None, bool]:
     """
     op, axis = node.op, track.axis
     operand, shape = op.operands[position], node.types[0].shape
-    if isinstance(op, AlongTime) and operand in op.stepped and axis == op.time_major[0]:
+    if isinstance(op, AlongTime) and position < len(op.stepped) and axis == op.time_major[0]:
         return track, track.outer != 1 or (any(op.backwards) and not op.lengths)
     leads = position == (_longest(op) if isinstance(op, Cat) else 0)
     keeps_axes = len(shape) == operand.rank or (isinstance(op, Unfold | OverlapAdd) and axis == op.dimension)

@@ -66,7 +66,7 @@ def lower_part(
     views = dict(zip(graph.inputs.values(), inputs, strict=True))
     sources = {value: view for value, view in views.items() if view.is_fixed_constant}
     constants = graph.constants(sources)
-    for value in {Value(node) for node in constants} - sources.keys():
+    for value in {value for node in constants for value in node.results} - sources.keys():
         views[value] = allocate(value.dtype, value.shape, constant=Derived(value, sources))
     kernels = _kernels(graph, constants, views, target, lambda view: False, orders)
     return kernels, {value: views[value] for value in wanted}

@@ -51,6 +51,9 @@ class Linear(Lowerable, TakesEpilogue):
     def leaves_alone(self, axis: int) -> bool:
         return axis < self.input.rank - 1
 
+    def mapped_axis(self, position: int, axis: int) -> int | None:
+        return self.input.rank - 1 if position and axis == 0 else super().mapped_axis(position, axis)
+
     def compute(self, arrays: Arrays) -> Array:
         input, weight = arrays[self.input], arrays[self.weight]
         output: Array = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]) @ weight.T

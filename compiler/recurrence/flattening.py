@@ -43,21 +43,22 @@ def flattened(cell: Cell) -> Cell:
     stepwise = cell.stepwise()
     recurrent = stepwise.difference(hoistable(cell))
     ends = (*cell.results, *(state.before for state in cell.states))
-    if all(_is_flat(value, cell.batch) for value in ends) and all(
+    if all(is_flat(value, cell.batch) for value in ends) and all(
         _is_plain(node, stepwise, cell.batch) for node in cell.nodes() if node in recurrent
     ):
         return cell
     return _Flattener(cell.pruned()).run()
 
 
-def _is_flat(value: Value, batch: Size) -> bool:
+def is_flat(value: Value, batch: Size) -> bool:
+    """Whether a value is `[batch, width]`, with a fixed width."""
     return value.rank == 2 and value.shape[0] == batch and isinstance(value.shape[1], int) and value.shape[1] > 0
 
 
 def _is_plain(node: Node, stepwise: set[Node], batch: Size) -> bool:
     """Whether a node is one that the splitter takes as it is."""
     op, varying = node.op, [value for value in node.op.operands if value.node in stepwise]
-    if not all(_is_flat(value, batch) for value in (*node.results, *varying)):
+    if not all(is_flat(value, batch) for value in (*node.results, *varying)):
         return False
     return (
         isinstance(op, Input | Elementwise) or cuts_features(op) or (isinstance(op, Linear) and varying == [op.input])
@@ -126,7 +127,7 @@ class _Flattener:
         whole, shape = self._whole[value], self._shape(value)
         if (axis := self._axes.get(value)) is None:
             return reshaped(builder, whole, (math.prod(shape),))
-        if _is_flat(whole, self._cell.batch):
+        if is_flat(whole, self._cell.batch):
             return whole
         apart = reshaped(builder, whole, (*shape[:axis], self._cell.batch, *shape[axis:]))
         leading = permuted(builder, apart, (axis, *(each for each in range(apart.rank) if each != axis)))

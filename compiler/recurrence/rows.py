@@ -21,12 +21,11 @@ RowAxes = Mapping[Value, int]
 
 
 class _Mixed(Exception):
-    """A node does not treat each row alike."""
+    """A node lets one row reach another."""
 
 
 def row_axes(cell: Cell) -> RowAxes | None:
     """Where a cell's rows lie, or `None` if one may depend on another, or on its place in the batch."""
-    own = dict.fromkeys((*cell.sequences, *(state.before for state in cell.states)), 0)
     by_row = {value: value.shape.index(cell.batch) for value in cell.shared if cell.batch in value.shape}
     attempts = [by_row]
     if isinstance(cell.batch, int):  # then a size may equal it by chance
@@ -36,17 +35,39 @@ def row_axes(cell: Cell) -> RowAxes | None:
         ]
         attempts = [dict.fromkeys(each, 0) for each in ((), likely, leading)]
     for shared in attempts:
-        axes = own | shared
-        try:
-            for node in cell.nodes():
-                if (axis := _axis(node, axes, cell.batch)) is not None:
-                    op = node.op
-                    axes |= zip(node.results, op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis])
-        except _Mixed:
-            continue
-        if all(axes.get(value) == 0 for value in cell.results):
+        axes = _followed(cell, shared)
+        if axes and all(axes.get(value) == 0 for value in cell.results) and _are_alike(cell, axes):
             return axes
     return None
+
+
+def rows_meet(cell: Cell) -> bool:
+    """Whether what one row steps through or carries may reach another."""
+    axes = _followed(cell, {})
+    return axes is None or any(axes.get(value, 0) != 0 for value in cell.results)
+
+
+def _followed(cell: Cell, shared: RowAxes) -> RowAxes | None:
+    """Follows the rows from the sequences, the states and the `shared` inputs, unless they come to meet."""
+    axes = dict.fromkeys((*cell.sequences, *(state.before for state in cell.states)), 0) | {**shared}
+    try:
+        for node in cell.nodes():
+            if (axis := _axis(node, axes, cell.batch)) is not None:
+                op = node.op
+                axes |= zip(node.results, op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis])
+    except _Mixed:
+        return None
+    return axes
+
+
+def _are_alike(cell: Cell, axes: RowAxes) -> bool:
+    """Whether no row meets its own part of a value that has no rows, such as a weight."""
+    for node in (node for node in cell.nodes() if Value(node) in axes and not axes.keys().isdisjoint(node.op.operands)):
+        for position, value in enumerate(node.op.operands):
+            along = (n for k, n in enumerate(value.shape) if node.op.mapped_axis(position, k) == axes[Value(node)])
+            if value not in axes and any(size != 1 for size in along):
+                return False
+    return True
 
 
 def with_batch(cell: Cell, batch: Size) -> Cell:
@@ -129,8 +150,4 @@ def _axis(node: Node, axes: RowAxes, batch: Size) -> int | None:
     target, *others = {op.mapped_axis(position, axes[value]) for position, value in varying}
     if target is None or others or any(value.shape[axes[value]] != shape[target] for _, value in varying):
         raise _Mixed
-    for position, value in enumerate(op.operands):
-        sizes = (size for axis, size in enumerate(value.shape) if op.mapped_axis(position, axis) == target)
-        if value not in axes and any(size != 1 for size in sizes):
-            raise _Mixed
     return target

@@ -23,6 +23,7 @@ from cgraph.compiler.ops.normalization import LayerNorm
 from cgraph.compiler.ops.pointwise import apply
 from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.compiler.recurrence.flattening import is_flat
 from cgraph.compiler.recurrence.hoisting import cuts_features, hoistable
 from cgraph.compiler.recurrence.unit_ops import BlockLinear, Statistic, not_resident
 
@@ -79,12 +80,12 @@ class _Splitter:
             for start, _ in self._extents(state.before)
         )
         outputs = tuple(part for value in cell.outputs for part in self._all_parts(value))
-        return Cell(self._graph, sequences, shared, weights, states, outputs)
+        return Cell(self._graph, sequences, shared, weights, states, outputs, cell.lag)
 
     def _can_be_cut(self, node: Node) -> bool:
         """Whether a node that reads no state could be computed a part at a time, as the gates of the input are."""
         op, varying = node.op, [value for value in node.op.operands if value.node in self._stepwise]
-        if not varying or any(value.rank != 2 for value in (*varying, *node.results)):
+        if not varying or not all(is_flat(value, self._cell.batch) for value in (*varying, *node.results)):
             return False
         return isinstance(op, Elementwise) or cuts_features(op) or (isinstance(op, Linear) and varying == [op.input])
 
@@ -108,8 +109,8 @@ class _Splitter:
         if node not in self._recurrent:
             self._whole |= zip(node.results, builder.emit_all(replace_leaves(node.op, Value, self._whole.__getitem__)))
         for value in node.results:
-            is_flat = node in self._stepwise and value.rank == 2
-            if is_flat or value in self._cuts or value in self._cell.outputs:
+            has_units = node in self._stepwise and is_flat(value, self._cell.batch)
+            if has_units or value in self._cuts or value in self._cell.outputs:
                 for start, stop in self._extents(value):
                     self._parts[value, start] = self._part(value, builder, start, stop)
 

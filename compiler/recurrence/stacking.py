@@ -42,4 +42,5 @@ def stacked(cells: Sequence[Cell]) -> Cell:
         tuple(value for layer in layers for value in layer.weights),
         tuple(state for layer in layers for state in layer.states),
         layers[-1].outputs,
+        lag=len(layers) - 1,
     )

@@ -329,3 +329,85 @@ def test_a_reset_gate_joins_its_tiled_kernel(gates, tmp_path):
     model = lively(source, precision="f16")
     assert len(next(leaves(model._program, Loop)).body) == 2
     assert_agree(run_generated(model, inputs, tmp_path, best=True), lively(source, precision="f64")(*inputs), "f16")
+
+
+@pytest.mark.parametrize("layers", ["c(x, num_layers=3)", "c(d(x))"])
+def test_a_wavefront_whose_last_cell_has_no_state(layers, run):
+    source = f"""cell c(x) -> (y) {{ y = 2 * x }}  cell d(x) -> (h) {{ state h: [8]  h = tanh(x + linear(h, 8)) }}
+    graph g(x: f32[T, N, 8]) -> (y) {{ y = {layers} }}"""
+    inputs = [normal(4, 2, 8)]
+    assert_agree(run(source, inputs, "wavefront", precision="f16"), lively(source, precision="f64")(*inputs), "f16")
+
+
+def test_a_parallel_scan_does_not_bias_a_slow_state(run):
+    inputs = [np.ones((160_000, 1, 8), np.float32), np.zeros(1, np.int32), np.zeros((1, 1, 8), np.float32)]
+    _, h = run(LINEAR.format("h = h + 0.00001 * (x - h)  y = h", 1, ""), inputs, "parallel scan", precision="f32")
+    assert_close(h, np.full_like(h, 1 - (1 - 1e-5) ** 160_000), 1e-5)
+
+
+def test_gates_that_are_cut_after_their_activation_are_scanned(run):
+    body = "f, z = chunk(sigmoid(linear(x, 16) * sum(x, 1, keepdim=true)), 2, dim=-1)  h = f * h + (1 - f) * z  y = h"
+    source, inputs = LINEAR.format(body, 1, ""), [normal(40, 2, 8), np.zeros(2, np.int32), normal(1, 2, 8)]
+    assert_agree(run(source, inputs, "parallel scan", precision="f32"), lively(source, precision="f64")(*inputs), "f32")
+
+
+ODD = """cell c(x) -> (h) {{ weight w: f32[4, 4]  weight b: f32[3, 1, 4]  {} }}
+graph g(x: f32[T, N, 4]) -> (y) {{ y = c(x) }}"""
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "h + permute(matmul(w, permute(x, [1, 0])), [1, 0])",
+        "x + permute(matmul(w, permute(h, [1, 0])), [1, 0])",
+        "h + x + sum(gru(b, 4), 0)",
+        "mean(stack([h, x], 0), 0)",
+    ],
+)
+def test_odd_steps_lower_and_pool(step, run):
+    source, x = ODD.format(f"state h: [4]  h = tanh({step})"), normal(3, 2, 4)
+    model = lively(source, precision="f32")
+    assert_agree(run(source, [x], "kernels for each step"), model(x), None)
+    assert_agree(model.with_lengths("T", batch="N")(x, [3, 3]).y, model(x), "f32")
+    pool = model.pool("T", capacity=2)
+    assert_agree(pool.push([pool.open(), pool.open()], x)[0], model(x), "f32")
+
+
+def test_a_state_as_wide_as_the_batch_is_written_back():
+    model = lively(ODD.format("state h: [size(x, 0)]  h = h + matmul(x, permute(x, [1, 0]))"))
+    assert_agree(model.specialize(T=3)(normal(3, 2, 4)), model(normal(3, 2, 4)), "f32")
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        "with_lengths(whole(x, x), n, 0, batch_dim=1)",
+        "with_lengths(x + sum(x, 0) + select(x, 0, 0), n, 0, batch_dim=1)",
+        "whole(with_lengths(x, n, 0, batch_dim=1), x)",
+        "twice(with_lengths(x, n, 0, batch_dim=1))",
+        "centred(x, lengths=n)",
+    ],
+)
+def test_padding_cannot_get_in_through_a_cell(y):
+    source = f"""cell whole(x, memory: f32[S, N, 1]) -> (h) {{ state h: [1]  h = x + sum(memory, 0) }}
+    cell centred(x) -> (y) {{ state h: [1]  h = h + x  y = h - mean(h, 0) }}
+    block twice(x) -> (y) {{ y = whole(x, x) }}
+    graph g(x: f32[T, N, 1], n: i32[N]) -> (y) {{ y = {y} }}"""
+    with pytest.raises(cgraph.CompileError, match="E0208"):
+        lively(source)
+
+
+def test_a_cell_that_reads_its_whole_sequence_cannot_stream():
+    source = """cell c(x, memory: f32[S, N, 1]) -> (h) { state h: [1]  h = x + sum(memory, 0) }
+    graph g(x: f32[T, N, 1]) -> (y) { y = c(x, x) }"""
+    with pytest.raises(cgraph.CompileError, match="E0209"):
+        lively(source).stream("T")
+
+
+def test_a_first_frame_may_start_a_state_before_the_mark():
+    source = """cell c(x) -> (h) { state h: [2]  h = x + h / 2 }
+    graph g(x: f32[T, N, 2], n: i32[N]) -> (y) {
+      y = c(x, h=unsqueeze(select(x, 0, 0), 0)) |> with_lengths(n, 0, batch_dim=1)
+    }"""
+    model, x = lively(source), normal(4, 2, 2)
+    assert_close(model(x, [4, 2])[:2, 1:], model(x[:2, 1:], [2]), 1e-6)

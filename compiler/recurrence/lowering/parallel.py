@@ -25,6 +25,7 @@ from cgraph.compiler.kernels.writer import Index, Writer
 from cgraph.compiler.recurrence.hoisting import hoist
 from cgraph.compiler.recurrence.lowering.linearity import linear_levels, slope_of
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.slicing import slicing_first
 
 _LEAST_STEPS = 16  # of a chunk, if there are enough
 _MOST = 32  # chunks of a group, and groups
@@ -35,6 +36,8 @@ _UNROLL = '_Pragma("unroll 8")'
 
 def parallel(cell: Cell, layer: LayerOperands, target: Target) -> Alternative | None:
     """The alternative that runs the hoisted work and then a parallel scan, if the cell's recurrence is linear."""
+    stateful = cell.stateful()
+    cell = slicing_first(cell, lambda node: node not in stateful)  # a thread has one element of every value
     hoisted = hoist(cell, layer.steps, len(layer.backwards))
     stepwise, supplied = cell.stepwise(), [*hoisted.supplies[0]]
     values = [*(state.before for state in cell.states), *cell.results, *map(Value, hoisted.loop)]
@@ -79,6 +82,8 @@ class _Direction:
     ) -> None:
         self._cell, self._loop, self._layer, self._direction, self._shape = cell, loop, layer, direction, shape
         self._given, steps = given, layer.steps
+        # A slope such as `1 - 1e-5` needs more digits than a state, since its rounding would bias every step alike.
+        self._wide = DType.F32 if all(state.before.dtype.is_half for state in cell.states) else DType.F64
         self._groups = minimum(maximum(ceil_div(steps, _MOST * _LEAST_STEPS), 1), _MOST)
         self._in_group = minimum(maximum(ceil_div(steps, _LEAST_STEPS), 1), _MOST)
         self._chunks = self._groups * self._in_group
@@ -91,31 +96,29 @@ class _Direction:
         kernels.append(self._kernel("scan", self._chunks, self._finish))
         stepping = [view for value, view in self._given.items() if view.rank > value.rank]
         read, written = (sum(view.bytes for view in views) for views in (stepping, self._layer.outputs))
-        chained = 6 * len(self._cell.states) * self._chunks * product(self._shape) * 4
+        chained = 6 * len(self._cell.states) * self._chunks * product(self._shape) * self._wide.bytes
         moved = (len(levels) + 1) * read + written + chained
         return ParallelScan(tuple(kernels), self._layer.steps, (len(levels) + 1) * self._length, moved)
 
     def _solve(self, level: Sequence[State]) -> Iterator[CudaKernel]:
         """The kernels after which the start of each chunk is known for these states."""
-        within, groups = (
-            {state: self._maps(state, count) for state in level} for count in (self._chunks, self._groups)
-        )
-        starts = {state: self._room(state, self._groups) for state in level}
+        within, groups = ({state: self._maps(count) for state in level} for count in (self._chunks, self._groups))
+        starts = {state: self._room(self._groups) for state in level}
 
         def reduce(writer: Writer, index: Index) -> None:
             now = self._at_start(writer, index) | {state: writer.variable(state.before.dtype, "0") for state in level}
-            slopes = {state: writer.variable(state.before.dtype, "1") for state in level}
+            slopes = {state: writer.variable(self._wide, "1") for state in level}
             with self._each_step(writer, index) as step:
                 values = self._values(writer, step, now, [state.after for state in now])
                 for state in level:
                     writer.assign(slopes[state], f"times({self._slope(writer, state, values)}, {slopes[state]})")
                 self._advance(writer, now, values)
             for state in level:
-                _store(writer, within[state], index, slopes[state], now[state])
+                _store(writer, within[state], index, slopes[state], writer.variable(self._wide, now[state]))
 
         def chain_chunks(writer: Writer, index: Index) -> None:
             for state, maps in within.items():
-                slope, offset = (writer.variable(state.before.dtype, each) for each in "10")
+                slope, offset = (writer.variable(self._wide, each) for each in "10")
                 writer.line(_UNROLL)
                 with writer.loop(self._in_group) as number:
                     chunk = [writer.index(f"{index[0]} * {writer.size(self._in_group)} + {number}"), *index[1:]]
@@ -129,14 +132,14 @@ class _Direction:
             for state, maps in groups.items():
                 initial = self._layer.initial.get(state.name)
                 first = writer.load(initial.slice(0, self._direction, 1), index) if initial else "0"
-                now = writer.variable(state.before.dtype, first)
+                now = writer.variable(self._wide, first)
                 writer.line(_UNROLL)
                 with writer.loop(self._groups) as number:
                     a, b = (writer.load(view, [number, *index[1:]]) for view in maps)
                     writer.store(starts[state], [number, *index[1:]], now)
                     writer.assign(now, f"times({a}, {now}) + {b}")
 
-        before = {state: self._maps(state, self._chunks) for state in level}
+        before = {state: self._maps(self._chunks) for state in level}
         yield self._kernel("scan_chunks", self._chunks, reduce)
         yield self._kernel("chain_chunks", self._groups, chain_chunks)
         yield self._kernel("chain_groups", 1, chain_groups)
@@ -210,22 +213,22 @@ class _Direction:
 
     def _slope(self, writer: Writer, state: State, values: Mapping[Value, str]) -> str:
         """Writes the factor by which a step multiplies a state."""
-        slopes = {state.before: "1"}
+        slopes = {state.before: writer.variable(self._wide, "1")}
         for node in self._cell.graph.needed_for([state.after], past=self._loop.__contains__):
             if not slopes.keys().isdisjoint(node.op.operands):
-                slopes[Value(node)] = writer.variable(state.before.dtype, str(slope_of(node, values, slopes)))
-        return writer.variable(state.before.dtype, slopes.get(state.after, "0"))
+                slopes[Value(node)] = writer.variable(self._wide, str(slope_of(node, values, slopes)))
+        return writer.variable(self._wide, slopes.get(state.after, "0"))
 
     @staticmethod
     def _advance(writer: Writer, now: Mapping[State, str], values: Mapping[Value, str]) -> None:
         for state, variable in now.items():
             writer.assign(variable, values[state.after])
 
-    def _maps(self, state: State, count: Size) -> _Maps:
-        return _Maps(self._room(state, count), self._room(state, count))
+    def _maps(self, count: Size) -> _Maps:
+        return _Maps(self._room(count), self._room(count))
 
-    def _room(self, state: State, count: Size) -> View:
-        return allocate(state.before.dtype.compute_type, (count, *self._shape))
+    def _room(self, count: Size) -> View:
+        return allocate(self._wide, (count, *self._shape))
 
     def _kernel(self, name: str, count: Size, body: Callable[[Writer, Index], None]) -> CudaKernel:
         """A kernel with a thread for each element of a step, so many times over.
@@ -241,7 +244,7 @@ class _Direction:
                 writer.line(quick_math(dtype))
             body(writer, index)
 
-        job = Job(self._room(self._cell.states[0], count), write, range(2, len(self._shape) + 1))
+        job = Job(self._room(count), write, range(2, len(self._shape) + 1))
         return replace(jobs_kernel(name, job, bounds=_BOUNDS), headers=QUICK_MATH if is_quick else ())
 
 

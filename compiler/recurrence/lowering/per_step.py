@@ -1,13 +1,12 @@
 """Lowers a layer to ordinary kernels that are launched at every step. It serves any cell, type and size."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
 from cgraph.compiler.ir.cell import Cell, State
-from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Order, Value
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Order, Value
 from cgraph.compiler.ir.sizes import Size, ceil_div, product
-from cgraph.compiler.ir.traits import Elementwise
-from cgraph.compiler.ir.trees import replace_leaves
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.kernels.loops import Job, copy_kernels, copying, filling, jobs_kernels
 from cgraph.compiler.kernels.program import Alternative, Loop, LoopSlice
@@ -23,11 +22,13 @@ from cgraph.compiler.ops.shape import Slice, along_axis
 from cgraph.compiler.recurrence.hoisting import hoist
 from cgraph.compiler.recurrence.in_f32 import WidenedGraph
 from cgraph.compiler.recurrence.lowering.operands import LayerOperands
+from cgraph.compiler.recurrence.slicing import slicing_first
 
 
 def per_step(cell: Cell, layer: LayerOperands, target: Target) -> Alternative:
     """The alternative that runs the hoisted work, and then a loop of ordinary kernels for each direction."""
-    cell = _slicing_first(cell.pruned())
+    cell = cell.pruned()
+    cell = slicing_first(cell, functools.partial(_is_sum_of_gates, cell.graph))
     hoisted = hoist(cell, layer.steps, len(layer.backwards))
     kernels, views = layer.lower_before(hoisted, (v for each in hoisted.supplies for v in each.values()), target)
     steps: list[Step] = [*kernels]
@@ -43,28 +44,11 @@ def output_order(cell: Cell, value: Value) -> Order:
     return channels_last(value.rank) if is_image else row_major(value.rank)
 
 
-def _slicing_first(cell: Cell) -> Cell:
-    """Cuts the operands of a sum that is only cut, as the gates are. All the arithmetic can then be one kernel."""
-    graph = cell.graph
-
-    def cut(builder: Builder, op: Slice, old: Value) -> Value:
-        """The slice of `op.input`, which has taken the place of `old`."""
-        whole, users = op.input.node.op, graph.users(old)
-        is_only_cut = all(isinstance(user.op, Slice) for user in users) or graph.has_one_use(old)
-        if not (isinstance(whole, Elementwise) and whole.name in ("add", "sub") and is_only_cut):
-            return builder.emit(op)
-        if graph.is_output(old) or any(operand.shape != op.input.shape for operand in whole.operands):
-            return builder.emit(op)
-        olds = dict(zip(whole.operands, old.node.op.operands))
-        return builder.emit(
-            replace_leaves(whole, Value, lambda each: cut(builder, replace(op, input=each), olds[each]))
-        )
-
-    def rule(builder: Builder, op: Op, node: Node) -> Value | None:
-        is_sum = isinstance(op, Slice) and op.input.node.op.name in ("add", "sub")
-        return cut(builder, op, node.op.operands[0]) if is_sum and isinstance(op, Slice) else None
-
-    return cell.rewritten(rule)
+def _is_sum_of_gates(graph: Graph, node: Node) -> bool:
+    """Whether a node is a sum that is only cut. With its operands cut instead, all the arithmetic is one kernel."""
+    value = Value(node)
+    is_only_cut = all(isinstance(user.op, Slice) for user in graph.users(value)) or graph.has_one_use(value)
+    return node.op.name in ("add", "sub") and is_only_cut and not graph.is_output(value)
 
 
 class _Direction:
