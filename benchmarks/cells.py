@@ -65,7 +65,7 @@ def checker(twin, peer, x):
     return lambda y: (error(y[:, -2:], *references), bound)
 
 
-def measure(name, width, shape):
+def measure(name, width, shape, is_verbose):
     torch.backends.cudnn.benchmark = True
     twin, options = steady(name, width), {"precision": "f16", "device": "cuda"}
     x, peer = torch.randn(shape, device="cuda").half(), copy.deepcopy(twin).cuda().half()
@@ -87,7 +87,10 @@ def measure(name, width, shape):
     times |= {title: milliseconds(lambda model=model: model(x), "cuda") for title, model in models.items()}
     for title, module in {"Loop": peer, "Compiled step": compiled}.items() if is_captured else ():
         times[title] = milliseconds(captured(module, last), "cuda")
-    times["Floor"] = 1e3 * sum(kernel.floor for kernel in models["Written"].profile(x).kernels)
+    profile = models["Written"].profile(x)
+    times |= {"Kernels": 1e3 * profile.seconds, "Floor": 1e3 * sum(kernel.floor for kernel in profile.kernels)}
+    if is_verbose:
+        print(profile, flush=True)
     checks = [check(models[title](x)) for title in ("Written", "Imported")]
     ratios = {"Ratio": min(times["Loop"], times["Compiled step"]) / times["Written"]}
     ratios["Error over bound"] = float(torch.tensor([found / bound for found, bound in checks]).max())
@@ -97,12 +100,14 @@ def measure(name, width, shape):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", help=f"any of {', '.join(TWINS)}; by default all")
-    chosen = parser.parse_args().cells or TWINS
+    parser.add_argument("--profiles", action="store_true", help="also print each written cell's profile")
+    arguments = parser.parse_args()
+    chosen = arguments.cells or TWINS
     if unknown := set(chosen) - set(TWINS):
         parser.error(f"there is no cell {', '.join(unknown)}")
     print_card()
     cases = [case for case in CASES if case[0] in chosen]
-    rows = in_turns(measure, cases)
+    rows = in_turns(measure, [(*case, arguments.profiles) for case in cases])
     print_table([(f"{name} {width}", shape[len(shape) > 2 :]) for name, width, shape in cases], rows)
     if not all(row["Error over bound"] <= 1 for row in rows):
         sys.exit("outside the error bound")

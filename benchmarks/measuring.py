@@ -102,7 +102,7 @@ def compile_workload(name, twin, **options):
 
 def print_table(cases, rows):
     def cell(column, value):
-        if value == math.inf and column.endswith("ms"):
+        if value == math.inf and column.endswith(("ms", "Ratio")):
             return "–"
         if column in ("Error", "Bound", "PyTorch's error"):
             return f"{value:.1e}"

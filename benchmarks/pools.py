@@ -105,7 +105,7 @@ def measure(name, rows):
 
 
 def live(folder, name, capacity):
-    """Two pushes of half the pool make a hop. The audio is NumPy's, in f32."""
+    """Two pushes of half the pool make a hop, with the replacing before each. The audio is NumPy's, in f32."""
     file, fixed, state, shape, hop, _ = LIVE[name]
     model = cgraph.compile(next(folder.rglob(file)), precision="f16", device="cuda")
     pool = (model.specialize(**fixed) if fixed else model.batched()).pool(state=state, capacity=capacity)
@@ -114,9 +114,8 @@ def live(folder, name, capacity):
     yield
 
     times, replacing = churned(pool, lambda ids: pool.push(ids, audio), 100)
-    worst = times[len(times) * 99 // 100]
-    row = {"Push, ms": statistics.median(times) / 1e3, "99th percentile, ms": worst / 1e3}
-    yield row | {"Share of a hop": 2 * (worst + replacing) / (1e3 * hop)}
+    row = {"Push, ms": statistics.median(times) / 1e3, "99th percentile, ms": times[len(times) * 99 // 100] / 1e3}
+    yield row | {"Share of a hop": 2 * (statistics.mean(times) + replacing) / (1e3 * hop)}
 
 
 def turn_over(streams):

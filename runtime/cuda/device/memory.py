@@ -18,7 +18,7 @@ from cgraph.runtime.errors import OutOfMemory
 
 _runtime = cupy.cuda.runtime
 _SAMPLED = 251
-_PIECE_BYTES, _MOST_PINNED, _COPYING_THREADS = 1 << 22, 1 << 28, 4
+_PIECE_BYTES, _MOST_PINNED, _COPYING_THREADS = 1 << 22, 1 << 28, 8
 
 
 class Memory:
