@@ -331,9 +331,9 @@ class ProgramBuilder:
             self.budget.spend(work=time_steps(types[0].shape, batch_first))
         return self._record(statement, [self._placeholder(type).value for type in types])
 
-    def adopt(self, statement: Statement, models: Sequence[Tensor]) -> list[Tensor]:
-        """Adds a statement that another builder has checked, and whose results there are the `models`."""
-        return self._record(statement, [self._placeholder(each.value.type).value for each in models])
+    def adopt(self, statement: Statement, types: Sequence[TensorType]) -> list[Tensor]:
+        """Adds a statement that another builder has checked, and whose results have these `types`."""
+        return self._record(statement, [self._placeholder(type).value for type in types])
 
     def nodes_for(self, tensors: Iterable[Tensor]) -> list[Node]:
         """The IR's nodes that the tensors were checked with, and those before them, in order."""

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cgraph.compiler.importers.batch_axis import BatchAxis
+from cgraph.compiler.importers.batch_axis import batch_of
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layers import initial_state
-from cgraph.compiler.importers.moves import cast, cut, pad, reshape, unsqueeze
+from cgraph.compiler.importers.moves import cast, cut, pad, reshape, squeeze, unsqueeze
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, reads_backward, with_arguments
 from cgraph.compiler.importers.writing import CellParts, written_cell
@@ -19,7 +19,7 @@ from cgraph.compiler.ir.graph import Condition
 from cgraph.compiler.ir.growth import rises
 from cgraph.compiler.ir.sizes import Shape, Size, maximum, nonnegative, resolve, substitute, symbol, symbols
 from cgraph.compiler.ir.trees import replace_leaves, symbols_in, with_item
-from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.pointwise import FORMULAS
 from cgraph.compiler.ops.registry import CellUse
@@ -76,9 +76,8 @@ def run_steps(step: Step, title: str) -> tuple[list[Tensor], list[Tensor]]:
     # One that no step reads is best a state too, since it is still there after no step at all.
     states = [each for each in carried if each.before in read or each.before.value.type == each.after.value.type]
     loop = _Loop(step, body, states)
-    # As in a filter's sum over its taps. A cell would keep the model from streaming along that size.
     is_short = isinstance(step.count, int) and step.count <= SHORT
-    expect(outputs or not (is_short and loop.has_dynamic_rows), "its few steps work on whole sequences")
+    expect(not (states and is_short) or loop.is_over_time(bool(outputs)), "its few steps are better unrolled")
     wanted = dict.fromkeys([*outputs, *(each.after for each in carried if each not in states)])
     shown = [each for each in wanted if not loop.can_stack(each)]
     finals = dict(zip(states, loop.call_cell(shown, title))) if states or shown else {}
@@ -99,17 +98,27 @@ class _Loop:
                 self._stepwise.update(statement.results)
         self._backward = reads_backward(body, step.index)
         self._stacker = Stacker(step.builder, step.index, step.count, self._stepwise, self._backward)
-        self._batch = BatchAxis(step.builder, {each.before: each.after for each in states})
+        self._recurrent = [each for each in body if each.results[0] in self._stateful]
+        self._batch = batch_of(step.builder, {each.before: each.after for each in states}, self._recurrent)
         self._cell = ProgramBuilder(step.builder.budget)
         self._inner: dict[Tensor, Tensor] = {}  # the cell's own for each of the step's tensors that it has
         self._sequences: dict[Tensor, Tensor] = {}  # this and the next two have the cell's own for the caller's
         self._shared: dict[Tensor, Tensor] = {}
         self._weights: dict[Tensor, Tensor] = {}
 
-    @property
-    def has_dynamic_rows(self) -> bool:
-        """Whether a state has a dynamic size besides the batch."""
-        return bool(symbols_in(tuple(self._batch.leading(each.before).shape[1:] for each in self._states)))
+    def is_over_time(self, has_outputs: bool) -> bool:
+        """Whether the loop looks like a recurrence over time, and not like a repeated block or a filter's taps.
+
+        Unrolled, those fuse with their neighbours, and can stream along a dynamic size of their states.
+        """
+        has_frames = any(map(self._has_index, self._body))
+        dynamic = {size for each in self._states for size in each.before.shape if not isinstance(size, int)}
+        if len(dynamic) > 1 or any(
+            not isinstance(size, int) for each in self._states for size in each.before.shape[2:]
+        ):
+            return has_frames and has_outputs
+        is_light = all(each.operation in FORMULAS or each.only_moves for each in self._recurrent)
+        return has_outputs or (has_frames and not is_light)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """The tensor at every step, in order."""
@@ -159,7 +168,7 @@ class _Loop:
         cell, batch = self._cell, self._batch
         types = [batch.leading(each.before).value.type for each in self._states]
         befores = [replace(cell.variable(type), label=each.before.label) for type, each in zip(types, self._states)]
-        self._inner |= {each.before: batch.restored(own, each.before.shape) for each, own in zip(self._states, befores)}
+        self._inner |= {each.before: batch.entered(own, each.before.shape) for each, own in zip(self._states, befores)}
         ends = [*(each.after for each in self._states), *shown]
         for statement in needed(self._body, ends, self._is_inside):
             self._inner |= zip(statement.results, self._translated(statement))
@@ -177,9 +186,7 @@ class _Loop:
         """
         if statement.results[0] not in self._stepwise:
             return False
-        has_rows = all(
-            self._batch.axis(each.shape) is not None for each in statement.operands if each in self._stepwise
-        )
+        has_rows = self._batch.suits(statement, self._stepwise)
         sizes = {*symbols_in(tuple(each.shape for each in statement.operands))}
         is_plain = has_rows and sizes <= self._batch.symbols and not self._has_index(statement)
         return is_plain or not self.can_stack(statement.results[0])
@@ -187,6 +194,8 @@ class _Loop:
     def _translated(self, statement: Statement) -> list[Tensor]:
         """Adds a statement of the step to the cell, and gives its results there."""
         name, operation, results = statement.operation, OPERATIONS.get(statement.operation), statement.results
+        if name == "select" and self._has_index(statement):
+            return [self._selected(**named(statement))]
         if self._has_index(statement):
             if statement.results[0] not in self._stateful:
                 self._stacker.stack(statement.results[0])  # which says why not
@@ -194,22 +203,28 @@ class _Loop:
         is_allowed = not (operation and operation.in_cell is CellUse.NEVER) and not statement.keywords.get("lengths")
         expect(is_allowed, f"a cell cannot apply `{name}` to what it carries from step to step")
         if name in RESHAPES:  # it may undo a move of the batch
-            return [reshape(self._read(statement.arguments[0]), statement.results[0].shape)]
+            return [reshape(self._read(statement.arguments[0]), self._batch.inner(results[0].shape))]
         if operation and operation.in_cell is CellUse.NEEDS_AXIS:
             statement = with_arguments(statement, dim=named(statement)["dim"])
-        read = functools.partial(self._broadcast, statement) if name in FORMULAS else self._read
+        statement = self._batch.within(statement)
+        read = functools.partial(self._broadcast, statement.operands, results[0]) if name in FORMULAS else self._read
         arguments, keywords = replace_leaves((statement.arguments, (*statement.spelt_out.items(),)), Tensor, read)
-        return self._cell.adopt(Statement(name, arguments, dict(keywords)), results)
+        types = [TensorType(each.dtype, self._batch.inner(each.shape)) for each in results]
+        return self._cell.adopt(Statement(name, arguments, dict(keywords)), types)
 
-    def _broadcast(self, statement: Statement, tensor: Tensor) -> Tensor:
+    def _selected(self, input: Tensor, dim: int, index: Size) -> Tensor:
+        """Adds a `select` whose index moves with the step. The cell is given that index as a sequence."""
+        self._stepwise.add(place := self._step.builder.full((1,), index, DType.I64))
+        return squeeze(self._read(input).pipe("index_select", dim, self._read(place)), [dim % input.rank])
+
+    def _broadcast(self, operands: Sequence[Tensor], result: Tensor, tensor: Tensor) -> Tensor:
         """An operand of a pointwise statement. One that is the same in all rows, as a step's number is, gets rows."""
-        result, batch = statement.results[0], self._batch
         shape = (*[1] * (result.rank - tensor.rank), *tensor.shape)
-        axis = batch.axis(result.shape)
+        axis = self._batch.axis(result.shape)
         if tensor in self._inner or tensor not in self._stepwise or axis is None or shape[axis] != 1:
             return self._read(tensor)
         stack, shape = self._stacker.aligned(tensor, result.rank), with_item(shape, axis, result.shape[axis])
-        for other in (each for each in statement.operands if each.rank and not tensor.rank):
+        for other in (each for each in operands if each.rank and not tensor.rank):
             if other.dtype.facts.kind == tensor.dtype.facts.kind:  # as a scalar, it would not have widened the other
                 stack = cast(stack, other.dtype)
         return self._frame(stack.pipe("expand", (self._step.count, *shape)))
@@ -224,15 +239,15 @@ class _Loop:
             own = self._given(self._weights, tensor, tensor.shape)
             own.label = tensor.label
             return own
-        if self._batch.axis(tensor.shape) is None:
+        if not self._batch.has_rows(tensor):
             return self._given(self._shared, tensor, tensor.shape)
         rows = self._batch.leading(tensor)
-        return self._batch.restored(self._given(self._shared, rows, rows.shape), tensor.shape)
+        return self._batch.entered(self._given(self._shared, rows, rows.shape), tensor.shape)
 
     def _frame(self, stack: Tensor) -> Tensor:
         """One step of a stack, in the cell."""
         sequence = self._batch.leading(stack, 1)
-        return self._batch.restored(self._given(self._sequences, sequence, sequence.shape[1:]), stack.shape[1:])
+        return self._batch.entered(self._given(self._sequences, sequence, sequence.shape[1:]), stack.shape[1:])
 
     def _given(self, known: dict[Tensor, Tensor], tensor: Tensor, shape: Shape) -> Tensor:
         if tensor not in known:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import normal, operations, several
+from support import normal, several
 from support.onnx_models import assert_same, by_runtime, exported, imported, parsed
 from support.random_scans import random_scan
 from torch import nn
@@ -243,6 +243,32 @@ def test_loops_from_torchscript(kind, device):
     check(original, device, lambda steps, batch: [normal(steps, batch, 4)], {BothWays: 2, Maps: 0}.get(kind, 1))
 
 
+class Convolves(nn.Module):
+    """A convolutional cell, and then a decoder that feeds on its own tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.table, self.head = nn.Conv1d(4, 2, 3, padding=1), nn.Embedding(6, 4), nn.Linear(4, 6)
+
+    def forward(self, x):
+        h, tokens = torch.zeros(x.size(1), 2, 2), []
+        for t in range(x.size(0)):
+            h = self.conv(torch.cat([x[t].reshape(-1, 2, 2), h], 1)).tanh()
+        g = h.flatten(1)
+        token = g.argmax(1)
+        for _ in range(x.size(0)):
+            g = torch.tanh(g + self.table(token))
+            token = self.head(g).argmax(1)
+            tokens.append(token)
+        return h, torch.stack(tokens)
+
+
+def test_a_convolutional_cell_and_a_decoder(device):
+    torch.manual_seed(0)
+    original = exported(torch.jit.script(Convolves()), [torch.ones(5, 2, 4)], [{0: "T", 1: "N"}])
+    assert check(original, device, lambda steps, batch: [normal(steps, batch, 4)]).source.count("\ncell ") == 2
+
+
 MIXING = """g (float[{}, N, 4] x) => (float[N, 4] y, float[A, B, C] all) {{
     s = Shape(x) n = Gather(s, first) h0 = Gather(x, first)
     y, all = Loop(n, , h0) <body = b (int64 i, bool on, float[N, 4] h) => (bool on, float[N, 4] g, float[N, 4] o) {{
@@ -261,13 +287,13 @@ def test_a_body_that_mixes_the_rows_is_a_cell_that_is_not_resident(device):
 
 def test_a_body_that_cannot_be_a_cell_is_unrolled_if_its_steps_are_few(device):
     def original(steps):
-        by_step = "Identity(v) one = Gather<axis = 1>(v, i) column = Unsqueeze(one, last) more = Mul(column, v)"
-        text = MIXING.format(steps, by_step).replace("Neg(g)", "Neg(more)")
-        return parsed(text, first=0, last=[1], w=normal(4, 4))
+        growing = "Identity(v) end = Add(i, one) part = Slice(v, none, end, one) more = ReduceSum(part, one)"
+        text = MIXING.format(steps, growing).replace("Neg(g)", "Sub(g, more)")
+        return parsed(text, first=0, none=[0], one=[1], w=normal(4, 4))
 
     model = check(original(3), device, lambda steps, batch: [normal(3, batch, 4)], 0)
-    assert operations(model).count("neg") == 3 and len(model.weights) == 1
-    with pytest.raises(cgraph.CompileError, match=r"(?s)depends on the number of the step.*fixed number of steps"):
+    assert "cell " not in model.source and len(model.weights) == 1
+    with pytest.raises(cgraph.CompileError, match=r"(?s)cannot be unrolled, nor be a cell.*fixed number of steps"):
         imported(original("T"))
 
 

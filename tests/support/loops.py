@@ -39,9 +39,9 @@ def zeros(x):
 ALIKE, UNLIKE = {}, {}
 
 
-def alike(cells=1, kernels=None):
-    """Registers a loop that becomes so many calls of cells, with no step left outside if it has so many `kernels`."""
-    return lambda loop: ALIKE.setdefault(loop.__name__, (loop, cells, kernels))[0]
+def alike(cells=1, is_alone=False):
+    """Registers a loop that becomes so many calls of cells. One that `is_alone` is a single resident kernel."""
+    return lambda loop: ALIKE.setdefault(loop.__name__, (loop, cells, is_alone))[0]
 
 
 def unlike(reason):
@@ -49,7 +49,7 @@ def unlike(reason):
     return lambda loop: UNLIKE.setdefault(loop.__name__, (loop, reason))[0]
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def lstm_cell_from_none(m, x):
     state, outputs = None, []
     for frame in x:
@@ -58,7 +58,7 @@ def lstm_cell_from_none(m, x):
     return torch.stack(outputs)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def zeros_at_the_first_step(m, x):
     h, outputs = None, []
     for t, frame in enumerate(x.unbind(0)):
@@ -69,7 +69,7 @@ def zeros_at_the_first_step(m, x):
     return torch.stack(outputs, dim=1)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def only_the_last_state(m, x):
     h = m.h0.expand(x.size(1), 5)
     for t in reversed(range(len(x))):
@@ -99,7 +99,7 @@ def both_ways_at_once(m, x):
     return torch.stack(forwards) + torch.stack(backwards[::-1])
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def batch_first_slices(m, x):
     x, h, outputs = x.transpose(0, 1), zeros(x), []
     for t in range(x.shape[1]):
@@ -108,7 +108,7 @@ def batch_first_slices(m, x):
     return torch.cat(outputs, 1)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def split_and_reversed(m, x):
     h, outputs = zeros(x), []
     for frame in reversed(x.split(1)):
@@ -126,7 +126,7 @@ def chunks_with_masks(m, x):
     return torch.stack(outputs), outputs[-1], h / len(outputs)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def assigned(m, x):
     h, out = zeros(x), x.new_empty(x.size(1), x.size(0), 5)
     for t in range(x.size(0)):
@@ -147,7 +147,7 @@ def assigned_backwards_and_read(m, x):
 def assigned_and_read_far_back(m, x):
     out = x.new_ones(x.size(0), x.size(1), 5)
     for t in range(x.size(0)):
-        out[t] = m.step(x[t], out.mean(0))
+        out[t] = m.step(x[t], out.mean(0) + out[t // 2])
     return out
 
 
@@ -177,7 +177,7 @@ def reads_outputs_by_step(m, x):
     return torch.stack(outputs)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def layers_within_a_step(m, x):
     states, outputs = [State(zeros(x), zeros(x)), {"h": zeros(x)}], []
     for t in range(x.size(0)):
@@ -188,6 +188,29 @@ def layers_within_a_step(m, x):
                 state["h"] = m.upper(torch.cat([states[0].h, state["h"]], 1)).tanh()
         outputs.append(states[1]["h"])
     return torch.stack(outputs)
+
+
+@alike()
+def a_list_of_layers(m, x):
+    states = [None] * 2
+    for frame in x:
+        for k, layer in enumerate([m.deep, m.gru]):
+            if isinstance(layer, nn.LSTM):
+                y, states[k] = layer(frame[None], states[k])
+            else:
+                states[k] = layer(y[0, :, :4], states[k])
+    return states[1]
+
+
+@alike()
+def the_same_layers_at_each_step(m, x):
+    h = zeros(x)
+    for frame in x:
+        h = m.step(frame, h)
+        for k in range(len(m.each)):
+            layer = m.each[k]
+            h = layer(h).tanh()
+    return layer(h)
 
 
 @alike(cells=2)
@@ -202,7 +225,7 @@ def a_loop_for_each_layer(m, x):
     return torch.stack(frames)
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def a_whole_layer_at_each_step(m, x):
     state, outputs = None, []
     for t in range(x.size(0)):
@@ -245,7 +268,7 @@ def a_flag_and_a_sum_in_place(m, x):
         if is_first:
             total, is_first = frame.clone(), False
         else:
-            total += frame * total.sigmoid()
+            total += frame * m.step(total, zeros(x))[:, 1:]
     return total
 
 
@@ -255,7 +278,7 @@ class Memory:
     before: torch.Tensor
 
 
-@alike(kernels=1)
+@alike(is_alone=True)
 def state_in_an_object(m, x):
     start = zeros(x)
     m.memory, outputs = Memory(start, start), []
@@ -267,6 +290,16 @@ def state_in_an_object(m, x):
     for frame in x:
         step(frame)
     return torch.stack(outputs)
+
+
+@alike()
+def a_new_list_of_states(m, x):
+    states = [zeros(x), zeros(x)]
+    for frame in x:
+        earlier, states = states, []
+        for k in range(2):
+            states.append(m.step(frame, earlier[k] + earlier[1 - k] * k))
+    return states[1]
 
 
 @alike()
@@ -290,6 +323,15 @@ def nested(m, x):
     return torch.stack(outputs)
 
 
+@alike(is_alone=True)
+def a_row_for_each_band(m, x):
+    h, outputs = x.new_zeros(x.size(1), 2, 5), []
+    for frame in x.unflatten(2, (2, 2)):
+        h = m.mix(torch.cat([frame, -frame, h], 2)).tanh() * m.h0
+        outputs.append(h[:, None])
+    return torch.cat(outputs, 1)
+
+
 @alike()
 def attends(m, x):
     keys, h, outputs = m.gru(x.flatten(0, 1)).unflatten(0, x.shape[:2]), zeros(x), []
@@ -306,6 +348,12 @@ def mixes_the_rows(m, x):
         h = m.step(frame, h - h.mean(0))
         total += h.square().mean()
     return h, total
+
+
+@alike()
+def lists_of_axes(m, x):
+    frames = x[..., None].permute(list(range(4))).sum(3)
+    return m.head(only_the_last_state(m, frames[:, :, range(4)]))
 
 
 @alike()

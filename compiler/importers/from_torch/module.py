@@ -10,13 +10,13 @@ from cgraph.compiler.importers.from_torch.agreement import expect_agreement
 from cgraph.compiler.importers.from_torch.eager import Eager, borrowed
 from cgraph.compiler.importers.from_torch.merging import Path
 from cgraph.compiler.importers.from_torch.paths import LENGTH_HELP, all_paths, at_any_lengths
-from cgraph.compiler.importers.from_torch.plans import Doubt, Plans
+from cgraph.compiler.importers.from_torch.plans import Doubt, Length, Plans
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
 from cgraph.compiler.importers.from_torch.tracing.exporting import traced
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
-from cgraph.compiler.importers.refusals import expect, failure
+from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
 from cgraph.compiler.importers.writing import written
 from cgraph.compiler.ir.types import Array
 from cgraph.grammar.diagnostics import CompileError, Mistake
@@ -38,21 +38,18 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 
 def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
-    """Imports the module with its loops as cells or, if that fails, with all of them unrolled."""
+    """Imports the module with its loops as cells. If that fails, the fixed ones are unrolled, and then all."""
     expect_stateless(eager)
-    plans = Plans()
-    try:
-        return _attempt(eager, dynamic_shapes, plans)
-    except (CompileError, Mistake) as error:
-        if not plans.is_used:
-            raise
-        first = plans.explained(error, eager.root.title) if isinstance(error, CompileError) else error
-    try:
-        return _attempt(eager, dynamic_shapes, Plans(rolls=False))
-    except (CompileError, Mistake):
-        if not plans.has_dynamic:
-            raise
-    raise first
+    plans = Plans(Length.FIXED | Length.DYNAMIC)
+    while True:
+        try:
+            return _attempt(eager, dynamic_shapes, plans)
+        except (CompileError, Mistake, *MALFORMED) as error:
+            if Length.DYNAMIC in plans.rolled:  # or it may only say that a length cannot be dynamic
+                reported = plans.explained(error, eager.root.title) if isinstance(error, CompileError) else error
+            if not plans.used:
+                raise reported from reported.__cause__
+        plans = Plans(Length.DYNAMIC if Length.FIXED in plans.used else Length(0))
 
 
 def _attempt(eager: Eager, dynamic_shapes: Any, plans: Plans) -> tuple[str, dict[str, Array]]:

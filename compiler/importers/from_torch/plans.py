@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, Flag, auto
 
 from cgraph.compiler.importers.from_torch.places import shown
 from cgraph.compiler.importers.refusals import failure
 from cgraph.grammar.diagnostics import CompileError
 
+_FEWEST = 4  # steps, in a fixed loop that becomes a cell
 _MOST_PEELED, _MOST_HINTS = 2, 8  # each costs a trace
 _HELP = (
     "make its steps alike: choose with `torch.where` on a tensor such as `torch.arange(T)[t]`, and move a special step "
@@ -56,20 +57,30 @@ class Doubt(BaseException):
         self.plan, self.reason, self.place, self.may_settle, self.hint = plan, reason, place, may_settle, hint
 
 
+class Length(Flag):
+    """The kinds of a sequence's length."""
+
+    FIXED = auto()
+    DYNAMIC = auto()
+
+
 class Plans:
     """The plans of a module's loops.
 
-    rolls: whether any loop may become a cell.
-    is_used: whether a trace has had a stand-in for a sequence, and so may have failed on account of that.
+    rolled: the lengths of the loops that may become cells.
+    used: those of the sequences that a trace has had a stand-in for, and so may have failed on account of.
     """
 
-    def __init__(self, rolls: bool = True) -> None:
-        self.rolls, self.is_used = rolls, False
+    def __init__(self, rolled: Length) -> None:
+        self.rolled, self.used = rolled, Length(0)
         self.by_site: dict[object, Plan] = defaultdict(Plan)
 
-    @property
-    def has_dynamic(self) -> bool:
-        return any(plan.is_dynamic for plan in self.by_site.values())
+    def rolls(self, count: object) -> bool:
+        """Whether a loop of so many steps may become a cell."""
+        return _length(count) in self.rolled and not (isinstance(count, int) and count < _FEWEST)
+
+    def use(self, count: object) -> None:
+        self.used |= _length(count)
 
     def learn(self, doubt: Doubt) -> None:
         """Changes the plan of a loop, for the next trace."""
@@ -88,3 +99,7 @@ class Plans:
                 message = f"cannot import `{title}`: a loop of dynamic length cannot be a cell: {plan.doubt.reason}"
                 return failure(message, _HELP, dict.fromkeys([*shown(plan.doubt.place), *shown(plan.place)]))
         return error
+
+
+def _length(count: object) -> Length:
+    return Length.FIXED if isinstance(count, int) else Length.DYNAMIC

@@ -83,11 +83,11 @@ class Snapshot:
         elif isinstance(value, list | deque | set | tuple):
             self._sequence(path, value)
         elif isinstance(value, FunctionType):
-            self._function(value)
+            self._function(self._title(path, value, value.__qualname__), value)
         elif isinstance(value, type):
             if self._is_own(value.__module__):
                 self._waiting += ((path, base) for base in value.__bases__)
-                self._attributes(value.__name__, value, lambda: vars(value))
+                self._attributes(self._title(path, value, value.__name__), value, lambda: vars(value))
             return
         elif isinstance(value, (*_WRAPPERS, _CACHE)):
             self._waiting += ((path, getattr(value, name, None)) for name in _WRAPPED)
@@ -95,6 +95,10 @@ class Snapshot:
                 self._misses[value] = value.cache_info().misses
         if isinstance(value, torch.nn.Module | SimpleNamespace) or self._is_own(type(value).__module__):
             self._instance(path, value)
+
+    def _title(self, path: str, owner: Any, name: str) -> str:
+        """What the paths of the variables of a function, a class or a Python module begin with."""
+        return name
 
     def _instance(self, path: str, instance: Any) -> None:
         """Records an object's slots and attributes, and queues its class."""
@@ -114,9 +118,8 @@ class Snapshot:
         self._mapping(getattr(instance, "__dict__", {}), name)
         self._waiting.append((path, type(instance)))
 
-    def _function(self, function: FunctionType) -> None:
+    def _function(self, title: str, function: FunctionType) -> None:
         """Records a function's closure, attributes, defaults and globals, unless it is a library's."""
-        title = function.__qualname__
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
         def enclosed() -> dict[str, Any]:
@@ -140,7 +143,9 @@ class Snapshot:
         """Records the globals that a function names, both its own and those of any Python module that it names."""
         spaces = [namespace]
         for space in spaces:
-            self._mapping(space, functools.partial("{}.{}".format, space.get("__name__")), names)
+            self._mapping(
+                space, functools.partial("{}.{}".format, self._title("", space, space.get("__name__", ""))), names
+            )
             for each in (*enclosed, *map(space.get, names)):
                 is_own = isinstance(each, ModuleType) and self._is_own(each.__name__)
                 if is_own and not any(vars(each) is other for other in spaces):

@@ -11,7 +11,7 @@ from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.from_torch.opaque import STAND_INS
-from cgraph.compiler.importers.moves import squeeze, unsqueeze
+from cgraph.compiler.importers.moves import cat, cut, squeeze, unsqueeze
 from cgraph.compiler.importers.refusals import refusal
 from cgraph.compiler.ir.sizes import fixed
 
@@ -88,10 +88,10 @@ def _one_step(
     """Layers that take one step, as plain operations, so that the loop around them can be a resident cell."""
     count, frame, finals = len(tensors) // fixed(states[0].shape[0]), squeeze(x, [int(batch_first)]), []
     for layer, start in enumerate(range(0, len(tensors), count)):
-        given, own = [each.pipe("select", 0, layer) for each in states], tensors[start : start + count]
+        given, own = [squeeze(cut(each, 0, layer, layer + 1), [0]) for each in states], tensors[start : start + count]
         finals.append(layers.recurrent_step(kind, frame, given, own[:2], own[2:], kind))
         frame = finals[-1][0]
-    return [unsqueeze(frame, int(batch_first)), *(x.builder.call("stack", each) for each in zip(*finals))]
+    return [unsqueeze(frame, int(batch_first)), *(cat([unsqueeze(own, 0) for own in each], 0) for each in zip(*finals))]
 
 
 def _initial(state: Tensor) -> Tensor | None:

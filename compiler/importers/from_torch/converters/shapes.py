@@ -15,7 +15,7 @@ from cgraph.compiler.importers.maths import progression
 from cgraph.compiler.importers.moves import axis_of
 from cgraph.compiler.importers.refusals import expect
 from cgraph.compiler.importers.scatters import written_frame
-from cgraph.compiler.ir.sizes import Size, Symbolic, maximum
+from cgraph.compiler.ir.sizes import Size, Symbolic, maximum, nonnegative, symbols
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.registry import with_ranks
 
@@ -137,10 +137,13 @@ def select(node: AtenNode, x: Tensor, dim: int, index: Size) -> Tensor:
         return moves.squeeze(found[3], [axis])
     if x.shape[axis] == 1 and index in (0, -1):
         return moves.squeeze(x, [axis])
-    if not isinstance(index, int) or isinstance(x.shape[dim], int):
+    if isinstance(x.shape[axis], int) if isinstance(index, int) else symbols(index).isdisjoint(node.builder.steps):
         return x.pipe("select", dim, index)
-    # This is all that its conditions come to. They would be hard to read, if only the shape of its result is used.
-    node.builder.require(x.shape[dim], max(index + 1, -index))
+    # All that its conditions come to. They would be hard to read, and to prove for all the steps of a loop.
+    from_end = nonnegative(-index - 1)
+    node.builder.require(
+        -index - 1 if from_end else index, 0, x.shape[axis] - 1, f"an index lies outside axis {axis} of {x}"
+    )
     with node.builder.tentatively():
         return x.pipe("select", dim, index)
 

@@ -15,7 +15,7 @@ import torch
 from cgraph.compiler.importers.from_torch.plans import Hint
 from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, Memory
 from cgraph.compiler.importers.from_torch.tracing.steps import Looper, Run, Steps, run_of
-from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Unknown, Variables, is_tensor
+from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Unknown, Variables, is_tensor, spelt
 
 _ops = torch.ops.cgraph
 _VOLATILE = int, float, *SYMBOLIC, Steps, Unknown
@@ -57,22 +57,22 @@ class Induction:
 
     It is made before the step just before those, which runs as it is, and shows what a step changes.
 
-    look: finds the variables.
+    variables: as they are then.
     hints: what earlier traces have shown of them.
     """
 
     def __init__(
         self,
         looper: Looper,
-        look: Callable[[], Variables],
+        variables: Variables,
         doubt: Doubting,
         hints: Collection[tuple[Hint, str]],
         first: int,
         count: Any,
     ) -> None:
-        self._looper, self._look, self._doubt, self._hints = looper, look, doubt, hints
+        self._looper, self._doubt, self._hints = looper, doubt, hints
         self._first, self._count = first, count
-        self._earlier, self._memory = look(), Memory()
+        self._earlier, self._memory = variables, Memory()
         self._carried: list[_Carried] = []
         self._collected: list[_Collected] = []
         self._hidden: dict[str, Any] = {}  # for each variable that is taken not to be read, its summary
@@ -87,10 +87,10 @@ class Induction:
         if isinstance(self._count, int):
             torch._check(self._index < self._count)
         name(self._index)
-        self._replace_lists(self._look())
-        now, earlier = self._look(), self._earlier.variables
+        self._replace_lists(self._earlier.later())
+        now, earlier = self._earlier.later(), self._earlier.variables
         for path in now.opaque:
-            self._doubt(f"it may advance the iterator `{_shown(path)}`")
+            self._doubt(f"it may advance the iterator `{spelt(path)}`")
         grown = {path for each in self._collected for path in each.paths}
         kept = []
         for path, variable in now.variables.items():
@@ -109,7 +109,7 @@ class Induction:
         for each in self._buffers:
             each.placeholder = _ops.carried(each.initial, self._step, "buffer")
             each.initial.copy_(each.placeholder)
-        self._given, self._memory = self._look(), Memory()
+        self._given, self._memory = self._earlier.later(), Memory()
         return self._index
 
     def end(self) -> Borrowing:
@@ -119,7 +119,7 @@ class Induction:
         """
         if not self._memory.writes_only([each.initial for each in self._buffers]):
             self._doubt("it writes in place to a tensor that an earlier step made", may_settle=True)
-        now = self._look()
+        now = self._earlier.later()
         outputs = [self._added(now, each) for each in self._collected]
         self._expect_same_form(now)
         afters = [self._after(now, each, outputs) for each in self._carried]
@@ -145,7 +145,7 @@ class Induction:
     def _carry(self, now: Variables, tensor: Any, paths: list[str]) -> _Carried:
         """Notes that these variables carry a tensor. Those that hold one object share a placeholder."""
         if not (carried := next((each for each in self._carried if each.initial is tensor), None)):
-            names = [_shown(path) for path, each in now.variables.items() if each.value is tensor]
+            names = [spelt(path) for path, each in now.variables.items() if each.value is tensor]
             name = min(names, key=len)
             self._carried.append(carried := _Carried([], tensor, _ops.carried(tensor, self._step, name)))
         carried.paths += paths
@@ -172,7 +172,7 @@ class Induction:
             for other in paths:
                 self._assign(now, other, steps)
             if isinstance(value, list):  # whatever else holds it must not take it for the whole
-                value[:] = [self._unknown(path, torch.Tensor)]
+                getattr(value, "parts", value)[:] = [self._unknown(path, torch.Tensor)]
 
     def _replace_plain(self, now: Variables, path: str) -> None:
         """Replaces what is no tensor and has changed. If it is read, it has to be a counter, or to change no more."""
@@ -197,7 +197,7 @@ class Induction:
             *rest, added = steps.parts[:: 1 if collected.appends else -1] or [None]
             if _are_same(rest[:: 1 if collected.appends else -1], collected.given) and _fits(added, collected.last):
                 return added
-        reason = f"its steps do not each add one tensor of one shape to `{_shown(collected.paths[0])}`"
+        reason = f"its steps do not each add one tensor of one shape to `{spelt(collected.paths[0])}`"
         self._doubt(reason, may_settle=True, hint=None if collected.earlier else (Hint.PREPENDS, collected.paths[0]))
 
     def _after(self, now: Variables, carried: _Carried, outputs: Sequence[Any]) -> Any:
@@ -206,7 +206,7 @@ class Induction:
         values += (output for each, output in zip(self._collected, outputs) if each.last is carried)
         if any(each is not values[0] for each in values) or not _fits(values[0], carried):
             self._doubt(
-                f"the shape or the type of `{_shown(carried.paths[0])}` changes from step to step", may_settle=True
+                f"the shape or the type of `{spelt(carried.paths[0])}` changes from step to step", may_settle=True
             )
         return values[0]
 
@@ -228,7 +228,7 @@ class Induction:
             else:
                 is_same = path in replaced or before.summary == after.summary
             if not is_same:
-                self._doubt(f"`{_shown(path)}` changes from step to step", may_settle=True, hint=(Hint.CHANGES, path))
+                self._doubt(f"`{spelt(path)}` changes from step to step", may_settle=True, hint=(Hint.CHANGES, path))
 
     def _settle(self, now: Variables, path: str) -> None:
         """Gives a variable that holds no carried tensor its value after the loop, whether or not this step ran."""
@@ -251,12 +251,12 @@ class Induction:
             self._assign(now, path, self._unknown(path, _kind(variable.value)))
 
     def _unknown(self, path: str, kind: type) -> Unknown:
-        reason = f"`{_shown(path)}` changes from step to step"
+        reason = f"`{spelt(path)}` changes from step to step"
         return Unknown(kind, lambda: self._doubt(reason, may_settle=True, hint=(Hint.READ, path)))
 
     def _assign(self, variables: Variables, path: str, value: Any) -> None:
         if not (assign := variables.variables[path].assign):
-            self._doubt(f"`{_shown(path)}` changes from step to step")
+            self._doubt(f"`{spelt(path)}` changes from step to step")
         assign(value)
 
 
@@ -285,7 +285,3 @@ def _kind(value: Any) -> type:
 
 def _local_of(path: str) -> str:
     return path.replace("[", ".").partition(".")[0]
-
-
-def _shown(path: str) -> str:
-    return path.rpartition(":")[2].replace("module.root.", "self.")

@@ -18,7 +18,7 @@ from cgraph.compiler.importers.from_torch.plans import Doubt, Plan, Plans
 from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumptions
 from cgraph.compiler.importers.from_torch.tracing.induction import Induction
 from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, node_of
-from cgraph.compiler.importers.from_torch.tracing.steps import Run, Steps, is_few
+from cgraph.compiler.importers.from_torch.tracing.steps import Run, Steps
 from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Variables
 
 _HIDDEN_RESULTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD", "YIELD_VALUE"}
@@ -80,10 +80,10 @@ class Loops:
         frame = sys._getframe(2)
         if frame.f_code is torch.Tensor.__iter__.__code__ and frame.f_back:
             frame = frame.f_back
-        if self._plans.rolls and steps.run and _is_for_statement(frame.f_code, frame.f_lasti):
+        if steps.run and _is_for_statement(frame.f_code, frame.f_lasti):
             plan, count = self._plans.by_site[frame.f_code, frame.f_lasti], steps.run.count
             plan.place, plan.is_dynamic = current_place(), plan.is_dynamic or not isinstance(count, int)
-            if not (plan.doubt or self.has_step(count) or is_few(count)):
+            if self._plans.rolls(count) and not (plan.doubt or self.has_step(count)):
                 return self._rolled(steps.taken()[0], plan, frame)
         if issubclass(steps.kind, Iterator):
             return steps
@@ -94,11 +94,11 @@ class Loops:
     def _rolled(self, run: Run, plan: Plan, frame: FrameType) -> Iterator[Any]:
         """Yields the items for the steps that run as they are, and then one for all the rest."""
         frames = [frame, *(each for each in module_frames() if each is not frame and not in_library(each))]
-        look, doubt = functools.partial(Variables, self._root, frames), functools.partial(self._doubt, plan)
+        doubt = functools.partial(self._doubt, plan)
         for number in range(plan.peeled):
             if not self.holds(run.count > number):
                 return
-            induction = Induction(self, look, doubt, plan.hints, number + 1, run.count)
+            induction = Induction(self, Variables(self._root, frames), doubt, plan.hints, number + 1, run.count)
             yield run.at(number)
         self._open.append(plan)
         number = [*self._plans.by_site.values()].index(plan)

@@ -81,7 +81,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._graph = proxy_tensor.get_proxy_mode().tracer.graph
-        self._last = next(reversed(self._graph.nodes))
+        self._last = next(iter(reversed(self._graph.nodes)))
 
     def written(self) -> set[int]:
         return set().union(*map(written_by, self._later()))

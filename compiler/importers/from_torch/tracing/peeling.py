@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.from_torch.node import READS, name_of
+from cgraph.compiler.importers.from_torch.tracing.products import take_in_product
 
 _COPIES = ("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "expand", "view", "reshape")
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -29,6 +30,9 @@ def tidy_loops(program: Any) -> None:
     constants = {spec.arg.name: program.constants.get(spec.target) for spec in program.graph_signature.input_specs}
     for loop in loops:  # an inner one comes first
         _take_back(loop, constants)
+    needed = _prune(program.graph)
+    for node in [node for node in program.graph.nodes if node in needed and name_of(node.target) == "select"]:
+        take_in_product(node, needed)
 
 
 def _skip_unchanged(loop: Any) -> None:
@@ -38,13 +42,13 @@ def _skip_unchanged(loop: Any) -> None:
             before.replace_all_uses_with(before.args[0], lambda user: user is not loop)
 
 
-def _prune(graph: Any) -> None:
-    """Puts `None` for each tensor of a loop that the graph's results do not depend on."""
-    needed, waiting = set(), [next(reversed(graph.nodes))]
+def _prune(graph: Any) -> set[Any]:
+    """Gives the nodes that the graph's results depend on, and puts `None` for any other tensor of a loop."""
+    needed, waiting = set(), [graph.output_node()]
     kept: dict[Any, set[int]] = {node: set() for node in graph.nodes if name_of(node.target) == "loop"}
     places = {before: (loop, k) for loop in kept for k, before in enumerate(loop.args[1])}
     while waiting:
-        if (node := waiting.pop()) in needed:
+        if (node := waiting.pop()) in needed or node is None:
             continue
         needed.add(node)
         if node.args and isinstance(node.args[0], torch.fx.Node) and node.args[0] in kept:
@@ -59,6 +63,7 @@ def _prune(graph: Any) -> None:
         for position, offset in ((1, 0), (2, 0), (3, len(loop.args[1])), (4, len(loop.args[1]))):
             given = enumerate(loop.args[position], offset)
             loop.update_arg(position, [each if k in own else None for k, each in given])
+    return needed
 
 
 def _take_back(loop: Any, constants: Mapping[str, Any]) -> None:

@@ -10,13 +10,6 @@ import torch
 
 from cgraph.compiler.importers.refusals import expect, refusal
 
-_FEWEST = 4
-
-
-def is_few(count: Any) -> bool:
-    """Whether a loop of so many steps is left alone."""
-    return isinstance(count, int) and count < _FEWEST
-
 
 @dataclass(frozen=True, eq=False)
 class Run:

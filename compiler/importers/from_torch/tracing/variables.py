@@ -5,10 +5,11 @@ import ctypes
 import functools
 import io
 import pickle
+import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -39,6 +40,11 @@ for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{each}" for each in _OPE
     setattr(Unknown, f"__{_name}__", lambda self, *arguments, **keywords: self.used())
 
 
+def spelt(path: str) -> str:
+    """A variable as its user would spell it."""
+    return re.sub(r"^\d+:", "", path).replace("module.root.", "self.")
+
+
 def is_tensor(value: Any) -> bool:
     """Whether a value is a tensor, and not an `Unknown` that passes for one."""
     return issubclass(type(value), torch.Tensor)
@@ -58,13 +64,29 @@ class Variables(Snapshot):
     opaque: the paths of the iterators whose state cannot be seen.
     """
 
-    def __init__(self, module: Any, frames: Sequence[FrameType]) -> None:
-        self._frames = frames
-        self._firsts: dict[int, str] = {}  # the first path to each object, by `id`
+    def __init__(self, module: Any, frames: Sequence[FrameType], kept: Mapping[int, str] | None = None) -> None:
+        self._module, self._frames, self._is_first = module, frames, kept is None
+        self._names = dict(kept or {})  # of objects, by `id`
         self.locals = set(frames[0].f_locals)
         self.lists: dict[str, list[Any]] = {}
         self.opaque: list[str] = []
         super().__init__(module)
+
+    def later(self) -> "Variables":
+        """The variables as they are now. Those of an object that is still in its place keep their paths.
+
+        So it changes nothing if a step gives a second name to a layer.
+        """
+        kept, held = self._names, {id(each.value) for each in self.variables.values()}
+        while True:
+            now = Variables(self._module, self._frames, kept)
+            common = self.variables.keys() & now.variables.keys()
+            placed = {
+                id(value) for path in common if (value := self.variables[path].value) is now.variables[path].value
+            }
+            if not (moved := (held & kept.keys() & now._seen.keys()) - placed):
+                return now
+            kept = {key: name for key, name in kept.items() if key not in moved}
 
     def is_container(self, value: Any) -> bool:
         """Whether the variables in an object are recorded."""
@@ -78,12 +100,19 @@ class Variables(Snapshot):
             for depth, frame in enumerate(self._frames):
                 self._globals(frame.f_globals, (), {*frame.f_code.co_names})
                 for name, each in [*frame.f_locals.items()]:
-                    self._note(f"{depth}:{name}" if depth else name, each, functools.partial(_assign, frame, name))
+                    self._note(f"0{depth}:{name}" if depth else name, each, functools.partial(_assign, frame, name))
         if not _is_leaf(value):
-            super()._enter(path or "module", value)
+            super()._enter(self._name(path or "module", value), value)
+
+    def _name(self, path: str, value: Any) -> str:
+        """The path that an object's variables begin with, given a `path` that leads to it."""
+        return self._names.setdefault(id(value), f"{len(self._names)}:{spelt(path)}" if self._is_first else path)
+
+    def _title(self, path: str, owner: Any, name: str) -> str:
+        return path or f"{id(owner)}:{name}"
 
     def _note(self, path: str, value: Any, assign: Callable[[Any], None] | None) -> None:
-        while path in self.variables:  # as for two closures of one function
+        while path in self.variables and self.variables[path].value is not value:  # as in a `partial`
             path += "'"
         self.variables[path] = Variable(value, (type(value), self._summary(path, value)), assign)
         if type(value) is Steps:
@@ -118,7 +147,7 @@ class Variables(Snapshot):
             return len(value)
         if self.is_container(value):
             size = len(value) if isinstance(value, list | deque | set | dict) else None
-            return self._firsts.setdefault(id(value), path), size, type(value) is FunctionType and value.__code__
+            return self._name(path, value), size, type(value) is FunctionType and value.__code__
         if (state := _pickled(value)) is None and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.opaque.append(path)
         return state or id(value)
