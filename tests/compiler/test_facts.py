@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import EXAMPLES, one_line, random_cases  # noqa: F401 (it registers the generators)
 from support.case_drawing import cases
+from support.cells import Layer
 from support.host_kernels import needs_compiler, run_generated
 from support.steps import PROGRAMS
 
@@ -22,6 +23,7 @@ from cgraph.compiler.kernels.headers import header
 from cgraph.compiler.kernels.program import Kernel, Loop
 from cgraph.compiler.kernels.step import CudnnStep, GeneratedStep, Step
 from cgraph.compiler.kernels.target import Target
+from cgraph.compiler.kernels.views import Buffer
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.lowering.context import Lowerable
 from cgraph.compiler.ops.pointwise import FORMULAS, Bounds, Domain
@@ -119,6 +121,17 @@ def steps():
     models = [cgraph.compile(path, device="cpu") for path in EXAMPLES.glob("*.cgraph")]
     models.append(PROGRAMS["memory"].compile())
     return [step for model in models for step in walk(model._program.kernels)]
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "lengths": True}, {"layers": 2}])
+@pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
+def test_cudnn_is_given_every_state_of_a_layer(name, options):
+    """Only a GPU could show it by the results."""
+    program = Layer(name, 8, initial=True, **options).compile(rnn="cudnn")._program
+    for kernel in program.kernels:
+        for alternative in kernel.alternatives:
+            views = (view for view in (*kernel.inputs, *kernel.outputs) if not view.is_constant)
+            assert {view.buffer for view in views} <= {*leaves(alternative, Buffer)}
 
 
 def test_kinds_of_step_have_distinct_ids():

@@ -475,12 +475,13 @@ def apart(self, buffer, *places, **named):
 executable.Executable._base = apart
 
 cases = [("lstm", 37, "f16", 0), ("packed", 100, None, 1), ("minimal", 203, "bf16", 2), ("low_rank", 75, "f16", 1)]
-for name, hidden, precision, scope in [*cases, ("gru", 5, "f16", 0), ("peephole", 75, "f16", 2)]:
+cases += [("gru", 5, "f16", 0), ("peephole", 75, "f16", 2), ("norm_lstm", 75, "f16", 1), ("heads", 32, "f16", 0)]
+for name, hidden, precision, scope in cases:
     kind = scope, {"low_rank": WgmmaSchedule, "gru": LaneSchedule, "peephole": PipelineSchedule}.get(name, MmaSchedule)
     planning.repertoire = lambda cell, device, cache: planning.Repertoire(
         [s for s in ranked_schedules(cell, 5, device) if (s.scope, type(s)) == kind], device
     )
-    layer = Layer(name, hidden, bidirectional=True, initial=True)
+    layer = Layer(name, hidden, bidirectional=True, initial=True, features=16 if name == "peephole" else 12)
     model, inputs = layer.compile(device="cuda", precision=precision, rnn="resident"), layer.inputs(35, 5)
     assert abs(model(*inputs).out.astype(float) - layer.expected(model, inputs)[0]).max() < 0.1
 

@@ -71,7 +71,7 @@ class CudnnLayer:
 
     @property
     def _state_names(self) -> list[str]:
-        return ["h0", "c0"] if self.cell == "lstm" else ["h0"]
+        return ["h", "c"] if self.cell == "lstm" else ["h"]
 
     def _call(
         self,
