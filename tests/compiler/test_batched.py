@@ -187,8 +187,8 @@ def test_a_cells_other_arguments(batch, gain, shift, device):
 def test_each_row_brings_its_own_recurrent_weights(weights, device):
     call = f"rnn(x, 2, bias=false, weight={weights})"
     model = one_line("x: f32[T, 1, 2], w: f32[2, 2]", call, precision="f32", device=device)
-    assert_rows(model, [[normal(4, 1, 2, seed=k), normal(2, 2, seed=k + 2)] for k in range(2)], 1e-5)
-    assert_rows(model.specialize(w=normal(2, 2)), [[normal(4, 1, 2, seed=k)] for k in range(2)], 1e-4)
+    assert_rows(model, [[normal(4, 1, 2, seed=k), normal(2, 2, seed=k + 2)] for k in range(2)], 1e-4)
+    assert_rows(model.specialize(w=normal(2, 2)), [[normal(4, 1, 2, seed=k)] for k in range(2)], 1e-5)
 
 
 def test_each_row_makes_its_own_choice(device):

@@ -102,6 +102,9 @@ def _running(w, x):
     return *map(torch.stack, zip(*outputs)), torch.full_like(x[:1, :, :1], len(x)), mean[None], h[None]
 
 
+TANH = 'cell c(x) -> (h) { state h: [16]  h = cat([x, h], -1) |> linear(16, name="wh") |> tanh }\n'
+ODD = """cell c(x) -> (h) {{ weight w: f32[4, 4]  weight b: f32[3, 1, 4]  {} }}
+graph g(x: f32[T, N, 4]) -> (y) {{ y = c(x) }}"""
 GRU = """block gated(x, h) -> (h) {
   r, z, n = chunk(linear(x, 3 * size(h, 1), name="wx"), 3, dim=-1)
   hr, hz, hn = chunk(linear(h, 3 * size(h, 1), name="wh"), 3, dim=-1)
