@@ -51,9 +51,13 @@ class Stacker:
                 self.stacks[old] = reshape(new, (self._count, *old.shape))
         return self.stacks[tensor]
 
-    def aligned(self, tensor: Tensor, rank: int) -> Tensor:
-        """The stack of a tensor that is to broadcast to `rank` axes at each step."""
-        return reshape(self.stack(tensor), (self._count, *[1] * (rank - tensor.rank), *tensor.shape))
+    def aligned(self, tensor: Tensor, rank: int, others: Sequence[Tensor] = ()) -> Tensor:
+        """The stack of a tensor that is to broadcast to `rank` axes at each step, against some `others`."""
+        stack = self.stack(tensor)
+        for other in (each for each in others if each.rank and not tensor.rank):
+            if other.dtype.facts.kind == tensor.dtype.facts.kind:  # as a scalar, it would not have widened the other
+                stack = cast(stack, other.dtype)
+        return reshape(stack, (self._count, *[1] * (rank - tensor.rank), *tensor.shape))
 
     def _stacked(self, statement: Statement) -> Sequence[Tensor]:
         """A statement's results at every step, in any shape that has their elements in order."""
@@ -68,7 +72,7 @@ class Stacker:
 
         if name in FORMULAS or name == "cast" or (name == "matmul" and min(t.rank for t in statement.operands) > 1):
             tensors = {key: each for key, each in given.items() if isinstance(each, Tensor) and each in self._stepwise}
-            return changed(**{key: self.aligned(each, rank) for key, each in tensors.items()})
+            return changed(**{key: self.aligned(each, rank, statement.operands) for key, each in tensors.items()})
         if name in ("cat", "stack"):
             return changed(tensors=tuple(map(self.stack, first)), dim=_shifted(given["dim"]))
         if name == "take_along_dim":

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from cgraph.compiler.importers.batch_axis import batch_of
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layers import initial_state
-from cgraph.compiler.importers.moves import cast, cut, pad, reshape, squeeze, unsqueeze
+from cgraph.compiler.importers.moves import cut, pad, reshape, squeeze, unsqueeze
 from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.importers.stacking import RESHAPES, Stacker, named, reads_backward, with_arguments
 from cgraph.compiler.importers.writing import CellParts, written_cell
@@ -223,11 +223,8 @@ class _Loop:
         axis = self._batch.axis(result.shape)
         if tensor in self._inner or tensor not in self._stepwise or axis is None or shape[axis] != 1:
             return self._read(tensor)
-        stack, shape = self._stacker.aligned(tensor, result.rank), with_item(shape, axis, result.shape[axis])
-        for other in (each for each in operands if each.rank and not tensor.rank):
-            if other.dtype.facts.kind == tensor.dtype.facts.kind:  # as a scalar, it would not have widened the other
-                stack = cast(stack, other.dtype)
-        return self._frame(stack.pipe("expand", (self._step.count, *shape)))
+        stack = self._stacker.aligned(tensor, result.rank, operands)
+        return self._frame(stack.pipe("expand", (self._step.count, *with_item(shape, axis, result.shape[axis]))))
 
     def _read(self, tensor: Tensor) -> Tensor:
         """A tensor of the step, in the cell. One that the cell does not compute is given to it."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import queue
 import random
 from collections import namedtuple
 from dataclasses import dataclass
@@ -243,6 +244,24 @@ def the_number_as_a_value(m, x):
     return h * t + count
 
 
+@alike(cells=0)
+def hands_nothing_on(m, x):
+    outputs = []
+    for t in range(len(x)):
+        outputs.append(m.gru(x[t] * (1 / (t + 1))))
+    return torch.stack(outputs)
+
+
+@alike()
+def counters_in_tensors(m, x):
+    h, count, total = zeros(x), torch.tensor(0), torch.tensor(1.0)
+    for frame in x:
+        count = count + 1
+        total += 0.5
+        h = m.step(frame, h) * min(count.item(), 8) / total.item()
+    return h * count.item() + total.item()
+
+
 @alike()
 def a_special_first_step(m, x):
     h, outputs = None, []
@@ -469,7 +488,7 @@ def takes_from_an_iterator(m, x):
     return _loop(m, x, lambda t, h: h * next(gains))
 
 
-@unlike("may advance the iterator")
+@unlike("whose state cannot be seen")
 def takes_from_a_generator(m, x):
     gains = (1 + (k > 100) for k in itertools.count())
     return _loop(m, x, lambda t, h: h * next(gains))
@@ -479,6 +498,18 @@ def takes_from_a_generator(m, x):
 def draws(m, x):
     draw = random.Random(0).random
     return _loop(m, x, lambda t, h: h / 2 if draw() < 0.01 else h)
+
+
+@unlike("from a seed")
+def seeds_itself(m, x):
+    random.seed(0)
+    return _loop(m, x, lambda t, h: h / 2 if random.random() < 0.01 else h)
+
+
+@unlike("changes from step to step")
+def fills_a_queue(m, x):
+    waiting = queue.Queue()
+    return _loop(m, x, lambda t, h: waiting.put(0) or (h / 2 if waiting.qsize() > 100 else h))
 
 
 @unlike("changes from step to step")

@@ -2,6 +2,9 @@
 
 import contextlib
 import inspect
+import operator
+import pickle
+import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -95,6 +98,19 @@ class Eager:
                 )
         return next(filter(self._accepts, attempts), None)
 
+    def seeds_itself(self) -> bool:
+        """Whether a call seeds Python's or NumPy's random numbers, which then are the same in each call."""
+        python, numpy, ends = random.getstate(), np.random.get_state(), []
+        self.start.restore()  # from the trace
+        for seed in range(2):
+            random.seed(seed)
+            np.random.seed(seed)
+            self._accepts(self.examples)
+            ends.append(random_states())
+        random.setstate(python)
+        np.random.set_state(numpy)
+        return any(map(operator.eq, *ends))
+
     def dims(self, declared: Sequence[Shape], tensors: Sequence[Any] | None = None) -> dict[str, int]:
         """The values that some inputs, or else the examples, give to the dimensions in their `declared` shapes."""
         sizes = (pair for shape, each in zip(declared, tensors or self.examples) for pair in zip(shape, each.shape))
@@ -124,6 +140,11 @@ class Eager:
             noise = torch.rand(tuple(shape), generator=self._random, device="cpu")
             drawn = drawn * (1 - noise / 2) if values.any() else noise
         return drawn.to(example)
+
+
+def random_states() -> tuple[object, bytes]:
+    """Those of Python's and NumPy's global generators."""
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _may_be_lengths(tensor: Any) -> bool:

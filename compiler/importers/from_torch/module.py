@@ -1,7 +1,7 @@
 """Imports a module from start to finish."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from cgraph.compiler.importers.from_torch.paths import LENGTH_HELP, all_paths, a
 from cgraph.compiler.importers.from_torch.plans import Doubt, Length, Plans
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
-from cgraph.compiler.importers.from_torch.tracing.exporting import traced
+from cgraph.compiler.importers.from_torch.tracing.exporting import Trace, traced
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
@@ -68,15 +68,26 @@ def _followed(
     ways: list[Path] = []
     waiting: list[Sequence[bool]] = [()]
     for choices in waiting:  # which grow meanwhile
-        while True:
-            try:
-                trace = traced(eager, inputs, dynamic_shapes, choices, plans)
-                walker = Walker(trace, eager.root)
-                ways.append(walker.run(first))
-                break
-            except Doubt as doubt:
-                plans.learn(doubt)
+        tracing = functools.partial(traced, eager, inputs, dynamic_shapes, choices, plans)
+        trace, path, asked = _walked(eager, tracing, plans, first)
+        ways.append(path)
         first = first or ways[0]
         waiting += ((*trace.choices[:k], False) for k in range(len(choices), len(trace.choices)))
         expect(len(waiting) <= _MOST_WAYS, "it tests the lengths of unpacked batches too often", LENGTH_HELP)
-    return at_any_lengths(eager, ways), walker.asked
+    return at_any_lengths(eager, ways), asked
+
+
+def _walked(
+    eager: Eager, tracing: Callable[[], Trace], plans: Plans, first: Path | None
+) -> tuple[Trace, Path, dict[str, list[Any]]]:
+    """A trace of whose loops there is no doubt, its path, and the `Dim`s of that."""
+    while True:
+        try:
+            trace = tracing()
+            # With no seed, any draw is as right as another, as in teacher forcing.
+            for plan in (each for each in trace.plans if each.draws and not each.doubt and eager.seeds_itself()):
+                raise Doubt(plan, "its steps draw random numbers from a seed")
+            walker = Walker(trace, eager.root)
+            return trace, walker.run(first), walker.asked
+        except Doubt as doubt:
+            plans.learn(doubt)

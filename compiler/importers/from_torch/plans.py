@@ -30,6 +30,7 @@ class Plan:
 
     place: its file and line.
     is_dynamic: whether its number of steps has been seen to follow from a dynamic size.
+    draws: whether its steps draw from Python's or NumPy's own random numbers.
     peeled: how many steps run as they are, before the one that stands for all the rest.
     hints: each with the path of its variable.
     doubt: why it is unrolled, if it is.
@@ -37,6 +38,7 @@ class Plan:
 
     place: str = ""
     is_dynamic: bool = False
+    draws: bool = False
     peeled: int = 1
     hints: set[tuple[Hint, str]] = field(default_factory=set)
     doubt: "Doubt | None" = None

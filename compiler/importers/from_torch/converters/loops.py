@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils import _pytree as pytree
 
 from cgraph.compiler.importers.buffers import run_filling
@@ -22,15 +23,17 @@ from cgraph.compiler.ir.sizes import Size, symbol
 from cgraph.compiler.ir.types import TensorType
 
 
+def _like(tensor: Any, *leading: Any) -> Any:
+    """An empty tensor. With `new_empty`, a trace would take that of a constant for a constant, and read its values."""
+    return torch.empty((*leading, *tensor.shape), dtype=tensor.dtype, device=tensor.device)
+
+
 def _results(step: Any, befores: Any, afters: Sequence[Any], firsts: Any, outputs: Sequence[Any], length: Any) -> Any:
-    return [
-        *(each.new_empty(each.shape) for each in afters),
-        *(each.new_empty(length, *each.shape) for each in outputs),
-    ]
+    return [*map(_like, afters), *(_like(each, length) for each in outputs)]
 
 
-define("step_number(Tensor zero, int plan, int first, SymInt count) -> Tensor", lambda zero, *_: zero.new_empty(()))
-define("carried(Tensor initial, Tensor step, str name) -> Tensor", lambda initial, *_: initial.new_empty(initial.shape))
+define("step_number(Tensor zero, int plan, int first, SymInt count) -> Tensor", lambda zero, *_: _like(zero))
+define("carried(Tensor initial, Tensor step, str name) -> Tensor", lambda initial, *_: _like(initial))
 _TENSORS = "Tensor[] befores, Tensor[] afters, Tensor[] firsts, Tensor[] outputs"
 define(f"loop(Tensor step, {_TENSORS}, SymInt length) -> Tensor[]", _results)
 

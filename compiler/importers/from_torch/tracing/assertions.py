@@ -81,6 +81,11 @@ class Assertions:
             self._patches.enter_context(mock.patch.object(kind, "__format__", lambda *_: "?"))
         return self._guess
 
+    @property
+    def is_guessing(self) -> bool:
+        """Whether an outcome is being tried, so that an exception is expected."""
+        return bool(self._frames)
+
     def expect_no_guess(self) -> None:
         """Ends a trace that reaches another test after a guess, which then was not sure to raise an exception."""
         if self._frames:

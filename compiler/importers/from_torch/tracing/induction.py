@@ -90,16 +90,13 @@ class Induction:
         self._replace_lists(self._earlier.later())
         now, earlier = self._earlier.later(), self._earlier.variables
         for path in now.opaque:
-            self._doubt(f"it may advance the iterator `{spelt(path)}`")
+            self._doubt(f"it may change `{spelt(path)}`, whose state cannot be seen")
         grown = {path for each in self._collected for path in each.paths}
         kept = []
         for path, variable in now.variables.items():
             value = variable.value
-            if (
-                path in earlier
-                and earlier[path].summary == variable.summary
-                and (Hint.CHANGES, path) not in self._hints
-            ):
+            is_kept = path in earlier and earlier[path].summary == variable.summary
+            if is_kept and (Hint.CHANGES, path) not in self._hints:
                 kept += [value] if is_tensor(value) else []
             elif is_tensor(value):
                 self._assign(now, path, self._carry(now, value, [path]).placeholder)
@@ -133,9 +130,8 @@ class Induction:
         for buffer, final in zip(buffers, results[len(afters) :]):
             buffer.copy_(final)
         for each, stack in zip(self._collected, stacks):
-            now.variables[each.paths[0]].value.parts = each.around(
-                run_of(stack) if each.appends else run_of(stack).reversed()
-            )
+            run = run_of(stack) if each.appends else run_of(stack).reversed()
+            now.variables[each.paths[0]].value.parts = each.around(run)
         for path in now.variables:
             self._settle(now, path)
         initials = [each.initial for each in self._carried]
@@ -162,10 +158,8 @@ class Induction:
             if (end := next(ends, None)) is None or not is_tensor(items[end]):
                 continue
             paths = [other for other, each in now.variables.items() if each.value is value]
-            self._collected.append(
-                each := _Collected(paths, value, earlier, self._carry(now, items[end], []), end == -1)
-            )
-            each.appends &= bool(earlier) or (Hint.PREPENDS, path) not in self._hints
+            appends = end == -1 if earlier else (Hint.PREPENDS, path) not in self._hints
+            self._collected.append(each := _Collected(paths, value, earlier, self._carry(now, items[end], []), appends))
             unread = Run(self._index - self._first, lambda _: self._doubt("it reads what earlier steps have collected"))
             each.given = each.around(unread, each.last.placeholder)
             steps = Steps(self._looper, each.given, getattr(value, "kind", type(value)))
@@ -205,9 +199,8 @@ class Induction:
         values = [each.value if (each := now.variables.get(path)) else None for path in carried.paths]
         values += (output for each, output in zip(self._collected, outputs) if each.last is carried)
         if any(each is not values[0] for each in values) or not _fits(values[0], carried):
-            self._doubt(
-                f"the shape or the type of `{spelt(carried.paths[0])}` changes from step to step", may_settle=True
-            )
+            reason = f"the shape or the type of `{spelt(carried.paths[0])}` changes from step to step"
+            self._doubt(reason, may_settle=True)
         return values[0]
 
     def _expect_same_form(self, now: Variables) -> None:
@@ -218,9 +211,8 @@ class Induction:
         for path in given | now.variables:
             before, after = given.get(path), now.variables.get(path)
             if not (before and after):
-                is_same = not before and (
-                    _local_of(path) in new or path.startswith((*(f"{each}[" for each in self._hidden),))
-                )
+                is_inside = any(path.startswith(f"{each}[") for each in self._hidden)
+                is_same = not before and (is_inside or _local_of(path) in new)
             elif path in self._counters:
                 is_same = _expression(after.value) == self._counters[path]
             elif path in self._hidden:  # its class can be told without using it
@@ -236,18 +228,13 @@ class Induction:
         if path in self._hidden and variable.summary == self._hidden[path]:
             return
         if path in self._numbers and (expression := _expression(variable.value)) is not None:
-            index = self._index.node.expr
+            index, number = self._index.node.expr, self._numbers[path]
             stride = sympy.expand(expression.subs(index, index + 1) - expression)
-            if stride.is_Integer and sympy.expand(expression.subs(index, self._first - 1)) == _expression(
-                self._numbers[path]
-            ):
-                self._assign(now, path, self._numbers[path] + int(stride) * (self._count - self._first))
+            if stride.is_Integer and sympy.expand(expression.subs(index, self._first - 1)) == _expression(number):
+                self._assign(now, path, number + int(stride) * (self._count - self._first))
                 return
-        if (
-            path in self._hidden
-            or path in self._counters
-            or (path in now.locals - self._given.locals and variable.value is not None)
-        ):
+        is_new = path in now.locals - self._given.locals and variable.value is not None
+        if is_new or path in self._hidden or path in self._counters:
             self._assign(now, path, self._unknown(path, _kind(variable.value)))
 
     def _unknown(self, path: str, kind: type) -> Unknown:

@@ -13,8 +13,10 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from cgraph.compiler.importers.from_torch.places import current_place, in_library, module_frames
+from cgraph.compiler.importers.from_torch.eager import random_states
+from cgraph.compiler.importers.from_torch.places import current_place, in_library, module_frames, place_of
 from cgraph.compiler.importers.from_torch.plans import Doubt, Plan, Plans
+from cgraph.compiler.importers.from_torch.tracing.assertions import ValueBranch
 from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumptions
 from cgraph.compiler.importers.from_torch.tracing.induction import Induction
 from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, node_of
@@ -53,6 +55,10 @@ class Loops:
             stack.enter_context(mock.patch.object(self._root, "forward", forward))
             try:
                 yield
+            except Exception as error:
+                if not (isinstance(error, ValueBranch) or self._assumptions.assertions.is_guessing):
+                    self.failed(error)
+                raise
             finally:
                 if self._doubts:
                     raise self._doubts[0]
@@ -66,9 +72,15 @@ class Loops:
                 self._doubt(plan, "a tensor that it hands on shares its memory with one that is written in place")
 
     def failed(self, error: Exception) -> None:
-        """Doubts a loop in whose last step PyTorch has failed, since the module might catch that and go on."""
+        """Notes a doubt if a loop's last step has failed, as its first did not. The module may catch the error."""
         for plan in self._open[-1:]:
-            self._doubt(plan, f"PyTorch cannot trace one step for all ({type(error).__name__})")
+            self._doubts.append(
+                Doubt(
+                    plan,
+                    f"one step cannot be traced for all ({type(error).__name__})",
+                    place_of(error) or current_place(),
+                )
+            )
 
     def holds(self, test: Any) -> bool:
         return bool(test) if self.has_step(test) else self._assumptions.branch(test)
@@ -101,10 +113,12 @@ class Loops:
             induction = Induction(self, Variables(self._root, frames), doubt, plan.hints, number + 1, run.count)
             yield run.at(number)
         self._open.append(plan)
+        drawn = random_states()
         number = [*self._plans.by_site.values()].index(plan)
         yield run.at(induction.begin(number, lambda index: self.steps.update({index.node.expr: plan})))
         self._borrowings.append((plan, induction.end()))
         self._open.remove(plan)
+        plan.draws |= drawn != random_states()
 
     def _doubt(self, plan: Plan, reason: str, **remedies: Any) -> NoReturn:
         self._doubts.append(Doubt(plan, reason, current_place(), **remedies))

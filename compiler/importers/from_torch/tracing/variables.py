@@ -1,6 +1,6 @@
 """Finds every variable that the body of a loop can read or change, and gives them other values."""
 
-import contextlib
+import copyreg
 import ctypes
 import functools
 import io
@@ -61,7 +61,7 @@ class Variables(Snapshot):
 
     locals: the paths of the first frame's own.
     lists: for each list or tuple, its items.
-    opaque: the paths of the iterators whose state cannot be seen.
+    opaque: the paths of the objects, such as generators, whose state cannot be seen.
     """
 
     def __init__(self, module: Any, frames: Sequence[FrameType], kept: Mapping[int, str] | None = None) -> None:
@@ -81,9 +81,8 @@ class Variables(Snapshot):
         while True:
             now = Variables(self._module, self._frames, kept)
             common = self.variables.keys() & now.variables.keys()
-            placed = {
-                id(value) for path in common if (value := self.variables[path].value) is now.variables[path].value
-            }
+            pairs = ((self.variables[path].value, now.variables[path].value) for path in common)
+            placed = {id(old) for old, new in pairs if old is new}
             if not (moved := (held & kept.keys() & now._seen.keys()) - placed):
                 return now
             kept = {key: name for key, name in kept.items() if key not in moved}
@@ -147,25 +146,37 @@ class Variables(Snapshot):
             return len(value)
         if self.is_container(value):
             size = len(value) if isinstance(value, list | deque | set | dict) else None
-            return self._name(path, value), size, type(value) is FunctionType and value.__code__
-        if (state := _pickled(value)) is None and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.opaque.append(path)
-        return state or id(value)
+            order = [key for key in value if type(key) in (int, str)] if isinstance(value, dict) else None
+            return self._name(path, value), size, order, type(value) is FunctionType and value.__code__
+        pickler = _Pickler(file := io.BytesIO())
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                pickler.dump(value)
+        except Exception:  # it has run a library's code
+            pickler.is_complete = False
+        self.opaque += [] if pickler.is_complete else [path]
+        return file.getvalue()
 
 
 class _Pickler(pickle.Pickler):
-    """Writes the state of a library's object. What has a summary of its own is written as its `id`."""
+    """Writes the state of a library's object, with an `id` for what has a summary of its own, or is a lock or the like.
+
+    is_complete: whether that is all of its state that a step could change and tell.
+    """
+
+    is_complete = True
 
     def persistent_id(self, value: Any) -> int | None:
-        kinds = torch.Tensor, torch.nn.Module, FunctionType, type, ModuleType, Steps, *SYMBOLIC
-        return id(value) if type(value) is Unknown or isinstance(value, kinds) else None
-
-
-def _pickled(value: Any) -> bytes | None:
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        _Pickler(file := io.BytesIO()).dump(value)
-        return file.getvalue()
-    return None
+        if _is_leaf(value) or isinstance(value, (torch.nn.Module, FunctionType, type, ModuleType, *SYMBOLIC)):
+            return id(value)
+        if type(value) in (int, float, str, bytes, tuple, list, dict):
+            return None
+        try:
+            copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(pickle.DEFAULT_PROTOCOL))(value)
+        except Exception:
+            self.is_complete &= not isinstance(value, Iterator) or isinstance(value, io.IOBase)
+            return id(value)
+        return None
 
 
 def _assign(frame: FrameType, name: str, value: Any) -> None:
