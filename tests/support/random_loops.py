@@ -31,7 +31,7 @@ _HEADS = [
 _STARTS = [
     ("h, c = zeros(x), zeros(x) + 1", []),
     ("h = c = m.gru(x[-1])", []),
-    ("h = c = None", ["if h is None: h, c = zeros(x), m.h0.expand(x.size(1), 5)"]),
+    ("h = c = None", ["if h is None: h, c = zeros(x), m.h0.repeat(x.size(1), 1)"]),
     ("h, c, fresh = zeros(x), zeros(x), True", ["if fresh: h, fresh = m.rnn(frame), False"]),
 ]
 _ALIKE = [
