@@ -12,6 +12,12 @@ ONE_IN = {
         "test_a_model_that_streamed_still_does": 4,
         "test_cells": 3,
     },
+    "test_cell_paths.py": {
+        "test_random_cells_on_every_path": 3,
+        "test_a_decoder_under_any_schedule": 4,
+        "test_heads_that_never_meet_have_teams_of_their_own": 2,
+        "test_the_place_of_the_largest_is_the_first_and_a_nan_is_largest": 3,
+    },
     "test_cells.py": {"test_dump_compiles_back": 3},
     "test_derived.py": {"test_random_programs_with_some_inputs_and_dimensions_fixed": 0},
     "test_dynamic_sizes.py": {
