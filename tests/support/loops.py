@@ -4,7 +4,7 @@ import itertools
 import math
 import queue
 import random
-from collections import namedtuple
+from collections import deque, namedtuple
 from dataclasses import dataclass
 
 import torch
@@ -580,3 +580,66 @@ def keeps_some_outputs(m, x):
     for frame in x:
         outputs.append(h := m.step(frame, h))
     return torch.stack(outputs[-100:])
+
+
+@unlike("which object")
+def knows_its_first_state(m, x):
+    h = before = start = zeros(x)
+    for frame in x:
+        h, before = m.step(frame, h) + (1 if before is start else before), h
+    return h
+
+
+@unlike("which object")
+def looks_a_tensor_up(m, x):
+    h, ring = zeros(x), deque(m.h0 * k for k in range(20))
+    gains = {ring[0]: 2}
+    for frame in x:
+        ring.rotate()
+        h = m.step(frame, h) * gains.get(ring[0], 1)
+    return h
+
+
+_PHASES = [object() for _ in range(100)]
+_FINAL = _PHASES[-1]
+
+
+@unlike("`phase` changes")
+def goes_through_sentinels(m, x):
+    h, phase, following = zeros(x), _PHASES[0], dict(itertools.pairwise(_PHASES))
+    for frame in x:
+        h, phase = m.step(frame, h) * (2 if phase is _FINAL else 1), following.get(phase, _FINAL)
+    return h
+
+
+@unlike("`bias.uses` changes")
+def counts_on_a_tensor(m, x):
+    h, bias = zeros(x), m.h0.clone()
+    bias.uses = 0
+    for frame in x:
+        bias.uses += 1
+        h = m.step(frame, h) + (bias if bias.uses > 100 else 0)
+    return h
+
+
+@unlike("changes from step to step")
+def finds_more_locals(m, x):
+    h = zeros(x)
+    for frame in x:
+        h = m.step(frame, h) + locals().get("third", 0)
+        if "second" in locals():
+            third = locals()["second"]
+        if "first" in locals():
+            second = locals()["first"]
+        first = h
+    return h
+
+
+@unlike("changes a list while")
+def changes_what_it_goes_over(m, x):
+    h, frames = None, list(x)
+    for frame in frames:
+        if h is None:
+            frames.reverse()
+        h = m.gru(frame, h)
+    return h

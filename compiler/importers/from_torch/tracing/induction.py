@@ -7,6 +7,7 @@ variables in the same form, then by induction every later step runs the same ope
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NoReturn
 
 import sympy
@@ -19,6 +20,7 @@ from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Unk
 
 _ops = torch.ops.cgraph
 _VOLATILE = int, float, *SYMBOLIC, Steps, Unknown
+TESTS_IDENTITY = "it may test which object a tensor is, as with `is`"
 Doubting = Callable[..., NoReturn]
 """Raises a `Doubt` about the loop. It takes the reason, and the keywords of that."""
 
@@ -120,6 +122,8 @@ class Induction:
         outputs = [self._added(now, each) for each in self._collected]
         self._expect_same_form(now)
         afters = [self._after(now, each, outputs) for each in self._carried]
+        if self._has_aliases(afters) and now.tells_tensors_apart():
+            self._doubt(TESTS_IDENTITY)
         befores = [each.placeholder for each in (*self._carried, *self._buffers)]
         firsts, buffers = [each.last.initial for each in self._collected], [each.initial for each in self._buffers]
         results = _ops.loop(self._step, befores, [*afters, *buffers], firsts, outputs, self._count - self._first + 1)
@@ -146,6 +150,13 @@ class Induction:
             self._carried.append(carried := _Carried([], tensor, _ops.carried(tensor, self._step, name)))
         carried.paths += paths
         return carried
+
+    def _has_aliases(self, afters: Sequence[Any]) -> bool:
+        """Whether a placeholder stands, at some step, for an object that another variable holds too."""
+        others = {id(each.value) for each in self._given.variables.values()} | {*map(id, self._given.tensor_keys())}
+        others -= {id(each.placeholder) for each in self._carried}
+        held = {*map(id, afters), *(id(each.initial) for each in self._carried)}
+        return len({*map(id, afters)}) < len(afters) or not others.isdisjoint(held)
 
     def _replace_lists(self, now: Variables) -> None:
         """Puts `Steps` in place of each list that has gained a tensor at one end."""
@@ -175,7 +186,7 @@ class Induction:
             self._numbers[path] = variable.value
         # Any other object is more often made once, as a cache is.
         may_differ = type(variable.value) in _VOLATILE or (Hint.CHANGES, path) in self._hints
-        if may_differ and (Hint.READ, path) not in self._hints:
+        if may_differ and not _is_token(variable.value) and (Hint.READ, path) not in self._hints:
             self._hidden[path] = variable.summary
             self._assign(now, path, self._unknown(path, _kind(variable.value)))
         elif is_integer and earlier and type(earlier.value) in (int, torch.SymInt):
@@ -205,7 +216,7 @@ class Induction:
 
     def _expect_same_form(self, now: Variables) -> None:
         """Checks that all else is as it was before the step. A new local cannot have been read."""
-        given, new = self._given.variables, now.locals - self._given.locals
+        given, new = self._given.variables, now.unread_since(self._given)
         replaced = {path for each in self._carried for path in each.paths}
         replaced.update(path for each in self._collected for path in each.paths)
         for path in given | now.variables:
@@ -263,6 +274,14 @@ def _expression(value: Any) -> Any:
     if type(value) is torch.SymInt:
         return sympy.expand(value.node.expr)
     return sympy.Integer(value) if type(value) is int else None
+
+
+def _is_token(value: Any) -> bool:
+    """Whether a value is of a kind that code reads with `is`, which an `Unknown` cannot notice."""
+    kind = _kind(value)
+    return (
+        kind is object or issubclass(kind, Enum | torch.dtype) or any("__call__" in vars(each) for each in kind.__mro__)
+    )
 
 
 def _kind(value: Any) -> type:

@@ -1,12 +1,11 @@
 """Traces a `for` loop as its first step, and one more that stands for the rest. `induction.py` proves that it does."""
 
 import contextlib
-import dis
 import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -18,12 +17,12 @@ from cgraph.compiler.importers.from_torch.places import current_place, in_librar
 from cgraph.compiler.importers.from_torch.plans import Doubt, Plan, Plans
 from cgraph.compiler.importers.from_torch.tracing.assertions import ValueBranch
 from cgraph.compiler.importers.from_torch.tracing.assumptions import Assumptions
-from cgraph.compiler.importers.from_torch.tracing.induction import Induction
+from cgraph.compiler.importers.from_torch.tracing.bytecode import is_for_statement, tests_identity
+from cgraph.compiler.importers.from_torch.tracing.induction import TESTS_IDENTITY, Induction
 from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, node_of
 from cgraph.compiler.importers.from_torch.tracing.steps import Run, Steps
 from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Variables
-
-_HIDDEN_RESULTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD", "YIELD_VALUE"}
+from cgraph.compiler.importers.refusals import refusal
 
 
 class Loops:
@@ -82,6 +81,12 @@ class Loops:
                 )
             )
 
+    def outdated(self) -> NoReturn:
+        reason = "it changes a list while a loop goes over that"
+        for plan in self._open[-1:]:
+            self._doubt(plan, reason)
+        raise refusal(reason, "go over a copy of the list")
+
     def holds(self, test: Any) -> bool:
         return bool(test) if self.has_step(test) else self._assumptions.branch(test)
 
@@ -92,11 +97,11 @@ class Loops:
         frame = sys._getframe(2)
         if frame.f_code is torch.Tensor.__iter__.__code__ and frame.f_back:
             frame = frame.f_back
-        if steps.run and _is_for_statement(frame.f_code, frame.f_lasti):
+        if steps.run and is_for_statement(frame.f_code, frame.f_lasti):
             plan, count = self._plans.by_site[frame.f_code, frame.f_lasti], steps.run.count
             plan.place, plan.is_dynamic = current_place(), plan.is_dynamic or not isinstance(count, int)
             if self._plans.rolls(count) and not (plan.doubt or self.has_step(count)):
-                return self._rolled(steps.taken()[0], plan, frame)
+                return self._rolled(steps.followed(), plan, frame)
         if issubclass(steps.kind, Iterator):
             return steps
         if steps.run and steps.kind is range:  # TorchScript's `while` has one with no end
@@ -107,6 +112,8 @@ class Loops:
         """Yields the items for the steps that run as they are, and then one for all the rest."""
         frames = [frame, *(each for each in module_frames() if each is not frame and not in_library(each))]
         doubt = functools.partial(self._doubt, plan)
+        if tests_identity(frame.f_code, frame.f_globals):
+            doubt(TESTS_IDENTITY)
         for number in range(plan.peeled):
             if not self.holds(run.count > number):
                 return
@@ -143,16 +150,3 @@ class Loops:
             return method(number)
 
         return watched
-
-
-@functools.lru_cache(256)
-def _is_for_statement(code: CodeType, offset: int) -> bool:
-    """Whether the instruction at an offset begins a `for` statement whose results all go into variables.
-
-    Any other user of an iterator, such as a comprehension or `islice`, may keep a state that no variable shows.
-    """
-    later = [each for each in dis.get_instructions(code) if each.offset >= offset and each.opname != "EXTENDED_ARG"]
-    if [each.opname for each in later[:2]] != ["GET_ITER", "FOR_ITER"]:
-        return False
-    body = [each.opname for each in later if each.offset < later[1].argval]
-    return "YIELD_VALUE" not in body and body[-2] not in _HIDDEN_RESULTS

@@ -101,7 +101,7 @@ class Sequences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         runs = [each for each in map(run, sequences) if each and self._plans.rolls(each.count)]
         if len(runs) < len(sequences):
             return []
-        return [items.taken()[0] if type(items) is Steps else each for items, each in zip(sequences, runs)]
+        return [items.followed() if type(items) is Steps else each for items, each in zip(sequences, runs)]
 
 
 def _sliced_axis(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int | None:

@@ -3,8 +3,8 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -49,6 +49,9 @@ class Looper(Protocol):
     def holds(self, test: Any) -> bool:
         """The outcome of a test of sizes, which the trace then assumes."""
 
+    def outdated(self) -> NoReturn:
+        """Raises an exception, since an iterator's list has been changed."""
+
     def has_step(self, number: Any) -> bool:
         """Whether a number follows from that of a step."""
 
@@ -87,6 +90,17 @@ class Steps(list[Any]):
         self._expect_unspent()
         self._is_spent = issubclass(self.kind, Iterator)
         return self.parts
+
+    def followed(self) -> Run:
+        """Its only part, for an iterator. That of a list would show any change that is made to the list meanwhile."""
+        run: Run = self.taken()[0]
+
+        def at(position: Any) -> Any:
+            if len(self.parts) != 1 or self.parts[0] is not run:
+                self.looper.outdated()
+            return run.at(position)
+
+        return replace(run, at=at)
 
     def _expect_unspent(self) -> None:
         expect(not self._is_spent, "it uses an iterator that a loop has taken from", "make the iterator anew")
@@ -137,7 +151,7 @@ class Steps(list[Any]):
         return repr(self.spelt_out())
 
     def __reversed__(self) -> Any:
-        return Steps(self.looper, self[::-1].parts, reversed)
+        return Steps(self.looper, [self.followed().reversed()] if self.run else self[::-1].parts, reversed)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

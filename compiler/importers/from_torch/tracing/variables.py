@@ -15,11 +15,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot, Variable
+from cgraph.compiler.importers.from_torch.tracing.bytecode import sees_unbound, tests_identity
 from cgraph.compiler.importers.from_torch.tracing.steps import Steps
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_OF_FAKES = {*FakeTensor.__annotations__, *dir(FakeTensor)}
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 _USES = "bool int float complex index round hash len iter call contains getitem setitem str repr format array getattr"
 _USES += " eq ne lt le gt ge neg pos abs invert trunc floor ceil next enter"
@@ -94,6 +97,23 @@ class Variables(Snapshot):
         kinds = dict, list, deque, set, tuple, FunctionType, torch.nn.Module, SimpleNamespace
         return isinstance(value, kinds) or self._is_own(type(value).__module__)
 
+    def tells_tensors_apart(self) -> bool:
+        """Whether any of the code may ask if two tensors are one object, as a dictionary does of its keys."""
+        objects = self._seen.values()
+        functions = [each for each in objects if type(each) is FunctionType and id(each.__globals__) in self.namespaces]
+        codes = [(each.__code__, each.__globals__) for each in functions]
+        codes += ((each.f_code, each.f_globals) for each in self._frames)
+        return bool(self.tensor_keys()) or any(tests_identity(*each) for each in codes)
+
+    def tensor_keys(self) -> list[Any]:
+        """The tensors that are keys of dictionaries or members of sets."""
+        holders = (each for each in self._seen.values() if issubclass(type(each), dict | set | frozenset))
+        return [key for each in holders for key in each if is_tensor(key)]
+
+    def unread_since(self, earlier: "Variables") -> set[str]:
+        """The locals that are new since then, unless the code could tell that they were not there."""
+        return set() if sees_unbound(self._frames[0].f_code) else self.locals - earlier.locals
+
     def _enter(self, path: str, value: Any) -> None:
         if not path:  # the module is the first
             for depth, frame in enumerate(self._frames):
@@ -118,6 +138,9 @@ class Variables(Snapshot):
             self.lists[path] = [*value.parts]
         elif type(value) in (list, tuple):
             self.lists[path] = [*value]
+        for key in vars(value).keys() - _OF_FAKES if is_tensor(value) else ():
+            if not key.startswith("_"):  # the module has given it this attribute
+                self._note_attribute(f"{path}.{key}", vars(value)[key])
         if _is_leaf(value):
             return
         if not isinstance(value, tuple):
@@ -132,6 +155,13 @@ class Variables(Snapshot):
 
         for place, item in enumerate(value):
             self._note(f"{path}[{place}]", item, assign and functools.partial(assign_item, place))
+
+    def _note_attribute(self, path: str, value: Any) -> None:
+        """Records an attribute of a tensor. If that is a tensor too, its own attributes might lead back."""
+        if is_tensor(value):
+            self.variables[path] = Variable(value, id(value), None)
+        else:
+            self._note(path, value, None)
 
     def _summary(self, path: str, value: Any) -> object:
         if type(value) is Unknown or isinstance(value, torch.Tensor | type | ModuleType):
@@ -168,6 +198,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         if _is_leaf(value) or isinstance(value, (torch.nn.Module, FunctionType, type, ModuleType, *SYMBOLIC)):
+            return id(value)
+        if type(value) is object:  # a sentinel, which has nothing else
             return id(value)
         if type(value) in (int, float, str, bytes, tuple, list, dict):
             return None
