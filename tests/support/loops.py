@@ -643,3 +643,13 @@ def changes_what_it_goes_over(m, x):
             frames.reverse()
         h = m.gru(frame, h)
     return h
+
+
+@unlike("strides")
+def tests_a_layout(m, x):
+    h, waiting = zeros(x), deque(x[0] * k for k in range(20))
+    for frame in x:
+        oldest = waiting.popleft()
+        h = m.step(oldest, h) + (0 if oldest.is_contiguous() else 1)
+        waiting.append(frame.t().contiguous().t())
+    return h

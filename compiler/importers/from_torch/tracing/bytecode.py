@@ -41,6 +41,13 @@ def tests_identity(code: CodeType, namespace: Mapping[str, Any]) -> bool:
     return any(tests_identity(each, namespace) for each in code.co_consts if inspect.iscode(each))
 
 
+def reads_strides(code: CodeType) -> bool:
+    """Whether a function may ask how a tensor lies in memory. A layer's `stride` is no method."""
+    methods = {each.argval for each in _instructions(code) if each.opname == "LOAD_METHOD" or "|self" in each.argrepr}
+    inner = filter(inspect.iscode, code.co_consts)
+    return not methods.isdisjoint({"is_contiguous", "stride"}) or any(map(reads_strides, inner))
+
+
 def sees_unbound(code: CodeType) -> bool:
     """Whether a function can tell that a local has no value yet, and go on."""
     pairs = itertools.pairwise(each.opname for each in _instructions(code))

@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from cgraph.compiler.importers.from_torch.plans import Hint
-from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, Memory
+from cgraph.compiler.importers.from_torch.tracing.memory import Borrowing, Memory, is_packed
 from cgraph.compiler.importers.from_torch.tracing.steps import Looper, Run, Steps, run_of
 from cgraph.compiler.importers.from_torch.tracing.variables import SYMBOLIC, Unknown, Variables, is_tensor, spelt
 
@@ -124,6 +124,9 @@ class Induction:
         afters = [self._after(now, each, outputs) for each in self._carried]
         if self._has_aliases(afters) and now.tells_tensors_apart():
             self._doubt(TESTS_IDENTITY)
+        handed = (*afters, *(each.initial for each in self._carried))  # their placeholders are all packed
+        if not all(map(is_packed, handed)) and now.tells_layouts_apart():
+            self._doubt("it may test the strides of a tensor that it hands on")
         befores = [each.placeholder for each in (*self._carried, *self._buffers)]
         firsts, buffers = [each.last.initial for each in self._collected], [each.initial for each in self._buffers]
         results = _ops.loop(self._step, befores, [*afters, *buffers], firsts, outputs, self._count - self._first + 1)

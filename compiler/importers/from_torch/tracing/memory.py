@@ -110,7 +110,7 @@ class Memory:
             made = _storage(after)
             # One that is handed on may be any of the others.
             sources = [each for row in tensors for each in row[:2]] if made in placeholders else [first, after]
-            is_whole = all(each._base is None and _is_packed(each) for each in (first, after)) and made not in old
+            is_whole = all(each._base is None and is_packed(each) for each in (first, after)) and made not in old
             shared = old.intersection(map(_storage, sources))
             loans.append(_Loan(node_of(placeholder), node_of(result), shared, is_whole, made))
         return Borrowing(self, loans)
@@ -131,5 +131,5 @@ def _storage(tensor: Any) -> int:
     return id(tensor.untyped_storage())
 
 
-def _is_packed(tensor: Any) -> bool:
+def is_packed(tensor: Any) -> bool:
     return bool(torch._prims_common.is_contiguous_or_false(tensor))

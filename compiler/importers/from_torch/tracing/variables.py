@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from cgraph.compiler.importers.from_torch.snapshots import Snapshot, Variable
-from cgraph.compiler.importers.from_torch.tracing.bytecode import sees_unbound, tests_identity
+from cgraph.compiler.importers.from_torch.tracing.bytecode import reads_strides, sees_unbound, tests_identity
 from cgraph.compiler.importers.from_torch.tracing.steps import Steps
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -99,11 +99,17 @@ class Variables(Snapshot):
 
     def tells_tensors_apart(self) -> bool:
         """Whether any of the code may ask if two tensors are one object, as a dictionary does of its keys."""
-        objects = self._seen.values()
-        functions = [each for each in objects if type(each) is FunctionType and id(each.__globals__) in self.namespaces]
-        codes = [(each.__code__, each.__globals__) for each in functions]
-        codes += ((each.f_code, each.f_globals) for each in self._frames)
-        return bool(self.tensor_keys()) or any(tests_identity(*each) for each in codes)
+        return bool(self.tensor_keys()) or any(tests_identity(*each) for each in self._codes())
+
+    def tells_layouts_apart(self) -> bool:
+        """Whether any of the code may ask how a tensor lies in memory."""
+        return any(reads_strides(code) for code, _ in self._codes())
+
+    def _codes(self) -> list[tuple[CodeType, dict[str, Any]]]:
+        """The code of each of the module's own functions, with its globals."""
+        functions = (each for each in self._seen.values() if type(each) is FunctionType)
+        codes = [(each.__code__, each.__globals__) for each in functions if id(each.__globals__) in self.namespaces]
+        return [*codes, *((each.f_code, each.f_globals) for each in self._frames)]
 
     def tensor_keys(self) -> list[Any]:
         """The tensors that are keys of dictionaries or members of sets."""
