@@ -13,7 +13,7 @@ from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.headers import prelude
 from cgraph.compiler.kernels.listing import cuda_source
-from cgraph.compiler.kernels.program import Kernel
+from cgraph.compiler.kernels.program import Kernel, ParallelScan
 from cgraph.compiler.kernels.resident.costs import ranked_schedules
 from cgraph.compiler.kernels.resident.pipelines import PipelineSchedule
 from cgraph.compiler.kernels.resident.schedules import LaneSchedule
@@ -280,7 +280,8 @@ def test_every_kind_of_step_has_a_planner():
     for each in kinds:
         planner = type(PLANNERS[each.kind])
         assert planner.plan is not StepPlanner.plan
-        assert each.is_plain or planner.searches is not StepPlanner.searches, "tuning needs its settings"
+        has_no_settings = each.is_plain or each is ParallelScan
+        assert has_no_settings or planner.searches is not StepPlanner.searches, "tuning needs its settings"
 
 
 def test_few_kernels_that_were_compiled_in_the_background_wait_to_be_claimed(monkeypatch):

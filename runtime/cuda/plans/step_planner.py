@@ -52,7 +52,7 @@ class Search:
 
 
 class StepPlanner(Generic[OwnStep]):
-    """The runtime's side of one kind of step. A plain kind needs only `plan`, and any other `searches` too."""
+    """The runtime's side of one kind of step. It needs `plan`, and `searches` if the kind has settings."""
 
     def plan(self, step: OwnStep, request: Request) -> list[Plan]:
         """Build the step's launches. Raises `Refused` if it cannot run at this shape."""
