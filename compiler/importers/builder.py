@@ -17,10 +17,10 @@ from cgraph.compiler.importers.budget import HELD, ImportBudget
 from cgraph.compiler.importers.folding import Item, Ratio, folded, tidied
 from cgraph.compiler.importers.names import Names
 from cgraph.compiler.ir.graph import Builder, Condition, Graph, Input, Node, Value
-from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative, symbol
+from cgraph.compiler.ir.sizes import Shape, Size, Symbolic, nonnegative, product, symbol, typical
 from cgraph.compiler.ir.trees import leaves, replace_leaves
 from cgraph.compiler.ir.types import Array, DType, Number, TensorType, as_element
-from cgraph.compiler.ir.work import READS_PER_COPY, time_steps
+from cgraph.compiler.ir.work import ARITHMETIC, READS_PER_COPY, TIME_STEP
 from cgraph.compiler.library import OPERATIONS
 from cgraph.compiler.ops.call import Call, Prefix
 from cgraph.compiler.ops.cast import common_type
@@ -211,6 +211,7 @@ class ProgramBuilder:
         self._graph = Graph("")
         self.conditions = self._graph.conditions
         self._done: dict[object, list[Tensor]] = {}
+        self._loop_prices: dict[Tensor, int] = {}  # of each call of a cell, by its first result
         self._extents: dict[Size, None] = {}  # the symbolic sizes of axes, which cannot be negative
 
     def input(self, name: str, type: TensorType) -> Tensor:
@@ -316,20 +317,35 @@ class ProgramBuilder:
         return self.results(replace(statement, arguments=(self.unpinned(input), *arguments)))
 
     def scan(
-        self, statement: Statement, definition: str, types: Sequence[TensorType], callees: Collection[str] = ()
+        self,
+        statement: Statement,
+        definition: str,
+        types: Sequence[TensorType],
+        callees: Collection[str] = (),
+        step: Iterable[Statement] = (),
     ) -> list[Tensor]:
         """Calls a cell, which the program is to define. `definition` is the text that follows the cell's name.
 
-        The results' `types` are taken on trust, since only the finished text is checked.
+        The results' `types` are taken on trust, since only the finished text is checked. The statements of a
+        `step` set its price.
         """
         name = self.cells.name(statement.operation, definition, callees)
         arguments = replace_leaves(statement.arguments, Tensor, self.unpinned)
         statement = self._at_run_time(replace(statement, operation=name, arguments=arguments))
         batch_first = statement.keywords.get("batch_first", False)
         self.require(types[0].shape[batch_first], 1, reason="a cell needs at least one step")
+        work = typical(types[0].shape[batch_first]) * (TIME_STEP + sum(map(self._price, step)))
         if not statement.varies:
-            self.budget.spend(work=time_steps(types[0].shape, batch_first))
-        return self._record(statement, [self._placeholder(type).value for type in types])
+            self.budget.spend(work=work)
+        results = self._record(statement, [self._placeholder(type).value for type in types])
+        self._loop_prices[results[0]] = work
+        return results
+
+    def _price(self, statement: Statement) -> int:
+        """Roughly what NumPy spends on a statement that has been added, with all its steps if it calls a cell."""
+        result = statement.results[0]
+        arithmetic = ARITHMETIC * product(result.shape) + result.value.node.multiply_adds // READS_PER_COPY
+        return self._loop_prices.get(result) or typical(arithmetic)
 
     def adopt(self, statement: Statement, types: Sequence[TensorType]) -> list[Tensor]:
         """Adds a statement that another builder has checked, and whose results have these `types`."""

@@ -153,7 +153,8 @@ class _Loop:
         call = Statement("step", replace_leaves(cell.arguments, Tensor, given.__getitem__), keywords, weights, title)
         types = [TensorType(each.dtype, (steps, *each.shape)) for each in parts.results]
         types += [TensorType(each.dtype, (1, *each.shape)) for each in parts.states]
-        results = builder.scan(call, cell.text, types, [each.operation for each in self._cell.statements])
+        callees = [each.operation for each in self._cell.statements]
+        results = builder.scan(call, cell.text, types, callees, self._recurrent)
         for tensor, sequence in zip(shown, results):
             self._stacker.stacks[tensor] = batch.restored(cut(sequence, 0, None, count), tensor.shape, 1)
         finals = (each.pipe("squeeze", 0) for each in results[len(parts.results) :])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from cgraph.compiler.ir.sizes import Shape, all_fixed, fixed
+from cgraph.compiler.ir.sizes import Shape, all_fixed
 
 ARITHMETIC = 8
 """The price of computing one element."""
@@ -11,7 +11,8 @@ TAP = 1 << 8
 """The price of one turn of a Python loop over a window's taps."""
 READS_PER_COPY = 16
 """How many reads, or multiply-adds, cost as much as one copy."""
-_TIME_STEP = 1 << 12
+TIME_STEP = 1 << 12
+"""The price of one turn of a Python loop over a sequence."""
 
 
 def elements(*shapes: Shape) -> int:
@@ -23,8 +24,3 @@ def padded_elements(shape: Shape, margins: Sequence[Iterable[int]]) -> int:
     """How many elements a tensor has with `margins` added to its last axes. NumPy pads before it crops."""
     added = [0] * (len(shape) - len(margins)) + [sum(max(amount, 0) for amount in each) for each in margins]
     return math.prod(size + more for size, more in zip(all_fixed(shape), added))
-
-
-def time_steps(sequence: Shape, batch_first: bool) -> int:
-    """The price of a Python loop over a sequence."""
-    return fixed(sequence[1 if batch_first else 0]) * _TIME_STEP

@@ -7,7 +7,7 @@ from typing import Self
 
 from cgraph.compiler.ir import work
 from cgraph.compiler.ir.graph import Builder, Order, Value
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div
+from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, fixed
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.lowering.context import Lowerable
 from cgraph.compiler.ops.indexing import Arange
@@ -111,7 +111,7 @@ class AlongTime(Lowerable):
         return apply(builder, "lt", steps, reshaped(builder, lengths, with_item(sizes, time, 1)))
 
     def numpy_work(self, results: Sequence[Shape]) -> int:
-        return super().numpy_work(results) + work.time_steps(results[0], self.batch_first)
+        return super().numpy_work(results) + work.TIME_STEP * fixed(results[0][self.time_major[0]])
 
     def operand_order(self, wanted: Order | None) -> Order | None:
         return self.time_major

@@ -21,7 +21,8 @@ def nested_loops(depth, input="x", output="y"):
     if not depth:
         return f"{output} = Softmax({input})"
     head = f"(int64 i{depth}, bool c{depth}, float[] a{depth}) => (bool c{depth}, float[] b{depth})"
-    return f"{output} = Loop(n, , {input}) <body = h {head} {{ {nested_loops(depth - 1, f'a{depth}', f'b{depth}')} }}>"
+    body = nested_loops(depth - 1, f"a{depth}", f"b{depth}")
+    return f"{output} = Loop(n, , {input}) <body = h {head} {{ {body} }}>"
 
 
 def ones(*shape):
@@ -89,7 +90,10 @@ EXTRAVAGANT = {
         "a = Reshape(x, s) b = SplitToSequence(a, k) y = SequenceAt(b, k)", s=[BIG], k=2)),
     "taken apart": (OPERATIONS_LIMIT, lambda: small_model(
         "a = Reshape(x, s) b = SplitToSequence(a) c = SequenceErase(b) y = SequenceAt(c, k)", s=[BIG], k=0)),
-    "nested loops": (OPERATIONS_LIMIT, lambda: small_model(nested_loops(12), n=200)),
+    "nested loops to unroll": (OPERATIONS_LIMIT, lambda: small_model(nested_loops(12), n=20)),
+    "nested loops on a constant": (WORK, lambda: small_model(nested_loops(12, input="k"), n=200, k=ones(2))),
+    "loop on a large constant": (WORK, lambda: small_model(
+        "a = ConstantOfShape(s)" + nested_loops(1, input="a"), n=200, s=[1, 10_000])),
     "split often": (OPERATIONS_LIMIT, lambda: small_model("a0 = Reshape(x, s)" + repeated(
         "b$ = SplitToSequence(a$, k) a# = ConcatFromSequence<axis = 0>(b$)", 200) + "y = Neg(a200)", s=[1000], k=2)),
     "squared size": ("a symbolic size grows", lambda: small_model(
