@@ -282,7 +282,7 @@ class Layer:
         """For one of `CELLS`, on an input of this shape."""
         weights, batch = _in_pytorch(self.compile()), shape[not self.batch_first]
         shapes = [shape, *([self.passes, batch, width] for width in self.states.values() if self.initial)]
-        call, reference = self.call("a", "bc"[: len(shapes) - 1], "l"), partial(self._forward, weights)
+        call, reference = self.call("a", "bcd"[: len(shapes) - 1], "l"), partial(self._forward, weights)
         definition = CELLS[self.name].source(self.name)
         return Case(call, shapes, reference, 1 + len(self.states), weights=weights, definitions=definition)
 
