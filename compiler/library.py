@@ -24,6 +24,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     shape,
     sorting,
     spectra,
+    training,
     transposed,
     trigonometry,
     unpooling,

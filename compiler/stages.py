@@ -9,6 +9,7 @@ from cgraph.compiler.lengths.checks import Checks
 from cgraph.compiler.lengths.entry import derive_lengths
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.passes.batch_norm import keep_apart
+from cgraph.compiler.passes.inference import for_inference
 from cgraph.compiler.passes.pipeline import optimize, passes
 from cgraph.grammar.frozen import frozen
 
@@ -18,7 +19,8 @@ class Stages:
     """A program's IR at each stage.
 
     parsed: as the checker recorded it.
-    padded: with lengths derived, so that it has only ordinary operations on padded tensors.
+    padded: without what only training needs, and with lengths derived, so that it has only ordinary
+        operations on padded tensors.
     optimized: after every pass.
     checks: what each call's lengths have to satisfy.
     """
@@ -45,7 +47,7 @@ def compile_graph(parsed: Graph, fold: Callable[[Graph], Arrays]) -> Stages:
     `fold` evaluates a graph that depends on weights alone. It is used only to check that f16 can hold the weights made
     by folding a batch norm. If it cannot, the passes run again with that norm kept apart.
     """
-    padded, checks = derive_lengths(parsed)
+    padded, checks = derive_lengths(for_inference(parsed))
     optimized = optimize(padded)
     has_half_norms = any(isinstance(node.op, BatchNorm) and node.op.input.dtype == DType.F16 for node in padded)
     if has_half_norms and (places := misfolded(optimized, fold)):

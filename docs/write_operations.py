@@ -7,7 +7,7 @@ from cgraph.compiler.library import OPERATIONS
 
 PAGE = Path(__file__).with_name("operations.md")
 FAMILIES = ["Convolution", "Pointwise", "Recurrent", "Dense", "Normalisation", "Pooling", "Indexing", "Shape"]
-FAMILIES += ["Spectra", "Sequences"]
+FAMILIES += ["Spectra", "Sequences", "Training"]
 INTRODUCTION = """# Operations
 
 Each means what it means in PyTorch, and a pipe supplies its first argument. Arguments after `*` are given by name.

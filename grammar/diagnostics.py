@@ -38,6 +38,7 @@ class Code(StrEnum):
     LENGTHS = "E0208"
     STREAM = "E0209"
     BATCH = "E0210"
+    GRADIENT = "E0211"
     IMPORT = "E0301"
     SHARED_IN_LOOP = "W0001"
     INPUT_SIZE = "W0003"  # W0002 is retired

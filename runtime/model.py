@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
     from cgraph.compiler import network
+    from cgraph.compiler.gradients import derivative
     from cgraph.runtime import deriving
     from cgraph.runtime import stream as streams
     from cgraph.runtime.pools import pool as pools
@@ -55,6 +56,8 @@ if TYPE_CHECKING:
     from cgraph.runtime.reports import profile as profiles
     from cgraph.runtime.reports import values as fetching
     from cgraph.runtime.reports.pictures import diagram, formats
+    from cgraph.runtime.training import module as modules
+    from cgraph.runtime.training import pullback as pullbacks
 else:  # a model that is only called needs none of these
     network = LazyModule("cgraph.compiler.network")
     deriving, streams = LazyModule("cgraph.runtime.deriving"), LazyModule("cgraph.runtime.stream")
@@ -66,6 +69,9 @@ else:  # a model that is only called needs none of these
     fetching = LazyModule("cgraph.runtime.reports.values")
     diagram = LazyModule("cgraph.runtime.reports.pictures.diagram")
     formats = LazyModule("cgraph.runtime.reports.pictures.formats")
+    derivative = LazyModule("cgraph.compiler.gradients.derivative")
+    modules = LazyModule("cgraph.runtime.training.module")
+    pullbacks = LazyModule("cgraph.runtime.training.pullback")
 
 _LOWERED_STAGES = ("kernels", "cudnn", "cuda")
 _REMEMBERED_SHAPES, _REMEMBERED_FETCHES = 1024, 4
@@ -93,6 +99,7 @@ class Model:
         self._streamers: Lru[streams.Streamer] = Lru(len(graph.symbols()))
         self._chosen: Lru[Model] = Lru(_REMEMBERED_CHOICES)  # this model, with the choices that streams have made
         self._fetchers: Lru[Model] = Lru(_REMEMBERED_FETCHES)
+        self._differentiators: Lru[pullbacks.Differentiator] = Lru(2)  # in training, and not
         self._lock = forkable_lock()
         if settings:
             self._take_device(settings)
@@ -179,6 +186,33 @@ class Model:
         self._expect_weights()
         return pools.Pool(self._parsed, self._backends, dim, capacity, batch, state)
 
+    def vjp(
+        self, /, *inputs: Any, training: bool = False, seed: int | None = None, **named: Any
+    ) -> tuple[Any, pullbacks.Pullback]:
+        """Run the model, and give its result with a function from the outputs' cotangents to the gradients.
+
+        `training` turns on dropout and batch statistics. A `seed` makes the dropout's masks repeatable.
+        """
+        self._expect_weights()
+        training = bool(training)
+        parts = self._parsed, self._backends, training
+        differentiator = self._differentiators.get(training, lambda: pullbacks.Differentiator(*parts))
+        results, pullback = differentiator(*self._arguments(inputs, named), seed)
+        return self._outputs(*results), pullback
+
+    def to_torch(self) -> Any:
+        """An `nn.Module` that runs the model's kernels, and whose parameters and buffers are copies of its weights."""
+        self._expect_weights()
+        return modules.Module(self)
+
+    def _elsewhere(self, precision: str | None, device: str) -> Model:
+        """This model on another device, and at another precision if one is given."""
+        options: Any = {**self._options, "device": device} | ({"precision": precision} if precision else {})
+        if options.get("precision") == self._options.get("precision") and device == self.device:
+            return self
+        graph = graph_for(self._source, options)
+        return Model(self._source, graph, initial_weights(graph, None), options, settings_for(options))
+
     def specialize(self, /, **fixed: Any) -> Model:
         """A model with some inputs or dimensions fixed, as in `sr=16000`, and with what follows from them folded."""
         return self._derived(deriving.specialized, fixed)
@@ -224,7 +258,7 @@ class Model:
     @property
     def stages(self) -> tuple[str, ...]:
         """What `dump` can show, in order. The IR after a pass has that pass's name."""
-        return (*Stages.names(), *_LOWERED_STAGES)
+        return (*Stages.names(), *_LOWERED_STAGES, "gradient")
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -258,6 +292,9 @@ class Model:
             help = suggest(str(stage), self.stages) or f"the stages are {quoted(self.stages)}"
             raise InputError(f"there is no stage {stage!r}; {help}")
         dims = check_dims(self._optimized, self._source, dims)
+        if stage == "gradient":
+            with reported(self._source):
+                return to_text(declaring(derivative.gradient_program(self._parsed), self._parsed), dims)
         if stage not in _LOWERED_STAGES:
             return to_text(declaring(self._stages.at(stage), self._parsed), dims)
         program = self._program.with_dims(dims)

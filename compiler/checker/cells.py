@@ -18,6 +18,7 @@ from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.filling import Expand, Full
 from cgraph.compiler.ops.registry import bind, check_argument
 from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.compiler.ops.training import dropout
 from cgraph.compiler.recurrence.recurrent import check_layers
 from cgraph.compiler.recurrence.rows import rows_meet
 from cgraph.compiler.recurrence.scan import Scan
@@ -27,6 +28,7 @@ from cgraph.grammar.diagnostics import Code, Mistake, blaming, counted
 _POSITIONAL_OPTIONS = {"num_layers": 1, "bias": True, "batch_first": False, "bidirectional": False, "reverse": False}
 _KEYWORD_OPTIONS = {
     "steps": Size | None,
+    "dropout": float | None,
     "lengths": Value | None,
     "weight": tuple[Value, ...] | None,
     "name": str | None,
@@ -45,7 +47,7 @@ def call_cell(
     unpoisoned([*positional, *dict(keywords).values()])
     directions, is_counted = 2 if options["bidirectional"] else 1, options["steps"] is not None
     layout = {name: options[name] for name in ("batch_first", "bidirectional", "reverse")}
-    check_layers(call, options["num_layers"], options["bidirectional"], options["reverse"])
+    check_layers(call, options["num_layers"], options["bidirectional"], options["reverse"], options["dropout"] or 0)
     sequence = _clock(call, arguments, initial, options) if is_counted else _input(call, cell, arguments)
     rank = sequence.rank
     for parameter in () if is_counted else cell.parameters[1:]:
@@ -72,7 +74,7 @@ def call_cell(
         """The caller's tensor for a weight of the body: the next one given in `weight`, or else a new weight."""
         if options["weight"] is None:
             call.graph.layers.add(layer.name)
-            return call.weight(f"{layer.name}.{inner.label}{suffix}", inner.type, inner.init)
+            return call.weight(f"{layer.name}.{inner.label}{suffix}", inner.type, inner.init, inner.requires_grad)
         with blaming("weight"):
             call.expect(bool(given), f"lacks a tensor in `weight` for `{inner.label}{suffix}`", code=Code.ARGUMENTS)
             return fitted(call, given.pop(0), inner.type, f"`{inner.label}{suffix}` of `{cell.name}`")
@@ -86,6 +88,8 @@ def call_cell(
         return value if options["num_layers"] == 1 else call.emit(Slice(value, 0, start, start + directions))
 
     for number in range(options["num_layers"]):
+        if number and options["dropout"]:
+            sequence = dropout(call, sequence, options["dropout"])
         cell_body = CellBody(call, sequence, options["batch_first"], options["bias"], options["init"])
         inner = {each.name: entered(cell_body, each) for each in cell.parameters if each.name in arguments}
         results, after = check_body(cell_body, inner)

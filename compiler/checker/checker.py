@@ -200,21 +200,22 @@ class Checker(Evaluator):
         written = self._tensor_type(declaration.annotation, scope)
         declared = replace(written, dtype=at_precision(written.dtype, self._precision))
         keywords = [(keyword.name, self._evaluate(keyword.value, scope)) for keyword in declaration.keywords]
-        options = bind("weight", {"init": False, "default": False, "name": False}, 0, (), keywords)
+        options = bind("weight", dict.fromkeys(("init", "default", "name", "requires_grad"), False), 0, (), keywords)
         name = options.get("name", declaration.name)
         keyword = "init" if "init" in options else "default"
         init = options.get(keyword, default_for_weight(declared))
         check_argument("`name` of a weight", name, str)
         check_argument(f"`{keyword}` of a weight", init, Initializer)
-        assert isinstance(name, str) and isinstance(init, Initializer)
+        check_argument("`requires_grad` of a weight", trains := options.get("requires_grad", True), bool)
+        assert isinstance(name, str) and isinstance(init, Initializer) and isinstance(trains, bool)
         init = replace(init, explicit=keyword == "init")
         builder = self._builder(declaration.span, scope)
         if declared.dtype.is_half and not (written.dtype.is_half or scope.cell_body):
             self.narrowed.add(full_name := scope.prefix.qualify(name))
             if full_name in self._spared:
-                weight = builder.own_weight(name, replace(declared, dtype=DType.F32), init)
+                weight = builder.own_weight(name, replace(declared, dtype=DType.F32), init, trains)
                 return converted(builder, weight, declared.dtype, lazy=True)
-        return builder.own_weight(name, declared, init)
+        return builder.own_weight(name, declared, init, trains)
 
     def _state(self, declaration: syntax.StateDeclaration, definition: syntax.Definition, scope: Scope) -> Value:
         """Adds the state that a `state` statement declares."""

@@ -131,7 +131,7 @@ def open_conditions(graph: Graph, sizes: Mapping[str, Size]) -> dict[tuple[Size,
 
 
 def _weight(input: Input) -> Weight:
-    return Weight(input.label, input.type, default_for_weight(input.type))
+    return Weight(input.label, input.type, default_for_weight(input.type), requires_grad=False)
 
 
 def is_uniform(array: Array) -> bool:

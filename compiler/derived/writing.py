@@ -9,7 +9,7 @@ from cgraph.compiler.importers.names import Names, identifier
 from cgraph.compiler.ir.cell import Cell
 from cgraph.compiler.ir.graph import Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.initializers import default_for_weight
-from cgraph.compiler.ir.printing import INFIX, literal, state_type
+from cgraph.compiler.ir.printing import FROZEN, INFIX, literal, state_type
 from cgraph.compiler.ir.sizes import Size, is_ragged, positive_part, symbol
 from cgraph.compiler.ir.trees import as_padded, leaves, replace_leaves, symbols_in, with_dims
 from cgraph.compiler.ir.types import DType
@@ -244,7 +244,8 @@ class _Writer:
             naming = "" if variable == weight.label else f", name={literal(weight.label)}"
             keyword = "init" if weight.init.explicit else "default"
             init = "" if weight.init == default_for_weight(weight.type) else f", {keyword}={weight.init}"
-            self._lines.append(f"weight {variable}: {weight.type}{naming}{init}")
+            frozen = "" if weight.requires_grad else FROZEN
+            self._lines.append(f"weight {variable}: {weight.type}{naming}{init}{frozen}")
         return Expression(self._names[argument])
 
 

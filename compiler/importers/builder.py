@@ -152,6 +152,10 @@ class Statement:
         return self.operation in OPERATIONS and OPERATIONS[self.operation].only_moves
 
     @property
+    def is_random(self) -> bool:
+        return self.operation in OPERATIONS and OPERATIONS[self.operation].is_random
+
+    @property
     def identity(self) -> object:
         """A key that is equal for calls that give the same results. Its `repr` tells 1 from 1.0."""
         parts = self.operation, self.arguments, *self.spelt_out.items()
@@ -358,7 +362,7 @@ class ProgramBuilder:
     def results(self, statement: Statement) -> list[Tensor]:
         """The results of a statement, which is added to the program unless it folds or repeats an earlier one."""
         self.budget.spend(1 + len(statement.operands) // _OPERANDS_PER_OPERATION)
-        if (key := statement.identity) not in self._done:
+        if (key := statement.identity) not in self._done or statement.is_random:
             self._done[key] = self._new_results(_without_defaults(statement))
         return self._done[key]
 
@@ -412,7 +416,8 @@ class ProgramBuilder:
         work = 0 if statement.varies else sum(node.numpy_work for node in nodes)
         self.budget.spend(max(len(nodes) - 1, 0), work)
         known = {value: tensor.known for value, tensor in operands.items() if tensor.known is not None}
-        arrays = folded(self.is_nonnegative, nodes, known, values) if len(known) == len(operands) else None
+        is_known = len(known) == len(operands) and not statement.is_random
+        arrays = folded(self.is_nonnegative, nodes, known, values) if is_known else None
         if arrays is None:
             statement = self._at_run_time(self._with_scalars(statement, values))
             return self._record(statement, values)

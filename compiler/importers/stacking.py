@@ -98,7 +98,9 @@ class Stacker:
             return changed(stack, dims=(0, *_shifted(given["dims"])))
         if axes := {key: _shifted(given[key]) for key in ("dim", "dims") if given.get(key) is not None}:
             return changed(stack, **axes)
-        if name in ("linear", "layer_norm", "pad") or (name == "matmul" and given["other"].rank <= 2):
+        if name in ("linear", "layer_norm", "pad", "dropout", "detach") or (
+            name == "matmul" and given["other"].rank <= 2
+        ):
             return changed(stack)
         op = result.value.node.op
         by_rows = input.rank and op.operands[:1] == (input.value,) and op.mapped_axis(0, 0) == 0

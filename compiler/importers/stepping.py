@@ -94,7 +94,7 @@ class _Loop:
         for statement in body:
             if not self._stateful.isdisjoint(statement.operands):
                 self._stateful.update(statement.results)
-            if self._has_index(statement) or not self._stepwise.isdisjoint(statement.operands):
+            if self._has_index(statement) or statement.is_random or not self._stepwise.isdisjoint(statement.operands):
                 self._stepwise.update(statement.results)
         self._backward = reads_backward(body, step.index)
         self._stacker = Stacker(step.builder, step.index, step.count, self._stepwise, self._backward)

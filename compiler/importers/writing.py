@@ -1,13 +1,13 @@
 """Prints a `ProgramBuilder` as someone would write it by hand: chains become pipes, and layers own their weights."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cgraph.compiler.importers.builder import ProgramBuilder, Statement, Tensor
 from cgraph.compiler.importers.layout import Expression, Stage, graph_head, infix, program_text
 from cgraph.compiler.importers.names import Names, identifier
-from cgraph.compiler.ir.printing import INFIX, literal
+from cgraph.compiler.ir.printing import FROZEN, INFIX, literal
 from cgraph.compiler.ir.sizes import Shape, Size, symbol
 from cgraph.compiler.ir.trees import symbols_in
 from cgraph.compiler.ir.types import Array, DType, Number
@@ -18,11 +18,14 @@ _CALL_OPTIONS = ("steps", "reverse", "weight", "name")  # which a parameter of t
 
 
 def written(
-    builder: ProgramBuilder, name: str, outputs: Mapping[str, Tensor], origin: str
+    builder: ProgramBuilder, name: str, outputs: Mapping[str, Tensor], origin: str, frozen: Container[str] | None = None
 ) -> tuple[str, dict[str, Array]]:
-    """The text and the weights of the program that gives `outputs`. Its first comment names the `origin`."""
+    """The text and the weights of the program that gives `outputs`. Its first comment names the `origin`.
+
+    If the model says which parameters are `frozen`, training is told to leave those alone, and all constants.
+    """
     outputs = {output: builder.unpinned(builder.computed(tensor)) for output, tensor in outputs.items()}
-    return _Writer(builder).program(name, outputs, origin)
+    return _Writer(builder, frozen).program(name, outputs, origin)
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,8 @@ def written_cell(builder: ProgramBuilder, parts: CellParts) -> WrittenCell:
 class _Writer:
     """Prints the statements that the outputs depend on. A result with one use is written there, if it reads well."""
 
-    def __init__(self, builder: ProgramBuilder) -> None:
-        self._builder = builder
+    def __init__(self, builder: ProgramBuilder, frozen: Container[str] | None = None) -> None:
+        self._builder, self._frozen = builder, frozen
         self._lines: list[str] = []
         self._names = {tensor: name for name, tensor in builder.inputs.items()}
         self._pending: dict[Tensor, Expression] = {}  # results with one use, to be written there
@@ -191,8 +194,17 @@ class _Writer:
             return
         name = label if tensor.parameter is not None else self._weight_names.fresh(label)
         self._store(name, tensor)
+        self._write_weight(variable, name, tensor)
+
+    def _write_weight(self, variable: str, name: str, tensor: Tensor) -> None:
         naming = "" if name == variable else f", name={literal(name)}"
-        self._lines.append(f"weight {variable}: {tensor.value.type}{naming}")
+        frozen = FROZEN if self._is_frozen(tensor) else ""
+        self._lines.append(f"weight {variable}: {tensor.value.type}{naming}{frozen}")
+
+    def _is_frozen(self, tensor: Tensor) -> bool:
+        if self._frozen is None or not tensor.dtype.is_float:
+            return False
+        return tensor.parameter is None or tensor.label in self._frozen
 
     def _layer_name(self, statement: Statement) -> str | None:
         """The name under which a layer can own its weights, if there is one. The weights are then stored under it."""
@@ -209,7 +221,11 @@ class _Writer:
             if any(tensor.parameter is None or tensor.label != f"{name}.{suffix}" for suffix, tensor in owned.items()):
                 return None
         for suffix, tensor in owned.items():
-            self._store(f"{name}.{suffix}", tensor)
+            own = f"{name}.{suffix}"
+            # A layer shares a weight that is declared before it. A norm's statistics get no gradient anyway.
+            if self._is_frozen(tensor) and own not in self._weights and not suffix.startswith("running_"):
+                self._write_weight(self._builder.names.fresh(identifier(own)), own, tensor)
+            self._store(own, tensor)
         return name
 
     def _store(self, name: str, tensor: Tensor) -> None:

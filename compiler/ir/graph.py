@@ -178,11 +178,15 @@ class Input(Op):
 
 @frozen
 class Weight(Op):
-    """A tensor that is fixed at load. `label` is its name in a checkpoint, and `init` draws it if there is none."""
+    """A tensor that is fixed at load. `label` is its name in a checkpoint, and `init` draws it if there is none.
+
+    Training leaves one alone unless it `requires_grad`.
+    """
 
     label: str
     type: TensorType
     init: Initializer
+    requires_grad: bool = True
 
     def infer(self, builder: Builder) -> TensorType:
         return self.type

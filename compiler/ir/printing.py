@@ -25,6 +25,8 @@ INFIX = {
     "eq": "==",
     "ne": "!=",
 }
+FROZEN = ", requires_grad=false"
+"""What ends the declaration of a weight that training leaves alone."""
 _SHOWN_CHARACTERS = 200
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t", "{": "{{", "}": "}}"})
 
@@ -58,7 +60,8 @@ def to_text(graph: Graph, dims: Dims) -> str:
         targets = ", ".join(typed(names[value], value) for value in node.results)
         if isinstance(node.op, Weight):
             keyword = "init" if node.op.init.explicit else "default"
-            return f"weight {targets}, name={literal(node.op.label)}, {keyword}={node.op.init}"
+            frozen = "" if node.op.requires_grad else FROZEN
+            return f"weight {targets}, name={literal(node.op.label)}, {keyword}={node.op.init}{frozen}"
         op = with_dims(node.op, spellings)
         return f"{targets} = {call_text(_callee(op, cells, graph.name), op, names)}"
 

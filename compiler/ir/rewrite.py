@@ -1,6 +1,6 @@
 """The driver that passes share: it builds a new graph from the old one, a node at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.trees import replace_leaves
@@ -59,3 +59,27 @@ def keep(graph: Graph, op: Op, old: Node) -> tuple[Value, ...]:
     node = Node(op, old.types, old.span)
     graph.add(node)
     return node.results
+
+
+class Copier:
+    """Copies values of other graphs into `graph` on demand, each after what it depends on.
+
+    known: the copy of each value so far. What lies before one that is given here is not copied.
+    """
+
+    def __init__(self, graph: Graph, known: Mapping[Value, Value]) -> None:
+        self.graph, self.known = graph, dict(known)
+
+    def __getitem__(self, value: Value) -> Value:
+        waiting = [value]
+        while waiting:
+            node = waiting[-1].node
+            if waiting[-1] in self.known:
+                waiting.pop()
+            elif missing := [operand for operand in node.op.operands if operand not in self.known]:
+                waiting += reversed(missing)
+            else:
+                copies = keep(self.graph, replace_leaves(node.op, Value, self.known.__getitem__), node)
+                for old, new in zip(node.results, copies):
+                    self.known.setdefault(old, new)
+        return self.known[value]

@@ -28,8 +28,10 @@ from cgraph.compiler.lengths.rows import RowBuilder
 from cgraph.compiler.lengths.rules import Work, by_rows
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.dense import Matmul
+from cgraph.compiler.ops.filling import Full
 from cgraph.compiler.ops.indexing import TakeAlongDim
 from cgraph.compiler.ops.interpolation import Interpolate
+from cgraph.compiler.ops.normalization import TrainingBatchNorm
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.reduction import Reduction, Softmax
 from cgraph.compiler.ops.scattering import PutAlongDim
@@ -128,6 +130,9 @@ class _Deriver:
     def _emit(self, node: Node, op: Op, mark: Mark, worked: set[int] | None) -> Sequence[Value]:
         """Emits a node's operation as it is, or by its rule if it has `worked` axes."""
         result, operands = Value(node), node.op.operands
+        if isinstance(op, TrainingBatchNorm):
+            everywhere = self._builder.emit(Full((), True, DType.BOOL))
+            op = replace(op, real=self._rows(operands[0]).filled(everywhere, False))
         if worked is None:
             moves_zeros = isinstance(op, Permute | Reshape) and operands[0] in self._zero_padded
             if moves_zeros and self._marks[operands[0]].slack == mark.slack:

@@ -10,6 +10,7 @@ from cgraph.compiler.ir.graph import Graph, Input, Node, Value
 from cgraph.compiler.ir.sizes import Size, is_ragged, minimum, padded, ragged_symbols, symbols
 from cgraph.compiler.lengths.formulas import formula
 from cgraph.compiler.lengths.tracks import LENGTH, Track, along, is_move, reshaped, sizes_read
+from cgraph.compiler.ops.normalization import TrainingBatchNorm
 from cgraph.compiler.ops.sequences import LengthsOf, Pack, Unpack, WithLengths
 from cgraph.compiler.ops.shape import Reshape
 from cgraph.compiler.recurrence.along_time import AlongTime
@@ -149,6 +150,8 @@ def _followed(node: Node, position: int, track: Track) -> tuple[Track | None, bo
     op, operand = node.op, node.op.operands[position]
     if isinstance(op, WithLengths):
         return None if position else track, False, False
+    if isinstance(op, TrainingBatchNorm) and not position and track.axis != op.dim:
+        return track, True, False
     if isinstance(op, Reshape):
         kept = reshaped(track, operand.shape, op.shape)
         return kept, kept is None, False

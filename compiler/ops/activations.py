@@ -21,7 +21,7 @@ from cgraph.compiler.ops.pointwise import Bounds, Domain, pointwise
 from cgraph.compiler.ops.registry import CellUse, operation
 from cgraph.compiler.ops.shape import Slice, along_axis
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _ERFC_ZERO = 26  # erfc underflows soon after this
 
 
@@ -86,10 +86,10 @@ def elu(input: Array, alpha: float = 1) -> Array:
     return np.where(input > 0, input, alpha * np.expm1(input))
 
 
-@pointwise("selu({input})", lambda input: _fused_elu(input, _SELU_ALPHA) * _SELU_SCALE, effect=Effect.BLENDS)
+@pointwise("selu({input})", lambda input: _fused_elu(input, SELU_ALPHA) * SELU_SCALE, effect=Effect.BLENDS)
 def selu(input: Array) -> Array:
     """`elu` with an `alpha` of about 1.673, times about 1.051."""
-    return _SELU_SCALE * elu(input, _SELU_ALPHA)
+    return SELU_SCALE * elu(input, SELU_ALPHA)
 
 
 @pointwise(

@@ -150,19 +150,22 @@ class Call(Builder):
         self.called.layer, self.span = full_name, replace(self.span, layer=full_name)
         return LayerWeights(self, full_name, init, dtype)
 
-    def own_weight(self, name: str, type: TensorType, init: Initializer) -> Value:
+    def own_weight(self, name: str, type: TensorType, init: Initializer, requires_grad: bool) -> Value:
         """A weight that belongs to no layer, as a `weight` statement declares."""
         full_name = self._prefix.qualify(name)
         self._claim(full_name)
         self.called.layer = full_name
-        return self.weight(full_name, type, init)
+        return self.weight(full_name, type, init, requires_grad)
 
-    def weight(self, full_name: str, type: TensorType, init: Initializer) -> Value:
+    def weight(self, full_name: str, type: TensorType, init: Initializer, requires_grad: bool = True) -> Value:
         """The graph's weight of this name. It is created at its first use, and shared from then on."""
         if shared := self.graph.weights.get(full_name):
             if shared.type != type:
                 message = f"the weight `{full_name}` is {type} here, but {shared.type} on line {shared.node.span.line}"
                 raise Mistake(Code.SHARED_WEIGHT, message, "the same name shares weights; use another")
+            if not requires_grad and isinstance(first := shared.node.op, Weight) and first.requires_grad:
+                message = f"the weight `{full_name}` is frozen here, but not on line {shared.node.span.line}"
+                raise Mistake(Code.SHARED_WEIGHT, message, "declare it before its first use")
             return shared
         size = product(type.shape)
         if not all(isinstance(each, int) for each in type.shape) or not isinstance(size, int):
@@ -174,7 +177,7 @@ class Call(Builder):
             raise Mistake(Code.LIMIT, f"with `{full_name}`, {type}, the model's weights are over {total}")
         if init.kind in SCALED_BY_FAN and len(type.shape) < 2:
             raise Mistake(Code.VALUE, f"`{init.kind}` needs a weight of rank 2 or more, but `{full_name}` is {type}")
-        return self.emit(Weight(full_name, type, init))
+        return self.emit(Weight(full_name, type, init, requires_grad))
 
 
 @frozen

@@ -29,6 +29,7 @@ from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.pointwise import apply, broadcast
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.shape import Slice, reshaped
+from cgraph.compiler.ops.training import Detach
 from cgraph.grammar.diagnostics import Code, Mistake, blaming
 from cgraph.grammar.frozen import frozen
 
@@ -205,7 +206,7 @@ def embedding(
     name: str | None = None,
     init: Initializer | None = None,
 ) -> Value:
-    """Looks up each integer's row of `weight`, which has to exist. `padding_idx` matters only in training."""
+    """Looks up each integer's row of `weight`, which has to exist. The row `padding_idx` gets no gradient."""
     call.expect(input.dtype.is_integer, f"needs integers, found {input.type}", code=Code.DTYPE)
     given = weight.shape if weight and weight.rank == 2 else (None, None)
     rows, width = (own if size is None else size for size, own in zip((num_embeddings, embedding_dim), given))
@@ -217,4 +218,8 @@ def embedding(
         call.require_at_least(size, 1, f"`embedding` needs a table with elements, found {[rows, width]}")
     layer = call.layer(name, init, weight.dtype if weight else call.default_float)
     table = layer.weight((rows, width), weight, Initializer("normal", (0.0, 1.0)))
+    if padding_idx is not None:
+        places = reshaped(call, call.emit(Arange(rows)), (rows, 1))
+        place = as_tensor(call, padding_idx if padding_idx >= 0 else rows + padding_idx, DType.I64, {})
+        table = call.emit(Detach(table, apply(call, "eq", places, place)))
     return reshaped(call, index_select(call, table, 0, input, negative=False), (*input.shape, width))

@@ -1,6 +1,8 @@
 """Normalisation layers."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -16,10 +18,11 @@ from cgraph.compiler.kernels.writer import Index, Writer, c_literal
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone
 from cgraph.compiler.ops.call import Call, LayerWeights
 from cgraph.compiler.ops.registry import operation
+from cgraph.compiler.ops.training import expect_probability
 from cgraph.grammar.diagnostics import Code
 from cgraph.grammar.frozen import frozen
 
-_EPS = 1e-5
+_EPS, _MOMENTUM = 1e-5, 0.1
 
 
 @frozen(kw_only=True)
@@ -55,11 +58,16 @@ class BatchNorm(Norm):
     """Normalises along `dim` by stored statistics.
 
     It has no lowering: a pass folds it into the layer before, or turns it into a scale and a shift.
+
+    statistics: what it normalises by in training: those of the "batch", of each "instance", or still the "stored" ones.
+    momentum: how far one call in training moves the stored statistics towards its own.
     """
 
     running_mean: Value
     running_var: Value
     dim: int = 1
+    momentum: float = _MOMENTUM
+    statistics: str = "batch"
 
     @property
     def name(self) -> str:
@@ -72,6 +80,13 @@ class BatchNorm(Norm):
         trailing = self.input.rank - self.dim - 1
         mean, variance = (arrays[v].reshape(-1, *[1] * trailing) for v in (self.running_mean, self.running_var))
         return self.affine((arrays[self.input] - mean) / np.sqrt(variance + self.eps), arrays, trailing)
+
+
+@frozen(kw_only=True)
+class TrainingBatchNorm(BatchNorm):
+    """A batch norm that is about to be given statistics of its own. They count only the elements that are `real`."""
+
+    real: Value | None = None
 
 
 @frozen(kw_only=True)
@@ -210,6 +225,8 @@ def batch_norm(
     *,
     affine: bool = True,
     dim: int = 1,
+    momentum: float = _MOMENTUM,
+    statistics: Literal["batch", "instance", "stored"] = "batch",
     weight: Value | None = None,
     bias: bool | Value | None = True,
     running_mean: Value | None = None,
@@ -219,15 +236,15 @@ def batch_norm(
 ) -> Value:
     """Normalises axis `dim` by stored statistics. Weights: `weight`, `bias`, `running_mean`, `running_var`."""
     axis = call.axis(dim, input.rank)
+    expect_probability(call, momentum=momentum)
     channels, eps = _channels_and_eps(call, input, axis, num_features, eps)
     shape, layer = (channels,), call.layer(name, init, input.dtype)
     weight, bias = _affine(layer, input, shape, eps, affine, weight, bias)
     mean = layer.tensor("running_mean", shape, running_mean, ZEROS)
     # A variance is a square, and needs more range than the values that it describes.
     variance = replace(layer, dtype=input.dtype.compute_type).tensor("running_var", shape, running_var, ONES)
-    return call.emit(
-        BatchNorm(input=input, weight=weight, bias=bias, eps=eps, running_mean=mean, running_var=variance, dim=axis)
-    )
+    norm = BatchNorm(input=input, weight=weight, bias=bias, eps=eps, running_mean=mean, running_var=variance, dim=axis)
+    return call.emit(replace(norm, momentum=float(momentum), statistics=statistics))
 
 
 @operation("Normalisation", aliases={"affine": "elementwise_affine"})
@@ -283,6 +300,7 @@ def instance_norm(
     *,
     affine: bool = False,
     track_running_stats: bool = False,
+    momentum: float = _MOMENTUM,
     weight: Value | None = None,
     bias: bool | Value | None = True,
     name: str | None = None,
@@ -291,7 +309,8 @@ def instance_norm(
     """Normalises each channel of each sample. With `track_running_stats` it is `batch_norm`, as in evaluation."""
     call.expect_rank(input, 3, None, "[batch, channels, ...]")
     if track_running_stats:
-        return batch_norm(call, input, num_features, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
+        tracking = partial(batch_norm, momentum=momentum, statistics="instance")
+        return tracking(call, input, num_features, eps, affine=affine, weight=weight, bias=bias, name=name, init=init)
     channels, eps = _channels_and_eps(call, input, 1, num_features, eps)
     return group_norm(call, input, max(channels, 1), None, eps, affine, weight=weight, bias=bias, name=name, init=init)
 

@@ -59,6 +59,7 @@ class Operation:
     first_result_suffices: whether a pipe, or a single name, takes its first result and drops the others.
     in_cell: what a cell's body may apply it to.
     only_moves: whether every element of its result is one of its first argument's.
+    is_random: whether two calls with the same arguments differ, in training.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Operation:
     first_result_suffices: bool = False
     in_cell: CellUse = CellUse.FREE
     only_moves: bool = False
+    is_random: bool = False
 
     @property
     def positional_parameters(self) -> list[str]:

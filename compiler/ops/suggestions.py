@@ -9,7 +9,6 @@ from cgraph.compiler.ir.types import DType
 from cgraph.grammar.diagnostics import Code, Mistake, misspelt, quoted
 
 _INFERRED = "input sizes are inferred, so leave it out"
-_INFERENCE = "cgraph does inference only, so leave it out"
 
 # Our operations, with their names elsewhere. Those are in lower case with no underscores, and `{}` is a name's `2d`.
 _OPERATIONS = {
@@ -34,7 +33,7 @@ _OPERATIONS = {
 _SPELLINGS = {other: ours for ours, others in _OPERATIONS.items() for other in others}
 # Names from elsewhere that no one operation replaces, with what to write instead.
 _INSTEAD = {
-    ("dropout", "dropout{}", "spatialdropout{}", "detach"): _INFERENCE,
+    ("dropout{}", "spatialdropout{}"): "use `dropout`, with the spatial axes as its `broadcast_dims`",
     ("identity", "contiguous", "clone"): "it would do nothing, so leave it out",
     ("flatten",): 'merge axes with `rearrange`, whose pattern puts them in parentheses: "n c h w -> n c (h w)"',
     ("transpose",): "reorder axes with `permute`, or with `rearrange`",
@@ -63,7 +62,7 @@ _ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names}
 
 # Keras means something else by these, so their names alone are not mended.
 _KERAS_DIFFERS = {
-    "BatchNormalization": "Keras's defaults are `dim=-1, eps=1e-3`",
+    "BatchNormalization": "Keras's defaults are `dim=-1, eps=1e-3, momentum=0.01`",
     "LayerNormalization": "Keras's default is `eps=1e-3`",
     "GroupNormalization": "Keras's has its channels last, and the default `eps=1e-3`",
     "Reshape": "unlike Keras's, its shape includes the batch",
@@ -86,10 +85,11 @@ _ARGUMENTS = {
     "keepdims": ("keepdim",),
     "epsilon": ("eps",),
     "alpha": ("negative_slope",),
+    "rate": ("p",),
 }
 # Keywords whose fix is to leave them out.
 _UNNEEDED = dict.fromkeys(("in_channels", "in_features", "input_size", "input_shape"), _INFERRED)
-_UNNEEDED |= dict.fromkeys(("dropout", "recurrent_dropout", "momentum", "training"), _INFERENCE)
+_UNNEEDED |= {"training": "the caller says whether a model is training, so leave it out"}
 _UNNEEDED |= {"inplace": "the compiler reuses memory by itself, so leave it out"}
 # Keywords whose job is done in another way.
 _OTHERWISE = {
@@ -99,6 +99,7 @@ _OTHERWISE = {
     "return_state": "name the states, as in `y, h, c = lstm(x, 64)`",
     "go_backwards": "`reverse=true` runs backwards, and keeps the order of its output",
     "kernel_initializer": "use `init`, as in `init=xavier_uniform`",
+    "recurrent_dropout": "write a cell, with `dropout(h, locked=true)`",
     "hx": "give the initial states as `h=` and `c=`",
     "initial_state": "give the initial states as `h=` and `c=`",
     "device": "the option `device` chooses it for the whole model",

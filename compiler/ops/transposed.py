@@ -212,6 +212,7 @@ def conv_transpose(
     mode: Mode = "cross_correlation",
     algorithm: Algorithm = "auto",
     *,
+    allow_tf32: bool = True,
     weight: Value | None = None,
     name: str | None = None,
     init: Initializer | None = None,
@@ -234,6 +235,7 @@ def conv_transpose(
             dilation=dilation,
             groups=groups,
             algorithm=algorithm,
+            allow_tf32=allow_tf32,
             padding=tuple(padding_pair(call, each) for each in paddings),
             output_padding=output_padding,
         )

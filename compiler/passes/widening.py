@@ -13,6 +13,7 @@ from enum import Flag, auto
 
 import numpy as np
 
+from cgraph.compiler.ir.cell import Cell, State
 from cgraph.compiler.ir.effects import Effect
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
@@ -62,14 +63,27 @@ def widen_halves(graph: Graph, fused: bool = True) -> Graph:
 
 def magnified_weights(graph: Graph) -> set[str]:
     """The names of the half weights whose rounding error arithmetic would magnify, such as the floor of a logarithm."""
+    sources = _magnified(graph)
+    return {name for name, value in graph.weights.items() if value.node in sources and value.dtype.is_half}
+
+
+def fragile_states(cell: Cell) -> set[State]:
+    """The states of which a half would be a poor copy, such as a phase or a sum of exponentials."""
+    graph = cell.graph.part_for(cell.results)
+    sources, widening = _magnified(graph), _Widening(graph, carried=[*graph.outputs][: len(cell.states)])
+    halves = (state for state in cell.states if state.before.dtype.is_half)
+    return {state for state in halves if state.before.node in sources or widening.is_wild(state.after)}
+
+
+def _magnified(graph: Graph) -> set[Node]:
+    """The nodes from which a rounding error would reach an operation that magnifies it, with no layer in between."""
 
     def is_arithmetic(node: Node) -> bool:
         return not _is_source(node.op) and node.op.effect != Effect.NORMALIZES
 
     magnifiers = [Value(node) for node in graph if is_arithmetic(node) and _magnifies(node)]
     magnifiers += [node.op.running_var for node in graph if isinstance(node.op, BatchNorm)]
-    sources = set(graph.needed_for(magnifiers, past=is_arithmetic))
-    return {name for name, value in graph.weights.items() if value.node in sources and value.dtype.is_half}
+    return set(graph.needed_for(magnifiers, past=is_arithmetic))
 
 
 def _widen_cell(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
@@ -118,7 +132,7 @@ class _Widening:
                 continue
             halves = [value for value in node.results if value.dtype.is_half]
             fragile = {value for value in halves if value in magnified and _Traits.INEXACT in self._traits[value]}
-            self.values |= fragile | {value for value in halves if value in read and self._is_wild(value)}
+            self.values |= fragile | {value for value in halves if value in read and self.is_wild(value)}
             if node.op.effect != Effect.PICKS or not self.values.isdisjoint(halves):
                 self._readers.add(node)
                 read.update(node.op.operands)
@@ -171,16 +185,16 @@ class _Widening:
         """
         operands = [operand for operand in node.op.operands if operand in self.values]
         if isinstance(node.op, Pointwise) and node.op.formula.predicate:
-            return any(map(self._is_wild, operands))
+            return any(map(self.is_wild, operands))
         return node in self._readers and bool(operands or self.values.intersection(node.results))
 
     def _is_source(self, node: Node) -> bool:
         """Like the module's `_is_source`, but false for a layer between a wild value and a logarithm."""
         if node in self._logged and isinstance(node.op, Linear | Matmul | Filtering):
-            return not any(map(self._is_wild, node.op.operands))
+            return not any(map(self.is_wild, node.op.operands))
         return _is_source(node.op)
 
-    def _is_wild(self, value: Value) -> bool:
+    def is_wild(self, value: Value) -> bool:
         return _Traits.WILD in self._traits[value]
 
     def _traits_of(self, value: Value) -> _Traits:

@@ -13,6 +13,7 @@ from cgraph.compiler.ir.trees import replace_leaves, with_item
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.shape import Cat, Slice
+from cgraph.compiler.ops.training import Dropout
 from cgraph.compiler.recurrence.builtin import builtin_cell
 from cgraph.compiler.recurrence.recurrent import Recurrent
 from cgraph.compiler.recurrence.scan import Scan
@@ -22,15 +23,17 @@ from cgraph.compiler.recurrence.scan import Scan
 def _recurrent(work: Work, op: Recurrent) -> Results:
     """A layer whose weights differ from row to row is batched as cells."""
     if work.varies(*op.weight, *op.bias):
-        return work.expand(lambda builder: _as_scans(builder, op, work.node.types))
+        return work.expand(lambda builder: as_scans(builder, op, work.node.types))
     operands = [work.shared(v) if axis is None else work.along(v, axis) for v, axis in zip(op.operands, op.batch_axes)]
     return work.emit(op, operands, op.time_major[1], 1)
 
 
-def _as_scans(builder: Builder, op: Recurrent, types: Sequence[TensorType]) -> list[Value]:
+def as_scans(builder: Builder, op: Recurrent, types: Sequence[TensorType]) -> list[Value]:
     """Emits a built-in layer as a `Scan` for each of its layers, with results of these `types`."""
     sequence, count, finals = op.input, op.directions, list[Sequence[Value]]()
     for first in range(0, op.num_layers * count, count):
+        if first and op.dropout:
+            sequence = builder.emit(Dropout(sequence, op.dropout))
         step = TensorType(sequence.dtype, (sequence.shape[op.time_major[1]], sequence.shape[2]))
         cell = builtin_cell(op.cell, op.clip, step, op.parameters(first), builder.span)
         weights = tuple(
@@ -44,7 +47,7 @@ def _as_scans(builder: Builder, op: Recurrent, types: Sequence[TensorType]) -> l
     return [sequence, *(builder.emit(Cat(each, 0)) if len(each) > 1 else each[0] for each in zip(*finals))]
 
 
-def _without_weights(builder: Builder, op: Scan, types: Sequence[TensorType]) -> list[Value]:
+def one_way_scans(builder: Builder, op: Scan, types: Sequence[TensorType]) -> list[Value]:
     """Emits a `Scan` for each direction, whose cell takes the weights as arguments. Unlike weights, those have rows."""
     cell, count = replace(op.cell, shared=(*op.cell.shared, *op.cell.weights), weights=()), op.sequence_results
     axes, ways = [2] * count + [0] * (len(types) - count), list[Sequence[Value]]()
@@ -69,7 +72,7 @@ def _added(builder: Builder, scan: Scan, types: Sequence[TensorType]) -> Sequenc
 def _scan(work: Work, op: Scan) -> Results:
     """Batches the cell too. A tensor that has a row for each of the layer's own is folded with them."""
     if work.varies(*op.weight):
-        return work.expand(lambda builder: _without_weights(builder, op, work.node.types))
+        return work.expand(lambda builder: one_way_scans(builder, op, work.node.types))
     cell, batch = op.cell, op.time_major[1]
     axes: dict[Value, int | None] = dict.fromkeys((*cell.sequences, *(state.before for state in cell.states)), 0)
     for inner, value in zip(cell.shared, op.shared):

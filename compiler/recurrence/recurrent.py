@@ -21,6 +21,7 @@ from cgraph.compiler.ops.call import Call, LayerWeights
 from cgraph.compiler.ops.cast import converted
 from cgraph.compiler.ops.registry import operation
 from cgraph.compiler.ops.suggestions import as_sequence
+from cgraph.compiler.ops.training import expect_probability
 from cgraph.compiler.recurrence.along_time import SMALL_LAYER, AlongTime, in_stacks
 from cgraph.compiler.recurrence.builtin import builtin_cell
 from cgraph.compiler.recurrence.lowering.cudnn import CudnnLayer
@@ -51,6 +52,7 @@ class Recurrent(AlongTime):
     weight, bias: in the order of PyTorch's `state_dict`. Each pass, which is one direction of one layer, has the
         matrices `ih`, `hh` and perhaps `hr`, and the biases `ih` and `hh`.
     h, c: the initial states, `[layers * directions, batch, width]`. They are zeros if not given.
+    dropout: in training, the share that is dropped of each layer's output but the last.
     """
 
     input: Value
@@ -68,6 +70,7 @@ class Recurrent(AlongTime):
     h: Value | None = None
     c: Value | None = None
     lengths: Value | None = None
+    dropout: float = 0
 
     @property
     def name(self) -> str:
@@ -281,6 +284,7 @@ def lstm(
     *,
     proj_size: int = 0,
     clip: float | None = None,
+    dropout: float = 0,
     h: Value | None = None,
     c: Value | None = None,
     lengths: Value | None = None,
@@ -293,7 +297,7 @@ def lstm(
     call.expect(0 <= proj_size < max(hidden_size, 1), complaint, argument="proj_size")
     call.expect(clip is None or clip > 0, f"needs a positive `clip`, found {clip}", argument="clip")
     op = Recurrent(input, "lstm", hidden_size, num_layers, batch_first, bidirectional, reverse, proj_size, clip)
-    return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias)
+    return _emit(replace(op, h=h, c=c, lengths=lengths), call.layer(name, init, input.dtype), weight, bias, dropout)
 
 
 @operation("Recurrent", first_result_suffices=True)
@@ -307,6 +311,7 @@ def gru(
     bidirectional: bool = False,
     reverse: bool = False,
     *,
+    dropout: float = 0,
     h: Value | None = None,
     lengths: Value | None = None,
     weight: Tensors | None = None,
@@ -315,7 +320,7 @@ def gru(
 ) -> list[Value]:
     """Gated recurrent unit. Returns the output sequence and the final `h`."""
     op = Recurrent(input, "gru", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
-    return _emit(op, call.layer(name, init, input.dtype), weight, bias)
+    return _emit(op, call.layer(name, init, input.dtype), weight, bias, dropout)
 
 
 @operation("Recurrent", first_result_suffices=True)
@@ -330,6 +335,7 @@ def rnn(
     reverse: bool = False,
     *,
     nonlinearity: Literal["tanh", "relu"] = "tanh",
+    dropout: float = 0,
     h: Value | None = None,
     lengths: Value | None = None,
     weight: Tensors | None = None,
@@ -338,17 +344,20 @@ def rnn(
 ) -> list[Value]:
     """A plain (Elman) recurrent layer. Returns the output sequence and the final `h`."""
     op = Recurrent(input, "rnn", hidden_size, num_layers, batch_first, bidirectional, reverse, h=h, lengths=lengths)
-    return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias)
+    return _emit(replace(op, nonlinearity=nonlinearity), call.layer(name, init, input.dtype), weight, bias, dropout)
 
 
-def check_layers(call: Call, num_layers: int, bidirectional: bool, reverse: bool) -> None:
+def check_layers(call: Call, num_layers: int, bidirectional: bool, reverse: bool, dropout: float) -> None:
     """Checks the options that every recurrent call has, whether built in or a cell's."""
     call.expect_at_least(1, num_layers=num_layers)
+    expect_probability(call, dropout=dropout)
     call.expect(num_layers <= limits.LAYERS, f"has at most {limits.LAYERS} layers", code=Code.LIMIT)
     call.expect(not (reverse and bidirectional), "cannot be both `reverse` and `bidirectional`", argument="reverse")
 
 
-def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool | Tensors) -> list[Value]:
+def _emit(
+    op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool | Tensors, dropout: float
+) -> list[Value]:
     """Checks a built-in recurrent call, gives it its weights and biases, and emits it."""
     call, input = layer.call, op.input
     layout = "[batch, time, features]" if op.batch_first else "[time, batch, features]"
@@ -357,7 +366,7 @@ def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool
     call.expect_float(input)
     features = call.fixed_size(input, 2, "features", layout, stage)
     call.expect(features >= 1, f"needs `features` to be at least 1, found {features}")
-    check_layers(call, op.num_layers, op.bidirectional, op.reverse)
+    check_layers(call, op.num_layers, op.bidirectional, op.reverse, dropout)
     call.expect_at_least(1, hidden_size=op.hidden_size)
     shapes, default = dict(_parameter_shapes(op, features)), default_for(op.hidden_size)
 
@@ -373,7 +382,8 @@ def _emit(op: Recurrent, layer: LayerWeights, weight: Tensors | None, bias: bool
     for state in filter(None, op.initial):
         call.expect_float(state)
     h, c = (state and converted(call, state, input.dtype) for state in (op.h, op.c))
-    return list(call.emit_all(replace(op, weight=weight, bias=biases, h=h, c=c)))
+    between = dropout if op.num_layers > 1 else 0
+    return list(call.emit_all(replace(op, weight=weight, bias=biases, h=h, c=c, dropout=between)))
 
 
 def _parameter_shapes(op: Recurrent, features: int) -> Iterator[tuple[str, Shape]]:

@@ -22,7 +22,8 @@ from cgraph.runtime.inputs.arrays import convert
 from cgraph.runtime.weights.checkpoints import Checkpoint, Located, assembled, glimpse, locate, opened, uncompiled
 from cgraph.runtime.weights.lazy import LazyTensors
 
-_COUNTER = "num_batches_tracked"
+COUNTER = "num_batches_tracked"
+"""What PyTorch calls a batch norm's count of batches, which a program has no use for."""
 _NAMED = 6  # enough to show which layers lack weights
 _ADVISED = 20  # each piece of advice searches every name, which adds up when the whole checkpoint is the wrong one
 _OPTIONS = {"_reverse$": "bidirectional", "_l[1-9]": "num_layers", "^weight_hr": "proj_size", "^bias": "bias"}
@@ -130,7 +131,7 @@ def _some(names: Sequence[str], most: int) -> str:
 def _spare(located: Located) -> list[str]:
     """The checkpoint's keys that hold no weight of the graph, apart from batch norms' counters."""
     used = located.used
-    return [key for key in located.stored if isinstance(key, str) and key not in used and not key.endswith(_COUNTER)]
+    return [key for key in located.stored if isinstance(key, str) and key not in used and not key.endswith(COUNTER)]
 
 
 def _advice(name: str, type: TensorType, located: Located) -> str:

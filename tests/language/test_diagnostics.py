@@ -228,8 +228,11 @@ FIXES = [
     ("y = x |> conv1d((8), 3, in_channels=4)", "y = x |> conv1d((8), 3)"),
     ('y = x |> conv1d(8, 3, strides=2, padding="SAME")', 'y = x |> conv1d(8, 3, stride=2, padding="same")'),
     ("y = torch.nn.functional.softmax(x, axis=1)", "y = softmax(x, dim=1)"),
-    ("y = x |> BatchNorm1d(4, momentum=0.1) |> Dropout(0.5) |> relu", "y = x |> batch_norm(4) |> relu"),
-    ("y = x |> relu(inplace=True) |> dropout(0.1)", "y = x |> relu()"),
+    (
+        "y = x |> BatchNorm1d(4, momentum=0.1) |> Dropout(0.5) |> relu",
+        "y = x |> batch_norm(4, momentum=0.1) |> dropout(0.5) |> relu",
+    ),
+    ("y = x |> relu(inplace=True) |> dropout(rate=0.1, training=True)", "y = x |> relu() |> dropout(p=0.1)"),
     ("y = x |> permute(0, 2, 1) |> reshape(N, -1)", "y = x |> permute([0, 2, 1]) |> reshape([N, -1])"),
     ("y = x |> BatchNormalization()", None),
     ("y = x |> LSTM(8)", None),

@@ -70,6 +70,7 @@ def snapshot():
         *(lambda body=body: compiled(body) for body in BODIES),
         lambda: compiled("y = steps |> gru(4, reverse=true)").stream("W"),
         lambda: compiled("y = pack(steps, widths)").batched(),
+        lambda: compiled('y = inference_only(steps, "it is quantised", false)').dump("gradient"),
         import_a_decomposition,
     ]
     return re.sub(rf"{re.escape(__file__)}:\d+", "module.py:1", "\n\n".join(map(rendered, actions))) + "\n"

@@ -8,6 +8,9 @@ import pytest
 from support import EXAMPLES, one_line
 
 import cgraph
+from cgraph.compiler.gradients.derivative import Derivative, Sources
+from cgraph.compiler.gradients.training import Mode
+from cgraph.compiler.gradients.two_passes import TwoPasses
 from cgraph.compiler.ir.trees import leaves
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
@@ -117,6 +120,26 @@ def test_cudnn_accepts_the_workloads(name, precision, plan):
             # cuDNN does not fuse after the huge filters of `speech`, nor always after one channel.
             may_split = name == "speech" or kernel.inputs[0].shape[1] == 1
             assert any(map(accepted, list(filter(graphs, kernel.alternatives))[: 1 + may_split])), kernel.lines
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [*((name, "f16") for name in SHAPES), ("keyword", "bf16"), ("ligru", None)]
+)
+def test_a_step_of_training_compiles_and_has_no_plain_product(name, precision, plan, nvrtc):
+    def is_fast(kernel):
+        def accepted(step):
+            with contextlib.suppress(Refused):
+                return not isinstance(step, CudnnGraph) or plan(step).get_execution_plan_count()
+
+        return any(all(map(accepted, each.steps)) for each in kernel.alternatives if not each.is_plain)
+
+    model = workload(name, precision)
+    passes = TwoPasses(Derivative(model._parsed, Sources.every(model._parsed), Mode(training=True)), live=True)
+    for graph in (passes.forward, passes.backward(passes.varying)):
+        program = model._backends.lowered(graph)
+        assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
+        kernels = program.with_dims(SHAPES[name][-1]).kernels
+        assert not [kernel.lines for kernel in kernels if kernel.multiply_adds > 1 << 24 and not is_fast(kernel)]
 
 
 def test_cudnn_refuses_what_it_cannot_run(plan):

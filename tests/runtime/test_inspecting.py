@@ -23,6 +23,7 @@ EXAMPLE_INPUTS = {
     "ligru": [normal(2, 40, 9)],
     "lines": [normal(3, 1, 32, 40), [40, 17, 0]],
     "ocr": [normal(1, 1, 32, 12)],
+    "reader": [normal(3, 1, 16, 20), [20, 9, 0]],
     "speech": [normal(1, 1, 161, 6)],
     "vad": [normal(5, 576)],
 }

@@ -59,8 +59,18 @@ class Case:
         drawn = {name: each.copy_(torch.from_numpy(_coarse(each.numpy()))) for name, each in own.items()}
         return {f"{layer}.{name}": tensor for name, tensor in (drawn | self.weights).items()}
 
+    def parameters(self, layer):
+        """The reference's own tensors that training would change, by their names in the program."""
+        owner = self.reference.layer if isinstance(self.reference, Wrapped) else self.reference
+        own = dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
+        return {f"{layer}.{name}": tensor.requires_grad_() for name, tensor in (own | self.weights).items()}
+
     @torch.no_grad()
     def expected(self, tensors):
+        return self.tracked(tensors)
+
+    def tracked(self, tensors):
+        """The results, through which PyTorch can differentiate."""
         return _flatten(self.reference(*tensors))
 
 

@@ -115,6 +115,22 @@ def stream_generated(model, dim, folder, best=False):
     return stream
 
 
+def with_generated_gradients(model, folder, best=False):
+    """Has a model's `vjp` run as in `run_generated`. A graph that needs cuDNN stays on NumPy."""
+    backends, on_numpy = model._backends, model._backends.running
+
+    def running(graph):
+        program, folded = backends.lowered(graph), fold_weights(graph, backends.weights)
+
+        def run(inputs, dims):
+            return _run(program, folded, [*map(np.asarray, inputs)], dims, _Library(folder, None, best))
+
+        return SimpleNamespace(run=run) if runs_without_cudnn(program) else on_numpy(graph)
+
+    backends.running = running
+    return model
+
+
 def pool_generated(model, folder, best=False, **arguments):
     """A pool whose pushes run as in `run_generated`."""
     backends = copy.copy(model._backends)

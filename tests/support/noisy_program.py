@@ -60,6 +60,17 @@ class Tensor:
         return max((_largest(twin.double() - self.value.double()) for twin in self.twins), default=0)
 
 
+@dataclass(frozen=True)
+class Step:
+    """A case as it was applied. `noise` is the rounding of its results, as a share of the largest."""
+
+    case: object
+    layer: str
+    operands: list
+    results: list
+    noise: float
+
+
 @dataclass(repr=False)
 class Program:
     """`rounding` is the coarsest precision in it. Fields are replaced and never changed, so a copy can try a case."""
@@ -72,6 +83,7 @@ class Program:
     lines: tuple = ()
     tensors: tuple = ()
     outputs: tuple = ()
+    steps: tuple = ()
 
     def __repr__(self):
         return f"at precision={self.precision}, on {[[*array.shape] for array in self.arrays]}:\n{self.source}"
@@ -130,6 +142,7 @@ class Program:
         used = [tensor for tensor, _ in operands]
         self.outputs = (*(tensor for tensor in self.outputs if tensor not in used), *results)
         self.tensors += (*results[::-1],)
+        self.steps += (Step(case, layer, used, results, roundings * _NOISE[self.rounding]),)
         return results
 
     def _admitted(self, tensor):

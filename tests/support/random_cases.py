@@ -52,7 +52,7 @@ def binary(d, name):
         types = {"a": d.choice(["i32", "i64"]), "b": "i32"}
         return Case(f"{name}(a, b * 2 + 1)", d.broadcasting(2), lambda a, b: function(a, b * 2 + 1), types=types)
     right = "minimum(b, 3)" if positive else "b"
-    reference = (lambda a, b: function(a, b.clamp(max=3))) if positive else function
+    reference = (lambda a, b: function(a, b.minimum(torch.tensor(3)))) if positive else function
     return Case(f"{name}(a, {right})", d.broadcasting(2), reference, positive=positive)
 
 
@@ -81,6 +81,25 @@ def cast(d, name):
     target, source = d.choice(list(targets)), d.choice(["f32", "i64", "bool"])
     types = {} if source == "f32" else {"a": source}
     return Case(f"a |> cast({target}) |> cast(f64)", [d.shape()], lambda a: a.to(targets[target]).double(), types=types)
+
+
+@generates("dropout")
+def dropout(d, name):
+    shape = d.shape()
+    options = d.choice([{}, {"p": 0}, {"p": 0.25, "broadcast_dims": d.axis(shape)}])
+    return Case(written(name, "a", **options), [shape], lambda a: F.dropout(a, training=False))
+
+
+@generates("detach")
+def detach(d, name):
+    if d.flag():
+        return Case("detach(a) * a", [d.shape()], lambda a: a.detach() * a)
+    return Case("detach(a, a > 0)", [d.shape()], lambda a: torch.where(a > 0, a.detach(), a))
+
+
+@generates("inference_only")
+def inference_only(d, name):
+    return Case('inference_only(a, "it is a test")', [d.shape()], torch.clone)
 
 
 @generates("prelu")

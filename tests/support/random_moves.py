@@ -191,8 +191,9 @@ def index_select(d, name):
 @generates("embedding")
 def embedding(d, name):
     rows, width = d.randint(1, 9), d.width()
-    layer, types = nn.Embedding(rows, width), {"a": d.choice(["i32", "i64"])}
-    call = f'embedding(a % {rows}, {rows}, {width}, name="l")'
+    padding = d.choice([None, None, 0, -1])
+    layer, types = nn.Embedding(rows, width, padding), {"a": d.choice(["i32", "i64"])}
+    call = written(name, f"a % {rows}", str(rows), str(width), padding_idx=padding, name="l")
     return Case(call, [d.shape(0, 3)], Wrapped(layer, lambda a: layer(a % rows)), types=types)
 
 

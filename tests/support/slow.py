@@ -95,6 +95,27 @@ ONE_IN = {
         "test_a_loop_and_a_branch_on_a_size_make_one_program": 0,
     },
     "test_torchscript.py": {"test_a_network_keeps_its_layers_and_names": 3},
+    "test_gradients.py": {
+        "test_every_operation": 3,
+        "test_every_operation_on_the_host": 0,
+        "test_random_programs_and_their_dumps": 2,
+        "test_random_programs_on_the_host": 0,
+    },
+    "test_imported_training.py": {"test_dropout_is_as_strong_as_the_module_s_and_costs_inference_nothing": 4},
+    "test_module.py": {"test_two_processes_train_one_model": 0},
+    "test_padded_gradients.py": {"test_random_networks": 4, "test_random_networks_on_the_host": 0},
+    "test_reader_example.py": {"test_it_learns_to_read_unseen_lines_without_pytorch": 0},
+    "test_recurrent_gradients.py": {
+        "test_a_cell_agrees_with_its_loop_in_pytorch": 4,
+        "test_random_cells": 4,
+        "test_random_imported_scans": 4,
+        "test_generated_kernels_on_the_host": 13,
+        "test_both_scans_are_resident_and_no_weight_is_summed_in_the_loop": 4,
+    },
+    "test_torch_compile.py": {
+        "test_it_trains_and_infers_whole_at_any_size": 2,
+        "test_what_it_cannot_take_stays_in_pytorch": 0,
+    },
     "test_with_lengths.py": {
         "test_any_operation_along_any_dimension_is_right_or_refused": 0,
         "test_any_resizing_is_right_or_refused": 0,

@@ -30,6 +30,7 @@ class Eager:
     settled: its state after a call on the example.
     may_take_lengths: whether some example is a vector of integers.
     stores: whether a call has been seen to leave anything behind.
+    keeps_dropout: whether a trace is to have the dropouts, which do nothing in evaluation mode.
     overwritten: the `id` of each of the module's tensors that a call writes to in place.
     """
 
@@ -41,7 +42,7 @@ class Eager:
         self.cards = [*{each.device for each in (*self.examples, *root.parameters()) if each.is_cuda}]
         self._random = torch.Generator().manual_seed(0)
         self.may_take_lengths = any(map(_may_be_lengths, self.examples))
-        self.stores = False
+        self.stores = self.keeps_dropout = False
         self.overwritten: set[int] = set()
 
     def reset(self) -> None:
@@ -55,13 +56,19 @@ class Eager:
             [next(copies) if isinstance(each, torch.Tensor) else each for each in self._leaves], self._tree
         )
 
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Keeps a call from moving the generators of random numbers, and from warning."""
+        with torch.random.fork_rng(self.cards), warnings.catch_warnings(action="ignore"):
+            yield
+
     def run(self, tensors: Sequence[Any], weights: Mapping[str, Any] | None = None) -> list[Any]:
         """Calls the module, with other `weights` if they are given, and gives the leaves of its result.
 
         Each call draws the same random numbers.
         """
         args, kwargs = self.arguments(tensors)
-        with torch.random.fork_rng(self.cards), warnings.catch_warnings(action="ignore"):
+        with self.isolated():
             if weights:
                 result = torch.func.functional_call(self.root, dict(weights), args, kwargs)
             else:

@@ -1,5 +1,6 @@
 """Imports a module from start to finish."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from cgraph.compiler.importers.from_torch.plans import Doubt, Length, Plans
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
 from cgraph.compiler.importers.from_torch.tracing.exporting import Trace, traced
+from cgraph.compiler.importers.from_torch.training import Training, watched
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
@@ -38,12 +40,23 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
 
 
 def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
-    """Imports the module with its loops as cells. If that fails, the fixed ones are unrolled, and then all."""
+    """Imports the module with what training needs. If its dropouts stand in the way, it is for inference only."""
     expect_stateless(eager)
+    training = watched(eager)
+    if training.drops:
+        with contextlib.suppress(CompileError, Mistake, *MALFORMED):
+            eager.keeps_dropout = True
+            return _with_loops(eager, dynamic_shapes, training)
+        eager.keeps_dropout, training.objection = False, training.objection or "its dropouts could not be imported"
+    return _with_loops(eager, dynamic_shapes, training)
+
+
+def _with_loops(eager: Eager, dynamic_shapes: Any, training: Training) -> tuple[str, dict[str, Array]]:
+    """Imports the module with its loops as cells. If that fails, the fixed ones are unrolled, and then all."""
     plans = Plans(Length.FIXED | Length.DYNAMIC)
     while True:
         try:
-            return _attempt(eager, dynamic_shapes, plans)
+            return _attempt(eager, dynamic_shapes, plans, training)
         except (CompileError, Mistake, *MALFORMED) as error:
             if Length.DYNAMIC in plans.rolled:  # or it may only say that a length cannot be dynamic
                 reported = plans.explained(error, eager.root.title) if isinstance(error, CompileError) else error
@@ -52,11 +65,11 @@ def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]
         plans = Plans(Length.DYNAMIC if Length.FIXED in plans.used else Length(0))
 
 
-def _attempt(eager: Eager, dynamic_shapes: Any, plans: Plans) -> tuple[str, dict[str, Array]]:
+def _attempt(eager: Eager, dynamic_shapes: Any, plans: Plans, training: Training) -> tuple[str, dict[str, Array]]:
     follow = functools.partial(_followed, eager, dynamic_shapes, plans)
     first, asked = follow(eager.examples)
     program, others = all_paths(eager, first, asked, lambda inputs: follow(inputs, first)[0])
-    text, weights = written(program.builder, eager.root.title, program.outputs, "PyTorch")
+    text, weights = written(program.builder, eager.root.title, training.applied(program), "PyTorch", training.frozen)
     expect_agreement(eager, text, weights, program.places, others)
     return text, weights
 

@@ -48,7 +48,7 @@ load_families(converters)
 
 _HELP = "write it with other operators, or move it out of the module, to before or after the model's call"
 _FIXED_HELP = "leave that axis fixed; or if a branch or a loop is the cause, use tensor operations for it"
-_BY_LAST_AXIS = ("linear", "dropout", "to", "_to_copy", "contiguous")
+_BY_LAST_AXIS = ("linear", "dropout", "dropped", "to", "_to_copy", "contiguous")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
@@ -100,8 +101,9 @@ def add_product(node: AtenNode, bias: Tensor, a: Tensor, b: Tensor, beta: float 
 
 
 @converts("embedding")
-def embedding(node: AtenNode, weight: Tensor, indices: Tensor, *for_training: object) -> Tensor:
-    return node.builder.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape)[0]
+def embedding(node: AtenNode, weight: Tensor, indices: Tensor, padding: int = -1, *others: object) -> Tensor:
+    options = {"padding_idx": padding if padding >= 0 else None}
+    return node.builder.layer("embedding", node.title, {"weight": weight}, indices, *weight.shape, **options)[0]
 
 
 @converts("prelu")
@@ -143,9 +145,10 @@ def batch_norm(
     """A batch norm or an instance norm. With `own_statistics`, it normalises by those of its input."""
     affine = {"weight": weight, "bias": bias}
     if not own_statistics:
-        return layers.norm(
-            "batch_norm", x, node.title, affine | {"running_mean": mean, "running_var": variance}, eps=eps
-        )
+        tensors = {"running_mean": mean, "running_var": variance}
+        statistics = "instance" if node.kind == "instance_norm" else "batch"
+        in_training = {"momentum": min(max(momentum, 0), 1), "statistics": statistics}
+        return layers.norm("batch_norm", x, node.title, affine | tensors, eps=eps, **in_training)
     expect(mean is None, "it is in training mode")
     if node.kind == "instance_norm":
         return layers.norm("instance_norm", x, node.title, affine, eps=eps)
@@ -203,6 +206,16 @@ def group_norm(
 def dropout(node: AtenNode, x: Tensor, p: float, train: bool | None) -> Tensor:
     expect(train is False or p == 0, "it drops elements even in evaluation mode")
     return x
+
+
+torch.library.define("cgraph::dropped", "(Tensor x, float p, int spatial) -> Tensor")
+torch.library.register_fake("cgraph::dropped", lambda x, p, spatial: x.new_empty(x.shape))
+
+
+@converts("dropped")
+def dropped(node: AtenNode, x: Tensor, p: float, spatial: int) -> Tensor:
+    """A dropout that is off. In training it has one mask along so many last axes."""
+    return x.pipe("dropout", p, broadcast_dims=tuple(range(-spatial, 0)))
 
 
 @converts(*_UPSAMPLINGS)

@@ -22,10 +22,15 @@ from cgraph.compiler.ops.registry import with_ranks
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 
 
-@converts("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "to", "_to_copy", "type_as")
+@converts("clone", "contiguous", "alias", "lift_fresh_copy", "to", "_to_copy", "type_as")
 def same_values(node: AtenNode, x: Tensor, *how: object, **options: object) -> Tensor:
     """An operator that changes no value, but for the cast to PyTorch's element type that every result gets."""
     return x
+
+
+@converts("detach")
+def detach(node: AtenNode, x: Tensor) -> Tensor:
+    return x.pipe("detach") if x.known is None and x.fill is None else x
 
 
 @converts(*(form.format(name) for name in _FILLS for form in ("{}", "{}_like", "new_{}")), "empty_strided")

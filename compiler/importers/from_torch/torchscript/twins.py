@@ -104,7 +104,9 @@ def _built(script: Any, types: set[str], parameters: dict[Any, Any]) -> Any:
         twin._modules[name] = _built(child, types, parameters)
     weights = dict(torch._C.ParameterDict(script).items())
     for name, tensor in weights.items():
-        twin._parameters[name] = parameters.setdefault(tensor, torch.nn.Parameter(tensor.detach(), False))
+        twin._parameters[name] = parameters.setdefault(
+            tensor, torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
+        )
     twin._buffers.update(torch._C.BufferDict(script).items())
     own = {id(tensor): name for name, tensor in weights.items()}
     for name, value in torch._C._jit_debug_module_iterators(script)["named_attributes"]:

@@ -41,8 +41,9 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     is usual, it is dead code and leaves nothing in the program.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_dropout: bool) -> None:
         super().__init__()
+        self._keeps_dropout = keeps_dropout
         self._pairs: list[_Pair] = []
         self._made: dict[int, Any] = {}  # the storages that the call has allocated, by `id`
 
@@ -54,7 +55,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name.removesuffix("_") in _DROPOUTS:
             given = dict(zip(("input", "p", "train"), args)) | kwargs
             if given["p"] == 0 or not given.get("train", given.get("training")):
-                return given["input"]
+                return self._dropout(name, given) if self._keeps_dropout else given["input"]
         if name == "einsum" and len(operands := pytree.tree_leaves(args[1:])) == 1:  # it may be a view
             with torch._C.DisableTorchFunction():
                 return torch.ops.aten.einsum.default.decompose(args[0], operands)
@@ -82,9 +83,25 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return function(source)
         copy = function(source.clone(memory_format=layout))
         pair = _Pair(source, copy, order if name in _PACKING else None)
-        memory = _memory(source)
         if _always(_distance_from_a_view(pair) == 0):
             return function(source)
+        return self._paired(pair)
+
+    def _dropout(self, name: str, given: dict[str, Any]) -> Any:
+        """A dropout that is off, as `cgraph::dropped`. Its result is its input, but for what training will do to it."""
+        source, kind = given["input"], name.removesuffix("_")
+        if not given["p"] or "alpha" in kind or not source.is_floating_point():
+            return source
+        spatial = {"dropout": 0, "dropout1d": 1, "dropout3d": 3}.get(kind, source.ndim - 2)
+        copy = torch.ops.cgraph.dropped(source, float(given["p"]), spatial)
+        if (given.get("inplace") or kind != name) and id(_memory(source)) in self._made:
+            self._spread(_memory(source.copy_(copy)))
+            return source
+        return self._paired(_Pair(source, copy, None))
+
+    def _paired(self, pair: _Pair) -> Any:
+        """Notes a pair, and gives its copy."""
+        source, copy, memory = pair.source, pair.copy, _memory(pair.source)
         self._made[id(_memory(copy))] = _memory(copy)
         # A write to the module's own tensor would make it a state, though only at a size that may never be called.
         if id(memory) in self._made or not isinstance(memory.nbytes(), int):

@@ -129,7 +129,8 @@ def _traced(
         sequences = Sequences(loops, plans)
         disguise.looping = sequences.builtins
         answering, noting = values.answering(), assumptions.noting()
-        with disguise.worn(), Opaque(), packing, answering, noting, Aliases(), Calls(), loops.rolling(), sequences:
+        aliases = Aliases(eager.keeps_dropout)
+        with disguise.worn(), Opaque(), packing, answering, noting, aliases, Calls(), loops.rolling(), sequences:
             return torch.export.export(eager.root, args, kwargs, dynamic_shapes=relaxed, strict=False), assumptions
 
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # or an axis of 1 would be frozen

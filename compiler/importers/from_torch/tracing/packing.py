@@ -20,7 +20,7 @@ from cgraph.compiler.importers.from_torch.tracing.disguise import Disguise, List
 from cgraph.compiler.importers.refusals import expect, refusal
 
 _RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
-_COPIES = ("alias", "clone", "contiguous", "detach", "to", "_to_copy")
+_COPIES = ("alias", "clone", "contiguous", "to", "_to_copy")
 _HELP = "take the padded batch and its lengths as arguments, and call `pack_padded_sequence` in `forward`"
 _ops = torch.ops.cgraph
 
@@ -110,9 +110,19 @@ def expect_unpacked(arguments: Any) -> None:
 
 def skip_round_trips(graph: Any) -> None:
     """Has an exported graph pass over data that is packed only to be unpacked, and rows sorted only to be put back."""
-    for node in graph.nodes:
-        if name_of(node.target) in ("unpack", "index_select") and _undoes(node, inner := _uncopied(node.args[0])):
+    for node in [*graph.nodes]:
+        if name_of(node.target) not in ("unpack", "index_select"):
+            continue
+        inner = _uncopied(node.args[0])
+        if _undoes(node, inner):
             node.replace_all_uses_with(inner.args[0])
+        elif _drops_elements(inner) and _undoes(node, source := _uncopied(inner.args[0])):
+            node.target, node.args = inner.target, (source.args[0], *inner.args[1:])
+
+
+def _drops_elements(node: Any) -> bool:
+    """Whether a node is a dropout that may as well be done in any other order of the elements."""
+    return name_of(node.target) == "dropped" and not node.args[2]
 
 
 def _undoes(node: Any, inner: Any) -> bool:

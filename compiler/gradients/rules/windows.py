@@ -1,0 +1,127 @@
+"""The gradients of convolutions and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from cgraph.compiler.gradients.pullback import Shares, Work, rule
+from cgraph.compiler.gradients.rules.products import transposed
+from cgraph.compiler.gradients.terms import Term
+from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
+from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.filters import Filtering
+from cgraph.compiler.ops.padding import Pad
+from cgraph.compiler.ops.pooling import AveragePool, MaxPool, Pool
+from cgraph.compiler.ops.transposed import TransposedConvolution
+from cgraph.compiler.ops.windows import Window
+from cgraph.compiler.recurrence.hoisting import OCTET
+
+
+def _taps(x: Term, windows: Sequence[Window], counts: Shape, fill: float = 0) -> Term:
+    """What windows read at so many positions along the last axes, as `[..., *counts, *kernel]`."""
+    first = x.rank - len(windows)
+    for axis, (window, count) in enumerate(zip(windows, counts), first):
+        x = x.shifted(axis, window.before, (count - 1) * window.stride + window.reach, fill)
+    for axis, window in enumerate(windows, first):
+        x = x.unfold(axis, window.reach, window.stride)
+        x = x.slice(-1, step=window.dilation) if window.dilation > 1 else x
+    return x.reshape((*x.shape[:first], *counts, *x.shape[first + len(windows) :]))
+
+
+@rule(MaxPool)
+def _max_pool(work: Work, op: MaxPool, g: Term) -> Shares:
+    def taps() -> Term:
+        return _taps(work[op.input], op.windows, g.shape[op.leading :], -math.inf)
+
+    count = math.prod(op.kernel_size)
+    is_first_largest = taps().reshape((*g.shape, count)).argmax(-1, True).eq(g.counting(count))
+    return work.through([op.input], taps, is_first_largest.where(g.unsqueeze(-1), 0))
+
+
+@rule(AveragePool)
+def _average_pool(work: Work, op: AveragePool, g: Term) -> Shares:
+    spread = (g / _divisors(g, op)).reshape((*g.shape, *[1] * len(op.kernel_size)))
+    cotangent = spread.broadcast((*g.shape, *op.kernel_size))
+    return work.through([op.input], lambda: _taps(work[op.input], op.windows, g.shape[op.leading :]), cotangent)
+
+
+def _divisors(g: Term, op: AveragePool) -> Term | int:
+    """What each window's sum is divided by. If they differ, they are read off the pooling of ones."""
+    if all(op.margin(axis) is None for axis in range(op.leading, g.rank)):
+        return op.whole_window()[1]
+    ones = g.filled(TensorType(g.dtype.compute_type, (*[1] * op.leading, *op.input.shape[op.leading :])), 1).value
+    means: Pool = replace(op, input=ones)
+    return g.emit(replace(op, input=ones, divisor_override=1)) / g.emit(means)
+
+
+@rule(Convolution)
+def _convolution(work: Work, op: Convolution, g: Term) -> Shares:
+    if op.padding_mode != "zeros":
+
+        def spelt_out() -> Term:
+            padding = op.explicit_padding(op.input.shape)
+            amounts = tuple(amount for pair in reversed(padding.amounts) for amount in pair)
+            padded = work.builder.emit(Pad(op.input, amounts, padding.mode, 0.0))
+            return g.emit(replace(op, input=padded, padding=((0, 0),) * len(op.kernel), padding_mode="zeros"))
+
+        return work.through([*dict.fromkeys(op.operands)], spelt_out, g)
+    return _filtering(work, op, g)
+
+
+@rule(TransposedConvolution)
+def _filtering(work: Work, op: Filtering, g: Term) -> Shares:
+    x = work[op.input]
+    yield op.input, _opposite(op, g)
+    if work.has_padding:  # by a count of the cotangents that each element meets, since an engine may round a zero
+        ones = g.filled(TensorType(g.dtype, (1, 1, *op.kernel)), 1).value
+        met = _opposite(replace(op, weight=ones, groups=1, algorithm="auto"), g.abs().summed([1]).ne(0).to(g.dtype))
+        x = (met > 0.5).where(x, 0)
+    if isinstance(op, TransposedConvolution):
+        yield op.weight, _correlated(x, _taps(g, op.windows, x.shape[2:]), op.groups)
+    elif isinstance(op, Convolution):
+        yield op.weight, _correlated(g, _taps(x, op.windows(x.shape), g.shape[2:]), op.groups)
+    if op.bias:
+        yield op.bias, g.summed(axis for axis in range(g.rank) if axis != 1)
+
+
+def _correlated(signal: Term, taps: Term, groups: int) -> Term:
+    """The gradient of the filters: a product, over all positions, of each channel with the taps of its group."""
+    rank, positions = signal.rank, product((signal.shape[0], *signal.shape[2:]))
+    leading, channels, kernel = (0, *range(2, rank)), taps.shape[1] // groups, taps.shape[rank:]
+    rows = signal.permute((*leading, 1)).reshape((positions, groups, signal.shape[1] // groups))
+    grouped = taps.reshape((taps.shape[0], groups, channels, *taps.shape[2:]))
+    # Channels go last, as a convolution stores them.
+    columns = grouped.permute((0, *range(3, rank + 1), 1, *range(rank + 1, grouped.rank), 2))
+    columns = columns.reshape((positions, groups, product(kernel) * channels))
+    if groups == 1:
+        aligned = columns.squeeze(1).padded(1, 0, -fixed(width := columns.shape[2]) % OCTET)  # or cuDNN may refuse it
+        products = transposed(rows.squeeze(1)).matmul(aligned).narrow(1, 0, width)
+    else:
+        products = rows.permute((1, 2, 0)).matmul(columns.permute((1, 0, 2)))
+    return products.reshape((signal.shape[1], *kernel, channels)).permute((0, rank - 1, *range(1, rank - 1)))
+
+
+def _opposite(op: Filtering, g: Term) -> Term:
+    """The gradient of the input: a convolution and a transposed one are each other's.
+
+    It may come out too long, and is then cut. So its padding can be fixed, although the sizes are not.
+    """
+    shared = ("weight", "stride", "dilation", "groups", "algorithm", "allow_tf32")
+    fields: dict[str, Any] = {"input": g.value, "bias": None} | {name: getattr(op, name) for name in shared}
+    sizes, starts = op.input.shape[2:], list[Size]([0] * len(op.kernel))
+    if isinstance(op, TransposedConvolution):
+        padding = tuple((fixed(each.before), max(fixed(each.after), 0)) for each in op.windows)
+        result = g.emit(Convolution(**fields, padding=padding))
+    else:
+        assert isinstance(op, Convolution)
+        windows = op.windows(op.input.shape)
+        padding = tuple((0, 0) if each == "same" else each for each in op.padding)
+        starts = [window.before if each == "same" else 0 for window, each in zip(windows, op.padding)]
+        unread = ((size + w.before + w.after - w.reach) % w.stride for size, w in zip(sizes, windows))
+        extra = tuple(n if isinstance(n, int) else w.stride - 1 for n, w in zip(unread, windows))
+        result = g.emit(TransposedConvolution(**fields, padding=padding, output_padding=extra))
+    for axis, (start, size) in enumerate(zip(starts, sizes), 2):
+        result = result.narrow(axis, start, size)
+    return result

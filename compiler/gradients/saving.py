@@ -1,0 +1,41 @@
+"""Chooses the values that the forward pass saves for the backward pass, which computes the others again."""
+
+import math
+from collections.abc import Collection, Container, Iterable
+
+import networkx as nx
+
+from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.sizes import product, typical
+from cgraph.compiler.ir.traits import Elementwise, Move
+from cgraph.compiler.ops.padding import Pad
+
+
+def saved_values(
+    forward: Graph, read: Iterable[Value], free: Container[Value], unsafe: Collection[Node]
+) -> list[Value]:
+    """The fewest bytes from which the values that are `read` follow by pointwise operations and moves.
+
+    That is a minimum cut. Of equal ones it takes the last, which leaves the least to do again.
+
+    free: the inputs that cost nothing to keep.
+    unsafe: the nodes that some calls skip, whose results therefore cannot be outputs.
+    """
+    network: nx.DiGraph[object] = nx.DiGraph()
+    network.add_nodes_from(["costly", "read"])
+    constants, wanted = forward.constants(), [*read]
+    network.add_edges_from(((value, "made"), "read") for value in wanted)
+
+    def is_repeated(node: Node) -> bool:
+        is_cheap = isinstance(node.op, Elementwise | Move | Pad) or not (node.op.operands or isinstance(node.op, Input))
+        return is_cheap or node in unsafe or node in constants
+
+    nodes = [node for node in forward.needed_for(wanted, past=is_repeated) if node not in constants]
+    values = [value for node in nodes for value in node.results]
+    for value in values:
+        size = 0 if value in free else max(typical(product(value.shape)), 0) * value.dtype.bytes + 1
+        network.add_edge(value, (value, "made"), capacity=math.inf if value.node in unsafe else size)
+        sources = [(each, "made") for each in value.node.op.operands] if is_repeated(value.node) else ["costly"]
+        network.add_edges_from((source, value) for source in sources)
+    _, (before, _) = nx.minimum_cut(network, "costly", "read")
+    return [value for value in values if value in before and (value, "made") not in before]

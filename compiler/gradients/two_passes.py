@@ -1,0 +1,101 @@
+"""Splits a derivative into a forward pass that saves some values, and a backward pass that reads them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from cgraph.compiler.gradients.derivative import Derivative
+from cgraph.compiler.gradients.pullback import influenced
+from cgraph.compiler.gradients.saving import saved_values
+from cgraph.compiler.ir.branches import Branching, has_branches, reaches
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
+from cgraph.compiler.ir.rewrite import Copier, keep, rewrite
+from cgraph.compiler.ir.types import DType
+from cgraph.compiler.ops.cast import Cast, converted
+from cgraph.compiler.passes.cleanup import remove_dead_code
+from cgraph.compiler.passes.inference import for_inference
+from cgraph.compiler.passes.pipeline import optimize
+from cgraph.grammar.text import START
+
+
+class TwoPasses:
+    """The optimised graphs of a derivative. Both run at the dimensions that the program's own call has.
+
+    With `live` weights, each is an input in its compute type, and the backward pass reads the caller's own inputs.
+    Otherwise they are constants, and all that is saved is a copy.
+
+    forward: the derivative's graph, with any live `weights` as its last inputs, and further outputs that are saved.
+    saved: the place of each saved value among the forward pass's inputs and then outputs.
+    varying: the places of the outputs from which a gradient flows.
+    """
+
+    def __init__(self, derivative: Derivative, live: bool = False) -> None:
+        self._derivative, graph = derivative, remove_dead_code(rewrite(derivative.graph, _by_flag))
+        self._sources, self.weights = derivative.values(graph), [*graph.weights] if live else []
+        if live:
+            derivative.refuse_on_host((Weight,), "which training may change")
+            graph = rewrite(graph, _as_input)
+            given = (graph.inputs.get(_input_name(name)) for name in derivative.sources.weights)
+            self._sources = [*self._sources[: len(derivative.sources.inputs)], *given]
+        self._graph, inputs, outputs = graph, [*graph.inputs.values()], [*graph.outputs.values()]
+        active = influenced(graph, filter(None, self._sources))
+        self.varying = tuple(k for k, value in enumerate(outputs[: derivative.results]) if value in active)
+        self._saved = self._to_save(inputs if live else ())
+        further = [value for value in self._saved if not (live and value in inputs)]
+        first = len(inputs) + len(outputs)
+        self.saved = [first + further.index(v) if v in further else inputs.index(v) for v in self._saved]
+        forward = graph.made_of(graph, {})
+        forward.outputs = {**graph.outputs, **{f"saved {k}": value for k, value in enumerate(further)}}
+        self.forward = optimize(remove_dead_code(for_inference(forward)))
+
+    def backward(self, outputs: Iterable[int]) -> Graph:
+        """The graph from the saved values, and then the cotangents of these outputs, to the gradients.
+
+        Each of its outputs is called by the place of its source. One that these outputs do not depend on has none.
+        """
+        joint, cotangents, gradients = self._joint(outputs)
+        backward = Graph(f"{joint.name}_backward")
+        builder, backward.conditions = Builder(backward, START), joint.conditions
+        given = (*self._saved, *cotangents)
+        copier = Copier(backward, {v: builder.emit(Input(f"given {k}", v.type)) for k, v in enumerate(given)})
+        for node in joint.needed_for(filter(None, gradients)):  # what is done again comes just before its first use
+            if node not in self._graph:
+                copier[Value(node)]
+        backward.outputs = {str(k): copier[gradient] for k, gradient in enumerate(gradients) if gradient}
+        return optimize(remove_dead_code(for_inference(backward)))
+
+    def _joint(self, places: Iterable[int]) -> tuple[Graph, list[Value], list[Value | None]]:
+        """The forward pass with the gradients of some outputs after it, the inputs that those take, and them."""
+        joint = self._graph.made_of(self._graph, {})
+        outputs = [*map([*joint.outputs.values()].__getitem__, places)]
+        cotangents = [Builder(joint, START).emit(Input(f"cotangent {k}", v.type)) for k, v in enumerate(outputs)]
+        return joint, cotangents, self._derivative.differentiated(joint, self._sources, zip(outputs, cotangents))
+
+    def _to_save(self, free: Sequence[Value]) -> list[Value]:
+        graph, (joint, _, gradients) = self._graph, self._joint(self.varying)
+        backward = [node for node in joint.needed_for(filter(None, gradients)) if node not in graph]
+        read = (value for node in backward for value in node.op.operands if value.node in graph)
+        reach = reaches(graph) if has_branches(graph) else {}
+        unsafe = {node for node, own in reach.items() if own != 1 and not isinstance(node.op, Input)}
+        return saved_values(graph, dict.fromkeys(read), free, unsafe)
+
+
+def _by_flag(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+    """The rewrite that has a choice go by its flag alone, since the host has looked at its predicate already."""
+    if isinstance(op, Branching) and isinstance(op.pred, Value):
+        return keep(builder.graph, replace(op, pred=op.flag, size_name=None), node)
+    return None
+
+
+def _as_input(builder: Builder, op: Op, node: Node) -> Value | None:
+    """The rewrite that makes a weight live. What widens it again reads it with all its digits."""
+    is_widened = isinstance(op, Cast) and isinstance(node.op.operands[0].node.op, Weight) and op.input.dtype.is_half
+    if is_widened and node.types[0].dtype == DType.F32:
+        return op.operands[0].node.op.operands[0]
+    if not isinstance(op, Weight):
+        return None
+    master = builder.emit(Input(_input_name(op.label), replace(op.type, dtype=op.type.dtype.compute_type)))
+    return converted(builder, master, op.type.dtype)
+
+
+def _input_name(weight: str) -> str:
+    return f"weight {weight}"

@@ -1,0 +1,1 @@
+"""Runs a model's gradients: on arrays of any library, or inside PyTorch."""
