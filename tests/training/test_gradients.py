@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, reject
-from support import TOLERANCE, one_line, search
+from support import TOLERANCE, normal, one_line, search
 from support.case_drawing import cases
 from support.gradients import (
     LOOSER,
@@ -177,3 +177,10 @@ def test_random_programs_on_a_gpu(round):
             reference.check(gradients_of(model, program.arrays, reference.cotangents), run)
 
     search(check, 10, f"gradients on a gpu {round}", programs(), phases=[Phase.generate])
+
+
+@pytest.mark.parametrize("call", ["conv2d(x, 4, [7, 5], [2, 1], 3)", "conv_transpose2d(x, 4, [9, 3], 2, groups=2)"])
+def test_a_large_filter_gets_its_gradient_in_parts(call, device):
+    model = one_line("x: f64[N, 2, H, W]", call, device=device)
+    assert "cat(" in model.dump("gradient")
+    assert_slope_agrees(model, [normal(2, 2, 9, 8).astype(float)])

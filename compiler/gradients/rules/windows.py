@@ -8,7 +8,7 @@ from typing import Any
 from cgraph.compiler.gradients.pullback import Shares, Work, rule
 from cgraph.compiler.gradients.rules.products import transposed
 from cgraph.compiler.gradients.terms import Term
-from cgraph.compiler.ir.sizes import Shape, Size, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, product
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filters import Filtering
@@ -17,6 +17,8 @@ from cgraph.compiler.ops.pooling import AveragePool, MaxPool, Pool
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
 from cgraph.compiler.recurrence.hoisting import OCTET
+
+_MOST_TAPS, _MOST_PARTS = 16, 32
 
 
 def _taps(x: Term, windows: Sequence[Window], counts: Shape, fill: float = 0) -> Term:
@@ -87,7 +89,15 @@ def _filtering(work: Work, op: Filtering, g: Term) -> Shares:
 
 
 def _correlated(signal: Term, taps: Term, groups: int) -> Term:
-    """The gradient of the filters: a product, over all positions, of each channel with the taps of its group."""
+    """The gradient of the filters. The taps are copied for a product, so a large filter goes a few rows at a time."""
+    axis, (rows, *rest) = signal.rank, all_fixed(taps.shape[signal.rank :])
+    step = max(_MOST_TAPS // math.prod(rest), ceil_div(rows, _MOST_PARTS))
+    parts = [_product(signal, taps.narrow(axis, k, min(step, rows - k)), groups) for k in range(0, rows, step)]
+    return signal.call("cat", (*parts,), 2) if len(parts) > 1 else parts[0]
+
+
+def _product(signal: Term, taps: Term, groups: int) -> Term:
+    """The product, over all positions, of each channel with the taps of its group."""
     rank, positions = signal.rank, product((signal.shape[0], *signal.shape[2:]))
     leading, channels, kernel = (0, *range(2, rank)), taps.shape[1] // groups, taps.shape[rank:]
     rows = signal.permute((*leading, 1)).reshape((positions, groups, signal.shape[1] // groups))
