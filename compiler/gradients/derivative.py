@@ -31,6 +31,7 @@ from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_cod
 from cgraph.compiler.passes.inference import for_inference
 from cgraph.compiler.passes.pipeline import optimize
 from cgraph.compiler.passes.widening import widen_halves
+from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
 from cgraph.grammar.text import START
 
@@ -55,13 +56,14 @@ class Derivative:
     """A program's forward pass, as `graph`, and its gradients with respect to some `sources`.
 
     The graph's inputs are the program's and then any seed. Its outputs are the program's, which are so many `results`,
-    and then the next value of each running statistic that is `moved`.
+    and then the next value of each running statistic that is `moved`. `statistics` names them all, moved or not.
     """
 
     def __init__(self, parsed: Graph, sources: Sources, mode: Mode) -> None:
         _expect_allowed(parsed, sources, mode)
         graph, checks = derive_lengths(marking_norms(parsed if mode.training else for_inference(parsed, Dropout), mode))
         self.sources, self.results, self._has_padding = sources, len(graph.outputs), bool(checks.readings)
+        self.statistics = running_statistics(parsed)
         self._on_host = _on_host(graph, checks)
         self.refuse_on_host((Dropout, TrainingBatchNorm), "which differs in training")
         graph, self.moved = with_batch_statistics(graph)
@@ -104,6 +106,8 @@ class Derivative:
 def _expect_allowed(graph: Graph, sources: Sources, mode: Mode) -> None:
     """Raises a `Mistake` if the program itself says that it cannot be used so."""
     for node in graph:
+        if isinstance(node.op, Scan):
+            _expect_allowed(node.op.cell.graph, sources, mode)
         if isinstance(op := node.op, InferenceOnly):
             help = 'train the module itself, with `torch.compile(module, backend="cgraph")`; or delete this call'
             if mode.training or (sources != Sources() and not op.differentiable):

@@ -1,6 +1,6 @@
 """Splits a derivative into a forward pass that saves some values, and a backward pass that reads them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from cgraph.compiler.gradients.derivative import Derivative
@@ -39,8 +39,11 @@ class TwoPasses:
         self._graph, inputs, outputs = graph, [*graph.inputs.values()], [*graph.outputs.values()]
         active = influenced(graph, filter(None, self._sources))
         self.varying = tuple(k for k, value in enumerate(outputs[: derivative.results]) if value in active)
-        self._saved = self._to_save(inputs if live else ())
-        further = [value for value in self._saved if not (live and value in inputs)]
+        # A later call may move running statistics before this one's backward pass.
+        statistics = {graph.inputs.get(_input_name(name)) for name in derivative.statistics}
+        lent = {value for value in inputs if live and value not in statistics}
+        self._saved = self._to_save(lent)
+        further = [value for value in self._saved if value not in lent]
         first = len(inputs) + len(outputs)
         self.saved = [first + further.index(v) if v in further else inputs.index(v) for v in self._saved]
         forward = graph.made_of(graph, {})
@@ -70,7 +73,7 @@ class TwoPasses:
         cotangents = [Builder(joint, START).emit(Input(f"cotangent {k}", v.type)) for k, v in enumerate(outputs)]
         return joint, cotangents, self._derivative.differentiated(joint, self._sources, zip(outputs, cotangents))
 
-    def _to_save(self, free: Sequence[Value]) -> list[Value]:
+    def _to_save(self, free: Container[Value]) -> list[Value]:
         graph, (joint, _, gradients) = self._graph, self._joint(self.varying)
         backward = [node for node in joint.needed_for(filter(None, gradients)) if node not in graph]
         read = (value for node in backward for value in node.op.operands if value.node in graph)

@@ -31,6 +31,11 @@ def weight_norm_pairs(name: str) -> list[tuple[str, str]]:
     return [(f"{name}_g", f"{name}_v"), (f"{parametrized}.original0", f"{parametrized}.original1")]
 
 
+def weight_norm_name(direction: str) -> str:
+    """The name of the weight whose direction has this name."""
+    return re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction)
+
+
 class Names:
     """Hands out each name once, and numbers the repeats from 2."""
 

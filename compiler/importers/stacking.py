@@ -96,9 +96,11 @@ class Stacker:
             return changed(self.aligned(input, result.rank), size=(self._count, *result.shape))
         if name == "permute":
             return changed(stack, dims=(0, *_shifted(given["dims"])))
+        if name == "batch_norm":  # in training, each step would have statistics of its own
+            return [changed(flatten(stack, 0, 1))[0].pipe("inference_only", "it applies a batch norm at each step")]
         if axes := {key: _shifted(given[key]) for key in ("dim", "dims") if given.get(key) is not None}:
             return changed(stack, **axes)
-        if name in ("linear", "layer_norm", "pad", "dropout", "detach") or (
+        if name in ("linear", "layer_norm", "pad", "dropout", "detach", "inference_only") or (
             name == "matmul" and given["other"].rank <= 2
         ):
             return changed(stack)

@@ -9,7 +9,7 @@ from cgraph.compiler.kernels.cudnn_graph import Operand
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import Map
 from cgraph.compiler.ops.pointwise import broadcast
-from cgraph.compiler.ops.registry import CellUse, operation
+from cgraph.compiler.ops.registry import operation
 from cgraph.grammar.diagnostics import Code
 from cgraph.grammar.frozen import frozen
 
@@ -99,7 +99,7 @@ class InferenceOnly(TrainingOnly):
         return "inference_only"
 
 
-@operation("Training", in_cell=CellUse.NEVER)
+@operation("Training")
 def inference_only(call: Call, input: Value, reason: str, differentiable: bool = True) -> Value:
     """The input. Training is refused with this `reason`, and unless it is `differentiable`, any gradient."""
     return call.emit(InferenceOnly(input, reason, differentiable))

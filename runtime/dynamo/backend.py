@@ -31,7 +31,7 @@ from cgraph.runtime.dynamo.stretches import (
 )
 from cgraph.runtime.errors import InputError
 from cgraph.runtime.options import check_options
-from cgraph.runtime.training.module import Runner, weight_tensors
+from cgraph.runtime.training.module import Runner, device_of, weight_tensors
 
 _LOG = logging.getLogger("cgraph")
 _FROM_THE_MODULE = ("weights", "seed", "strict", "device", "graph")
@@ -94,7 +94,7 @@ class _Divided:
         if count and not imported(count - 1):
             count = bisect.bisect(range(count - 1), False, key=lambda place: not imported(place))
         if count and (taken := imported(count - 1)):
-            if not taken.has_layers:  # it would gain little, and under autocast lose digits
+            if not taken.has_layers:  # it would gain little
                 return taken.stretch, taken.stretch.run
             _LOG.info("cgraph runs %s to %s as:\n%s", place_of(first), place_of(taken.stretch.nodes[-1]), taken.source)
             return taken.stretch, taken
@@ -110,16 +110,13 @@ class _Imported:
     def __init__(self, stretch: Stretch, values: Sequence[Any], options: Any) -> None:
         if not (stretch.outputs and all(isinstance(each, torch.Tensor) for each in values)):
             raise failure("it gives nothing, or reads a number that changes from call to call")
-        self.stretch, module = stretch, Importable(stretch, values).eval()
-        self._names, self._free, device = module.names, module.free, values[0].device if values else torch.device("cpu")
+        self.stretch, self._device = stretch, device_of(values)
+        module = Importable(stretch, values, spells_casts=torch.is_autocast_enabled(self._device.type))
+        self._names, self._free, device = module.names, module.free, self._device
         examples = [values[place].detach().clone() for place in module.free]
-        self._layouts = _layouts(module, examples)
-        if torch.is_autocast_enabled(device.type):  # the program is in f32, and is told its precision at each call
-            half = torch.get_autocast_dtype(device.type)
-            module = Importable(stretch, values, half)
-            examples = [each.float() if each.dtype == half else each for each in examples]
+        self._layouts = _layouts(Importable(stretch, values, spells_casts=False), examples)
         with torch.autocast(device.type, enabled=False):
-            model = from_torch(module, [examples], module.dynamic_shapes, device="cpu", **options)
+            model = from_torch(module.eval(), [examples], module.dynamic_shapes, device="cpu", **options)
         for op in (node.op for node in model._parsed if isinstance(node.op, InferenceOnly)):
             raise failure(op.reason)
         self._runner, self.source = Runner(model), model.source
@@ -130,7 +127,8 @@ class _Imported:
     def __call__(self, *values: Any) -> Sequence[Any]:
         weights = self._constants | {name: values[place] for place, name in self._names.items()}
         try:
-            results = self._runner([values[place] for place in self._free], {}, weights, Mode(training=True))
+            with torch.autocast(self._device.type, enabled=False):  # the program has its casts already
+                results = self._runner([values[place] for place in self._free], {}, weights, Mode(training=True))
         except InputError as error:  # Dynamo lets through some sizes that the import did not see
             _LOG.warning("a call of %s stays in PyTorch: %s", place_of(self.stretch.nodes[0]), error)
             return self.stretch.run(*values)
@@ -144,10 +142,10 @@ def _layouts(module: Any, examples: Sequence[Any]) -> list[Callable[[Any], Any]]
     It refuses a stretch that has effects, or results that share memory, since a model's results are new tensors.
     """
     inputs = [each.clone() for each in examples]
-    given = [*inputs, *module.parameters(), *module.buffers()]
+    given = [*inputs, *module.parameters()]
     versions = [each._version for each in given]
     with torch.no_grad(), torch.random.fork_rng([each.device for each in given if each.is_cuda][:1]):
-        outputs = module(inputs)
+        outputs = module.train()(inputs)
     if versions != [each._version for each in given]:
         raise failure("it writes to a tensor that was there before")
     places = [each.untyped_storage().data_ptr() for each in (*given, *outputs) if each.numel()]

@@ -33,10 +33,12 @@ def _without_steps(unrolled: Callable[..., Any], x: Any, states: Any, weights: A
     """The types of a layer's results. PyTorch finds them by unrolling it, which ties the graph to one length."""
     if not (_IS_OURS.get() and isinstance(x, FakeTensor)):
         return unrolled(x, states, weights, *options)
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     states = [states] if isinstance(states, torch.Tensor) else states
     results = recurrent_types("", x, states, *options)
     link = sum(each.sum().to(x.dtype) for each in (x, *states, *weights))  # so that they need gradients if those do
-    return tuple(result + link for result in results)
+    return tuple(result.to(x.dtype) + link for result in results)
 
 
 @functools.cache

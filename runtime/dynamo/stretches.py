@@ -16,7 +16,8 @@ from cgraph.compiler.importers.names import Names
 from cgraph.runtime.weights.loading import COUNTER
 
 _PATHS = re.compile(r"^l_self_|(modules|parameters|buffers)_")  # in the names that Dynamo gives to a module's tensors
-_SWITCHES = re.compile(r"_set_grad_enabled|_(enter|exit)_(autocast|inference_mode)")
+_SWITCHES = re.compile(r"_set_grad_enabled|_(enter|exit)_(autocast|inference_mode)|_assert.*")
+_PRODUCTS = re.compile(r"conv.*|linear|matmul|b?mm|[ab]*ddb?mm|einsum|prelu|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?")
 
 
 class Stretch:
@@ -43,35 +44,34 @@ class Stretch:
 
     def run(self, *values: Any) -> Sequence[Any]:
         """Gives the outputs, by PyTorch."""
-        results: Sequence[Any] = self._as_it_is(True, *values)
+        results: Sequence[Any] = self._as_it_is.forward(*values)
         return results
 
     @functools.cached_property
     def _as_it_is(self) -> Any:
-        return self.module()
+        return self.module().train()
 
-    def module(self, widened: Any = None) -> Any:
-        """A module from a flag and the inputs to the outputs. If the flag is false, no dropout or norm trains.
+    def module(self, spells_casts: bool = False) -> Any:
+        """A module from the inputs to the outputs. The dropouts and norms that are on follow its mode.
 
-        Where a node names the element type that is `widened`, it has f32.
+        If it `spells_casts`, it does without autocast what the nodes did with it.
         """
-
-        def in_f32(dtype: Any) -> Any:
-            return torch.float32 if dtype == widened else dtype
-
         graph = torch.fx.Graph()
-        training = graph.placeholder("training")
         copies = {node: graph.placeholder(f"input_{k}") for k, node in enumerate(self.inputs)}
         copies |= {node: graph.call_method("size", (copies[of], axis)) for node, (of, axis) in self._sizes.items()}
+
+        def operand(user: Any, node: Any) -> Any:
+            dtype = _autocast_type(user, node) if spells_casts else None
+            return graph.call_method("to", (copies[node], dtype)) if dtype else copies[node]
+
         for node in self.nodes:
-            own = copies[node] = graph.node_copy(node, copies.__getitem__)
-            args, kwargs = pytree.tree_map_only(torch.dtype, in_f32, ([*own.args], dict(own.kwargs)))
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), functools.partial(operand, node))
+            args, kwargs = [*args], dict(kwargs)
             if (flag := training_flag(name_of(node), args, kwargs)) and flag.value is True:
-                flag.value = training
+                flag.value = graph.get_attr("training")
             elif flag and flag.value is False and flag.share:  # the importer would take it for a module's mistake
-                holder, place = (kwargs, "p") if "p" in kwargs else (args, args.index(flag.share))
-                holder[place] = 0.0
-            own.args, own.kwargs = (*args,), kwargs
+                flag.drop_nothing()
+            copies[node] = graph.create_node(node.op, node.target, (*args,), kwargs, node.name)
         graph.output(tuple(map(copies.__getitem__, self.outputs)))
         return torch.fx.GraphModule(self._root, graph)
 
@@ -87,9 +87,9 @@ class Importable(torch.nn.Module):  # type: ignore[misc]
     names: the name of each weight, by its place among the stretch's inputs.
     """
 
-    def __init__(self, stretch: Stretch, values: Sequence[Any], widened: Any = None) -> None:
+    def __init__(self, stretch: Stretch, values: Sequence[Any], spells_casts: bool) -> None:
         super().__init__()
-        self.graph, self.names, self._count = stretch.module(widened), dict[int, str](), len(values)
+        self.graph, self.names, self._count = stretch.module(spells_casts), dict[int, str](), len(values)
         statistics, names = stretch.statistics(), Names()
         for place, (node, value) in enumerate(zip(stretch.inputs, values)):
             if (is_parameter := isinstance(value, torch.nn.Parameter)) or node in statistics:
@@ -103,7 +103,7 @@ class Importable(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, inputs: Sequence[Any]) -> Any:
         values = dict(zip(self.free, inputs)) | {place: getattr(self, name) for place, name in self.names.items()}
-        return self.graph(self.training, *map(values.__getitem__, range(self._count)))
+        return self.graph.forward(*map(values.__getitem__, range(self._count)))  # a call would print any error
 
 
 def in_running_order(root: Any) -> list[Any]:
@@ -134,7 +134,7 @@ def does_work(node: Any) -> bool:
 
 
 def _is_barrier(node: Any) -> bool:
-    """Whether a node can only be PyTorch's: it switches a mode, counts, or is or runs something but an operation."""
+    """Whether a node can only be PyTorch's: it switches a mode, asserts, counts, or is no plain operation."""
     is_call = node.op.startswith("call_") and not isinstance(node.target, torch._ops.HigherOrderOperator)
     return not is_call or node.op == "call_module" or bool(_SWITCHES.fullmatch(name_of(node))) or _only_counts(node)
 
@@ -154,6 +154,16 @@ def place_of(node: Any) -> str:
     places = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [each for each in places if not each[0].startswith(torch.__path__[0])] or places
     return ":".join(own[-1]) if own else node.name
+
+
+def _autocast_type(user: Any, operand: Any) -> Any:
+    """The type that autocast gave an operand, if another: a product's own, or f32 where the result has that."""
+    result: Any = next(iter(pytree.tree_leaves(_example(user))), None)
+    given = _example(operand)
+    if not all(isinstance(each, torch.Tensor) and each.is_floating_point() for each in (result, given)):
+        return None
+    is_cast = _PRODUCTS.fullmatch(name_of(user)) or (result.dtype == torch.float32 and given.itemsize < 4)
+    return result.dtype if is_cast and given.dtype != result.dtype else None
 
 
 def _example(node: Any) -> Any:

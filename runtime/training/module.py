@@ -52,8 +52,8 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
         self._own_weights: list[str] = []
         self._own_layers: list[str] = []
 
-    def forward(self) -> Iterator[tuple[str, Any, bool]]:
-        return self._weights()
+    def forward(self) -> list[tuple[str, Any, bool]]:
+        return [*self._weights()]
 
     def _weights(self) -> Iterator[tuple[str, Any, bool]]:
         """The name and tensor of each weight here and within, and whether the layer that has it is in training."""
@@ -121,8 +121,7 @@ class Runner:
         return self
 
     def __call__(self, inputs: Sequence[Any], named: Mapping[str, Any], weights: Mapping[str, Any], mode: Mode) -> Any:
-        given = (each for each in (*weights.values(), *inputs, *named.values()) if isinstance(each, torch.Tensor))
-        device = next((each.device for each in given if each.is_floating_point()), torch.device(self.model.device))
+        device = device_of([*weights.values(), *inputs, *named.values()], self.model.device)
         place = self._precision(weights, device), str(device) if device.type == "cuda" else "cpu"
         model = self._models.get(place, lambda: self.model._elsewhere(*place))
         arrays, dims = model._arguments(inputs, named)
@@ -149,7 +148,13 @@ class Runner:
         held = _PRECISIONS.get(weights[name].dtype) if name else None
         if torch.is_autocast_enabled(device.type) and held != DType.F64:
             return _PRECISIONS[torch.get_autocast_dtype(device.type)]
-        return held if name and held != declared[name].dtype.compute_type else None
+        return held if name and held not in (declared[name].dtype, declared[name].dtype.compute_type) else None
+
+
+def device_of(values: Sequence[Any], default: str = "cpu") -> Any:
+    """Where the first float tensor lies. A scalar comes last, since PyTorch lets one stay on the CPU."""
+    floats = [each for each in values if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    return min(floats, key=lambda each: not each.ndim).device if floats else torch.device(default)
 
 
 def weight_tensors(model: Model) -> dict[str, Any]:
@@ -174,7 +179,7 @@ def _expect_fit(model: Model, inputs: Mapping[str, Any], weights: Mapping[str, A
         if weights[name].shape != value.shape:
             raise WeightError(f"`{name}` must have the shape {list(value.shape)}, found {list(weights[name].shape)}")
     for name, tensor in (*inputs.items(), *weights.items()):
-        if tensor.device != device and tensor.is_floating_point():
+        if tensor.device != device and tensor.is_floating_point() and (tensor.ndim or tensor.requires_grad):
             raise InputError(f"`{name}` is on {tensor.device}, but the module runs on {device}; move one with `to`")
 
 
@@ -197,6 +202,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         return outputs
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise InputError("cgraph has no second derivatives, so its gradients cannot be taken with `create_graph`")

@@ -343,4 +343,4 @@ def test_a_weight_that_each_call_works_out_costs_few_calls(monkeypatch):
     module, convolve = nn.utils.weight_norm(nn.Conv1d(8, 8, 1)), mock.Mock(wraps=F.conv1d)
     monkeypatch.setattr(F, "conv1d", convolve)
     cgraph.from_torch(module, randn(2, 8, 5), [{0: N, 2: T}], device="cpu")
-    assert convolve.call_count <= 18
+    assert convolve.call_count <= 17

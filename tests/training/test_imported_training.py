@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import assert_close, kernels
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from twins import lively
 
@@ -71,6 +72,10 @@ ALIKE = {
     "detach in a loop": lambda: Net(truncated, cell=nn.GRUCell(4, 3)),
     "a padding row": lambda: Net(lambda net, x: net.table((x > 0).sum(1)), table=nn.Embedding(5, 3, padding_idx=2)),
     "tied weights": tied,
+    "a frozen layer under weight_norm": lambda: nn.Sequential(
+        parametrizations.weight_norm(nn.Conv1d(4, 4, 1)).requires_grad_(False), nn.Conv1d(4, 2, 1)
+    ),
+    "attention": lambda: Net(lambda net, x: net.mha(*[x.permute(2, 0, 1)] * 3)[0], mha=nn.MultiheadAttention(4, 2)),
 }
 
 
@@ -87,6 +92,11 @@ def test_it_trains_as_the_module_does(name):
     assert len([*ours.parameters()]) == sum(each.requires_grad for each in module.parameters())
     for mode in (True, False):
         assert_close(ours.train(mode)(X).detach(), module.train(mode)(X).detach(), 1e-9)
+
+
+def test_a_norm_that_was_set_aside_stays_frozen():
+    module = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)).double()
+    assert [*imported(module).vjp(X, training=True)[1].statistics] == ["2.running_mean", "2.running_var"]
 
 
 def in_place(net, x):
@@ -151,18 +161,50 @@ def without_gradients(net, x):
         return net.conv(x)
 
 
-REFUSED = {
-    "another path in training": (True, lambda net, x: net.conv(x + torch.randn_like(x) if net.training else x)),
-    "another path": (True, lambda net, x: F.alpha_dropout(net.conv(x), 0.5, net.training)),
-    "off even in training": (True, lambda net, x: F.dropout(net.conv(x), 0.5, False)),
-    "under `no_grad`": (False, without_gradients),
-    "`autograd.Function`": (False, lambda net, x: Reversed.apply(net.conv(x))),
-}
+def talking(net, x):
+    if net.training:
+        raise SystemExit("an import ran what only training should")
+    return net.conv(x)
 
 
-@pytest.mark.parametrize("cause", REFUSED)
-def test_a_module_that_trains_in_another_way_is_for_inference_only(cause):
-    is_differentiable, function = REFUSED[cause]
+def straight_through(net, x):
+    y = net.conv(x)
+    y.data.round_()
+    return y
+
+
+def by_steps(net, x):
+    y, outputs = net.conv(x), []
+    for t in range(y.shape[2]):
+        outputs.append(net.norm(y[:, :, t]))
+    return torch.stack(outputs)
+
+
+def ghost(net, x):
+    return F.batch_norm(net.conv(x), net.norm.running_mean[:], net.norm.running_var[:], training=net.training)
+
+
+REFUSED = [
+    ("another path", True, talking),
+    ("another path", True, lambda net, x: [y := net.conv(x), y.softmax(1)][not net.training]),
+    ("another path", True, lambda net, x: F.dropout(net.conv(x), 0.5, net.training and net.conv.bias is None)),
+    ("another path", True, lambda net, x: F.alpha_dropout(net.conv(x), 0.5, net.training)),
+    ("off even in training", True, lambda net, x: F.dropout(net.conv(x), 0.5, False)),
+    ("a write in place", True, lambda net, x: F.dropout(y := net.conv(x), 0.5, net.training).relu_() + y),
+    ("a batch norm at each step", True, by_steps),
+    ("not buffers of their own", True, ghost),
+    ("reads a norm's running", True, lambda net, x: net.norm(net.conv(x)) + net.norm.running_mean[0]),
+    ("only to move its statistics", True, lambda net, x: (net.norm(y := net.conv(x)), y)[1]),
+    ("under `no_grad`", False, without_gradients),
+    ("`autograd.Function`", False, lambda net, x: Reversed.apply(net.conv(x))),
+    ("through `.data`", False, straight_through),
+    ("`detach_` changes", False, lambda net, x: net.conv(x).detach_() * net.conv(x)),
+    ("`item` changes", False, lambda net, x: net.conv(x) * net.conv.bias[0].item()),
+]
+
+
+@pytest.mark.parametrize(("cause", "is_differentiable", "function"), REFUSED)
+def test_a_module_that_trains_in_another_way_is_for_inference_only(cause, is_differentiable, function):
     module = Net(function, conv=nn.Conv1d(4, 2, 1), norm=nn.BatchNorm1d(2)).double()
     before, model = copy.deepcopy(module.state_dict()), imported(module)
     assert module.training and all(torch.equal(each, before[name]) for name, each in module.state_dict().items())

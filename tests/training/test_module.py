@@ -103,6 +103,15 @@ def test_gradients_accumulate_over_two_calls_and_two_backward_passes(device):
     assert_same(*(module.state_dict() for module in modules))
 
 
+def test_a_later_call_may_move_the_statistics_that_a_backward_pass_needs(device):
+    ours, twin = pair(device)
+    loss = loss_of(ours.eval())
+    loss_of(ours.train())
+    loss.backward()
+    loss_of(twin.eval()).backward()
+    assert_same(gradients(ours), gradients(twin))
+
+
 def test_what_is_frozen_or_unused_gets_no_gradient(device):
     modules = pair(device)
     for module in modules:

@@ -148,6 +148,35 @@ def test_wrong_options_are_refused(options, complaint):
     assert isinstance(raised.value.inner_exception, cgraph.CompileError)
 
 
+@pytest.mark.parametrize("how", ["autocast", "half"])
+def test_what_is_f32_in_pytorch_stays_f32(how, log, device):
+    layer, x = nn.Linear(8, 8).to(device), torch.full((500, 8), 300.0, device=device)
+    if how == "half":
+        layer, x = layer.half(), x.half()
+
+    def loss(x):
+        return layer(x).float().square().sum()
+
+    with torch.autocast(device, torch.float16, enabled=how == "autocast"):
+        ours, theirs = torch.compile(loss, backend="cgraph")(x), loss(x)
+    assert theirs > 1e5 and torch.allclose(ours, theirs, 1e-2) and "sum" in taken(log)[0]
+
+
+def test_a_compiled_function_may_call_backward():
+    layer, x = nn.Linear(2, 1), torch.ones(3, 2)
+    torch.compile(lambda: layer(x).sum().backward(), backend="cgraph")()
+    assert layer.weight.grad.tolist() == [[3, 3]]
+
+
+def test_a_write_after_a_dropout_leaves_its_input_alone():
+    def block(x):
+        h = F.linear(x, weight)
+        return h + F.linear(F.dropout(h, 0.5).relu_(), weight) * 0
+
+    weight, x = nn.Parameter(torch.eye(4)), -torch.ones(9, 4)
+    assert torch.equal(torch.compile(block, backend="cgraph")(x), x)
+
+
 def test_other_back_ends_still_see_no_recurrent_layer():
     graphs, module = [], Net().double()
     torch.compile(module, backend="cgraph")(batch(0))

@@ -30,9 +30,12 @@ class Flag:
     def value(self, value: Any) -> None:
         self.holder[self.place] = value
 
-    @property
-    def running_mean(self) -> Any:
-        return self.statistics[0] if self.statistics else None
+    def drop_nothing(self) -> None:
+        """Sets the call's share to 0. By position, that comes just before the flag."""
+        if isinstance(self.place, int):
+            self.holder[self.place - 1] = 0.0
+        else:
+            self.holder["p"] = 0.0
 
 
 def training_flag(name: str, args: list[Any], kwargs: dict[str, Any]) -> Flag | None:

@@ -15,7 +15,7 @@ from cgraph.compiler.importers.from_torch.plans import Doubt, Length, Plans
 from cgraph.compiler.importers.from_torch.state import expect_stateless
 from cgraph.compiler.importers.from_torch.torchscript.twins import with_twins
 from cgraph.compiler.importers.from_torch.tracing.exporting import Trace, traced
-from cgraph.compiler.importers.from_torch.training import Training, watched
+from cgraph.compiler.importers.from_torch.training import Training, set_aside, watched
 from cgraph.compiler.importers.from_torch.walking import Walker
 from cgraph.compiler.importers.from_torch.wrappers import Root
 from cgraph.compiler.importers.refusals import MALFORMED, expect, failure
@@ -32,22 +32,24 @@ def translate(module: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[st
         raise failure(f"`from_torch` takes an `nn.Module`, found {type(module).__name__}")
     with with_twins(module) as plain:
         root = Root(plain)
+        resting = set_aside(root)
         try:
             with borrowed(root, example_inputs) as eager:
-                return _translate(eager, dynamic_shapes)
+                return _translate(eager, dynamic_shapes, resting)
         except Mistake as mistake:
             raise failure(f"cannot import `{root.title}`: {mistake.message}", mistake.help) from None
 
 
-def _translate(eager: Eager, dynamic_shapes: Any) -> tuple[str, dict[str, Array]]:
+def _translate(eager: Eager, dynamic_shapes: Any, resting: Sequence[Any]) -> tuple[str, dict[str, Array]]:
     """Imports the module with what training needs. If its dropouts stand in the way, it is for inference only."""
     expect_stateless(eager)
-    training = watched(eager)
+    training = watched(eager, resting)
     if training.drops:
         with contextlib.suppress(CompileError, Mistake, *MALFORMED):
             eager.keeps_dropout = True
             return _with_loops(eager, dynamic_shapes, training)
-        eager.keeps_dropout, training.objection = False, training.objection or "its dropouts could not be imported"
+        eager.keeps_dropout = False
+        training.refuse("a write in place passes through one of its dropouts, or they cannot be imported")
     return _with_loops(eager, dynamic_shapes, training)
 
 

@@ -1,6 +1,5 @@
 """ATen's layers: convolution, products, normalisation and resizing."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from cgraph.compiler.importers import layers
 from cgraph.compiler.importers.builder import Tensor
 from cgraph.compiler.importers.from_torch.node import AtenNode, converts
 from cgraph.compiler.importers.moves import along, cast, collapsed, reshape, squeeze, transpose, unsqueeze
-from cgraph.compiler.importers.names import weight_norm_pairs
-from cgraph.compiler.importers.refusals import expect
+from cgraph.compiler.importers.names import weight_norm_name, weight_norm_pairs
+from cgraph.compiler.importers.refusals import expect, refusal
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ops.registry import with_ranks
 
@@ -119,7 +118,7 @@ def weight_norm(node: AtenNode, direction: Tensor, magnitude: Tensor, dim: int =
     A pair with PyTorch's usual names becomes the one parameter that it loads as. Any other is computed by the program.
     """
     axes = tuple(axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank)
-    name = re.sub(r"_v$|parametrizations\.(\w+)\.original1$", r"\1", direction.label)
+    name = weight_norm_name(direction.label)
     is_pair = (magnitude.label, direction.label) in weight_norm_pairs(name)
     if direction.parameter is None or magnitude.parameter is None or not is_pair:
         direction = cast(direction, direction.dtype.compute_type)
@@ -210,6 +209,16 @@ def dropout(node: AtenNode, x: Tensor, p: float, train: bool | None) -> Tensor:
 
 torch.library.define("cgraph::dropped", "(Tensor x, float p, int spatial) -> Tensor")
 torch.library.register_fake("cgraph::dropped", lambda x, p, spatial: x.new_empty(x.shape))
+
+
+torch.library.define("cgraph::through_dropout", "(Tensor x) -> Tensor")
+torch.library.register_fake("cgraph::through_dropout", lambda x: x.new_empty(x.shape))
+
+
+@converts("through_dropout")
+def through_dropout(node: AtenNode, x: Tensor) -> Tensor:
+    """A write that reaches a tensor only while a dropout is off. No one program has both modes, if that is read."""
+    raise refusal("a write in place passes through a dropout")
 
 
 @converts("dropped")

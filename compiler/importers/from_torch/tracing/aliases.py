@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 _DROPOUTS = {f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")}
 _DROPOUTS |= {f"dropout{rank}d" for rank in (1, 2, 3)}
-_WRITES = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|or|xor))__")
+WRITES = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|or|xor))__")
 _PACKING, _RESHAPING = ("contiguous", "ravel"), ("reshape", "reshape_as", "flatten")
 
 
@@ -27,11 +27,13 @@ class _Pair:
     """A tensor, and what the trace made of it as a copy.
 
     order: the axes from the outermost, if the copy was made to pack them so, and not to change the shape.
+    is_dropout: whether the copy is a dropout's result, which is the source itself only in evaluation mode.
     """
 
     source: Any
     copy: Any
     order: list[int] | None
+    is_dropout: bool = False
 
 
 class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -65,7 +67,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **kwargs)
         if (memory := _memory(result)) is not None and memory is not _memory(first):
             self._made[id(memory)] = memory
-        written = first if _WRITES.fullmatch(name) or kwargs.get("inplace") else kwargs.get("out")
+        written = first if WRITES.fullmatch(name) or kwargs.get("inplace") else kwargs.get("out")
         if written is not None:
             for tensor in pytree.tree_leaves(written):
                 self._spread(_memory(tensor))
@@ -97,7 +99,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if (given.get("inplace") or kind != name) and id(_memory(source)) in self._made:
             self._spread(_memory(source.copy_(copy)))
             return source
-        return self._paired(_Pair(source, copy, None))
+        return self._paired(_Pair(source, copy, None, is_dropout=True))
 
     def _paired(self, pair: _Pair) -> Any:
         """Notes a pair, and gives its copy."""
@@ -106,7 +108,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         # A write to the module's own tensor would make it a state, though only at a size that may never be called.
         if id(memory) in self._made or not isinstance(memory.nbytes(), int):
             # New views keep their shapes, whatever `transpose_` or the like does to the module's.
-            self._pairs.append(_Pair(source[...], copy[...], pair.order))
+            self._pairs.append(replace(pair, source=source[...], copy=copy[...]))
         return copy
 
     def _spread(self, memory: Any, origin: _Pair | None = None) -> None:
@@ -123,6 +125,7 @@ class Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             else:
                 written = pair.source.clone(memory_format=torch.contiguous_format).view(pair.copy.shape)
                 other = pair.copy
+            written = torch.ops.cgraph.through_dropout(written) if pair.is_dropout else written
             shared = torch.full((), distance, dtype=torch.int64, device=other.device) == 0
             self._spread(_memory(other.copy_(torch.where(shared, written, other))), pair)
 

@@ -113,16 +113,22 @@ def skip_round_trips(graph: Any) -> None:
     for node in [*graph.nodes]:
         if name_of(node.target) not in ("unpack", "index_select"):
             continue
-        inner = _uncopied(node.args[0])
+        between, inner = [], _uncopied(node.args[0])
+        while _is_by_element(inner):
+            between.append(inner)
+            inner = _uncopied(inner.args[0])
         if _undoes(node, inner):
-            node.replace_all_uses_with(inner.args[0])
-        elif _drops_elements(inner) and _undoes(node, source := _uncopied(inner.args[0])):
-            node.target, node.args = inner.target, (source.args[0], *inner.args[1:])
+            result = inner.args[0]
+            for each in reversed(between):
+                with graph.inserting_before(node):
+                    result = graph.call_function(each.target, (result, *each.args[1:]))
+                result.meta = dict(node.meta)
+            node.replace_all_uses_with(result)
 
 
-def _drops_elements(node: Any) -> bool:
-    """Whether a node is a dropout that may as well be done in any other order of the elements."""
-    return name_of(node.target) == "dropped" and not node.args[2]
+def _is_by_element(node: Any) -> bool:
+    """Whether a node matters only in training, and may as well take the elements in any other order."""
+    return name_of(node.target) == "detach" or (name_of(node.target) == "dropped" and not node.args[2])
 
 
 def _undoes(node: Any, inner: Any) -> bool:
