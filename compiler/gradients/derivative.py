@@ -23,6 +23,7 @@ from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.lengths.checks import Checks
 from cgraph.compiler.lengths.entry import derive_lengths
 from cgraph.compiler.ops.normalization import TrainingBatchNorm
+from cgraph.compiler.ops.pointwise import Pointwise
 from cgraph.compiler.ops.shape import reshaped
 from cgraph.compiler.ops.training import Dropout, InferenceOnly
 from cgraph.compiler.passes.batch_norm import keep_apart
@@ -62,7 +63,9 @@ class Derivative:
     def __init__(self, parsed: Graph, sources: Sources, mode: Mode) -> None:
         _expect_allowed(parsed, sources, mode)
         graph, checks = derive_lengths(marking_norms(parsed if mode.training else for_inference(parsed, Dropout), mode))
-        self.sources, self.results, self._has_padding = sources, len(graph.outputs), bool(checks.readings)
+        self.sources, self.results, self._has_unused = sources, len(graph.outputs), bool(checks.readings)
+        self._has_unused |= any(map(_chooses_for_rows, graph))
+        self._data = [*graph.inputs]
         self.statistics = running_statistics(parsed)
         self._on_host = _on_host(graph, checks)
         self.refuse_on_host((Dropout, TrainingBatchNorm), "which differs in training")
@@ -93,7 +96,8 @@ class Derivative:
         reach = reaches(forward) if has_branches(nodes) else None
         # The conditions of the rules' operations follow from the program's.
         conditions, forward.conditions = forward.conditions, dict(forward.conditions)
-        found = pullback(forward, nodes, outputs, dict.fromkeys(filter(None, sources)), self._has_padding, reach)
+        unused = influenced(nodes, map(forward.inputs.__getitem__, self._data)) if self._has_unused else ()
+        found = pullback(forward, nodes, outputs, dict.fromkeys(filter(None, sources)), unused, reach)
         forward.conditions = conditions
         return [source and found.get(source) for source in sources]
 
@@ -113,6 +117,15 @@ def _expect_allowed(graph: Graph, sources: Sources, mode: Mode) -> None:
             if mode.training or (sources != Sources() and not op.differentiable):
                 use = "be trained" if mode.training else "be differentiated"
                 raise Mistake(Code.GRADIENT, f"`{graph.name}` cannot {use}: {op.reason}", help, node.span)
+
+
+def _chooses_for_rows(node: Node) -> bool:
+    """Whether a node is a `where` between whole rows, which is what a branch becomes if each row has its own."""
+    if node.op.name != "where" or not isinstance(node.op, Pointwise) or len(node.op.operands) < 3:
+        return False
+    return node.op.operands[0].shape[-1:] in ((), (1,)) or any(
+        isinstance(v.node.op, Branching) for v in node.op.operands
+    )
 
 
 def _on_host(graph: Graph, checks: Checks) -> list[Node]:

@@ -27,14 +27,14 @@ class Work:
     """One node to differentiate.
 
     cotangents: those of its results. One that the loss does not depend on has `None`.
-    has_padding: whether the program has lengths. Padding may hold anything, and its cotangent is zero, so a rule must
-        then give zero for zero times NaN.
+    unused: the values of the program that may hold anything where their cotangent is zero, as padding and a branch
+        that a row does not take do. If there are any, each rule must give zero for zero times NaN.
     """
 
     node: Node
     builder: Builder
     cotangents: Sequence[Term | None]
-    has_padding: bool
+    unused: Collection[Value]
 
     def __getitem__(self, value: Value) -> Term:
         return Term(self.builder, value)
@@ -45,11 +45,11 @@ class Work:
 
     def gated(self, cotangent: Term, share: Term) -> Term:
         """A share that is a multiple of a cotangent, element by element."""
-        return cotangent.eq(0).where(0, share) if self.has_padding else share
+        return cotangent.eq(0).where(0, share) if self.unused else share
 
     def needed(self, tensor: Term, cotangent: Term, axes: Iterable[int]) -> Term:
         """A tensor that meets whole rows of a cotangent, along these axes. It is zero where all of a row is."""
-        return self.gated(cotangent.abs().summed(axes), tensor) if self.has_padding else tensor
+        return self.gated(cotangent.abs().summed(axes), tensor) if self.unused else tensor
 
     def through(self, operands: Sequence[Value], emit: Callable[[], Term], cotangent: Term) -> Shares:
         """The operands' shares of the `cotangent` of a tensor that `emit` makes from them."""
@@ -57,7 +57,7 @@ class Work:
         given = {value.node for value in operands}
         nodes = self.builder.graph.needed_for([result], past=lambda node: node not in given)
         seeds = [(result, cotangent.value)]
-        found = pullback(self.builder.graph, [n for n in nodes if n not in given], seeds, operands, self.has_padding)
+        found = pullback(self.builder.graph, [n for n in nodes if n not in given], seeds, operands, self.unused)
         return [(operand, self[each]) for operand in operands if (each := found.get(operand))]
 
 
@@ -101,7 +101,7 @@ def pullback(
     nodes: Sequence[Node],
     seeds: Iterable[tuple[Value, Value]],
     sources: Collection[Value],
-    has_padding: bool,
+    unused: Collection[Value],
     reach: Mapping[Node, Size] | None = None,
     known: Mapping[Value, Value] | None = None,
 ) -> dict[Value, Value]:
@@ -131,7 +131,7 @@ def pullback(
             if not (differentiate := rule_for(type(op))):
                 raise no_gradient(node)
             first = next(each for each in cotangents if each is not None)
-            found = differentiate(Work(node, builder, cotangents, has_padding), op, first)
+            found = differentiate(Work(node, builder, cotangents, unused), op, first)
             flags = (op.flag, 1 - op.flag) if isinstance(op, Branching) else None
             for position, (operand, share) in enumerate(found):
                 if operand in active and operand not in known:

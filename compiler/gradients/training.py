@@ -14,7 +14,8 @@ from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
 from cgraph.compiler.ir.rewrite import keep, rewrite
-from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, maximum, product
+from cgraph.compiler.ir.sizes import Shape, Size, exact_quotient, product
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.cast import Cast
 from cgraph.compiler.ops.normalization import BatchNorm, TrainingBatchNorm
@@ -101,10 +102,10 @@ def with_batch_statistics(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
         if not isinstance(op, TrainingBatchNorm):
             return None
         result, statistics = _normalized(Term(builder, op.input), op)
-        for stored, own in zip((op.running_mean, op.running_var), statistics):
+        for stored, (own, exists) in zip((op.running_mean, op.running_var), statistics):
             if (name := statistic_of(stored)) and node in reach:
                 old = result.of(moved.get(name, graph.weights[name])).widened()
-                new = (old + (own.reshape(old.shape) - old) * op.momentum).to(old.dtype)
+                new = _moved(old, own, exists, op)
                 moved[name] = (new if reach[node] == 1 else within(reach[node], new, old)).value
         return result.value
 
@@ -113,26 +114,34 @@ def with_batch_statistics(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
     return trained, (*moved,)
 
 
-def _normalized(input: Term, op: TrainingBatchNorm) -> tuple[Term, tuple[Term, Term]]:
-    """A batch norm's result by its own statistics, and the mean and the unbiased variance that it stores."""
+def _normalized(input: Term, op: TrainingBatchNorm) -> tuple[Term, list[tuple[Term, Term]]]:
+    """A batch norm's result by its own statistics, and its mean and unbiased variance, each with where there is one."""
     x, rank = input.widened(), input.rank
     axes = [axis for axis in range(op.statistics == "instance", rank) if axis != op.dim]
-    count: Term = x.number(maximum(product(x.shape[axis] for axis in axes), 1))
 
     def real(term: Term) -> Term:
         return x.of(op.real).where(term, 0) if op.real else term
 
     if op.real:
-        is_real = x.of(op.real).broadcast(tuple(1 if axis == op.dim else size for axis, size in enumerate(x.shape)))
-        count = is_real.to(DType.I64).summed(axes).maximum(1)
-    mean = real(x).summed(axes) / count
+        is_real = x.of(op.real).broadcast(with_item(x.shape, op.dim, 1))
+        count = is_real.to(DType.I64).summed(axes)
+    else:
+        count = x.call("full", (), product(x.shape[axis] for axis in axes))
+    mean = real(x).summed(axes) / count.maximum(1)
     centred = real(x - mean)
     squares = (centred * centred).summed(axes)
-    result = centred / (squares / count + op.eps).sqrt()
+    result = centred / (squares / count.maximum(1) + op.eps).sqrt()
     result = result * x.of(op.weight).widened().along(op.dim, rank) if op.weight else result
     result = result + x.of(op.bias).widened().along(op.dim, rank) if op.bias else result
-    variance = squares / (count - 1).maximum(1)
-    return result.to(input.dtype), (mean.mean(0), variance.mean(0)) if 0 not in (*axes, op.dim) else (mean, variance)
+    return result.to(input.dtype), [(mean, count > 0), (squares / (count - 1).maximum(1), count > 1)]
+
+
+def _moved(old: Term, own: Term, exists: Term, op: TrainingBatchNorm) -> Term:
+    """A running statistic after a step towards the mean of those that exist: one for the batch, or each instance's."""
+    axes = [axis for axis in range(own.rank) if axis != op.dim]
+    count = exists.broadcast(own.shape).to(DType.I64).summed(axes).reshape(old.shape)
+    target = exists.where(own, 0).summed(axes).reshape(old.shape) / count
+    return (count > 0).where(old + (target - old) * op.momentum, old).to(old.dtype)
 
 
 def with_masks(graph: Graph) -> tuple[Graph, bool]:
@@ -190,7 +199,7 @@ def _with_given_masks(builder: Builder, scan: Scan, masks: _Masks) -> tuple[Valu
             rest = shape[1:] if shape[:1] == (cell.batch,) else (row,)
             outer, own = masks(builder, (*scan.sequences[0].shape[:2], *rest), op), (cell.batch, *rest)
         else:
-            message = "inside a cell, `dropout` can draw a new mask at each step only for a tensor that has the batch"
+            message = "inside a cell, `dropout` can draw a new mask at each step only if the mask has the batch"
             raise Mistake(Code.GRADIENT, message, "give it `locked=true`", inner.span)
         input = inner.emit(Input(f"mask {len(sequences) + len(shared)}", TensorType(DType.BOOL, own)))
         (shared if op.locked else sequences)[input] = outer

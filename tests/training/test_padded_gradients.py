@@ -132,3 +132,19 @@ def test_branches_on_the_host(steps, wide, tmp_path):
         with_generated_gradients(lively(BRANCHES, precision="f32"), tmp_path),
     )
     assert_same_gradients(gradients_of(model, inputs), gradients_of(lively(BRANCHES, precision="f64"), inputs), 1e-4)
+
+
+def test_padding_of_a_fixed_size_may_be_the_matrix_of_a_product(device):
+    source = """graph g(q: f64[2, 3], x: f64[1, 4, 3], n: i32[1]) -> (y) {
+      y = matmul(q, x |> with_lengths(n, 1, 0) |> select(0, 0) |> permute([1, 0])) }"""
+    model, q, x = lively(source, device=device), normal(2, 3), normal(1, 4, 3)
+    assert_same_gradients(gradients_of(model, [q, foul(x, [2], 1), [2]]), gradients_of(model, [q, x, [2]]), 1e-12)
+
+
+def test_a_branch_that_a_row_does_not_take_gives_it_no_nan(device):
+    source = "graph g(x: f64[3], p: bool[]) -> (y) { y = cond(p, x |> sqrt |> linear(3), x * 2) }"
+    model, x, flags = lively(source, device=device), np.array([[1.0, 2, 3], [-1, -2, 0]]), np.array([True, False])
+    (g,) = cotangents_for(x)
+    first, second = (gradients_of(model, [x[k], flags[k]], [g[k]]) for k in range(2))
+    expected = first | {"x": np.stack([first["x"], second["x"]])}
+    assert_same_gradients(gradients_of(model.batched(), [x, flags], [g]), expected, 1e-12)

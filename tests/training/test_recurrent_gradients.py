@@ -106,10 +106,17 @@ def test_a_gradient_of_any_size_keeps_its_digits(scale, device):
     assert_same_gradients(gradients_of(model, inputs, [each * scale for each in cotangents]), expected, 1e-2)
 
 
-@pytest.mark.parametrize(
-    "step", ["s = s + x + 30  y = sin(s)", "s = s + exp(x + 11)  y = x * s / (s + 1e5)"], ids=["phase", "total"]
-)
-def test_a_state_that_a_half_would_ruin_is_saved_in_f32(step, device):
+FRAGILE = {
+    "phase": "s = s + x + 30  y = sin(s)",
+    "total": "s = s + exp(x + 11)  y = x * s / (s + 1e5)",
+    "energy": "u = x / 128  s = 0.9 * s + 0.1 * u * u  y = u / sqrt(s + 1e-6)",
+    "tiny weights": "state z: [2]  k = exp(x - 14)  s = 0.9 * s + k * x  z = 0.9 * z + k  y = s / z",
+    "huge weights": "state z: [2]  k = exp(x + 14)  s = 0.9 * s + k * x  z = 0.9 * z + k  y = s / z",
+}
+
+
+@pytest.mark.parametrize("step", FRAGILE.values(), ids=FRAGILE)
+def test_a_state_that_a_half_would_ruin_is_saved_in_f32_and_so_is_its_cotangent(step, device):
     source = f"cell c(x) -> (y) {{ state s: [2]  {step} }} graph g(x: f32[T, N, 2]) -> (y) {{ y = c(x) }}"
     x = np.round(np.random.default_rng(0).standard_normal((200, 3, 2)) * 8) / 8
     half, exact = (lively(source, precision=precision, device=device) for precision in ("f16", "f64"))

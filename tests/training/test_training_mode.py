@@ -200,6 +200,14 @@ def test_batch_statistics_count_only_what_is_real(device):
     assert_close(pullback(g).inputs["x"][is_real], other(g[is_real]).inputs["x"], 1e-10)
 
 
+@pytest.mark.parametrize("statistics", ["batch", "instance"])
+@pytest.mark.parametrize(("lengths", "expected"), [([2, 0], [5, 2]), ([1, 0], [4, 1]), ([0, 0], [0, 1])])
+def test_too_few_elements_leave_a_statistic_as_it_is(statistics, lengths, expected):
+    call = f'x |> with_lengths(n, 2) |> batch_norm(momentum=1, statistics="{statistics}")'
+    _, pullback = one_line("x: f32[N, 1, T], n: i32[N]", call).vjp([[[4.0, 6]]] * 2, lengths, training=True)
+    assert [each.item() for each in pullback.statistics.values()] == expected
+
+
 @pytest.mark.parametrize(("twice", "moves"), [(False, 1), (True, 2)])
 def test_a_norm_moves_its_statistics_once_for_each_use_that_runs(twice, moves, device):
     source = """graph g(x: f32[N, 1], twice: bool[]) -> (y) {
@@ -213,7 +221,7 @@ def test_a_norm_moves_its_statistics_once_for_each_use_that_runs(twice, moves, d
 
 REFUSED = {
     "`locked` is for a `dropout` inside a cell": "dropout(x, locked=true)",
-    "only for a tensor that has the batch": "connecting(x)",
+    "only if the mask has the batch": "connecting(x)",
     "cannot take a batch's statistics": "normed(x)",
     "padding could change a row": "x |> batch_norm(dim=2) |> with_lengths(n, 0)",
     "a `cond` depend on this `dropout`": "cond(sum(dropout(x)) > 0, x, -x)",

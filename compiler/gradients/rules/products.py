@@ -14,7 +14,7 @@ def transposed(matrices: Term) -> Term:
 def _linear(work: Work, op: Linear, g: Term) -> Shares:
     count, (out, features) = product(g.shape[:-1]), op.weight.shape
     weight = work[op.weight]
-    if work.has_padding and not isinstance(out, int):  # it is then no weight, but a sequence
+    if op.weight in work.unused or not isinstance(out, int):  # it is then no weight, but data
         weight = work.needed(weight, transposed(g.reshape((count, out))), [1])
     yield op.input, g.matmul(weight)
     x = work.needed(work[op.input], g, [g.rank - 1])

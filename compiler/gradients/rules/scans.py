@@ -115,7 +115,7 @@ class _Direction:
         seeds += [(steps[state.after], stand_ins[own]) for state, own in loop.carried.items()]
         known = dict(steps.at_layer(product, stand_ins[own]) for product, own in loop.layers.items())
         sources = {steps.inputs[inner]: inner for inner in self._operands if inner.dtype.is_float}
-        found = pullback(steps.graph, [*steps.graph], seeds, sources, work.has_padding, known=known)
+        found = pullback(steps.graph, [*steps.graph], seeds, sources, work.unused, known=known)
         gradients = {inner: found[source] for source, inner in sources.items() if source in found}
         if loop.carried:
             needed = set(steps.graph.needed_for(gradients.values()))
@@ -134,7 +134,8 @@ class _Direction:
         scan, (cell, operands) = self._scan, loop.cell(outputs)
         finals = dict(zip(scan.cell.states, self._work.cotangents[scan.sequence_results :]))
         lasts = tuple(
-            None if g is None else g.narrow(0, self._direction, 1).value for g in map(finals.get, loop.carried)
+            None if g is None else g.narrow(0, self._direction, 1).to(own.dtype).value
+            for g, own in zip(map(finals.get, loop.carried), loop.carried.values())
         )
         sequences, shared, weights = (
             tuple(operands[each] for each in role) for role in (cell.sequences, cell.shared, cell.weights)
@@ -219,7 +220,7 @@ class _AllSteps:
 class _ReverseStep:
     """The step of the scan in reverse. It does the forward step again, but for its products, which `steps` has.
 
-    carried: for each float state, the cotangent that it has as a forward step ends.
+    carried: for each float state, its cotangent as a forward step ends, in the type that the state is saved in.
     layers: the cotangent of each layer's or norm's result that the loop has at hand.
     """
 
@@ -241,16 +242,23 @@ class _ReverseStep:
         stepped = (*cell.sequences, *(state.before for state in cell.states))
         step.known |= {inner: self._stepped(given[inner], inner.dtype) for inner in stepped}
         floats = [state for state in cell.states if state.before.dtype.is_float]
-        self.carried = {state: _new_input(self._graph, state.before.type, self._span) for state in floats}
+        self.carried = {
+            state: _new_input(self._graph, replace(state.before.type, dtype=given[state.before].dtype), self._span)
+            for state in floats
+        }
         own_seeds = [(step[output], self._stepped(g, output.dtype)) for output, g in seeds]
         own_seeds += [(step[state.after], each) for state, each in self.carried.items()]
         sources = [step[each] for each in (*stepped, *cell.shared, *cell.weights) if each.dtype.is_float]
-        found = pullback(self._graph, [*self._graph], own_seeds, sources, work.has_padding)
-        zeros = Term(Builder(self._graph, self._span), 0).filled
-        self._states = tuple(
-            State(state.name, own, found.get(step[state.before]) or zeros(own.type).value)
-            for state, own in self.carried.items()
-        )
+        found = pullback(self._graph, [*self._graph], own_seeds, sources, work.unused)
+
+        def carrying(state: State, own: Term) -> State:
+            earlier = found.get(step[state.before])
+            return State(
+                state.name, own.value, (own.of(earlier).to(own.dtype) if earlier else own.filled(own.value.type)).value
+            )
+
+        builder = Builder(self._graph, self._span)
+        self._states = tuple(carrying(state, Term(builder, own)) for state, own in self.carried.items())
         layers = (Value(node) for node in cell.nodes() if node in stepwise and _has_weights(node.op))
         by_row = (value for value in layers if len(value.node.results) == 1 and value.shape[:1] == (cell.batch,))
         copies = {step.known[value]: value for value in by_row if value in step.known}

@@ -76,7 +76,7 @@ def _convolution(work: Work, op: Convolution, g: Term) -> Shares:
 def _filtering(work: Work, op: Filtering, g: Term) -> Shares:
     x = work[op.input]
     yield op.input, _opposite(op, g)
-    if work.has_padding:  # by a count of the cotangents that each element meets, since an engine may round a zero
+    if work.unused:  # by a count of the cotangents that each element meets, since an engine may round a zero
         ones = g.filled(TensorType(g.dtype, (1, 1, *op.kernel)), 1).value
         met = _opposite(replace(op, weight=ones, groups=1, algorithm="auto"), g.abs().summed([1]).ne(0).to(g.dtype))
         x = (met > 0.5).where(x, 0)
