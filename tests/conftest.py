@@ -69,7 +69,7 @@ def device(request):
 @pytest.fixture
 def without_tiled(monkeypatch):
     """For tests of cuDNN, which would not be given such small convolutions."""
-    for own in ("tiled", "depthwise_kernel"):
+    for own in ("tiled", "depthwise_kernels"):
         monkeypatch.setattr(f"cgraph.compiler.lowering.contractions.{own}", lambda *_: None)
 
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape, Size, product
 from cgraph.compiler.ir.types import Number
 from cgraph.compiler.kernels.loops import Element
@@ -53,6 +54,13 @@ def moved(view: View, move: Striding) -> View | None:
 def with_rank(view: View, rank: int) -> View:
     """`View.with_rank`, for a view that may be computed."""
     result = view if view.rank == rank else moved(view, lambda each: each.with_rank(rank))
+    assert result
+    return result
+
+
+def permuted(view: View, axes: Order) -> View:
+    """`View.permute`, for a view that may be computed."""
+    result = moved(view, lambda each: each.permute(axes))
     assert result
     return result
 

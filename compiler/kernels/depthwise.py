@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, known_or, minimum
 from cgraph.compiler.ir.trees import with_item
-from cgraph.compiler.kernels.loops import Job, jobs_kernel
+from cgraph.compiler.kernels.loops import Job, copy_kernel, jobs_kernel
 from cgraph.compiler.kernels.program import CudaKernel
 from cgraph.compiler.kernels.tiled.kernel import ConvProblem
 from cgraph.compiler.kernels.views import ALIGNMENT, View, allocate, channels_last, row_major
@@ -133,10 +133,10 @@ class _Share:
         return (self.instructions + 4 * 32 * loaded * size / _LINE) * max(threads, _BUSY)
 
 
-def depthwise_kernel(problem: ConvProblem, output: View) -> CudaKernel | None:
-    """The kernel of a grouped convolution, or `None` if its groups are too wide or its filters too long."""
+def depthwise_kernels(problem: ConvProblem, output: View) -> tuple[CudaKernel, ...] | None:
+    """The kernel of a grouped convolution, after any copy of its weight, or `None` for wide groups or long filters."""
     weight, parts = problem.weight, [part for part in problem.parts if part.shape[1] != 0]
-    if not problem.axes or not weight.is_fixed_constant or not is_narrow(problem):
+    if not problem.axes or not weight.has_fixed_shape or not is_narrow(problem):
         return None
     if len(parts) > _MAX_PARTS or math.prod(map(fixed, weight.shape[1:])) > _MAX_INSTRUCTIONS:
         return None
@@ -146,7 +146,11 @@ def depthwise_kernel(problem: ConvProblem, output: View) -> CudaKernel | None:
     # Neighbouring threads read what lies together in the input. In a stream, the last part is the chunk.
     order = channels_last(output.rank) if parts[-1].strides[1] == 1 else row_major(output.rank)
     threads = allocate(output.dtype, share.threads, order)
-    return jobs_kernel("depthwise", Job(threads, functools.partial(_write_share, share), lane_axes=[]))
+    layout = (*range(2, output.rank), 1, 0)  # a thread loads a pack of neighbouring filters
+    constant = weight.permute(layout) if weight.is_fixed_constant else None
+    filters = allocate(weight.dtype, weight.shape, layout, constant)
+    kernel = jobs_kernel("depthwise", Job(threads, functools.partial(_write_share, share, filters), lane_axes=[]))
+    return (kernel,) if constant else (copy_kernel(weight, filters), kernel)
 
 
 def is_narrow(problem: ConvProblem) -> bool:
@@ -174,12 +178,10 @@ def _best_share(problem: ConvProblem, output: View) -> _Share | None:
     return min(filter(fits, shares), key=lambda share: share.cost, default=None)
 
 
-def _write_share(share: _Share, writer: Writer, thread: Index) -> None:
+def _write_share(share: _Share, weight: View, writer: Writer, thread: Index) -> None:
     """Writes the work of one thread."""
     problem, output, dtype = share.problem, share.output, share.problem.weight.dtype
     compute, axes = dtype.compute_type.c_type, [axis.taps for axis in problem.axes]
-    order = (*range(2, output.rank), 1, 0)
-    weight = allocate(dtype, problem.weight.shape, order, constant=problem.weight.permute(order))
     writer.set_lanes(share.lanes, 1)
     batch, pack, *first = thread
     filter = writer.index(f"{pack} * LANES")

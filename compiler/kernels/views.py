@@ -68,6 +68,10 @@ class View:
         return self.buffer.constant is not None
 
     @property
+    def has_fixed_shape(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
     def is_fixed_constant(self) -> bool:
         """Whether its elements are known at load."""
         return self.is_constant and all(isinstance(size, int) for size in (*self.shape, *self.strides, self.offset))

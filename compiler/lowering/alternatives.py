@@ -6,6 +6,7 @@ from dataclasses import replace
 from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import DType
+from cgraph.compiler.kernels.computed import in_shape, moved
 from cgraph.compiler.kernels.loops import copy_kernel
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.step import Step
@@ -55,6 +56,13 @@ class AlternativeBuilder:
 
     def __bool__(self) -> bool:
         return bool(self._steps)
+
+
+def reshaped_weight(weight: View, shape: Shape) -> View:
+    """A weight in a new shape, with no step of its own: in place, laid out at load, or computed as it is read."""
+    if weight.is_fixed_constant:
+        return AlternativeBuilder().reshape(weight, shape)
+    return moved(weight, lambda each: each.reshape(shape)) or in_shape(weight, shape)
 
 
 def cudnn_first(alternatives: Sequence[Alternative]) -> list[Alternative]:

@@ -8,7 +8,7 @@ from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Unfusable, to_graph
-from cgraph.compiler.kernels.depthwise import depthwise_kernel
+from cgraph.compiler.kernels.depthwise import depthwise_kernels
 from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.loops import map_kernel
 from cgraph.compiler.kernels.program import Alternative
@@ -124,9 +124,9 @@ def lower_contraction(
     alternatives.append(generated)
     if context.prologue:
         alternatives = [replace(each, steps=(*context.prologue.copies, *each.steps)) for each in alternatives]
-    if problem and (kernel := depthwise_kernel(problem, output)):
-        alternatives.insert(0 if algorithm == "auto" else -1, Alternative("depthwise kernel", (kernel,)))
-    elif problem and (own := tiled(context, problem, output)):
+    if problem and (launches := depthwise_kernels(problem, output)):
+        alternatives.insert(0 if algorithm == "auto" else -1, Alternative("depthwise kernel", launches))
+    elif problem and (own := tiled(problem, output)):
         leads = tiled_leads(context, problem) and algorithm == "auto"
         alternatives.insert(0 if leads else -1, own)
         if algorithm == "auto" and not context.target.prefers_cudnn:

@@ -24,7 +24,7 @@ def fuse_pooling(context: LoweringContext, input: Value, pooling: Pooling) -> No
         return
     if not tiled_leads(context, problem) or input.dtype == DType.F64 or math.prod(pooling.window) > _MAX_WINDOW:
         return
-    if both := tiled(context, problem, context.views[context.result], pooling):
+    if both := tiled(problem, context.views[context.result], pooling):
         _join_last_two(context, both)
 
 
@@ -57,7 +57,7 @@ def fuse_gate(context: LoweringContext) -> bool:
     wanted = context.wanted_order
     output = allocate(context.result.dtype, halves[0].shape, wanted if wanted and wanted[-1] == axis else whole.order)
     gate = Gate((first, second), epilogue, whole if is_shared else None)
-    both = tiled(context, replace(problem, gate=gate), output)
+    both = tiled(replace(problem, gate=gate), output)
     if both:
         context.add_kernel(context.generated(context.define(output), lambda w, index: epilogue.write(w, index, None)))
         _join_last_two(context, both, is_shared)

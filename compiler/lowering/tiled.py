@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cgraph.compiler.ir.graph import Input, Node, Value
 from cgraph.compiler.ir.sizes import ceil_div, fixed, product
-from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.kernels.computed import permuted
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem, Pooling, write_kernel
-from cgraph.compiler.kernels.tiled.stencil import PackedFilters, Stencil, Taps
+from cgraph.compiler.kernels.tiled.packing import packed_filters
+from cgraph.compiler.kernels.tiled.stencil import Stencil, Taps
 from cgraph.compiler.kernels.tiled.step import CudnnFit, Tiled
-from cgraph.compiler.kernels.views import ALIGNMENT, Derived, View, allocate, channels_last
-from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder, reshaped_weight
 from cgraph.compiler.lowering.context import LoweringContext
 
 _MAX_CHUNKS, _MAX_PARTS = 1 << 12, 16
@@ -24,12 +24,10 @@ def tiled_leads(context: LoweringContext, problem: ConvProblem) -> bool:
     return problem.cudnn_fit >= CudnnFit.AWKWARD and not context.target.prefers_cudnn
 
 
-def tiled(
-    context: LoweringContext, problem: ConvProblem, output: View, pooling: Pooling | None = None
-) -> Alternative | None:
+def tiled(problem: ConvProblem, output: View, pooling: Pooling | None = None) -> Alternative | None:
     """The alternative that runs `problem`, and any `pooling`, as a tiled kernel, or `None` if there can be none."""
     weight, alternative = problem.weight, AlternativeBuilder()
-    if not (problem.mma and weight.is_fixed_constant) or 0 in weight.shape:
+    if not (problem.mma and weight.has_fixed_shape) or 0 in weight.shape:
         return None
     window = pooling.window if pooling else (1,) * len(problem.axes)
     axes = [Axis(), *(replace(axis, taps=replace(axis.taps, pool=size)) for axis, size in zip(problem.axes, window))]
@@ -62,13 +60,13 @@ def tiled(
         return None
     grid = tuple(ceil_div(size, len(axis.taps.phases)) for size, axis in zip(problem.positions(output), axes))
     if problem.gate:  # a lane's filters then come from both halves
-        halves = alternative.reshape(
-            weight, (2, stencil.filters // stencil.lanes, stencil.lanes // 2, *weight.shape[1:])
-        )
-        weight = alternative.reshape(halves.permute((1, 0, *range(2, halves.rank))), weight.shape)
-    filters = _packed(context, weight, unfolded, stencil)
+        halves = reshaped_weight(weight, (2, stencil.filters // stencil.lanes, stencil.lanes // 2, *weight.shape[1:]))
+        weight = reshaped_weight(permuted(halves, (1, 0, *range(2, halves.rank))), weight.shape)
+    filters, packing = packed_filters(weight, stencil)
+    if packing:
+        alternative.add(packing)
     kernel = write_kernel(replace(problem, parts=parts, axes=axes[1:]), pooling, stencil, unfolded, filters, output)
-    alternative.add(Tiled(kernel, stencil, grid, problem.cudnn_fit))
+    alternative.add(Tiled(kernel, stencil, grid, problem.cudnn_fit, bool(packing)))
     return alternative.finish("tiled kernel")
 
 
@@ -90,15 +88,3 @@ def _unfolded_axes(weight: View, axes: Sequence[Axis]) -> list[int]:
             break
         unfolded, depth = [k, *unfolded], depth * taps
     return unfolded
-
-
-def _packed(context: LoweringContext, weight: View, unfolded: list[int], stencil: Stencil) -> View:
-    """The filters as a constant that is packed at load. The batch and the unfolded axes are left with one tap."""
-    source = weight.unsqueeze(2).permute((0, *range(2, weight.rank + 1), 1))
-    for k in unfolded:
-        source = source.unsqueeze(k + 1)
-    span, shape = context.nodes[0].span, (stencil.groups, stencil.packed_elements)
-    type = TensorType(weight.dtype, source.shape)
-    given = Value(Node(Input("weight", type), (type,), span))
-    packed = Value(Node(PackedFilters(given, stencil), (TensorType(weight.dtype, shape),), span))
-    return allocate(weight.dtype, shape, constant=Derived(packed, {given: source}))

@@ -15,7 +15,7 @@ from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem
 from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
 from cgraph.compiler.kernels.writer import Index, Writer
-from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder, reshaped_weight
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.contractions import MANY_CHANNELS, Form, lower_contraction
 from cgraph.compiler.lowering.tiled import tiled_leads
@@ -211,14 +211,15 @@ class Matmul(Lowerable, TakesEpilogue):
 def _grouped_linear(left: View, right: View, epilogue: Epilogue, mma: MmaType | None) -> ConvProblem | None:
     """The product as a grouped 1x1 convolution, if `right` is weights that differ along just one leading axis."""
     stacked = [axis for axis, size in enumerate(right.shape[:-2]) if size != 1]
-    if len(stacked) != 1 or not right.is_fixed_constant or not mma:
+    is_weight = right.is_fixed_constant or (right.has_fixed_shape and not left.has_fixed_shape)
+    if len(stacked) != 1 or not is_weight or not mma:
         return None
     (groups, channels, filters), last = (fixed(right.shape[axis]) for axis in (*stacked, -2, -1)), left.rank - 1
     if cudnn_has(mma) and min(channels, filters) >= MANY_CHANNELS:
         return None
     first, *rows = (axis for axis in left.order if axis not in (*stacked, last))
     transposed = right.permute((*range(last - 1), last, last - 1))
-    weight = AlternativeBuilder().reshape(transposed, (groups * filters, channels)).with_rank(left.rank, first=0)
+    weight = reshaped_weight(transposed, (groups * filters, channels, *[1] * (last - 1)))
     fit = CudnnFit.AWKWARD if cudnn_has(mma) else CudnnFit.WITHOUT_TENSOR_CORES
     order = (first, last, *stacked, *rows)
     return ConvProblem([left], weight, [Axis()] * (last - 1), epilogue, order, fit, mma, groups=groups, group_axis=2)

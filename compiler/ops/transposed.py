@@ -18,7 +18,7 @@ from cgraph.compiler.kernels.tiled.kernel import Axis
 from cgraph.compiler.kernels.tiled.stencil import Taps
 from cgraph.compiler.kernels.views import View
 from cgraph.compiler.kernels.writer import Index, Writer
-from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.alternatives import reshaped_weight
 from cgraph.compiler.lowering.context import LoweringContext
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.filters import Algorithm, Filtering, Mode, expect_one_per_axis, filter_and_bias, padding_pair
@@ -155,7 +155,7 @@ class TransposedConvolution(Filtering):
                 forms += self.form(context, "conv_dgrad", lambda alternative: input, plain, " without padding", crop)
         no_fusion_reason = "after a strided transpose, cuDNN takes seconds to fuse it and then runs no faster"
         shuffles = self._shuffles(weight)
-        is_phased = weight.is_fixed_constant and math.prod(self.stride) <= _MAX_PHASES * math.prod(shuffles)
+        is_phased = math.prod(self.stride) <= _MAX_PHASES * math.prod(shuffles)
         axes = list(map(_phased, windows, shuffles)) if is_phased else None
         filters = _as_filters(weight, self.groups, shuffles) if is_phased else weight
         self.add_kernel(context, forms, direct, filters, axes, no_fusion_reason if max(self.stride) > 1 else None)
@@ -173,11 +173,11 @@ class TransposedConvolution(Filtering):
 def _as_filters(weight: View, groups: int, shuffles: Sequence[int]) -> View:
     """The weight as that of an ordinary convolution, flipped, and with the shuffled outputs among its filters."""
     channels, filters, *kernel = all_fixed(weight.shape)
-    taps, builder = [size // shuffle for size, shuffle in zip(kernel, shuffles)], AlternativeBuilder()
-    split = builder.reshape(weight, (groups, channels // groups, filters, *itertools.chain(*zip(taps, shuffles))))
+    taps = [size // shuffle for size, shuffle in zip(kernel, shuffles)]
+    split = reshaped_weight(weight, (groups, channels // groups, filters, *itertools.chain(*zip(taps, shuffles))))
     outer, inner = range(3, split.rank, 2), range(4, split.rank, 2)
     arranged = functools.reduce(View.flip, outer, split).permute((0, *inner, 2, 1, *outer))
-    return builder.reshape(arranged, (groups * math.prod(shuffles) * filters, channels // groups, *taps))
+    return reshaped_weight(arranged, (groups * math.prod(shuffles) * filters, channels // groups, *taps))
 
 
 def _phased(window: Window, shuffle: int) -> Axis:

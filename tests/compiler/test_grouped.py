@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import TOLERANCE, assert_close, kernels, normal, one_line
+from support import TOLERANCE, assert_close, kernels, normal, one_line, with_given_weights
 from support.case_drawing import cases
 from support.host_kernels import needs_compiler, run_generated, stream_generated
 from support.random_cases import PRODUCTS
@@ -55,6 +55,23 @@ def test_depthwise(number, name, where, tmp_path):
         assert "depthwise kernel" in first_choices(one_line(*program, precision=precision))
         result = run(where, tmp_path, x, *program, precision=precision)
         assert_close(result, expected, TOLERANCE[precision], str(precision))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expression", "declarations", "title"),
+    [
+        (*DEPTHWISE["strided"], "", "depthwise kernel"),
+        (*DEPTHWISE["transposed"], "", "depthwise kernel"),
+        (*DEPTHWISE["phases without taps"], "", "depthwise kernel"),
+        ("N, 3, L, 16", "matmul(x, w)", "weight w: f32[3, 16, 20] ", "tiled kernel"),
+    ],
+)
+def test_weights_that_are_inputs_keep_the_kernel(sizes, expression, declarations, title, where, tmp_path):
+    x, model = drawn(sizes), one_line(f"x: f32[{sizes}]", expression, declarations)
+    given, weights = with_given_weights(model, device="cpu" if where == "host" else where)
+    assert title in first_choices(given)
+    result = run_generated(given, [x, *weights], tmp_path, best=True)[0] if where == "host" else given(x, *weights)
+    assert_close(result, model(x), TOLERANCE[None])
 
 
 @pytest.mark.rounds(1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import TOLERANCE, assert_close, kernels, normal, one_line
+from support import TOLERANCE, assert_close, kernels, normal, one_line, with_given_weights
 from support.case_drawing import cases
 from support.host_kernels import needs_compiler, run_generated
 from support.random_cases import PRODUCTS
@@ -95,6 +95,16 @@ def test_networks(number, name, run):
         assert any(leaves(network(name, precision=precision)._program, Tiled))
         result = run(lambda device, p=precision: network(name, precision=p, device=device), [x], seed)
         assert_close(result, network(name, precision="f64")(x), TOLERANCE[precision], f"{precision}, seed {seed}")
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(NETWORKS)), ids=list(NETWORKS))
+def test_weights_that_are_inputs_give_the_same_bits(number, name, run):
+    x, precision = normal(*NETWORKS[name][0]), PRECISIONS[number % 3]
+    given, weights = with_given_weights(model := network(name, precision=precision))
+    assert [step.packs for step in leaves(given._program, Tiled)] == [True for _ in leaves(model._program, Tiled)]
+    result = run(lambda device: with_given_weights(model, device=device)[0], [x, *weights], number)
+    expected = run(lambda device: network(name, precision=precision, device=device), [x], number)
+    np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("operation", [name for name in PRODUCTS if name != "matmul"])

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,14 @@ def run_script(script, under=""):
 def one_line(inputs, expression, declarations="", **options):
     options = {"device": "cpu", "seed": 0} | options
     return cgraph.compile_source(f"graph g({inputs}) -> (y) {{ {declarations}y = {expression} }}", **options)
+
+
+def with_given_weights(model, **options):
+    """The model with its weights as further inputs, and those."""
+    declaration, source = r'  weight (\w+: \w+\[.*?\]), name="(.*?)".*\n', model.dump("parsed")
+    inputs, names = zip(*re.findall(declaration, source))
+    source = re.sub(declaration, "", source).replace(") ->", f", {', '.join(inputs)}) ->", 1)
+    return cgraph.compile_source(source, **{"device": "cpu"} | options), [model.weights[name] for name in names]
 
 
 def normal(*shape, seed=0):

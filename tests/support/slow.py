@@ -38,6 +38,7 @@ ONE_IN = {
         "test_a_stack_of_weights_is_a_grouped_linear_layer": 3,
         "test_a_stream_reads_its_delay_buffer_in_place": 2,
         "test_depthwise": 7,
+        "test_weights_that_are_inputs_keep_the_kernel": 2,
         "test_random_attributes": 3,
     },
     "test_growth.py": {"test_each_further_part_of_a_program_takes_as_many_calls": 0},
@@ -131,7 +132,12 @@ ONE_IN = {
         "test_generated_kernels_stream_on_the_host": 4,
         "test_the_pieces_equal_the_whole": 3,
     },
-    "test_tiled.py": {"test_networks": 3, "test_random_attributes": 3, "test_tiles_of_padding_are_skipped": 3},
+    "test_tiled.py": {
+        "test_networks": 3,
+        "test_random_attributes": 3,
+        "test_tiles_of_padding_are_skipped": 3,
+        "test_weights_that_are_inputs_give_the_same_bits": 8,
+    },
     "test_torch_compile.py": {
         "test_it_trains_and_infers_whole_at_any_size": 2,
         "test_what_it_cannot_take_stays_in_pytorch": 0,

@@ -1,14 +1,11 @@
-"""Which inputs each output of a convolution reads, and the order in which the tensor cores take its filters."""
+"""Which inputs each output of a convolution reads, and how the tensor cores divide its filters."""
 
 import functools
 import itertools
 import math
 
-import numpy as np
-
-from cgraph.compiler.ir.graph import Arrays, Op, Value
 from cgraph.compiler.ir.sizes import ceil_div
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.target import MmaType
 from cgraph.compiler.kernels.views import ALIGNMENT
 from cgraph.grammar.frozen import frozen
@@ -129,32 +126,11 @@ class Stencil:
         return self.mma == MmaType.TF32X3 and max(self.chunks) > _LONG_SUM
 
     @property
+    def depth(self) -> int:
+        """The elements of one packed filter, over all phases and with their padding."""
+        return sum(self.chunks) * CHUNK * self.per_vector
+
+    @property
     def packed_elements(self) -> int:
         """The size of one group's packed filters."""
-        return self.slabs * self.slab * sum(self.chunks) * CHUNK * self.per_vector
-
-
-@frozen
-class PackedFilters(Op):
-    """Packs filters at load into mma fragments, in the order in which the kernel's lanes read them.
-
-    `weight` is `[filters, *taps of each axis, ...channels]`.
-    """
-
-    weight: Value
-    stencil: Stencil
-
-    def compute(self, arrays: Arrays) -> Array:
-        s = self.stencil
-        weight = arrays[self.weight].reshape(*arrays[self.weight].shape[: 1 + len(s.axes)], s.channels)
-        weight = np.moveaxis(weight.reshape(s.groups, s.filters, *weight.shape[1:]), (0, 1), (-3, -2))
-        rows = np.zeros((s.groups, s.slabs * s.slab, sum(s.chunks) * CHUNK * s.per_vector), np.float32)
-        for phase, first_chunk in zip(s.phases, itertools.accumulate(s.chunks, initial=0)):
-            for number, taps in enumerate(phase):
-                start = (first_chunk * CHUNK + number * s.vectors) * s.per_vector
-                rows[:, : s.filters, start : start + s.channels] = weight[tuple(tap for tap, _ in taps)]
-        if s.mma == MmaType.TF32:  # the tensor cores would cut it to TF32 rather than round it
-            rows = np.where(np.isnan(rows), np.float32("nan"), ((rows.view(np.uint32) + 0x1000) >> 13 << 13).view("f4"))
-        # Slab, lane // 4, strip, row; chunk, lane % 4, half, word, element.
-        parts = rows.reshape(s.groups * s.slabs, 8, s.slab // 16, 2, sum(s.chunks), CHUNK, 2, 2, s.per_vector // 4)
-        return parts.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).reshape(s.groups, -1)
+        return self.slabs * self.slab * self.depth

@@ -32,6 +32,7 @@ class Tiled(GeneratedStep):
     kernel: its function, which lacks a tiling, since that depends on the shape.
     grid: the positions on each axis, the batch first.
     cudnn_fit: how well cuDNN would run the same, for the runtime's choice between the two.
+    packs: whether its filters are packed at each call, by a step before it.
     """
 
     kind, is_plain, headers = "tiled", False, HEADERS
@@ -40,6 +41,7 @@ class Tiled(GeneratedStep):
     stencil: Stencil
     grid: Shape
     cudnn_fit: CudnnFit
+    packs: bool
 
     @property
     def summary(self) -> str:

@@ -32,6 +32,7 @@ _CUDNN_SPEEDS = {
 _TILED_LAUNCH, _TILED_RATE = 3, 220e6
 _SHORT_GRAPH, _FURTHER_RATE = 3, 1.2e6  # past a product, a bias and an activation, each operation slows a cuDNN graph
 _PLAIN_LAUNCH, _PLAIN_BANDWIDTH = 2, 3e6
+_PACKING_RATE = 0.2e6  # elements; an estimate, from a thread for each
 
 
 class TiledPlan(KernelPlan):
@@ -112,6 +113,7 @@ class TiledPlanner(StepPlanner[Tiled]):
             cudnn, at_best = _estimates(kernel, step, dims)
             if cudnn > at_best:
                 own = microseconds(Tiling.of(step.stencil, untuned_setting(step, grid, device, context)), grid, device)
+                own += _packing(step)
                 reason = f"it should take {own:.1f} µs as a tiled kernel, and {cudnn:.1f} µs by cuDNN"
                 if own < cudnn:
                     return Preference([Tiled.kind, *ids], reason)
@@ -140,4 +142,10 @@ def _estimates(kernel: Kernel, step: Tiled, dims: Dims) -> tuple[float, float]:
         further = max(len(graph.operations) - _SHORT_GRAPH, 0)
         cudnn += further * evaluate(graph.output.buffer.elements, dims) / _FURTHER_RATE
     cudnn += sum(_PLAIN_LAUNCH + evaluate(each.bytes, dims) / _PLAIN_BANDWIDTH for each in followers)
-    return cudnn, _TILED_LAUNCH + work / _TILED_RATE
+    return cudnn, _TILED_LAUNCH + work / _TILED_RATE + _packing(step)
+
+
+def _packing(step: Tiled) -> float:
+    """The microseconds in which a call packs the filters, if it has to."""
+    elements = step.stencil.groups * step.stencil.packed_elements
+    return _PLAIN_LAUNCH + elements / _PACKING_RATE if step.packs else 0
