@@ -9,6 +9,7 @@ from cgraph.compiler.ops import (  # noqa: F401
     dense,
     einsum,
     filling,
+    filter_gradient,
     frames,
     indexing,
     interpolation,

@@ -21,6 +21,7 @@ from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.cumulative import Cumulative
 from cgraph.compiler.ops.dense import Linear, Matmul
 from cgraph.compiler.ops.filling import Expand, Full
+from cgraph.compiler.ops.filter_gradient import FilterGradient
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.frames import OverlapAdd, Unfold
 from cgraph.compiler.ops.indexing import Arange, TakeAlongDim
@@ -297,6 +298,11 @@ def _as_product(builder: Builder, op: Filtering) -> Value:
     if isinstance(op, TransposedConvolution):
         return moving(multiplied(permuted(builder, matrices, (0, 2, 1)), op.input), op.weight.shape[1] * groups)
     return multiplied(matrices, moving(op.input, channels))
+
+
+@rule(FilterGradient)
+def _filter_gradient(work: Work, op: FilterGradient) -> Results:
+    return work.expand(op.as_products)
 
 
 @rule(LayerNorm, GroupNorm)

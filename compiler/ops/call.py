@@ -74,7 +74,7 @@ class Call(Builder):
     @property
     def spatial_rank(self) -> int:
         """The number of spatial axes, from the operation's name: the 2 of `conv2d`."""
-        return int(self.name[-2])
+        return int(next(filter(str.isdigit, self.name)))
 
     def expect(
         self, holds: bool, complaint: str, help: str | None = None, code: Code = Code.VALUE, argument: str | None = None

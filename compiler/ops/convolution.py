@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -29,6 +29,7 @@ from cgraph.compiler.ops.windows import Window, amounts, each_tap, slider
 from cgraph.grammar.frozen import frozen
 
 NamedPadding = Literal["valid", "same", "causal"]
+Paddings = int | NamedPadding | tuple[int | NamedPadding | tuple[int, ...], ...]
 _COLUMN_ELEMENTS = 1 << 21  # how much of the unfolded input NumPy holds at a time
 
 
@@ -90,29 +91,43 @@ class Convolution(Filtering):
         margins = [window.margins for window in self.windows(self.input.shape)]
         return super().numpy_work(results) + work.padded_elements(self.input.shape, margins)
 
-    def prepare(self, shape_of: ShapeOf) -> Compute:
-        """Unfolds the input a part at a time (im2col), and multiplies each part by the filters."""
-        shape, axes, (out, *filter) = shape_of(self.input), len(self.kernel), shape_of(self.weight)
-        padding, windows = self.explicit_padding(shape), self.windows(shape)
+    def unfolder(self, shape: tuple[int, ...]) -> Callable[[Array], Iterator[tuple[tuple[slice, slice], Array]]]:
+        """A function that unfolds a NumPy input of this shape a part at a time (im2col).
+
+        It yields each part's samples and rows of the result, and what they read as `[groups, depth, outputs]`.
+        """
+        padding, windows, axes = self.explicit_padding(shape), self.windows(shape), len(self.kernel)
         pad, slide = padding.prepare(shape), slider(all_fixed(padding.shape(shape)), windows)
         # [channels, *taps, batch, *positions]: the channels and taps of a group are the rows of its product.
-        order, depth = (1, *range(axes + 2, 2 * axes + 2), 0, *range(2, axes + 2)), math.prod(filter)
+        order, depth = (
+            (1, *range(axes + 2, 2 * axes + 2), 0, *range(2, axes + 2)),
+            fixed(product(self.weight.shape[1:])),
+        )
         sizes = all_fixed(window.positions(size) for window, size in zip(windows, shape[2:]))
         rows = max(_COLUMN_ELEMENTS // (self.groups * depth * math.prod(sizes[1:])), 1)
         samples = max(rows // sizes[0], 1)
         starts = range(0, shape[0], samples), range(0, sizes[0], rows)
         every_tap = (slice(None),) * (axes + 1)
 
-        def compute(arrays: Arrays) -> Array:
-            columns = slide(pad(arrays[self.input])).transpose(order)
-            filters = arrays[self.weight].reshape(self.groups, -1, depth)
-            output = np.empty((out, shape[0], *sizes), filters.dtype)
+        def unfold(input: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
+            columns = slide(pad(input)).transpose(order)
             for sample, row in itertools.product(*starts):
                 part = (slice(sample, sample + samples), slice(row, row + rows))
+                yield part, columns[every_tap + part].reshape(self.groups, depth, -1)
+
+        return unfold
+
+    def prepare(self, shape_of: ShapeOf) -> Compute:
+        shape, out = shape_of(self.input), shape_of(self.weight)[0]
+        unfold = self.unfolder(shape)
+        sizes = all_fixed(window.positions(size) for window, size in zip(self.windows(shape), shape[2:]))
+
+        def compute(arrays: Arrays) -> Array:
+            filters = arrays[self.weight].reshape(self.groups, out // self.groups, -1)
+            output = np.empty((out, shape[0], *sizes), filters.dtype)
+            for part, columns in unfold(arrays[self.input]):
                 target = output[:, *part]
-                target[...] = (filters @ columns[every_tap + part].reshape(self.groups, depth, -1)).reshape(
-                    target.shape
-                )
+                target[...] = (filters @ columns).reshape(target.shape)
             return self.biased(output.swapaxes(0, 1), arrays)
 
         return compute
@@ -160,7 +175,7 @@ def conv(
     out: int | None = None,
     kernel_size: Ints | None = None,
     stride: Ints = 1,
-    padding: int | NamedPadding | tuple[int | NamedPadding | tuple[int, ...], ...] = 0,
+    padding: Paddings = 0,
     dilation: Ints = 1,
     groups: int = 1,
     bias: bool | Value | None = True,
@@ -176,18 +191,6 @@ def conv(
     """Convolves `[batch, channels, ...]` with `out` filters. Weights: `weight`, `bias`."""
     weight, bias = filter_and_bias(call, input, out, kernel_size, groups, weight, bias, mode, name, init)
     stride, dilation = call.per_axis("stride", stride), call.per_axis("dilation", dilation)
-    help = 'write `padding=["causal", "same"]`, say'
-    call.expect(padding != "causal" or call.spatial_rank == 1, 'needs "causal" to be given for one axis', help)
-    paddings = padding if isinstance(padding, tuple) else (padding,) * call.spatial_rank
-    expect_one_per_axis(call, paddings)
-
-    def resolve(axis: int) -> tuple[int, int] | Literal["same"]:
-        each, overhang = paddings[axis], dilation[axis] * (fixed(weight.shape[axis + 2]) - 1)
-        if not isinstance(each, str):
-            return padding_pair(call, each)
-        named = {"valid": (0, 0), "causal": (overhang, 0), "same": (overhang // 2, overhang - overhang // 2)}
-        return "same" if each == "same" and stride[axis] > 1 else named[each]
-
     return call.emit(
         Convolution(
             input=input,
@@ -198,7 +201,26 @@ def conv(
             groups=groups,
             algorithm=algorithm,
             allow_tf32=allow_tf32,
-            padding=tuple(map(resolve, range(call.spatial_rank))),
+            padding=resolved_padding(call, padding, all_fixed(weight.shape[2:]), stride, dilation),
             padding_mode=padding_mode,
         )
     )
+
+
+def resolved_padding(
+    call: Call, padding: Paddings, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[tuple[int, int] | Literal["same"], ...]:
+    """The argument `padding` as a `Convolution` holds it."""
+    help = 'write `padding=["causal", "same"]`, say'
+    call.expect(padding != "causal" or call.spatial_rank == 1, 'needs "causal" to be given for one axis', help)
+    paddings = padding if isinstance(padding, tuple) else (padding,) * call.spatial_rank
+    expect_one_per_axis(call, paddings)
+
+    def resolve(axis: int) -> tuple[int, int] | Literal["same"]:
+        each, overhang = paddings[axis], dilation[axis] * (kernel[axis] - 1)
+        if not isinstance(each, str):
+            return padding_pair(call, each)
+        named = {"valid": (0, 0), "causal": (overhang, 0), "same": (overhang // 2, overhang - overhang // 2)}
+        return "same" if each == "same" and stride[axis] > 1 else named[each]
+
+    return tuple(map(resolve, range(call.spatial_rank)))

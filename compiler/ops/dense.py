@@ -2,7 +2,7 @@
 
 import math
 
-from cgraph.compiler.ir.graph import Arrays, Builder, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Order, Value
 from cgraph.compiler.ir.initializers import Initializer, default_for
 from cgraph.compiler.ir.sizes import Shape, Size, fixed, nonnegative, product
 from cgraph.compiler.ir.traits import TakesEpilogue
@@ -30,6 +30,7 @@ from cgraph.grammar.frozen import frozen
 
 _TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
 _NARROW = 1 << 11  # weights
+_BY_ROWS, _BY_COLUMNS = (0, 1, 2), (0, 2, 1)  # the layouts of a stack of matrices
 _GROUPS_IN_ROWS = (1, 0, 2)  # a layout of [groups, rows, features]
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
 
@@ -85,8 +86,8 @@ class Linear(Lowerable, TakesEpilogue):
             return as_matrix(alternative, view).permute((1, 2, 0)).unsqueeze(3)
 
         def matmul_head(alternative: AlternativeBuilder) -> CudnnExpr:
-            columns = alternative.dense(weight.permute((1, 0)).unsqueeze(0), (0, 2, 1))
-            return CudnnExpr("matmul", (alternative.dense(as_matrix(alternative, input)), columns))
+            columns = _dense_matrix(alternative, weight.permute((1, 0)).unsqueeze(0), _BY_COLUMNS)
+            return CudnnExpr("matmul", (_dense_matrix(alternative, as_matrix(alternative, input), _BY_ROWS), columns))
 
         def convolution_head(alternative: AlternativeBuilder) -> CudnnExpr:
             operands = (as_image(alternative, input), weight.with_rank(4, first=0))
@@ -194,7 +195,9 @@ class Matmul(Lowerable, TakesEpilogue):
 
         def head(alternative: AlternativeBuilder) -> CudnnExpr:
             operands = (as_batch(alternative, view) for view in (left, right))
-            return CudnnExpr("matmul", tuple(view.as_dense((0, 2, 1)) or alternative.dense(view) for view in operands))
+            return CudnnExpr(
+                "matmul", tuple(view.as_dense(_BY_COLUMNS) or alternative.dense(view) for view in operands)
+            )
 
         alternative, columns = AlternativeBuilder(), context.views[self.other]
         if columns.strides[-1] != 1 and 1 not in output.shape[-2:]:  # neighbouring threads take neighbouring columns
@@ -244,6 +247,13 @@ def matmul(call: Call, input: Value, other: Value) -> Value:
         row = call.emit(Matmul(reshaped(call, input, (1, *input.shape)), other))
         return reshaped(call, row, (*row.shape[:-2], row.shape[-1]))
     return call.emit(Matmul(input, other))
+
+
+def _dense_matrix(alternative: AlternativeBuilder, view: View, usual: Order) -> View:
+    """A stack of one matrix for cuDNN. It is not transposed into the `usual` layout if its own has aligned lines."""
+    own = _BY_COLUMNS if view.order[-1] == 1 else _BY_ROWS
+    is_aligned = view.shape[own[-1]] * view.dtype.bytes % ALIGNMENT == 0
+    return alternative.dense(view, own if is_aligned and not view.is_fixed_constant else usual)
 
 
 def _merge_leading(alternative: AlternativeBuilder, view: View, leading: int) -> View:

@@ -14,7 +14,7 @@ from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr
 from cgraph.compiler.kernels.epilogue import Epilogue
 from cgraph.compiler.kernels.loops import Element
-from cgraph.compiler.kernels.target import MmaType
+from cgraph.compiler.kernels.target import MmaType, Target
 from cgraph.compiler.kernels.tiled.kernel import Axis, ConvProblem
 from cgraph.compiler.kernels.tiled.step import CudnnFit
 from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last, row_major
@@ -101,28 +101,16 @@ class Filtering(Lowerable, TakesEpilogue):
         `source` gives the input, and may add kernels that prepare it. `detail` extends the title, and `crop` is as in
         `Form`.
         """
-        flat = len(windows) == 1  # cuDNN fuses nothing after a rank-3 convolution, so 1-D runs as 2-D
-        windows = [Window(1, 1, 1, 0, 0), *windows] if flat else windows
-        attributes = (
-            ("pre_padding", tuple(window.before for window in windows)),
-            ("post_padding", tuple(window.after for window in windows)),
-            ("stride", tuple(window.stride for window in windows)),
-            ("dilation", tuple(window.dilation for window in windows)),
-        )
-
-        def arrange(alternative: AlternativeBuilder, view: View) -> View:
-            return view.unsqueeze(2) if flat else view
 
         def laid_out(title: str, order: Order) -> Form:
             def head(alternative: AlternativeBuilder) -> CudnnExpr:
                 operands = (source(alternative), context.views[self.weight])
-                return CudnnExpr(
-                    kind, tuple(alternative.dense(arrange(alternative, view), order) for view in operands), attributes
-                )
+                images = tuple(alternative.dense(as_image(view), order) for view in operands)
+                return CudnnExpr(kind, images, cudnn_attributes(windows))
 
-            return Form(title, head, arrange, order, fuses=order[-1] == 1, crop=crop)
+            return Form(title, head, lambda _, view: as_image(view), order, fuses=order[-1] == 1, crop=crop)
 
-        rank, title = len(windows) + 2, f"cuDNN {kind}{detail}"
+        rank, title = max(len(windows), 2) + 2, f"cuDNN {kind}{detail}"
         return [laid_out(title, channels_last(rank)), laid_out(f"{title}, channels first", row_major(rank))]
 
     def add_kernel(
@@ -157,14 +145,14 @@ class Filtering(Lowerable, TakesEpilogue):
         )
         forms = [replace(form, detour=form is not forms[0]) for form in forms]
         generated = context.generated(output, epilogue.after(direct), [] if grouped else [1])
-        mma = self._mma(context)
+        mma = self.mma(context.target)
         lower_contraction(
             context, output, epilogue, forms, generated, mma, 1, problem, no_fusion_reason, self.algorithm
         )
 
-    def _mma(self, context: LoweringContext) -> MmaType | None:
+    def mma(self, target: Target) -> MmaType | None:
         """The type in which the tensor cores multiply its operands, if they can."""
-        return (context.target.convolution_type if self.allow_tf32 else context.target.linear_type)(self.weight.dtype)
+        return (target.convolution_type if self.allow_tf32 else target.linear_type)(self.weight.dtype)
 
     def _conv_problem(
         self, context: LoweringContext, weight: View, axes: Sequence[Axis], epilogue: Epilogue, precompiled: bool
@@ -172,7 +160,7 @@ class Filtering(Lowerable, TakesEpilogue):
         """Describes it to the tiled kernel, with a rating of how well cuDNN would run it instead."""
         filters, channels = fixed(weight.shape[0]) // self.groups, fixed(weight.shape[1])
         copies_first = context.prologue or any(axis.mode != "constant" or axis.upsamples for axis in axes)
-        if self._mma(context) == MmaType.TF32X3:
+        if self.mma(context.target) == MmaType.TF32X3:
             cudnn_fit = CudnnFit.WITHOUT_TENSOR_CORES
         elif channels * weight.dtype.bytes < ALIGNMENT:
             cudnn_fit = CudnnFit.THIN
@@ -188,8 +176,34 @@ class Filtering(Lowerable, TakesEpilogue):
             replace(axis, before=axis.before - seam.start, mode=seam.mode) if k == seam.axis else axis
             for k, axis in enumerate(axes, start=2)
         ]
-        order, mma = row_major(weight.rank), self._mma(context)
+        order, mma = row_major(weight.rank), self.mma(context.target)
         return ConvProblem(parts, weight, axes, epilogue, order, cudnn_fit, mma, seam.axis, self.groups)
+
+
+def as_image(view: View) -> View:
+    """A convolution's tensor as cuDNN takes it. cuDNN fuses nothing after one of rank 3, so 1-D runs as 2-D."""
+    return view.unsqueeze(2) if view.rank == 3 else view
+
+
+def cudnn_attributes(windows: Sequence[Window]) -> tuple[tuple[str, object], ...]:
+    """The arguments that describe these windows to cuDNN, over tensors that are `as_image`."""
+    windows = [Window(1, 1, 1, 0, 0), *windows] if len(windows) == 1 else windows
+    return (
+        ("pre_padding", tuple(window.before for window in windows)),
+        ("post_padding", tuple(window.after for window in windows)),
+        ("stride", tuple(window.stride for window in windows)),
+        ("dilation", tuple(window.dilation for window in windows)),
+    )
+
+
+def expect_channels(call: Call, input: Value) -> int:
+    """Checks a convolution's input, and gives its number of channels."""
+    rank = call.spatial_rank + 2
+    axes = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
+    layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank, call.graph)
+    call.expect_rank(input, rank, rank, layout, stage)
+    call.expect_float(input)
+    return call.fixed_size(input, 1, "channels", layout, stage)
 
 
 def filter_and_bias(
@@ -210,12 +224,7 @@ def filter_and_bias(
     `out` and `kernel_size` default to those of a given `weight`. In the mode "convolution" the weight comes flipped, so
     the IR has only cross-correlation.
     """
-    rank = call.spatial_rank + 2
-    axes = ["length", "height, width", "depth, height, width"][call.spatial_rank - 1]
-    layout, stage = f"[batch, channels, {axes}]", as_channels_first(input, rank, call.graph)
-    call.expect_rank(input, rank, rank, layout, stage)
-    call.expect_float(input)
-    channels = call.fixed_size(input, 1, "channels", layout, stage)
+    rank, channels = call.spatial_rank + 2, expect_channels(call, input)
     if weight is not None:
         complaint = f"needs a rank-{rank} `weight`, found {weight.type}"
         call.expect(weight.rank == rank, complaint, code=Code.RANK, argument="weight")

@@ -7,7 +7,7 @@ import pytest
 from support import TOLERANCE, assert_close, one_line, skipping_alternatives
 from support.case_drawing import GENERATORS, cases
 from support.host_kernels import needs_compiler, run_generated
-from support.random_cases import PRODUCTS, UNARY
+from support.random_cases import FILTER_GRADIENTS, PRODUCTS, UNARY
 
 import cgraph
 from cgraph.compiler.library import OPERATIONS
@@ -34,14 +34,14 @@ def test_every_operation_has_random_cases():
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_agrees_with_pytorch(operation, precision, device):
     many = device == "cpu" and precision == "f64"
-    count = 30 if many else 12 if operation in PRODUCTS + RECURRENT else 3
+    count = 30 if many else 12 if operation in PRODUCTS + FILTER_GRADIENTS + RECURRENT else 3
     for case in cases(operation, count, str(precision)):
         model, inputs, expected = case.prepare(precision, device)
         check(case, model(*inputs), expected, precision)
 
 
 @pytest.mark.parametrize("elements", [1, 100, 1000])
-@pytest.mark.parametrize("operation", ["conv1d", "conv2d"])
+@pytest.mark.parametrize("operation", ["conv1d", "conv2d", "conv2d_weight"])
 def test_the_cpu_unfolds_a_large_input_in_parts(operation, elements, monkeypatch):
     monkeypatch.setattr("cgraph.compiler.ops.convolution._COLUMN_ELEMENTS", elements)
     for case in cases(operation, 8, "parts"):
@@ -52,7 +52,7 @@ def test_the_cpu_unfolds_a_large_input_in_parts(operation, elements, monkeypatch
 @needs_compiler
 @pytest.mark.parametrize("operation", [name for name in OPERATIONS if name not in RECURRENT])
 def test_generated_kernel_agrees_with_pytorch_on_the_host(operation, tmp_path):
-    count = 12 if operation in PRODUCTS else 2 if operation in UNARY else 4
+    count = 12 if operation in PRODUCTS + FILTER_GRADIENTS else 2 if operation in UNARY else 4
     for case, precision in zip(cases(operation, count), ["f64", "f16", "f32", "bf16"] * 3):
         model, inputs, expected = case.prepare(precision, "cpu")
         check(case, run_generated(model, inputs, tmp_path), expected, precision)

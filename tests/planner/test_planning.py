@@ -1,11 +1,12 @@
 """With no GPU, the real cuDNN plans the lowered graphs for an H100, and NVRTC compiles the generated kernels."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import EXAMPLES, one_line
+from support import EXAMPLES, one_line, operations
 
 import cgraph
 from cgraph.compiler.gradients.derivative import Derivative, Sources
@@ -95,8 +96,8 @@ def nvrtc():
     return compile_if_known
 
 
-def workload(name, precision):
-    return cgraph.compile(EXAMPLES / f"{name}.cgraph", precision=precision, device="cpu", seed=0)
+def workload(name, precision, **options):
+    return cgraph.compile(EXAMPLES / f"{name}.cgraph", precision=precision, device="cpu", seed=0, **options)
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
@@ -131,6 +132,8 @@ def test_a_step_of_training_compiles_and_has_no_plain_product(name, precision, p
             with contextlib.suppress(Refused):
                 return not isinstance(step, CudnnGraph) or plan(step).get_execution_plan_count()
 
+        if (first := kernel.alternatives[0]).only_kernels:
+            return all(is_fast(each) for each in first.steps if each.multiply_adds)
         return any(all(map(accepted, each.steps)) for each in kernel.alternatives if not each.is_plain)
 
     model = workload(name, precision)
@@ -140,6 +143,16 @@ def test_a_step_of_training_compiles_and_has_no_plain_product(name, precision, p
         assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
         kernels = program.with_dims(SHAPES[name][-1]).kernels
         assert not [kernel.lines for kernel in kernels if kernel.multiply_adds > 1 << 24 and not is_fast(kernel)]
+
+
+@pytest.mark.parametrize(("name", "precision"), list(zip(SHAPES, itertools.cycle(["f16", "bf16", None, "f32"]))))
+def test_cudnn_accepts_the_gradients_of_filters(name, precision, plan):
+    model = workload(name, precision, kernels="cudnn")
+    passes = TwoPasses(Derivative(model._parsed, Sources.every(model._parsed), Mode(training=True)), live=True)
+    program = model._backends.lowered(passes.backward(passes.varying)).with_dims(SHAPES[name][-1])
+    steps = [step for step in leaves(program, CudnnGraph) if step.summary == "conv_wgrad"]
+    assert len(steps) == sum(operation.startswith("conv") for operation in operations(model)) > 0
+    assert all(plan(step).get_execution_plan_count() for step in steps)
 
 
 def test_cudnn_refuses_what_it_cannot_run(plan):

@@ -30,10 +30,13 @@ def gradients_of(model, inputs, cotangents=None, **options):
     return {name: np.asarray(each, float) for name, each in (found.inputs | found.weights).items()}
 
 
-def from_dump(model, inputs, cotangents, **options):
+def gradient_program(model, **options):
+    return cgraph.compile_source(model.dump("gradient"), weights=model.weights, device="cpu", **options)
+
+
+def from_dump(model, inputs, cotangents):
     """What the program that `dump("gradient")` prints gives, in the order of `gradients_of`."""
-    program = cgraph.compile_source(model.dump("gradient"), weights=model.weights, device="cpu", **options)
-    return several(program(*inputs, *(each for each in cotangents if each is not None)))
+    return several(gradient_program(model)(*inputs, *(each for each in cotangents if each is not None)))
 
 
 def assert_same_gradients(found, expected, tolerance, context=""):

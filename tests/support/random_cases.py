@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import random_indexing, random_moves, random_spectra  # noqa: F401
-from support.case_drawing import Case, Wrapped, generates, ranks, written
+from support.case_drawing import Case, Free, Wrapped, generates, ranks, written
 
 PRODUCTS = [*ranks("conv"), *ranks("conv_transpose"), "linear", "matmul"]
+FILTER_GRADIENTS = [f"{name}_weight" for name in ranks("conv")]
 OPTIONS = {
     "softplus": lambda d: {"beta": d.choice([1, 0.5, 3]), "threshold": d.choice([20, 1.25])},
     "elu": lambda d: {"alpha": d.choice([1, 0.3])},
@@ -140,16 +141,22 @@ def _filtered(layer, x, mode):
     return torch.func.functional_call(layer, {"weight": flipped}, x)
 
 
+def _padding(d, shape, reach, strides):
+    """A convolution's argument, and the amounts for `F.pad`."""
+    padding, amounts = [d.choice([d.randint(0, 2), "valid", "same", "causal", d.ints(2, 0, 2)]) for _ in reach], []
+    for each, size, r, stride in zip(padding, shape[2:], reach, strides):
+        same = max((-(-size // stride) - 1) * stride + r - size, 0)
+        named = {"valid": [0, 0], "same": [same // 2, same - same // 2], "causal": [r - 1, 0]}
+        amounts[:0] = each if isinstance(each, list) else named.get(each, [each, each])
+    return padding, amounts
+
+
 @generates(*ranks("conv"))
 def convolution(d, name):
     axes = int(name[-2])
     shape, out, options, reach, extras = _filter_options(d, axes, lambda r: d.size(max(r, 3), r + 6))
-    padding = [d.choice([d.randint(0, 2), "valid", "same", "causal", d.ints(2, 0, 2)]) for _ in range(axes)]
-    mode, amounts = d.choice(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]), []
-    for each, size, r, stride in zip(padding, shape[2:], reach, options["stride"]):
-        same = max((-(-size // stride) - 1) * stride + r - size, 0)
-        named = {"valid": [0, 0], "same": [same // 2, same - same // 2], "causal": [r - 1, 0]}
-        amounts[:0] = each if isinstance(each, list) else named.get(each, [each, each])
+    padding, amounts = _padding(d, shape, reach, options["stride"])
+    mode = d.choice(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"])
     layer = getattr(nn, f"Conv{axes}d")(shape[1], out, **options)
 
     def forward(a):
@@ -158,6 +165,25 @@ def convolution(d, name):
 
     call = written(name, "a", str(out), **options, padding=padding, padding_mode=mode, **extras)
     return Case(call, [shape], Wrapped(layer, forward))
+
+
+@generates(*FILTER_GRADIENTS)
+def filter_gradient(d, name):
+    shape, out, options, reach, _ = _filter_options(d, int(name[4]), lambda r: d.size(max(r, 3), r + 6))
+    padding, amounts = _padding(d, shape, reach, options["stride"])
+    size = [out, shape[1] // options["groups"], *options["kernel_size"]]
+    options = {key: options[key] for key in ("stride", "dilation", "groups")}
+    sizes = F.pad(torch.empty(shape), amounts).shape[2:]
+    positions = [max((n - r) // stride + 1, 1) for n, r, stride in zip(sizes, reach, options["stride"])]
+
+    def forward(a, b):
+        weight = torch.zeros(size, dtype=a.dtype, requires_grad=True)
+        with torch.enable_grad():
+            result = getattr(F, name[:6])(F.pad(_with_positions(a), amounts), weight, **options)
+            return torch.autograd.grad(result, weight, b, create_graph=a.requires_grad or b.requires_grad)[0]
+
+    call = written(name, "a", str(size), "b", **options, padding=padding)
+    return Case(call, [shape, [shape[0], out, *(d.choice([n, Free(n)]) for n in positions)]], forward)
 
 
 @generates(*ranks("conv_transpose"))

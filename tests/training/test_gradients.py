@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, reject
-from support import TOLERANCE, normal, one_line, search
+from support import TOLERANCE, assert_close, normal, one_line, search
 from support.case_drawing import cases
 from support.gradients import (
     LOOSER,
@@ -15,10 +15,12 @@ from support.gradients import (
     assert_slope_agrees,
     cotangents_for,
     from_dump,
+    gradient_program,
     gradients_of,
 )
 from support.host_kernels import needs_compiler, with_generated_gradients
 from support.noisy_program import Unfit, asking_pytorch
+from support.random_cases import FILTER_GRADIENTS
 from support.random_programs import programs
 
 import cgraph
@@ -180,7 +182,20 @@ def test_random_programs_on_a_gpu(round):
 
 
 @pytest.mark.parametrize("call", ["conv2d(x, 4, [7, 5], [2, 1], 3)", "conv_transpose2d(x, 4, [9, 3], 2, groups=2)"])
-def test_a_large_filter_gets_its_gradient_in_parts(call, device):
-    model = one_line("x: f64[N, 2, H, W]", call, device=device)
-    assert "cat(" in model.dump("gradient")
-    assert_slope_agrees(model, [normal(2, 2, 9, 8).astype(float)])
+@needs_compiler
+def test_a_large_filter_gets_its_gradient_in_parts(call, tmp_path):
+    model, x = one_line("x: f64[N, 2, H, W]", call), normal(2, 2, 9, 8).astype(float)
+    assert re.search(r"unfolded input: .*(linear|matmul).*(linear|matmul)", gradient_program(model).dump("kernels"))
+    expected = assert_slope_agrees(model, [x])
+    assert_same_gradients(gradients_of(with_generated_gradients(model, tmp_path), [x]), expected, 1e-10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
+@pytest.mark.parametrize("operation", FILTER_GRADIENTS)
+def test_cudnn_gives_the_gradient_of_filters(operation, precision):
+    for case in cases(operation, 12, f"wgrad {precision}"):
+        _, inputs, (expected,) = case.prepare(precision, "cpu")
+        model = cgraph.compile_source(case.source, precision=precision, device="cuda", kernels="cudnn")
+        assert model._program.kernels[0].alternatives[0].title == "cuDNN conv_wgrad"
+        assert_close(model(*inputs), expected, TOLERANCE[precision], case.source)

@@ -6,19 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from cgraph.compiler.gradients.pullback import Shares, Work, rule
-from cgraph.compiler.gradients.rules.products import transposed
 from cgraph.compiler.gradients.terms import Term
-from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, ceil_div, fixed, product
+from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
 from cgraph.compiler.ir.types import TensorType
 from cgraph.compiler.ops.convolution import Convolution
+from cgraph.compiler.ops.filter_gradient import FilterGradient
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import AveragePool, MaxPool, Pool
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
-from cgraph.compiler.recurrence.hoisting import OCTET
-
-_MOST_TAPS, _MOST_PARTS = 16, 32
 
 
 def _taps(x: Term, windows: Sequence[Window], counts: Shape, fill: float = 0) -> Term:
@@ -80,37 +77,36 @@ def _filtering(work: Work, op: Filtering, g: Term) -> Shares:
         ones = g.filled(TensorType(g.dtype, (1, 1, *op.kernel)), 1).value
         met = _opposite(replace(op, weight=ones, groups=1, algorithm="auto"), g.abs().summed([1]).ne(0).to(g.dtype))
         x = (met > 0.5).where(x, 0)
-    if isinstance(op, TransposedConvolution):
-        yield op.weight, _correlated(x, _taps(g, op.windows, x.shape[2:]), op.groups)
-    elif isinstance(op, Convolution):
-        yield op.weight, _correlated(g, _taps(x, op.windows(x.shape), g.shape[2:]), op.groups)
+    yield op.weight, _of_filters(op, x, g)
     if op.bias:
         yield op.bias, g.summed(axis for axis in range(g.rank) if axis != 1)
 
 
-def _correlated(signal: Term, taps: Term, groups: int) -> Term:
-    """The gradient of the filters. The taps are copied for a product, so a large filter goes a few rows at a time."""
-    axis, (rows, *rest) = signal.rank, all_fixed(taps.shape[signal.rank :])
-    step = max(_MOST_TAPS // math.prod(rest), ceil_div(rows, _MOST_PARTS))
-    parts = [_product(signal, taps.narrow(axis, k, min(step, rows - k)), groups) for k in range(0, rows, step)]
-    return signal.call("cat", (*parts,), 2) if len(parts) > 1 else parts[0]
+@rule(FilterGradient)
+def _filter_gradient(work: Work, op: FilterGradient, g: Term) -> Shares:
+    """It is linear in each operand, so their gradients are convolutions with `g` for a weight."""
+    x, signal = (work.needed(work[each], g, range(g.rank)) for each in op.operands)
+    convolution = replace(op.convolution, input=x.value, weight=g.value)
+    yield op.input, _opposite(convolution, signal)
+    yield op.grad_output, g.emit(convolution)
 
 
-def _product(signal: Term, taps: Term, groups: int) -> Term:
-    """The product, over all positions, of each channel with the taps of its group."""
-    rank, positions = signal.rank, product((signal.shape[0], *signal.shape[2:]))
-    leading, channels, kernel = (0, *range(2, rank)), taps.shape[1] // groups, taps.shape[rank:]
-    rows = signal.permute((*leading, 1)).reshape((positions, groups, signal.shape[1] // groups))
-    grouped = taps.reshape((taps.shape[0], groups, channels, *taps.shape[2:]))
-    # Channels go last, as a convolution stores them.
-    columns = grouped.permute((0, *range(3, rank + 1), 1, *range(rank + 1, grouped.rank), 2))
-    columns = columns.reshape((positions, groups, product(kernel) * channels))
-    if groups == 1:
-        aligned = columns.squeeze(1).padded(1, 0, -fixed(width := columns.shape[2]) % OCTET)  # or cuDNN may refuse it
-        products = transposed(rows.squeeze(1)).matmul(aligned).narrow(1, 0, width)
-    else:
-        products = rows.permute((1, 2, 0)).matmul(columns.permute((1, 0, 2)))
-    return products.reshape((signal.shape[1], *kernel, channels)).permute((0, rank - 1, *range(1, rank - 1)))
+def _of_filters(op: Filtering, x: Term, g: Term) -> Term:
+    """The gradient of the weight. That of a transposed convolution is its opposite's, with the roles swapped."""
+    if isinstance(op, TransposedConvolution):
+        for axis, window in enumerate(op.windows, 2):
+            if -fixed(window.after) >= window.stride:  # the output padding would make room for a further window
+                g = g.narrow(axis, 0, g.shape[axis] + window.after)
+        x, g = g, x
+    padding = op.padding if isinstance(op, Convolution) else _opposite_padding(op)
+    size = all_fixed(op.weight.shape)
+    return g.emit(FilterGradient(x.value, size, g.value, op.stride, padding, op.dilation, op.groups, op.allow_tf32))
+
+
+def _opposite_padding(op: Filtering) -> tuple[tuple[int, int], ...]:
+    """The padding of the convolution that is the opposite of a transposed one."""
+    assert isinstance(op, TransposedConvolution)
+    return tuple((fixed(each.before), max(fixed(each.after), 0)) for each in op.windows)
 
 
 def _opposite(op: Filtering, g: Term) -> Term:
@@ -122,8 +118,7 @@ def _opposite(op: Filtering, g: Term) -> Term:
     fields: dict[str, Any] = {"input": g.value, "bias": None} | {name: getattr(op, name) for name in shared}
     sizes, starts = op.input.shape[2:], list[Size]([0] * len(op.kernel))
     if isinstance(op, TransposedConvolution):
-        padding = tuple((fixed(each.before), max(fixed(each.after), 0)) for each in op.windows)
-        result = g.emit(Convolution(**fields, padding=padding))
+        result = g.emit(Convolution(**fields, padding=_opposite_padding(op)))
     else:
         assert isinstance(op, Convolution)
         windows = op.windows(op.input.shape)
