@@ -12,8 +12,9 @@ from cgraph.compiler.ir.branches import Branching
 from cgraph.compiler.ir.graph import Builder, Graph, Node, Op, Value
 from cgraph.compiler.ir.sizes import Size, all_fixed, fixed, maximum, minimum
 from cgraph.compiler.ops.branching import Cond
+from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.padding import Pad
-from cgraph.compiler.ops.shape import Cat
+from cgraph.compiler.ops.shape import Cat, Slice
 from cgraph.compiler.ops.training import Detach
 from cgraph.grammar.diagnostics import Code, Mistake
 
@@ -115,7 +116,10 @@ def pullback(
     shares, totals = defaultdict[Value, list[Term]](list), dict[Value, Value]()
 
     def add(value: Value, share: Term, own_reach: Size) -> None:
-        share = share.reshape(value.shape).to(value.dtype)
+        share = share.reshape(value.shape)
+        share = (
+            share.cast(value.dtype) if share.dtype != value.dtype and _is_convolved(value) else share.to(value.dtype)
+        )
         if own_reach != (1 if value in sources else reach.get(value.node, 1)):
             share = within(own_reach, share, share.filled(value.type))
         shares[value].append(share)
@@ -137,6 +141,11 @@ def pullback(
                 if operand in active and operand not in known:
                     add(operand, share, own_reach * flags[position] if flags else own_reach)
     return totals | {value: _total(Builder(graph, value.node.span), own).value for value, own in shares.items()}
+
+
+def _is_convolved(value: Value) -> bool:
+    """Whether a value is a convolution's result, or a part of one. Products round its cotangent in any case."""
+    return _is_convolved(op.input) if isinstance(op := value.node.op, Slice) else isinstance(op, Filtering)
 
 
 def within(reach: Size, taken: Term, otherwise: Term) -> Term:

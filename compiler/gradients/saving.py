@@ -5,10 +5,13 @@ from collections.abc import Collection, Container, Iterable
 
 import networkx as nx
 
-from cgraph.compiler.ir.graph import Graph, Input, Node, Value
+from cgraph.compiler.ir.graph import Graph, Input, Node, Order, Value
 from cgraph.compiler.ir.sizes import product, typical
 from cgraph.compiler.ir.traits import Elementwise, Move
+from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.padding import Pad
+from cgraph.compiler.ops.pooling import Pool
+from cgraph.compiler.ops.shape import Cat, Permute, Slice
 
 
 def saved_values(
@@ -39,3 +42,21 @@ def saved_values(
         network.add_edges_from((source, value) for source in sources)
     _, (before, _) = nx.minimum_cut(network, "costly", "read")
     return [value for value in values if value in before and (value, "made") not in before]
+
+
+def likely_orders(graph: Graph) -> dict[Value, Order]:
+    """The layouts of the values that come from convolutions, which store their channels last.
+
+    A graph's outputs and inputs are row-major, so saving such a value in its own order of axes spares two copies.
+    """
+    orders: dict[Value, Order] = {}
+    for node in graph:
+        op, value = node.op, Value(node)
+        known = [orders[each] for each in op.operands if each in orders and each.rank == value.rank]
+        if isinstance(op, Filtering):
+            orders[value] = (0, *range(2, value.rank), 1)
+        elif known and isinstance(op, Permute):
+            orders[value] = tuple(map(op.dims.index, known[0]))
+        elif known and isinstance(op, Elementwise | Pool | Pad | Slice | Cat):
+            orders[value] = known[0]
+    return orders

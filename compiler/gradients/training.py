@@ -115,7 +115,11 @@ def with_batch_statistics(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
 
 
 def _normalized(input: Term, op: TrainingBatchNorm) -> tuple[Term, list[tuple[Term, Term]]]:
-    """A batch norm's result by its own statistics, and its mean and unbiased variance, each with where there is one."""
+    """A batch norm's result by its own statistics, and its mean and unbiased variance, each with where there is one.
+
+    The mean's gradient goes through a shift for each channel, not through each element. That is exact, since the
+    variance is flat in the mean, and leaves the backward pass two sums and one pointwise kernel.
+    """
     x, rank = input.widened(), input.rank
     axes = [axis for axis in range(op.statistics == "instance", rank) if axis != op.dim]
 
@@ -128,12 +132,13 @@ def _normalized(input: Term, op: TrainingBatchNorm) -> tuple[Term, list[tuple[Te
     else:
         count = x.call("full", (), product(x.shape[axis] for axis in axes))
     mean = real(x).summed(axes) / count.maximum(1)
-    centred = real(x - mean)
+    centred = real(x - mean.detach())
     squares = (centred * centred).summed(axes)
-    result = centred / (squares / count.maximum(1) + op.eps).sqrt()
-    result = result * x.of(op.weight).widened().along(op.dim, rank) if op.weight else result
-    result = result + x.of(op.bias).widened().along(op.dim, rank) if op.bias else result
-    return result.to(input.dtype), [(mean, count > 0), (squares / (count - 1).maximum(1), count > 1)]
+    weight = x.of(op.weight).widened().along(op.dim, rank) if op.weight else 1
+    bias = x.of(op.bias).widened().along(op.dim, rank) if op.bias else 0
+    scale = weight / (squares / count.maximum(1) + op.eps).sqrt()
+    result = centred * scale + (bias - (mean - mean.detach()) * scale.detach())
+    return result.cast(input.dtype), [(mean, count > 0), (squares / (count - 1).maximum(1), count > 1)]
 
 
 def _moved(old: Term, own: Term, exists: Term, op: TrainingBatchNorm) -> Term:

@@ -5,15 +5,17 @@ from dataclasses import replace
 
 from cgraph.compiler.gradients.derivative import Derivative
 from cgraph.compiler.gradients.pullback import influenced
-from cgraph.compiler.gradients.saving import saved_values
+from cgraph.compiler.gradients.saving import likely_orders, saved_values
+from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.branches import Branching, has_branches, reaches
-from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Value, Weight
+from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Op, Order, Value, Weight
 from cgraph.compiler.ir.rewrite import Copier, keep, rewrite
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.ops.cast import Cast, converted
 from cgraph.compiler.passes.cleanup import remove_dead_code
 from cgraph.compiler.passes.inference import for_inference
 from cgraph.compiler.passes.pipeline import optimize
+from cgraph.compiler.passes.widening import with_own_casts
 from cgraph.grammar.text import START
 
 
@@ -46,8 +48,9 @@ class TwoPasses:
         further = [value for value in self._saved if value not in lent]
         first = len(inputs) + len(outputs)
         self.saved = [first + further.index(v) if v in further else inputs.index(v) for v in self._saved]
-        forward = graph.made_of(graph, {})
-        forward.outputs = {**graph.outputs, **{f"saved {k}": value for k, value in enumerate(further)}}
+        forward, self._orders = graph.made_of(graph, {}), likely_orders(graph)
+        stored = (Term(Builder(forward, v.node.span), v).permute(self._order_of(v)).value for v in further)
+        forward.outputs = {**graph.outputs, **{f"saved {k}": value for k, value in enumerate(stored)}}
         self.forward = optimize(remove_dead_code(for_inference(forward)))
 
     def backward(self, outputs: Iterable[int]) -> Graph:
@@ -58,13 +61,24 @@ class TwoPasses:
         joint, cotangents, gradients = self._joint(outputs)
         backward = Graph(f"{joint.name}_backward")
         builder, backward.conditions = Builder(backward, START), joint.conditions
-        given = (*self._saved, *cotangents)
-        copier = Copier(backward, {v: builder.emit(Input(f"given {k}", v.type)) for k, v in enumerate(given)})
+
+        def given(value: Value) -> Value:
+            order = self._order_of(value)
+            type = replace(value.type, shape=tuple(value.shape[axis] for axis in order))
+            is_weight = isinstance(value.node.op, Input) and value.node.op.is_weight
+            input = builder.emit(Input(f"given {len(backward.inputs)}", type, is_weight))
+            return Term(builder, input).unpermute(order).value
+
+        copier = Copier(backward, {value: given(value) for value in (*self._saved, *cotangents)})
         for node in joint.needed_for(filter(None, gradients)):  # what is done again comes just before its first use
             if node not in self._graph:
                 copier[Value(node)]
         backward.outputs = {str(k): copier[gradient] for k, gradient in enumerate(gradients) if gradient}
-        return optimize(remove_dead_code(for_inference(backward)))
+        return with_own_casts(optimize(remove_dead_code(for_inference(backward))))
+
+    def _order_of(self, value: Value) -> Order:
+        """The order of axes in which a value goes from one pass to the other."""
+        return self._orders.get(value, (*range(value.rank),))
 
     def _joint(self, places: Iterable[int]) -> tuple[Graph, list[Value], list[Value | None]]:
         """The forward pass with the gradients of some outputs after it, the inputs that those take, and them."""
@@ -96,7 +110,9 @@ def _as_input(builder: Builder, op: Op, node: Node) -> Value | None:
         return op.operands[0].node.op.operands[0]
     if not isinstance(op, Weight):
         return None
-    master = builder.emit(Input(_input_name(op.label), replace(op.type, dtype=op.type.dtype.compute_type)))
+    master = builder.emit(
+        Input(_input_name(op.label), replace(op.type, dtype=op.type.dtype.compute_type), is_weight=True)
+    )
     return converted(builder, master, op.type.dtype)
 
 

@@ -167,10 +167,11 @@ class Op:
 
 @frozen
 class Input(Op):
-    """A tensor that each call supplies. `label` is its name."""
+    """A tensor that each call supplies. `label` is its name. In training, it may be one that `is_weight`."""
 
     label: str
     type: TensorType
+    is_weight: bool = False
 
     def infer(self, builder: Builder) -> TensorType:
         return self.type

@@ -16,6 +16,7 @@ from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
+from cgraph.compiler.lowering.launches import with_joined_launches
 from cgraph.compiler.lowering.masks import lower_masks
 from cgraph.compiler.lowering.sections import with_sections
 
@@ -93,7 +94,9 @@ def _kernels(
     context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_output, is_branched)
     for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
-    reached = (each for kernel in context.kernels if (each := _within(kernel, reach)).reach != 0)
+    if not is_branched:
+        kernels = with_joined_launches(kernels, {view: job for view, (job, _) in context.stored.items()}, graph, views)
+    reached = (each for kernel in kernels if (each := _within(kernel, reach)).reach != 0)
     return [replace(k, section=sections[k.nodes[-1]]) if k.nodes and k.nodes[-1] in sections else k for k in reached]
 
 
@@ -119,13 +122,18 @@ def _wanted_orders(graph: Graph, orders: Mapping[Value, Order]) -> dict[Value, O
 
 
 def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernels: list[Kernel]) -> tuple[View, ...]:
-    """Gives the outputs as dense, row-major views. It adds one last kernel that copies all that are not so already."""
+    """Gives the outputs as dense, row-major views. It adds one last kernel that copies all that are not so already.
+
+    That also copies an output that repeats another, or a call could not write both straight into the caller's arrays.
+    """
     outputs, copies, lines = list[View](), list[tuple[View, View]](), set[int]()
+    own = set[View]()
     for value in values:
         view = views[value]
         in_place = not isinstance(view.buffer, Computed) and view.as_dense(row_major(view.rank))
-        if in_place or view.is_fixed_constant:
+        if (in_place and in_place not in own) or view.is_fixed_constant:
             outputs.append(AlternativeBuilder().dense(view))
+            own.add(outputs[-1])
         else:
             outputs.append(allocate(view.dtype, view.shape))
             copies.append((view, outputs[-1]))

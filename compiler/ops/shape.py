@@ -226,7 +226,7 @@ def flip(call: Call, input: Value, dims: Ints) -> Value:
 
 
 @frozen
-class Slice(Strided):
+class Slice(Positional, Strided):
     """Python's `start:stop:step` along `dim`, with a positive step."""
 
     input: Value
@@ -261,6 +261,13 @@ class Slice(Strided):
 
     def strided(self, view: View, shape: Shape) -> View:
         return view.slice(self.dim, *self.extent(), self.step)
+
+    def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
+        """Reads through to positions, which is how a size becomes a tensor. Memory is sliced for nothing."""
+        if self.input.node.op.name != "arange":
+            return None
+        start = self.extent()[0]
+        return lambda writer, at: operands[self.input](writer, [f"{writer.size(start)} + {at[0]} * {self.step}"])
 
 
 @operation("Shape", "slice", in_cell=CellUse.NEEDS_AXIS, only_moves=True)

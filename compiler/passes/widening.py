@@ -26,6 +26,7 @@ from cgraph.compiler.ops.dense import Linear, Matmul
 from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.normalization import BatchNorm
 from cgraph.compiler.ops.pointwise import Pointwise
+from cgraph.compiler.ops.reduction import Reduction
 from cgraph.compiler.passes.cleanup import remove_dead_code
 from cgraph.compiler.recurrence.hoisting import hoistable
 from cgraph.compiler.recurrence.scan import Scan
@@ -59,6 +60,24 @@ def widen_halves(graph: Graph, fused: bool = True) -> Graph:
     widening = _Widening(graph)
     needless = not widening.values or (fused and not (widening.is_compared() or widening.is_stored()))
     return graph if needless else widening.applied()
+
+
+def with_own_casts(graph: Graph) -> Graph:
+    """Has each sum and pointwise operation widen a half for itself. A cast that they shared would be stored in f32."""
+
+    def is_shared(value: Value) -> bool:
+        op = value.node.op
+        is_widened = isinstance(op, Cast) and op.input.dtype.is_half and value.dtype == DType.F32
+        return is_widened and len(graph.users(value)) > 1
+
+    def cast_anew(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+        shared = dict.fromkeys(new for new, old in zip(op.operands, node.op.operands) if is_shared(old))
+        if not shared or not isinstance(op, Pointwise | Reduction):
+            return None
+        own = {value: builder.emit(value.node.op) for value in shared}
+        return keep(builder.graph, replace_leaves(op, Value, lambda value: own.get(value, value)), node)
+
+    return widen_halves(remove_dead_code(rewrite(graph, cast_anew)))
 
 
 def magnified_weights(graph: Graph) -> set[str]:

@@ -35,6 +35,8 @@ from cgraph.runtime.constants import contents, fold_weights
 from cgraph.runtime.cuda.arena import place
 from cgraph.runtime.cuda.plans.loop import LoopPlan
 from cgraph.runtime.cuda.plans.plan import Launch, Plan
+from cgraph.runtime.inputs.arrays import like_inputs
+from cgraph.runtime.inputs.binding import on_host
 from cgraph.runtime.pools.pool import Pool
 
 # Linking the standard libraries takes longer than compiling a plain kernel, and Python has loaded C's already.
@@ -116,14 +118,17 @@ def stream_generated(model, dim, folder, best=False):
 
 
 def with_generated_gradients(model, folder, best=False):
-    """Has a model's `vjp` run as in `run_generated`. A graph that needs cuDNN stays on NumPy."""
+    """Has a model's `vjp` and `to_torch` run as in `run_generated`. A graph that needs cuDNN stays on NumPy."""
     backends, on_numpy = model._backends, model._backends.running
 
     def running(graph):
         program, folded = backends.lowered(graph), fold_weights(graph, backends.weights)
 
         def run(inputs, dims):
-            return _run(program, folded, [*map(np.asarray, inputs)], dims, _Library(folder, None, best))
+            arrays = [on_host("input", each, view.dtype) for each, view in zip(inputs, program.inputs)]
+            return [
+                like_inputs(each, inputs) for each in _run(program, folded, arrays, dims, _Library(folder, None, best))
+            ]
 
         return SimpleNamespace(run=run) if runs_without_cudnn(program) else on_numpy(graph)
 

@@ -32,6 +32,7 @@ ONE_IN = {
         "test_every_operation": 3,
         "test_every_operation_on_the_host": 0,
         "test_random_programs_and_their_dumps": 0,
+        "test_random_modules_on_the_host": 0,
         "test_random_programs_on_the_host": 0,
     },
     "test_grouped.py": {
@@ -58,6 +59,7 @@ ONE_IN = {
         "test_an_example_compiles_back_to_itself_and_its_results": 3,
         "test_dumps_and_pictures_are_the_same_in_every_process": 0,
     },
+    "test_module_kernels.py": {"test_a_step_agrees_with_one_in_f64": 4},
     "test_kernels_option.py": {"test_cudnn_comes_first_in_every_layer": 5},
     "test_lengths.py": {
         "test_dumps_compile_back": 3,

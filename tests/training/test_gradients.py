@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, reject
-from support import TOLERANCE, assert_close, normal, one_line, search
+from support import TOLERANCE, assert_close, normal, one_line, search, several
 from support.case_drawing import cases
 from support.gradients import (
     LOOSER,
@@ -108,6 +108,8 @@ AT_KINKS = {
     "pow(abs(x), flip(abs(x), 1) + 1)": lambda x: x.abs() ** (x.abs().flip(1) + 1),
     "amax(x, 1)": lambda x: x.amax(1),
     "max_pool1d(x, 3, 1, 1)": lambda x: torch.max_pool1d(x, 3, 1, 1),
+    "max_pool1d(x, 2)": lambda x: torch.max_pool1d(x, 2),
+    "max_pool2d(unsqueeze(x, 0), 4, 1, 2)": lambda x: torch.max_pool2d(x[None], 4, 1, 2),
     "x |> cummax(1)": lambda x: x.cummax(1)[0],
     "cumprod(x, 1)": lambda x: x.cumprod(1),
     "prod(x, 1)": lambda x: x.prod(1),
@@ -126,6 +128,16 @@ def test_zeros_and_ties_get_what_pytorch_gives_them(call, device):
     (cotangent,) = cotangents_for(y)
     y.backward(torch.tensor(cotangent).double())
     assert_same_gradients(gradients_of(model, [ZEROS, PLACES.numpy()], [cotangent]), {"x": x.grad.numpy()}, 1e-12)
+
+
+@pytest.mark.parametrize("kernel", [2, 3, 4])
+def test_a_window_of_minus_infinity_or_nan_gives_its_gradient_to_an_element(kernel, device):
+    model = one_line("x: f64[2, 1, H, W]", f"max_pool2d(x, {kernel}, 2, 1)", device=device)
+    x = torch.tensor(normal(2, 1, 6, 7)).double()
+    x[0], x[1, 0, 3, 4] = -np.inf, np.nan
+    y = torch.max_pool2d(x.requires_grad_(), kernel, 2, 1)
+    y.backward(torch.tensor(cotangents_for(y)[0]).double())
+    assert_same_gradients(gradients_of(model, [x.detach().numpy()]), {"x": x.grad.numpy()}, 1e-12)
 
 
 def test_of_several_values_for_one_place_only_the_last_has_a_gradient(device):
@@ -168,6 +180,29 @@ def test_random_programs_on_the_host(round, tmp_path):
         reference.check(gradients_of(model, program.arrays, reference.cotangents))
 
     search(check, 8, f"gradients on the host {round}", programs())
+
+
+@needs_compiler
+@pytest.mark.rounds(1)
+def test_random_modules_on_the_host(round, tmp_path):
+    def check(program):
+        reference, model = autograd(program), with_generated_gradients(compiled(program), tmp_path, best=round % 2)
+        inputs = {
+            name: torch.tensor(x, requires_grad=x.dtype.kind == "f") for name, x in zip(model.inputs, program.arrays)
+        }
+        module = model.to_torch().eval()
+        try:
+            pairs = zip(several(module(**inputs)), reference.cotangents)
+        except cgraph.CompileError as error:
+            assert "which training may change" in str(error)
+            reject()
+        if terms := [(y.double() * torch.tensor(g)).sum() for y, g in pairs if g is not None and y.requires_grad]:
+            sum(terms).backward()
+        sources = inputs | dict(module.named_parameters())
+        found = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in sources.items()}
+        reference.check({name: each.double().numpy() for name, each in found.items()})
+
+    search(check, 8, f"modules on the host {round}", programs())
 
 
 @pytest.mark.gpu

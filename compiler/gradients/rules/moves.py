@@ -5,6 +5,7 @@ import itertools
 from cgraph.compiler.gradients.pullback import Shares, Work, rule
 from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.sizes import minimum
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ops.branching import Cond
 from cgraph.compiler.ops.filling import Expand
 from cgraph.compiler.ops.frames import OverlapAdd, Unfold
@@ -49,7 +50,13 @@ def _cat(work: Work, op: Cat, g: Term) -> Shares:
 
 @rule(Unfold)
 def _unfold(work: Work, op: Unfold, g: Term) -> Shares:
-    yield op.input, g.emit(OverlapAdd(g.value, op.dimension, op.step, op.input.shape[op.dimension]))
+    axis, length = op.dimension, op.input.shape[op.dimension]
+    if op.size != op.step:
+        yield op.input, g.emit(OverlapAdd(g.value, axis, op.step, length))
+        return
+    covered = g.shape[axis] * op.size  # frames that lie end to end need no sum, and so no kernel
+    frames = g.permute((*range(axis + 1), g.rank - 1, *range(axis + 1, g.rank - 1)))
+    yield op.input, frames.reshape(with_item(op.input.shape, axis, covered)).padded(axis, 0, length - covered)
 
 
 @rule(OverlapAdd)

@@ -1,14 +1,17 @@
 """The gradients of convolutions and pooling."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from cgraph.compiler.gradients.pullback import Shares, Work, rule
 from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
-from cgraph.compiler.ir.types import TensorType
+from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filter_gradient import FilterGradient
 from cgraph.compiler.ops.filters import Filtering
@@ -16,6 +19,8 @@ from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import AveragePool, MaxPool, Pool
 from cgraph.compiler.ops.transposed import TransposedConvolution
 from cgraph.compiler.ops.windows import Window
+
+_FEW_TAPS = 9
 
 
 def _taps(x: Term, windows: Sequence[Window], counts: Shape, fill: float = 0) -> Term:
@@ -34,9 +39,29 @@ def _max_pool(work: Work, op: MaxPool, g: Term) -> Shares:
     def taps() -> Term:
         return _taps(work[op.input], op.windows, g.shape[op.leading :], -math.inf)
 
-    count = math.prod(op.kernel_size)
-    is_first_largest = taps().reshape((*g.shape, count)).argmax(-1, True).eq(g.counting(count))
-    return work.through([op.input], taps, is_first_largest.where(g.unsqueeze(-1), 0))
+    chosen, rank = _first_largest(taps(), g.rank), len(op.kernel_size)
+    if any(op.padding):  # where all of a window is -inf, its first tap may be padding
+        is_real = g.filled(TensorType(DType.I32, op.input.shape[op.leading :]), 1)
+        chosen = chosen.maximum(_first_largest(_taps(is_real, op.windows, g.shape[op.leading :]), rank))
+    numbers = g.call("arange", math.prod(op.kernel_size), dtype=DType.I32).reshape(op.kernel_size)
+    spread = (*g.shape, *[1] * rank)
+    return work.through([op.input], taps, chosen.reshape(spread).eq(numbers).where(g.reshape(spread), 0))
+
+
+def _first_largest(taps: Term, rank: int) -> Term:
+    """The `argmax` over all axes but the first `rank`. Of a few taps it is pointwise, and so needs no copy of them."""
+    shape, kernel = taps.shape[:rank], all_fixed(taps.shape[rank:])
+    if not 1 < math.prod(kernel) <= _FEW_TAPS:
+        return taps.reshape((*shape, math.prod(kernel))).argmax(-1).to(DType.I32)
+
+    def tap(place: tuple[int, ...]) -> Term:
+        return functools.reduce(lambda part, k: part.select(rank, k), place, taps)
+
+    (largest, *others), chosen = map(tap, np.ndindex(kernel)), taps.filled(TensorType(DType.I32, ()))
+    for number, each in enumerate(others, 1):
+        stays = (each <= largest) | largest.ne(largest)
+        chosen, largest = stays.where(chosen, number), stays.where(largest, each)
+    return chosen
 
 
 @rule(AveragePool)
