@@ -7,7 +7,7 @@ from cgraph.compiler.ir.graph import Order
 from cgraph.compiler.ir.sizes import Shape
 from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.computed import in_shape, moved
-from cgraph.compiler.kernels.loops import copy_kernel
+from cgraph.compiler.kernels.loops import copy_kernel, copy_kernels
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.step import Step
 from cgraph.compiler.kernels.views import View, allocate, dense_strides, row_major
@@ -35,6 +35,13 @@ class AlternativeBuilder:
         copy = allocate(dtype, view.shape, order)
         self._steps.append(copy_kernel(view, copy))
         return copy
+
+    def all_dense(self, views: Sequence[View]) -> list[View]:
+        """Gives each view `dense` and row-major, with all the copies in one launch."""
+        results = [AlternativeBuilder().dense(view) for view in views]
+        copies = ((view, own) for view, own in zip(views, results) if own.buffer != view.buffer and not own.is_constant)
+        self._steps += copy_kernels([*copies])
+        return results
 
     def reshape(self, view: View, shape: Shape) -> View:
         """Gives `view` in a new shape, through a copy if strides cannot express it."""

@@ -97,6 +97,8 @@ class _Step(Draw):
             raise Unfit  # rounding makes numbers equal, and noise does not
         if "linear" in case.call and self.operation == "interpolate" and operands[0][0].value.isnan().any():
             raise Unfit  # at the first edge, PyTorch reads a neighbour whose weight is 0
+        if self.operation.endswith(("fft", "stft")) and operands[0][0].value.isnan().any():
+            raise Unfit  # whether it passes through a factor of 0 depends on the algorithm
         is_recurrent, outputs = _FAMILIES[self.operation] == "Recurrent", self.program.outputs
         roundings, kept = 4 if is_recurrent else self.operation not in _EXACT, self.choice([1, 1, None])
         results = self.program.apply(case, operands, self.getrandbits(32), roundings, kept)

@@ -174,7 +174,7 @@ def _alternative(
         yield from (own(_state_part(initial, state, direction)) for state in ends.initial)
         yield from (own(_state_part(final, state, direction)) for state in ends.final)
 
-    dense = {matrix: alternative.dense(views[each]) for matrix, each in ready.items()}
+    dense = dict(zip(ready, alternative.all_dense([views[each] for each in ready.values()])))
     can_relay = all(state.before.dtype.is_float for state in cell.states)  # a leg hands on floats
     alternative.add(
         Resident(
