@@ -43,15 +43,18 @@ def row_axes(cell: Cell) -> RowAxes | None:
 
 def rows_meet(cell: Cell) -> bool:
     """Whether what one row steps through or carries may reach another."""
-    axes = _followed(cell, {})
+    axes = _followed(cell, {}, repeats=not isinstance(cell.batch, int))  # a size may equal a fixed batch by chance
     return axes is None or any(axes.get(value, 0) != 0 for value in cell.results)
 
 
-def _followed(cell: Cell, shared: RowAxes) -> RowAxes | None:
-    """Follows the rows from the sequences, the states and the `shared` inputs, unless they come to meet."""
+def _followed(cell: Cell, shared: RowAxes, repeats: bool = True) -> RowAxes | None:
+    """Follows the rows from the sequences, the states and the `shared` inputs, unless they come to meet.
+
+    With `repeats`, whatever is expanded to the size of the batch has rows too.
+    """
     axes = dict.fromkeys((*cell.sequences, *(state.before for state in cell.states)), 0) | {**shared}
     try:
-        for node in cell.nodes():
+        for node in (node for node in cell.nodes() if repeats or not axes.keys().isdisjoint(node.op.operands)):
             if (axis := _axis(node, axes, cell.batch)) is not None:
                 op = node.op
                 axes |= zip(node.results, op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis])

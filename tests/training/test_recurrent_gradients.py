@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import TOLERANCE
+from support import TOLERANCE, normal
 from support.cells import CELLS, Layer
 from support.gradients import assert_same_gradients, assert_slope_agrees, cotangents_for, from_dump, gradients_of
 from support.host_kernels import needs_compiler, with_generated_gradients
@@ -121,3 +121,17 @@ def test_a_state_that_a_half_would_ruin_is_saved_in_f32_and_so_is_its_cotangent(
     x = np.round(np.random.default_rng(0).standard_normal((200, 3, 2)) * 8) / 8
     half, exact = (lively(source, precision=precision, device=device) for precision in ("f16", "f64"))
     assert_same_gradients(gradients_of(half, [x]), gradients_of(exact, [x]), TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize("gather", ["index_select(h, 1, 2 - arange(3))", "take_along_dim(h, argsort(h, 1), 1)"])
+def test_the_dump_compiles_back_though_a_width_equals_the_batch(gather):
+    source = f"""cell c(x) -> (h) {{ state h: [3]  h = tanh(linear(x, 3) + {gather}) }}
+    graph g(x: f64[T, 3, 3], n: i32[3]) -> (y) {{ y = c(x, lengths=n) }}"""
+    model, inputs = (
+        cgraph.compile_source(source, seed=0, device="cpu"),
+        [normal(4, 3, 3).astype(float), np.array([4, 1, 3])],
+    )
+    expected = assert_slope_agrees(model, inputs)
+    assert_same_gradients(
+        dict(zip(expected, from_dump(model, inputs, cotangents_for(model(*inputs))))), expected, 1e-10
+    )
