@@ -144,7 +144,7 @@ def pullback(
 
 
 def _is_convolved(value: Value) -> bool:
-    """Whether a value is a convolution's result, or a part of one. Products round its cotangent in any case."""
+    """Whether a value is a convolution's result, or a part of one. Its cotangent is rounded, as in PyTorch."""
     return _is_convolved(op.input) if isinstance(op := value.node.op, Slice) else isinstance(op, Filtering)
 
 

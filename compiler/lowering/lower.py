@@ -7,12 +7,12 @@ from cgraph.compiler.ir.branches import has_branches, reaches
 from cgraph.compiler.ir.fusion import fused_groups
 from cgraph.compiler.ir.graph import Graph, Node, Order, Value
 from cgraph.compiler.ir.rows import ROWS, PoolGraph
-from cgraph.compiler.ir.sizes import Size
+from cgraph.compiler.ir.sizes import Size, product
 from cgraph.compiler.kernels.loops import copy_kernels, jobs_kernels
 from cgraph.compiler.kernels.program import Kernel, Program
 from cgraph.compiler.kernels.state_table import Mover, StateLayout
 from cgraph.compiler.kernels.target import Target
-from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
+from cgraph.compiler.kernels.views import Buffer, Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
@@ -127,13 +127,14 @@ def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernel
     That also copies an output that repeats another, or a call could not write both straight into the caller's arrays.
     """
     outputs, copies, lines = list[View](), list[tuple[View, View]](), set[int]()
-    own = set[View]()
+    own = set[Buffer]()
     for value in values:
         view = views[value]
         in_place = not isinstance(view.buffer, Computed) and view.as_dense(row_major(view.rank))
-        if (in_place and in_place not in own) or view.is_fixed_constant:
+        repeats = view.buffer in own and product(view.shape) == view.buffer.elements
+        if (in_place and not repeats) or view.is_fixed_constant:
             outputs.append(AlternativeBuilder().dense(view))
-            own.add(outputs[-1])
+            own.add(view.buffer)
         else:
             outputs.append(allocate(view.dtype, view.shape))
             copies.append((view, outputs[-1]))

@@ -14,7 +14,7 @@ from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, to_graph
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.target import MmaType, cudnn_has
 from cgraph.compiler.kernels.views import ALIGNMENT, channels_last
-from cgraph.compiler.lowering.alternatives import AlternativeBuilder
+from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.ops.call import Call, Ints
@@ -137,7 +137,7 @@ class FilterGradient(Lowerable):
             images = tuple(alternative.dense(as_image(view), order) for view in operands)
             head = CudnnExpr("conv_wgrad", images, cudnn_attributes(windows))
             alternative.add(to_graph(head, alternative.destination(as_image(output), order), cudnn_has(mma)))
-            alternatives.insert(0, alternative.finish("cuDNN conv_wgrad"))
+            alternatives = cudnn_first([*alternatives, alternative.finish("cuDNN conv_wgrad")])
         context.add_kernel(*alternatives)
 
 
@@ -149,7 +149,8 @@ def _grouped_product(builder: Builder, left: Value, right: Value) -> Value:
     width = fixed(right.shape[1])
     aligned = pad_axis(builder, right, 1, 0, -width % (ALIGNMENT // right.dtype.bytes))  # or cuDNN may refuse it
     result = builder.emit(Linear(left, permuted(builder, aligned, (1, 0)), None))
-    result = result if aligned is right else builder.emit(Slice(result, 1, 0, width))
+    # A copy, not a slice: every alternative has to fill all of the kernel's buffer, or they cannot be compared.
+    result = pad_axis(builder, result, 1, 0, width - aligned.shape[1])
     return reshaped(builder, result, (1, *result.shape))
 
 

@@ -1,5 +1,6 @@
 """Every operation's gradient, and those of random programs, agree with PyTorch's in float64."""
 
+import math
 import re
 
 import numpy as np
@@ -223,6 +224,23 @@ def test_a_large_filter_gets_its_gradient_in_parts(call, tmp_path):
     assert re.search(r"unfolded input: .*(linear|matmul).*(linear|matmul)", gradient_program(model).dump("kernels"))
     expected = assert_slope_agrees(model, [x])
     assert_same_gradients(gradients_of(with_generated_gradients(model, tmp_path), [x]), expected, 1e-10)
+
+
+@pytest.mark.parametrize("length", [2, "L"])
+def test_a_transposed_convolution_may_give_only_output_padding(length):
+    model = one_line(f"x: f64[N, 4, {length}]", "conv_transpose1d(x, 1, 1, 1, [[2, 0]], 1, dilation=3)")
+    expected = assert_slope_agrees(model, inputs := [normal(2, 4, 2).astype(float)])
+    assert_same_gradients(
+        dict(zip(expected, from_dump(model, inputs, cotangents_for(model(*inputs))))), expected, 1e-10
+    )
+
+
+@pytest.mark.parametrize("operation", FILTER_GRADIENTS)
+def test_both_ways_to_a_filter_s_gradient_fill_one_buffer(operation):
+    for case in cases(operation, 6, "buffers"):
+        kernel = cgraph.compile_source(case.source, precision="f16", device="cpu", kernels="cudnn")._program.kernels[0]
+        assert [each.last_resort for each in kernel.alternatives] == [False, True]
+        assert math.prod(kernel.outputs[0].shape) == kernel.outputs[0].buffer.elements, case.source
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ NETWORKS = {
     "a skip": """cat([x |> conv2d(8, [1, 3], [1, 2]) |> silu, x |> conv2d(8, [1, 3], [1, 2])], 1)
       |> conv_transpose2d(8, [2, 3], [1, 2]) |> slice(2, 0, -1) |> batch_norm |> softplus""",
     "groups": "x |> conv2d(16, 1) |> conv2d(16, 3, groups=16) |> batch_norm |> tanh |> conv2d(8, 2, 2, groups=2)",
+    "a saved result": "x |> permute([0, 1, 3, 2]) |> linear(8) |> tanh |> unsqueeze(1)",
 }
 
 

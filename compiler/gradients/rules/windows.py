@@ -11,6 +11,7 @@ import numpy as np
 from cgraph.compiler.gradients.pullback import Shares, Work, rule
 from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, fixed
+from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.ops.convolution import Convolution
 from cgraph.compiler.ops.filter_gradient import FilterGradient
@@ -118,12 +119,13 @@ def _filter_gradient(work: Work, op: FilterGradient, g: Term) -> Shares:
 
 def _of_filters(op: Filtering, x: Term, g: Term) -> Term:
     """The gradient of the weight. That of a transposed convolution is its opposite's, with the roles swapped."""
+    padding = op.padding if isinstance(op, Convolution) else _opposite_padding(op)
     if isinstance(op, TransposedConvolution):
         for axis, window in enumerate(op.windows, 2):
             if -fixed(window.after) >= window.stride:  # the output padding would make room for a further window
-                g = g.narrow(axis, 0, g.shape[axis] + window.after)
+                g = g.shifted(axis, window.before, (x.shape[axis] - 1) * window.stride + window.reach)
+                padding = with_item(padding, axis - 2, (0, 0))
         x, g = g, x
-    padding = op.padding if isinstance(op, Convolution) else _opposite_padding(op)
     size = all_fixed(op.weight.shape)
     return g.emit(FilterGradient(x.value, size, g.value, op.stride, padding, op.dilation, op.groups, op.allow_tf32))
 
