@@ -156,10 +156,11 @@ class Program:
 
 
 def _with_noise(twins, size, generator):
-    """Neighbours get opposite noise, so one of them crosses any step that is near."""
+    """Neighbours get opposite noise, and the first pair's is no less than a rounding. So one crosses any near step."""
     if not (size and twins[0].is_floating_point()):
         return (*twins,)
     noises = torch.randn([len(twins) // 2, *twins[0].shape], generator=generator) * size * max(_largest(twins[0]), 1)
+    noises[0] = noises[0].abs().maximum(2 * size * twins[0].nan_to_num(0, 0, 0).abs()).copysign(noises[0])
     return (*(twin + noises[k // 2] * (-1) ** k for k, twin in enumerate(twins)),)
 
 
