@@ -192,6 +192,16 @@ def test_a_gate_that_masks_by_its_own_half_does_not_read_that_from_memory(tmp_pa
     np.testing.assert_array_equal(run_generated(model, [x], tmp_path, best=True)[0], model(x))
 
 
+def test_a_gate_may_keep_sums_that_have_no_epilogue(run):
+    def make(device="cpu", **options):
+        body = "c = conv1d(x, 8, 3, bias=false) y = cat([conv1d(glu(c, 1), 8, 1), c], 2)"
+        return cgraph.compile_source(f"graph g(x: f32[2, 4, T]) -> (y) {{ {body} }}", device=device, seed=0, **options)
+
+    x = normal(2, 4, 12)
+    assert len(make()._program.kernels[0].outputs) == 2
+    assert_close(run(make, [x], 0), make(precision="f64")(x), TOLERANCE[None])
+
+
 def test_a_cat_is_read_in_its_parts():
     assert kernels(network("a skip")) == ["exp", "cat+conv_transpose2d", "output"]
     shared = one_line("x: f32[2, 4, 9]", "conv1d(cat([x, x], 1), 8, 1) + cat([x, x], 1)")

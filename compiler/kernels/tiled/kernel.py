@@ -200,7 +200,7 @@ def _write_gate(writer: Writer, problem: ConvProblem, gate: Gate, output: View) 
     halves = {}
     for k, half in enumerate(gate.halves):
         own = index(k * output.shape[problem.order[1]])
-        result = problem.epilogue.write(writer, own, f"sums[{k} * LANES + l]")
+        result = problem.epilogue.write(writer, own, writer.variable(DType.F32, f"sums[{k} * LANES + l]"))
         if gate.kept:
             writer.store(gate.kept, own, result)
         if half:
