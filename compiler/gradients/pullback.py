@@ -117,9 +117,8 @@ def pullback(
 
     def add(value: Value, share: Term, own_reach: Size) -> None:
         share = share.reshape(value.shape)
-        share = (
-            share.cast(value.dtype) if share.dtype != value.dtype and _is_convolved(value) else share.to(value.dtype)
-        )
+        if share.dtype != value.dtype:
+            share = share.cast(value.dtype) if _is_convolved(value) else share.to(value.dtype)
         if own_reach != (1 if value in sources else reach.get(value.node, 1)):
             share = within(own_reach, share, share.filled(value.type))
         shares[value].append(share)

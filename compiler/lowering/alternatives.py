@@ -27,21 +27,16 @@ class AlternativeBuilder:
 
     def dense(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
         """Gives the elements of `view`, dense in `order`: in place, laid out at load, or copied by a new step."""
-        order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
-        if dtype == view.dtype and (in_place := view.as_dense(order)):
-            return in_place
-        if view.is_fixed_constant:
-            return allocate(dtype, view.shape, order, constant=view.permute(order))
-        copy = allocate(dtype, view.shape, order)
-        self._steps.append(copy_kernel(view, copy))
-        return copy
+        result, needs_copy = _made_dense(view, order, dtype)
+        if needs_copy:
+            self._steps.append(copy_kernel(view, result))
+        return result
 
     def all_dense(self, views: Sequence[View]) -> list[View]:
         """Gives each view `dense` and row-major, with all the copies in one launch."""
-        results = [AlternativeBuilder().dense(view) for view in views]
-        copies = ((view, own) for view, own in zip(views, results) if own.buffer != view.buffer and not own.is_constant)
-        self._steps += copy_kernels([*copies])
-        return results
+        found = [*map(_made_dense, views)]
+        self._steps += copy_kernels([(view, result) for view, (result, needs_copy) in zip(views, found) if needs_copy])
+        return [result for result, _ in found]
 
     def reshape(self, view: View, shape: Shape) -> View:
         """Gives `view` in a new shape, through a copy if strides cannot express it."""
@@ -63,6 +58,16 @@ class AlternativeBuilder:
 
     def __bool__(self) -> bool:
         return bool(self._steps)
+
+
+def _made_dense(view: View, order: Order | None = None, dtype: DType | None = None) -> tuple[View, bool]:
+    """Where the elements of `view` lie dense in `order`, and whether a step has to copy them there."""
+    order, dtype = row_major(view.rank) if order is None else order, dtype or view.dtype
+    if dtype == view.dtype and (in_place := view.as_dense(order)):
+        return in_place, False
+    if view.is_fixed_constant:
+        return allocate(dtype, view.shape, order, constant=view.permute(order)), False
+    return allocate(dtype, view.shape, order), True
 
 
 def reshaped_weight(weight: View, shape: Shape) -> View:

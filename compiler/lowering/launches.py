@@ -27,22 +27,28 @@ def with_joined_launches(
     weights = {buffer for op, buffer in inputs if isinstance(op, Input) and op.is_weight}
     if not weights:
         return [*kernels]
-    launches, last, joinable, written = list[list[Kernel]](), list[Kernel](), list[int](), dict[Buffer, int]()
+    launches: list[list[Kernel]] = []
+    last: list[Kernel] = []
+    joinable: list[int] = []  # the places of the launches that take further kernels
+    written: dict[Buffer, int] = {}  # the place of the launch that writes each buffer
     for kernel in kernels:
-        reads, place = {view.buffer for view in kernel.inputs}, len(launches)
+        reads = {view.buffer for view in kernel.inputs}
         output, *others = kernel.outputs
         can_join = output in jobs and not others and output.has_fixed_shape and len(reads) <= _MOST_INPUTS
         if can_join and not graph.users(*kernel.nodes[-1].results):
             last.append(kernel)
             continue
-        if can_join and (reads <= weights or fixed(product(output.shape)) <= _SMALL):
-            ready = max((written.get(buffer, -1) for buffer in reads), default=-1)
-            place = next((each for each in joinable if each > ready), place)
-            joinable += [place] if place == len(launches) else []
-        launches += [[]] if place == len(launches) else []
+        joins = can_join and (reads <= weights or fixed(product(output.shape)) <= _SMALL)
+        ready = max((written.get(buffer, -1) for buffer in reads), default=-1)
+        place = next((each for each in joinable if each > ready), None) if joins else None
+        if place is None:
+            place = len(launches)
+            launches.append([])
+            if joins:
+                joinable.append(place)
         launches[place].append(kernel)
         written |= dict.fromkeys((view.buffer for view in kernel.outputs), place)
-    return [_joined(each, jobs) if each[1:] else each[0] for each in (*launches, last) if each]
+    return [_joined(each, jobs) if len(each) > 1 else each[0] for each in (*launches, last) if each]
 
 
 def _joined(kernels: Sequence[Kernel], jobs: Mapping[View, Job]) -> Kernel:

@@ -99,10 +99,8 @@ class Convolution(Filtering):
         padding, windows, axes = self.explicit_padding(shape), self.windows(shape), len(self.kernel)
         pad, slide = padding.prepare(shape), slider(all_fixed(padding.shape(shape)), windows)
         # [channels, *taps, batch, *positions]: the channels and taps of a group are the rows of its product.
-        order, depth = (
-            (1, *range(axes + 2, 2 * axes + 2), 0, *range(2, axes + 2)),
-            fixed(product(self.weight.shape[1:])),
-        )
+        order = (1, *range(axes + 2, 2 * axes + 2), 0, *range(2, axes + 2))
+        depth = fixed(product(self.weight.shape[1:]))
         sizes = all_fixed(window.positions(size) for window, size in zip(windows, shape[2:]))
         rows = max(_COLUMN_ELEMENTS // (self.groups * depth * math.prod(sizes[1:])), 1)
         samples = max(rows // sizes[0], 1)

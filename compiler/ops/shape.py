@@ -263,7 +263,7 @@ class Slice(Positional, Strided):
         return view.slice(self.dim, *self.extent(), self.step)
 
     def mask_element(self, operands: Mapping[Value, Element]) -> Element | None:
-        """Reads through to positions, which is how a size becomes a tensor. Memory is sliced for nothing."""
+        """Reads through to an `arange`, whose slice is how a size becomes a tensor. Other slices stay views."""
         if self.input.node.op.name != "arange":
             return None
         start = self.extent()[0]

@@ -54,7 +54,9 @@ def _followed(cell: Cell, shared: RowAxes, repeats: bool = True) -> RowAxes | No
     """
     axes = dict.fromkeys((*cell.sequences, *(state.before for state in cell.states)), 0) | {**shared}
     try:
-        for node in (node for node in cell.nodes() if repeats or not axes.keys().isdisjoint(node.op.operands)):
+        for node in cell.nodes():
+            if not repeats and axes.keys().isdisjoint(node.op.operands):
+                continue
             if (axis := _axis(node, axes, cell.batch)) is not None:
                 op = node.op
                 axes |= zip(node.results, op.result_axes(len(node.types)) if isinstance(op, AlongTime) else [axis])

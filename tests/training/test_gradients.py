@@ -219,11 +219,12 @@ def test_random_programs_on_a_gpu(round):
 
 @pytest.mark.parametrize("call", ["conv2d(x, 4, [7, 5], [2, 1], 3)", "conv_transpose2d(x, 4, [9, 3], 2, groups=2)"])
 @needs_compiler
-def test_a_large_filter_gets_its_gradient_in_parts(call, tmp_path):
-    model, x = one_line("x: f64[N, 2, H, W]", call), normal(2, 2, 9, 8).astype(float)
+def test_a_large_filter_gets_its_gradient_in_parts(call, device, tmp_path):
+    model, x = one_line("x: f64[N, 2, H, W]", call, device=device), normal(2, 2, 9, 8).astype(float)
     assert re.search(r"unfolded input: .*(linear|matmul).*(linear|matmul)", gradient_program(model).dump("kernels"))
     expected = assert_slope_agrees(model, [x])
-    assert_same_gradients(gradients_of(with_generated_gradients(model, tmp_path), [x]), expected, 1e-10)
+    generated = with_generated_gradients(one_line("x: f64[N, 2, H, W]", call), tmp_path)
+    assert_same_gradients(gradients_of(generated, [x]), expected, 1e-10)
 
 
 @pytest.mark.parametrize("length", [2, "L"])

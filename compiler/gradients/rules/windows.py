@@ -119,8 +119,11 @@ def _filter_gradient(work: Work, op: FilterGradient, g: Term) -> Shares:
 
 def _of_filters(op: Filtering, x: Term, g: Term) -> Term:
     """The gradient of the weight. That of a transposed convolution is its opposite's, with the roles swapped."""
-    padding = op.padding if isinstance(op, Convolution) else _opposite_padding(op)
-    if isinstance(op, TransposedConvolution):
+    if isinstance(op, Convolution):
+        padding = op.padding
+    else:
+        assert isinstance(op, TransposedConvolution)
+        padding = _opposite_padding(op)
         for axis, window in enumerate(op.windows, 2):
             if -fixed(window.after) >= window.stride:  # the output padding would make room for a further window
                 g = g.shifted(axis, window.before, (x.shape[axis] - 1) * window.stride + window.reach)
@@ -130,9 +133,8 @@ def _of_filters(op: Filtering, x: Term, g: Term) -> Term:
     return g.emit(FilterGradient(x.value, size, g.value, op.stride, padding, op.dilation, op.groups, op.allow_tf32))
 
 
-def _opposite_padding(op: Filtering) -> tuple[tuple[int, int], ...]:
+def _opposite_padding(op: TransposedConvolution) -> tuple[tuple[int, int], ...]:
     """The padding of the convolution that is the opposite of a transposed one."""
-    assert isinstance(op, TransposedConvolution)
     return tuple((fixed(each.before), max(fixed(each.after), 0)) for each in op.windows)
 
 
