@@ -24,6 +24,11 @@ struct Product {
   Fold fold;
 };
 
+// The `width` units of an output from `start` on, which one value of the cell gives.
+struct Part {
+  int output, start, width;
+};
+
 // One unit's column of a table of ROWS rows.
 template <typename T, int ROWS, bool NEGATIVE> struct Table {
   const T* first;

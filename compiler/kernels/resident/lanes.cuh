@@ -38,7 +38,7 @@ template <class L> struct Lanes {
   Cell cells[OWN];
   float weights[GATES][MULTIPLIED][Cell::UNITS];
   const Stored* next_inputs[INPUTS];
-  typename Cell::Result* next_output;
+  typename Cell::Result* next_outputs[Cell::OUTPUTS];
   int length;
 
   // The body of the kernel.
@@ -55,9 +55,11 @@ template <class L> struct Lanes {
       next_inputs[input] = static_cast<const Stored*>(tensor.data) + team.offset(number, tensor) +
                            unit_in(0, Cell::width(input)) * tensor.unit;
     }
-    const Tensor& output = team.tensors[Team<L>::OUTPUT];
-    next_output = static_cast<typename Cell::Result*>(output.data) + team.offset(number, output) + lane -
-                  Cell::LAG * output.step;
+    UNROLLED(output, Cell::OUTPUTS) {
+      const Tensor& tensor = team.tensors[Team<L>::OUTPUT + output];
+      next_outputs[output] = static_cast<typename Cell::Result*>(tensor.data) + team.offset(number, tensor) + lane -
+                             Cell::LAG * tensor.step;
+    }
   }
 
   __device__ __forceinline__ void run() {
@@ -76,7 +78,7 @@ template <class L> struct Lanes {
           UNROLLED(input, Cell::STEP_INPUTS)
             inputs[k][input] = value_of(now.bits[i][Cell::width(input) == 1 ? 0 : k][input]);
         run_phases_from<0>(clock(first + i), inputs, gates);
-        write_output(clock(first + i));
+        write_outputs(clock(first + i));
       }
     }
     share_narrow_states();
@@ -195,16 +197,14 @@ template <class L> struct Lanes {
     }
   }
 
-  // Stores a step's output, whose parts lie side by side, and moves on to the next.
-  __device__ __forceinline__ void write_output(Clock now) {
-    int start = 0;
-    UNROLLED(part, Cell::PARTS) {
-      const int width = Cell::width(Team<L>::OUTPUT + part);
+  // Stores a step's outputs, and moves on to the next.
+  __device__ __forceinline__ void write_outputs(Clock now) {
+    UNROLLED(which, Cell::PARTS)
       UNROLLED(k, OWN) {
-        if (has_unit(k, width) && now.is_real(Cell::LAG)) next_output[start + k * L::ROW_LANES] = cells[k].output[part];
+        const Part part = Cell::part(which);
+        if (has_unit(k, part.width) && now.is_real(Cell::LAG))
+          next_outputs[part.output][part.start + k * L::ROW_LANES] = cells[k].output[which];
       }
-      start += width;
-    }
-    next_output += team.tensors[Team<L>::OUTPUT].step;
+    UNROLLED(output, Cell::OUTPUTS) next_outputs[output] += team.tensors[Team<L>::OUTPUT + output].step;
   }
 };

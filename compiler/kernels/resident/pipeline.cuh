@@ -57,7 +57,7 @@ template <class C, class S> struct PipelineLayout : S {
   static constexpr int RESULTS_PER_VECTOR = sizeof(Vec16) / sizeof(typename C::Result);
   static constexpr int OUTPUT_PITCH = C::PARTS * BLOCK_UNITS / RESULTS_PER_VECTOR + 1;
   static __device__ constexpr int widths(int parts) {
-    return parts ? widths(parts - 1) | C::width(C::STEP_INPUTS + C::GATES + parts - 1) : RESULTS_PER_VECTOR;
+    return parts ? widths(parts - 1) | C::part(parts - 1).width : RESULTS_PER_VECTOR;
   }
   static constexpr int AT_ONCE = widths(C::PARTS) & -widths(C::PARTS);
 };
@@ -193,15 +193,18 @@ template <class L> struct Movers {
     using Results = Pack<Result, L::AT_ONCE>;
     constexpr int PACKS = L::BLOCK_UNITS / L::AT_ONCE;
     const int pack = me.block * PACKS + thread % PACKS;
-    each_row<Result, PACKS>(me.tensors[Team<L>::OUTPUT], round, thread, [&](bool exists, int rows_on, Result* row) {
-      if (!exists) return;
-      const auto* from = reinterpret_cast<const Results*>(shared.outputs[slot][thread / PACKS + rows_on]);
-      UNROLLED(part, Cell::PARTS) {
-        const int width = Cell::width(Team<L>::OUTPUT + part);
-        if (pack * L::AT_ONCE < width) reinterpret_cast<Results*>(row)[pack] = from[part * PACKS + thread % PACKS];
-        row += width;
-      }
-    });
+    UNROLLED(output, Cell::OUTPUTS) {
+      const Tensor& tensor = me.tensors[Team<L>::OUTPUT + output];
+      each_row<Result, PACKS>(tensor, round, thread, [&](bool exists, int rows_on, Result* row) {
+        if (!exists) return;
+        const auto* from = reinterpret_cast<const Results*>(shared.outputs[slot][thread / PACKS + rows_on]);
+        UNROLLED(number, Cell::PARTS) {
+          const Part part = Cell::part(number);
+          if (part.output == output && pack * L::AT_ONCE < part.width)
+            reinterpret_cast<Results*>(row + part.start)[pack] = from[number * PACKS + thread % PACKS];
+        }
+      });
+    }
   }
 
   // Visits a thread's rows of a round, if SHARING threads share each. `visit` is told whether the row has this step,

@@ -41,7 +41,7 @@ template <class L> struct Recurrence {
         step_inputs(me, shared.step_inputs),
         products(me, shared.products, me.tensors),
         exchange(me, shared.exchange, me.arguments.mailbox),
-        output(me, me.tensors[Team<L>::OUTPUT]) {}
+        output(me, me.tensors + Team<L>::OUTPUT) {}
 
   __device__ __forceinline__ void run() {
     start();

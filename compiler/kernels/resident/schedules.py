@@ -130,7 +130,8 @@ class MmaSchedule:
         split_k = 8 if self.split > 1 else 0
         if cell.has_lengths:  # a length for each row, and a pointer for each round
             each_job += self.rounds * own_rows + 3 * copies * (self.rounds - 1)
-        return 18 + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + split_k
+        outputs = 2 * (cell.outputs - 1) * (1 if self.split == 1 else self.jobs)
+        return 18 + outputs + 4 * copies + 2 * len(cell.products) + self.jobs * each_job + sums + operands + split_k
 
     @property
     def register_limit(self) -> int:
@@ -234,7 +235,9 @@ class WgmmaSchedule(MmaSchedule):
         cell = self.cell
         sums = 4 * self.tiles * (ceil_div(cell.most_gates * self.octets, 2) + len(cell.products) - 1)
         each_row = cell.kept + cell.has_lengths
-        return 54 + 2 * cell.step_inputs + sums + 2 * self.jobs * each_row + self.octets * cell.constants
+        return (
+            52 + 2 * (cell.step_inputs + cell.outputs) + sums + 2 * self.jobs * each_row + self.octets * cell.constants
+        )
 
     @functools.cached_property
     def ring_steps(self) -> int:
@@ -295,7 +298,8 @@ class LaneSchedule:
         """Estimates a thread's registers."""
         cell = self.cell
         each_unit = cell.constants + 3 * cell.lookups + cell.kept + cell.most_gates
-        return 24 + self.weights + self.own_units * each_unit + 2 * self.ahead * self.loads + 2 * cell.step_inputs
+        pointers = 2 * (cell.step_inputs + cell.outputs)
+        return 22 + self.weights + self.own_units * each_unit + 2 * self.ahead * self.loads + pointers
 
     @property
     def declared(self) -> int:

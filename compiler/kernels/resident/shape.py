@@ -59,7 +59,8 @@ class CellShape:
     unfed_units: the same, but for the operands of fed products.
     input_weights: how many weights multiply step inputs, in one direction.
     stored_bytes: the size of an element of a step input.
-    output_bytes: the size of a unit's output, with all its parts.
+    outputs: how many tensors it writes at each step.
+    output_bytes: the size of a unit's share of them, with all their parts.
     step_inputs: how many tensors it reads anew at each step.
     constants: how many it reads once, such as biases.
     kept: how many of a unit's values outlive a stage.
@@ -79,6 +80,7 @@ class CellShape:
     stored_bytes: int
     mma: MmaType
     products: tuple[Product, ...]
+    outputs: int
     output_bytes: int
     step_inputs: int
     constants: int

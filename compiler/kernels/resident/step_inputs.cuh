@@ -1,4 +1,4 @@
-// What a resident kernel reads from and writes to global memory at each step: the step inputs, and the output.
+// What a resident kernel reads from and writes to global memory at each step: the step inputs, and the outputs.
 // A step input is whatever a cell reads anew at each step, such as one gate's share of the hoisted input product.
 
 // Prefetches the step inputs by cp.async, several steps ahead, into a ring in shared memory. Each warp has its own
@@ -90,23 +90,25 @@ template <class L, bool = L::WGMMA> struct StepInputs {
   }
 };
 
-// Stores each step's output. Its parts lie side by side, in rows of a length that the cell knows.
+// Stores each step's outputs. The parts of each lie side by side, in rows of a length that the cell knows.
 template <class L> struct Output {
   using Cell = typename L::Cell;
   static constexpr int BASES = L::SPLIT == 1 ? 1 : L::JOBS;  // a warp that has all the jobs knows how they lie
   const Thread<L>& me;
-  typename Cell::Result* next[BASES];
+  typename Cell::Result* next[Cell::OUTPUTS][BASES];
   int rows_left[BASES], units[BASES];
-  const int64 step_stride;
+  int64 step_strides[Cell::OUTPUTS];
 
-  __device__ Output(const Thread<L>& me, const Tensor& tensor) : me(me), step_stride(tensor.step) {
+  __device__ Output(const Thread<L>& me, const Tensor* tensors) : me(me) {
+    UNROLLED(output, Cell::OUTPUTS) step_strides[output] = tensors[output].step;
     UNROLLED(k, BASES) {
       const Job job = me.job(k);
       units[k] = pinned(8 * job.octet + me.unit);
       rows_left[k] = pinned(me.rows_from(job.tile, me.row));
       const int64 row = Cell::HAS_LENGTHS ? 0 : me.first_row + job.tile * L::ROWS + me.row;
-      next[k] = static_cast<typename Cell::Result*>(tensor.data) + row * Cell::OUTPUT_ROW + units[k] -
-                Cell::LAG * step_stride;
+      UNROLLED(output, Cell::OUTPUTS)
+        next[output][k] = static_cast<typename Cell::Result*>(tensors[output].data) + row * Cell::output_row(output) +
+                          units[k] - Cell::LAG * step_strides[output];
     }
   }
   static __device__ int units_after(int k) { return 8 * L::OCTET_STRIDE * (k / BASES % L::OCTETS); }
@@ -114,26 +116,25 @@ template <class L> struct Output {
   __device__ bool is_within(int k, int width) const {
     return width >= L::TEAM_UNITS || units[k % BASES] + units_after(k) < width;
   }
-  // How many rows after its pointer's this lane's row `j` of job `k` is, and how many elements.
+  // How many rows after its pointer's this lane's row `j` of job `k` is: in the team, and in the outputs.
   static __device__ int rows_after(int round, int k, int j) {
     return round * L::ROUND_ROWS + k / BASES / L::OCTETS * L::ROWS + 4 * j;
   }
   __device__ int64 offset(int round, int k, int j) const {
     if constexpr (Cell::HAS_LENGTHS) return me.table[me.row_number(round, k, j)].output;
-    else return rows_after(round, k, j) * Cell::OUTPUT_ROW;
+    else return rows_after(round, k, j);
   }
   // Stores that row, unless it has ended. A step's last calls move on to the next step.
   __device__ void write(Clock now, int round, int k, int j, int64 offset, const float* parts) {
     const bool has_begun = Cell::LAG == 0 || now.step >= Cell::LAG;
     const bool wanted =
         Cell::HAS_LENGTHS ? now.is_real(Cell::LAG) : has_begun && rows_left[k % BASES] > rows_after(round, k, j);
-    auto* to = next[k % BASES] + offset;
-    int start = units_after(k);
-    UNROLLED(part, Cell::PARTS) {
-      const int width = Cell::width(Team<L>::OUTPUT + part);
-      if (wanted && is_within(k, width)) to[start] = parts[part];
-      start += width;
+    UNROLLED(number, Cell::PARTS) {
+      const Part part = Cell::part(number);
+      auto* to = next[part.output][k % BASES] + offset * Cell::output_row(part.output);
+      if (wanted && is_within(k, part.width)) to[units_after(k) + part.start] = parts[number];
     }
-    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS && k >= L::JOBS - BASES) next[k % BASES] += step_stride;
+    if (round + 1 == L::ROUNDS && j + 1 == L::OWN_ROWS && k >= L::JOBS - BASES)
+      UNROLLED(output, Cell::OUTPUTS) next[output][k % BASES] += step_strides[output];
   }
 };

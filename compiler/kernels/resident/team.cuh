@@ -17,7 +17,7 @@ template <class Cell> struct Arguments {
   Vec16* mailbox;                   // through which teams across the card exchange operands
   const int64* order;               // in a relay: the rows, longest first
   float* handed_on;                 // in a relay: the states between legs, as [direction, row, state, unit]
-  Tensor tensors[Cell::DIRECTIONS][Cell::TENSORS];  // step inputs, gates' weights, output, any lengths, and the rest
+  Tensor tensors[Cell::DIRECTIONS][Cell::TENSORS];  // step inputs, gates' weights, outputs, any lengths, and the rest
 };
 
 // One of a team's rows, in a layer with lengths. A row that the team lacks has a length of 0.
@@ -25,14 +25,14 @@ struct alignas(16) Row {
   int index;  // in the batch
   int start;  // the step of the tensors at which it starts in this leg
   int length;
-  int64 output;  // its `offset` in the output
+  int64 output;  // its `offset` in any output, counted in rows
 };
 
 // The calling thread's team. It serves `rows` rows from `first_row` on, for `steps` steps from `first_step` on. `block`
 // counts within it.
 template <class L> struct Team {
   using Cell = typename L::Cell;
-  static constexpr int OUTPUT = Cell::STEP_INPUTS + Cell::GATES, LENGTHS = OUTPUT + 1;
+  static constexpr int OUTPUT = Cell::STEP_INPUTS + Cell::GATES, LENGTHS = OUTPUT + Cell::OUTPUTS;
   static constexpr int TABLE_BYTES = Cell::HAS_LENGTHS ? L::CAPACITY * sizeof(Row) : 0;
 
   const Arguments<Cell>& arguments;
@@ -57,7 +57,7 @@ template <class L> struct Team {
       for (int number = 0; number < rows; ++number) longest = larger(longest, table[number].length);
       if (arguments.next_leg_rows) longest = smaller(longest, length_at(arguments.next_leg_rows));
       steps = longest + Cell::LAG - first_step;
-      if (is_first_leg()) zero_padding();
+      if (is_first_leg()) zero_padding_from<0>();
     }
   }
 
@@ -115,26 +115,27 @@ template <class L> struct Team {
       if (number < rows) {
         row.index = index_at(first_row + number), row.length = length_at(first_row + number);
         row.start = first_step + (Cell::reversed(direction) ? arguments.steps - row.length : 0);
-        row.output = int64(row.index) * Cell::OUTPUT_ROW + row.start * tensors[OUTPUT].step;
+        row.output = row.index + row.start * (tensors[OUTPUT].step / Cell::output_row(0));
       }
       table[number] = row;
     }
     __syncthreads();
   }
 
-  // Writes the zeros past the end of each row, as many at once as the output's width allows.
-  __device__ void zero_padding() const {
-    constexpr int WIDTH = Cell::OUTPUT_ROW / Cell::DIRECTIONS;
+  // Writes the zeros past the end of each row, in output K and those after it, as many at once as its width allows.
+  template <int K> __device__ void zero_padding_from() const {
+    constexpr int ROW = Cell::output_row(K), WIDTH = ROW / Cell::DIRECTIONS;
     constexpr int AT_ONCE = smaller(WIDTH & -WIDTH, sizeof(Vec16) / sizeof(typename Cell::Result));
     using Zeros = Pack<typename Cell::Result, AT_ONCE>;
     constexpr int PACKS = WIDTH / AT_ONCE;
-    const Tensor& output = tensors[OUTPUT];
+    const Tensor& output = tensors[OUTPUT + K];
     for (int number = threadIdx.x / 32; number < rows; number += L::WARPS) {
       const Row row = table[number];
-      auto* first = static_cast<typename Cell::Result*>(output.data) + int64(row.index) * Cell::OUTPUT_ROW;
+      auto* first = static_cast<typename Cell::Result*>(output.data) + int64(row.index) * ROW;
       if (!Cell::reversed(direction)) first += row.length * output.step;
       for (int64 k = 32 * block + threadIdx.x % 32; k < (arguments.steps - row.length) * PACKS; k += 32 * L::BLOCKS)
         reinterpret_cast<Zeros*>(first + k / PACKS * output.step)[k % PACKS] = Zeros{};
     }
+    if constexpr (K + 1 < Cell::OUTPUTS) zero_padding_from<K + 1>();
   }
 };

@@ -38,21 +38,26 @@ class Ends:
 class CellSource:
     """Writes the `Cell` structure of a resident kernel (see `cell.cuh`). Raises `NotResident` if there can be none.
 
-    The kernel's tensors are the step inputs, the gates' weights, the output, any lengths, the constants, the tables,
-    the initial states and the final states, in that order. The output is dense within a step, with the parts and then
-    the directions side by side.
+    The kernel's tensors are the step inputs, the gates' weights, the outputs, any lengths, the constants, the tables,
+    the initial states and the final states, in that order. An output is dense within a step, with its parts and then
+    the directions side by side. The steps of all outputs are as many rows apart.
 
     products: the loop's products, by the operand that they multiply and the size of their blocks.
     gates: all of those nodes, product by product.
     statistics, lookups: its other nodes that are not pointwise.
     step_inputs: the supplied values that change with time.
     constants: the other supplied values that the arithmetic reads.
-    result_type: that of the output.
+    outputs: the parts of each.
+    result_type: that of the outputs.
     heads: how many equal parts of the units never meet. The kernel runs each as if it were a further direction.
     """
 
-    def __init__(self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value], directions: int) -> None:
+    def __init__(
+        self, cell: Cell, loop: Sequence[Node], supplied: Sequence[Value], directions: int, widths: Sequence[int]
+    ) -> None:
+        """`widths` are those of the layer's outputs, of which the cell's own are parts."""
         self._cell, self._loop, self.dtype = cell, loop, cell.dtype
+        self.outputs = _in_runs(cell.outputs, widths)
         stepwise, self._phases = cell.stepwise(), defaultdict[Value, int](int)
         self.products: dict[tuple[Value, int], list[Node]] = {}
         self.statistics, self.lookups = dict[Node, Statistic](), dict[Node, TakeAlongDim]()
@@ -88,8 +93,8 @@ class CellSource:
         """The most parts that have a like number of the blocks of every product, and room in the arguments."""
         ops, widths = [node.op for node in self.gates], {*map(width_of, self._values)} - {1}
         blocks = [op.blocks for op in ops if isinstance(op, BlockLinear) and op.block == width_of(op.weight)]
-        is_one_output = [*map(width_of, self._cell.outputs)] == [*widths]
-        if len(blocks) < len(ops) or self.statistics or self.lookups or not is_one_output:
+        are_whole = all([*map(width_of, parts)] == [*widths] for parts in self.outputs)
+        if len(blocks) < len(ops) or self.statistics or self.lookups or not are_whole:
             return 1
         common, room = math.gcd(*blocks), 2 * _MAX_TENSORS // (directions * self._most_tensors)
         return max((count for count in range(1, min(common, room) + 1) if common % count == 0), default=1)
@@ -129,6 +134,7 @@ class CellSource:
             stored_bytes=self.dtype.bytes,
             mma=mma,
             products=tuple(products),
+            outputs=len(self.outputs),
             output_bytes=len(self._cell.outputs) * self.result_type.bytes,
             step_inputs=len(self.step_inputs),
             constants=len(self.constants),
@@ -145,7 +151,7 @@ class CellSource:
     def source(self, mma: MmaType, backwards: Sequence[bool], ends: Ends, has_lengths: bool) -> str:
         """The text of the structure. `backwards` says of each direction whether it runs in reverse."""
         shape, names = self.shape(len(backwards), mma, has_lengths), {v: f"v{k}" for k, v in enumerate(self._values)}
-        first = len(self.step_inputs) + len(self.gates) + (2 if has_lengths else 1)
+        first = len(self.step_inputs) + len(self.gates) + len(self.outputs) + has_lengths
         count = first + len(self.constants) + len(self.lookups) + len(ends.initial) + len(ends.final)
         numbers = iter(range(first, count))
 
@@ -193,7 +199,7 @@ class CellSource:
             f"{p.depth}, {p.rows}, {p.block}, Fold::{p.fold.name}}}"
             for k, (p, input) in enumerate(zip(shape.products, [*inputs, *[-1] * len(self.statistics)]))
         ]
-        widths = [self._width(value) for value in (*self.step_inputs, *map(Value, self.gates), *self._cell.outputs)]
+        widths = [self._width(value) for value in (*self.step_inputs, *map(Value, self.gates))]
         yield f"using Stored = {self.dtype.c_type};"
         yield f"using Result = {self.result_type.c_type};"
         yield f"using Weight = {shape.mma.dtype.c_type};"
@@ -206,12 +212,15 @@ class CellSource:
             f"static constexpr int PRODUCTS = {len(rows)}, MATRICES = {len(self.products)}, WIDEST = {shape.widest}, "
             f"GATES = {sum(gates)}, MOST_GATES = {shape.most_gates};"
         )
-        row = shape.directions * sum(map(self._width, self._cell.outputs))
-        yield f"static constexpr int PARTS = {len(self._cell.outputs)}, OUTPUT_ROW = {row}, LAG = {self._cell.lag};"
+        outputs = [[*map(self._width, parts)] for parts in self.outputs]
+        parts = [f"{{{k}, {sum(own[:n])}, {width}}}" for k, own in enumerate(outputs) for n, width in enumerate(own)]
+        yield f"static constexpr int OUTPUTS = {len(outputs)}, PARTS = {len(parts)}, LAG = {self._cell.lag};"
         yield f"static constexpr bool HAS_LENGTHS = {str(has_lengths).lower()};"
         yield f"static constexpr bool JOINED = {str(shape.is_joined).lower()};"
         yield table("Product", "product", rows)
+        yield table("Part", "part", parts)
         yield table("int", "width", widths)
+        yield table("int", "output_row", [shape.directions * sum(own) for own in outputs])
         if has_lengths:
             yield table("bool", "reversed", [str(each).lower() for each in backwards for _ in range(self.heads)])
 
@@ -318,6 +327,12 @@ class CellSource:
             raise NotResident(f"a cell of {self.dtype} cannot read or multiply {value} at each step")
         if self._most_tensors > _MAX_TENSORS or len(self._loop) > _MAX_OPERATIONS:
             raise NotResident(f"the cell has over {_MAX_TENSORS} tensors or {_MAX_OPERATIONS} operations")
+
+
+def _in_runs(parts: Sequence[Value], widths: Sequence[int]) -> list[Sequence[Value]]:
+    """Parts in a row, divided into runs of these widths."""
+    ends = [*itertools.accumulate(map(width_of, parts), initial=0)]
+    return [parts[a:b] for a, b in itertools.pairwise(map(ends.index, itertools.accumulate(widths, initial=0)))]
 
 
 def _share(partial: str, op: Statistic, names: Mapping[Value, str]) -> Iterator[str]:

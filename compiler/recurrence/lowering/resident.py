@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from cgraph.compiler.ir.cell import Cell, State, width_of
 from cgraph.compiler.ir.graph import Builder, Graph, Input, Node, Value
-from cgraph.compiler.ir.sizes import Shape, Size, ceil_div, product
+from cgraph.compiler.ir.sizes import Shape, ceil_div, fixed, product
 from cgraph.compiler.ir.types import DType, TensorType
 from cgraph.compiler.kernels.loops import copy_kernel, copy_kernels
 from cgraph.compiler.kernels.program import FIRST_ROW, SLICE_ROWS, Alternative, Kernel, Sliced
@@ -96,7 +96,9 @@ class _Step(NamedTuple):
     @staticmethod
     def divided(cell: Cell, layer: LayerOperands, kept: Collection[Node] = ()) -> "_Step":
         hoisted = hoist(cell, layer.steps, len(layer.backwards), kept)
-        return _Step(cell, hoisted, CellSource(cell, hoisted.loop, list(hoisted.supplies[0]), len(layer.backwards)))
+        supplied, directions = list(hoisted.supplies[0]), len(layer.backwards)
+        widths = [fixed(product(output.shape[2:])) // directions for output in layer.outputs]
+        return _Step(cell, hoisted, CellSource(cell, hoisted.loop, supplied, directions, widths))
 
     def multiplying_input(self, layer: LayerOperands) -> "_Step":
         return _Step.divided(self.cell, layer, _input_products(self))
@@ -124,10 +126,10 @@ def _alternative(
 
     matrices = [[supplies[gate.op.operands[1]] for gate in cell_source.gates] for supplies in hoisted.supplies]
     ready = {matrix: prepared(matrix) for each in matrices for matrix in each}
-    fixed = [*cell_source.constants, *(op.input for op in cell_source.lookups.values())]
+    constants = [*cell_source.constants, *(op.input for op in cell_source.lookups.values())]
     heads, directions = cell_source.heads, range(len(layer.backwards))
     parts = {
-        (v, way): hoisted.in_parts(v, way, heads) for way in directions for v in (*cell_source.step_inputs, *fixed)
+        (v, way): hoisted.in_parts(v, way, heads) for way in directions for v in (*cell_source.step_inputs, *constants)
     }
     kernels, views = layer.lower_before(hoisted, [*ready.values(), *itertools.chain(*parts.values())], target)
     alternative = AlternativeBuilder()
@@ -140,9 +142,7 @@ def _alternative(
     for state, lookup in cell_source.unchecked_states():
         for kernel in _checking(initial[state.name], state, lookup, target) if state.name in initial else ():
             alternative.add(kernel)
-    row = (layer.steps, layer.batch, len(directions) * sum(map(width_of, cell.outputs)))
-    in_place = layer.outputs[0].reshape(row) if len(layer.outputs) == 1 else None
-    output = in_place or allocate(cell_source.result_type, row)
+    outputs, copies = _in_rows(layer.outputs, cell_source.result_type)
     shape = cell_source.shape(len(layer.backwards), mma, layer.lengths is not None)
     awkward = {value: view for value, view in step_inputs.items() if not _is_in_vectors(view, cell_source.dtype)}
     # Lanes read any layout, so a cell that is small enough for them is spared the copies.
@@ -168,9 +168,9 @@ def _alternative(
         for value in cell_source.step_inputs:
             yield layer.in_running_order(step_inputs[parts[value, direction][head]], direction)
         yield from (own(dense[matrix].with_rank(3), 1) for matrix in matrices[direction])
-        yield own(layer.own_part(output, direction))
+        yield from (own(layer.own_part(output, direction)) for output in outputs)
         yield layer.lengths and layer.lengths.with_rank(3, first=1)
-        yield from (views[parts[value, direction][head]].with_rank(3) for value in fixed)
+        yield from (views[parts[value, direction][head]].with_rank(3) for value in constants)
         yield from (own(_state_part(initial, state, direction)) for state in ends.initial)
         yield from (own(_state_part(final, state, direction)) for state in ends.final)
 
@@ -189,7 +189,7 @@ def _alternative(
             else None,
         )
     )
-    for copy in () if in_place else copy_kernels([*_taken_apart(output, layer)]):
+    for copy in copy_kernels(copies):
         alternative.add(copy)
     if multiplies_input:
         return alternative.finish("resident kernel with the input's product")
@@ -206,19 +206,14 @@ def _state_part(states: Mapping[str, View], state: State, direction: int) -> Vie
     return states[state.name].slice(0, direction, 1).slice(2, state.start, width_of(state.before))
 
 
-def _taken_apart(joined: View, layer: LayerOperands) -> Iterator[tuple[View, View]]:
-    """Where each direction has left each output in the kernel's own, and where it belongs."""
-    start: Size = 0
-    for direction, output in itertools.product(range(len(layer.backwards)), layer.outputs):
-        own = layer.own_part(output, direction)
-        part = (
-            layer.in_running_order(joined, direction)
-            .slice(2, start, width := product(own.shape[2:]))
-            .reshape(own.shape)
-        )
-        assert part, "strides can always split an axis"
-        yield part, own
-        start += width
+def _in_rows(outputs: Sequence[View], dtype: DType) -> tuple[list[View], list[tuple[View, View]]]:
+    """Where the kernel writes the outputs, as `[steps, batch, width]`, and any copies that then take them home."""
+    shapes = [(*output.shape[:2], product(output.shape[2:])) for output in outputs]
+    own = [view for each, shape in zip(outputs, shapes) if each.dtype == dtype and (view := each.reshape(shape))]
+    if len(own) == len(outputs):
+        return own, []
+    copies = [(allocate(dtype, output.shape), output) for output in outputs]
+    return _in_rows([source for source, _ in copies], dtype)[0], copies
 
 
 def _checking(initial: View, state: State, node: Node, target: Target) -> list[Kernel]:
