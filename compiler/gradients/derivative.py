@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cgraph.compiler.gradients import rules  # noqa: F401
 from cgraph.compiler.gradients.pullback import influenced, pullback
-from cgraph.compiler.gradients.rules.scans import as_cells, saving_states
+from cgraph.compiler.gradients.rules.scans import as_cells, saving_steps
 from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.gradients.training import (
     Mode,
@@ -73,7 +73,7 @@ class Derivative:
         graph, self.has_seed = with_masks(graph)
         graph = remove_dead_code(remove_repeated_code(keep_apart(graph, {node.span for node in graph})))
         graph = widen_halves(simplify_cells(self._where_active(graph, as_cells)), fused=False)
-        self.graph = self._where_active(graph, saving_states)
+        self.graph = self._where_active(graph, saving_steps)
 
     def refuse_on_host(self, kinds: tuple[type[Op], ...], reason: str) -> None:
         """Raises a `Mistake` if lengths or choices, which the host works out first, depend on such an operation."""

@@ -1,6 +1,6 @@
 """The gradient of a recurrent layer: backpropagation through time.
 
-The forward scan also gives its states at every step. A scan in reverse then carries the states' cotangents. With
+The forward scan also gives its states and its gates at every step. A scan in reverse then carries the states' cotangents. With
 those, the steps no longer depend on one another, so all else is the gradient of one step that is batched over time. A
 weight's gradient is thus one large product, with the cotangent that the loop has found for its layer.
 """
@@ -29,37 +29,56 @@ from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.text import Span
 
 
-def showing_states(scan: Scan) -> tuple[Scan, list[int]]:
-    """A scan that also gives each state as the step begins, and which outputs those are. It may be the same one.
+def showing(scan: Scan) -> tuple[Scan, dict[Value, int]]:
+    """A scan that also gives its gates, and each state as the step begins, and which outputs those are.
 
-    A half is given in f32, as it is carried, only if it needs that, since a resident kernel of halves reads no f32.
+    It may be the same one. A half state is given in f32, as it is carried, only if it needs that, since a resident
+    kernel of halves reads no f32.
     """
     cell = scan.cell.pruned()
-    outputs, places, fragile = [*cell.outputs], [], fragile_states(cell)
-    for state in cell.states:
-        before = state.before
-        dtype = before.dtype.compute_type if state in fragile else before.dtype
-        place = next((k for k, output in enumerate(outputs) if _shows(output, before, dtype)), len(outputs))
-        if place == len(outputs):  # directions are joined along the axis after the batch
-            shown = Term(Builder(cell.graph, before.node.span), before).to(dtype)
-            outputs.append(shown.reshape((cell.batch, *(before.shape[1:] or (1,)))).value)
-        places.append(place)
+    outputs, places, fragile = [*cell.outputs], {}, {state.before for state in fragile_states(cell)}
+    for value in (*(state.before for state in cell.states), *_gates(cell)):
+        dtype = value.dtype.compute_type if value in fragile else value.dtype
+        places[value] = next((k for k, output in enumerate(outputs) if _shows(output, value, dtype)), len(outputs))
+        if places[value] == len(outputs):  # directions are joined along the axis after the batch
+            shown = Term(Builder(cell.graph, value.node.span), value).to(dtype)
+            outputs.append(shown.reshape((cell.batch, *(value.shape[1:] or (1,)))).value)
     is_same = len(outputs) == len(cell.outputs)
     return scan if is_same else replace(scan, cell=replace(cell, outputs=(*outputs,)).pruned()), places
 
 
-def _shows(output: Value, state: Value, dtype: DType) -> bool:
-    """Whether an output is a state in this type, but for its shape."""
+def _gates(cell: Cell) -> list[Value]:
+    """The results of the loop's layers, each with the other layers and biases that are then added to it."""
+    loop, stepwise = cell.stateful(), cell.stepwise()
+
+    def total(value: Value) -> Value:
+        match cell.graph.uses(value):
+            case [user] if user.op.name == "add" and user.types[0] == value.type and value not in cell.results:
+                others = (each.node for each in user.op.operands if each != value)
+                return total(Value(user)) if all(each.op.is_layer or each not in stepwise for each in others) else value
+        return value
+
+    layers = (node for node in cell.graph.needed_for(s.after for s in cell.states) if node in loop and node.op.is_layer)
+    totals = dict.fromkeys(total(Value(node)) for node in layers if _is_by_row(node, cell))
+    return [value for value in totals if cell.graph.users(value)]
+
+
+def _is_by_row(node: Node, cell: Cell) -> bool:
+    return len(node.results) == 1 and node.types[0].shape[:1] == (cell.batch,)
+
+
+def _shows(output: Value, value: Value, dtype: DType) -> bool:
+    """Whether an output is a value in this type, but for its shape."""
     source = output.node.op.input if isinstance(output.node.op, Reshape) else output
     source = source.node.op.input if isinstance(source.node.op, Cast) else source
-    return source == state and output.dtype == dtype
+    return source == value and output.dtype == dtype
 
 
-def saving_states(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
-    """The rewrite that has a scan give its states, so that its gradient need not run it again."""
+def saving_steps(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
+    """The rewrite that has a scan give its states and gates, so that its gradient need not run it again."""
     if not isinstance(op, Scan):
         return None
-    results = builder.emit_all(scan := showing_states(op)[0])
+    results = builder.emit_all(scan := showing(op)[0])
     return *results[: op.sequence_results], *results[scan.sequence_results :]
 
 
@@ -72,10 +91,10 @@ def as_cells(builder: Builder, op: Op, node: Node) -> tuple[Value, ...] | None:
 
 @rule(Scan)
 def _scan(work: Work, op: Scan, g: Term) -> Shares:
-    showing, places = showing_states(op)
-    results = work.node.results if showing is op else work.builder.emit_all(showing)
+    scan, places = showing(op)
+    results = work.node.results if scan is op else work.builder.emit_all(scan)
     for direction in range(op.directions):
-        yield from _Direction(work, op, direction, [work[results[place]] for place in places]).shares()
+        yield from _Direction(work, op, direction, {value: results[k] for value, k in places.items()}).shares()
 
 
 def _has_weights(op: Op) -> bool:
@@ -91,23 +110,25 @@ class _Direction:
 
     _operands: the layer's operand for each of the cell's inputs but the states.
     _given: the tensor for each of the cell's inputs, which is a sequence if it changes with time.
+    _gates: the sequence of each further value that the forward scan has given.
     _seeds: the cell's outputs that have cotangents, with the sequences of those.
     """
 
-    def __init__(self, work: Work, scan: Scan, direction: int, states: Sequence[Term]) -> None:
+    def __init__(self, work: Work, scan: Scan, direction: int, shown: Mapping[Value, Value]) -> None:
         self._work, self._scan, self._direction, cell = work, scan, direction, scan.cell
         self._steps = scan.sequences[0].shape[scan.time_major[0]]
         self._operands = dict(zip((*cell.sequences, *cell.shared), (*scan.sequences, *scan.shared)))
         self._operands |= scan.own_weights(direction)
         self._given = {inner: outer for inner, outer in self._operands.items() if inner not in cell.sequences}
         self._given |= {inner: self._swapped(work[self._operands[inner]]).value for inner in cell.sequences}
-        self._given |= {s.before: self._own_part(each, s.before).value for s, each in zip(cell.states, states)}
+        self._gates = {inner: self._own_part(work[each], inner).value for inner, each in shown.items()}
+        self._given |= {state.before: self._gates.pop(state.before) for state in cell.states}
         outputs = zip(cell.outputs, work.cotangents)
         self._seeds = [(output, self._real(self._own_part(g, output)).value) for output, g in outputs if g is not None]
 
     def shares(self) -> Shares:
         scan, cell, work = self._scan, self._scan.cell, self._work
-        steps = _AllSteps(cell, self._steps, self._given, work.builder)
+        steps = _AllSteps(cell, self._steps, self._given, self._gates, work.builder)
         loop = _ReverseStep(cell, self._given, self._seeds, steps, work)
         # What the loop may give has a stand-in at first, since only the gradients show which of them are needed.
         stand_ins = {own: steps.new_sequence(own.type) for own in (*loop.carried.values(), *loop.layers.values())}
@@ -166,10 +187,13 @@ class _AllSteps:
     """A cell's step, batched over time in a `graph` of its own, in the types that a loop computes in.
 
     inputs: that graph's input for each of the cell's.
+    gates: the program's sequence for some values of the cell, which are therefore not computed again.
     outside: copies that graph's values into the program.
     """
 
-    def __init__(self, cell: Cell, steps: Size, given: Mapping[Value, Value], builder: Builder) -> None:
+    def __init__(
+        self, cell: Cell, steps: Size, given: Mapping[Value, Value], gates: Mapping[Value, Value], builder: Builder
+    ) -> None:
         self.graph, self.outside, self._span = Graph("steps"), Copier(builder.graph, {}), builder.span
         self.inputs = {inner: self.enter(outer) for inner, outer in given.items()}
         self._step, self._batcher = Graph("step"), Batcher(BatchBuilder(self.graph, steps, ()), {})
@@ -182,6 +206,10 @@ class _AllSteps:
             return own
 
         self._widened = WidenedGraph(self._step, (n for n in cell.nodes() if not isinstance(n.op, Input)), source)
+        self.gates = gates
+        for gate, sequence in gates.items():
+            own, arranged = self.at_layer(gate, self.enter(sequence))
+            self.outside.known[own] = Term(builder, self.outside[arranged]).reshape(own.shape).to(own.dtype).value
 
     def __getitem__(self, value: Value) -> Value:
         """The sequence of a value of the cell. It is wide, unless it is a layer's result."""
@@ -201,11 +229,11 @@ class _AllSteps:
         batched = self._batched(product)
         return isinstance(batched, Batched) and _has_weights(unreshaped(batched.value).node.op)
 
-    def at_layer(self, product: Value, cotangent: Value) -> tuple[Value, Value]:
-        """The result of such a layer, and the sequence of its cotangent in the same order."""
+    def at_layer(self, product: Value, sequence: Value) -> tuple[Value, Value]:
+        """The result of such a layer, and a sequence of its shape, such as its cotangent, in the same order."""
         batched = self._batched(product)
         assert isinstance(batched, Batched)
-        own = Batched(cotangent, product.shape, None)
+        own = Batched(sequence, product.shape, None)
         return unreshaped(batched.value), self._batcher.builder.along(own, batched.axis)
 
     def _batched(self, value: Value) -> Tensor:
@@ -218,7 +246,7 @@ class _AllSteps:
 
 
 class _ReverseStep:
-    """The step of the scan in reverse. It does the forward step again, but for its products, which `steps` has.
+    """The step of the scan in reverse. It does the forward step again, but for its products and gates.
 
     carried: for each float state, its cotangent as a forward step ends, in the type that the state is saved in.
     layers: the cotangent of each layer's or norm's result that the loop has at hand.
@@ -259,10 +287,10 @@ class _ReverseStep:
 
         builder = Builder(self._graph, self._span)
         self._states = tuple(carrying(state, Term(builder, own)) for state, own in self.carried.items())
-        layers = (Value(node) for node in cell.nodes() if node in stepwise and _has_weights(node.op))
-        by_row = (value for value in layers if len(value.node.results) == 1 and value.shape[:1] == (cell.batch,))
-        copies = {step.known[value]: value for value in by_row if value in step.known}
+        layers = (Value(n) for n in cell.nodes() if n in stepwise and _has_weights(n.op) and _is_by_row(n, cell))
+        copies = {step.known[value]: value for value in layers if value in step.known}
         self._steps, self._products = steps, {own: value for own, value in copies.items() if value.node.op.is_layer}
+        self._products |= {step[gate]: gate for gate in steps.gates}
         at_hand = self._at_hand()
         self.layers = {v: found[own] for own, v in copies.items() if found.get(own) in at_hand and steps.is_intact(v)}
 
@@ -279,10 +307,10 @@ class _ReverseStep:
         """The cell with these outputs and just the inputs that it reads, and the program's tensor for each of those."""
         results, steps = (*outputs, *(state.after for state in self._states)), self._steps
         read = self._graph.needed_for(results, past=lambda node: Value(node) not in self._products)
+        wanted = {own: self._products[own] for own in map(Value, read) if own in self._products}
         supplied = {
-            own: self._stepped(steps.outside[steps[self._products[own]]], own.dtype)
-            for own in map(Value, read)
-            if own in self._products
+            own: self._stepped(steps.gates.get(value) or steps.outside[steps[value]], own.dtype)
+            for own, value in wanted.items()
         }
         first, *_ = self._sequences  # it gives the cell its type
         used = {first, *map(Value, read), *supplied.values()}
