@@ -65,6 +65,10 @@ class Backends:
         """
         return self._running(graph, lambda: program or self.lowered(graph, states), {})
 
+    def borrowing(self, graph: Graph) -> NumpyBackend | CudaBackend:
+        """Like `running`, but it keeps no arena between calls."""
+        return self._running(graph, lambda: replace(self.lowered(graph), borrows=True), {})
+
     def pooling(self, pool_graph: PoolGraph, layout: StateLayout) -> Runner:
         """What runs a pool's graph on states of this layout."""
 

@@ -311,6 +311,7 @@ class Program:
 
     inputs, outputs: dense, row-major views.
     states: in a stream, how many of the last outputs are the next call's inputs.
+    borrows: whether a call takes its memory from the caller's allocator and gives it back, as a pass of training does.
     places: where each value of the graph lies, if it has a view.
     """
 
@@ -318,6 +319,7 @@ class Program:
     kernels: tuple[Kernel, ...]
     outputs: tuple[View, ...]
     states: int = 0
+    borrows: bool = False
     places: Mapping[Value, View] = field(default_factory=dict, repr=False, compare=False)
 
     def with_dims(self, dims: Dims) -> Program:

@@ -9,7 +9,7 @@ import cupy
 from cgraph.compiler.imports import LazyModule
 from cgraph.compiler.ir.graph import Arrays
 from cgraph.compiler.ir.sizes import Dims
-from cgraph.compiler.ir.types import Array, DType
+from cgraph.compiler.ir.types import Array
 from cgraph.compiler.kernels.program import Program
 from cgraph.compiler.kernels.target import Device
 from cgraph.runtime.caches.cache import Cache
@@ -198,10 +198,9 @@ class CudaBackend:
             raise DeviceError("a model without inputs cannot be called while a CUDA graph is being captured")
         executable = self._shapes.executable(dims, self._barred.get(stream, ()))
         call = Call(self._names, inputs, executable, self._gpu, None)
-        arena, address = owners[0].empty((executable.arena_bytes,), DType.BOOL, self._gpu)
-        context = self._contexts.lend_for_graph(lambda lent: lent.record(executable, call.addresses, stream, address))
-        arrays = () if all(each.keeps_for_graphs for each in owners) else (arena, call)
-        keep_for_graph(stream, (executable, context), arrays)
+        borrowed = call.borrow_arena()
+        context = self._contexts.lend_for_graph(lambda lent: lent.record(executable, call.addresses, stream, *borrowed))
+        keep_for_graph(stream, (executable, context), () if all(each.keeps_for_graphs for each in owners) else call)
         return call.results()
 
     def _stream_of(self, inputs: Sequence[Any]) -> int:

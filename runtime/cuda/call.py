@@ -101,6 +101,7 @@ class Call(Operands):
         states = state.blocks(executable) if state else ((), ())
         super().__init__(names, inputs, executable.input_types, executable.output_types, gpu, states)
         self._executable, self._stream_state, self._on_card = executable, state, self.addresses
+        self._gpu = gpu
         if self.on_host:
             self._on_card = tuple([0 if k in self.on_host else each for k, each in enumerate(self.addresses)])
 
@@ -112,9 +113,21 @@ class Call(Operands):
         stream = self.joined(context.stream.ptr)
         if self._stream_state:
             self._stream_state.pass_to(context.calls, stream)
-        context.run(self._executable, self.addresses, stream, self._on_card)
+        if self._executable.borrows and self._library:
+            context.run_in(self._executable, self.addresses, stream, *(borrowed := self.borrow_arena()))
+            arena = borrowed[0]
+        else:
+            context.run(self._executable, self.addresses, stream, self._on_card)
+            arena = context.arena.address
         self.release(context.calls)
-        self._executable.inspect(context.arena.address, stream)
+        self._executable.inspect(arena, stream)
+
+    def borrow_arena(self) -> tuple[int, tuple[int, ...]]:
+        """Take an arena from the allocator of the inputs. Gives its address, and those that are used in place."""
+        assert self._library
+        in_place = self._executable.usable(self._on_card)
+        self._arena, address = self._library.empty((self._executable.bytes_needed(in_place),), DType.BOOL, self._gpu)
+        return address, in_place
 
 
 def _empty_on_host(shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:

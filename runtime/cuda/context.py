@@ -6,13 +6,12 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import cupy
 
-from cgraph.compiler.ir.sizes import fixed
 from cgraph.compiler.kernels.views import ALIGNMENT
 from cgraph.runtime.cuda.device.driver import count_nodes
 from cgraph.runtime.cuda.device.handles import return_handle, take_handle
@@ -30,39 +29,41 @@ _BYTES_FOR_A_NODE, _FREE_NODES = 1 << 10, 256  # a graph of many nodes is captur
 _capturing = threading.Lock()
 _InPlace = tuple[Any, list[int]]
 """A graph that works on the caller's arrays, and the places of those that are still copied."""
+_Borrowed = tuple[int, tuple[int, ...]]
+"""The address of an arena of the caller's, and those of its arrays that are used in place."""
 
 
 class _Placed:
     """An executable as it lies in one arena, with its CUDA graphs. It keeps the kernels loaded while they may run.
 
-    addresses, sizes: of its inputs, and then of its outputs, in the arena.
-    inputs: how many of those are inputs.
-    graph: the CUDA graph that works on those addresses, once it is captured.
+    outside: the caller's addresses that it always works on, as `Executable.launch` takes them.
+    graph: its CUDA graph, once that is captured.
     direct_runs: how often it was launched without a graph.
     in_place: further graphs, by those of the caller's own addresses that they work on, with 0 for the rest.
     spare_captures: how many more of those may be captured.
     recent: the caller's addresses in the last few calls.
     """
 
-    def __init__(self, executable: Executable, arena: int) -> None:
-        views, self.inputs = [*executable.inputs, *executable.outputs], len(executable.inputs)
-        self.addresses = [executable.address(view, arena) for view in views]
-        self.sizes = [fixed(view.bytes) for view in views]
+    def __init__(self, executable: Executable, arena: int, outside: Sequence[int] = ()) -> None:
+        self.arena, self.outside = arena, outside
+        self._extents, self._inputs = executable.extents, len(executable.inputs)
         self.graph: Any = None
         self.direct_runs = 0
         self.spare_captures = 0
         self.in_place: dict[tuple[int, ...], _InPlace] = {}
-        self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(views))
+        self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(self._extents))
 
     def copy_in(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
         for k in copied:
-            if k < self.inputs:
-                copy_async(self.addresses[k], addresses[k], self.sizes[k], stream)
+            if k < self._inputs:
+                offset, size = self._extents[k]
+                copy_async(self.arena + offset, addresses[k], size, stream)
 
     def copy_out(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
         for k in copied:
-            if k >= self.inputs:
-                copy_async(addresses[k], self.addresses[k], self.sizes[k], stream)
+            if k >= self._inputs:
+                offset, size = self._extents[k]
+                copy_async(addresses[k], self.arena + offset, size, stream)
 
 
 class Context:
@@ -75,7 +76,7 @@ class Context:
     def __init__(self, gpu: int) -> None:
         self._handle, self.stream = take_handle(gpu)
         self.calls, self._whole_card = Turnstile(), whole_card(gpu)
-        self._placed: OrderedDict[Executable, _Placed] = OrderedDict()
+        self._placed: OrderedDict[Hashable, _Placed] = OrderedDict()
         self.arena = Memory(0)
         weakref.finalize(self, _retire, gpu, self._handle, self.stream, self.calls, self._placed).atexit = False
 
@@ -97,15 +98,23 @@ class Context:
         placed = self._ready(executable)
 
         def queue() -> None:
-            copy_async(placed.addresses[0], block, size, stream)
+            copy_async(placed.arena + executable.extents[0][0], block, size, stream)
             self._queue(executable, placed, placed.graph, (), (), stream)
 
         self.calls.run(stream, queue)
 
-    def record(self, executable: Executable, addresses: Sequence[int], stream: int, arena: int) -> None:
-        """Add a call to the graph that `stream` is captured into. That outlives this arena, so it has its own."""
-        in_place = [each if executable.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses]
-        placed, copied = _Placed(executable, arena), [k for k, each in enumerate(in_place) if not each]
+    def run_in(
+        self, executable: Executable, addresses: Sequence[int], stream: int, arena: int, in_place: tuple[int, ...]
+    ) -> None:
+        """Queue a call in an `arena` of the caller's. It has a graph once all its addresses have come before."""
+        placed = self._ready(executable, (arena, in_place))
+        self.calls.run(stream, self._queue, executable, placed, placed.graph, addresses, _copied(in_place), stream)
+
+    def record(
+        self, executable: Executable, addresses: Sequence[int], stream: int, arena: int, in_place: tuple[int, ...]
+    ) -> None:
+        """Like `run_in`, but it adds the call to the graph that `stream` is captured into."""
+        placed, copied = _Placed(executable, arena), _copied(in_place)
         self._handle.set_stream(stream)
         placed.copy_in(addresses, copied, stream)
         launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True)
@@ -130,53 +139,55 @@ class Context:
         except OutOfMemory:
             self.arena = Memory(size)
 
-    def capture(self, *executables: Executable, in_place: Sequence[int] = ()) -> Any:
-        """A CUDA graph of the executables in a row. `in_place` is as for `Executable.launch`."""
+    def capture(self, *executables: Executable, arena: int = 0, in_place: Sequence[int] = ()) -> Any:
+        """A CUDA graph of the executables in a row, in this `arena` or its own. `in_place` is as for their `launch`."""
         self._handle.set_stream(self.stream.ptr)
         # Collecting another model would free its memory, which a thread may not do while it captures.
         with _capturing:
             collecting = gc.isenabled()
             try:
                 gc.disable()
-                return self._captured(executables, in_place)
+                return self._captured(executables, arena or self.arena.address, in_place)
             finally:
                 if collecting:
                     gc.enable()
 
-    def _captured(self, executables: Sequence[Executable], in_place: Sequence[int]) -> Any:
+    def _captured(self, executables: Sequence[Executable], arena: int, in_place: Sequence[int]) -> Any:
         try:
             self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             for executable in executables:
-                executable.launch(self.arena.address, self._handle, in_place, parallel=True)
+                executable.launch(arena, self._handle, in_place, parallel=True)
         finally:
             graph = self.stream.end_capture()
         return graph
 
-    def _ready(self, executable: Executable) -> _Placed:
-        """An executable's place in the arena, with its graph if that is due."""
-        placed = self._placed.get(executable) or self._place(executable)
-        self._placed.move_to_end(executable)
+    def _ready(self, executable: Executable, borrowed: _Borrowed | None = None) -> _Placed:
+        """An executable's place in the arena, or in `borrowed` memory, with its graph if that is due."""
+        key = (executable, borrowed) if borrowed else executable
+        placed = self._placed.get(key) or self._placed.setdefault(key, self._place(executable, borrowed))
+        self._placed.move_to_end(key)
         if placed.graph is None and executable.capturable and 0 < placed.direct_runs <= _CAPTURE_ATTEMPTS:
             self._try_capture(executable, placed)
         return placed
 
-    def _place(self, executable: Executable) -> _Placed:
-        self.reserve(executable.arena_bytes)
+    def _place(self, executable: Executable, borrowed: _Borrowed | None) -> _Placed:
+        self.reserve(0 if borrowed else executable.arena_bytes)
         if len(self._placed) >= _MAX_GRAPHS:
             self.wait()
             self._placed.popitem(last=False)
-        return self._placed.setdefault(executable, _Placed(executable, self.arena.address))
+        return _Placed(executable, *borrowed or (self.arena.address, ()))
 
     def _try_capture(self, executable: Executable, placed: _Placed) -> None:
         """Capture the executable's graph. Any thread that synchronises the device spoils that, so it retries."""
         try:
-            placed.graph = self.capture(executable)
+            placed.graph = self.capture(executable, arena=placed.arena, in_place=placed.outside)
         except FAILURES as error:
             if placed.direct_runs == _CAPTURE_ATTEMPTS:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
         else:
-            cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(placed.sizes) // _BYTES_FOR_A_NODE
+            spared = sum(size for _, size in executable.extents)
+            cheap = count_nodes(placed.graph) <= _FREE_NODES + spared // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS if cheap and executable.can_run_in_place else 0
 
     def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> _InPlace | None:
@@ -190,8 +201,7 @@ class Context:
             if any(recurring) and recurring not in placed.in_place:
                 placed.spare_captures -= 1
                 with suppress(*FAILURES):  # the graph with copies does the same work
-                    copied = [k for k, each in enumerate(recurring) if not each]
-                    placed.in_place[recurring] = self.capture(executable, in_place=recurring), copied
+                    placed.in_place[recurring] = self.capture(executable, in_place=recurring), _copied(recurring)
             if found := placed.in_place.get(recurring):
                 return found
         best = None
@@ -227,11 +237,16 @@ class Context:
             cupy.cuda.runtime.graphLaunch(graph.graphExec, stream)
             return
         self._handle.set_stream(stream)
-        executable.launch(self.arena.address, self._handle)
+        executable.launch(placed.arena, self._handle, placed.outside)
         placed.direct_runs += 1
 
 
-def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Executable, _Placed]) -> None:
+def _copied(in_place: Sequence[int]) -> list[int]:
+    """The places of the inputs and outputs that go through the arena."""
+    return [k for k, each in enumerate(in_place) if not each]
+
+
+def _retire(gpu: int, handle: Any, stream: Any, calls: Turnstile, placed: dict[Hashable, _Placed]) -> None:
     """Wait for the last call of a context that is gone, and give its handle back."""
     calls.drain()
     placed.clear()

@@ -9,7 +9,7 @@ import numpy as np
 
 from cgraph.compiler.ir.sizes import Dims, all_fixed, evaluate, fixed
 from cgraph.compiler.ir.types import DType
-from cgraph.compiler.kernels.views import Buffer, View, allocate
+from cgraph.compiler.kernels.views import ALIGNMENT, Buffer, View, allocate
 from cgraph.runtime.cuda.arena import end_to_end, place
 from cgraph.runtime.cuda.device.handles import Handle
 from cgraph.runtime.cuda.device.memory import ConstantStore, copy_async
@@ -31,6 +31,9 @@ class Executable:
     arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
     capturable, exclusive: as for a `Plan`, of all its plans together.
     can_run_in_place: whether its inputs and outputs may be the caller's arrays themselves.
+    extents: the offset and the size of each input, and then of each output, in the arena.
+    borrows: whether its calls take their arena from the caller's allocator. Its inputs and outputs then come last in
+        the arena, the smallest first, so that those which are used in place need no room.
 
     In a stream, its last `states` inputs lie in one block, which is copied as one input, and so do its last outputs.
     """
@@ -46,6 +49,7 @@ class Executable:
         states: int = 0,
         sections: Sequence[Section] = (),
         provisional: bool = False,
+        borrows: bool = False,
     ) -> None:
         self._within: dict[Buffer, tuple[Buffer, int]] = {}
         self.output_types = [(all_fixed(view.shape), view.dtype) for view in outputs[: len(outputs) - states]]
@@ -81,10 +85,24 @@ class Executable:
         self.can_run_in_place = len({view.buffer for view in ends}) == len(ends) and all(
             sizes.get(view.buffer) == view.bytes for view in ends
         )
-        self._offsets, self.arena_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
+        self.borrows = borrows and self.can_run_in_place
+        apart = {view.buffer: sizes.pop(view.buffer) for view in ends if self.borrows}
+        self._offsets, self._inner_bytes = place([[item for item in step if item in sizes] for step in steps], sizes)
+        smallest_first = sorted(apart, key=apart.__getitem__)
+        _, *offsets, self.arena_bytes = end_to_end([self._inner_bytes, *map(apart.__getitem__, smallest_first)])
+        self._offsets |= zip(smallest_first, offsets)
+        self.extents = [(self.address(view, 0), fixed(view.bytes)) for view in ends]
 
     def with_plans(self, plans: Sequence[Plan]) -> "Executable":
         return Executable(plans, self.inputs, self.outputs, self._dims, self._constants)
+
+    def usable(self, addresses: Sequence[int]) -> tuple[int, ...]:
+        """Those of the caller's addresses that it can work on in place, with 0 for the rest."""
+        return tuple([each if self.can_run_in_place and not each % ALIGNMENT else 0 for each in addresses])
+
+    def bytes_needed(self, in_place: Sequence[int]) -> int:
+        """How much of its arena a call uses. `in_place` is as for `launch`."""
+        return max([self._inner_bytes, *(sum(extent) for extent, own in zip(self.extents, in_place) if not own)])
 
     def address(self, view: View, arena: int) -> int:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes

@@ -93,7 +93,8 @@ class Planner:
         plans = [plan for _, plans in chosen for plan in plans]
         choices = [choice for choice, _ in chosen]
         sections = [] if hurried else _sections(self.program, chosen, plans)
-        return Executable(plans, inputs, outputs, dims, self.constants, choices, self.program.states, sections, hurried)
+        states, borrows = self.program.states, self.program.borrows
+        return Executable(plans, inputs, outputs, dims, self.constants, choices, states, sections, hurried, borrows)
 
     def in_parallel(self, work: Callable[[Job, PlanContext], Result], jobs: Iterable[Job]) -> list[Result]:
         """Do `work` for each job on a few threads, each with a cuDNN handle of its own."""

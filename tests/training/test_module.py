@@ -329,6 +329,37 @@ def test_a_whole_step_replays_in_the_caller_s_cuda_graph():
 
 
 @pytest.mark.gpu
+def test_steps_keep_no_memory_and_survive_an_emptied_cache(monkeypatch):
+    from cgraph.runtime.cuda.context import Context
+    from cgraph.runtime.cuda.device.memory import Memory
+
+    (ours, twin), captures, capture = pair("cuda"), [], Context.capture
+    monkeypatch.setattr(
+        Context, "capture", lambda *given, **named: captures.append(capture(*given, **named)) or captures[-1]
+    )
+    x, held = torch.randn(512, 4, 700, dtype=torch.float64, device="cuda"), Memory.held
+    expected = torch.autograd.grad(twin(x)[0].square().mean(), [*twin.parameters()])
+    expected = dict(zip(dict(twin.named_parameters()), expected))
+    for step in range(12):
+        ours.zero_grad()
+        if step >= 6:  # its graphs outlive the memory that they were captured with
+            torch.cuda.empty_cache()
+        ours(x)[0].square().mean().backward()
+        assert_same(gradients(ours), expected)
+    assert captures and Memory.held - held < x.nbytes / 10
+
+
+@pytest.mark.gpu
+def test_a_parameter_may_lie_at_any_address():
+    ours, twin = pair("cuda")
+    for each in ours.parameters():
+        each.data = torch.cat([each.data.new_zeros(1), each.data.flatten()])[1:].view_as(each)
+    for module in (ours, twin) * 3:
+        loss_of(module).backward()
+    assert_same(gradients(ours), gradients(twin))
+
+
+@pytest.mark.gpu
 def test_it_moves_between_devices():
     ours, twin = pair()
     for device in ("cuda", "cpu"):
