@@ -53,9 +53,9 @@ class Backends:
     def compiled(self, graph: Graph) -> Stages:
         return compile_graph(graph, functools.partial(fold_weights, weights=self.weights))
 
-    def lowered(self, graph: Graph, states: int = 0) -> Program:
+    def lowered(self, graph: Graph, states: int = 0, trains: bool = False) -> Program:
         with reported(self.source):
-            return replace(lower(graph, replace(self.target, takes_pushes=states > 0)), states=states)
+            return replace(lower(graph, replace(self.target, takes_pushes=states > 0, trains=trains)), states=states)
 
     def running(self, graph: Graph, program: Program | None = None, states: int = 0) -> NumpyBackend | CudaBackend:
         """A back end that runs the graph: NumPy's on the CPU, and otherwise CUDA's.
@@ -65,9 +65,9 @@ class Backends:
         """
         return self._running(graph, lambda: program or self.lowered(graph, states), {})
 
-    def borrowing(self, graph: Graph) -> NumpyBackend | CudaBackend:
-        """Like `running`, but it keeps no arena between calls."""
-        return self._running(graph, lambda: replace(self.lowered(graph), borrows=True), {})
+    def training(self, graph: Graph) -> NumpyBackend | CudaBackend:
+        """Like `running`, for a forward or a backward pass."""
+        return self._running(graph, lambda: self.lowered(graph, trains=True), {})
 
     def pooling(self, pool_graph: PoolGraph, layout: StateLayout) -> Runner:
         """What runs a pool's graph on states of this layout."""

@@ -30,7 +30,9 @@ from cgraph.compiler.passes.batch_norm import keep_apart
 from cgraph.compiler.passes.cells import simplify_cells
 from cgraph.compiler.passes.cleanup import remove_dead_code, remove_repeated_code
 from cgraph.compiler.passes.inference import for_inference
+from cgraph.compiler.passes.moves import fold_pads
 from cgraph.compiler.passes.pipeline import optimize
+from cgraph.compiler.passes.simplify import fold_crops
 from cgraph.compiler.passes.widening import widen_halves
 from cgraph.compiler.recurrence.scan import Scan
 from cgraph.grammar.diagnostics import Code, Mistake
@@ -72,6 +74,7 @@ class Derivative:
         graph, self.moved = with_batch_statistics(graph)
         graph, self.has_seed = with_masks(graph)
         graph = remove_dead_code(remove_repeated_code(keep_apart(graph, {node.span for node in graph})))
+        graph = remove_dead_code(fold_crops(remove_dead_code(fold_pads(graph))))
         graph = widen_halves(simplify_cells(self._where_active(graph, as_cells)), fused=False)
         self.graph = self._where_active(graph, saving_steps)
 

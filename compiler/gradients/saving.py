@@ -12,6 +12,7 @@ from cgraph.compiler.ops.filters import Filtering
 from cgraph.compiler.ops.padding import Pad
 from cgraph.compiler.ops.pooling import Pool
 from cgraph.compiler.ops.shape import Cat, Permute, Slice
+from cgraph.compiler.recurrence.scan import Scan
 
 
 def saved_values(
@@ -45,7 +46,7 @@ def saved_values(
 
 
 def likely_orders(graph: Graph) -> dict[Value, Order]:
-    """The layouts of the values that come from convolutions, which store their channels last.
+    """The layouts of the values that come from convolutions, which store their channels last, and from scans.
 
     A graph's outputs and inputs are row-major, so saving such a value in its own order of axes spares two copies.
     """
@@ -55,6 +56,8 @@ def likely_orders(graph: Graph) -> dict[Value, Order]:
         known = [orders[each] for each in op.operands if each in orders and each.rank == value.rank]
         if isinstance(op, Filtering):
             orders[value] = (0, *range(2, value.rank), 1)
+        elif isinstance(op, Scan):
+            orders |= zip(node.results, op.output_orders())
         elif known and isinstance(op, Permute):
             orders[value] = tuple(map(op.dims.index, known[0]))
         elif known and isinstance(op, Elementwise | Pool | Pad | Slice | Cat):

@@ -49,6 +49,7 @@ class Target:
     tf32_linears: whether linear layers may round to TF32, as those within a built-in recurrent layer do.
     prefers_cudnn: `kernels="cudnn"`, under which our own kernels are a last resort for what cuDNN can run.
     takes_pushes: whether the program is that of a stream, whose sequences are likely to be short.
+    trains: whether the program is a pass of training, which may compute a value anew for each kernel that reads it.
     """
 
     strict: bool = False
@@ -57,6 +58,7 @@ class Target:
     tf32_linears: bool = False
     prefers_cudnn: bool = False
     takes_pushes: bool = False
+    trains: bool = False
 
     @property
     def rnn_goes_to_cudnn(self) -> bool:

@@ -96,6 +96,7 @@ class LoweringContext:
     groups: the group of each node of the graph.
     copies_output: whether a last kernel will copy an output of the graph that lies in a given view.
     has_branches: whether the graph has any.
+    uncompared: in training, the values that each of their readers may compute for itself.
     views: where each value lies. This and `kernels` are shared by all the contexts of a graph.
     wanted_order: the layout that the result's user would like, if any.
     prologues: each `Prologue` of the graph, by its user.
@@ -112,6 +113,7 @@ class LoweringContext:
     groups: Mapping[Node, Sequence[Node]]
     copies_output: Callable[[View], bool]
     has_branches: bool
+    uncompared: Container[Value] = ()
     prologues: dict[Node, Prologue] = field(default_factory=dict)
     conv_problems: dict[Value, ConvProblem] = field(default_factory=dict)
     stored: dict[View, tuple[Job, Element]] = field(default_factory=dict)

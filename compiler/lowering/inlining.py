@@ -4,14 +4,16 @@ An operation describes its result with `computed`, and `store_or_inline` decides
 arithmetic on the index.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from cgraph.compiler.ir.effects import Effect
-from cgraph.compiler.ir.graph import Node, Value
+from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.sizes import Shape, product, typical
 from cgraph.compiler.ir.traits import Elementwise, Move
+from cgraph.compiler.ir.types import DType
 from cgraph.compiler.kernels.computed import moved
 from cgraph.compiler.kernels.epilogue import Fusable
 from cgraph.compiler.kernels.loops import MAX_JOBS, Element, Job, copying, jobs_kernel, jobs_kernels
@@ -102,6 +104,14 @@ def store_or_inline(
         context.stored[output] = job, lambda writer, index: writer.load(result, index)
 
 
+def uncompared_values(graph: Graph) -> set[Value]:
+    """The values whose last bit decides no comparison of two tensors, so that two kernels may round them differently."""
+    comparisons = (node.op for node in graph if node.types[0].dtype == DType.BOOL and len(node.op.operands) > 1)
+    floats = (op.operands for op in comparisons if op.operands[0].dtype.is_float)
+    compared = graph.needed_for(itertools.chain(*floats), past=lambda node: not node.op.is_layer)
+    return {Value(node) for node in set(graph).difference(compared)}
+
+
 def _join_producer(context: LoweringContext, output: View) -> bool:
     """Makes one of the last two kernels, if the second only maps what the first stores. Gives whether it did.
 
@@ -141,6 +151,7 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     """The view from which the readers compute a result, or `None` if it should be stored.
 
     What is read more than once has to be cheap. If several kernels read it, it must load no more than it would store.
+    In training, one that is never compared may have any arithmetic, if that moves fewer bytes in all.
     """
     buffer, readers = result.buffer, list[_Reader]()
     assert isinstance(buffer, Computed)
@@ -155,7 +166,9 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     if len(readers) <= 1 and repeats <= 1:
         return result
     is_frugal = len(readers) == 1 or repeats <= 1 or buffer.loaded_bytes <= _SLACK * result.dtype.bytes
-    if not (buffer.is_repeatable and is_frugal and repeats <= _MAX_REPEATS):
+    saves_traffic = (repeats - 1) * buffer.loaded_bytes <= (repeats + 1) * _SLACK * result.dtype.bytes
+    may_differ = context.result in context.uncompared and len(readers) > 1 and repeats <= len(readers)
+    if not ((buffer.is_repeatable and is_frugal) or (may_differ and saves_traffic)) or repeats > _MAX_REPEATS:
         return None
 
     # One reader may store what another compares, so all of them have to see it rounded.

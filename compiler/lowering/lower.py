@@ -16,6 +16,7 @@ from cgraph.compiler.kernels.views import Buffer, Derived, View, allocate, row_m
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
+from cgraph.compiler.lowering.inlining import uncompared_values
 from cgraph.compiler.lowering.launches import with_joined_launches
 from cgraph.compiler.lowering.masks import lower_masks
 from cgraph.compiler.lowering.sections import with_sections
@@ -29,7 +30,7 @@ def lower(graph: Graph, target: Target) -> Program:
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
     kernels = _kernels(graph, constants, views, target, _is_not_row_major)
     outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
-    return Program(inputs, tuple(kernels), outputs, places=views)
+    return Program(inputs, tuple(kernels), outputs, borrows=target.trains, places=views)
 
 
 def lower_for_pool(pool_graph: PoolGraph, layout: StateLayout, target: Target) -> Program:
@@ -91,7 +92,8 @@ def _kernels(
     for value in (Value(node) for nodes in groups for node in nodes[:-1] if graph.is_output(Value(node))):
         views[value] = allocate(value.dtype, value.shape, wanted[value])
     group_of = {node: nodes for nodes in groups for node in nodes}
-    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_output, is_branched)
+    uncompared = uncompared_values(graph) if target.trains else ()
+    context = LoweringContext(graph, (), views, kernels, None, target, group_of, copies_output, is_branched, uncompared)
     for nodes in groups:
         lowerable(nodes[0]).lower(replace(context, nodes=nodes, wanted_order=wanted.get(Value(nodes[-1]))))
     if not is_branched:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from cgraph.compiler.ir.cell import Cell
-from cgraph.compiler.ir.graph import Arrays, Builder, Compute, Graph, Node, ShapeOf, Value
+from cgraph.compiler.ir.graph import Arrays, Builder, Compute, Graph, Node, Order, ShapeOf, Value
 from cgraph.compiler.ir.sizes import Shape, Size, all_fixed, symbol, typical
 from cgraph.compiler.ir.trees import with_item
 from cgraph.compiler.ir.types import Array, TensorType
@@ -144,6 +144,12 @@ class Scan(AlongTime):
         if len(stack) > 1:
             lower_stack(replace(context, nodes=stack), stacked(cells), LayerOperands.stacked(cells, layers), apart)
 
+    def output_orders(self) -> Iterator[Order]:
+        """The layout in which it stores each sequence: time first, and then as a step does."""
+        for inner in self.cell.outputs:
+            order = (0, *(axis + 1 for axis in output_order(self.cell, inner)))
+            yield (*map(self.swapping(inner.rank + 1).index, order),)
+
     def _operands(self, context: LoweringContext) -> LayerOperands:
         """Gives its results their places, and then all the views that it reads and writes."""
         results, names = context.nodes[0].results, [state.name for state in self.cell.states]
@@ -152,9 +158,7 @@ class Scan(AlongTime):
         def time_major(value: Value) -> View:
             return context.views[value].permute(self.swapping(value.rank))
 
-        for value, inner in zip(outputs, self.cell.outputs):
-            order = (0, *(axis + 1 for axis in output_order(self.cell, inner)))
-            context.views[value] = allocate(value.dtype, value.shape, (*map(self.swapping(value.rank).index, order),))
+        context.views |= {v: allocate(v.dtype, v.shape, order) for v, order in zip(outputs, self.output_orders())}
         context.views |= {value: allocate(value.dtype, value.shape) for value in states if context.is_used(value)}
         return LayerOperands(
             operands=[*map(time_major, self.sequences), *(context.views[v] for v in (*self.shared, *self.weight))],

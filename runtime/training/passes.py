@@ -39,7 +39,7 @@ class Passes:
             self.graphs = TwoPasses(self._derivative, live)
         self.sources, self.has_seed, self.moved = sources, self._derivative.has_seed, self._derivative.moved
         self.weights, self.varying = self.graphs.weights, self.graphs.varying
-        self._backends, self._forward = backends, backends.borrowing(self.graphs.forward)
+        self._backends, self._forward = backends, backends.training(self.graphs.forward)
         self._backwards: Lru[tuple[list[int], Any]] = Lru(_REMEMBERED_BACKWARDS)
 
     def forward(self, inputs: Sequence[Any], dims: Dims) -> Forward:
@@ -58,4 +58,4 @@ class Passes:
     def _compiled(self, outputs: Sequence[int]) -> tuple[list[int], Any]:
         with reported(self._backends.source):
             graph = self.graphs.backward(outputs)
-        return [*map(int, graph.outputs)], self._backends.borrowing(graph) if graph.outputs else None
+        return [*map(int, graph.outputs)], self._backends.training(graph) if graph.outputs else None

@@ -119,10 +119,10 @@ def stream_generated(model, dim, folder, best=False):
 
 def with_generated_gradients(model, folder, best=False):
     """Has a model's `vjp` and `to_torch` run as in `run_generated`. A graph that needs cuDNN stays on NumPy."""
-    backends, on_numpy = model._backends, model._backends.running
+    backends, on_numpy = model._backends, model._backends.training
 
-    def running(graph):
-        program, folded = backends.lowered(graph), fold_weights(graph, backends.weights)
+    def training(graph):
+        program, folded = backends.lowered(graph, trains=True), fold_weights(graph, backends.weights)
 
         def run(inputs, dims):
             arrays = [on_host("input", each, view.dtype) for each, view in zip(inputs, program.inputs)]
@@ -132,7 +132,7 @@ def with_generated_gradients(model, folder, best=False):
 
         return SimpleNamespace(run=run) if runs_without_cudnn(program) else on_numpy(graph)
 
-    backends.running = running
+    backends.training = training
     return model
 
 

@@ -53,7 +53,7 @@ def programs(model):
     """Those of the forward and the backward pass."""
     sources = Sources(weights=Sources.every(model._parsed).weights)
     graphs = Passes(model._parsed, model._backends, sources, Mode(training=True), live=True).graphs
-    return [*map(model._backends.lowered, (graphs.forward, graphs.backward(graphs.varying)))]
+    return [model._backends.lowered(each, trains=True) for each in (graphs.forward, graphs.backward(graphs.varying))]
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -7,7 +7,7 @@ from typing import Any
 from cgraph.compiler.gradients.pullback import Shares, Work, no_gradient, rule
 from cgraph.compiler.gradients.terms import Term
 from cgraph.compiler.ir.effects import Effect
-from cgraph.compiler.ir.graph import Value
+from cgraph.compiler.ir.graph import Input, Value, Weight
 from cgraph.compiler.ir.types import Array
 from cgraph.compiler.ops.activations import SELU_ALPHA, SELU_SCALE
 from cgraph.compiler.ops.cast import Cast
@@ -124,8 +124,15 @@ def _pointwise(work: Work, op: Pointwise, g: Term) -> Shares:
             yield operand, (share if only_picks else work.gated(g, share)).broadcast(g.shape).summed_to(operand.shape)
 
 
-@rule(Cast, InferenceOnly)
-def _identity(work: Work, op: Cast | InferenceOnly, g: Term) -> Shares:
+@rule(Cast)
+def _cast(work: Work, op: Cast, g: Term) -> Shares:
+    """An activation that is rounded to a half has its cotangent rounded too, as in PyTorch, and so stored as one."""
+    rounds = op.dtype.is_half and not op.lazy and not isinstance(op.input.node.op, Input | Weight)
+    yield op.input, g.widened().cast(op.dtype) if rounds else g
+
+
+@rule(InferenceOnly)
+def _identity(work: Work, op: InferenceOnly, g: Term) -> Shares:
     yield op.input, g
 
 

@@ -43,8 +43,8 @@ def _row_norm(work: Work, op: RowNorm, g: Term) -> Shares:
     rows = work[op.input].widened().reshape(op.grouped(shape))
     axes, by_row = (*range(op.first, rows.rank),), g.reshape(rows.shape)
     centred = rows - rows.mean(axes, True)
-    deviation = ((centred * centred).mean(axes, True) + op.eps).sqrt().cast(op.input.dtype)
-    normal = work.needed(g.emit(replace(op, weight=None, bias=None)).reshape(rows.shape), by_row, axes)
+    deviation = ((centred * centred).mean(axes, True) + op.eps).sqrt()
+    normal = work.needed((centred / deviation).cast(op.input.dtype), by_row, axes)
     if op.bias:
         yield op.bias, g.summed_to((*op.bias.shape, *[1] * op.trailing))
     if op.weight:
@@ -52,7 +52,7 @@ def _row_norm(work: Work, op: RowNorm, g: Term) -> Shares:
         yield op.weight, (g * normal.reshape(shape)).summed_to(weight.shape)
         by_row = (g * weight).reshape(rows.shape)
     projected = by_row - by_row.mean(axes, True) - normal * (by_row * normal).mean(axes, True)
-    yield op.input, work.gated(projected, projected / deviation)
+    yield op.input, work.gated(projected, projected / deviation.cast(op.input.dtype))
 
 
 def _sum_of_later(term: Term, dim: int) -> Term:

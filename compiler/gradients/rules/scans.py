@@ -1,8 +1,8 @@
 """The gradient of a recurrent layer: backpropagation through time.
 
-The forward scan also gives its states and its gates at every step. A scan in reverse then carries the states' cotangents. With
-those, the steps no longer depend on one another, so all else is the gradient of one step that is batched over time. A
-weight's gradient is thus one large product, with the cotangent that the loop has found for its layer.
+The forward scan also gives its states and its gates at every step. A scan in reverse then carries the states'
+cotangents. With those, the steps no longer depend on one another, so all else is the gradient of one step that is
+batched over time. A weight's gradient is thus one large product, with the cotangent that the loop found for its layer.
 """
 
 from collections.abc import Mapping, Sequence
@@ -48,18 +48,19 @@ def showing(scan: Scan) -> tuple[Scan, dict[Value, int]]:
 
 
 def _gates(cell: Cell) -> list[Value]:
-    """The results of the loop's layers, each with the other layers and biases that are then added to it."""
+    """The results of the loop's layers and norms, each with the others and the biases that are then added to it."""
     loop, stepwise = cell.stateful(), cell.stepwise()
 
     def total(value: Value) -> Value:
         match cell.graph.uses(value):
             case [user] if user.op.name == "add" and user.types[0] == value.type and value not in cell.results:
                 others = (each.node for each in user.op.operands if each != value)
-                return total(Value(user)) if all(each.op.is_layer or each not in stepwise for each in others) else value
+                if all(_has_weights(each.op) or each not in stepwise for each in others):
+                    return total(Value(user))
         return value
 
-    layers = (node for node in cell.graph.needed_for(s.after for s in cell.states) if node in loop and node.op.is_layer)
-    totals = dict.fromkeys(total(Value(node)) for node in layers if _is_by_row(node, cell))
+    nodes = (node for node in cell.graph.needed_for(state.after for state in cell.states) if node in loop)
+    totals = dict.fromkeys(total(Value(node)) for node in nodes if _has_weights(node.op) and _is_by_row(node, cell))
     return [value for value in totals if cell.graph.users(value)]
 
 
