@@ -100,18 +100,19 @@ def compile_workload(name, twin, **options):
     return cgraph.compile(EXAMPLES / f"{name}.cgraph", weights=twin.state_dict(), **options)
 
 
-def print_table(cases, rows):
-    def cell(column, value):
-        if value == math.inf and column.endswith(("ms", "Ratio")):
-            return "–"
-        if column in ("Error", "Bound", "PyTorch's error"):
-            return f"{value:.1e}"
-        digits = 0 if column.endswith(("µs", "MiB", "M/s")) else 4 if value < 0.01 else 3 if value < 1 else 2
-        return f"{value:,.{digits}f}"
+def table_cell(column, value):
+    if value == math.inf and column.endswith(("ms", "Ratio")):
+        return "–"
+    if column in ("Error", "Bound", "PyTorch's error"):
+        return f"{value:.1e}"
+    digits = 0 if column.endswith(("µs", "MiB", "M/s")) else 4 if value < 0.01 else 3 if value < 1 else 2
+    return f"{value:,.{digits}f}"
 
+
+def print_table(cases, rows):
     print(f"\n| Workload | Batch | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 2)}|")
     for (name, shape), row in zip(cases, rows):
-        print(f"| {name} | {shape[0]} | {' | '.join(cell(*item) for item in row.items())} |")
+        print(f"| {name} | {shape[0]} | {' | '.join(table_cell(*item) for item in row.items())} |")
 
 
 def print_card():

@@ -1,22 +1,22 @@
 """Times a forward and a backward pass beside PyTorch's best, and checks the gradients as it goes. Its tables:
 
 - `suite`: the five networks at their larger batch, under autocast to f16 and to bf16.
-- `lstm`: one layer over 1,024 steps, in f16.
+- `lstm`: one layer over 1,024 steps, in f16, also beside cuDNN's best algorithm.
 - `cells`: `ligru` and a layer-norm LSTM, in f16.
 
 Both sides keep f32 parameters, so each converts them at every call. On the CPU it runs small cases in f32.
 """
 
 import argparse
+import contextlib
 import copy
-import gc
-import math
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from cell_twins import NormLstm
-from measuring import EXAMPLES, captured, exit_if_wrong, milliseconds, print_card, print_ratios
+from cells import steady
+from cudnn_lstm import ALGORITHMS, Unsupported, lstm_step
+from measuring import EXAMPLES, captured, exit_if_wrong, in_turns, milliseconds, print_card, print_ratios, table_cell
 from torch import nn
 from tqdm import tqdm
 from twins import CUSTOM_CELL, SUITE, Enhance, lively
@@ -25,7 +25,7 @@ import cgraph
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 BOUNDS = {"f16": 1e-2, "bf16": 8e-2, "f32": 1e-2}  # even in f32, one activation may round across a kink
-CHECKED_ROWS = 2
+LAYERS = ("lstm", "norm_lstm")  # as within a network, their inputs get gradients too
 
 
 class Lstm(nn.Module):
@@ -52,41 +52,43 @@ class CausalEnhance(Enhance):
 
 
 def workload(name, shape):
-    """The twin, the program, the name of each of the twin's tensors in it, and the axis of the input's batch."""
+    """The twin, the program, and the name of each of the twin's tensors in it."""
     if name == "lstm":
         source = f'graph layer(x: f32[T, N, {shape[2]}]) -> (y) {{ y = lstm(x, {shape[2]}, name="rnn") }}'
-        return Lstm(shape[2]), source, "{}".format, 1
+        return lively(Lstm(shape[2])), source, "{}".format
     if name == "norm_lstm":
         source = Path(__file__).with_name("cells").joinpath("norm_lstm.cgraph").read_text()
-        return NormLstm(shape[2]), source.replace("WIDTH", str(shape[2])), "rnn.{}_l0".format, 1
+        return steady(name, shape[2]), source.replace("WIDTH", str(shape[2])), "rnn.{}_l0".format
     twin = CausalEnhance if name == "enhance" else (SUITE | CUSTOM_CELL)[name][0]
-    return twin(), (EXAMPLES / f"{name}.cgraph").read_text(), "{}".format, 0
+    return lively(twin()), (EXAMPLES / f"{name}.cgraph").read_text(), "{}".format
 
 
 def cases(table, device):
+    """A list of cases for each precision."""
     if table == "suite":
-        shapes = {name: shapes[1] for name, (_, shapes) in SUITE.items()} | {"basecall": (64, 1, 6000)}
-        found = [(name, shape, precision) for precision in ("f16", "bf16") for name, shape in shapes.items()]
+        shapes = [*({name: shapes[1] for name, (_, shapes) in SUITE.items()} | {"basecall": (64, 1, 6000)}).items()]
     elif table == "lstm":
-        found = [("lstm", (1024, batch, hidden), "f16") for hidden in (128, 256, 512, 768) for batch in (16, 64)]
+        shapes = [("lstm", (1024, batch, hidden)) for hidden in (128, 256, 512, 768) for batch in (16, 64)]
     else:
-        found = [("ligru", CUSTOM_CELL["ligru"][1][1], "f16"), ("norm_lstm", (400, 64, 256), "f16")]
+        shapes = [("ligru", CUSTOM_CELL["ligru"][1][1]), ("norm_lstm", (400, 64, 256))]
     if device == "cuda":
-        return found
+        return [[(*each, precision) for each in shapes] for precision in ["f16", "bf16"][: 1 + (table == "suite")]]
     small = {name: shapes[0] for name, (_, shapes) in (SUITE | CUSTOM_CELL).items()} | {"basecall": (1, 1, 600)}
-    return [*dict.fromkeys((name, small.get(name, (64, 2, 128)), "f32") for name, _, _ in found)]
+    return [[*dict.fromkeys((name, small.get(name, (64, 2, 128)), "f32") for name, _ in shapes)]]
 
 
 def step_of(module, precision, device):
     """A function from an input to the gradients of a loss in which every element of the result counts differently."""
     parameters, cotangents = [*module.parameters()], {}
 
+    @torch.enable_grad()
     def step(x):
         with torch.autocast(device, TYPES[precision], enabled=precision != "f32", cache_enabled=False):
             y = module(x)
         if y.shape not in cotangents:
             cotangents[y.shape] = torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).to(y) / 16
-        return torch.autograd.grad(y, parameters, cotangents[y.shape])
+        with torch.autograd.set_multithreading_enabled(False):  # so that it chooses cuDNN's engines in this thread
+            return torch.autograd.grad(y, [*parameters, x] if x.requires_grad else parameters, cotangents[y.shape])
 
     return step
 
@@ -99,65 +101,94 @@ def gradient_error(module, names, exact, x, precision, device):
 
 
 def peak_mib(step, x):
-    """What a step needs at most: from PyTorch's allocator, and whatever else it takes from the card and keeps."""
-    gc.collect()
+    """The most that a step takes from PyTorch's allocator, which serves both sides. The gradients count."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(x)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def replayed(step, x):
+    """The time of a step as a CUDA graph."""
+    time = milliseconds(captured(step, x), "cuda")
     torch.cuda.empty_cache()
-    outside = -torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
-    for _ in range(2):  # the first tries engines, and is not counted
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step(x)
-    kept = -torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved() - outside
-    return (torch.cuda.max_memory_allocated() - before + max(kept, 0)) / 2**20
+    return time
 
 
-def measure(name, shape, precision, device):
-    twin, source, names, axis = workload(name, shape)
-    twin, x = lively(twin).train().to(device), torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device)
-    weights = {names(own): each for own, each in twin.state_dict().items()}
-    ours, sample = (
-        cgraph.compile_source(source, weights=weights, device=device).to_torch(),
-        x.narrow(axis, 0, min(shape[axis], CHECKED_ROWS)),
-    )
-    double = copy.deepcopy(twin).double()
-    exact = dict(zip(dict(twin.named_parameters()), step_of(double, "f32", device)(sample.double())))
-    step, peer = (step_of(each, precision, device) for each in (ours, twin))
-    row = {"cgraph, MiB": peak_mib(step, x), "PyTorch, MiB": peak_mib(peer, x)} if device == "cuda" else {}
-    own, peers = [milliseconds(lambda: step(x), device)], {"PyTorch eager, ms": milliseconds(lambda: peer(x), device)}
-    if device == "cuda":
-        own.append(milliseconds(captured(step, x), device))
-        peers["CUDA graph, ms"] = milliseconds(captured(peer, x), device)
-        compiled = step_of(compiled_form(twin, name), precision, device)
-        peers["Compiled, ms"] = math.inf if name in ("lstm", "ligru") else milliseconds(captured(compiled, x), device)
-    row |= {"cgraph, ms": min(own), **peers, "Ratio": min(peers.values()) / min(own)}
-    theirs = gradient_error(twin, "{}".format, exact, sample, precision, device)
-    error = gradient_error(ours, names, exact, sample, precision, device)
-    return row | {"Error": error, "PyTorch's error": theirs, "Bound": max(BOUNDS[precision], 2 * theirs)}
+def best_of_cudnn(x):
+    times = []
+    for algorithm in ALGORITHMS:
+        with contextlib.suppress(Unsupported):
+            times.append(replayed(lstm_step(algorithm, x.shape), x.detach().half()))
+    return min(times)
 
 
-def compiled_form(twin, name):
+def compiled_form(twin):
     """A loop has its step compiled, since all 400 would be unrolled."""
-    if name != "norm_lstm":
+    if not hasattr(twin, "step"):
         return torch.compile(twin, dynamic=False)
     twin = copy.deepcopy(twin)
     twin.step = torch.compile(twin.step, dynamic=False)
     return twin
 
 
+def measure(name, shape, precision, device):
+    """Compiles, yields, and then yields the row."""
+    twin, source, names = workload(name, shape)
+    twin, x = twin.train().to(device), torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device)
+    x.requires_grad_(name in LAYERS)
+    weights = {names(own): each for own, each in twin.state_dict().items()}
+    ours = cgraph.compile_source(source, weights=weights, device=device).to_torch()
+    step, peer, compiled = (step_of(each, precision, device) for each in (ours, twin, compiled_form(twin)))
+    step(x)
+    if device == "cuda":
+        peer(x)
+        compiled(x)
+        torch.cuda.empty_cache()
+    yield
+
+    exact = step_of(copy.deepcopy(twin).double(), "f32", device)(x.double())
+    exact = dict(zip(dict(twin.named_parameters()), exact))
+    theirs = gradient_error(twin, "{}".format, exact, x, precision, device)
+    error = gradient_error(ours, names, exact, x, precision, device)
+    torch.cuda.empty_cache()
+    torch.backends.cudnn.benchmark = True
+    own = {"cgraph, ms": milliseconds(lambda: step(x), device)}
+    peers, memory = {"PyTorch eager, ms": milliseconds(lambda: peer(x), device)}, {}
+    if device == "cuda":
+        memory = {"cgraph, MiB": peak_mib(step, x), "PyTorch, MiB": peak_mib(peer, x)}
+        own["In a CUDA graph, ms"] = replayed(step, x)
+        layouts = [torch.channels_last] if x.ndim == 4 else []
+        others = (step_of(copy.deepcopy(twin).to(memory_format=each), precision, device) for each in layouts)
+        peers["PyTorch's graph, ms"] = min(replayed(each, x) for each in (peer, *others))
+        peers["Compiled, ms"] = replayed(compiled, x)
+        peers |= {"cuDNN, ms": best_of_cudnn(x)} if name == "lstm" else {}
+    errors = {"Error": error, "PyTorch's error": theirs, "Bound": max(BOUNDS[precision], 2 * theirs)}
+    yield own | peers | {"Ratio": min(peers.values()) / min(own.values())} | memory | errors
+
+
+def print_table(chosen, rows):
+    print(f"\n| Workload | Input | Precision | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 3)}|")
+    for (name, shape, precision), row in zip(chosen, rows):
+        print(f"| {name} | {list(shape)} | {precision} | {' | '.join(map(table_cell, row, row.values()))} |")
+    print_ratios(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["suite", "lstm", "cells"])
+    parser.add_argument("tables", nargs="+", choices=["suite", "lstm", "cells"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
+    tables = [each for table in arguments.tables for each in cases(table, arguments.device)]
+    chosen = [case for table in tables for case in table]
     if arguments.device == "cuda":
-        torch.backends.cudnn.benchmark = True
         print_card()
-    chosen = cases(arguments.table, arguments.device)
-    rows = [measure(*case, arguments.device) for case in tqdm(chosen, leave=False)]
-    print(f"| Workload | Input | Precision | {' | '.join(rows[0])} |\n{'|---' * (len(rows[0]) + 3)}|")
-    for (name, shape, precision), row in zip(chosen, rows):
-        print(f"| {name} | {list(shape)} | {precision} | {' | '.join(f'{each:.3g}' for each in row.values())} |")
-    print_ratios(rows)
+        rows = in_turns(measure, [(*case, "cuda") for case in chosen])
+    else:
+        rows = [[*measure(*case, "cpu")][-1] for case in tqdm(chosen, leave=False)]
+    found = dict(zip(chosen, rows))
+    for table in tables:
+        print_table(table, [found[case] for case in table])
     exit_if_wrong(chosen, rows)
 
 

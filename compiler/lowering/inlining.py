@@ -105,7 +105,7 @@ def store_or_inline(
 
 
 def uncompared_values(graph: Graph) -> set[Value]:
-    """The values whose last bit decides no comparison of two tensors, so that two kernels may round them differently."""
+    """The values whose last bit decides no comparison of two tensors, so two kernels may round them differently."""
     comparisons = (node.op for node in graph if node.types[0].dtype == DType.BOOL and len(node.op.operands) > 1)
     floats = (op.operands for op in comparisons if op.operands[0].dtype.is_float)
     compared = graph.needed_for(itertools.chain(*floats), past=lambda node: not node.op.is_layer)
@@ -151,7 +151,7 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     """The view from which the readers compute a result, or `None` if it should be stored.
 
     What is read more than once has to be cheap. If several kernels read it, it must load no more than it would store.
-    In training, one that is never compared may have any arithmetic, if that moves fewer bytes in all.
+    In training, one that is never compared need not be cheap.
     """
     buffer, readers = result.buffer, list[_Reader]()
     assert isinstance(buffer, Computed)
@@ -166,9 +166,8 @@ def _inlined(context: LoweringContext, result: View, output: View) -> View | Non
     if len(readers) <= 1 and repeats <= 1:
         return result
     is_frugal = len(readers) == 1 or repeats <= 1 or buffer.loaded_bytes <= _SLACK * result.dtype.bytes
-    saves_traffic = (repeats - 1) * buffer.loaded_bytes <= (repeats + 1) * _SLACK * result.dtype.bytes
-    may_differ = context.result in context.uncompared and len(readers) > 1 and repeats <= len(readers)
-    if not ((buffer.is_repeatable and is_frugal) or (may_differ and saves_traffic)) or repeats > _MAX_REPEATS:
+    may_differ = context.result in context.uncompared and repeats <= len(readers)
+    if not ((buffer.is_repeatable or may_differ) and is_frugal and repeats <= _MAX_REPEATS):
         return None
 
     # One reader may store what another compares, so all of them have to see it rounded.

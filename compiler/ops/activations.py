@@ -13,7 +13,7 @@ from cgraph.compiler.ir.graph import Value
 from cgraph.compiler.ir.initializers import Initializer, constant
 from cgraph.compiler.ir.sizes import Size
 from cgraph.compiler.ir.types import Array
-from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, apply, select
+from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, Operand, Unfusable, apply, select
 from cgraph.compiler.ops import pointwise as formulas
 from cgraph.compiler.ops.arithmetic import fused_clamp
 from cgraph.compiler.ops.call import Call
@@ -38,6 +38,12 @@ def relu(input: Array) -> Array:
     return np.maximum(input, 0)
 
 
+@pointwise("{output} <= 0 ? 0 : {grad_output}", partial(apply, "relu_backward"), effect=Effect.PICKS, cheap=True)
+def relu_backward(grad_output: Array, output: Array) -> Array:
+    """The gradient of `relu`'s input, from that of its `output`."""
+    return np.where(output <= 0, 0, grad_output)
+
+
 def _fused_softplus(input: CudnnExpr, beta: float = 1, threshold: float = 20) -> CudnnExpr:
     """`softplus` as a cuDNN expression."""
     scaled = input if beta == 1 else input * beta
@@ -52,6 +58,22 @@ def softplus(input: Array, beta: float = 1, threshold: float = 20) -> Array:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` is over `threshold`."""
     scaled = input * beta
     return np.where(scaled > threshold, input, (np.maximum(scaled, 0) + np.log1p(np.exp(-np.abs(scaled)))) / beta)
+
+
+def _fused_softplus_backward(grad_output: Operand, input: Operand, beta: float, threshold: float) -> CudnnExpr:
+    if beta != 1 or threshold < 20:
+        raise Unfusable("cuDNN's `softplus_backward` has no `beta` or `threshold`")
+    return apply("softplus_backward", grad_output, input)
+
+
+@pointwise(
+    "{input} * {beta} > {threshold} ? {grad_output} : {grad_output} * sigmoid({input} * {beta})",
+    _fused_softplus_backward,
+    effect=Effect.BLENDS,
+)
+def softplus_backward(grad_output: Array, input: Array, beta: float = 1, threshold: float = 20) -> Array:
+    """The gradient of `softplus`'s `input`, from that of its output."""
+    return np.where(input * beta > threshold, grad_output, grad_output * sigmoid(input * beta))
 
 
 @pointwise("sigmoid({input})", partial(apply, "sigmoid"), effect=Effect.BOUNDS)

@@ -30,6 +30,7 @@ from cgraph.grammar.frozen import frozen
 
 _TINY_PRODUCT = 512  # multiply-adds of one matrix; cuDNN would give it a block, where a thread or a few do
 _NARROW = 1 << 11  # weights
+_DEEP = 1 << 12  # features
 _BY_ROWS, _BY_COLUMNS = (0, 1, 2), (0, 2, 1)  # the layouts of a stack of matrices
 _GROUPS_IN_ROWS = (1, 0, 2)  # a layout of [groups, rows, features]
 _POINTWISE_FILTER = (("pre_padding", (0, 0)), ("post_padding", (0, 0)), ("stride", (1, 1)), ("dilation", (1, 1)))
@@ -122,7 +123,13 @@ class Linear(Lowerable, TakesEpilogue):
             parts = context.prologue.operands if context.prologue else [input]
             problem = ConvProblem(parts, filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
         generated = context.generated(output, epilogue.after(direct), [last])
-        lower_contraction(context, output, epilogue, forms, generated, mma, last, problem)
+        is_slow = nonnegative(input.shape[-1] - _DEEP) and not {*epilogue.before_mask().names} <= {
+            "bias",
+            "relu",
+            "cast",
+        }
+        reason = "with rows this long, cuDNN's compiled fusions lose more than a separate epilogue costs"
+        lower_contraction(context, output, epilogue, forms, generated, mma, last, problem, reason if is_slow else None)
 
 
 @operation("Dense", aliases={"out": "out_features"})

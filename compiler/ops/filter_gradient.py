@@ -16,6 +16,7 @@ from cgraph.compiler.kernels.target import MmaType, cudnn_has
 from cgraph.compiler.kernels.views import ALIGNMENT, channels_last
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
+from cgraph.compiler.lowering.contractions import MANY_CHANNELS
 from cgraph.compiler.lowering.lower import lower_part
 from cgraph.compiler.ops.call import Call, Ints
 from cgraph.compiler.ops.cast import converted
@@ -31,6 +32,7 @@ from cgraph.grammar.frozen import frozen
 from cgraph.grammar.text import START
 
 _MOST_TAPS, _MOST_PARTS = 16, 32  # that are unfolded at a time, and how often
+_FEW_TAPS = 32  # with more, the copy costs more than cuDNN loses on few channels
 
 
 @frozen
@@ -121,7 +123,7 @@ class FilterGradient(Lowerable):
         return permuted(builder, taps, (*range(rank), *range(rank + 1, taps.rank), rank))
 
     def lower(self, context: LoweringContext) -> None:
-        """Offers `as_products`, as nested kernels. Under `kernels="cudnn"`, cuDNN's `conv_wgrad` goes first."""
+        """Offers cuDNN's `conv_wgrad`, and `as_products` as nested kernels, which is faster for small filters."""
         mma, builder = self.convolution.mma(context.target), Builder(Graph(self.name), context.nodes[0].span)
         input, grad_output = (builder.emit(Input(str(k), value.type)) for k, value in enumerate(self.operands))
         result = replace(self, input=input, grad_output=grad_output).as_products(builder)
@@ -131,14 +133,14 @@ class FilterGradient(Lowerable):
         output = context.define(views[result])
         alternatives = [Alternative("products with the unfolded input", (*kernels,))]
         windows = self.convolution.windows(self.input.shape)
-        # It is no default, since its results have not been seen on a card.
-        if context.target.prefers_cudnn and not any(window.is_vast for window in windows):
+        if not any(window.is_vast for window in windows):
             alternative, order = AlternativeBuilder(), channels_last(as_image(output).rank)
             images = tuple(alternative.dense(as_image(view), order) for view in operands)
             head = CudnnExpr("conv_wgrad", images, cudnn_attributes(windows))
             alternative.add(to_graph(head, alternative.destination(as_image(output), order), cudnn_has(mma)))
-            alternatives = cudnn_first([*alternatives, alternative.finish("cuDNN conv_wgrad")])
-        context.add_kernel(*alternatives)
+            is_small = self.weight_size[1] < MANY_CHANNELS and math.prod(self.weight_size[2:]) <= _FEW_TAPS
+            alternatives.insert(int(is_small and self.groups == 1), alternative.finish("cuDNN conv_wgrad"))
+        context.add_kernel(*(cudnn_first(alternatives) if context.target.prefers_cudnn else alternatives))
 
 
 def _grouped_product(builder: Builder, left: Value, right: Value) -> Value:

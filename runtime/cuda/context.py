@@ -37,6 +37,7 @@ class _Placed:
     """An executable as it lies in one arena, with its CUDA graphs. It keeps the kernels loaded while they may run.
 
     outside: the caller's addresses that it always works on, as `Executable.launch` takes them.
+    addresses: those of its other inputs and outputs, by place.
     graph: its CUDA graph, once that is captured.
     direct_runs: how often it was launched without a graph.
     in_place: further graphs, by those of the caller's own addresses that they work on, with 0 for the rest.
@@ -46,24 +47,23 @@ class _Placed:
 
     def __init__(self, executable: Executable, arena: int, outside: Sequence[int] = ()) -> None:
         self.arena, self.outside = arena, outside
-        self._extents, self._inputs = executable.extents, len(executable.inputs)
+        self._sizes, self._inputs = executable.sizes, len(executable.inputs)
+        self.addresses = executable.addresses(arena, _copied(outside or [0] * len(self._sizes)))
         self.graph: Any = None
         self.direct_runs = 0
         self.spare_captures = 0
         self.in_place: dict[tuple[int, ...], _InPlace] = {}
-        self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(self._extents))
+        self.recent: deque[int] = deque(maxlen=_REMEMBERED_CALLS * len(self._sizes))
 
     def copy_in(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
         for k in copied:
             if k < self._inputs:
-                offset, size = self._extents[k]
-                copy_async(self.arena + offset, addresses[k], size, stream)
+                copy_async(self.addresses[k], addresses[k], self._sizes[k], stream)
 
     def copy_out(self, addresses: Sequence[int], copied: Iterable[int], stream: int) -> None:
         for k in copied:
             if k >= self._inputs:
-                offset, size = self._extents[k]
-                copy_async(addresses[k], self.arena + offset, size, stream)
+                copy_async(addresses[k], self.addresses[k], self._sizes[k], stream)
 
 
 class Context:
@@ -98,7 +98,7 @@ class Context:
         placed = self._ready(executable)
 
         def queue() -> None:
-            copy_async(placed.arena + executable.extents[0][0], block, size, stream)
+            copy_async(placed.addresses[0], block, size, stream)
             self._queue(executable, placed, placed.graph, (), (), stream)
 
         self.calls.run(stream, queue)
@@ -114,7 +114,7 @@ class Context:
         self, executable: Executable, addresses: Sequence[int], stream: int, arena: int, in_place: tuple[int, ...]
     ) -> None:
         """Like `run_in`, but it adds the call to the graph that `stream` is captured into."""
-        placed, copied = _Placed(executable, arena), _copied(in_place)
+        placed, copied = _Placed(executable, arena, in_place), _copied(in_place)
         self._handle.set_stream(stream)
         placed.copy_in(addresses, copied, stream)
         launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True)
@@ -186,8 +186,7 @@ class Context:
                 message = f"cannot capture a CUDA graph, so this shape's kernels are launched one by one: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
         else:
-            spared = sum(size for _, size in executable.extents)
-            cheap = count_nodes(placed.graph) <= _FREE_NODES + spared // _BYTES_FOR_A_NODE
+            cheap = count_nodes(placed.graph) <= _FREE_NODES + sum(executable.sizes) // _BYTES_FOR_A_NODE
             placed.spare_captures = _MAX_IN_PLACE_GRAPHS if cheap and executable.can_run_in_place else 0
 
     def _in_place(self, executable: Executable, placed: _Placed, addresses: tuple[int, ...]) -> _InPlace | None:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import cupy
 import numpy as np
@@ -31,7 +31,7 @@ class Executable:
     arena_bytes: the memory that its buffers and workspaces need, shared by lifetime.
     capturable, exclusive: as for a `Plan`, of all its plans together.
     can_run_in_place: whether its inputs and outputs may be the caller's arrays themselves.
-    extents: the offset and the size of each input, and then of each output, in the arena.
+    sizes: the bytes of each input, and then of each output.
     borrows: whether its calls take their arena from the caller's allocator. Its inputs and outputs then come last in
         the arena, the smallest first, so that those which are used in place need no room.
 
@@ -91,7 +91,7 @@ class Executable:
         smallest_first = sorted(apart, key=apart.__getitem__)
         _, *offsets, self.arena_bytes = end_to_end([self._inner_bytes, *map(apart.__getitem__, smallest_first)])
         self._offsets |= zip(smallest_first, offsets)
-        self.extents = [(self.address(view, 0), fixed(view.bytes)) for view in ends]
+        self.sizes, self._ends = [fixed(view.bytes) for view in ends], ends
 
     def with_plans(self, plans: Sequence[Plan]) -> "Executable":
         return Executable(plans, self.inputs, self.outputs, self._dims, self._constants)
@@ -102,7 +102,14 @@ class Executable:
 
     def bytes_needed(self, in_place: Sequence[int]) -> int:
         """How much of its arena a call uses. `in_place` is as for `launch`."""
-        return max([self._inner_bytes, *(sum(extent) for extent, own in zip(self.extents, in_place) if not own)])
+        if not self.borrows:
+            return self.arena_bytes
+        copied = (k for k, own in enumerate(in_place) if not own)
+        return max([self._inner_bytes, *(self._offsets[self._ends[k].buffer] + self.sizes[k] for k in copied)])
+
+    def addresses(self, arena: int, places: Iterable[int]) -> dict[int, int]:
+        """Where the inputs and then outputs at these places lie, if they are not used in place."""
+        return {k: self.address(self._ends[k], arena) for k in places}
 
     def address(self, view: View, arena: int) -> int:
         return self._base(view.buffer, arena, {}) + fixed(view.offset) * view.dtype.bytes

@@ -37,6 +37,19 @@ def unary(d, name):
     return Case(call, [d.shape(0)], lambda a: function(a, **options), types=types, positive=positive)
 
 
+@generates("relu_backward", "softplus_backward")
+def activation_gradient(d, name):
+    options = OPTIONS["softplus"](d) if name == "softplus_backward" else {}
+
+    def forward(a, b):
+        a, b = torch.broadcast_tensors(a, b)
+        if options:
+            return torch.ops.aten.softplus_backward(a, b, *options.values())
+        return torch.ops.aten.threshold_backward(a, b, 0)
+
+    return Case(written(name, "a", "b", **options), d.broadcasting(2), forward)
+
+
 @generates("tan", "asin", "acos", "atanh", "acosh")
 def away_from_poles(d, name):
     offset = 2 * (name == "acosh")

@@ -245,6 +245,24 @@ def test_both_ways_to_a_filter_s_gradient_fill_one_buffer(operation):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["f16", "bf16", None])
+@pytest.mark.parametrize("name", ["relu_backward", "softplus_backward"])
+def test_cudnn_fuses_an_activation_s_gradient_and_keeps_its_extremes(name, precision):
+    call, inputs = (
+        f"conv_transpose2d(g, 64, 3, 1, 1, bias=false) |> {name}(x)",
+        "g: f32[N, 64, 8, 8], x: f32[N, 64, 8, 8]",
+    )
+    g, x = normal(4, 64, 8, 8), normal(4, 64, 8, 8, seed=1).round(1)
+    x[0, 0, 0], x[1], g[2, 0, 4, 4] = [0, np.nan, np.inf, -np.inf, 100, -100, 1000, -1000], -9, np.nan
+    model = one_line(inputs, call, precision=precision, device="cuda", kernels="cudnn")
+    found, expected = model(g, x).astype(float), one_line(inputs, call, precision="f64")(g, x)
+    assert f"conv_dgrad > {name}" in model.explain(N=4).partition("runs as")[2].splitlines()[0]
+    assert np.array_equal(np.isnan(found), np.isnan(expected)), (found[0, 0, 0], expected[0, 0, 0])
+    for row in range(4):
+        assert_close(*(np.nan_to_num(each[row]) for each in (found, expected)), TOLERANCE[precision])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["f16", "bf16", None, "f32", "f64"])
 @pytest.mark.parametrize("operation", FILTER_GRADIENTS)
 def test_cudnn_gives_the_gradient_of_filters(operation, precision):

@@ -17,8 +17,9 @@ from cgraph.compiler.ops.training import Detach, InferenceOnly
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
-def _softplus(g: Term, y: Term, x: Term, beta: float, threshold: float) -> Term:
-    return (x * beta > threshold).where(g, g * (x * beta).sigmoid())
+def _softplus_backward(g: Term, y: Term, given: Term, x: Term, beta: float, threshold: float) -> tuple[Term, Term]:
+    of_input = (x * beta > threshold).where(0, g * y * (x * -beta).sigmoid() * beta)
+    return g.softplus_backward(x, beta, threshold), of_input
 
 
 def _gelu(g: Term, y: Term, x: Term, approximate: str) -> Term:
@@ -75,8 +76,10 @@ DERIVATIVES: dict[str, Callable[..., Any]] = {
     "maximum": lambda g, y, a, b: (_larger(g, a, b), _larger(g, b, a)),
     "clamp": _clamp,
     "where": lambda g, y, condition, a, b: (None, condition.where(g, 0), condition.where(0, g)),
-    "relu": lambda g, y, x: (y <= 0).where(0, g),
-    "softplus": _softplus,
+    "relu": lambda g, y, x: g.relu_backward(y),
+    "relu_backward": lambda g, y, given, output: g.relu_backward(output),
+    "softplus": lambda g, y, x, beta, threshold: g.softplus_backward(x, beta, threshold),
+    "softplus_backward": _softplus_backward,
     "sigmoid": lambda g, y, x: g * y * (1 - y),
     "logsigmoid": lambda g, y, x: g * (-x).sigmoid(),
     "tanh": lambda g, y, x: g * (1 - y * y),

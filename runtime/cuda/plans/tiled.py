@@ -32,7 +32,7 @@ _CUDNN_SPEEDS = {
 _TILED_LAUNCH, _TILED_RATE = 3, 220e6
 _SHORT_GRAPH, _FURTHER_RATE = 3, 1.2e6  # past a product, a bias and an activation, each operation slows a cuDNN graph
 _PLAIN_LAUNCH, _PLAIN_BANDWIDTH = 2, 3e6
-_PACKING_RATE = 0.2e6  # elements; an estimate, from a thread for each
+_PACKING_RATE = 0.2e6  # elements
 
 
 class TiledPlan(KernelPlan):
