@@ -114,13 +114,15 @@ def lower_contraction(
         return alternative.finish(f"{title}, then a generated epilogue" if follows else title, form.detour)
 
     alternatives = [unfused(form, algorithm) for form in forms if algorithm in ("winograd", "fft")]
+    is_slower_fused = "softplus_backward" in front.names and not context.target.prefers_cudnn
     for form in forms:
+        ways = [unfused(form, "gemm")]
         if front.names and form.fuses and not form.crop:
             try:
-                alternatives.append(fused(form))
+                ways.insert(is_slower_fused, fused(form))
             except Unfusable as reason:
                 notes.append(f"the epilogue is not fused: {reason}")
-        alternatives.append(unfused(form, "gemm"))
+        alternatives += ways
     alternatives.append(generated)
     if context.prologue:
         alternatives = [replace(each, steps=(*context.prologue.copies, *each.steps)) for each in alternatives]

@@ -167,7 +167,8 @@ class Filtering(Lowerable, TakesEpilogue):
         elif copies_first or min(filters, channels) < MANY_CHANNELS:
             cudnn_fit = CudnnFit.AWKWARD
         else:
-            cudnn_fit = CudnnFit.READY if precompiled and self.groups == 1 else CudnnFit.COMPILED
+            is_quick = precompiled or {*epilogue.names} - {"cast"} == {"relu_backward"}
+            cudnn_fit = CudnnFit.READY if is_quick and self.groups == 1 else CudnnFit.COMPILED
         if context.prologue:
             parts, seam = context.prologue.operands, context.prologue.seam
         else:

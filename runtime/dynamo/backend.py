@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import logging
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -114,9 +115,11 @@ class _Imported:
         module = Importable(stretch, values, spells_casts=torch.is_autocast_enabled(self._device.type))
         self._names, self._free, device = module.names, module.free, self._device
         examples = [values[place].detach().clone() for place in module.free]
-        self._layouts = _layouts(Importable(stretch, values, spells_casts=False), examples)
-        with torch.autocast(device.type, enabled=False):
-            model = from_torch(module.eval(), [examples], module.dynamic_shapes, device="cpu", **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part")  # that is said of our trial's copies
+            self._layouts = _layouts(Importable(stretch, values, spells_casts=False), examples)
+            with torch.autocast(device.type, enabled=False):
+                model = from_torch(module.eval(), [examples], module.dynamic_shapes, device="cpu", **options)
         for op in (node.op for node in model._parsed if isinstance(node.op, InferenceOnly)):
             raise failure(op.reason)
         self._runner, self.source = Runner(model), model.source

@@ -108,7 +108,8 @@ def test_a_later_call_may_move_the_statistics_that_a_backward_pass_needs(device)
     loss = loss_of(ours.eval())
     loss_of(ours.train())
     loss.backward()
-    loss_of(twin.eval()).backward()
+    twin.norm.eval()  # cuDNN's GRU has a gradient only in training
+    loss_of(twin).backward()
     assert_same(gradients(ours), gradients(twin))
 
 

@@ -7,7 +7,7 @@ enum class Fold { NONE, SUM, MAX, ARGMAX, POWERS, MOMENTS };
 //   SUM, MAX   the value
 //   ARGMAX     the largest value, and its index. A NaN counts as infinity, at an index that is NAN_LEAD earlier.
 //   POWERS     the sum, and the sum of squares. A large mean costs the variance digits, though fewer than rounding
-//              the values to a half would.
+//              the values to a half would. Any two sums also travel as one of these.
 //   MOMENTS    a pivot, and the count, sum and sum of squares of the distances from it. The pivot is one of the values,
 //              so a large mean costs the variance no digits.
 using Partial = Pack<float, 4>;

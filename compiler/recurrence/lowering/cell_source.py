@@ -84,10 +84,21 @@ class CellSource:
         computed = (value for node in loop for value in node.results)
         self._values = [*self.step_inputs, *self.constants, *(state.before for state in cell.states), *computed]
         self._stages = max([1, *self._phases.values()])
+        self._partials = [*self._paired()]
         types = {value.dtype for value in cell.outputs}
         self.result_type = types.pop() if len(types) == 1 else DType.F32
         self._check()
         self.heads = self._independent_heads(directions)
+
+    def _paired(self) -> Iterator[list[Node]]:
+        """The statistics of each partial that is sent. Two sums of one stage share one."""
+        sums = defaultdict[int, list[Node]](list)
+        for node, op in self.statistics.items():
+            if op.fold == Fold.SUM:
+                sums[self._phases[Value(node)]].append(node)
+            else:
+                yield [node]
+        yield from (nodes[k : k + 2] for nodes in sums.values() for k in range(0, len(nodes), 2))
 
     def _independent_heads(self, directions: int) -> int:
         """The most parts that have a like number of the blocks of every product, and room in the arguments."""
@@ -119,9 +130,10 @@ class CellSource:
             width = self._width(operand)
             block = block if depth < width else 0
             products.append(Product(stage, len(nodes), width, max(widths), is_fed, depth, rows, block))
-        for node, op in self.statistics.items():
-            stage, widest = self._phases[Value(node)] - 1, max(map(self._width, op.parts))
-            products.append(Product(stage, 0, widest, widest, False, 0, 0, fold=op.fold))
+        for first, *second in self._partials:
+            widest = max(self._width(part) for node in (first, *second) for part in node.op.operands)
+            fold = Fold.POWERS if second else self.statistics[first].fold  # which merges as two sums do
+            products.append(Product(self._phases[Value(first)] - 1, 0, widest, widest, False, 0, 0, fold=fold))
         operations = [node.op for node in self._loop if isinstance(node.op, Fusable)]
         input_products = (node for node in self.gates if node.op.operands[0] in self.step_inputs)
         only_multiplies = not (self.statistics or self.lookups or any(each.block for each in products))
@@ -197,7 +209,7 @@ class CellSource:
         rows = [
             f"{{{p.stage}, {sum(gates[:k])}, {p.gates}, {p.width}, {input}, "
             f"{p.depth}, {p.rows}, {p.block}, Fold::{p.fold.name}}}"
-            for k, (p, input) in enumerate(zip(shape.products, [*inputs, *[-1] * len(self.statistics)]))
+            for k, (p, input) in enumerate(zip(shape.products, [*inputs, *[-1] * len(self._partials)]))
         ]
         widths = [self._width(value) for value in (*self.step_inputs, *map(Value, self.gates))]
         yield f"using Stored = {self.dtype.c_type};"
@@ -235,6 +247,9 @@ class CellSource:
         done = {*self.gates, *self.statistics}
         scale = f" * {OPERAND_SCALE}" if narrows else ""
         unscale = f" * (1.0f / {OPERAND_SCALE * WEIGHT_SCALE})" if narrows else ""
+        partials = defaultdict[int, list[tuple[str, list[Node]]]](list)  # by the phase that gets their totals
+        for k, nodes in enumerate(self._partials, len(self.products)):
+            partials[self._phases[Value(nodes[0])]].append((f"partial[{k}]", nodes))
         for phase in range(self._stages + 1):
             operands = {k: value for k, value in enumerate(self._operands) if self._phases[value] == phase}
             folded = [op for node, op in self.statistics.items() if self._phases[Value(node)] == phase + 1]
@@ -247,11 +262,9 @@ class CellSource:
             for k, gate in enumerate(map(Value, self.gates)):
                 if self._phases[gate] == phase:
                     lines.append(f"{names[gate]} = gate[{k}]{unscale};")
-            statistics = [
-                (f"partial[{k}]", node, op) for k, (node, op) in enumerate(self.statistics.items(), len(self.products))
-            ]
-            for partial, node, op in (each for each in statistics if self._phases[Value(each[1])] == phase):
-                lines += [f"{names[value]} = {text};" for value, text in zip(node.results, _totals(partial, op))]
+            for partial, nodes in partials[phase]:
+                totals = _totals(partial, self.statistics[nodes[0]])
+                lines += [f"{names[v]} = {text};" for v, text in zip((v for n in nodes for v in n.results), totals)]
             for node in (node for node in needed if node in self._loop and node not in done):
                 text = (
                     node.op.cuda(names)
@@ -259,8 +272,11 @@ class CellSource:
                     else f"{tables[node]}[{names[node.op.operands[1]]}]"
                 )
                 lines.append(f"{names[Value(node)]} = {text};")
-            for partial, _, op in (each for each in statistics if self._phases[Value(each[1])] == phase + 1):
-                lines += _share(partial, op, names)
+            for partial, (first, *second) in partials[phase + 1]:
+                lines += _share(partial, self.statistics[first], names)
+                for node in second:
+                    terms = (f"(unit < {width_of(part)} ? {names[part]} : 0)" for part in node.op.operands)
+                    lines.append(f"{partial}[1] = {' + '.join(terms)};")
             done.update(needed)
             lines += [f"operand[{k}] = {names[value]}{scale};" for k, value in operands.items()]
             if results:
@@ -344,8 +360,8 @@ def _share(partial: str, op: Statistic, names: Mapping[Value, str]) -> Iterator[
 
 
 def _totals(partial: str, op: Statistic) -> list[str]:
-    """The C expression for each result of a statistic, once all the units are merged."""
+    """The C expression for each result of a statistic, and of any second sum, once all the units are merged."""
     if not op.fold.normalises:
-        return [f"index_of({partial})" if op.fold == Fold.ARGMAX else f"{partial}[0]"]
+        return [f"index_of({partial})"] if op.fold == Fold.ARGMAX else [f"{partial}[0]", f"{partial}[1]"]
     arguments = f"Fold::{op.fold.name}, {partial}, {sum(map(width_of, op.parts))}"
     return [f"mean_of({arguments})", f"scale_of({arguments}, {c_literal(op.eps, DType.F32)})"]
