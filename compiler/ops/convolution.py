@@ -1,5 +1,6 @@
 """Convolution in one, two and three dimensions."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -130,16 +131,18 @@ class Convolution(Filtering):
 
         return compute
 
+    def padded(self, input: View, alternative: AlternativeBuilder) -> View:
+        """Adds the kernel that copies its input with the padding, and gives that copy."""
+        padding = self.explicit_padding(input.shape)
+        padded = allocate(input.dtype, padding.shape(input.shape), channels_last(input.rank))
+        alternative.add(map_kernel("pad", padded, padding.element(input), padding.untouched_axes))
+        return padded
+
     def lower(self, context: LoweringContext) -> None:
         """Offers cuDNN's `conv_fprop`, alone or after a padding kernel, a tiled kernel, and a direct convolution."""
         input, weight = context.views[self.input], context.views[self.weight]
         padding, windows = self.explicit_padding(input.shape), self.windows(input.shape)
         unpadded = [replace(window, before=0, after=0) for window in windows]
-
-        def pad_first(alternative: AlternativeBuilder) -> View:
-            padded = allocate(input.dtype, padding.shape(input.shape), channels_last(input.rank))
-            alternative.add(map_kernel("pad", padded, padding.element(input), padding.untouched_axes))
-            return padded
 
         def direct(writer: Writer, index: Index) -> str:
             """One output element as a plain sum over taps and channels: the fallback that always works."""
@@ -160,6 +163,7 @@ class Convolution(Filtering):
         if self.padding_mode == "zeros" or windows == unpadded:
             forms += self.form(context, "conv_fprop", lambda alternative: input, windows)
         if windows != unpadded:
+            pad_first = functools.partial(self.padded, input)
             forms += self.form(context, "conv_fprop", pad_first, unpadded, " after generated padding")
         taps = (Taps(w.stride, (tuple((tap, tap * w.dilation) for tap in range(w.kernel)),)) for w in windows)
         axes = [Axis(each, window.before, padding.mode) for each, window in zip(taps, windows)]

@@ -13,7 +13,7 @@ from cgraph.compiler.ir.types import Array, TensorType
 from cgraph.compiler.kernels.cudnn_graph import CudnnExpr, to_graph
 from cgraph.compiler.kernels.program import Alternative
 from cgraph.compiler.kernels.target import MmaType, cudnn_has
-from cgraph.compiler.kernels.views import ALIGNMENT, channels_last
+from cgraph.compiler.kernels.views import ALIGNMENT, View, channels_last
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder, cudnn_first
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext
 from cgraph.compiler.lowering.contractions import MANY_CHANNELS
@@ -132,15 +132,24 @@ class FilterGradient(Lowerable):
         kernels, views = lower_part(builder.graph, operands, [result], target)
         output = context.define(views[result])
         alternatives = [Alternative("products with the unfolded input", (*kernels,))]
-        windows = self.convolution.windows(self.input.shape)
-        if not any(window.is_vast for window in windows):
-            alternative, order = AlternativeBuilder(), channels_last(as_image(output).rank)
-            images = tuple(alternative.dense(as_image(view), order) for view in operands)
-            head = CudnnExpr("conv_wgrad", images, cudnn_attributes(windows))
-            alternative.add(to_graph(head, alternative.destination(as_image(output), order), cudnn_has(mma)))
+        if not any(window.is_vast for window in self.convolution.windows(self.input.shape)):
             is_small = self.weight_size[1] < MANY_CHANNELS and math.prod(self.weight_size[2:]) <= _FEW_TAPS
-            alternatives.insert(int(is_small and self.groups == 1), alternative.finish("cuDNN conv_wgrad"))
+            alternatives.insert(int(is_small and self.groups == 1), self._by_cudnn(context, output))
         context.add_kernel(*(cudnn_first(alternatives) if context.target.prefers_cudnn else alternatives))
+
+    def _by_cudnn(self, context: LoweringContext, output: View) -> Alternative:
+        """Unequal padding is done first, since some of cuDNN's engines accept it and then give a wrong result."""
+        input, grad_output = (context.views[value] for value in self.operands)
+        alternative, windows = AlternativeBuilder(), self.convolution.windows(input.shape)
+        if any(window.before != window.after for window in windows):
+            input = self.convolution.padded(input, alternative)
+            windows = [replace(each, before=0, after=0) for each in windows]
+        order = channels_last(as_image(output).rank)
+        images = tuple(alternative.dense(as_image(view), order) for view in (input, grad_output))
+        head = CudnnExpr("conv_wgrad", images, cudnn_attributes(windows))
+        tensor_cores = cudnn_has(self.convolution.mma(context.target))
+        alternative.add(to_graph(head, alternative.destination(as_image(output), order), tensor_cores))
+        return alternative.finish("cuDNN conv_wgrad")
 
 
 def _grouped_product(builder: Builder, left: Value, right: Value) -> Value:

@@ -241,6 +241,8 @@ def test_both_ways_to_a_filter_s_gradient_fill_one_buffer(operation):
     for case in cases(operation, 6, "buffers"):
         kernel = cgraph.compile_source(case.source, precision="f16", device="cpu", kernels="cudnn")._program.kernels[0]
         assert [each.last_resort for each in kernel.alternatives] == [False, True]
+        attributes = dict(kernel.alternatives[0].lead.operations[0].attributes)
+        assert attributes["pre_padding"] == attributes["post_padding"], "cuDNN is wrong otherwise"
         assert math.prod(kernel.outputs[0].shape) == kernel.outputs[0].buffer.elements, case.source
 
 

@@ -36,6 +36,7 @@ class Prices(NamedTuple):
     reduction: float = 80  # the fixed cost of split-K, in a stage
     function: float = 4.6  # such as tanh
     operation: float = 1.1  # such as an addition
+    statistic_wait: float = 190  # for its shuffles, which a warp's jobs take in turn
     send: float = 21
     round: float = 69
     block_exchange: float = 2.6
@@ -127,6 +128,7 @@ def step_microseconds(schedule: Schedule, batch: int, device: Device, prices: Pr
         + reading * (s.fragments - s.held) * p.weight_read
         + split_k
         + with_jobs * (s.rows // 4 * arithmetic + p.send * sends)
+        + s.jobs * cell.statistics * p.statistic_wait
     )
     latency = stages * (p.block_exchange, p.cluster_exchange, p.card_exchange)[s.scope]
     vectors = rows * together * s.team_vectors * len(cell.products)
