@@ -9,6 +9,7 @@ from cgraph.runtime.cuda.device.libraries import cudnn_library, load
 # The dynamic algorithm is left out: it compiles for seconds at each size, and is the slowest.
 ALGORITHMS = {"standard": 0, "static": 1, "small hidden": 3}
 FLOAT, HALF, LSTM, DOUBLE_BIAS, TENSOR_OP_MATH, PACKED, TRAINING, ADD = 0, 2, 2, 2, 1, 1, 1, 0
+NOT_SUPPORTED = 3000  # the statuses before it are the caller's mistakes
 
 
 class Unsupported(Exception):
@@ -18,7 +19,7 @@ class Unsupported(Exception):
 def call(name, *arguments):
     addresses = (c_void_p(each.data_ptr()) if isinstance(each, torch.Tensor) else each for each in arguments)
     if status := getattr(cudnn_library(), f"cudnn{name}")(*addresses):
-        raise Unsupported(f"cudnn{name} gives the status {status}")
+        raise (RuntimeError if status < NOT_SUPPORTED else Unsupported)(f"cudnn{name} gives the status {status}")
 
 
 def created(kind):

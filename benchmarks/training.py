@@ -12,6 +12,7 @@ import contextlib
 import copy
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from cells import steady
@@ -25,6 +26,8 @@ import cgraph
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 BOUNDS = {"f16": 1e-2, "bf16": 8e-2, "f32": 1e-2}  # even in f32, one activation may round across a kink
+MOST_ERROR = 0.75  # so that a gradient of zeros always fails
+INPUT = "the input"
 LAYERS = ("lstm", "norm_lstm")  # as within a network, their inputs get gradients too
 
 
@@ -93,11 +96,19 @@ def step_of(module, precision, device):
     return step
 
 
-def gradient_error(module, names, exact, x, precision, device):
-    """The distance of all the gradients from those in float64, as a share of their size."""
-    found = dict(zip(dict(module.named_parameters()), step_of(module, precision, device)(x)))
-    squares = sum((found[names(name)].double() - each).square().sum() for name, each in exact.items())
-    return float((squares / sum(each.square().sum() for each in exact.values())).sqrt())
+def by_name(module, gradients):
+    return dict(zip([*dict(module.named_parameters()), INPUT], gradients))
+
+
+def gradient_error(found, exact):
+    """The largest distance of a gradient from that in float64, as a share of its size.
+
+    One that should be zero, as that of a bias before a batch norm, is measured against the largest.
+    """
+    sizes = {name: float(each.norm()) for name, each in exact.items()}
+    largest = max(sizes.values())
+    errors = ((found[name] - exact[name]).norm() / (n if n > 1e-9 * largest else largest) for name, n in sizes.items())
+    return float(torch.stack([*errors]).max())
 
 
 def peak_mib(step, x):
@@ -108,9 +119,9 @@ def peak_mib(step, x):
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def replayed(step, x):
-    """The time of a step as a CUDA graph."""
-    time = milliseconds(captured(step, x), "cuda")
+def replayed(step, x, results=None):
+    """The time of a step as a CUDA graph. What that gives is put last in `results`."""
+    time = milliseconds(captured(step if results is None else lambda x: results.append(step(x)), x), "cuda")
     torch.cuda.empty_cache()
     return time
 
@@ -142,28 +153,28 @@ def measure(name, shape, precision, device):
     step, peer, compiled = (step_of(each, precision, device) for each in (ours, twin, compiled_form(twin)))
     step(x)
     if device == "cuda":
-        peer(x)
         compiled(x)
         torch.cuda.empty_cache()
     yield
 
     exact = step_of(copy.deepcopy(twin).double(), "f32", device)(x.double())
-    exact = dict(zip(dict(twin.named_parameters()), exact))
-    theirs = gradient_error(twin, "{}".format, exact, x, precision, device)
-    error = gradient_error(ours, names, exact, x, precision, device)
+    exact = by_name(twin, exact)
     torch.cuda.empty_cache()
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = True  # before the peer's first call here, whose choices it keeps
+    theirs, results = gradient_error(by_name(twin, peer(x)), exact), [step(x)]
     own = {"cgraph, ms": milliseconds(lambda: step(x), device)}
     peers, memory = {"PyTorch eager, ms": milliseconds(lambda: peer(x), device)}, {}
     if device == "cuda":
         memory = {"cgraph, MiB": peak_mib(step, x), "PyTorch, MiB": peak_mib(peer, x)}
-        own["In a CUDA graph, ms"] = replayed(step, x)
+        own["In a CUDA graph, ms"] = replayed(step, x, results)
         layouts = [torch.channels_last] if x.ndim == 4 else []
         others = (step_of(copy.deepcopy(twin).to(memory_format=each), precision, device) for each in layouts)
         peers["PyTorch's graph, ms"] = min(replayed(each, x) for each in (peer, *others))
         peers["Compiled, ms"] = replayed(compiled, x)
         peers |= {"cuDNN, ms": best_of_cudnn(x)} if name == "lstm" else {}
-    errors = {"Error": error, "PyTorch's error": theirs, "Bound": max(BOUNDS[precision], 2 * theirs)}
+    exact = {name if name == INPUT else names(name): each for name, each in exact.items()}
+    error = np.max([gradient_error(by_name(ours, each), exact) for each in results])
+    errors = {"Error": error, "PyTorch's error": theirs, "Bound": min(MOST_ERROR, max(BOUNDS[precision], 2 * theirs))}
     yield own | peers | {"Ratio": min(peers.values()) / min(own.values())} | memory | errors
 
 

@@ -12,7 +12,7 @@ from cgraph.compiler.kernels.loops import copy_kernels, jobs_kernels
 from cgraph.compiler.kernels.program import Kernel, Program
 from cgraph.compiler.kernels.state_table import Mover, StateLayout
 from cgraph.compiler.kernels.target import Target
-from cgraph.compiler.kernels.views import Buffer, Derived, View, allocate, row_major
+from cgraph.compiler.kernels.views import Derived, View, allocate, row_major
 from cgraph.compiler.kernels.writer import Computed
 from cgraph.compiler.lowering.alternatives import AlternativeBuilder
 from cgraph.compiler.lowering.context import Lowerable, LoweringContext, alone, inlined_nodes, loaded_views, lowerable
@@ -29,7 +29,7 @@ def lower(graph: Graph, target: Target) -> Program:
     inputs = tuple(views.values())
     views |= {v: allocate(v.dtype, v.shape, constant=v) for node in constants for v in node.results}
     kernels = _kernels(graph, constants, views, target, _is_not_row_major)
-    outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels)
+    outputs = _row_major_outputs(list(graph.outputs.values()), views, kernels, inputs if target.trains else None)
     return Program(inputs, tuple(kernels), outputs, borrows=target.trains, places=views)
 
 
@@ -123,18 +123,25 @@ def _wanted_orders(graph: Graph, orders: Mapping[Value, Order]) -> dict[Value, O
     return wanted
 
 
-def _row_major_outputs(values: Sequence[Value], views: dict[Value, View], kernels: list[Kernel]) -> tuple[View, ...]:
+def _row_major_outputs(
+    values: Sequence[Value], views: dict[Value, View], kernels: list[Kernel], apart_from: Sequence[View] | None
+) -> tuple[View, ...]:
     """Gives the outputs as dense, row-major views. It adds one last kernel that copies all that are not so already.
 
     That also copies an output that repeats another, or a call could not write both straight into the caller's arrays.
+    If they must be `apart_from` some inputs, each gets a whole buffer of its own, so that a call always can.
     """
     outputs, copies, lines = list[View](), list[tuple[View, View]](), set[int]()
-    own = set[Buffer]()
+    own = {view.buffer for view in apart_from or ()}
     for value in values:
         view = views[value]
-        in_place = not isinstance(view.buffer, Computed) and view.as_dense(row_major(view.rank))
-        repeats = view.buffer in own and product(view.shape) == view.buffer.elements
-        if (in_place and not repeats) or view.is_fixed_constant:
+        in_place = not (isinstance(view.buffer, Computed) or _is_not_row_major(view))
+        is_whole = product(view.shape) == view.buffer.elements
+        if apart_from is None:
+            stays = (in_place and not (is_whole and view.buffer in own)) or view.is_fixed_constant
+        else:
+            stays = in_place and is_whole and view.buffer not in own and not view.is_constant
+        if stays:
             outputs.append(AlternativeBuilder().dense(view))
             own.add(view.buffer)
         else:

@@ -173,7 +173,9 @@ class Context:
     def _place(self, executable: Executable, borrowed: _Borrowed | None) -> _Placed:
         self.reserve(0 if borrowed else executable.arena_bytes)
         if len(self._placed) >= _MAX_GRAPHS:
-            self.wait()
+            oldest = next(iter(self._placed.values()))
+            if oldest.graph or not oldest.outside:  # addresses that came once are many, and hold nothing
+                self.wait()
             self._placed.popitem(last=False)
         return _Placed(executable, *borrowed or (self.arena.address, ()))
 

@@ -120,6 +120,35 @@ def test_heads_that_never_meet_have_teams_of_their_own(heads, h, teams, round, r
     assert_agree(results, lively(source, precision="f64")(*inputs), "f16")
 
 
+SEVERAL = """cell c(x) -> (h, gates, first) {{
+  state h: [48]
+  gates = linear(x, 96) + linear(h, 96, bias=false)
+  keep, new = chunk(gates, 2, dim=-1)
+  first = slice(keep, 1, 0, 8)
+  h = sigmoid(keep) * h + tanh(new{})
+}}
+graph g(x: f32[T, N, 8], n: i32[N]) -> (h, gates, first) {{ h, gates, first, _ = c(x, {}) }}"""
+SUMS = " + mean(keep, 1, true) - mean(gates * gates, 1, true) / 4 + sum(first, 1, true) / 8"
+
+
+@pytest.mark.parametrize("options", ["lengths=n, bidirectional=true", "reverse=true"])
+@pytest.mark.rounds(6)
+def test_each_output_is_written_where_it_belongs(options, round, run):
+    source, inputs = SEVERAL.format("", options), [normal(4, 19, 8), np.arange(19, dtype=np.int32) % 5]
+    (kernel,) = lively(source, precision="f16")._program.kernels[-1:]
+    assert isinstance(kernel.alternatives[0].steps[-1], Resident)
+    results = run(source, inputs, "resident kernel", round, precision="f16")
+    assert_agree(results, lively(source, precision="f64")(*inputs), "f16")
+
+
+@pytest.mark.rounds(4)
+def test_sums_of_one_stage_travel_in_pairs(round, run):
+    source, inputs = SEVERAL.format(SUMS, "lengths=n"), [normal(4, 7, 8), np.arange(7, dtype=np.int32) % 5]
+    assert next(leaves(lively(source, precision="f16")._program, Resident)).shape.statistics == 2
+    results = run(source, inputs, "resident kernel", round, precision="f16")
+    assert_agree(results, lively(source, precision="f64")(*inputs), "f16")
+
+
 @pytest.mark.rounds(3)
 def test_the_place_of_the_largest_is_the_first_and_a_nan_is_largest(round, run):
     source = """cell c(x) -> (k) { state h: [100]  k = argmax(x + h, 1)  h = h * cast(unsqueeze(k, 1) > 0, f32) }

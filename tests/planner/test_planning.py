@@ -139,7 +139,7 @@ def test_a_step_of_training_compiles_and_has_no_plain_product(name, precision, p
     model = workload(name, precision)
     passes = TwoPasses(Derivative(model._parsed, Sources.every(model._parsed), Mode(training=True)), live=True)
     for graph in (passes.forward, passes.backward(passes.varying)):
-        program = model._backends.lowered(graph)
+        program = model._backends.lowered(graph, trains=True)
         assert nvrtc(cuda_source(program, model._backends.target), 90).startswith(b"\x7fELF")
         kernels = program.with_dims(SHAPES[name][-1]).kernels
         assert not [kernel.lines for kernel in kernels if kernel.multiply_adds > 1 << 24 and not is_fast(kernel)]

@@ -10,7 +10,7 @@ from support import TOLERANCE, normal, several
 from support.noisy_program import Unfit, asking_pytorch
 
 LOOSER = {"cast": 1e-2, "hardsigmoid": 1e-7}
-"""By operation. PyTorch rounds a cotangent where it casts to a half, and its 1/6 is an f32."""
+"""By operation. PyTorch rounds an input's gradient where it casts to a half, and its 1/6 is an f32."""
 _TWINS, _MOST_SPREAD, _STEP = 6, 0.25, 1e-6
 
 

@@ -19,6 +19,8 @@ ONE_IN = {
         "test_heads_that_never_meet_have_teams_of_their_own": 2,
         "test_the_place_of_the_largest_is_the_first_and_a_nan_is_largest": 3,
         "test_kernels_for_each_step": 3,
+        "test_each_output_is_written_where_it_belongs": 5,
+        "test_sums_of_one_stage_travel_in_pairs": 4,
     },
     "test_cells.py": {"test_dump_compiles_back": 7, "test_kernels_for_each_step_agree_on_the_host": 3},
     "test_derived.py": {"test_random_programs_with_some_inputs_and_dimensions_fixed": 0},

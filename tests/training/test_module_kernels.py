@@ -1,5 +1,7 @@
 """The kernels of a module, whose weights are inputs: on the host, and on a GPU."""
 
+import math
+
 import pytest
 import torch
 from support import TOLERANCE, normal
@@ -10,6 +12,7 @@ from support.random_networks import lively
 from cgraph.compiler.gradients.derivative import Sources
 from cgraph.compiler.gradients.training import Mode
 from cgraph.compiler.ir.trees import leaves
+from cgraph.compiler.kernels.cudnn_graph import CudnnGraph
 from cgraph.compiler.kernels.tiled.step import Tiled
 from cgraph.runtime.training.passes import Passes
 
@@ -49,18 +52,24 @@ def test_a_step_agrees_with_one_in_f64(name, precision, where, tmp_path):
         assert_same_gradients(found, expected, 4 * TOLERANCE[precision])
 
 
-def programs(model):
+def programs(model, inputs=()):
     """Those of the forward and the backward pass."""
-    sources = Sources(weights=Sources.every(model._parsed).weights)
+    sources = Sources(inputs, Sources.every(model._parsed).weights)
     graphs = Passes(model._parsed, model._backends, sources, Mode(training=True), live=True).graphs
     return [model._backends.lowered(each, trains=True) for each in (graphs.forward, graphs.backward(graphs.varying))]
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+SHARING = ["linear(x, 8) + z", "linear(cat([x, z], 0), 8)", "x |> lstm(8) |> slice(0, 0, -1)", "x", "full([2], 3.0)"]
+
+
+@pytest.mark.parametrize("name", [*NETWORKS, *SHARING])
 def test_both_passes_can_work_on_the_caller_s_arrays(name):
-    for program in programs(network(name, precision="f16")):
+    source = f"graph g(x: f32[T, N, 8], z: f32[T, N, 8]) -> (y, w) {{ y = {name}  w = -z }}"
+    model = network(name, precision="f16") if name in NETWORKS else lively(source, precision="f32")
+    for program in programs(model, () if name in NETWORKS else ("x", "z")):
         ends = [*program.inputs, *program.outputs]
         assert len({view.buffer for view in ends}) == len(ends)
+        assert all(math.prod(view.shape) == view.buffer.elements and not view.is_constant for view in ends)
 
 
 def test_one_launch_converts_all_the_weights_and_convolutions_keep_their_kernels():
@@ -81,6 +90,21 @@ def test_a_norm_s_input_is_saved_as_it_lies_and_summed_twice():
     assert convolution.outputs[0].buffer in [view.buffer for view in forward.outputs]
     assert sum("sum" in each.operations for each in backward.kernels) == 2
     assert all(view.dtype.is_half or view.has_fixed_shape for each in backward.kernels for view in each.outputs)
+
+
+@pytest.mark.parametrize(("layer", "products"), [("lstm", 2), ("rnn", 2), ("gru", 3)])
+def test_no_recurrent_product_is_done_again(layer, products):
+    """Each matrix has a product for its gradient. A GRU does that of its input again, too."""
+    _, backward = programs(lively(f"graph g(x: f32[T, N, 32]) -> (y) {{ y = {layer}(x, 32) }}", precision="f16"))
+    assert sum("linear" in each.operations for each in backward.kernels) == products
+
+
+@pytest.mark.parametrize(("activation", "first"), [("relu", "conv_dgrad > relu_backward"), ("softplus", "conv_dgrad")])
+def test_cudnn_fuses_an_activation_s_gradient_where_that_is_faster(activation, first):
+    layers = f"conv2d(64, 3) |> {activation} |> conv2d(64, 3)"
+    _, backward = programs(lively(f"graph g(x: f32[N, 64, 8, W]) -> (y) {{ y = x |> {layers} }}", precision="f16"))
+    graphs = {each.summary for kernel in backward.kernels for each in leaves(kernel.alternatives[0], CudnnGraph)}
+    assert graphs == {first, "conv_wgrad"}
 
 
 def test_a_linear_layer_s_gradients_transpose_nothing():

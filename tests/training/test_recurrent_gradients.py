@@ -123,6 +123,14 @@ def test_a_state_that_a_half_would_ruin_is_saved_in_f32_and_so_is_its_cotangent(
     assert_same_gradients(gradients_of(half, [x]), gradients_of(exact, [x]), TOLERANCE["f16"])
 
 
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_an_offset_before_a_norm_costs_the_saved_gates_no_digits(precision):
+    source = """cell c(x) -> (h) { state h: [32]  h = tanh(layer_norm(linear(h, 32) + 100)) / 2 + x }
+    graph g(x: f32[T, N, 32]) -> (y) { y = c(x) }"""
+    found, expected = (gradients_of(lively(source, precision=each), [normal(12, 4, 32)]) for each in (precision, "f64"))
+    assert_same_gradients(found, expected, 2.5 * TOLERANCE[precision])
+
+
 @pytest.mark.parametrize("gather", ["index_select(h, 1, 2 - arange(3))", "take_along_dim(h, argsort(h, 1), 1)"])
 def test_the_dump_compiles_back_though_a_width_equals_the_batch(gather):
     source = f"""cell c(x) -> (h) {{ state h: [3]  h = tanh(linear(x, 3) + {gather}) }}

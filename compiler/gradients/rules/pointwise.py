@@ -129,7 +129,7 @@ def _pointwise(work: Work, op: Pointwise, g: Term) -> Shares:
 
 @rule(Cast)
 def _cast(work: Work, op: Cast, g: Term) -> Shares:
-    """An activation that is rounded to a half has its cotangent rounded too, as in PyTorch, and so stored as one."""
+    """A result that is rounded to a half has its cotangent rounded too, as in PyTorch. A gradient keeps its digits."""
     rounds = op.dtype.is_half and not op.lazy and not isinstance(op.input.node.op, Input | Weight)
     yield op.input, g.widened().cast(op.dtype) if rounds else g
 

@@ -48,14 +48,17 @@ def showing(scan: Scan) -> tuple[Scan, dict[Value, int]]:
 
 
 def _gates(cell: Cell) -> list[Value]:
-    """The results of the loop's layers and norms, each with the others and the biases that are then added to it."""
-    loop, stepwise = cell.stateful(), cell.stepwise()
+    """The results of the loop's layers and norms, each with the others that are then added to it.
+
+    Any other term is added again, since it may be an offset so large that the rounded sum would lose the rest.
+    """
+    loop = cell.stateful()
 
     def total(value: Value) -> Value:
         match cell.graph.uses(value):
             case [user] if user.op.name == "add" and user.types[0] == value.type and value not in cell.results:
-                others = (each.node for each in user.op.operands if each != value)
-                if all(_has_weights(each.op) or each not in stepwise for each in others):
+                others = [each.node for each in user.op.operands if each != value]
+                if others and _has_weights(others[0].op):
                     return total(Value(user))
         return value
 
