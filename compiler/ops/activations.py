@@ -38,7 +38,13 @@ def relu(input: Array) -> Array:
     return np.maximum(input, 0)
 
 
-@pointwise("{output} <= 0 ? 0 : {grad_output}", partial(apply, "relu_backward"), effect=Effect.PICKS, cheap=True)
+@pointwise(
+    "{output} <= 0 ? 0 : {grad_output}",
+    partial(apply, "relu_backward"),
+    Domain.NUMBERS,
+    effect=Effect.PICKS,
+    cheap=True,
+)
 def relu_backward(grad_output: Array, output: Array) -> Array:
     """The gradient of `relu`'s input, from that of its `output`."""
     return np.where(output <= 0, 0, grad_output)

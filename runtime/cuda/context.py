@@ -117,7 +117,7 @@ class Context:
         placed, copied = _Placed(executable, arena, in_place), _copied(in_place)
         self._handle.set_stream(stream)
         placed.copy_in(addresses, copied, stream)
-        launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True)
+        launch = functools.partial(executable.launch, arena, self._handle, in_place, unattended=True, parallel=True)
         if executable.exclusive:
             self._whole_card.capture(stream, launch)
         else:

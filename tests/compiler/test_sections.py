@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from support import TOLERANCE, assert_close, normal
 from support.host_kernels import needs_compiler, run_generated
 
@@ -71,3 +72,16 @@ def test_a_graph_with_sections_gives_the_bits_of_its_launches_in_a_row(source):
         assert bool(model._backend._shapes.executable({"T": steps, "N": 3}).sections) == sections
         assert_close(first, exact(x), TOLERANCE["f16"])
         assert all(np.array_equal(first, each) for each in replayed)
+
+
+@pytest.mark.gpu
+def test_sections_join_a_caller_s_own_graph():
+    model = cgraph.compile_source(TWO_TOWERS, seed=0, device="cuda", deterministic=True)
+    x = torch.zeros(100, 3, model.inputs["x"].shape[2], dtype=torch.float16, device="cuda")
+    model(x)
+    for graph in (torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph):
+            y = model(x) * 2
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, model(x) * 2)

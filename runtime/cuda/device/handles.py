@@ -19,7 +19,7 @@ class Handle:
     def __init__(self) -> None:
         self.stream = 0
         self._cudnn: Any = None
-        self._sides: list[Any] = []
+        self._sides = defaultdict[int, list[Any]](list)  # by stream, since they stay in its capture until that ends
 
     def set_stream(self, stream: int) -> None:
         self.stream = stream
@@ -28,9 +28,10 @@ class Handle:
 
     def side_by_side(self, launches: Sequence[Callable[[], None]]) -> None:
         """Call each function with the handle set to a stream of its own. Those fork from its stream, and join it."""
-        while len(self._sides) < len(launches) - 1:
-            self._sides.append(relaxed(functools.partial(cupy.cuda.Stream, non_blocking=True)))
-        main, sides = self.stream, [side.ptr for side in self._sides[: len(launches) - 1]]
+        main, own = self.stream, self._sides[self.stream]
+        while len(own) < len(launches) - 1:
+            own.append(relaxed(functools.partial(cupy.cuda.Stream, non_blocking=True)))
+        sides = [side.ptr for side in own[: len(launches) - 1]]
         try:
             for side in sides:
                 queue_behind(side, main)
