@@ -75,7 +75,8 @@ def cases(table, device):
     else:
         shapes = [("ligru", CUSTOM_CELL["ligru"][1][1]), ("norm_lstm", (400, 64, 256))]
     if device == "cuda":
-        return [[(*each, precision) for each in shapes] for precision in ["f16", "bf16"][: 1 + (table == "suite")]]
+        precisions = ["f16", "bf16"] if table == "suite" else ["f16"]
+        return [[(*each, precision) for each in shapes] for precision in precisions]
     small = {name: shapes[0] for name, (_, shapes) in (SUITE | CUSTOM_CELL).items()} | {"basecall": (1, 1, 600)}
     return [[*dict.fromkeys((name, small.get(name, (64, 2, 128)), "f32") for name, _ in shapes)]]
 

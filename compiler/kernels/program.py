@@ -13,7 +13,7 @@ from dataclasses import field
 
 from cgraph.compiler.ir.graph import Graph, Node, Value
 from cgraph.compiler.ir.ranges import IndexBounds
-from cgraph.compiler.ir.sizes import Dims, Size, evaluate, product, substitute, symbol
+from cgraph.compiler.ir.sizes import Dims, Size, evaluate, substitute, symbol
 from cgraph.compiler.ir.trees import leaves, with_dims
 from cgraph.compiler.kernels.step import CudnnStep, Function, GeneratedStep, Step
 from cgraph.compiler.kernels.target import MmaType, Target
@@ -290,8 +290,7 @@ class Kernel(Step):
     @property
     def bytes(self) -> Size:
         """The size of all its inputs and outputs. What is broadcast counts once."""
-        views = (*self.inputs, *self.outputs)
-        return sum(product(n for n, stride in zip(v.shape, v.strides) if stride != 0) * v.dtype.bytes for v in views)
+        return sum(view.distinct_elements * view.dtype.bytes for view in (*self.inputs, *self.outputs))
 
     @property
     def rounds_factors(self) -> bool:

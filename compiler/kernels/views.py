@@ -64,6 +64,11 @@ class View:
         return product(self.shape) * self.dtype.bytes
 
     @property
+    def distinct_elements(self) -> Size:
+        """How many elements it has, if those that are broadcast count once."""
+        return product(size for size, stride in zip(self.shape, self.strides) if stride != 0)
+
+    @property
     def is_constant(self) -> bool:
         return self.buffer.constant is not None
 

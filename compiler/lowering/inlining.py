@@ -203,5 +203,5 @@ def _elements(shape: Shape) -> int:
 
 def _loaded_bytes(view: View) -> float:
     """How much memory it takes to read all of a view, at typical sizes."""
-    distinct = _elements(tuple(size for size, stride in zip(view.shape, view.strides) if stride != 0))
+    distinct = typical(view.distinct_elements)
     return distinct * (view.buffer.loaded_bytes if isinstance(view.buffer, Computed) else view.dtype.bytes)

@@ -123,13 +123,10 @@ class Linear(Lowerable, TakesEpilogue):
             parts = context.prologue.operands if context.prologue else [input]
             problem = ConvProblem(parts, filters, [Axis()] * (last - 1), epilogue, as_channels, cudnn_fit, mma)
         generated = context.generated(output, epilogue.after(direct), [last])
-        is_slow = nonnegative(input.shape[-1] - _DEEP) and not {*epilogue.before_mask().names} <= {
-            "bias",
-            "relu",
-            "cast",
-        }
-        reason = "with rows this long, cuDNN's compiled fusions lose more than a separate epilogue costs"
-        lower_contraction(context, output, epilogue, forms, generated, mma, last, problem, reason if is_slow else None)
+        precompiled, no_fusion_reason = set(epilogue.before_mask().names) <= {"bias", "relu", "cast"}, None
+        if not precompiled and nonnegative(input.shape[-1] - _DEEP):
+            no_fusion_reason = "with rows this long, cuDNN's compiled fusions lose more than a separate epilogue costs"
+        lower_contraction(context, output, epilogue, forms, generated, mma, last, problem, no_fusion_reason)
 
 
 @operation("Dense", aliases={"out": "out_features"})
